@@ -1,0 +1,1 @@
+"""Evaluate coding agents with pytest."""

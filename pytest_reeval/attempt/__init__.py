@@ -1,0 +1,1 @@
+"""One attempt's life: the `c` fixture, its turns and its checks."""

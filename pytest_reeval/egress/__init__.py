@@ -1,0 +1,1 @@
+"""The host-side gateway: policy, brokering and metering."""

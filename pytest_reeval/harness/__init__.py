@@ -1,0 +1,1 @@
+"""The agents, one file each, and the transcript that they share."""

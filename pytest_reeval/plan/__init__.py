@@ -1,0 +1,1 @@
+"""From config and markers to the attempts that a run will make."""

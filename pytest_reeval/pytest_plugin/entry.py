@@ -1,0 +1,1 @@
+"""The module that every pytest run loads."""

@@ -1,0 +1,1 @@
+"""What the attempts of one run share: preflight, budget and the coordinator."""

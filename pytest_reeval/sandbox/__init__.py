@@ -1,0 +1,1 @@
+"""Sandboxes: the supervisor, its one channel, the backends and their images."""

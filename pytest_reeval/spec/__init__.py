@@ -1,0 +1,1 @@
+"""What users declare, and the words that every other package shares."""

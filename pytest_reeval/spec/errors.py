@@ -1,0 +1,82 @@
+"""The registry of errors, and the one exception that carries them."""
+
+from __future__ import annotations
+
+import difflib
+import enum
+from collections.abc import Iterable
+
+
+class Exit(enum.IntEnum):
+    """What a run that involves evals exits with. A signal gives 128 plus its number."""
+
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    INFRA = 3
+
+
+class Code(enum.Enum):
+    """Every way to go wrong. Names are stable: records store them and scripts match on them."""
+
+    INVALID_OPTION = Exit.USAGE, False, "An option has a value that it cannot take."
+    UNKNOWN_OPTION = Exit.USAGE, False, "An option, kind or profile does not exist."
+    BAD_CONFIG = Exit.USAGE, False, "A config file is missing, unreadable or one of several."
+    BAD_EVAL = Exit.USAGE, False, "An eval is declared in a way that cannot run."
+    BAD_COMPARE = Exit.USAGE, False, "A compare or a gate could never give an answer."
+    UNSUPPORTED = Exit.USAGE, False, "The harness or sandbox cannot do what the eval needs."
+    BAD_PART = Exit.USAGE, False, "A file, skill, MCP server or plugin cannot be placed."
+    NOTHING_TO_RUN = Exit.USAGE, False, "The filters left no eval to run."
+    OVER_BUDGET = Exit.USAGE, False, "The plan does not fit its budget, or cannot be priced."
+    BAD_CREDENTIALS = Exit.USAGE, False, "A key is not set, or has whitespace in it."
+    ENGINE_UNAVAILABLE = Exit.USAGE, True, "The container engine cannot be reached or used."
+    IMAGE_MISSING = Exit.USAGE, False, "An image that is used as is has not been pulled or built."
+
+    IMAGE_CONFIG = Exit.INFRA, False, "An image build failed on one of its own steps."
+    IMAGE_TRANSIENT = Exit.INFRA, True, "An image build failed on the network."
+    IMAGE_RESOURCE = Exit.INFRA, True, "An image build ran out of disk or memory."
+    FETCH_FAILED = Exit.INFRA, False, "A workspace, skill or plugin could not be fetched or placed."
+    FETCH_TRANSIENT = Exit.INFRA, True, "A fetch failed on the network."
+    SECRET_UNSET = Exit.INFRA, False, "A secret's variable is not set."
+    SETUP_FAILED = Exit.INFRA, False, "A setup step or a fixture failed."
+    SANDBOX_FAILED = Exit.INFRA, True, "The sandbox did not start, or died."
+    OUT_OF_MEMORY = Exit.INFRA, False, "A process in the sandbox was killed at the memory limit."
+    HARNESS_FAILED = Exit.INFRA, True, "The agent did not start, or broke off its turn."
+    KEY_REJECTED = Exit.INFRA, False, "The model's provider rejected the key."
+    PROVIDER_FAILED = Exit.INFRA, True, "The model's provider refused, failed or cut off a reply."
+    JUDGE_FAILED = Exit.INFRA, True, "The judge gave no usable answer."
+    UNMEASURED = Exit.INFRA, False, "A check needs something that was not reported or measured."
+    CAPTURE_FAILED = Exit.INFRA, True, "The browser could not be started."
+    LIMIT_EXCEEDED = Exit.INFRA, False, "Something is larger than a stated limit."
+    WORKER_LOST = Exit.INFRA, True, "The xdist worker that ran the attempt died."
+    INTERNAL = Exit.INFRA, False, "A fault in pytest-reeval or in a harness or sandbox plugin."
+
+    MISUSE = Exit.FAILED, False, "The eval uses the API wrongly."
+    NOT_AWAITED = Exit.FAILED, False, "The eval made a call and never awaited it."
+    NO_CHECK = Exit.FAILED, False, "The eval checked nothing."
+    BUDGET_SPENT = Exit.FAILED, False, "The budget ran out before the run ended."
+
+    def __init__(self, exit: Exit, retryable: bool, meaning: str) -> None:
+        self.exit = exit
+        self.retryable = retryable
+        self.meaning = meaning
+
+
+class ReevalError(Exception):
+    """A problem that is told in its message, never as a traceback."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest match, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word, names, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

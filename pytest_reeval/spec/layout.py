@@ -1,0 +1,49 @@
+"""Where a harness keeps each part of an environment, and what it is handed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Transport = Literal["stdio", "http", "sse"]
+PluginPart = Literal["skills", "agents", "commands", "hooks", "mcp", "rules"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What a harness can load, as data. A part with no place here stops the plan."""
+
+    rules: str | None = None
+    """The workspace file that it reads rules from."""
+
+    home_skills: str | None = None
+    workspace_skills: str | None = None
+    transports: frozenset[Transport] = frozenset()
+    plugin_parts: frozenset[PluginPart] = frozenset()
+
+    loads_plugins: bool = False
+    """True if it is given a plugin's folder. Otherwise a plugin's skills and servers are placed
+    as if the environment had declared them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """An MCP server as the sandbox sees it, with placeholders where it has secrets."""
+
+    transport: Transport
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    url: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loadout:
+    """What has been placed in the sandbox for the agent."""
+
+    skills: tuple[str, ...] = ()
+    servers: Mapping[str, Server] = field(default_factory=dict)
+    plugins: Mapping[str, str] = field(default_factory=dict)
+    """Each plugin's folder in the sandbox, by name, for a harness that `loads_plugins`."""

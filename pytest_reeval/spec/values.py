@@ -1,0 +1,78 @@
+"""The small value types that options are made of."""
+
+from __future__ import annotations
+
+import math
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from pytest_reeval.spec.declared import Invalid, current_origin, must
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h)")
+
+
+def seconds(value: object) -> float:
+    """Read a duration. Raises `Invalid`."""
+    match value:
+        case timedelta():
+            length = value.total_seconds()
+        case str() if parts := _DURATION.fullmatch(value.strip()):
+            length = float(parts[1]) * _UNITS[parts[2]]
+        case int() | float() if not isinstance(value, bool):
+            if current_origin().is_config_file:
+                raise Invalid("needs a unit", f'Write "{value}s" or "{value}m".')
+            length = value
+        case _:
+            raise Invalid('must be a duration such as "500ms", "90s", "15m" or "1h"')
+    if not 0 < length < math.inf:
+        raise Invalid("must be longer than zero")
+    return length
+
+
+def show_seconds(length: float) -> str:
+    """Write a duration for people: 40ms, 2.5s, 15m, 1h 30m."""
+    if length < 0.9995:
+        return f"{length * 1000:.0f}ms"
+    if length < 59.95:
+        return f"{round(length, 1):g}s"
+    minutes, rest = divmod(round(length), 60)
+    parts = (
+        zip(divmod(minutes, 60), "hm", strict=True)
+        if minutes >= 60
+        else ((minutes, "m"), (rest, "s"))
+    )
+    return " ".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def _beside_its_declaration(path: Path) -> Path:
+    return (current_origin().folder / path.expanduser()).resolve()
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Duration = Annotated[float, BeforeValidator(seconds)]
+"""A length of time, held in seconds."""
+
+HostPath = Annotated[Path, must("be a path"), AfterValidator(_beside_its_declaration)]
+"""A path on the user's machine, relative to the file that declares it, held absolute."""
+
+Count = Annotated[int, Field(strict=True, ge=1), must("be a whole number of at least 1")]
+Fraction = Annotated[float, Field(strict=True, ge=0, le=1), must("be between 0 and 1")]
+Flag = Annotated[bool, Field(strict=True), must("be true or false")]
+Text = Annotated[str, Field(strict=True, pattern=r"\S"), must("be text that is not empty")]
+Name = Annotated[
+    str,
+    Field(strict=True, pattern=r"^[^\W_][\w.@+-]*$", max_length=100),
+    must("start with a letter or digit, and go on with those or . _ @ + -"),
+]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$"), must("be an http(s) URL")]
+
+ONE_OR_MORE = BeforeValidator(_listed)
+"""Lets a single value stand for a list of one."""

@@ -1,0 +1,1 @@
+"""A scripted model, and conformance suites for sandboxes and harnesses."""
