@@ -1,0 +1,54 @@
+"""Questions about a transcript that matchers and reports both ask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from pytest_reeval.harness.transcript import Event, ToolCall
+
+_SKILL_FILE = re.compile(r"(?<![\w.-])skills/([\w.@+-]+)/")
+_MCP_TOOL = re.compile(r"mcp__(.+?)__.+")
+_READER = re.compile(r"\s*(?:cat|sed|head|tail|less|more|nl|awk|grep|rg|bat)\s")
+_COMMAND_SEPARATOR = re.compile(r"&&|\|\||[;\n|]")
+
+
+def mcp_tool(server: str, tool: str) -> str:
+    """The canonical name of an MCP server's tool."""
+    return f"mcp__{server}__{tool}"
+
+
+def is_tool(call: ToolCall, name: str | re.Pattern[str]) -> bool:
+    """Whether the call's canonical or native name equals the string, or matches the pattern."""
+    names = (call.tool, call.native)
+    return name in names if isinstance(name, str) else any(map(name.search, names))
+
+
+def skills_used(events: Iterable[Event]) -> set[str]:
+    """The skills that were loaded by a tool, or by reading their files.
+
+    A plugin's skill is there under both of its names: "review:lint" and "lint".
+    """
+    used: set[str] = set()
+    for call in _calls(events):
+        # A command can read the skill and then fail at something else.
+        if call.tool == "shell":
+            for command in _COMMAND_SEPARATOR.split(str(call.input.get("command", ""))):
+                if _READER.match(command):
+                    used.update(_SKILL_FILE.findall(command.partition(" >")[0]))
+        elif call.ok is False:
+            continue
+        elif call.tool == "read":
+            used.update(_SKILL_FILE.findall(str(call.input.get("path", ""))))
+        elif call.tool == "skill" and (name := str(call.input.get("name", "")).lstrip("/")):
+            used.update((name, name.rpartition(":")[2]))
+    return used
+
+
+def servers_used(events: Iterable[Event]) -> set[str]:
+    """The MCP servers that were called."""
+    return {named[1] for call in _calls(events) if (named := _MCP_TOOL.fullmatch(call.tool))}
+
+
+def _calls(events: Iterable[Event]) -> Iterator[ToolCall]:
+    return (event for event in events if isinstance(event, ToolCall))

@@ -1,0 +1,91 @@
+"""What a kind of agent must do: start in a sandbox, and answer one prompt after another."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Protocol
+
+from pydantic import SerializeAsAny
+
+from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.declared import Declared, by_kind
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.layout import Layout
+from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.usage import Usage
+from pytest_reeval.spec.values import Count, Name
+
+if TYPE_CHECKING:
+    from pytest_reeval.harness.transcript import Transcript
+    from pytest_reeval.provision.site import Site
+    from pytest_reeval.spec.gateways import ModelGateway
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """How a turn ended. Usage and cost are this turn's alone, and None if unmeasured."""
+
+    text: str
+    error: str | None = None
+    """What the agent said, if it said that its turn failed."""
+
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    model: str | None = None
+
+    @property
+    def status(self) -> Literal["completed", "error"]:
+        return "completed" if self.error is None else "error"
+
+
+class Session(Protocol):
+    """One conversation with an agent."""
+
+    version: str | None
+    """The agent's own, once it is known."""
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        """Take a turn, and add each event as it comes. Cancelling kills all that the turn started.
+
+        Raises `HARNESS_FAILED` if the agent does not start, or breaks off.
+        """
+
+
+class Harness(Declared):
+    """A kind of agent. Register subclasses in the `pytest_reeval.harnesses` entry point group."""
+
+    kind: str
+    id: Name | None = None
+    max_concurrent: Count | None = None
+
+    layout: ClassVar[Layout] = Layout()
+
+    real: ClassVar[bool] = True
+    """A real agent costs money, and needs a sandbox that isolates it."""
+
+    unreported: ClassVar[frozenset[str]] = frozenset()
+    """The canonical tools whose use its transcript cannot show."""
+
+    @property
+    def name(self) -> str:
+        return self.id or self.kind
+
+    def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
+        """The models that it calls. `start` finds them in `site.recipe.routes`."""
+        return ()
+
+    def layers(self) -> tuple[ImageLayer, ...]:
+        """What it needs installed in the sandbox's image."""
+        return ()
+
+    @abstractmethod
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        """Begin the conversation of a cell's `n`th attempt."""
+
+
+AnyHarness = Annotated[
+    SerializeAsAny[Harness],
+    by_kind("pytest_reeval.harnesses", "{kind: claude-code, model: claude-sonnet-4-5}"),
+]

@@ -1,0 +1,226 @@
+"""What an agent did in one turn, in words that are the same for every harness."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, ClassVar, Literal
+
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MAX_EVENTS = 100_000
+MAX_CHARACTERS = 64 * 1024 * 1024
+"""For one turn's events, and again for its raw stream."""
+
+MAX_DEPTH = 64
+MAX_OUTPUT = 128 * 1024
+OUTPUT_HEAD = 96 * 1024
+OUTPUT_TAIL = 16 * 1024
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Status = Literal["completed", "error", "aborted"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    type: ClassVar[str] = "prompt"
+    text: str
+
+
+@dataclass(frozen=True)
+class Message:
+    type: ClassVar[str] = "text"
+    text: str
+    parent: str | None = None
+    """The id of the `agent` call whose subagent this comes from."""
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    type: ClassVar[str] = "reasoning"
+    text: str
+    parent: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call together with its result."""
+
+    type: ClassVar[str] = "tool"
+
+    tool: str
+    """The canonical name, where the tool has one."""
+
+    native: str
+    """The agent's own name for the tool."""
+
+    input: dict[str, Any] = field(default_factory=dict)
+    output: str = ""
+    ok: bool | None = None
+    """None if the call never finished. False for a command that exits with anything but 0."""
+
+    id: str = ""
+    parent: str | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    type: ClassVar[str] = "retry"
+    message: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    type: ClassVar[str] = "error"
+    message: str
+
+
+@dataclass(frozen=True)
+class Other:
+    """Something that the agent printed and that its harness has no word for."""
+
+    type: ClassVar[str] = "other"
+    data: Any
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    type: ClassVar[str] = "turn-end"
+    status: Status
+    duration: float
+
+
+Event = Prompt | Message | Reasoning | ToolCall | Retry | Failure | Other | TurnEnd
+
+
+def to_json(event: Event) -> dict[str, Any]:
+    line = {"type": event.type, **_values(event)}
+    if isinstance(event, ToolCall):
+        line["toolCallId"] = line.pop("id")
+    if isinstance(event, TurnEnd):
+        line["durationMs"] = _milliseconds(line.pop("duration"))
+    return line
+
+
+class Transcript:
+    """One turn's events, in the order in which they began.
+
+    A turn that outgrows the limits is an error: with events left out, a check that something did
+    not happen could pass wrongly.
+    """
+
+    def __init__(self, *, keep_raw: bool = False) -> None:
+        self.events: list[Event] = []
+        self.raw: list[str] = []
+        self._raw_room = MAX_CHARACTERS if keep_raw else 0
+        self._characters = 0
+        self._started_at = datetime.now(UTC)
+        self._zero = time.monotonic()
+        self._offsets: list[float] = []
+        self._open_calls: dict[str, int] = {}
+        self._durations: dict[int, float] = {}
+
+    @property
+    def final_message(self) -> str:
+        messages = (event for event in reversed(self.events) if isinstance(event, Message))
+        return next((message.text for message in messages if message.parent is None), "")
+
+    def add(self, event: Event) -> None:
+        """Add an event. A call whose `ok` is None stays open until `finish`."""
+        if isinstance(event, ToolCall):
+            event = replace(event, output=_clip(event.output))
+        event = replace(event, **self._admit(_values(event)))
+        if isinstance(event, ToolCall) and event.ok is None:
+            self._open_calls[event.id] = len(self.events)
+        self._append(event)
+
+    def add_fragment(self, fragment: Message | Reasoning) -> None:
+        """Add streamed text, which continues the last event if that is of the same kind."""
+        last = self.events[-1] if self.events else None
+        if isinstance(last, type(fragment)) and last.parent == fragment.parent:
+            self.events[-1] = replace(last, text=last.text + self._admit(fragment.text))
+        else:
+            self.add(fragment)
+
+    def finish(self, id: str, output: str, *, ok: bool) -> None:
+        """Give an open call its result."""
+        index = self._open_calls.pop(id, None)
+        if index is None:
+            self.add(Other({"toolCallId": id, "output": _clip(output), "ok": ok}))
+            return
+        call = self.events[index]
+        assert isinstance(call, ToolCall)
+        self.events[index] = replace(call, output=self._admit(_clip(output)), ok=ok)
+        self._durations[index] = self._elapsed() - self._offsets[index]
+
+    def end(self, status: Status) -> None:
+        self._append(TurnEnd(status, self._elapsed()))
+
+    def add_raw(self, line: str) -> None:
+        """Keep a line of the agent's own stream, if that was asked for."""
+        self._raw_room -= len(line) + 1
+        if self._raw_room >= 0:
+            self.raw.append(line)
+
+    def lines(self, turn: int) -> Iterator[dict[str, Any]]:
+        """The lines of transcript.jsonl. Turns count from 0."""
+        for index, (event, offset) in enumerate(zip(self.events, self._offsets, strict=True)):
+            moment = self._started_at + timedelta(seconds=offset)
+            stamp = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            line = {"ts": stamp, "atMs": _milliseconds(offset), "turn": turn, **to_json(event)}
+            if isinstance(event, ToolCall):
+                duration = self._durations.get(index)
+                line["durationMs"] = None if duration is None else _milliseconds(duration)
+            yield line
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._zero
+
+    def _append(self, event: Event) -> None:
+        if len(self.events) >= MAX_EVENTS and not isinstance(event, TurnEnd):
+            raise _too_large(f"{MAX_EVENTS:,} events")
+        self.events.append(event)
+        self._offsets.append(self._elapsed())
+
+    def _admit(self, value: Any, depth: int = 0) -> Any:
+        """Count a JSON value against the limit, and return a copy that any writer can take."""
+        self._characters += len(value) if isinstance(value, str) else 8
+        if self._characters > MAX_CHARACTERS:
+            raise _too_large(f"{MAX_CHARACTERS:,} characters")
+        match value:
+            case str():
+                return _SURROGATE.sub("\ufffd", value)
+            case float() if not math.isfinite(value):
+                return None
+            case dict() | list() if depth >= MAX_DEPTH:
+                return "[nested too deeply]"
+            case dict():
+                return {self._admit(k): self._admit(v, depth + 1) for k, v in value.items()}
+            case list():
+                return [self._admit(item, depth + 1) for item in value]
+        return value
+
+
+def _values(event: Event) -> dict[str, Any]:
+    return {each.name: getattr(event, each.name) for each in fields(event)}
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+def _clip(output: str) -> str:
+    if len(output) <= MAX_OUTPUT:
+        return output
+    left_out = len(output) - OUTPUT_HEAD - OUTPUT_TAIL
+    return f"{output[:OUTPUT_HEAD]}\n[{left_out:,} characters left out]\n{output[-OUTPUT_TAIL:]}"
+
+
+def _too_large(limit: str) -> ReevalError:
+    message = f"one turn's transcript grew past {limit}. Split the task into several turns."
+    return ReevalError(Code.LIMIT_EXCEEDED, message)
