@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from pytest_reeval.spec.declared import Declared, must
 
-Api = Literal["anthropic", "openai", "google"]
+Api = Literal["anthropic", "openai", "google", "typesafe"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,27 @@ class Route:
     """The name that is sent in requests."""
 
     base_url: str
-    """Without a version: `/v1/messages` and the like are added to it."""
+    has_version: bool = False
+    """True if `base_url` has a version of its own (`/api/paas/v4`), which stands for `/v1`."""
+
+    gateway: str = "direct"
+    """The model gateway. All but `direct` take the key as a bearer token, whatever the API."""
 
     key_variable: str
+    other_key_variable: str | None = None
     key_required: bool = True
     """False for a user's own `base_url`, where a local server needs no key."""
+
+    def url(self, path: str) -> str:
+        """Where one of the API's own paths, such as `/v1/messages`, is sent."""
+        return self.base_url + (path.removeprefix("/v1") if self.has_version else path)
+
+    @property
+    def key_variables(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.key_variable, self.other_key_variable)))
+
+    def key(self, variables: Mapping[str, str]) -> str | None:
+        return next(filter(None, map(variables.get, self.key_variables)), None)
 
 
 _Rate = Annotated[float, Field(strict=True, ge=0), must("be dollars per million tokens")]

@@ -1,0 +1,140 @@
+"""What users declare about a judge: its model, and what it is shown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, JsonValue, field_serializer
+
+from pytest_reeval.spec.declared import Declared, Invalid, must
+from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.values import Count, Flag, Fraction, Text, Url
+
+Shown = dict[str, Any]
+"""What a model is shown, as JSON, under the keys of `State`."""
+
+
+class Cascading(Declared):
+    """Options that can be set at several levels."""
+
+    def over(self, weaker: Self) -> Self:
+        """What is set here, and otherwise what `weaker` has. `state` is merged by key."""
+        stronger = {name: getattr(self, name) for name in self.model_fields_set}
+        for name, value in stronger.items():
+            if isinstance(value, Cascading):
+                stronger[name] = value.over(getattr(weaker, name))
+        return weaker.model_copy(update=stronger)
+
+
+_Texts = Annotated[tuple[Text, ...], must("be a list of paths or patterns")]
+
+
+class State(Cascading):
+    """What a model is shown of an attempt."""
+
+    task: Flag = True
+    output: Flag = True
+    files: Flag = True
+    diff: Annotated[Flag | _Texts, must("be true, false or a list of patterns")] = True
+    contents: _Texts = ()
+    transcript: Annotated[
+        Flag | Literal["tools", "full"], must('be true, false, "tools" or "full"')
+    ] = False
+    turns: Annotated[Literal["last", "all"], must('be "last" or "all"')] = "last"
+    checks: Annotated[Flag | _Texts, must("be true, false or a list of commands")] = False
+
+
+STATE_HINTS = {key: f'Did you mean "state.{key}"?' for key in State.model_fields}
+
+
+class FakeJudge(Declared):
+    """A judge that calls no model. Its score is a number, or a function of what it is shown."""
+
+    kind: Literal["fake-judge"] = "fake-judge"
+    score: Annotated[
+        Fraction | Callable[[Shown], float], must("be between 0 and 1, or a function")
+    ] = 1.0
+
+    positional = ("score",)
+
+    def __str__(self) -> str:
+        return self.kind
+
+    @field_serializer("score", when_used="json")
+    def _name_a_function(self, score: object) -> object:
+        return getattr(score, "__qualname__", type(score).__name__) if callable(score) else score
+
+
+def model_or(fake: type[Declared]) -> BeforeValidator:
+    """Accept a "provider/model", or `fake` as itself or as data."""
+    kind = fake.model_fields["kind"].default
+
+    def validate(value: object) -> object:
+        match value:
+            case {"kind": str(given), **fields} if given.replace("_", "-") in (kind, "fake"):
+                return fake.model_validate(fields)
+            case str() if not re.fullmatch(r"[\w.~-]+/\S+", value):
+                raise Invalid('needs a provider prefix, as in "anthropic/claude-haiku-4-5"')
+            case None | str():
+                return value
+        if not isinstance(value, fake):
+            raise Invalid(f'must be a "provider/model" string or {kind.replace("-", "_")}()')
+        return value
+
+    return BeforeValidator(validate)
+
+
+def provider_of(model: object) -> str | None:
+    """The prefix of a model's name. A fake has none."""
+    return model.partition("/")[0] if isinstance(model, str) else None
+
+
+def is_decision_model(model: object) -> bool:
+    """True for a model that gives probabilities, and cannot write."""
+    provider = PROVIDERS.get(provider_of(model) or "")
+    return provider is not None and provider.api == "typesafe"
+
+
+class ModelOptions(Cascading):
+    """Which model is asked, and how it is reached."""
+
+    model: object = None
+    base_url: Url | None = None
+    gateway: AnyGateway | None = None
+
+    def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
+        """The way to the model. None for a fake, or if there is no model."""
+        if not isinstance(self.model, str):
+            return None
+        provider, _, model = self.model.partition("/")
+        # Chat Completions comes first because every gateway has structured output there.
+        apis: Sequence[Api] = (
+            ("typesafe",) if is_decision_model(self.model) else ("openai", "anthropic", "google")
+        )
+        return route_to(
+            provider,
+            model,
+            apis=apis,
+            gateways=gateways,
+            pinned=self.gateway,
+            base_url=self.base_url,
+        )
+
+
+class JudgeOptions(ModelOptions):
+    """The `judge` option."""
+
+    model: Annotated[str | FakeJudge | None, model_or(FakeJudge)] = None
+    threshold: Fraction = 0.8
+    state: State = State.model_construct()
+    provider_options: Annotated[
+        dict[str, dict[str, JsonValue]],
+        must("map each provider to JSON, such as {openai: {reasoning_effort: low}}"),
+    ] = {}  # noqa: RUF012
+    max_concurrent: Count | None = None
+
+    called = "judge"
+    hints: ClassVar[Mapping[str, str]] = STATE_HINTS
