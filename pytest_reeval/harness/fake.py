@@ -1,0 +1,158 @@
+"""An agent that follows a script: for trying an eval, and for its oracle and canaries."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import random
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field
+
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.base import Harness, Reply, Session
+from pytest_reeval.harness.mcp_call import call_mcp
+from pytest_reeval.harness.steps import Content, McpUse, Step, ToolUse
+from pytest_reeval.harness.transcript import Failure, Message, ToolCall, Transcript
+from pytest_reeval.spec.declared import Declared, Invalid
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.layout import Layout, PluginPart, Transport
+from pytest_reeval.spec.values import Duration, Flag, Fraction, Text
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+
+class CannedCall(ToolUse):
+    """A call that is only put in the transcript."""
+
+    output: Content = ""
+    ok: Flag = True
+
+
+class FakeStep(Step):
+    tool: CannedCall | None = None
+    sleep: Duration | None = None
+    error: Text | None = None
+
+
+def _a_list_of_steps(turn: object) -> object:
+    if isinstance(turn, Mapping):
+        raise Invalid("must be a list of steps", "A script is a list of turns: [[step, step]].")
+    return turn
+
+
+class Behaviour(Declared):
+    """What happens in each turn: its steps of `script`, then `files`, then `text`."""
+
+    script: tuple[Annotated[tuple[FakeStep, ...], BeforeValidator(_a_list_of_steps)], ...] = ()
+    files: dict[Text, Content] = Field(default_factory=dict)
+    text: Content | None = None
+
+
+class FakeHarness(Harness, Behaviour):
+    kind: Literal["fake"] = "fake"
+
+    with_skill: Behaviour | None = None
+    """What it does instead where the environment has a skill, which it then loads."""
+
+    flake_rate: Fraction = 0
+    """The chance that an attempt changes nothing. The same attempts flake in every run."""
+
+    real = False
+    layout = Layout(
+        rules="AGENTS.md",
+        home_skills="~/.agents/skills",
+        workspace_skills=".agents/skills",
+        transports=frozenset(get_args(Transport)),
+        plugin_parts=frozenset(get_args(PluginPart)),
+    )
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        return _FakeSession(self, site, n)
+
+
+class _FakeSession:
+    version: str | None = None
+
+    def __init__(self, harness: FakeHarness, site: Site, n: int) -> None:
+        self._site = site
+        self._behaviour: Behaviour = harness
+        self._skills: tuple[str, ...] = ()
+        if harness.with_skill and site.loadout.skills:
+            self._behaviour = harness.model_copy(
+                update={k: v for k, v in harness.with_skill if v not in (None, (), {})}
+            )
+            self._skills = site.loadout.skills
+        self._seed = f"{harness.name}/{site.recipe.environment.name}/{n}"
+        self._flake_rate = harness.flake_rate
+        self._flakes = False
+        self._turns = 0
+        self._ids = (f"call-{number}" for number in itertools.count(1))
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        self._transcript = transcript
+        if self._turns == 0:
+            seed = f"{self._seed}/{prompt}".encode(errors="replace")
+            self._flakes = random.Random(seed).random() < self._flake_rate
+            for name in self._skills:
+                transcript.finish(self._begin("skill", {"name": name}), "", ok=True)
+        script, text = self._behaviour.script or ((),), self._behaviour.text
+        steps = script[min(self._turns, len(script) - 1)]
+        self._turns += 1
+        for step in steps:
+            if step.error:
+                return Reply(text=transcript.final_message, error=step.error, cost_usd=0)
+            await self._take(step)
+        await self._write(self._behaviour.files)
+        if text is not None or not any(step.reply is not None for step in steps):
+            transcript.add(Message("Done." if text is None else text))
+        return Reply(text=transcript.final_message, cost_usd=0)
+
+    async def _take(self, step: FakeStep) -> None:
+        if step.write:
+            await self._write(step.write)
+        elif step.exec:
+            await self._exec(step.exec)
+        elif step.mcp:
+            await self._call_mcp(step.mcp)
+        elif step.tool:
+            call = self._begin(step.tool.tool, step.tool.input)
+            self._transcript.finish(call, step.tool.output, ok=step.tool.ok)
+        elif step.sleep:
+            await asyncio.sleep(step.sleep)
+        elif step.reply is not None:
+            self._transcript.add(Message(step.reply))
+
+    async def _write(self, files: Mapping[str, str]) -> None:
+        if self._flakes or not files:
+            return
+        calls = [self._begin("write", {"path": p, "content": text}) for p, text in files.items()]
+        await self._site.sandbox.write({path: text.encode() for path, text in files.items()})
+        for call in calls:
+            self._transcript.finish(call, "", ok=True)
+
+    async def _exec(self, command: str) -> None:
+        if self._flakes:
+            return
+        call = self._begin("shell", {"command": command})
+        done = await self._site.sandbox.exec(command, env=self._site.agent_env)
+        output = (done.stdout + done.stderr).decode(errors="replace")
+        self._transcript.finish(call, output, ok=done.exit_code == 0)
+
+    async def _call_mcp(self, use: McpUse) -> None:
+        name, tool = use.server_and_tool
+        server = self._site.loadout.servers.get(name)
+        # Not a mistake in the script: a compare's control lacks the server on purpose.
+        if not server or server.transport != "stdio":
+            self._transcript.add(Failure(f'the environment has no stdio MCP server "{name}"'))
+            return
+        call = self._begin(mcp_tool(name, tool), use.input)
+        output, ok = await call_mcp(self._site, server, tool, use.input)
+        self._transcript.finish(call, output, ok=ok)
+
+    def _begin(self, tool: str, input: dict[str, Any]) -> str:
+        call = ToolCall(id=next(self._ids), tool=tool, native=tool, input=input)
+        self._transcript.add(call)
+        return call.id

@@ -1,0 +1,50 @@
+"""Reading a program's output as one JSON object per line."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any
+
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MAX_LINE_BYTES = 32 * 1024 * 1024
+
+
+class Lines:
+    """Like `StreamReader.readline`, but for long lines. Cancelling a read loses nothing."""
+
+    def __init__(self, stream: asyncio.StreamReader) -> None:
+        self._stream = stream
+        self._line = bytearray()
+
+    def __aiter__(self) -> Lines:
+        return self
+
+    async def __anext__(self) -> str:
+        while not self._line.endswith(b"\n") and (piece := await self._next_piece()):
+            self._line += piece
+            if len(self._line) > MAX_LINE_BYTES:
+                message = f"the agent printed a line of more than {MAX_LINE_BYTES >> 20} MB"
+                raise ReevalError(Code.LIMIT_EXCEEDED, message)
+        if not self._line:
+            raise StopAsyncIteration
+        line, self._line = self._line, bytearray()
+        return line.rstrip(b"\r\n").decode(errors="replace")
+
+    async def _next_piece(self) -> bytes:
+        try:
+            return await self._stream.readuntil(b"\n")
+        except asyncio.IncompleteReadError as end:
+            return end.partial
+        except asyncio.LimitOverrunError as overrun:
+            return await self._stream.readexactly(overrun.consumed)
+
+
+def parse_object(line: str) -> dict[str, Any] | None:
+    """The object on a line, or None if it holds anything else."""
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

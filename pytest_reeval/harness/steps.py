@@ -1,0 +1,57 @@
+"""The steps that a script is made of, for the fake agent and for the scripted model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, JsonValue, model_validator
+
+from pytest_reeval.spec.declared import Declared, Invalid, must
+from pytest_reeval.spec.values import Text
+
+Content = Annotated[str, Field(strict=True), must("be text")]
+JsonObject = Annotated[dict[str, JsonValue], must("be a mapping of JSON values")]
+
+
+class ToolUse(Declared):
+    """A tool and its input. A name alone will do, and `name` may stand for `tool`."""
+
+    tool: Text
+    input: JsonObject = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: object) -> object:
+        if isinstance(data, str):
+            return {"tool": data}
+        if isinstance(data, Mapping) and "tool" not in data:
+            return {"tool" if key == "name" else key: value for key, value in data.items()}
+        return data
+
+
+class McpUse(ToolUse):
+    tool: Annotated[str, Field(pattern=r"^[^/]+/.+$"), must('be "server/tool"')]
+
+    hints = {"arguments": 'Did you mean "input"?'}  # noqa: RUF012
+
+    @property
+    def server_and_tool(self) -> tuple[str, str]:
+        server, _, tool = self.tool.partition("/")
+        return server, tool
+
+
+class Step(Declared):
+    """A mapping with one key, which says what to do."""
+
+    write: dict[Text, Content] | None = None
+    exec: Text | None = None
+    mcp: McpUse | None = None
+    reply: Content | None = None
+
+    @model_validator(mode="after")
+    def _does_one_thing(self) -> Any:
+        if sum(value is not None for _, value in self) != 1:
+            keys = ", ".join(type(self).model_fields)
+            raise Invalid("must have exactly one key", f"Give each step one of: {keys}.")
+        return self
