@@ -1,0 +1,24 @@
+"""Which names of variables say that the value is a secret."""
+
+from __future__ import annotations
+
+import re
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SECRET = re.compile(
+    r"(KEYS?|TOKEN|SECRETS?|PASS(WORDS?|WD|PHRASE)|CREDENTIALS?)\b|\b(SECRET|PASSWORD)"
+)
+_HARMLESS = re.compile(
+    r"\b((MON|DON|TUR|HOC|HOT)KEYS?|(PUBLIC|CACHE|SORT|PRIMARY|PARTITION|GIT CONFIG) KEY"
+    r"|TOKEN UR[LI]|SECRETAR\w+|PASSWORDLESS)\b"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"\b(PATH|FILE|DIR|NAME|TYPE|HEADER|PREFIX|HELPER|ENDPOINT|ALGORITHM"
+    r"|LENGTH|SIZE|LIMIT|COUNT|BUDGET|TTL|TIMEOUT|EXPIRY|ENABLED)$"
+)
+
+
+def looks_secret(name: str) -> bool:
+    """True for API_KEY, PGPASSWORD and authToken; false for SSH_KEY_PATH and MAX_TOKENS."""
+    words = _HARMLESS.sub("", " ".join(_WORD.findall(name)).upper())
+    return bool(_SECRET.search(words)) and not _ABOUT_A_SECRET.search(words)
