@@ -1,0 +1,128 @@
+"""Masks secrets in text, bytes, JSON and patches."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, TypeVar, cast
+
+from pytest_reeval.results.redaction import git_patch
+from pytest_reeval.results.redaction.forms import TOKEN_SHAPES, encode, exact_needles, loose_needles
+from pytest_reeval.results.redaction.search import LooseSearch, Search, Span, merge
+from pytest_reeval.spec.secret_names import looks_secret
+
+T = TypeVar("T")
+
+REDACTED = "[REDACTED]"
+
+SHORTEST_DECLARED = 4
+SHORTEST_UNDECLARED = 8
+
+
+class Redactor:
+    """Masks known token shapes, and the values of `declared` and of secret-looking variables."""
+
+    def __init__(self, variables: Mapping[str, str], declared: Iterable[str] = ()) -> None:
+        stated = (variables.get(name, "").strip() for name in declared)
+        guessed = (value.strip() for name, value in variables.items() if looks_secret(name))
+        self._values = {value for value in stated if len(value) >= SHORTEST_DECLARED} | {
+            value for value in guessed if len(value) >= SHORTEST_UNDECLARED and not _is_path(value)
+        }
+
+    def text(self, s: str) -> str:
+        return _decode(self.data(encode(s)))
+
+    def data(self, b: bytes) -> bytes:
+        return self._mask([b])[0]
+
+    def json(self, value: T) -> T:
+        """A masked copy. Strings under one key are read as one text, as a stream's chunks are."""
+        streams: dict[object, list[bytes]] = defaultdict(list)
+        _map_strings(value, lambda key, s: streams[key].append(encode(s)))
+        masked = {key: iter(self._mask(pieces)) for key, pieces in streams.items()}
+        return cast(T, _map_strings(value, lambda key, _: _decode(next(masked[key]))))
+
+    def patch(self, raw: bytes) -> bytes:
+        """A patch that is still well formed. A note replaces a binary file that holds a secret."""
+        files = []
+        for text, binary in git_patch.split_files(raw):
+            parts = git_patch.split_syntax(text)
+            parts[::2] = self._mask(parts[::2])
+            text = b"".join(parts)
+            if binary and (reason := self._objection(binary)):
+                names = text.partition(b"\n")[0].removeprefix(b"diff --git ")
+                files.append(b"# %s binary file left out, %s: %s\n" % (_MASK, reason, names))
+            else:
+                files.append(text + binary)
+        return b"".join(files)
+
+    def _objection(self, binary: bytes) -> bytes | None:
+        try:
+            holds_secret = any(map(self._find, git_patch.binary_contents(binary)))
+        except ValueError:
+            return b"as it is cut short or too large to check"
+        return b"as it holds a secret" if holds_secret else None
+
+    @cached_property
+    def _searches(self) -> tuple[Search, ...]:
+        if not self._values:
+            return ()
+        return (
+            Search(chain.from_iterable(map(exact_needles, self._values))),
+            LooseSearch(chain.from_iterable(map(loose_needles, self._values))),
+        )
+
+    def _find(self, data: bytes) -> list[Span]:
+        spans = [match.span() for match in TOKEN_SHAPES.finditer(data)]
+        for search in self._searches:
+            spans += search.find(data)
+        return merge(sorted(spans))
+
+    def _mask(self, pieces: Sequence[bytes]) -> Sequence[bytes]:
+        """Search the pieces as the lines of one text, and mask each one's share of a secret."""
+        ahead = self._find(b"\n".join(pieces))[::-1]
+        if not ahead:
+            return pieces
+        masked, offset = [], 0
+        for piece in pieces:
+            kept, done = [], 0
+            while ahead and ahead[-1][0] < offset + len(piece):
+                start, end = (max(0, at - offset) for at in ahead[-1])
+                if end > 0 and piece:
+                    kept.append(piece[done:start])
+                    done = end
+                if end > len(piece):
+                    break
+                ahead.pop()
+            masked.append(_MASK.join([*kept, piece[done:]]))
+            offset += len(piece) + 1
+        return masked
+
+
+_MASK = REDACTED.encode()
+_KEYS = object()
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def _is_path(value: str) -> bool:
+    """True for the likes of GOOGLE_APPLICATION_CREDENTIALS, which say where a secret is."""
+    return "/" in value and os.path.exists(os.path.expanduser(value))
+
+
+def _map_strings(value: Any, change: Callable[[object, str], object], key: object = None) -> Any:
+    if isinstance(value, str):
+        return change(key, value)
+    if isinstance(value, dict):
+        return {
+            _map_strings(name, change, _KEYS): _map_strings(item, change, name)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change, key) for item in value]
+    return value

@@ -1,0 +1,100 @@
+"""Finds any of thousands of byte strings in one pass."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import compress, count, islice
+
+Span = tuple[int, int]
+
+_WORD = 4
+_HEAD = 2 * _WORD
+
+_ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
+_IS_ALPHANUMERIC = bytes(byte in _ALPHANUMERIC for byte in range(256))
+_OTHER = bytes(range(256)).translate(None, _ALPHANUMERIC)
+
+# Separators that are spelled with letters and digits: escapes and colour codes.
+_ESCAPE = re.compile(rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF])|\x1b\[[0-9;]{0,20}[mK]")
+# What xxd, od and hexdump put between one row's bytes and the next row's.
+_DUMP_MARGIN = re.compile(rb"(?:  (?:.{16}|\|.{16}\|))?\n000[0-9a-f]{3,5}:? ")
+
+
+class Search:
+    """Finds needles as they are written, in upper or lower case."""
+
+    def __init__(self, needles: Iterable[bytes]) -> None:
+        self._short: list[bytes] = []
+        self._by_head: dict[bytes, list[bytes]] = defaultdict(list)
+        for needle in {needle.lower() for needle in needles}:
+            (self._short if len(needle) < _HEAD else self._by_head[needle[:_HEAD]]).append(needle)
+        # Wherever a needle lies, one of these falls on a multiple of _WORD. So the text is sifted
+        # a word at a time without leaving C, several times faster than by a regular expression.
+        starts = (head[skip : skip + _WORD] for head in self._by_head for skip in range(_WORD))
+        self._words = frozenset(_words(b"".join(starts)))
+
+    def find(self, data: bytes) -> list[Span]:
+        data = data.lower()
+        spans = merge(self._find_long(data))
+        for needle in self._short:
+            if needle in data:
+                spans += (match.span() for match in re.finditer(re.escape(needle), data))
+        return merge(sorted(spans))
+
+    def _find_long(self, data: bytes) -> Iterator[Span]:
+        for word_at in compress(count(0, _WORD), map(self._words.__contains__, _words(data))):
+            for start in range(max(0, word_at - _WORD + 1), word_at + 1):
+                for needle in self._by_head.get(data[start : start + _HEAD], ()):
+                    if data.startswith(needle, start):
+                        yield start, start + len(needle)
+
+
+class LooseSearch(Search):
+    """Finds needles made by `squeeze`, whatever stands between their letters and digits."""
+
+    def find(self, data: bytes) -> list[Span]:
+        data = _blank_separators(data)
+        spans = super().find(data.translate(None, _OTHER))
+        if not spans:
+            return []
+        offsets = compress(count(), data.translate(_IS_ALPHANUMERIC))
+        found, passed = [], 0
+        for start, end in spans:
+            first = next(islice(offsets, start - passed, None))
+            last = next(islice(offsets, end - start - 2, None))
+            found.append((first, last + 1))
+            passed = end
+        return found
+
+
+def squeeze(data: bytes) -> bytes:
+    """Only the letters and digits."""
+    return _blank_separators(data).translate(None, _OTHER)
+
+
+def merge(ordered: Iterable[Span]) -> list[Span]:
+    """Join the spans that overlap."""
+    merged: list[Span] = []
+    for start, end in ordered:
+        if not merged or start >= merged[-1][1]:
+            merged.append((start, end))
+        elif end > merged[-1][1]:
+            merged[-1] = merged[-1][0], end
+    return merged
+
+
+def _words(data: bytes) -> memoryview:
+    return memoryview(data)[: len(data) - len(data) % _WORD].cast("I")
+
+
+def _blank_separators(data: bytes) -> bytes:
+    if b"\n000" in data:
+        data = _DUMP_MARGIN.sub(_blank, data)
+    return _ESCAPE.sub(_blank, data)
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    return b" " * len(match[0])
