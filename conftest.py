@@ -1,0 +1,73 @@
+"""Fixtures for every test that needs the user's machine or a real part."""
+
+import asyncio
+import functools
+import os
+
+import pytest
+
+from pytest_reeval.sandbox.docker_engine import connect
+from pytest_reeval.sandbox.images import DEFAULT_BASE
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.host import Host
+
+TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "docker: needs a Docker engine (set by docker_engine)")
+
+
+def pytest_itemcollected(item):
+    if "docker_engine" in getattr(item, "fixturenames", ()):
+        item.add_marker("docker")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """`require(condition, why)` skips without a real part, or fails where all must be there."""
+
+    def require(condition, why):
+        __tracebackhide__ = True
+        if condition:
+            return
+        if os.environ.get("REEVAL_TEST_REQUIRE_ALL") == "1":
+            pytest.fail(why, pytrace=False)
+        pytest.skip(why)
+
+    return require
+
+
+@functools.cache
+def what_docker_lacks():
+    try:
+        client = connect(None)
+    except ReevalError as error:
+        return error.message
+    missing = [name for name in TEST_IMAGES if not client.images(name)]
+    return missing and f"Docker has no {' or '.join(missing)} image: see .ci/base-images"
+
+
+@pytest.fixture(scope="session")
+def docker_engine(require):
+    """The client of a running engine that has the test images."""
+    require(not what_docker_lacks(), what_docker_lacks())
+    return connect(None)
+
+
+@pytest.fixture
+def said():
+    """The lines that `host` has told the user."""
+    return []
+
+
+@pytest.fixture
+def host(tmp_path, said):
+    started = {}
+
+    async def once(key, work):
+        if key not in started:
+            started[key] = asyncio.ensure_future(work())
+        return await started[key]
+
+    return Host(root=tmp_path, variables=dict(os.environ), say=said.append, once=once)

@@ -1,0 +1,91 @@
+"""The files of the host that go into a build."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import stat
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from docker.utils.build import PatternMatcher
+
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MAX_FILES = 500_000
+MAX_BYTES = 4 * 1024**3
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: Path
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, folder: Path, ignored: Iterable[str] = ()) -> Context:
+        """What is in `folder`, less the .dockerignore patterns in `ignored`."""
+        names, size = [], 0
+        for name in PatternMatcher(list(ignored)).walk(str(folder)):
+            status = (folder / name).lstat()
+            if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                names.append(name)
+                size += status.st_size
+            if len(names) > MAX_FILES or size > MAX_BYTES:
+                raise ReevalError(
+                    Code.IMAGE_CONFIG,
+                    f"{folder} is too large to build from: the limits are {MAX_FILES:,} files and "
+                    f"{MAX_BYTES >> 30} GB. Move what the build does not need, or for a "
+                    "Dockerfile list it in .dockerignore.",
+                )
+        return cls(folder, sorted(names))
+
+    def digest(self) -> str:
+        """Changes with a name, a content or an executable bit, and not with a time or owner."""
+        whole = hashlib.sha256()
+        for name in self.names:
+            path, content = self.folder / name, ""
+            mode = path.lstat().st_mode
+            if stat.S_ISLNK(mode):
+                content = str(path.readlink())
+            elif stat.S_ISREG(mode):
+                with path.open("rb") as file:
+                    content = hashlib.file_digest(file, "sha256").hexdigest()
+            whole.update(ascii((name, stat.S_IFMT(mode), _permissions(mode), content)).encode())
+        return whole.hexdigest()
+
+
+@contextmanager
+def archive(
+    texts: Mapping[str, str], context: Context | None = None, under: str = ""
+) -> Iterator[IO[bytes]]:
+    """A tar file of a context, placed `under` a folder, and of `texts` by their paths."""
+    with tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w") as tar:
+            if context:
+                for name in context.names:
+                    path = f"{under}/{name}"
+                    tar.add(context.folder / name, path, recursive=False, filter=_as_root)
+            for path, text in texts.items():
+                data = text.encode()
+                member = tarfile.TarInfo(path.lstrip("/"))
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+        file.seek(0)
+        yield file
+
+
+def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mode = _permissions(member.mode)
+    return member
+
+
+def _permissions(mode: int) -> int:
+    """The agent is not root, and must be able to read what a strict umask made."""
+    return 0o755 if mode & stat.S_IXUSR else 0o644

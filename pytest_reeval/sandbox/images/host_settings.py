@@ -1,0 +1,153 @@
+"""How the host reaches packages (proxies, CAs, mirrors), in the form that a build borrows."""
+
+from __future__ import annotations
+
+import configparser
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+import certifi
+
+FOLDER = "/reeval-host"
+"""Where the files are while a build runs."""
+
+REMOVE_TRACES = f"rm -rf {FOLDER} /root/.npm /root/.cache/pip /root/.cache/uv"
+"""Caches and logs go too, because they name the mirror that filled them."""
+
+_NPMRC, _CA, _APT_CONF = f"{FOLDER}/npmrc", f"{FOLDER}/ca.pem", f"{FOLDER}/apt.conf"
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_BUNDLES = (
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+)
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_NPM_SETTING = re.compile(r"(@[^:]+:)?registry|(https-|no)?proxy|strict-ssl")
+_USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_SHORTEST_CREDENTIAL = 6
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    proxies: Mapping[str, str]
+    """Variables that the engine itself keeps out of a Dockerfile's history."""
+
+    variables: Mapping[str, str]
+    files: Mapping[str, str]
+    credentials: frozenset[str]
+
+    @classmethod
+    def read(cls, host: Mapping[str, str]) -> HostSettings:
+        home = Path(host.get("HOME") or Path.home())
+        npm, pip = _npm_config(host, home), _pip_config(host, home)
+        proxies = {
+            spelling: value
+            for name in _PROXIES
+            if (value := host.get(name) or host.get(name.upper()))
+            for spelling in (name, name.upper())
+        }
+        variables, files = _pip_variables(pip), {_APT_CONF: ""}
+        login = _npm_login(npm)
+        if mirror := {key: value for key, value in npm.items() if _NPM_SETTING.fullmatch(key)}:
+            npmrc = mirror | login | {"omit-lockfile-registry-resolved": "true", "logs-max": "0"}
+            files[_NPMRC] = "".join(f"{key}={value}\n" for key, value in npmrc.items())
+            variables["NPM_CONFIG_USERCONFIG"] = _NPMRC
+        if bundle := _bundle([*map(host.get, _BUNDLES), npm.get("cafile"), pip.get("cert")]):
+            files[_CA] = bundle
+            files[_APT_CONF] = f'Acquire::https::CAInfo "{_CA}";\n'
+            variables |= dict.fromkeys(_BUNDLES, _CA)
+            variables["APT_CONFIG"] = _APT_CONF
+        urls = " ".join([*proxies.values(), *variables.values(), *mirror.values()])
+        passwords = [userinfo.split(":", 1)[-1] for userinfo in _USERINFO.findall(urls)]
+        credentials = {*passwords, *map(unquote, passwords), *login.values()}
+        return cls(proxies, variables, files, frozenset(credentials))
+
+    def mask(self, text: str) -> str:
+        for credential in self.credentials:
+            if len(credential) >= _SHORTEST_CREDENTIAL:
+                text = text.replace(credential, "***")
+        return _USERINFO.sub("***", text)
+
+
+def _text(path: Path | str) -> str:
+    """A file that may not be there, as the tool that it configures would treat it."""
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+def _overrides(host: Mapping[str, str], prefix: str) -> dict[str, str]:
+    return {
+        name[len(prefix) :].lower().replace("_", "-"): value
+        for name, value in host.items()
+        if name.upper().startswith(prefix) and value
+    }
+
+
+def _npm_config(host: Mapping[str, str], home: Path) -> dict[str, str]:
+    overrides = _overrides(host, "NPM_CONFIG_")
+    text = _text(overrides.get("userconfig") or home / ".npmrc")
+    text = re.sub(r"\$\{(\w+)\}", lambda name: host.get(name[1], ""), text)
+    pairs = (line.partition("=") for line in text.splitlines())
+    return {key.strip(): value.strip().strip("\"'") for key, _, value in pairs} | overrides
+
+
+def _npm_login(npm: Mapping[str, str]) -> dict[str, str]:
+    """The login of the mirror alone: the user's other tokens are none of a build's business."""
+    mirror = f"//{npm.get('registry', '').partition('//')[2].rstrip('/')}/"
+    return {
+        key: value
+        for key, value in npm.items()
+        if key.startswith("//") and mirror.startswith(key.rpartition(":")[0].rstrip("/") + "/")
+    }
+
+
+def _pip_config(host: Mapping[str, str], home: Path) -> dict[str, str]:
+    config: dict[str, str] = {}
+    for path in (
+        "/etc/xdg/pip/pip.conf",
+        "/etc/pip.conf",
+        home / ".pip/pip.conf",
+        home / "Library/Application Support/pip/pip.conf",
+        Path(host.get("XDG_CONFIG_HOME") or home / ".config") / "pip/pip.conf",
+        host.get("PIP_CONFIG_FILE", ""),
+    ):
+        parser = configparser.RawConfigParser()
+        try:
+            parser.read_string(_text(path))
+        except configparser.Error:
+            continue
+        for section in filter(parser.has_section, ("global", "install")):
+            config |= {key.replace("_", "-"): value for key, value in parser.items(section)}
+    return config | _overrides(host, "PIP_")
+
+
+def _pip_variables(pip: Mapping[str, str]) -> dict[str, str]:
+    def urls(key: str) -> str:
+        # An index in a folder of the host does not exist in a build.
+        return " ".join(re.findall(r"https?://\S+", pip.get(key, "")))
+
+    settings = {
+        "PIP_INDEX_URL": urls("index-url"),
+        "PIP_EXTRA_INDEX_URL": urls("extra-index-url"),
+        "PIP_PROXY": pip.get("proxy", ""),
+        "PIP_TRUSTED_HOST": " ".join(pip.get("trusted-host", "").split()),
+    }
+    return {name: value for name, value in settings.items() if value}
+
+
+def _bundle(paths: Iterable[str | None]) -> str:
+    """The certificates in `paths`, and no private key that shares a file with them."""
+    own = _CERTIFICATE.findall("".join(map(_text, dict.fromkeys(filter(None, paths)))))
+    if not own:
+        return ""
+    # NODE_EXTRA_CA_CERTS holds a company's CA alone, and other tools replace their list with it.
+    public = _CERTIFICATE.findall(_text(certifi.where()))
+    return "\n".join(dict.fromkeys(own + public)) + "\n"
