@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -225,8 +224,8 @@ def _to_own_server(name: str, model: str, apis: Sequence[Api], base_url: str) ->
     provider = _provider_named(name)
     api = next(api for api in (provider.api, "openai", *apis) if api in apis)
     given = base_url.rstrip("/")
-    root = given.removesuffix("/v1beta" if api == "google" else "/v1").removesuffix("/v1")
-    has_version = api == "openai" and root == given and re.search(r"/v\d", urlsplit(root).path)
+    root = re.sub(r"(?<!/)/v1(beta)?$" if api == "google" else r"(?<!/)/v1$", "", given)
+    has_version = api == "openai" and root == given and re.search(r"(?<!/)/v\d", root)
     return Route(
         api=api,
         provider=provider.price_list,
