@@ -1,0 +1,193 @@
+"""Collect what a `State` asks for from an attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from pytest_reeval.harness.transcript import Event, Failure, Message, Reasoning, ToolCall
+from pytest_reeval.judge.options import Shown, State
+from pytest_reeval.judge.patch import show_files, show_patch
+from pytest_reeval.judge.prompt import MAX_CHARACTERS, clip
+from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.globs import matcher
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.diff import Diff
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
+NOT_GIVEN: Any = object()
+
+MAX_TOOL_OUTPUT = 300
+"""Characters of each call's output, under `transcript: true`."""
+
+MAX_WORKSPACE_FILES = 200_000
+"""The most files among which the patterns of `contents` are looked for."""
+
+
+@dataclass(frozen=True)
+class TurnEvidence:
+    prompt: str
+    text: str
+    diff: Diff
+    """All that the agent has changed up to the end of this turn."""
+
+    events: Sequence[Event]
+
+
+@dataclass(frozen=True)
+class CommandEvidence:
+    command: str
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+async def gather(
+    state: State,
+    *,
+    turns: Sequence[TurnEvidence],
+    on: object = NOT_GIVEN,
+    commands: Sequence[CommandEvidence],
+    sandbox: Sandbox | None,
+) -> Shown:
+    """What a model is shown. `turns` ends with the graded one, and `on` replaces its output."""
+    if not turns and on is NOT_GIVEN:
+        raise ReevalError(
+            Code.MISUSE, "there is no turn to grade. Call c.send() first, or pass on."
+        )
+    in_view = turns if state.turns == "all" else turns[-1:]
+    entries = [_show_turn(turn, state) for turn in in_view] or [{}]
+    if on is not NOT_GIVEN:
+        entries[-1]["output"] = _stand_in(on, state)
+    shown = {"turns": entries} if len(entries) > 1 and all(entries) else entries[-1]
+
+    contents = await _read(state.contents, sandbox) if state.contents else {}
+    if turns:
+        shown |= await asyncio.to_thread(_show_changes, turns[-1].diff, state, contents)
+    if state.contents:
+        shown["contents"] = contents
+    if state.checks:
+        shown["checks"] = _show_commands(commands, state.checks)
+    return shown
+
+
+def _show_turn(turn: TurnEvidence, state: State) -> Shown:
+    entry: Shown = {}
+    if state.task:
+        entry["task"] = turn.prompt
+    if state.transcript:
+        entry["transcript"] = list(_show_events(turn.events, state.transcript))
+    if state.output:
+        entry["output"] = turn.text
+    return entry
+
+
+def _stand_in(on: object, state: State) -> object:
+    if not state.output:
+        message = "on gives the output, but state.output is false. Drop one of the two."
+        raise ReevalError(Code.MISUSE, message)
+    try:
+        return json.loads(json.dumps(on, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        message = f"on must be a turn, text or a JSON value ({error})."
+        raise ReevalError(Code.MISUSE, message) from None
+
+
+def _show_events(events: Sequence[Event], detail: bool | str) -> Iterator[Shown]:
+    for event in events:
+        match event:
+            case ToolCall():
+                call = {
+                    "type": event.type,
+                    "tool": event.tool,
+                    "input": event.input,
+                    "ok": event.ok,
+                }
+                if detail == "full":
+                    call["output"] = event.output
+                elif detail != "tools":
+                    call["output"] = clip(event.output, MAX_TOOL_OUTPUT)
+                yield call
+            case Message() if detail != "tools":
+                yield {"type": event.type, "text": event.text}
+            case Failure() if detail != "tools":
+                yield {"type": event.type, "text": event.message}
+            case Reasoning() if detail == "full":
+                yield {"type": event.type, "text": event.text}
+
+
+def _show_changes(diff: Diff, state: State, contents: dict[str, str | None]) -> Shown:
+    wanted = _selector(state.diff if isinstance(state.diff, tuple) else ())
+    shown: Shown = {}
+    if state.files:
+        shown["files"] = show_files(diff, wanted)
+    if state.diff:
+        shown["diff"] = show_patch(diff, lambda path: wanted(path) and contents.get(path) is None)
+    return shown
+
+
+def _selector(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """A list that starts by excluding, or is empty, starts from every file."""
+    if not patterns:
+        return lambda path: True
+    return matcher(["**", *patterns] if patterns[0].startswith("!") else patterns)
+
+
+def _is_pattern(entry: str) -> bool:
+    # Brackets alone do not make one: app/[id]/page.tsx is a path.
+    return "*" in entry or "?" in entry or entry.startswith("!") or entry.endswith("/")
+
+
+async def _read(entries: Sequence[str], sandbox: Sandbox | None) -> dict[str, str | None]:
+    if sandbox is None:
+        raise ReevalError(Code.MISUSE, "state.contents needs a workspace, and there is none.")
+    paths = [entry.removeprefix("./") for entry in entries if not _is_pattern(entry)]
+    if patterns := [entry for entry in entries if _is_pattern(entry)]:
+        paths += await _find(patterns, sandbox)
+    contents: dict[str, str | None] = {}
+    size = 0
+    for path in dict.fromkeys(paths):
+        data = await sandbox.read(path)
+        text = contents[path] = None if data is None else _as_text(data)
+        size += len(text or "")
+        if size > MAX_CHARACTERS:
+            raise ReevalError(
+                Code.LIMIT_EXCEEDED,
+                f'state.contents passes the limit of {MAX_CHARACTERS:,} characters at "{path}" '
+                f"({len(text or ''):,} of {size:,} so far). Name fewer files.",
+            )
+    return contents
+
+
+async def _find(patterns: Sequence[str], sandbox: Sandbox) -> list[str]:
+    files = await sandbox.list_files(limit=MAX_WORKSPACE_FILES + 1)
+    if len(files) > MAX_WORKSPACE_FILES:
+        raise ReevalError(
+            Code.LIMIT_EXCEEDED,
+            f"the workspace has over {MAX_WORKSPACE_FILES:,} files, which is too many for the "
+            "patterns of state.contents. Name exact paths.",
+        )
+    return await asyncio.to_thread(lambda: sorted(filter(_selector(patterns), files)))
+
+
+def _as_text(data: bytes) -> str:
+    if b"\0" in data:
+        return f"[a binary file of {len(data):,} bytes, not shown]"
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def _show_commands(commands: Sequence[CommandEvidence], named: bool | Sequence[str]) -> list[Shown]:
+    ran = {command.command for command in commands}
+    wanted = ran if isinstance(named, bool) else named
+    for name in wanted:
+        if name not in ran:
+            raise ReevalError(
+                Code.MISUSE,
+                f'state.checks names a command that this attempt has not run: "{name}". '
+                + suggest(name, ran),
+            )
+    return [asdict(command) for command in commands if command.command in wanted]

@@ -1,0 +1,104 @@
+"""Put a yes/no question to a model, and get the probability of yes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from numbers import Real
+from weakref import WeakKeyDictionary
+
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.judge.client import consult
+from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
+from pytest_reeval.judge.prompt import Images, Prompt
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Host, Trace
+from pytest_reeval.spec.models import Route
+
+_ROLE = """\
+You judge the work of a coding agent. Answer the yes/no question at the end of the message from \
+the evidence alone. Give your reason in a sentence or two, then the score: the probability, from \
+0 to 1, that the answer is yes."""
+
+_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[tuple[str, int], asyncio.Semaphore]] = (
+    WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    score: float
+    reason: str
+    """Empty from a decision model, which gives none."""
+
+    model: str
+    served_model: str | None = None
+    retries: int = 0
+
+
+async def judge(
+    question: str,
+    shown: Shown,
+    *,
+    images: Images = {},
+    options: JudgeOptions,
+    route: Route | None,
+    host: Host,
+    meter: Meter,
+    trace: Trace,
+) -> Answer:
+    """Ask the judge. One that gives no usable answer is an error, never a low score."""
+    if not isinstance(question, str) or not question.strip():
+        raise ReevalError(Code.MISUSE, f"c.judge() needs a question (got {question!r}).")
+    if not shown and not images:
+        message = "c.judge() shows the judge nothing. Turn a state key on, or pass artifacts."
+        raise ReevalError(Code.MISUSE, message)
+    prompt = Prompt(
+        role=_ROLE,
+        question=question,
+        shown=shown,
+        images=images,
+        reply_fields={"score": {"type": "number"}},
+    )
+    if isinstance(options.model, FakeJudge):
+        return _ask_fake(options.model, shown)
+    if route is None:
+        message = (
+            "c.judge() has no model. Set judge.model in the config or a marker, or pass model."
+        )
+        raise ReevalError(Code.MISUSE, message)
+
+    # A gateway has a wire format of its own, so it takes the options under its own name.
+    receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
+    async with _slot(receiver, options.max_concurrent):
+        reply = await consult(
+            prompt,
+            options=options.provider_options.get(receiver, {}),
+            route=route,
+            host=host,
+            meter=meter,
+            trace=trace,
+        )
+    return Answer(
+        score=float(reply.fields["score"]),
+        reason=reply.fields["reason"],
+        model=str(options.model),
+        served_model=reply.served_model,
+        retries=reply.retries,
+    )
+
+
+def _ask_fake(fake: FakeJudge, shown: Shown) -> Answer:
+    score = fake.score(shown) if callable(fake.score) else fake.score
+    if not isinstance(score, Real) or not 0 <= float(score) <= 1:
+        message = f"fake_judge()'s function must return a score between 0 and 1 (got {score!r})."
+        raise ReevalError(Code.MISUSE, message)
+    return Answer(score=float(score), reason="A fake judge gave this score.", model=str(fake))
+
+
+def _slot(receiver: str, limit: int | None) -> contextlib.AbstractAsyncContextManager[None]:
+    if limit is None:
+        return contextlib.nullcontext()
+    slots = _slots.setdefault(asyncio.get_running_loop(), {})
+    return slots.setdefault((receiver, limit), asyncio.Semaphore(limit))

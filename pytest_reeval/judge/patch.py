@@ -1,0 +1,101 @@
+"""A diff as a model reads it: file by file, with a marker where no person would read."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from pytest_reeval.sandbox.diff import Diff
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MAX_LINE = 1000
+"""A file with a longer changed line is taken to be minified or generated."""
+
+_BULK_FOLDER = re.compile(
+    r"(?:build|out)/"
+    r"|.*?(?:^|/)(?:node_modules|bower_components|\.venv|venv|site-packages|__pycache__"
+    r"|dist|\.next)/",
+    re.DOTALL,
+)
+_LOCKFILE = re.compile(
+    r"(?:^|/)(?:package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml"
+    r"|(?:yarn|bun|deno|uv|poetry|Pipfile|Cargo)\.lock)$"
+)
+_SOURCE_MAP = re.compile(r"\.(?:[cm]?[jt]s|css)\.map$")
+_BINARY = re.compile(r"^(?:GIT binary patch|Binary files .* differ)$", re.MULTILINE)
+_LONG_LINE = re.compile(rf"^[+-].{{{MAX_LINE + 1}}}", re.MULTILINE)
+
+# Every line of a file's content starts with "+", "-" or a space, so none can pass for a header.
+_HEADER = re.compile(rb"^diff --git (.*)", re.MULTILINE)
+
+
+def split_patch(raw: bytes) -> Iterator[tuple[str, str]]:
+    """Each path with its part of the patch. A path whose type changed comes twice."""
+    headers = list(_HEADER.finditer(raw))
+    ends = [header.start() for header in headers[1:]] + [len(raw)]
+    for header, end in zip(headers, ends, strict=False):
+        yield _path(header[1]), raw[header.start() : end].decode(errors="replace")
+
+
+def _path(names: bytes) -> str:
+    # Diffs have no renames, so the two names are equally long, whatever spaces they hold.
+    name = names[: len(names) // 2]
+    if name.startswith(b'"'):
+        name = name[1:-1].decode("unicode_escape").encode("latin-1")
+    return name.removeprefix(b"a/").decode(errors="replace")
+
+
+def show_files(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
+    """A "status path" line for each wanted file, and one line for each bulk folder."""
+    changes = [change for change in diff.files if wanted(change.path)]
+    lines = [f"{change.status} {change.path}" for change in changes if not _bulk(change.path)]
+    return lines + _bulk_markers(diff, wanted)
+
+
+def show_patch(diff: Diff, wanted: Callable[[str], bool]) -> str:
+    """The patch of the wanted files. Whatever is left out of it is named in a marker."""
+    parts = list(split_patch(diff.raw))
+    if diff.truncated:
+        _refuse_a_cut(diff, {path for path, _ in parts[:-1]}, wanted)
+    shown = [_or_marker(path, part) for path, part in parts if wanted(path) and not _bulk(path)]
+    return "".join(shown + [f"{marker}\n" for marker in _bulk_markers(diff, wanted)])
+
+
+def _refuse_a_cut(diff: Diff, whole: set[str], wanted: Callable[[str], bool]) -> None:
+    for path in (change.path for change in diff.files):
+        if path not in whole and wanted(path) and not _bulk(path):
+            raise ReevalError(
+                Code.LIMIT_EXCEEDED,
+                f'the diff is too large to be kept whole, and lacks "{path}". '
+                "Ignore generated files in .gitignore, or use state.contents in place of the diff.",
+            )
+
+
+def _bulk(path: str) -> str | None:
+    """The folder of dependencies or build output that a path is in."""
+    folder = _BULK_FOLDER.match(path)
+    return folder[0] if folder else None
+
+
+def _bulk_markers(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
+    counts = Counter(_bulk(change.path) for change in diff.files if wanted(change.path))
+    return [
+        f"[{folder}: dependencies or build output, not shown. Files changed: {count}]"
+        for folder, count in counts.items()
+        if folder
+    ]
+
+
+def _or_marker(path: str, part: str) -> str:
+    if _LOCKFILE.search(path):
+        kind = "a lockfile"
+    elif _SOURCE_MAP.search(path):
+        kind = "a source map"
+    elif _BINARY.search(part):
+        kind = "a binary file"
+    elif _LONG_LINE.search(part):
+        kind = f"a file with a changed line over {MAX_LINE:,} characters"
+    else:
+        return part
+    return f"[{path}: {kind}, not shown]\n"
