@@ -6,19 +6,19 @@ import asyncio
 import itertools
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.mcp_call import call_mcp
-from pytest_reeval.harness.steps import Content, McpUse, Step, ToolUse
+from pytest_reeval.harness.steps import Content, McpUse, Step, ToolUse, Turns
 from pytest_reeval.harness.transcript import Failure, Message, ToolCall, Transcript
-from pytest_reeval.spec.declared import Declared, Invalid
+from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
-from pytest_reeval.spec.values import Duration, Flag, Fraction, Text
+from pytest_reeval.spec.values import Flag, Fraction, Text
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
@@ -33,20 +33,13 @@ class CannedCall(ToolUse):
 
 class FakeStep(Step):
     tool: CannedCall | None = None
-    sleep: Duration | None = None
     error: Text | None = None
-
-
-def _a_list_of_steps(turn: object) -> object:
-    if isinstance(turn, Mapping):
-        raise Invalid("must be a list of steps", "A script is a list of turns: [[step, step]].")
-    return turn
 
 
 class Behaviour(Declared):
     """What happens in each turn: its steps of `script`, then `files`, then `text`."""
 
-    script: tuple[Annotated[tuple[FakeStep, ...], BeforeValidator(_a_list_of_steps)], ...] = ()
+    script: Turns[FakeStep] = ()
     files: dict[Text, Content] = Field(default_factory=dict)
     text: Content | None = None
 

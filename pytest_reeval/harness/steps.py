@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Self, TypeVar
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid, must
-from pytest_reeval.spec.values import Text
+from pytest_reeval.spec.values import Duration, Text
 
 Content = Annotated[str, Field(strict=True), must("be text")]
 JsonObject = Annotated[dict[str, JsonValue], must("be a mapping of JSON values")]
@@ -48,10 +48,21 @@ class Step(Declared):
     exec: Text | None = None
     mcp: McpUse | None = None
     reply: Content | None = None
+    sleep: Duration | None = None
 
     @model_validator(mode="after")
-    def _does_one_thing(self) -> Any:
+    def _does_one_thing(self) -> Self:
         if sum(value is not None for _, value in self) != 1:
             keys = ", ".join(type(self).model_fields)
             raise Invalid("must have exactly one key", f"Give each step one of: {keys}.")
         return self
+
+
+def _a_list_of_steps(turn: object) -> object:
+    if isinstance(turn, Mapping):
+        raise Invalid("must be a list of steps", "A script is a list of turns: [[step, step]].")
+    return turn
+
+
+_Step = TypeVar("_Step", bound=Step)
+Turns = tuple[Annotated[tuple[_Step, ...], BeforeValidator(_a_list_of_steps)], ...]

@@ -1,1 +1,5 @@
 """A scripted model, and conformance suites for sandboxes and harnesses."""
+
+from pytest_reeval.testing.scripted.model import ScriptedModel
+
+__all__ = ["ScriptedModel"]

@@ -1,0 +1,27 @@
+"""The wire formats, one module each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from pytest_reeval.testing.scripted.apis import anthropic, chat, gemini, responses
+from pytest_reeval.testing.scripted.exchange import Entry, Json, Request, Response, Tool
+
+
+class Api(Protocol):
+    def entries(self, body: Json) -> Iterator[Entry]: ...
+    def tools(self, body: Json) -> Iterator[Tool]: ...
+    def schema(self, body: Json) -> Json | None: ...
+    def whole(self, request: Request, response: Response) -> Json: ...
+    def stream(self, request: Request, response: Response) -> Iterator[Json | str]: ...
+    def error(self, status: int, message: str) -> Json: ...
+
+
+BY_PATH_ENDING: dict[str, Api] = {
+    "/messages": anthropic,
+    "/chat/completions": chat,
+    "/responses": responses,
+    ":generateContent": gemini,
+    ":streamGenerateContent": gemini,
+}

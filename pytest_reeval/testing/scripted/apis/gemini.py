@@ -1,0 +1,94 @@
+"""Gemini's generateContent."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from pytest_reeval.testing.scripted.exchange import (
+    USAGE,
+    Entry,
+    Json,
+    Request,
+    Response,
+    Tool,
+    halves,
+    new_id,
+    text_of,
+)
+
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+}
+
+
+def entries(body: Json) -> Iterator[Entry]:
+    yield Entry("system", text_of(body.get("systemInstruction", {}).get("parts")))
+    for content in body["contents"]:
+        for part in content["parts"]:
+            match part:
+                case {"functionCall": call}:
+                    yield Entry("call", json.dumps(call.get("args", {})))
+                case {"functionResponse": {"response": result}}:
+                    yield Entry("result", json.dumps(result, ensure_ascii=False))
+                case {"text": text} if not part.get("thought"):
+                    yield Entry("assistant" if content.get("role") == "model" else "user", text)
+
+
+def tools(body: Json) -> Iterator[Tool]:
+    for group in body.get("tools", ()):
+        for function in group.get("functionDeclarations", ()):
+            spellings = ("parametersJsonSchema", "parameters_json_schema", "parameters")
+            yield Tool(function["name"], next(filter(None, map(function.get, spellings)), {}))
+
+
+def schema(body: Json) -> Json | None:
+    config: dict[str, Json] = body.get("generationConfig", {})
+    return config.get("responseJsonSchema") or config.get("responseSchema")
+
+
+def whole(request: Request, response: Response) -> Json:
+    texts = [{"text": response.text}] if response.text else []
+    return _last_chunk(request, [*_thoughts(response), *texts, *_calls(response)])
+
+
+def stream(request: Request, response: Response) -> Iterator[Json]:
+    texts = [{"text": piece} for piece in halves(response.text)]
+    *first, last = [*_thoughts(response), *texts, *_calls(response)] or [{"text": ""}]
+    yield from (_chunk(request, [part]) for part in first)
+    yield _last_chunk(request, [last])
+
+
+def error(status: int, message: str) -> Json:
+    name = _STATUSES.get(status, "INTERNAL")
+    return {"error": {"code": status, "message": message, "status": name}}
+
+
+def _thoughts(response: Response) -> list[Json]:
+    return [{"text": response.reasoning, "thought": True}] if response.reasoning else []
+
+
+def _calls(response: Response) -> list[Json]:
+    return [
+        {"functionCall": {"id": call.id, "name": call.tool.name, "args": call.input}}
+        for call in response.calls
+    ]
+
+
+def _chunk(request: Request, parts: list[Json], **more: str) -> Json:
+    candidate = {"index": 0, "content": {"role": "model", "parts": parts}, **more}
+    return {"candidates": [candidate], "modelVersion": request.model, "responseId": new_id("r")}
+
+
+def _last_chunk(request: Request, parts: list[Json]) -> Json:
+    usage = {
+        "promptTokenCount": USAGE.input + USAGE.cache_read,
+        "cachedContentTokenCount": USAGE.cache_read,
+        "candidatesTokenCount": USAGE.output,
+        "totalTokenCount": USAGE.total,
+    }
+    return {**_chunk(request, parts, finishReason="STOP"), "usageMetadata": usage}

@@ -1,0 +1,94 @@
+"""A request and its response, apart from any wire format."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytest_reeval.spec.usage import Usage
+
+Json = dict[str, Any]
+
+USAGE = Usage(input=100, cache_read=40, output=20)
+"""What every response counts."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One piece of the conversation. A `call` is the model's, and a `result` answers it."""
+
+    role: Literal["system", "user", "assistant", "call", "result"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: Json | None
+    """None if the tool takes free text."""
+
+    namespace: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    path: str
+    headers: Mapping[str, str] = field(repr=False)
+    """With lower-case names."""
+
+    body: Json = field(repr=False)
+    model: str
+    streamed: bool
+    entries: list[Entry] = field(repr=False)
+    tools: list[Tool] = field(repr=False)
+
+    schema: Json | None
+    """The JSON schema that the reply must follow."""
+
+    @property
+    def text(self) -> str:
+        """All that the model is shown, but for its tools."""
+        return "\n".join(entry.text for entry in self.entries)
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+@dataclass(frozen=True)
+class Call:
+    tool: Tool
+    input: Json | str
+    id: str = field(default_factory=lambda: new_id("call"))
+
+    @property
+    def arguments(self) -> str:
+        return self.input if isinstance(self.input, str) else json.dumps(self.input)
+
+
+@dataclass
+class Response:
+    reasoning: str = ""
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    delay: float = 0
+
+
+class Unscripted(Exception):
+    """The script has no answer that this request could take."""
+
+
+def text_of(content: str | list[Json] | None) -> str:
+    """The text of a message, which every format gives as a string or as a list of parts."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content or () if "text" in part)
+
+
+def halves(text: str) -> list[str]:
+    """Text is streamed in pieces, so that a client which does not join them is found out."""
+    middle = len(text) // 2
+    return [piece for piece in (text[:middle], text[middle:]) if piece]

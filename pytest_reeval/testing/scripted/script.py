@@ -1,0 +1,94 @@
+"""Finds a request's place in a script from the request alone.
+
+Holding no state is what lets one server take retries, resumed sessions and many agents at once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from pytest_reeval.harness.steps import Content, Step, ToolUse, Turns
+from pytest_reeval.spec.declared import Declared
+from pytest_reeval.spec.values import Text
+from pytest_reeval.testing.scripted.exchange import Call, Entry, Request, Response, Unscripted
+from pytest_reeval.testing.scripted.toolbox import Toolbox
+
+
+class ModelStep(Step):
+    read: Text | None = None
+    skill: Text | None = None
+    agent: Text | None = None
+    tool: ToolUse | None = None
+    reasoning: Content | None = None
+    parallel: tuple[ModelStep, ...] | None = None
+
+    def calls(self, tools: Toolbox) -> Iterator[Call]:
+        if self.exec:
+            yield tools.shell(self.exec)
+        elif self.write:
+            yield from itertools.starmap(tools.write, self.write.items())
+        elif self.read:
+            yield tools.read(self.read)
+        elif self.skill:
+            yield tools.skill(self.skill)
+        elif self.agent:
+            yield tools.agent(self.agent)
+        elif self.mcp:
+            yield tools.mcp(*self.mcp.server_and_tool, self.mcp.input)
+        elif self.tool:
+            yield tools.native(self.tool.tool, self.tool.input)
+        for step in self.parallel or ():
+            yield from step.calls(tools)
+
+
+class Script(Declared):
+    called = "ScriptedModel"
+
+    script: Turns[ModelStep] = ()
+    when: dict[Text, tuple[ModelStep, ...]] = Field(default_factory=dict)
+
+    def respond(self, request: Request, workspace: str) -> Response:
+        """All the steps up to and including the first call that has no result yet."""
+        steps, results = self._place(request.entries)
+        tools = Toolbox(request, workspace)
+        response = Response()
+        for step in steps:
+            response.reasoning += step.reasoning or ""
+            response.text = "\n\n".join(filter(None, (response.text, step.reply)))
+            response.delay += step.sleep or 0
+            response.calls = list(step.calls(tools))
+            if len(response.calls) > results:
+                return response
+            if response.calls:
+                results -= len(response.calls)
+                response = Response()
+        response.text = response.text or "Done."
+        return response
+
+    def _place(self, entries: Sequence[Entry]) -> tuple[Sequence[ModelStep], int]:
+        """This turn's steps, and how many of their calls have been answered."""
+        said = [entry for entry in entries if _is_said(entry)]
+        # A turn ends where the user speaks after the model has spoken without calling a tool.
+        starts = [0] + [
+            index
+            for index, (before, entry) in enumerate(itertools.pairwise(said), start=1)
+            if (before.role, entry.role) == ("assistant", "user")
+        ]
+        results = 0
+        for entry in reversed(said[starts[-1] :]):
+            results += entry.role == "result"
+            phrases = [phrase for phrase in self.when if phrase in entry.text]
+            if entry.role == "user" and phrases:
+                return self.when[max(phrases, key=len)], results
+        if self.when and not self.script:
+            raise Unscripted(f"the prompt has none of the phrases {list(self.when)}")
+        return self.script[min(len(starts), len(self.script)) - 1] if self.script else (), results
+
+
+def _is_said(entry: Entry) -> bool:
+    """Claude Code tells its model of finished background work as the user, but it is no prompt."""
+    is_notice = entry.role == "user" and "<task-notification>" in entry.text
+    return entry.role != "system" and not is_notice
