@@ -72,6 +72,9 @@ class Harness(Declared):
     def name(self) -> str:
         return self.id or self.kind
 
+    def answers_to(self, name: str) -> bool:
+        return name in (self.name, self.kind)
+
     def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
         """The models that it calls. `start` finds them in `site.recipe.routes`."""
         return ()
