@@ -1,0 +1,182 @@
+"""The default sandbox: a container with no network, no privileges and limits."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from pytest_reeval.sandbox import leftovers
+from pytest_reeval.sandbox.attach import check_address
+from pytest_reeval.sandbox.bootstrap import supervisor_command
+from pytest_reeval.sandbox.container import Container, call, failing_as
+from pytest_reeval.sandbox.docker_engine import connect
+from pytest_reeval.sandbox.images import prepare_image
+from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
+from pytest_reeval.spec.declared import Invalid, current_origin, must
+from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+MIN_MEMORY = 64 << 20
+MIN_PIDS = 32
+
+SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
+"""Commands have none of these: they are lost with the change to the agent's user."""
+
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
+
+
+def _bytes_in(size: object) -> int:
+    if not (parts := isinstance(size, str) and _SIZE.fullmatch(size)):
+        raise Invalid('must be a size such as "512m" or "4g"')
+    return int(float(parts[1]) * (1 << 20 if parts[2] in "mM" else 1 << 30))
+
+
+def _enough_memory(size: object) -> object:
+    if _bytes_in(size) < MIN_MEMORY:
+        raise Invalid(f'must be at least "{MIN_MEMORY >> 20}m"')
+    return size
+
+
+def _existing(dockerfile: Path) -> Path:
+    if dockerfile.is_dir():
+        raise Invalid("must name the Dockerfile itself, not its folder")
+    if not dockerfile.is_file():
+        fix = f"There is no {dockerfile}. Paths are relative to {current_origin().folder}."
+        raise Invalid("does not exist", fix)
+    return dockerfile
+
+
+class Docker(Backend):
+    kind: str = "docker"
+
+    image: Text | None = None
+    """Used as it is, never pulled or built on. It needs sh, git and python3."""
+
+    from_: Text | None = None
+    """A Debian or Ubuntu image to build on."""
+
+    dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
+    install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
+    """Shell commands, run as root when the image is built."""
+
+    memory: Annotated[str, BeforeValidator(_enough_memory)] = "4g"
+    cpus: Annotated[
+        float, Field(strict=True, ge=0.1, allow_inf_nan=False), must("be a number of at least 0.1")
+    ] = 2
+    pids: Annotated[
+        int, Field(strict=True, ge=MIN_PIDS), must(f"be a whole number of at least {MIN_PIDS}")
+    ] = 1024
+    host: Text | None = None
+    """The engine's address, as in DOCKER_HOST."""
+
+    hints: ClassVar[Mapping[str, str]] = {
+        "root": "Commands never run as root. Put what needs it in install.",
+        "user": "Commands always run as the unprivileged user reeval.",
+        "network": 'Set egress on the eval or its environment: "allow-all" gives a real network.',
+        "env": "Set env on the eval or its environment.",
+        "volumes": "Nothing of the host is mounted. Use an environment's files or workspace.",
+    }
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        sources = {"image": self.image, "from_": self.from_, "dockerfile": self.dockerfile}
+        given = [name for name, value in sources.items() if value]
+        if len(given) > 1:
+            fix = "Keep one: image is used as it is, from_ is built on, and dockerfile is built."
+            raise Invalid(f"sets both {given[0]} and {given[1]}", fix, show_value=False)
+        if self.install and self.image:
+            fix = "An image is used as it is. Write from_ in place of image to build on it."
+            raise Invalid("sets both image and install", fix, show_value=False)
+        if self.install and self.dockerfile:
+            fix = "Put the commands in the Dockerfile as RUN lines."
+            raise Invalid("sets both dockerfile and install", fix, show_value=False)
+        return self
+
+    def client(self) -> APIClient:
+        """The engine to use. It may block."""
+        return connect(self.host)
+
+    async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
+        client = await call(self.client)
+        check_address(client)
+        _sweep_once(client)
+        return await prepare_image(
+            client,
+            image=self.image,
+            from_=self.from_,
+            dockerfile=self.dockerfile,
+            install=self.install,
+            layers=layers,
+            host=host,
+        )
+
+    async def launch(self, image: str, *, network: bool) -> Instance:
+        client, cpus = await call(self._engine)
+        container = Container(client)
+        await container.start(self.container_config(image, network, min(self.cpus, cpus)))
+        return container
+
+    async def discard(self, image: str) -> None:
+        client = await call(self.client)
+        # One that a container or a later freeze still uses goes with that, or with a sweep.
+        with suppress(OSError):
+            await call(client.remove_image, image)
+
+    def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
+        memory = _bytes_in(self.memory)
+        return {
+            "Image": image,
+            "Entrypoint": supervisor_command(),
+            "Cmd": [],
+            "User": "0:0",
+            "WorkingDir": "/",
+            "Healthcheck": {"Test": ["NONE"]},
+            # When the connection drops, stdin closes, the supervisor exits and the container goes.
+            "OpenStdin": True,
+            "StdinOnce": True,
+            "AttachStdin": True,
+            # This starts twice as fast as the network mode "none" alone.
+            "NetworkDisabled": not network,
+            "HostConfig": {
+                "NetworkMode": "default" if network else "none",
+                "AutoRemove": True,
+                "Init": False,
+                "LogConfig": {"Type": "none"},
+                "CapDrop": ["ALL"],
+                "CapAdd": SUPERVISOR_CAPABILITIES,
+                "SecurityOpt": ["no-new-privileges"],
+                "Memory": memory,
+                "MemorySwap": memory,
+                "NanoCpus": int(cpus * 1e9),
+                "PidsLimit": self.pids,
+            },
+        }
+
+    def _engine(self) -> tuple[APIClient, int]:
+        client = self.client()
+        with _first_use, failing_as("the sandbox did not start"):
+            leftovers.sweep_if_killed(self.kind, self.host)
+            return client, _cpu_count(client)
+
+
+_first_use = threading.Lock()
+
+
+@functools.cache
+def _cpu_count(client: APIClient) -> int:
+    return int(client.info()["NCPU"])
+
+
+@functools.cache
+def _sweep_once(client: APIClient) -> None:
+    threading.Thread(target=leftovers.sweep, args=[client], daemon=True).start()

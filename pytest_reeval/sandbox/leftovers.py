@@ -1,0 +1,97 @@
+"""Removing what a process that was killed had no chance to.
+
+A running container needs none of this: it ends when its owner's connection does. That leaves
+containers that were created and not yet started, and frozen images. Both carry their owner's name.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from pytest_reeval.spec.declared import registered
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+OWNER_LABEL = "pytest-reeval.owner"
+
+unstarted: set[str] = set()
+"""The names of this process's containers, from just before their creation until their start."""
+
+
+def owner(pid: int) -> str:
+    return f"{_machine()}/{pid}"
+
+
+def image_owner() -> str:
+    """Under xdist the workers share frozen images, and one may finish long before the rest."""
+    return owner(os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid())
+
+
+@functools.cache
+def _machine() -> str:
+    """Where a pid has its meaning. Machines and containers may share an engine."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()}/{os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
+
+
+def is_dead(name: str) -> bool:
+    machine, _, pid = name.rpartition("/")
+    if machine != _machine() or not pid.isdigit():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def sweep(client: APIClient, just_died: str | None = None) -> None:
+    """Remove what dead processes of this machine own. What fails is left for the next sweep."""
+
+    def orphans(listed: list[dict[str, dict[str, str]]]) -> list[str]:
+        owners = {str(item["Id"]): item["Labels"][OWNER_LABEL] for item in listed}
+        return [id for id, name in owners.items() if name == just_died or is_dead(name)]
+
+    with suppress(OSError):
+        for container in orphans(client.containers(all=True, filters={"label": OWNER_LABEL})):
+            with suppress(OSError):
+                client.remove_container(container, v=True, force=True)
+        for image in orphans(client.images(all=True, filters={"label": OWNER_LABEL})):
+            with suppress(OSError):
+                client.remove_image(image)
+
+
+@functools.cache
+def sweep_if_killed(kind: str, host: str | None) -> None:
+    """Leave a shell waiting that sweeps this backend's engine, unless this process ends well."""
+    sweeper = [sys.executable, "-P", "-m", __name__, kind, host or "", owner(os.getpid())]
+    shell = subprocess.Popen(
+        ["/bin/sh", "-c", 'read all_is_well || exec "$@"', "sh", *sweeper],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+    atexit.register(lambda: unstarted or shell.communicate(b"\n"))
+
+
+def _sweep_after(kind: str, host: str, name: str) -> None:
+    client = registered("pytest_reeval.sandboxes")[kind].load()(host=host or None).client()
+    # The engine goes on with the calls that it had been sent, and with removing what was running.
+    for pause in (0, 2, 10):
+        time.sleep(pause)
+        sweep(client, name)
+
+
+if __name__ == "__main__":
+    _sweep_after(*sys.argv[1:])

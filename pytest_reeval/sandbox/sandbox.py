@@ -1,0 +1,271 @@
+"""The host's handle on one sandbox, whatever its backend."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import marshal
+import posixpath
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
+from pytest_reeval.sandbox.channel import Channel
+from pytest_reeval.sandbox.diff import Diff, parse_diff, parse_path
+from pytest_reeval.sandbox.process import Completed, Process
+from pytest_reeval.sandbox.supervisor.files import FOUND
+from pytest_reeval.sandbox.supervisor.jobs import REFUSED
+from pytest_reeval.sandbox.supervisor.wire import WINDOW
+from pytest_reeval.sandbox.tunnel import Handler, Tunnels
+from pytest_reeval.spec.backend import Backend, Instance
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.values import show_seconds
+
+T = TypeVar("T")
+
+START_TIMEOUT = 120.0
+MAX_ANSWER_SIZE = 256 << 20
+"""The most that the host holds of one file, archive or diff."""
+
+MAX_ARGUMENT_SIZE = 128 << 10
+"""Linux's own limit on one argument or variable."""
+
+
+class Sandbox:
+    """Every call raises SANDBOX_FAILED if the sandbox has died.
+
+    A path is relative to the workspace, starts with "~/", or is absolute.
+    """
+
+    workspace: str
+    home: str
+
+    def __init__(self, instance: Instance, trace: Trace) -> None:
+        self._instance = instance
+        self._trace = trace
+        self._channel = Channel(
+            instance.reader, instance.writer, lambda *opened: self._tunnels.accept(*opened)
+        )
+        self._tunnels: Tunnels = Tunnels(self._channel)
+        self._closing: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(
+        cls, backend: Backend, image: str, *, network: bool = False, trace: Trace
+    ) -> Sandbox:
+        started = time.monotonic()
+        sandbox = cls(await backend.launch(image, network=network), trace)
+        try:
+            await sandbox._boot()
+        except BaseException:
+            await sandbox.close()
+            raise
+        trace("container", f"{backend.name} started in {show_seconds(time.monotonic() - started)}")
+        return sandbox
+
+    async def _boot(self) -> None:
+        self._instance.writer.write(supervisor_source())
+        try:
+            async with asyncio.timeout(START_TIMEOUT):
+                hello = await self._channel.hello()
+        except TimeoutError:
+            message = f"the sandbox did not start within {show_seconds(START_TIMEOUT)}"
+            raise ReevalError(Code.SANDBOX_FAILED, message) from None
+        self.workspace, self.home, is_thawed = self._parse(_parse_hello, hello)
+        if is_thawed:
+            await self._call("after_thaw")
+
+    async def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        env: Mapping[str, str] = {},
+        cwd: str | None = None,
+        stdin: bytes = b"",
+        timeout: float | None = None,
+    ) -> Completed:
+        """Run a shell line or an argv. A timeout or a cancellation kills all that it started."""
+        process = self._start(command, env, cwd, clip=True)
+
+        async def finish() -> Completed:
+            async with asyncio.timeout(timeout):
+                await _feed(process, stdin)
+                return await process.collect()
+
+        try:
+            return await process.or_kill(finish())
+        except TimeoutError:
+            return dataclasses.replace(await process.collect(), timed_out=True)
+
+    async def spawn(
+        self, command: str | Sequence[str], *, env: Mapping[str, str] = {}, cwd: str | None = None
+    ) -> Process:
+        return self._start(command, env, cwd, clip=False)
+
+    async def read(self, path: str) -> bytes | None:
+        """A file's contents, or None if there is no plain file there that the agent could read."""
+        output = await self._call("read", path=self._resolve(path))
+        return output[len(FOUND) :] if output else None
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        """Make parents as needed, and replace whatever the agent has put in the way."""
+        if files:
+            resolved = {self._resolve(path): data for path, data in files.items()}
+            await self._call("write", marshal.dumps(resolved, MARSHAL_VERSION))
+
+    async def unpack(self, tar: Path | bytes, into: str = ".") -> None:
+        await self._call("unpack", tar, into=self._resolve(into))
+
+    async def list_files(self, limit: int = 1000) -> list[str]:
+        """The workspace's files outside .git and dependency folders, the shallowest first."""
+        output = await self._call("list_files", limit=limit)
+        return [self._parse(parse_path, path) for path in output.split(b"\0")[:-1][:limit]]
+
+    async def mark(self) -> str:
+        """Record the workspace. A sandbox's first mark also fixes which files are ignored."""
+        return self._parse(_parse_mark, await self._call("mark"))
+
+    async def diff(self, spans: Sequence[tuple[str, str]]) -> Diff:
+        """What changed within these (before, after) pairs of marks, and not between them."""
+        changed = [(before.encode(), after.encode()) for before, after in spans if before != after]
+        if not changed:
+            self._channel.check()
+            return Diff()
+        return self._parse(parse_diff, await self._call("diff", spans=changed))
+
+    async def pack(self, mark: str, paths: Sequence[str]) -> bytes:
+        """A tar of those of the workspace's files and folders that were there at `mark`."""
+        wanted = {path.encode(errors="surrogateescape") for path in paths}
+        return await self._call("pack", marshal.dumps(wanted, MARSHAL_VERSION), mark=mark.encode())
+
+    async def listen(self, handler: Handler, port: int = 0) -> int:
+        """Open a loopback port in the sandbox, whose connections are handled on the host."""
+        return await self._tunnels.listen(handler, port)
+
+    async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Connect to a loopback port in the sandbox. Raises `ConnectionRefusedError`."""
+        if not 0 < port < 65536:
+            raise ReevalError(Code.MISUSE, f"a port must be between 1 and 65535 (got {port})")
+        return await self._tunnels.connect(port)
+
+    async def has_strays(self) -> bool:
+        """Whether a process that a finished command left behind is still running."""
+        return bool(await self._channel.ask("has_strays"))
+
+    async def freeze(self) -> str:
+        """Keep the files as they are now, as an image. Give it to `Backend.discard` after use."""
+        await self._call("before_freeze")
+        return await self._instance.freeze()
+
+    async def check_health(self) -> None:
+        """Raises OUT_OF_MEMORY if any process so far was killed for memory."""
+        if kills := await self._channel.ask("oom_kills"):
+            size = await self._channel.ask("memory_limit") >> 20
+            limit = f"{size >> 10}g" if size % 1024 == 0 else f"{size}m"
+            raise ReevalError(
+                Code.OUT_OF_MEMORY,
+                f"out of memory: {kills} process{'es' if kills > 1 else ''} killed at the {limit} "
+                "limit. Raise the sandbox's memory, as in docker(memory=...).",
+            )
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        await self._channel.close()
+        await self._instance.stop()
+        self._trace("teardown", "sandbox closed")
+
+    def _start(
+        self, command: str | Sequence[str], env: Mapping[str, str], cwd: str | None, *, clip: bool
+    ) -> Process:
+        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else [*map(str, command)]
+        _check_command(argv, env)
+        job = self._channel.request_job(
+            "command", argv=argv, env=dict(env), cwd=self._resolve(cwd or "."), clip=clip
+        )
+        return Process(self._channel, *job)
+
+    async def _call(self, function: str, stdin: Path | bytes = b"", **arguments: object) -> bytes:
+        """Run one of the supervisor's functions, and return what it prints."""
+        job = self._channel.request_job("function", function=function, **arguments)
+        process = Process(self._channel, *job)
+        output = await process.or_kill(_converse(process, stdin))
+        exit_code = await process.wait()
+        if exit_code == 0:
+            return output
+        reason = " ".join(process.stderr_tail.decode(errors="replace").split())[-500:]
+        if exit_code == REFUSED:
+            raise ReevalError(Code.MISUSE, reason)
+        await self.check_health()
+        reason = reason or f"exit code {exit_code}"
+        raise ReevalError(Code.SANDBOX_FAILED, f"{function} failed in the sandbox: {reason}")
+
+    def _resolve(self, path: str) -> str:
+        if not path or "\0" in path:
+            raise ReevalError(Code.MISUSE, f"a path cannot be empty or hold a NUL (got {path!r})")
+        if path == "~" or path.startswith("~/"):
+            path = self.home + path[1:]
+        return "/" + posixpath.normpath(posixpath.join(self.workspace, path)).lstrip("/")
+
+    def _parse(self, parse: Callable[[bytes], T], output: bytes) -> T:
+        try:
+            return parse(output)
+        except ValueError as error:
+            raise self._channel.reject(str(error)) from None
+
+
+def _parse_hello(hello: bytes) -> tuple[str, str, bool]:
+    if not (parts := re.fullmatch(r"(/[^\0]+)\0(/[^\0]+)\0(thawed)?", hello.decode())):
+        raise ValueError("a hello that cannot be read")
+    return parts[1], parts[2], bool(parts[3])
+
+
+def _parse_mark(output: bytes) -> str:
+    if not re.fullmatch(rb"[0-9a-f]{40}", output):
+        raise ValueError("a mark that is no tree")
+    return output.decode()
+
+
+def _check_command(argv: list[str], env: Mapping[str, str]) -> None:
+    if not argv or not argv[0]:
+        raise ReevalError(Code.MISUSE, "a command cannot be empty")
+    for name in env:
+        if not name or "=" in name:
+            raise ReevalError(Code.MISUSE, f"{name!r} cannot be the name of a variable")
+    for text in (*argv, *(f"{name}={value}" for name, value in env.items())):
+        if "\0" in text or len(text.encode(errors="replace")) >= MAX_ARGUMENT_SIZE:
+            raise ReevalError(
+                Code.MISUSE,
+                f"a command, argument or variable must be under {MAX_ARGUMENT_SIZE >> 10} KiB and "
+                "hold no NUL. Pass such text on stdin or in a file.",
+            )
+
+
+async def _feed(process: Process, stdin: Path | bytes) -> None:
+    if isinstance(stdin, Path):
+        with stdin.open("rb") as file:
+            while chunk := await asyncio.to_thread(file.read, WINDOW):
+                await process.write(chunk)
+    else:
+        await process.write(stdin)
+    await process.close_stdin()
+
+
+async def _converse(process: Process, stdin: Path | bytes) -> bytes:
+    await _feed(process, stdin)
+    output = bytearray()
+    while data := await process.stdout.read(WINDOW):
+        output += data
+        if len(output) > MAX_ANSWER_SIZE:
+            raise ReevalError(
+                Code.LIMIT_EXCEEDED,
+                f"cannot take more than {MAX_ANSWER_SIZE >> 20} MiB out of the sandbox at once. "
+                "Look at large files with a command instead.",
+            )
+    return bytes(output)

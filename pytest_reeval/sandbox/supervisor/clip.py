@@ -1,0 +1,31 @@
+"""Output of any length, in a fixed amount of memory."""
+
+from __future__ import annotations
+
+OUTPUT_LIMIT = 4 << 20
+"""How much is kept of a command's stdout, and of its stderr."""
+
+GAP = b"\n[...]\n"
+
+
+class Clip:
+    """Keeps the start and the end of what it is given."""
+
+    def __init__(self, limit: int = OUTPUT_LIMIT) -> None:
+        self.truncated = False
+        self._limit = limit
+        self._head = bytearray()
+        self._tail = bytearray()
+
+    def add(self, data: bytes) -> None:
+        room = self._limit // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        excess = len(self._head) + len(self._tail) - self._limit
+        if excess > 0:
+            del self._tail[:excess]
+            self.truncated = True
+
+    def __bytes__(self) -> bytes:
+        """What was kept. Clipping this again gives the same bytes and the same `truncated`."""
+        return b"".join((self._head, GAP if self.truncated else b"", self._tail))

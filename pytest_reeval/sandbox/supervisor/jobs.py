@@ -1,0 +1,170 @@
+"""Child processes, with their stdio relayed to the host.
+
+A job is either a command or one of the supervisor's own functions. Those run in a fork as well,
+where they can block, and can drop their rights, without the supervisor doing so.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import loop, trees
+from .clip import Clip
+from .place import Place, which
+from .wire import Stream
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Callable
+    from typing import NoReturn
+else:
+    import _signal as signal
+
+REFUSED = 64
+"""The exit code of a function that was asked for the impossible. Its stderr says why."""
+
+
+class Refused(Exception):
+    pass
+
+
+class Job:
+    """`io` carries stdin and stdout. `control` carries stderr, and closes with the exit code."""
+
+    def __init__(self, control: Stream, io: Stream, work: Callable[[], None], clip: bool) -> None:
+        self.tree = control.id
+        self.exit_code: int | None = None
+        stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            _be_child(self.tree, (stdin[0], stdout[1], stderr[1]), work)
+        trees.watch(self.tree, self.pid)
+        for fd in (stdin[0], stdout[1], stderr[1]):
+            os.close(fd)
+        for fd in (stdin[1], stdout[0], stderr[0]):
+            os.set_blocking(fd, False)
+        loop.start(self._feed(io, stdin[1]))
+        loop.start(self._relay(stdout[0], io, clip))
+        loop.start(self._relay(stderr[0], control, clip))
+
+    def has_exited(self) -> bool:
+        return self.exit_code is not None
+
+    async def _feed(self, stream: Stream, fd: int) -> None:
+        while data := await stream.read():
+            await loop.write_all(fd, data, unless=self.has_exited)
+        os.close(fd)
+
+    async def _relay(self, fd: int, stream: Stream, clip: bool) -> None:
+        """Pass output on until the job itself exits, whoever else still holds the pipe."""
+        kept = Clip()
+        data: bytes | None = None
+        is_last = False
+        while not is_last and data != b"":
+            await loop.readable(fd, unless=self.has_exited)
+            is_last = self.has_exited()
+            data = loop.read_now(fd)
+            if clip:
+                kept.add(data or b"")
+            else:
+                await stream.write(data or b"")
+        loop.start(_discard(fd))
+        await stream.write(bytes(kept))
+        await loop.Wait(self.has_exited)
+        stream.close(str(self.exit_code).encode())
+
+
+async def _discard(fd: int) -> None:
+    """Closing the pipe would kill a child that was left running, when it next prints."""
+    while loop.read_now(fd) != b"":
+        await loop.readable(fd)
+    os.close(fd)
+
+
+def _be_child(tree: int, stdio: tuple[int, int, int], work: Callable[[], None]) -> NoReturn:
+    exit_code = 1
+    try:
+        for target, fd in enumerate(stdio):
+            os.dup2(fd, target)
+        signal.set_wakeup_fd(-1)
+        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
+        trees.found(tree)
+        work()
+        exit_code = 0
+    except Exception as error:
+        exit_code = REFUSED if isinstance(error, Refused) else 1
+        print(error, file=sys.stderr, flush=True)
+    finally:
+        os._exit(exit_code)
+
+
+def execute(place: Place, argv: list[str], env: dict[str, str], cwd: str) -> NoReturn:
+    """Become a command. One that cannot start exits as it would from a shell."""
+    place.become_agent()
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    env = {**place.env, **env}
+    try:
+        os.chdir(cwd)
+        program = argv[0] if "/" in argv[0] else which(argv[0], env["PATH"])
+        os.execve(program, argv, env)
+    except OSError as error:
+        print(f"{error.filename or argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+class Jobs:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._running: dict[int, Job] = {}
+
+    def start(self, control: Stream, io: Stream, work: Callable[[], None], clip: bool) -> None:
+        self._make_room()
+        self._place.repair()
+        job = Job(control, io, work, clip)
+        self._running[job.pid] = job
+
+    def terminate(self, tree: int) -> None:
+        """Kill a job's own process, and none of its children."""
+        for job in self._running.values():
+            if job.tree == tree:
+                trees.send(job.pid, signal.SIGKILL)
+
+    def kill(self, tree: int) -> None:
+        self.terminate(tree)  # It may be so new that it has yet to join its tree.
+        trees.kill(lambda other: other == tree)
+
+    def has_strays(self) -> bool:
+        running = {job.tree for job in self._running.values()}
+        return not running.issuperset(trees.living().values())
+
+    async def reap_forever(self) -> None:
+        wakeup, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        while True:
+            await loop.readable(wakeup)
+            os.read(wakeup, 4096)
+            self._reap()
+
+    def _reap(self) -> None:
+        """Collect jobs, and the orphans that a container's first process inherits."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            if job := self._running.pop(pid, None):
+                killer = os.WIFSIGNALED(status) and os.WTERMSIG(status)
+                job.exit_code = 128 + killer if killer else os.WEXITSTATUS(status)
+
+    def _make_room(self) -> None:
+        """Checks must still run after the agent has used up the process limit."""
+        while self._place.is_crowded() and (tree := trees.largest()) is not None:
+            self.kill(tree)
+            self._reap()

@@ -1,0 +1,113 @@
+"""Serve the host's requests until stdin closes, then end every process."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+from . import changes, files, loop, marks, ports, store, trees
+from .jobs import Jobs, execute
+from .place import Place
+from .wire import Link, Stream
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_FUNCTIONS: tuple[Callable[..., None], ...] = (
+    files.read,
+    files.write,
+    files.unpack,
+    files.list_files,
+    marks.mark,
+    marks.before_freeze,
+    marks.after_thaw,
+    changes.diff,
+    changes.pack,
+)
+
+
+class Supervisor:
+    """A request is a stream that greets with the name of an `on_` method, and its arguments."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._jobs = Jobs(place)
+        self._outbox = bytearray()
+        self._link = Link(2, self._outbox.extend, self._accept, loop.Bell)
+
+    async def serve(self) -> None:
+        os.set_blocking(0, False)
+        os.set_blocking(1, False)
+        loop.start(self._jobs.reap_forever())
+        loop.start(self._flush_forever())
+        thawed = "thawed" if marks.exist(self._place) else ""
+        hello = "\0".join((self._place.workspace, self._place.home, thawed))
+        self._link.open(os.fsencode(hello)).close()
+        while (data := loop.read_now(0)) != b"":
+            self._link.receive(data or b"")
+            await loop.readable(0)
+
+    async def _flush_forever(self) -> None:
+        while True:
+            await loop.Wait(lambda: self._outbox)
+            data = bytes(self._outbox)
+            self._outbox.clear()
+            await loop.write_all(1, data)
+
+    def _accept(self, stream: Stream, greeting: bytes) -> None:
+        if greeting:  # A job's second stream has none: the request that follows names it.
+            name, arguments = marshal.loads(greeting)
+            getattr(self, f"on_{name}")(stream, **arguments)
+
+    def on_command(self, control: Stream, io: int, clip: bool, **command: Any) -> None:
+        self._jobs.start(
+            control, self._link.streams[io], lambda: execute(self._place, **command), clip
+        )
+
+    def on_function(self, control: Stream, io: int, function: str, **arguments: Any) -> None:
+        def work() -> None:
+            with open(1, "wb") as out:
+                {f.__name__: f for f in _FUNCTIONS}[function](self._place, out, **arguments)
+
+        self._jobs.start(control, self._link.streams[io], work, clip=False)
+
+    def on_terminate(self, request: Stream, tree: int) -> None:
+        self._jobs.terminate(tree)
+        request.close(b"0")
+
+    def on_kill(self, request: Stream, tree: int) -> None:
+        self._jobs.kill(tree)
+        request.close(b"0")
+
+    def on_has_strays(self, request: Stream) -> None:
+        request.close(b"%d" % self._jobs.has_strays())
+
+    def on_oom_kills(self, request: Stream) -> None:
+        request.close(b"%d" % self._place.oom_kills())
+
+    def on_memory_limit(self, request: Stream) -> None:
+        request.close(b"%d" % self._place.memory_limit())
+
+    def on_listen(self, request: Stream, port: int) -> None:
+        loop.start(ports.listen(self._link, request, port))
+
+    def on_connect(self, stream: Stream, port: int) -> None:
+        loop.start(ports.connect(stream, port))
+
+
+def main(root: str) -> None:
+    place = Place(root)
+    if not place.git:
+        sys.exit("git is not on its PATH. An image needs sh, git and python3.")
+    place.prepare()
+    if not os.listdir(place.private):
+        store.create(place)
+    try:
+        loop.run(Supervisor(place).serve())
+    finally:
+        if os.getpid() != 1:  # The kernel does this when a container's first process exits.
+            trees.kill(lambda tree: True)
+    os._exit(0)

@@ -1,0 +1,148 @@
+"""Jobs that record the workspace as a git tree, reading only the files that changed.
+
+Git's own index will not do for that. It misses an edit that keeps a file's size and mtime within
+the second, and it takes every file of a frozen image for changed.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import marshal
+import os
+import stat
+
+from . import store
+from .files import open_regular
+from .place import Place, contents
+from .scope import Scope
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import BinaryIO
+
+    Signature = tuple[int, int, int, int]
+
+MAX_FILE_SIZE = 100 << 20
+TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
+
+
+def exist(place: Place) -> bool:
+    return os.path.exists(os.path.join(place.private, "state"))
+
+
+class _State:
+    """The last mark, held under a lock until the job ends."""
+
+    def __init__(self, place: Place) -> None:
+        os.umask(0o077)
+        os.chdir(place.workspace)
+        self._path = os.path.join(place.private, "state")
+        lock = os.open(os.path.join(place.private, "lock"), os.O_CREAT | os.O_RDWR)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.utime(lock)
+        self.now = os.fstat(lock).st_ctime_ns
+        """By the file system's clock, which ticks only every few milliseconds."""
+
+        saved = contents(self._path)
+        tree, signatures, scope = marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {})
+        self.tree: bytes = tree
+        self.signatures: dict[bytes, Signature | None] = signatures
+        """For each file in the tree, how it looked when it was read. None to read it again."""
+        self.scope = Scope(place, scope)
+
+    def save(self) -> None:
+        with open(f"{self._path}.new", "wb") as file:
+            file.write(marshal.dumps((self.tree, self.signatures, self.scope.save())))
+        os.replace(f"{self._path}.new", self._path)
+
+
+def _sign(found: os.stat_result) -> Signature:
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+
+
+def _sign_path(path: bytes) -> Signature | None:
+    try:
+        return _sign(os.lstat(path))
+    except OSError:
+        return None
+
+
+def mark(place: Place, out: BinaryIO) -> None:
+    state = _State(place)
+    files = state.scope.files()
+    known = state.signatures
+    gone = known.keys() - files.keys()
+    changed = [path for path, found in files.items() if known.get(path) != _sign(found)]
+    owner = os.stat(".").st_uid
+
+    def edits() -> Iterator[bytes]:
+        for path in gone:
+            del known[path]
+            yield store.delete(path)
+        for path in changed:
+            found = files[path]
+            # A file that changed in this tick of the clock can change again and look the same.
+            known[path] = _sign(found) if found.st_ctime_ns < state.now else None
+            yield from _record(path, found, owner)
+
+    if gone or changed:
+        state.tree = store.build_tree(place, edits(), state.tree)
+    state.save()
+    out.write(state.tree)
+
+
+def _record(path: bytes, found: os.stat_result, owner: int) -> Iterator[bytes]:
+    if stat.S_ISLNK(found.st_mode):
+        mode, data = b"120000", _link_target(path)
+    else:
+        mode = b"100755" if found.st_mode & stat.S_IXUSR else b"100644"
+        data = _file_contents(path, owner)
+    if data is not None:
+        yield store.put(path, mode, b"inline") + b"data %d\n" % len(data)
+        yield data
+
+
+def _link_target(path: bytes) -> bytes | None:
+    # Newer versions of git refuse to store this one.
+    if os.path.basename(path).lower() == b".gitmodules":
+        return None
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
+
+
+def _file_contents(path: bytes, owner: int) -> bytes | None:
+    file = open_regular(path, os.O_NOFOLLOW)
+    if not file:
+        return None
+    with file:
+        found = os.fstat(file.fileno())
+        # This job may read anything, so it checks that it was not led to someone else's file.
+        if found.st_uid != owner and not found.st_mode & stat.S_IROTH:
+            return None
+        if found.st_size > MAX_FILE_SIZE:
+            return b"%s %d bytes, changed at %d\n" % (TOO_LARGE, found.st_size, found.st_ctime_ns)
+        return file.read(found.st_size)
+
+
+def before_freeze(place: Place, out: BinaryIO) -> None:
+    """Keep only the signatures that still hold, so that `after_thaw` can believe them."""
+    state = _State(place)
+    state.signatures = {
+        path: old if old == _sign_path(path) else None for path, old in state.signatures.items()
+    }
+    state.save()
+
+
+def after_thaw(place: Place, out: BinaryIO) -> None:
+    """Learn the inodes and times that copying gave the files, before any command has run."""
+    state = _State(place)
+    for path, old in state.signatures.items():
+        new = _sign_path(path)
+        # An image keeps an mtime only to the second.
+        is_same = old and new and old[0] == new[0] and abs(old[1] - new[1]) < 10**9
+        state.signatures[path] = new if is_same else None
+    state.scope.dependencies = None
+    state.save()

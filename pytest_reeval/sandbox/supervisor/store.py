@@ -1,0 +1,103 @@
+"""The supervisor's own git repository, which holds the marks.
+
+Git is never pointed at the workspace. It is handed bytes, so nothing that the agent puts in a
+config, a hook or a .gitattributes has any say.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .place import Place
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import BinaryIO
+
+EMPTY_TREE = b"4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+
+_FILES = {
+    "HEAD": "ref: refs/heads/main\n",
+    "info/attributes": "* !diff -text !eol -filter -ident -working-tree-encoding"
+    " -export-ignore -export-subst\n",
+    "config": """
+        [core]
+        bigFileThreshold = 8m
+        fsync = none
+        protectHFS = false
+        protectNTFS = false
+        quotePath = false
+        [pack]
+        compression = 1
+        [fastimport]
+        unpackLimit = 0
+        [tar]
+        umask = 022
+    """,
+}
+
+
+def create(place: Place) -> None:
+    """As `git init`, without the wait."""
+    for folder in ("objects", "refs", "info"):
+        os.mkdir(os.path.join(place.private, folder))
+    for name, text in _FILES.items():
+        with open(os.path.join(place.private, name), "w") as file:
+            file.write(text)
+
+
+def git(
+    place: Place, *args: str | bytes, stdin: Iterable[bytes] = (), check: bool = True, **env: str
+) -> BinaryIO:
+    """Run git to its end, and return its output as an open file."""
+    scratch = os.path.join(place.private, f"output-{os.getpid()}")
+    output = open(scratch, "w+b")  # noqa: SIM115 (the caller reads it)
+    os.unlink(scratch)
+    theirs, ours = os.pipe()
+    pid = os.posix_spawn(
+        place.git,
+        ["git", *args],
+        {"GIT_DIR": place.private, "GIT_CONFIG_NOSYSTEM": "1", "GIT_FLUSH": "0", **env},
+        file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), (os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
+    )
+    os.close(theirs)
+    with open(ours, "wb", buffering=1 << 16) as pipe:
+        pipe.writelines(stdin)
+    if os.waitpid(pid, 0)[1] and check:
+        raise RuntimeError(f"git {args[0]!s} failed")
+    output.seek(0)
+    return output
+
+
+def records(output: BinaryIO) -> list[bytes]:
+    """Split what git prints with `-z`."""
+    with output:
+        return output.read().split(b"\0")[:-1]
+
+
+def build_tree(place: Place, edits: Iterable[bytes], base: bytes = EMPTY_TREE) -> bytes:
+    """Apply `edits`, in the language of git fast-import, to a tree. Returns the new tree's id."""
+
+    def script() -> Iterator[bytes]:
+        yield b"commit refs/scratch\ncommitter reeval <> 0 +0000\ndata 0\n"
+        if base != EMPTY_TREE:
+            yield b'M 040000 %s ""\n' % base
+        yield from edits
+        yield b'ls ""\n\nreset refs/scratch\n'
+
+    with git(place, "fast-import", "--quiet", "--depth=0", stdin=script()) as output:
+        answer = output.read().split()
+    return EMPTY_TREE if answer[0] == b"missing" else answer[2]
+
+
+def put(path: bytes, mode: bytes, blob: bytes) -> bytes:
+    return b"M %s %s %s\n" % (mode, blob, _quote(path))
+
+
+def delete(path: bytes) -> bytes:
+    return b"D %s\n" % _quote(path)
+
+
+def _quote(path: bytes) -> bytes:
+    return b'"%s"' % path.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
