@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import codecs
+import html
 import json
 import re
 import struct
-from collections.abc import Callable, Iterator
-from urllib.parse import quote
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus
 
 from pytest_reeval.results.redaction.search import squeeze
 
@@ -16,7 +17,7 @@ FRAGMENT = 8
 """A part of a secret this long is masked too."""
 
 WORDY_FRAGMENT = 12
-"""The same for a part that reads like words, which innocent text is likely to share."""
+"""The same for a part that reads like words, which must also keep the value's punctuation."""
 
 SHORTEST_LOOSE = 6
 """Fewer letters and digits than this turn up by chance once separators are ignored."""
@@ -46,68 +47,82 @@ _PUBLIC = re.compile(
     r"^(?:sk-(?:ant-[a-z]+\d\d|or-v1|proj|svcacct)-|github_pat_|[sr]k_(?:live|test)_)"
     r"|^[a-z+]+://(?:[\w.-]+(?::\d+)?(?:/|$))?|@[\w.-]+(?::\d+)?/|-----[A-Z ]+-----"
 )
-_WORDS = re.compile(r"(?:[A-Z]?[a-z]++|[ _./:-])+|[A-Z _-]+")
-_PRONOUNCEABLE = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{5})(?:.*?[aeiouy]){2}", re.IGNORECASE)
+_RUN = re.compile(r"[a-zA-Z0-9]+")
+_WORDS = re.compile(r"(?:(?:[A-Z][a-z])?(?:[A-Z]?[a-z]{2,}+)*+|[A-Z]+)[0-9]*")
+_PRONOUNCEABLE = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{5})(?=(?:.*?[aeiouy]){2})[a-z _./:-]+", re.I)
+_SHELL_SPECIAL = re.compile(r"""[ !"$&'()*,;<>?[\\\]^`{|}]""")
 
 
 def encode(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def exact_needles(value: str) -> Iterator[bytes]:
-    """The value and its fragments, with their punctuation, as they are and escaped."""
-    yield base64.b64encode(encode(value))
+def exact_needles(value: str) -> set[bytes]:
+    """The value and its fragments with their punctuation, as they are and escaped."""
+    # The loose search finds these too, but not in a value with few ASCII letters and digits.
+    texts = {" ".join(value), "\n".join(value), value.upper(), value.lower(), html.escape(value)}
+    texts |= {value.replace("'", quoted) for quoted in (r"'\''", "'\"'\"'")}
+    texts |= {_SHELL_SPECIAL.sub(r"\\\g<0>", value), quote_plus(encode(value))}
     for text in {value, *_fragments(value)}:
         raw = encode(text)
-        yield from (raw, encode(json.dumps(text)[1:-1]), encode(repr(text)[1:-1]))
-        yield from (repr(raw)[2:-1].encode(), quote(raw).encode(), quote(raw, safe="").encode())
-        if not text.isascii():
-            yield from (encode(text.upper()), encode(text.lower()))
-            yield text.encode("utf-16-le", errors="surrogatepass")
+        texts |= {*_scrambles(text), json.dumps(text)[1:-1], repr(text)[1:-1], repr(raw)[2:-1]}
+        texts |= {quote(raw), quote(raw, safe="")}
+    utf16 = (value.encode(f"utf-16-{end}", "surrogatepass").strip(b"\0") for end in ("le", "be"))
+    return {*map(encode, texts), *utf16, base64.b64encode(encode(value))}
 
 
-def loose_needles(value: str) -> Iterator[bytes]:
+def loose_needles(value: str) -> set[bytes]:
     """The letters and digits of the value, of its encodings, and of their fragments."""
-    needles = set()
-    for text in {value, *_fragments(value, lambda part: squeeze(encode(part)).decode())}:
-        needles |= {encode(form) for form in (text, text[::-1], codecs.encode(text, "rot13"))}
-    needles = set(map(squeeze, needles))
-    for encoded, size in _encodings(encode(value)):
-        whole = squeeze(encoded)
-        windows = (whole[at : at + size] for at in range(len(whole) - size + 1))
-        needles |= {whole, *filter(_is_varied, windows)}
-    return (needle for needle in needles if len(needle) >= SHORTEST_LOOSE)
+    fragments = _fragments(value, loose=True)
+    plain = (encode(form) for text in {value, *fragments} for form in _scrambles(text))
+    needles = set(map(squeeze, plain))
+    for units in _encodings(encode(value)):
+        windows = (units[at : at + FRAGMENT] for at in range(len(units) - FRAGMENT + 1))
+        needles |= {b"".join(part) for part in (units, *filter(_is_varied, windows))}
+    return {n for n in needles if len(n) >= (FRAGMENT if n.isdigit() else SHORTEST_LOOSE)}
 
 
-def _fragments(value: str, tidy: Callable[[str], str] = str) -> Iterator[str]:
-    for part in map(tidy, _PUBLIC.split(value)):
+def _scrambles(text: str) -> tuple[str, ...]:
+    return text, text[::-1], codecs.encode(text, "rot13")
+
+
+def _fragments(value: str, *, loose: bool = False) -> Iterator[str]:
+    for part in _PUBLIC.split(value):
+        # Letters inside a random run are no word, even where they happen to read like one.
+        words = _RUN.sub(
+            lambda run: run[0] if _WORDS.fullmatch(run[0]) else "0" * len(run[0]), part
+        )
+        if loose:
+            part, words = "".join(_RUN.findall(part)), "".join(_RUN.findall(words))
         for at in range(len(part)):
-            start = part[at : at + FRAGMENT]
-            is_wordy = _WORDS.fullmatch(start) and _PRONOUNCEABLE.match(start)
-            size = WORDY_FRAGMENT if is_wordy else FRAGMENT
-            if at + size <= len(part) and _is_varied(start):
-                yield part[at : at + size]
+            is_wordy = _PRONOUNCEABLE.fullmatch(words[at : at + FRAGMENT])
+            end = at + (WORDY_FRAGMENT if is_wordy else FRAGMENT)
+            if end <= len(part) and _is_varied(part[at:end]) and not (is_wordy and loose):
+                yield part[at:end]
 
 
-def _is_varied(fragment: str | bytes) -> bool:
+def _is_varied(fragment: Iterable[object]) -> bool:
     """False for padding, indentation and rules, which any text may have."""
     return len(set(fragment)) > 2
 
 
-def _encodings(raw: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each encoding at each alignment, and the length of a fragment in it."""
+def _encodings(raw: bytes) -> Iterator[list[bytes]]:
+    """The value in each encoding at each alignment, cut into units of about one byte."""
     for to_text, group, bits in ((base64.b64encode, 3, 6), (base64.b32encode, 5, 5)):
         for skip in range(group):
             # The characters at both ends also depend on the bytes around the value.
             first, last = -(-skip * 8 // bits), (skip + len(raw)) * 8 // bits
             encoded = to_text(bytes(skip) + raw)
-            yield encoded[first:last], FRAGMENT
-            yield encoded[first:], FRAGMENT
-    yield raw.hex().encode(), 2 * FRAGMENT
-    yield b"".join(b"%03o" % byte for byte in raw), 3 * FRAGMENT
-    yield b"".join(b"%d" % byte for byte in raw), 2 * FRAGMENT
+            for text in (encoded[first:last], encoded[first:]):
+                yield _cut(squeeze(text), 1)
+    for spelling in (b"%02x", b"x%02x", b"0x%02x", b"%03o", b"%d"):
+        yield [spelling % byte for byte in raw]
     for skip in range(2):
-        # Left to themselves, od and hexdump print little-endian pairs of bytes.
+        # Left to themselves, hexdump and od print little-endian pairs of bytes.
         pairs = struct.unpack_from(f"<{(len(raw) - skip) // 2}H", raw, skip)
-        yield b"".join(b"%04x" % pair for pair in pairs), 2 * (FRAGMENT - 2)
-        yield b"".join(b"%06o" % pair for pair in pairs), 3 * (FRAGMENT - 2)
+        yield _cut(b"".join(b"%04x" % pair for pair in pairs), 2)
+        yield _cut(b"".join(b"%06o" % pair for pair in pairs), 3)
+
+
+def _cut(text: bytes, size: int) -> list[bytes]:
+    return [text[at : at + size] for at in range(0, len(text), size)]

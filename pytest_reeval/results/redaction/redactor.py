@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -21,6 +21,12 @@ REDACTED = "[REDACTED]"
 SHORTEST_DECLARED = 4
 SHORTEST_UNDECLARED = 8
 
+MAX_NESTING = 200
+"""JSON that is nested deeper than this is masked unread."""
+
+_MASK = REDACTED.encode()
+_KEYS = object()
+
 
 class Redactor:
     """Masks known token shapes, and the values of `declared` and of secret-looking variables."""
@@ -28,9 +34,10 @@ class Redactor:
     def __init__(self, variables: Mapping[str, str], declared: Iterable[str] = ()) -> None:
         stated = (variables.get(name, "").strip() for name in declared)
         guessed = (value.strip() for name, value in variables.items() if looks_secret(name))
-        self._values = {value for value in stated if len(value) >= SHORTEST_DECLARED} | {
-            value for value in guessed if len(value) >= SHORTEST_UNDECLARED and not _is_path(value)
-        }
+        self._values = frozenset(
+            [value for value in stated if len(value) >= SHORTEST_DECLARED]
+            + [v for v in guessed if len(v) >= SHORTEST_UNDECLARED and not _is_path(v)]
+        )
 
     def text(self, s: str) -> str:
         return _decode(self.data(encode(s)))
@@ -66,18 +73,9 @@ class Redactor:
             return b"as it is cut short or too large to check"
         return b"as it holds a secret" if holds_secret else None
 
-    @cached_property
-    def _searches(self) -> tuple[Search, ...]:
-        if not self._values:
-            return ()
-        return (
-            Search(chain.from_iterable(map(exact_needles, self._values))),
-            LooseSearch(chain.from_iterable(map(loose_needles, self._values))),
-        )
-
     def _find(self, data: bytes) -> list[Span]:
         spans = [match.span() for match in TOKEN_SHAPES.finditer(data)]
-        for search in self._searches:
+        for search in _searches(self._values):
             spans += search.find(data)
         return merge(sorted(spans))
 
@@ -102,8 +100,14 @@ class Redactor:
         return masked
 
 
-_MASK = REDACTED.encode()
-_KEYS = object()
+@lru_cache(maxsize=16)
+def _searches(values: frozenset[str]) -> tuple[Search, ...]:
+    if not values:
+        return ()
+    return (
+        Search(chain.from_iterable(map(exact_needles, values))),
+        LooseSearch(chain.from_iterable(map(loose_needles, values))),
+    )
 
 
 def _decode(data: bytes) -> str:
@@ -115,14 +119,18 @@ def _is_path(value: str) -> bool:
     return "/" in value and os.path.exists(os.path.expanduser(value))
 
 
-def _map_strings(value: Any, change: Callable[[object, str], object], key: object = None) -> Any:
+def _map_strings(
+    value: Any, change: Callable[[object, str], object], key: object = None, depth: int = 0
+) -> Any:
+    if depth > MAX_NESTING:
+        return REDACTED
     if isinstance(value, str):
         return change(key, value)
     if isinstance(value, dict):
         return {
-            _map_strings(name, change, _KEYS): _map_strings(item, change, name)
+            _map_strings(name, change, _KEYS): _map_strings(item, change, name, depth + 1)
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change, key) for item in value]
+        return [_map_strings(item, change, key, depth + 1) for item in value]
     return value

@@ -18,9 +18,12 @@ _IS_ALPHANUMERIC = bytes(byte in _ALPHANUMERIC for byte in range(256))
 _OTHER = bytes(range(256)).translate(None, _ALPHANUMERIC)
 
 # Separators that are spelled with letters and digits: escapes and colour codes.
-_ESCAPE = re.compile(rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF])|\x1b\[[0-9;]{0,20}[mK]")
+_ESCAPE = re.compile(
+    rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF]|3D)|\x1b\[[0-9;]{0,20}[mK]"
+)
 # What xxd, od and hexdump put between one row's bytes and the next row's.
 _DUMP_MARGIN = re.compile(rb"(?:  (?:.{16}|\|.{16}\|))?\n000[0-9a-f]{3,5}:? ")
+_REST_OF_DUMP_ROW = re.compile(rb"[0-9a-f ]{0,48}  [ -~]{1,18}$", re.MULTILINE)
 
 
 class Search:
@@ -56,16 +59,19 @@ class LooseSearch(Search):
     """Finds needles made by `squeeze`, whatever stands between their letters and digits."""
 
     def find(self, data: bytes) -> list[Span]:
-        data = _blank_separators(data)
-        spans = super().find(data.translate(None, _OTHER))
+        blanked = _blank_separators(data)
+        spans = super().find(blanked.translate(None, _OTHER))
         if not spans:
             return []
-        offsets = compress(count(), data.translate(_IS_ALPHANUMERIC))
+        offsets = compress(count(), blanked.translate(_IS_ALPHANUMERIC))
+        is_dump = _is_dump(data)
         found, passed = [], 0
         for start, end in spans:
             first = next(islice(offsets, start - passed, None))
             last = next(islice(offsets, end - start - 2, None))
-            found.append((first, last + 1))
+            # A dump's last row spells the end of the value once more, as text.
+            rest = _REST_OF_DUMP_ROW.match(data, last + 1) if is_dump else None
+            found.append((first, rest.end() if rest else last + 1))
             passed = end
         return found
 
@@ -90,8 +96,12 @@ def _words(data: bytes) -> memoryview:
     return memoryview(data)[: len(data) - len(data) % _WORD].cast("I")
 
 
+def _is_dump(data: bytes) -> bool:
+    return b"\n000" in data
+
+
 def _blank_separators(data: bytes) -> bytes:
-    if b"\n000" in data:
+    if _is_dump(data):
         data = _DUMP_MARGIN.sub(_blank, data)
     return _ESCAPE.sub(_blank, data)
 

@@ -83,4 +83,4 @@ def _lowest_lift(wins: int, losses: int, ties: int) -> float:
         return max(logs) < enough and sum(math.exp(log - enough) for log in logs) < 1
 
     steps = range(1 - _RESOLUTION, _RESOLUTION + 1)
-    return bisect_left(steps, True, key=is_plausible) / _RESOLUTION - 1
+    return (bisect_left(steps, True, key=is_plausible) - _RESOLUTION) / _RESOLUTION

@@ -45,7 +45,7 @@ def compare(
         level -= chance_of_false_stop(sum(min(c.counted, v.counted) for c, v in cases), comparisons)
     passes = sum(v.passed for _, v in cases)
     p = min(1.0, two_sided_p((_hypergeometric(*case) for case in cases), passes) * (ALPHA / level))
-    difference = variant.rate - control.rate
+    difference = lift(control, variant)
     lo, hi = newcombe(control, variant, correlation)
     return Comparison(difference, lo, hi, method, p, decide(difference, p))
 
@@ -60,9 +60,13 @@ def pool(cases: Sequence[Pair]) -> tuple[Arm, Arm]:
         weighted = list(zip(weights, tallies, strict=True))
         rate = math.fsum(weight * tally.rate for weight, tally in weighted) / total
         size = total**2 / math.fsum(weight**2 / tally.counted for weight, tally in weighted)
-        return Arm(round(rate, 12), size)  # Rounded, so that equal rates differ by exactly 0.
+        return Arm(rate, size)
 
     return arm([c for c, _ in cases]), arm([v for _, v in cases])
+
+
+def lift(control: Arm, variant: Arm) -> float:
+    return round(variant.rate - control.rate, 12) or 0.0  # Equal rates give exactly 0, unsigned.
 
 
 def newcombe(control: Arm, variant: Arm, correlation: float = 0.0) -> tuple[float, float]:
@@ -71,7 +75,7 @@ def newcombe(control: Arm, variant: Arm, correlation: float = 0.0) -> tuple[floa
 
     control_lo, control_hi = score_interval(*control)
     variant_lo, variant_hi = score_interval(*variant)
-    difference = variant.rate - control.rate
+    difference = lift(control, variant)
     return (
         difference - margin(variant.rate - variant_lo, control_hi - control.rate),
         difference + margin(variant_hi - variant.rate, control.rate - control_lo),

@@ -8,7 +8,7 @@ from itertools import count
 from statistics import NormalDist, fmean
 
 from pytest_reeval.results.statistics.exact import can_decide
-from pytest_reeval.results.statistics.lift import pool
+from pytest_reeval.results.statistics.lift import lift, pool
 from pytest_reeval.results.statistics.rates import Pair, Z, measured
 from pytest_reeval.results.statistics.verdict import ALPHA
 
@@ -16,7 +16,8 @@ POWER = 0.8
 
 
 def runs_to_decide(cases: int, *, comparisons: int = 1) -> int:
-    """The fewest runs at which any verdict is possible, for one case or more."""
+    """The fewest runs at which any verdict is possible."""
+    cases = max(cases, 1)
     return next(runs for runs in count(1) if can_decide([(runs, runs)] * cases, comparisons))
 
 
@@ -34,8 +35,7 @@ def runs_to_settle(pairs: Sequence[Pair], *, comparisons: int = 1) -> int | None
     cases = measured(pairs)
     if not cases:
         return None
-    control, variant = pool(cases)
-    gain = abs(variant.rate - control.rate) * len(cases)
+    gain = abs(lift(*pool(cases))) * len(cases)
     if not gain:
         return None
     # Fleiss's sample size, summed over cases: runs * gain - 1 = noise * sqrt(runs).

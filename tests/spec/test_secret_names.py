@@ -1,0 +1,24 @@
+import pytest
+
+from pytest_reeval.spec.secret_names import looks_secret
+
+SECRET = """
+    KEY ANTHROPIC_API_KEY APIKEY apiKey x-api-key GITHUB_TOKEN NPM_AUTHTOKEN TOKEN_2 PGPASSWORD
+    DB_PASSWD SSH_PASSPHRASE AWS_SECRET_ACCESS_KEY SECRET_KEY_BASE SECRETVALUE GCP_CREDENTIALS
+    API_KEYS OPENAI_API_KEY_PROD CACHE_KEY_SECRET FILE_SERVER_TOKEN
+"""
+HARMLESS = """
+    PATH PWD SSH_KEY_PATH KEYBOARD_LAYOUT TOKENIZERS_PARALLELISM MAX_TOKENS TOKEN_LIMIT MONKEY
+    PASSWORD_FILE PASSWORD_STORE_DIR SECRET_NAME OAUTH_TOKEN_URL GIT_CONFIG_KEY_0 SSH_PUBLIC_KEY
+    PYTHON_KEYRING_BACKEND KEYCLOAK_HOST CREDENTIAL_HELPER SECRETARY
+"""
+
+
+@pytest.mark.parametrize("name", SECRET.split())
+def test_secret(name):
+    assert looks_secret(name)
+
+
+@pytest.mark.parametrize("name", HARMLESS.split())
+def test_harmless(name):
+    assert not looks_secret(name)
