@@ -1,0 +1,99 @@
+"""Secrets that a sandbox can use without holding them."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from pytest_reeval.egress.network import Origin
+from pytest_reeval.egress.peers import Headers
+from pytest_reeval.egress.swap import Swapper, masks
+from pytest_reeval.spec.egress import USERS_MACHINE, matches
+from pytest_reeval.spec.errors import Code, ReevalError
+
+_BASIC = re.compile(rb"(basic +)(\S+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Brokered:
+    name: str
+    placeholder: bytes
+    value: bytes = field(repr=False)
+    hosts: Sequence[str]
+    checks_only: bool
+
+    def is_for(self, origin: Origin) -> bool:
+        return any(matches(pattern, origin.host, origin.port) for pattern in self.hosts)
+
+
+class Broker:
+    def __init__(self, seed: bytes) -> None:
+        self._seed = seed
+        self._secrets: list[_Brokered] = []
+        self._checks_running = 0
+        self.masks: dict[bytes, bytes] = {}
+        """Each real value, as a server might echo it, and its placeholder."""
+
+    def add(self, name: str, value: str, hosts: Sequence[str], checks_only: bool) -> str:
+        if value != value.strip() or re.search(r"[\x00-\x1f\x7f]", value):
+            problem = "has a line break in it or spaces around it, so it cannot go in a header"
+            raise ReevalError(Code.BAD_CREDENTIALS, f"{name} {problem}. Set it again as one line.")
+        raw = value.encode(errors="surrogateescape")
+        digest = hmac.digest(self._seed, b"placeholder\0%s\0%s" % (name.encode(), raw), "sha256")
+        placeholder = f"reeval_secret_{digest[:16].hex()}"
+        self._secrets.append(_Brokered(name, placeholder.encode(), raw, hosts, checks_only))
+        self.masks |= masks(value, placeholder)
+        return placeholder
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        self._checks_running += 1
+        try:
+            yield
+        finally:
+            self._checks_running -= 1
+
+    def covers(self, origin: Origin) -> bool:
+        """Whether secrets go there. Plain HTTP will do only where it stays on this machine."""
+        is_private = origin.scheme != "http" or origin.host == USERS_MACHINE
+        return is_private and any(secret.is_for(origin) for secret in self._secrets)
+
+    def reveal(self, origin: Origin, headers: Headers) -> tuple[Headers, list[str], Swapper]:
+        """Headers with real values in them, those secrets' names, and what undoes it in a reply."""
+        usable = [
+            secret
+            for secret in self._secrets
+            if secret.is_for(origin) and (self._checks_running or not secret.checks_only)
+        ]
+        used: dict[str, None] = {}
+        undo = dict(self.masks)
+
+        def swap(text: bytes) -> bytes:
+            for secret in usable:
+                if secret.placeholder in text:
+                    used[secret.name] = None
+                    text = text.replace(secret.placeholder, secret.value)
+            return text
+
+        def swap_header(value: bytes) -> bytes:
+            if basic := _BASIC.fullmatch(value):
+                with suppress(ValueError):
+                    login = base64.b64decode(basic[2], validate=True)
+                    if (real := swap(login)) != login:
+                        token = base64.b64encode(real)
+                        undo.update(
+                            masks(token.decode().rstrip("="), basic[2].decode().rstrip("="))
+                        )
+                        undo[token] = basic[2]
+                        return basic[1] + token
+            return swap(value)
+
+        revealed = [(name, swap_header(value).strip()) for name, value in headers]
+        return revealed, list(used), Swapper(undo)

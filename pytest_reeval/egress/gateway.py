@@ -1,0 +1,266 @@
+"""A sandbox's only way out: an HTTP proxy and its models' endpoint, on one port."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import secrets
+import ssl
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import h11
+
+from pytest_reeval.egress.broker import Broker
+from pytest_reeval.egress.log import RequestLog, Via
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.egress.models import Endpoint, Models
+from pytest_reeval.egress.network import Network, Origin
+from pytest_reeval.egress.peers import (
+    Client,
+    Failed,
+    HungUp,
+    Problem,
+    Refused,
+    end_to_end,
+    header,
+)
+from pytest_reeval.egress.relay import Relay, splice
+from pytest_reeval.egress.streams import Plain, Resumed, Stream, Tls
+from pytest_reeval.egress.swap import Swapper
+from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.models import Route
+
+if TYPE_CHECKING:
+    from pytest_reeval.egress.authority import Authority
+
+__all__ = ["Endpoint", "Gateway"]
+
+MAX_CONNECTIONS = 256
+MAX_CERTIFICATES = 256
+
+_ABSOLUTE = re.compile(r"(https?://[^/?#]*)/?(.*)", re.IGNORECASE)
+_TLS_HANDSHAKE = b"\x16"
+
+
+class Gateway:
+    """One for each attempt."""
+
+    def __init__(
+        self,
+        *,
+        policy: Egress,
+        routes: Sequence[Route],
+        variables: Mapping[str, str],
+        meter: Meter,
+        trace: Trace,
+        seed: str | None = None,
+    ) -> None:
+        """Gateways with one `seed`, which must stay secret, share placeholders and an authority."""
+        self._seed = seed.encode() if seed else secrets.token_bytes()
+        self._trace = trace
+        self._log = RequestLog(trace, self._mask)
+        self._network = Network(policy, variables)
+        self._broker = Broker(self._seed)
+        self._models = Models(routes, variables, meter, self._log, self._stop)
+        self._own_ports: set[int] = set()
+        self._contexts: dict[str, ssl.SSLContext] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+        self.fatal: asyncio.Future[ReevalError] = asyncio.get_running_loop().create_future()
+        """Done as soon as no retry can help the agent: a rejected key, or a spent budget."""
+
+        self.requests = self._log.lines
+        self.contacted = self._log.contacted
+        self.blocked = self._log.blocked
+
+    @property
+    def model_requests(self) -> int:
+        """How many model calls the sandbox has begun, finished or not."""
+        return self._models.begun
+
+    def endpoint(self, route: Route, port: int) -> Endpoint:
+        """How the sandbox reaches a route, given the port on which it reaches `serve`."""
+        self._own_ports.add(port)
+        return Endpoint(f"http://127.0.0.1:{port}", self._models.placeholders[route])
+
+    def allow(self, host: str, port: int | None = None) -> None:
+        """Allow a host whatever the policy says, on one port or on all."""
+        host = host.lower().removesuffix(".")
+        self._network.automatic.add(f"{host}:{port}" if port else host)
+
+    def broker(
+        self, name: str, value: str, hosts: Sequence[str], *, checks_only: bool = False
+    ) -> str:
+        """A placeholder that becomes `value` in headers sent to `hosts`, which are allowed."""
+        placeholder = self._broker.add(name, value, hosts, checks_only)
+        self._network.automatic.update(hosts)
+        self._trace("broker", f"{name} is lent to {', '.join(hosts)}")
+        return placeholder
+
+    def checking(self) -> AbstractContextManager[None]:
+        """While this is held, `checks_only` secrets are swapped too."""
+        return self._broker.checking()
+
+    def trust(self) -> bytes | None:
+        """The certificate that the sandbox must trust, if any secret is brokered.
+
+        The first call imports cryptography, so make it from a thread.
+        """
+        return self._authority.pem if self._broker else None
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Handle one connection from the sandbox."""
+        with closing(Plain(reader, writer)) as stream, suppress(HungUp):
+            if len(self._connections) >= MAX_CONNECTIONS:
+                reason = f"the sandbox has {MAX_CONNECTIONS} connections open already"
+                await Client(stream).explain(Refused(reason, 503))
+            elif not self._closed:
+                # A task of our own, so that `close` cancels nothing of the caller's.
+                task = asyncio.create_task(self._converse(stream))
+                self._connections.add(task)
+                task.add_done_callback(self._connections.discard)
+                try:
+                    await task
+                except asyncio.CancelledError:
+                    if not self._closed:
+                        raise
+
+    async def close(self) -> None:
+        """End every connection. Calls that were under way are in the meter when this returns."""
+        self._closed = True
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
+
+    async def _converse(self, stream: Stream, within: Origin | None = None) -> None:
+        """Answer requests in turn. Inside a CONNECT, they are all for the origin `within`."""
+        with closing(Relay(stream, self._network, self._log)) as relay:
+            try:
+                while True:
+                    await self._answer(relay, await relay.client.request(), within)
+                    if not relay.client.next_cycle():
+                        break
+            except Problem as problem:
+                await relay.client.explain(problem)
+
+    async def _answer(self, relay: Relay, request: h11.Request, within: Origin | None) -> None:
+        target = request.target.decode()
+        if within:
+            await self._forward(relay, request, within, target, connected=True)
+        elif request.method == b"CONNECT":
+            await self._connect(relay.client, _origin(f"tunnel://{target}"))
+        elif absolute := _ABSOLUTE.fullmatch(target):
+            await self._forward(relay, request, _origin(absolute[1]), f"/{absolute[2]}")
+        else:
+            await self._models.answer(relay, request, target)
+
+    async def _forward(
+        self,
+        relay: Relay,
+        request: h11.Request,
+        origin: Origin,
+        target: str,
+        *,
+        connected: bool = False,
+    ) -> None:
+        if self._is_own(origin):
+            await self._models.answer(relay, request, target)
+            return
+        method = request.method.decode()
+        via: Via = "decrypted" if origin.scheme == "https" else "http"
+        with self._log.record(method, origin, target, via) as line:
+            self._network.check(origin)
+            if connected:
+                # Hosts that share a front end would otherwise be sent each other's secrets.
+                named = _origin(f"{origin.scheme}://{header(request, b'host') or origin.authority}")
+                if named.host != origin.host or not target.startswith("/") or method == "CONNECT":
+                    raise Refused(f"this connection carries requests for {origin.host} only")
+            headers, swapper = end_to_end(request), None
+            if self._broker.covers(origin):
+                headers, line["substituted"], swapper = self._broker.reveal(origin, headers)
+            await relay.forward(origin, method, target, headers, line, swapper)
+
+    async def _connect(self, client: Client, origin: Origin) -> None:
+        async for _ in client.body():
+            pass
+        if self._is_own(origin):
+            await self._converse(await _accept(client), replace(origin, scheme="http"))
+        elif self._broker.covers(origin) and is_host(origin.host):
+            await self._intercept(await _accept(client), origin)
+        else:
+            await self._tunnel(origin, lambda: _accept(client))
+
+    async def _tunnel(self, origin: Origin, accept: Callable[[], Awaitable[Stream]]) -> None:
+        with self._log.record("CONNECT", origin, "", "tunnel") as line:
+            self._network.check(origin)
+            with closing(await self._network.open(origin)) as outside:
+                self._log.note_contact(origin)
+                line["status"] = 200
+                await splice(await accept(), outside, line)
+
+    async def _intercept(self, inside: Stream, origin: Origin) -> None:
+        """A CONNECT to a brokered host, whose first bytes show what it carries."""
+        with suppress(OSError):
+            first = await inside.read()
+            inside = Resumed(first, inside)
+            if first.startswith(_TLS_HANDSHAKE):
+                await self._decrypt(inside, replace(origin, scheme="https"))
+            elif origin.host == USERS_MACHINE:
+                # Node tunnels plain HTTP too.
+                await self._converse(inside, replace(origin, scheme="http"))
+            else:
+                await self._tunnel(origin, lambda: asyncio.sleep(0, inside))
+
+    async def _decrypt(self, inside: Stream, origin: Origin) -> None:
+        tls = Tls(inside, await self._context_for(origin.host), None)
+        try:
+            await tls.shake_hands()
+        except OSError:
+            with self._log.record("CONNECT", origin, "", "decrypted"):
+                raise Failed("TLS failed. Does the client trust the gateway's authority?") from None
+        await self._converse(tls, origin)
+        await tls.end()
+
+    async def _context_for(self, host: str) -> ssl.SSLContext:
+        context = self._contexts.get(host)
+        if not context:
+            context = await asyncio.to_thread(self._authority.context_for, host)
+            if len(self._contexts) < MAX_CERTIFICATES:
+                self._contexts[host] = context
+        return context
+
+    @cached_property
+    def _authority(self) -> Authority:
+        from pytest_reeval.egress.authority import Authority
+
+        return Authority(self._seed)
+
+    def _is_own(self, origin: Origin) -> bool:
+        """Clients that ignore NO_PROXY ask the proxy for the models' endpoint."""
+        return origin.host == "127.0.0.1" and origin.port in self._own_ports
+
+    def _mask(self, text: str) -> str:
+        return Swapper(self._broker.masks | self._models.masks).whole(text.encode()).decode()
+
+    def _stop(self, error: ReevalError) -> None:
+        if not self.fatal.done():
+            self.fatal.set_result(error)
+
+
+def _origin(url: str) -> Origin:
+    try:
+        return Origin.parse(url)
+    except ValueError:
+        raise Refused("the request does not name a host and a port", 400) from None
+
+
+async def _accept(client: Client) -> Stream:
+    await client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
+    return client.switch()

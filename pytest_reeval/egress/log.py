@@ -1,0 +1,75 @@
+"""The record of what a sandbox asked for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pytest_reeval.egress.network import Origin
+from pytest_reeval.egress.peers import Problem, Refused
+from pytest_reeval.spec.host import Trace
+
+MAX_LINES = 10_000
+MAX_HOSTS = 1_000
+MAX_TEXT = 2_000
+
+Line = dict[str, Any]
+Via = Literal["tunnel", "decrypted", "http"]
+
+
+class RequestLog:
+    def __init__(self, trace: Trace, mask: Callable[[str], str]) -> None:
+        self._trace = trace
+        self._mask = mask
+        self.lines: list[Line] = []
+        self.contacted: set[str] = set()
+        self.blocked: set[str] = set()
+
+    @contextmanager
+    def record(self, method: str, origin: Origin, target: str, via: Via) -> Iterator[Line]:
+        """Add a line at once, so that a request that never ends is there too, and fill it in."""
+        started = time.monotonic()
+        line: Line = {
+            "at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "method": self._clean(method),
+            # Queries are left out: they carry signatures and tokens that no redactor knows.
+            "url": self._clean(origin.url + target.partition("?")[0]),
+            "host": self._clean(origin.host),
+            "port": origin.port,
+            "via": via,
+            "allowed": True,
+            "reason": None,
+            "status": None,
+            "sent": 0,
+            "received": 0,
+            "substituted": [],
+            "ms": None,
+        }
+        if len(self.lines) < MAX_LINES:
+            self.lines.append(line)
+        try:
+            yield line
+        except Problem as problem:
+            line["allowed"] = not isinstance(problem, Refused)
+            line["reason"] = self._clean(str(problem))
+            line["status"] = line["status"] or problem.status
+            raise
+        finally:
+            line["ms"] = round((time.monotonic() - started) * 1000, 1)
+            if not line["allowed"] and not origin.trusted:
+                self._note(self.blocked, origin)
+            outcome = line["reason"] or line["status"] or "no reply"
+            self._trace("gateway", f"{line['method']} {line['url']} → {outcome}")
+
+    def note_contact(self, origin: Origin) -> None:
+        self._note(self.contacted, origin)
+
+    def _note(self, hosts: set[str], origin: Origin) -> None:
+        if len(hosts) < MAX_HOSTS:
+            hosts.add(self._clean(origin.name))
+
+    def _clean(self, text: str) -> str:
+        return self._mask(text)[:MAX_TEXT]

@@ -1,0 +1,171 @@
+"""The witness of every model call: its tokens, its cost, and whose fault it was if it failed."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from pytest_reeval.egress.peers import HungUp
+from pytest_reeval.egress.pricing import cost, load_prices
+from pytest_reeval.egress.replies import REPLIES, dig, load
+from pytest_reeval.egress.upstream import key_name
+from pytest_reeval.egress.worst_case import WorstCase
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.models import Price, Route
+from pytest_reeval.spec.usage import Purse, Usage
+
+_ABOUT_THE_KEY = {
+    400: re.compile(r"API key (not valid|expired)|incorrect API key", re.IGNORECASE),
+    401: re.compile(""),
+    403: re.compile(r"API[ _-]?key|credential|unregistered caller", re.IGNORECASE),
+}
+
+
+@dataclass
+class ModelCall:
+    status: int | None = None
+    usage: Usage | None = None
+    """Zero if the provider refused or was never reached. None if it may have counted tokens and
+    did not say how many."""
+
+    cost_usd: float | None = None
+    model: str | None = None
+    """The model that the provider says it served."""
+
+    error: ReevalError | None = None
+    offers_tools: bool = False
+    """True of the calls that do an agent's work, and not of those for a title or a summary."""
+
+
+class Reading:
+    """One call, while its reply comes in."""
+
+    def __init__(
+        self, route: Route, prices: Mapping[str, Price], record: Callable[[ModelCall], None]
+    ) -> None:
+        self.call = ModelCall()
+        self.sent = False
+        """Set it once the provider has the request, which it may charge for with no reply."""
+
+        self._route = route
+        self._prices = prices
+        self._record = record
+        self._reply = REPLIES[route.api](streamed=False)
+        self._concluded = False
+
+    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        self.call.status = status
+        kind = next(
+            (value for name, value in headers.items() if name.lower() == "content-type"), ""
+        )
+        streamed = not self._refused and "event-stream" in kind.lower()
+        self._reply = REPLIES[self._route.api](streamed=streamed)
+
+    def feed(self, data: bytes) -> None:
+        self._reply.feed(data)
+        # An agent may report its turn as soon as it has the last event, so the call goes first.
+        if self._reply.over:
+            self.conclude(None)
+
+    def conclude(self, interruption: BaseException | None) -> None:
+        if self._concluded:
+            return
+        self._concluded = True
+        reply, call = self._reply, self.call
+        reply.end()
+        call.model = reply.model
+        call.error = self._fault(interruption)
+        if self._refused or (call.status is None and not self.sent):
+            call.usage = Usage()
+        elif reply.complete:
+            call.usage = reply.usage
+        if call.usage:
+            call.cost_usd = cost(
+                self._route,
+                call.usage,
+                self._prices,
+                served=reply.model,
+                extras=reply.extras,
+                tier=reply.tier,
+            )
+        self._record(call)
+
+    def spend(self, worst: WorstCase) -> tuple[int, float]:
+        """What to charge the budget: the real usage, or else the most that it can have been."""
+        if self.call.usage:
+            return self.call.usage.total, self.call.cost_usd or 0
+        if (so_far := self._reply.usage) and (prompt := so_far.total - so_far.output):
+            worst = replace(worst, input=prompt)
+        return worst.spend(self._route, self._prices)
+
+    @property
+    def _refused(self) -> bool:
+        return self.call.status is not None and self.call.status >= 300
+
+    def _fault(self, interruption: BaseException | None) -> ReevalError | None:
+        reply, status = self._reply, self.call.status
+        if status and self._refused:
+            said = reply.error or reply.text or "(no message)"
+            if status in _ABOUT_THE_KEY and _ABOUT_THE_KEY[status].search(said):
+                return ReevalError(
+                    Code.KEY_REJECTED,
+                    f"the API rejected {key_name(self._route)}: set a valid key in the "
+                    f"environment or .env.local. HTTP {status}: {said}",
+                )
+            problem = f"answered HTTP {status}: {said}"
+        elif reply.error:
+            problem = f"reported an error: {reply.error}"
+        elif reply.complete or isinstance(interruption, asyncio.CancelledError | HungUp):
+            return None
+        elif interruption:
+            cause = str(interruption) or type(interruption).__name__
+            problem = f"{'broke off its reply' if status else 'did not answer'}: {cause}"
+        elif reply.text:
+            problem = f"sent a reply that is cut short or not JSON: {reply.text}"
+        else:
+            problem = "ended its reply early" if status else "did not answer"
+        return ReevalError(Code.PROVIDER_FAILED, f"the provider of {self._route.model} {problem}")
+
+
+class Meter:
+    def __init__(self, purse: Purse | None = None, prices: Mapping[str, Price] = {}) -> None:
+        """`prices` are by model name, and win over the price list."""
+        self._purse = purse
+        self._prices = prices
+        self.calls: list[ModelCall] = []
+
+    @asynccontextmanager
+    async def request(
+        self, route: Route, body: bytes, then: Callable[[ModelCall], None] = lambda call: None
+    ) -> AsyncIterator[Reading]:
+        """Wait for room in the budget, then account for the call, however the block ends.
+
+        An exception in the block is the provider's fault, unless it is a cancellation.
+        `then` is given the call as soon as its outcome is known.
+        """
+
+        def record(call: ModelCall) -> None:
+            self.calls.append(call)
+            then(call)
+
+        await load_prices(route, self._prices)
+        reading = Reading(route, self._prices, record)
+        request = load(body)
+        reading.call.offers_tools = bool(dig(request, "tools"))
+        worst = WorstCase.of(body, request)
+        del request
+        if self._purse is not None:
+            ticket = await self._purse.reserve(*worst.spend(route, self._prices))
+        try:
+            yield reading
+        except BaseException as interruption:
+            reading.conclude(interruption)
+            raise
+        else:
+            reading.conclude(None)
+        finally:
+            if self._purse is not None:
+                await asyncio.shield(self._purse.settle(ticket, *reading.spend(worst)))
