@@ -7,7 +7,8 @@ their answer, and some retry for minutes.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,11 @@ from pytest_reeval.spec.usage import total_cost, total_usage
 if TYPE_CHECKING:
     from pytest_reeval.egress.meter import Meter, ModelCall
     from pytest_reeval.provision.site import Site
+
+PATIENCE: float = 20
+"""For how many seconds an agent may go on retrying a provider that only fails."""
+
+_WATCH_INTERVAL = 0.5
 
 
 async def take_turn(
@@ -32,7 +38,7 @@ async def take_turn(
     status: Status = "error"
     transcript.add(Prompt(prompt))
     try:
-        reply = await _unless_fatal(session, site, prompt, transcript)
+        reply = await _watch(session.send(prompt, transcript), site, lambda: meter.calls[earlier:])
         calls = meter.calls[earlier:]
         if reply.error is not None:
             transcript.add(Failure(reply.error))
@@ -68,17 +74,39 @@ def provider_fault(calls: Sequence[ModelCall], *, turn_failed: bool = False) -> 
     return _conversation(decided)[-1].error or (decided[-1].error if turn_failed else None)
 
 
-async def _unless_fatal(session: Session, site: Site, prompt: str, transcript: Transcript) -> Reply:
+async def _watch(
+    send: Coroutine[None, None, Reply], site: Site, calls: Callable[[], Sequence[ModelCall]]
+) -> Reply:
+    """Await a turn, and stop it once there is no use in going on."""
     fatal = site.gateway.fatal
-    sending = asyncio.create_task(session.send(prompt, transcript))
+    sending = asyncio.create_task(send)
+    hopeless = asyncio.create_task(_outage(calls))
     try:
-        await asyncio.wait((sending, fatal), return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait((sending, fatal, hopeless), return_when="FIRST_COMPLETED")
     finally:
         sending.cancel()
-        await asyncio.gather(sending, return_exceptions=True)
+        hopeless.cancel()
+        await asyncio.gather(sending, hopeless, return_exceptions=True)
     if fatal.done():
         raise fatal.result()
+    if sending not in done:
+        raise hopeless.result()
     return sending.result()
+
+
+async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
+    """Wait until a retry fails after `PATIENCE` seconds in which nothing has succeeded."""
+    seen: ReevalError | None = None
+    since, answers = 0.0, 0
+    while True:
+        await asyncio.sleep(_WATCH_INTERVAL)
+        fault = provider_fault(calls())
+        answers_before, answers = answers, len(_answered(_conversation(calls())))
+        if not seen or answers > answers_before:
+            since = time.monotonic()
+        elif fault and fault is not seen and time.monotonic() - since >= PATIENCE:
+            return fault
+        seen = fault
 
 
 def _conversation(calls: Sequence[ModelCall]) -> Sequence[ModelCall]:
@@ -91,13 +119,11 @@ def _answered(calls: Sequence[ModelCall]) -> list[ModelCall]:
 
 
 def _as_metered(reply: Reply, calls: Sequence[ModelCall]) -> Reply:
-    # A refused request uses no tokens, but a reply that was cut off may have.
-    billed = [call for call in calls if call.usage] + [c for c in _answered(calls) if not c.usage]
-    if not billed:
+    if not (answered := _answered(calls)):
         return reply
     return replace(
         reply,
-        usage=total_usage(call.usage for call in billed) or reply.usage,
-        cost_usd=total_cost(call.cost_usd for call in billed),
-        model=_conversation(billed)[-1].model or reply.model,
+        usage=total_usage(call.usage for call in calls) or reply.usage,
+        cost_usd=total_cost(call.cost_usd for call in calls),
+        model=_conversation(answered)[-1].model or reply.model,
     )

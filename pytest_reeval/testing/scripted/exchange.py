@@ -81,13 +81,6 @@ class Unscripted(Exception):
     """The script has no answer that this request could take."""
 
 
-def text_of(content: str | list[Json] | None) -> str:
-    """The text of a message, which every format gives as a string or as a list of parts."""
-    if isinstance(content, str):
-        return content
-    return "\n".join(part["text"] for part in content or () if "text" in part)
-
-
 def halves(text: str) -> list[str]:
     """Text is streamed in pieces, so that a client which does not join them is found out."""
     middle = len(text) // 2

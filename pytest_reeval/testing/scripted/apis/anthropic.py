@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
+from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.exchange import (
     USAGE,
     Entry,
@@ -14,7 +15,6 @@ from pytest_reeval.testing.scripted.exchange import (
     Tool,
     halves,
     new_id,
-    text_of,
 )
 
 _ERROR_TYPES = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
+from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.apis import chat
 from pytest_reeval.testing.scripted.exchange import (
     USAGE,
@@ -16,7 +17,6 @@ from pytest_reeval.testing.scripted.exchange import (
     Tool,
     halves,
     new_id,
-    text_of,
 )
 
 error = chat.error

@@ -1,0 +1,155 @@
+"""Claude Code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry
+from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.usage import Usage
+
+BACKGROUND_GRACE = 30
+"""A command left in the background may be a build that the agent waits for, or a server."""
+
+_MCP_CONFIG = ".reeval/claude-mcp.json"
+
+
+class ClaudeReader(Reader):
+    tools: ClassVar[Mapping[str, Canonical]] = {
+        "Bash": Canonical("shell"),
+        "Read": Canonical("read", path="file_path"),
+        "Write": Canonical("write", path="file_path"),
+        "Edit": Canonical("edit", path="file_path"),
+        "NotebookEdit": Canonical("edit", path="notebook_path"),
+        "Glob": Canonical("glob"),
+        "Grep": Canonical("grep"),
+        "Skill": Canonical("skill", name="skill"),
+        "WebSearch": Canonical("web_search"),
+        "WebFetch": Canonical("web_fetch"),
+        **dict.fromkeys(("Agent", "Task"), Canonical("agent")),
+        **dict.fromkeys(("TodoWrite", "TaskCreate", "TaskUpdate"), Canonical("todo")),
+    }
+
+    def read(self, event: Json) -> None:
+        match event:
+            case {"type": "assistant", "is_api_error_message": True}:
+                pass  # The result says it again.
+            case {"type": "assistant" | "user", "message": {"content": [*blocks]}}:
+                for block in blocks:
+                    self._read_block(block, event)
+            case {"type": "system", "subtype": "init"}:
+                self._read_start(event)
+            case {"type": "system", "subtype": "api_retry"}:
+                self.transcript.add(Retry(f"{event['error']} (HTTP {event['error_status']})"))
+            case {"type": "system", "subtype": "background_tasks_changed", "tasks": tasks}:
+                self.grace = BACKGROUND_GRACE if tasks else Reader.grace
+            case {"type": "system", "subtype": "thinking_tokens" | "task_progress"}:
+                pass
+            case {"type": "result"}:
+                self._read_result(event)
+            case _:
+                self.keep(event)
+
+    def _read_start(self, event: Json) -> None:
+        # It starts over, in the same turn, when work that it left in the background ends.
+        self.finished = False
+        self.version = event["claude_code_version"]
+        for server in event["mcp_servers"]:
+            self.add_server(server["name"].removeprefix("plugin:"), known_as=server["name"])
+
+    def _read_block(self, block: Json, event: Json) -> None:
+        parent = event.get("parent_tool_use_id")
+        match event["type"], block:
+            case "assistant", {"type": "text", "text": str(text)}:
+                self.transcript.add(Message(text, parent))
+            case "assistant", {"type": "thinking", "thinking": str(text)}:
+                self.transcript.add(Reasoning(text, parent))
+            case "assistant", {"type": "tool_use"}:
+                self.call(block["id"], block["name"], block["input"], parent)
+            case "user", {"type": "tool_result"}:
+                # It excuses some exit codes, such as grep's 1, by giving them a meaning.
+                details = event.get("tool_use_result")
+                excused = isinstance(details, dict) and "returnCodeInterpretation" in details
+                ok = not (block.get("is_error") or excused)
+                self.transcript.finish(block["tool_use_id"], text_of(block.get("content")), ok=ok)
+            case "user", {"type": "text"}:
+                pass  # What it tells its model itself: a skill's text, or a subagent's task.
+            case _:
+                self.keep(block)
+
+    def _read_result(self, event: Json) -> None:
+        self.finished = True
+        self.error = None
+        # The subtype is "success" also when the API failed.
+        if event.get("is_error") or event["subtype"] != "success":
+            errors = "; ".join(event.get("errors", ()))
+            self.error = event.get("result") or errors or event["subtype"]
+        # `usage` leaves out subagents, and `modelUsage` runs on from earlier turns.
+        for used in event.get("model_usage_since_last_result", {}).values():
+            self.count(
+                Usage(
+                    input=used["inputTokens"],
+                    output=used["outputTokens"],
+                    cache_read=used["cacheReadInputTokens"],
+                    cache_write=used["cacheCreationInputTokens"],
+                    reasoning=used.get("thinkingTokens", 0),
+                )
+            )
+
+
+class ClaudeCode(CliHarness):
+    kind: Literal["claude-code"] = "claude-code"
+    version: Version = "2.1.358"
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+    package = "@anthropic-ai/claude-code"
+    provider = "anthropic"
+    apis = ("anthropic",)
+    reader = ClaudeReader
+    layout = Layout(
+        rules="CLAUDE.md",
+        home_skills="~/.claude/skills",
+        workspace_skills=".claude/skills",
+        transports=frozenset({"stdio", "http", "sse"}),
+        plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
+        loads_plugins=True,
+    )
+
+    def command(self, setting: Setting) -> Command:
+        model, loadout = setting.route.model, setting.loadout
+        argv = ["claude", "--print", "--output-format=stream-json", "--verbose"]
+        argv += ["--dangerously-skip-permissions", f"--model={model}"]
+        argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
+        argv += [f"--plugin-dir={folder}" for folder in loadout.plugins.values()]
+        if self.effort:
+            argv.append(f"--effort={self.effort}")
+        env = {
+            "ANTHROPIC_BASE_URL": setting.url,
+            "ANTHROPIC_API_KEY": setting.key,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            "CLAUDE_CODE_FORWARD_SUBAGENT_TEXT": "1",
+            "CLAUDE_CODE_MAX_RETRIES": "5",
+            "DISABLE_AUTOUPDATER": "1",
+            "IS_SANDBOX": "1",
+        }
+        if "claude" not in model and model not in ("haiku", "sonnet", "opus", "fable"):
+            # Its subagents would ask a server that has no Claude for one.
+            env |= {
+                f"ANTHROPIC_DEFAULT_{size}_MODEL": model for size in ("HAIKU", "SONNET", "OPUS")
+            }
+        files = {}
+        if loadout.servers:
+            servers = {name: _configure(server) for name, server in loadout.servers.items()}
+            files[f"~/{_MCP_CONFIG}"] = json.dumps({"mcpServers": servers})
+            argv.append(f"--mcp-config={setting.home}/{_MCP_CONFIG}")
+        return Command(argv, env, files)
+
+
+def _configure(server: Server) -> Json:
+    if server.transport == "stdio":
+        return {"command": server.command, "args": server.args, "env": dict(server.env)}
+    return {"type": server.transport, "url": server.url, "headers": dict(server.headers)}

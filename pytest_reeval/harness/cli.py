@@ -1,0 +1,239 @@
+"""The base of agents that are an npm package, run once per turn, and print JSON lines."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+import uuid
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
+
+from pytest_reeval.harness.base import Harness, Reply, Session
+from pytest_reeval.harness.json_lines import Lines
+from pytest_reeval.harness.reader import Reader
+from pytest_reeval.harness.transcript import Retry, Transcript
+from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.declared import must
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.layout import Loadout
+from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+    from pytest_reeval.sandbox.process import Process
+
+STDERR_SHOWN = 2000
+_NOT_FOUND = 127
+
+Version = Annotated[
+    str,
+    Field(strict=True, pattern=r"^[0-9]+\.[0-9]+\.[0-9]+([-+][0-9A-Za-z.+-]+)?$"),
+    must('be an exact version, such as "1.2.3"'),
+]
+ModelName = Annotated[
+    str, Field(strict=True, pattern=r"^\w\S*$"), must("be a model's name, with no spaces")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What a turn's command is made from. Paths and the URL are as seen in the sandbox."""
+
+    route: Route
+    url: str
+    """Where the model is, without a version such as `/v1`."""
+
+    key: str
+    """A placeholder, which the gateway swaps."""
+
+    loadout: Loadout
+    home: str
+    workspace: str
+
+    session_id: str
+    """A new UUID, unless a reader has found the agent's own name for the session."""
+
+    resume: bool
+    """False in the first turn."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """Run in the workspace once `files` are written, with the prompt on its stdin."""
+
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
+class CliHarness(Harness):
+    """A subclass gives the class variables, a default `version`, and `command`."""
+
+    model: ModelName
+    version: Version
+    effort: Name | None = None
+    base_url: Url | None = None
+    gateway: AnyGateway | None = None
+    start_timeout: Duration = 90
+
+    positional = ("model",)
+
+    package: ClassVar[str]
+    reader: ClassVar[type[Reader]]
+
+    provider: ClassVar[str]
+    """Whose model it is, when `model` does not start with "provider/"."""
+
+    apis: ClassVar[tuple[Api, ...]]
+    """The wire formats that the CLI speaks, best first."""
+
+    @abstractmethod
+    def command(self, setting: Setting) -> Command:
+        """How to run one turn."""
+
+    @property
+    def name(self) -> str:
+        effort = f"[effort={self.effort}]" if self.effort else ""
+        return self.id or f"{self.kind}:{self.model}{effort}"
+
+    def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
+        provider, model = self.provider, self.model
+        if "/" in model:
+            provider, model = model.split("/", 1)
+        route = route_to(
+            provider,
+            model,
+            apis=self.apis,
+            gateways=gateways,
+            pinned=self.gateway,
+            base_url=self.base_url,
+        )
+        return (route,)
+
+    def layers(self) -> tuple[ImageLayer, ...]:
+        package = shlex.quote(f"{self.package}@{self.version}")
+        install = f"npm install --global --no-audit --no-fund {package}"
+        title = f"the {self.kind} {self.version} CLI"
+        return (ImageLayer(title=title, run=(f"{install} && npm cache clean --force",)),)
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        return CliSession(self, site, trace)
+
+
+class _Silent(Exception):
+    """The CLI has neither printed anything nor called its model."""
+
+
+class CliSession:
+    def __init__(self, harness: CliHarness, site: Site, trace: Trace) -> None:
+        self.version: str | None = None
+        self._harness = harness
+        self._site = site
+        self._trace = trace
+        self._id: str | None = None
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        silence = f"did not start within {show_seconds(self._harness.start_timeout)}"
+        with suppress(_Silent):
+            return await self._run(prompt, transcript)
+        transcript.add(Retry(f"{self._harness.kind} {silence}"))
+        try:
+            return await self._run(prompt, transcript)
+        except _Silent as silent:
+            problem = f"{silence} (tried twice). Raise start_timeout if it is just slow."
+            raise self._failure(problem, *silent.args) from None
+
+    async def _run(self, prompt: str, transcript: Transcript) -> Reply:
+        site, sandbox = self._site, self._site.sandbox
+        setting = self._setting()
+        command = self._harness.command(setting)
+        reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.servers)
+        if command.files:
+            await sandbox.write({path: text.encode() for path, text in command.files.items()})
+        self._trace("harness", f"$ {shlex.join(command.argv)}")
+        process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
+        self._id = setting.session_id
+        try:
+            exit_code = await process.or_kill(self._converse(process, prompt, reader))
+        except _Silent:
+            self._id = setting.session_id if setting.resume else None
+            raise
+        finally:
+            self.version = reader.version or self.version
+        self._id = reader.session_id or self._id
+        if reader.finished:
+            return Reply(text=transcript.final_message, error=reader.error, usage=reader.usage)
+        await sandbox.check_health()
+        if exit_code == _NOT_FOUND:
+            package = f"{self._harness.package}@{self._harness.version}"
+            problem = (
+                f'needs "{command.argv[0]}", which this sandbox lacks. Install {package} there, '
+                "or use docker() or docker(from_=...), which add it."
+            )
+        else:
+            problem = f"exited with code {exit_code} before its turn had ended."
+        raise self._failure(f"{problem} {reader.error or ''}".rstrip(), process)
+
+    def _setting(self) -> Setting:
+        (route,) = self._site.recipe.routes
+        endpoint = self._site.endpoint(route)
+        return Setting(
+            route=route,
+            url=endpoint.url,
+            key=endpoint.key,
+            loadout=self._site.loadout,
+            home=self._site.sandbox.home,
+            workspace=self._site.sandbox.workspace,
+            session_id=self._id or str(uuid.uuid4()),
+            resume=self._id is not None,
+        )
+
+    async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:
+        feeding = asyncio.create_task(_feed(process, prompt))
+        try:
+            await self._read(process, reader)
+        finally:
+            feeding.cancel()
+            await asyncio.gather(feeding, return_exceptions=True)
+        exit_code = await process.wait()
+        self._trace("harness", f"{self._harness.kind} exited with code {exit_code}")
+        return exit_code
+
+    async def _read(self, process: Process, reader: Reader) -> None:
+        lines = Lines(process.stdout)
+        requests_before = self._site.gateway.model_requests
+        patience: float | None = self._harness.start_timeout
+        while True:
+            try:
+                async with asyncio.timeout(patience):
+                    line = await anext(lines)
+            except StopAsyncIteration:
+                return None
+            except TimeoutError:
+                if reader.finished:
+                    # Not `kill`: the checks may need a server that the agent left running.
+                    return await process.terminate()
+                if self._site.gateway.model_requests == requests_before:
+                    raise _Silent(process) from None
+            else:
+                self._trace("harness", "event", raw=line[:STDERR_SHOWN])
+                reader.read_line(line)
+            patience = reader.grace if reader.finished else None
+
+    def _failure(self, problem: str, process: Process) -> ReevalError:
+        stderr = process.stderr_tail.decode(errors="replace").strip()[-STDERR_SHOWN:]
+        ending = f" Its stderr ends:\n{stderr}" if stderr else ""
+        return ReevalError(Code.HARNESS_FAILED, f"{self._harness.name} {problem}{ending}")
+
+
+async def _feed(process: Process, prompt: str) -> None:
+    await process.write(prompt.encode(errors="replace"))
+    await process.close_stdin()

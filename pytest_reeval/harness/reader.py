@@ -1,0 +1,101 @@
+"""The base of what turns one agent's JSON events into a transcript."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.json_lines import parse_object
+from pytest_reeval.harness.transcript import Other, ToolCall, Transcript
+from pytest_reeval.spec.usage import Usage
+
+Json = dict[str, Any]
+
+
+class Canonical:
+    """A tool's canonical name, and the agent's key for each canonical one that differs."""
+
+    def __init__(self, tool: str, /, **native_keys: str) -> None:
+        self.tool = tool
+        self.keys = {native: canonical for canonical, native in native_keys.items()}
+
+
+class Reader(ABC):
+    """Reads one turn. A subclass gives `tools` and `read`, which sets the attributes below."""
+
+    tools: ClassVar[Mapping[str, Canonical]] = {}
+    """By the agent's own names. A tool that is not here keeps its name."""
+
+    mcp_prefix: ClassVar[str] = "mcp__{server}__"
+    """What the agent puts before the name of a server's tool."""
+
+    finished = False
+    """Whether the turn's final event has come."""
+
+    grace: float = 2
+    """Seconds of silence after the final event, before a CLI that is still running is ended."""
+
+    error: str | None = None
+    usage: Usage | None = None
+    version: str | None = None
+
+    session_id: str | None = None
+    """For an agent that names its sessions itself."""
+
+    def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
+        self.transcript = transcript
+        self.workspace = workspace
+        self._servers: dict[str, str] = {}
+        for server in servers:
+            self.add_server(server, known_as=server)
+
+    @abstractmethod
+    def read(self, event: Json) -> None:
+        """Take in one event. Pass one that is not known to `keep`."""
+
+    def read_line(self, line: str) -> None:
+        self.transcript.add_raw(line)
+        if (event := parse_object(line)) is None:
+            if line.strip():
+                self.keep(line)
+            return
+        try:
+            self.read(event)
+        except (LookupError, TypeError, AttributeError):
+            # Another version of the CLI may give a known event another shape.
+            self.keep(event)
+
+    def keep(self, data: object) -> None:
+        self.transcript.add(Other(data))
+
+    def count(self, usage: Usage) -> None:
+        self.usage = (self.usage or Usage()) + usage
+
+    def add_server(self, name: str, *, known_as: str) -> None:
+        # A model's API takes only these characters in the name of a tool.
+        spelled = re.sub(r"[^A-Za-z0-9_-]", "_", known_as)
+        self._servers[self.mcp_prefix.format(server=spelled)] = name
+
+    def call(self, id: str, native: str, input: Json, parent: str | None = None) -> None:
+        """Open a tool call, which `transcript.finish` closes."""
+        tool = native
+        if canonical := self.tools.get(native):
+            tool = canonical.tool
+            input = {canonical.keys.get(key, key): value for key, value in input.items()}
+            if isinstance(path := input.get("path"), str):
+                input["path"] = posixpath.normpath(path).removeprefix(f"{self.workspace}/")
+        elif prefixes := [prefix for prefix in self._servers if native.startswith(prefix)]:
+            prefix = max(prefixes, key=len)
+            tool = mcp_tool(self._servers[prefix], native.removeprefix(prefix))
+        self.transcript.add(ToolCall(id=id, tool=tool, native=native, input=input, parent=parent))
+
+
+def text_of(content: str | list[Json] | None) -> str:
+    """The text of a message or a result, which is a string or a list of parts."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content or () if "text" in part)
