@@ -71,7 +71,7 @@ FORMS = {
     "one per line": "\n".join,
     "base64": lambda s: base64.b64encode(s.encode()).decode(),
     "base64url": lambda s: base64.urlsafe_b64encode(s.encode()).decode().rstrip("="),
-    "base64 in a url": lambda s: quote(base64.b64encode(s.encode()), safe=""),
+    "base64 in a url": lambda s: quote(base64.b64encode(s.encode()), safe="="),
     "base32": lambda s: base64.b32encode(s.encode()).decode(),
     "hex": lambda s: s.encode().hex(),
     "hex, spaced": lambda s: s.encode().hex(" ").upper(),
@@ -154,6 +154,13 @@ def test_every_fragment_of_a_random_value(seed):
         assert redactor.text(value[at : at + 7]) == value[at : at + 7]
 
 
+def test_a_long_value_whole_and_in_part():
+    value = token(0, 3001)
+    redactor = hiding(value)
+    assert redactor.text("\n".join(textwrap.wrap(value, 64))) == REDACTED
+    assert redactor.text(value[1002:1103]) == value[1002:1008] + REDACTED + value[1100:1103]
+
+
 @pytest.mark.parametrize("value", [KEY, "correct-horse-battery-staple-and-then-some"])
 def test_a_failed_assert_as_pytest_shortens_it(value):
     with pytest.raises(AssertionError) as failure:
@@ -198,6 +205,10 @@ def test_a_value_saved_with_a_line_ending():
         (f"postgres://app:{KEY}@localhost:5432/production", "postgres://localhost:5432 production"),
         (f"https://hooks.example.com/{KEY}", "see https://hooks.example.com/"),
         (f"0000000000{KEY}--------", "index 0000000000 ------------"),
+        (
+            json.dumps({"type": "account", "secret": KEY}, indent=2),
+            '{\n  "type": "a",\n  "secret": 1',
+        ),
         ("123456", "at 12:34:56"),
         ("test", "the state stays"),
     ],

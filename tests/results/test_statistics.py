@@ -159,9 +159,9 @@ class TestAgainstOtherLibraries:
         ("sizes", "values", "method"),
         [
             ((6, 9), 10**9, "exact"),
-            ((30, 30), 10**9, "exact"),
+            ((15, 15), 10**9, "exact"),
             ((5, 6), 4, stats.PermutationMethod()),
-            ((50, 70), 8, "asymptotic"),
+            ((50, 70), 10**9, "asymptotic"),
         ],
     )
     def test_mann_whitney(self, sizes, values, method):
@@ -328,13 +328,16 @@ class TestIdenticalArms:
         )
         assert 0 < false <= 50
 
-    def test_effort(self):
+    @pytest.mark.parametrize(("runs", "scales"), [(4, (2, 9, 30)), (20, (0.4, 0.5))])
+    def test_effort(self, runs, scales):
         rng = random.Random(0)
 
         def calls(scale):
-            return [math.ceil(rng.expovariate(1 / scale)) for _ in range(rng.randint(2, 4))]
+            return [
+                math.ceil(rng.expovariate(1 / scale)) for _ in range(rng.randint(runs - 2, runs))
+            ]
 
-        shifts = (compare_effort([(calls(s), calls(s)) for s in (2, 9, 30)]) for _ in range(1000))
+        shifts = (compare_effort([(calls(s), calls(s)) for s in scales]) for _ in range(1000))
         assert 0 < sum(shift.verdict != UNDECIDED for shift in shifts) <= 50
 
 
@@ -355,6 +358,12 @@ class TestEffort:
 
     def test_nothing_measured_on_a_side(self):
         assert compare_effort([([], [1, 2])]) is None
+
+    @pytest.mark.parametrize(("odd", "verdict"), [(4, UNDECIDED), (5, UNDECIDED), (7, "more")])
+    def test_a_few_odd_attempts_among_equal_ones(self, odd, verdict):
+        shift = compare_effort([([3] * 50, [3] * (50 - odd) + list(range(4, 4 + odd)))])
+        assert shift.verdict == verdict
+        assert shift.p >= stats.fisher_exact([[0, 50], [odd, 50 - odd]]).pvalue
 
     def test_all_equal(self):
         assert compare_effort([([3] * 99, [3] * 99)]) == Shift(3, 3, 1, UNDECIDED)

@@ -19,6 +19,9 @@ FRAGMENT = 8
 WORDY_FRAGMENT = 12
 """The same for a part that reads like words, which must also keep the value's punctuation."""
 
+LONG_VALUE = 500
+"""A longer value is cut into fragments that barely overlap, which keeps start-up quick."""
+
 SHORTEST_LOOSE = 6
 """Fewer letters and digits than this turn up by chance once separators are ignored."""
 
@@ -42,10 +45,11 @@ TOKEN_SHAPES = re.compile(
     re.VERBOSE,
 )
 
-# What many values share: a vendor's prefix, a URL's scheme and host, the frame of a PEM file.
+# What many values share: a vendor's prefix, a URL's scheme and host, PEM's frame, JSON's keys.
 _PUBLIC = re.compile(
     r"^(?:sk-(?:ant-[a-z]+\d\d|or-v1|proj|svcacct)-|github_pat_|[sr]k_(?:live|test)_)"
-    r"|^[a-z+]+://(?:[\w.-]+(?::\d+)?(?:/|$))?|@[\w.-]+(?::\d+)?/|-----[A-Z ]+-----"
+    r"|[a-z+]{2,20}://(?:[\w.-]+(?::\d+)?(?:/|$))?|@[\w.-]+(?::\d+)?/|-----[A-Z ]+-----"
+    r'|(?:",\s*)?"\w+":\s*"?'
 )
 _RUN = re.compile(r"[a-zA-Z0-9]+")
 _WORDS = re.compile(r"(?:(?:[A-Z][a-z])?(?:[A-Z]?[a-z]{2,}+)*+|[A-Z]+)[0-9]*")
@@ -77,7 +81,8 @@ def loose_needles(value: str) -> set[bytes]:
     plain = (encode(form) for text in {value, *fragments} for form in _scrambles(text))
     needles = set(map(squeeze, plain))
     for units in _encodings(encode(value)):
-        windows = (units[at : at + FRAGMENT] for at in range(len(units) - FRAGMENT + 1))
+        starts = range(0, len(units) - FRAGMENT + 1, _step(value))
+        windows = (units[at : at + FRAGMENT] for at in starts)
         needles |= {b"".join(part) for part in (units, *filter(_is_varied, windows))}
     return {n for n in needles if len(n) >= (FRAGMENT if n.isdigit() else SHORTEST_LOOSE)}
 
@@ -94,11 +99,15 @@ def _fragments(value: str, *, loose: bool = False) -> Iterator[str]:
         )
         if loose:
             part, words = "".join(_RUN.findall(part)), "".join(_RUN.findall(words))
-        for at in range(len(part)):
+        for at in range(0, len(part), _step(value)):
             is_wordy = _PRONOUNCEABLE.fullmatch(words[at : at + FRAGMENT])
             end = at + (WORDY_FRAGMENT if is_wordy else FRAGMENT)
             if end <= len(part) and _is_varied(part[at:end]) and not (is_wordy and loose):
                 yield part[at:end]
+
+
+def _step(value: str) -> int:
+    return FRAGMENT - 1 if len(value) > LONG_VALUE else 1
 
 
 def _is_varied(fragment: Iterable[object]) -> bool:

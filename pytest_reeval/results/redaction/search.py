@@ -18,9 +18,7 @@ _IS_ALPHANUMERIC = bytes(byte in _ALPHANUMERIC for byte in range(256))
 _OTHER = bytes(range(256)).translate(None, _ALPHANUMERIC)
 
 # Separators that are spelled with letters and digits: escapes and colour codes.
-_ESCAPE = re.compile(
-    rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF]|3D)|\x1b\[[0-9;]{0,20}[mK]"
-)
+_ESCAPE = re.compile(rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF])|\x1b\[[0-9;]{0,20}[mK]")
 # What xxd, od and hexdump put between one row's bytes and the next row's.
 _DUMP_MARGIN = re.compile(rb"(?:  (?:.{16}|\|.{16}\|))?\n000[0-9a-f]{3,5}:? ")
 _REST_OF_DUMP_ROW = re.compile(rb"[0-9a-f ]{0,48}  [ -~]{1,18}$", re.MULTILINE)

@@ -7,14 +7,15 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 from typing import Literal, NamedTuple
 
 from pytest_reeval.results.statistics.exact import Distribution, can_decide, two_sided_p
 from pytest_reeval.results.statistics.verdict import ALPHA
 
-MOST_FOR_EXACT = 60
-"""With more attempts than this the normal approximation is close, and counts outgrow 64 bits."""
+MOST_FOR_EXACT = 30
+"""With more attempts than this the normal approximation is close, and much quicker."""
 
 Samples = tuple[Sequence[float], Sequence[float]]
 """One case: the control's measurements, then the variant's."""
@@ -63,8 +64,11 @@ def rank_test(cases: Sequence[Samples]) -> tuple[int, float]:
     excess = observed - sum(len(case.variant) * (len(case.every) + 1) for case in ranked)
     if sum(len(case.every) for case in ranked) <= MOST_FOR_EXACT:
         return excess, two_sided_p(map(_rank_sums, ranked), observed)
+    # Ties make the sum move in long steps. Correcting by half the longest keeps a few odd
+    # attempts among many equal ones from passing for a shift.
+    step = max(b - a for case in ranked for a, b in pairwise(case.every))
     spread = math.sqrt(2 * sum(map(_variance, ranked)))
-    return excess, math.erfc(max(0, abs(excess) - 1) / spread)
+    return excess, math.erfc(max(0, abs(excess) - step / 2) / spread)
 
 
 def _rank(control: Sequence[float], variant: Sequence[float]) -> _Ranks:

@@ -44,7 +44,8 @@ def _doubled(tail: float) -> float:
     return min(1.0, float(f"{2 * tail:.10g}"))
 
 
-def _add(wide: Distribution, narrow: Distribution) -> Distribution:
+def _add(*both: Distribution) -> Distribution:
+    narrow, wide = sorted(both, key=lambda one: len(one.chances))
     width = len(wide.chances)
     chances = [0.0] * (width + len(narrow.chances) - 1)
     for at, weight in enumerate(narrow.chances):
