@@ -1,0 +1,141 @@
+"""An environment's files, rules, skills and plugins: read, checked, and given their places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from pytest_reeval.provision.files import (
+    GENERATED,
+    PRIVATE,
+    expand,
+    item_of,
+    read_local,
+    refuse_clashes,
+)
+from pytest_reeval.provision.plugins import ROOT_VARIABLE, Plugin, read_plugin, refuse_unloadable
+from pytest_reeval.provision.servers import check_servers
+from pytest_reeval.provision.skills import MANIFEST, chosen_skills, inline_skill, read_skill_folder
+from pytest_reeval.provision.tree import Item, Tree, under
+from pytest_reeval.spec.environment import Parts
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.plugins import AnyPlugin, LocalPlugin
+from pytest_reeval.spec.skills import AnySkill, InlineSkill, LocalSkill
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.recipe import Recipe
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Name `what` in any problem that reading it meets."""
+    try:
+        yield
+    except OSError as error:
+        message = f"{what}: cannot use {error.filename} ({error.strerror})"
+        raise ReevalError(Code.BAD_PART, message) from None
+    except ReevalError as error:
+        raise ReevalError(error.code, f"{what}: {error}") from None
+
+
+class Contents:
+    """Reads the host's disk. A skill or plugin that has not been `fetched` yet is passed over."""
+
+    def __init__(self, recipe: Recipe, fetched: Mapping[AnySkill | AnyPlugin, Tree]) -> None:
+        self._recipe = recipe
+        self._fetched = fetched
+        self._files: Tree = {}
+        self._rules: Item | None = None
+        self.skills: dict[str, tuple[str, Tree]] = {}
+        self.plugins: dict[str, Plugin] = {}
+        self.notes: list[str] = []
+
+        for layer in recipe.environment.layers:
+            self._files |= expand(layer.files, recipe.eval_files)
+            self._add_skills(layer)
+            self._add_plugins(layer)
+        if recipe.environment.rules:
+            self._rules = item_of(recipe.environment.rules)
+        self.digestible = (
+            self._files,
+            self._rules,
+            dict(self.skills),
+            {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
+        )
+        for plugin in self.plugins.values():
+            self._admit(plugin)
+        self.tree = self._lay_out()
+
+    def _add_skills(self, layer: Parts) -> None:
+        sources: dict[str, AnySkill] = {}
+        for skill in layer.skills:
+            for name, tree in self._read_skills(skill).items():
+                _refuse_twice(layer, "skills", name, sources.get(name), skill)
+                sources[name] = skill
+                self.skills[name] = (skill.placement, tree)
+
+    def _read_skills(self, skill: AnySkill) -> dict[str, Tree]:
+        if isinstance(skill, InlineSkill):
+            return {skill.name: inline_skill(skill)}
+        if isinstance(skill, LocalSkill):
+            return chosen_skills(skill, read_skill_folder(skill.path))
+        return chosen_skills(skill, self._fetched[skill]) if skill in self._fetched else {}
+
+    def _add_plugins(self, layer: Parts) -> None:
+        sources: dict[str, AnyPlugin] = {}
+        for declared in layer.plugins:
+            if isinstance(declared, LocalPlugin):
+                # Without a build, the packages that its servers need can only come with it.
+                needed = () if declared.build else ("!node_modules/",)
+                tree = read_local(declared.path, (*PRIVATE, *GENERATED, *needed))
+            elif declared in self._fetched:
+                tree = self._fetched[declared]
+            else:
+                continue
+            plugin = read_plugin(declared, tree)
+            _refuse_twice(layer, "plugins", plugin.name, sources.get(plugin.name), declared)
+            sources[plugin.name] = declared
+            self.plugins[plugin.name] = plugin
+
+    def _admit(self, plugin: Plugin) -> None:
+        refuse_unloadable(plugin, self._recipe.layout, self._recipe.harness_name)
+        self.notes += check_servers(plugin, self._recipe)
+        if self._recipe.layout.loads_plugins:
+            return
+        for name, tree in plugin.skills.items():
+            if name in self.skills:
+                problem = f'the {plugin.name} plugin\'s skill "{name}" has the name of another'
+                raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or narrow it with only")
+            root = plugin.root.replace("~", "$HOME", 1)
+            text = tree[MANIFEST].read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode())
+            self.skills[name] = ("harness", tree | {MANIFEST: Item(text)})
+
+    def _lay_out(self) -> Tree:
+        placed: Tree = {}
+        if self._rules:
+            placed[self._recipe.rules_file()] = self._rules
+        for name, (placement, tree) in self.skills.items():
+            placed |= under(f"{self._recipe.skills_folder(placement)}/{name}", tree)
+        for plugin in self.plugins.values():
+            if not plugin.build:
+                placed |= under(plugin.root, plugin.files)
+        for path in placed.keys() & self._recipe.environment.files.keys():
+            problem = f'files["{path}"] is also where the rules, a skill or a plugin go'
+            raise ReevalError(Code.BAD_PART, f"{problem}. Keep one of them.")
+        tree = self._files | placed
+        refuse_clashes(tree)
+        return tree
+
+
+def _refuse_twice(
+    layer: Parts,
+    what: str,
+    name: str,
+    first: AnySkill | AnyPlugin | None,
+    second: AnySkill | AnyPlugin,
+) -> None:
+    if first:
+        both = " and ".join(f'{part.called}("{part.address}")' for part in (first, second))
+        problem = f'{layer.name} lists two {what} named "{name}", {both}'
+        raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or leave one out")

@@ -1,0 +1,68 @@
+"""Reading declared files from the host."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from pytest_reeval.provision.evals import without_evals
+from pytest_reeval.provision.tree import Item, Tree, parents, read_folder, self_contained, under
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.files import Content, Directory, File
+from pytest_reeval.spec.globs import matcher
+
+PRIVATE = (".git", ".reeval/", ".DS_Store", ".env", ".env.*", "!.env.example", "!.env.sample")
+GENERATED = ("node_modules/", ".venv/", "__pycache__/", ".*_cache/", ".tox/")
+
+
+@functools.cache
+def _ignoring(patterns: tuple[str, ...]) -> Callable[[str], bool]:
+    return matcher(patterns)
+
+
+def read_local(folder: Path, ignored: tuple[str, ...] = (*PRIVATE, *GENERATED)) -> Tree:
+    return read_folder(folder, _ignoring(ignored))
+
+
+def item_of(content: str | bytes | File) -> Item:
+    if isinstance(content, File):
+        return Item.of(content.path)
+    return Item(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+
+
+def expand(files: Mapping[str, Content], eval_files: Sequence[Path] = ()) -> Tree:
+    """The tree that `files` declares. A file that is named wins over one from a folder."""
+    poured: Tree = {}
+    named: Tree = {}
+    for path, content in files.items():
+        if not isinstance(content, tuple):
+            named[path] = item_of(content)
+            continue
+        for directory in content:
+            poured |= under(f"{path}/{directory.into}", _read(directory, eval_files))
+    return poured | named
+
+
+def _read(directory: Directory, eval_files: Sequence[Path]) -> Tree:
+    what = f'directory("{directory.path}")'
+    tree = (
+        read_local(directory.path) if directory.default_ignores else read_local(directory.path, ())
+    )
+    if known := [path for path in eval_files if path.resolve().is_relative_to(directory.path)]:
+        tree = without_evals(tree, (os.path.relpath(p.resolve(), directory.path) for p in known))
+    if directory.glob:
+        wanted = matcher(directory.glob)
+        tree = {path: item for path, item in tree.items() if wanted(path)}
+    if not tree:
+        matching = f" that matches {', '.join(directory.glob)}" if directory.glob else " to copy"
+        raise ReevalError(Code.BAD_PART, f"{what} has no file{matching}")
+    return self_contained(tree, what)
+
+
+def refuse_clashes(tree: Tree) -> None:
+    for path in tree:
+        if clash := next((parent for parent in parents(path) if parent in tree), None):
+            message = f"{clash} cannot be both a file and the folder of {path}. Rename one."
+            raise ReevalError(Code.BAD_PART, message)

@@ -1,0 +1,51 @@
+"""Running the host's own programs, which never get to ask the user anything."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.values import show_seconds
+
+TIMEOUT = 30 * 60
+
+
+@dataclass(frozen=True)
+class Output:
+    ok: bool
+    stdout: str
+    stderr: str
+
+
+async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> Output:
+    try:
+        # In a session of its own it has no terminal to prompt on.
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            env=env,
+            cwd=cwd,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        message = f"{command[0]} is needed to fetch it, and is not on this machine's PATH"
+        raise ReevalError(Code.FETCH_FAILED, message) from None
+    try:
+        stdout, stderr = await asyncio.wait_for(process.communicate(), TIMEOUT)
+    except TimeoutError:
+        message = f"{command[0]} had not finished after {show_seconds(TIMEOUT)}"
+        raise ReevalError(Code.FETCH_TRANSIENT, message) from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+    return Output(process.returncode == 0, os.fsdecode(stdout), stderr.decode(errors="replace"))

@@ -1,0 +1,114 @@
+"""Running setup steps, and telling which of them one snapshot can stand in for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+
+from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.sandbox.process import Completed
+from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.spec.environment import Setup
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.secrets import Secret
+from pytest_reeval.spec.values import show_seconds
+
+_TAIL_LINES = 20
+_TAIL_CHARACTERS = 4000
+
+_FIRST_COMMIT = """
+export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
+export GIT_AUTHOR_DATE='2020-01-01 00:00 +0000' GIT_COMMITTER_DATE='2020-01-01 00:00 +0000'
+git -c init.defaultBranch=main init --quiet --template= &&
+git config user.name agent && git config user.email agent@sandbox.invalid &&
+git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit'
+"""
+_MENTIONS = """
+grep -rqF -e "$0" -e "$1" -e "$2" "$0" "$1" ||
+find "$0" "$1" -type l -exec ls -l {} + | grep -qF -e "-> $0" -e "-> $1"
+"""
+
+
+@dataclass(frozen=True)
+class Step:
+    setup: Setup
+
+    title: str
+    """Such as: setup step 1/2 "npm ci" in environment base"""
+
+
+def steps_of(recipe: Recipe) -> list[Step]:
+    declared = [(step, layer.name) for layer in recipe.environment.layers for step in layer.setup]
+    return [
+        Step(step, f'setup step {n}/{len(declared)} "{_one_line(step.run)}" in environment {name}')
+        for n, (step, name) in enumerate(declared, 1)
+    ]
+
+
+def shareable(steps: list[Step], recipe: Recipe, host: Host) -> list[Step]:
+    """The first steps, up to one that is known beforehand not to belong in a snapshot."""
+    for value in recipe.variables.values():
+        # Any step could write it anywhere, in any encoding.
+        if isinstance(value, Secret) and value.expose and host.variables.get(value.variable):
+            return []
+    return list(takewhile(lambda step: not step.setup.every_attempt, steps))
+
+
+async def make_first_commit(sandbox: Sandbox) -> None:
+    done = await sandbox.exec(_FIRST_COMMIT)
+    if done.exit_code:
+        raise ReevalError(Code.SETUP_FAILED, f"git init failed in the workspace{tail_of(done)}")
+
+
+async def depends_on_its_place(sandbox: Sandbox, port: int) -> bool:
+    """Whether a file names the sandbox's own folders or proxy, as a virtual environment does."""
+    command = ["sh", "-c", _MENTIONS, sandbox.workspace, sandbox.home, f"127.0.0.1:{port}"]
+    return (await sandbox.exec(command)).exit_code == 0
+
+
+async def run_step(
+    step: Step,
+    sandbox: Sandbox,
+    gateway: Gateway,
+    env: Mapping[str, str],
+    log: Callable[[str], None],
+) -> None:
+    setup = step.setup
+    log(f"$ {setup.run}\n")
+    try:
+        with gateway.checking():
+            command = f"exec 2>&1; {setup.run}"
+            done = await sandbox.exec(command, env=env, cwd=setup.cwd, timeout=setup.timeout)
+    except ReevalError as error:
+        code = Code.SETUP_FAILED if error.code is Code.MISUSE else error.code
+        raise ReevalError(code, f"{step.title} could not run: {error}") from None
+    if done.timed_out:
+        ending = f"timed out after {show_seconds(setup.timeout)}"
+    else:
+        ending = f"exited {done.exit_code} after {show_seconds(done.duration)}"
+    log("".join(f"{line}\n" for line in (output_of(done), f"({ending})") if line))
+    await sandbox.check_health()
+    if done.timed_out or done.exit_code:
+        if done.timed_out:
+            ending += ". Raise Setup(timeout=...), or end the command with & if it is a server"
+        if gateway.blocked:
+            ending += f" (egress blocked {', '.join(sorted(gateway.blocked)[:5])})"
+        raise ReevalError(Code.SETUP_FAILED, f"{step.title} {ending}{tail_of(done)}")
+
+
+def output_of(done: Completed) -> str:
+    return (done.stdout + done.stderr).decode(errors="replace").rstrip()
+
+
+def tail_of(done: Completed) -> str:
+    """The end of a command's output, to follow a sentence about it."""
+    lines = output_of(done)[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
+    return "".join([":", *(f"\n  {line}" for line in lines)]) if lines else ""
+
+
+def _one_line(command: str) -> str:
+    line = " ".join(command.split())
+    return line if len(line) <= 100 else f"{line[:97]}..."

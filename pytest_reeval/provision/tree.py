@@ -1,0 +1,169 @@
+"""Sets of files on their way into a sandbox, and the folders and archives that they come from."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import posixpath
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MAX_FILES = 1_000_000
+MAX_ARCHIVE_BYTES = 512 * 2**20
+"""Of a fetched skill or plugin, unpacked. It is held in memory."""
+
+Mode = Literal["file", "executable", "symlink"]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    source: bytes | Path
+    """The contents, or the host's file that has them. Of a symlink, its target."""
+
+    mode: Mode = "file"
+
+    @classmethod
+    def of(cls, path: Path) -> Item:
+        return cls(path, "executable" if path.stat().st_mode & 0o100 else "file")
+
+    @property
+    def size(self) -> int:
+        return len(self.source) if isinstance(self.source, bytes) else self.source.stat().st_size
+
+    def open(self) -> IO[bytes]:
+        return io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source.open("rb")
+
+    def read(self) -> bytes:
+        return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+
+    def digest(self) -> str:
+        content = hashlib.sha256(self.mode.encode())
+        with self.open() as stream:
+            while chunk := stream.read(2**20):
+                content.update(chunk)
+        return content.hexdigest()
+
+
+Tree = dict[str, Item]
+"""By relative path. A symlink is never followed on the host."""
+
+
+def read_folder(folder: Path, ignored: Callable[[str], bool]) -> Tree:
+    tree: Tree = {}
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        for entry in list(os.scandir(folder / prefix)):
+            path = prefix + entry.name
+            if ignored(f"{path}/" if entry.is_dir() else path):
+                continue
+            if entry.is_symlink():
+                tree[path] = Item(os.fsencode(os.readlink(entry)), "symlink")
+            elif entry.is_dir():
+                pending.append(f"{path}/")
+            elif entry.is_file():
+                tree[path] = Item.of(Path(entry))
+        if len(tree) > MAX_FILES:
+            raise ReevalError(Code.BAD_PART, f"{folder} has more than {MAX_FILES:,} files")
+    return tree
+
+
+def read_archive(archive: IO[bytes], what: str) -> Tree:
+    """The files and symlinks of a tar archive, none of which touches the host's disk."""
+    import tarfile
+
+    tree: Tree = {}
+    size = 0
+    with tarfile.open(fileobj=archive) as tar:
+        for count, member in enumerate(tar):
+            size += member.size
+            if size > MAX_ARCHIVE_BYTES or count > MAX_FILES:
+                limit = f"{MAX_ARCHIVE_BYTES >> 20} MB or {MAX_FILES:,} files"
+                raise ReevalError(Code.LIMIT_EXCEEDED, f"{what} has more than {limit}")
+            path = checked_path(member.name, what)
+            if member.issym():
+                tree[path] = Item(os.fsencode(member.linkname), "symlink")
+            elif member.isfile() and (stream := tar.extractfile(member)):
+                tree[path] = Item(stream.read(), "executable" if member.mode & 0o100 else "file")
+    return tree
+
+
+def checked_path(path: str, what: str) -> str:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise ReevalError(Code.FETCH_FAILED, f"{what} has a path that leads out of it: {path!r}")
+    return posixpath.normpath(path)
+
+
+def write_archive(files: Iterable[tuple[str, Item]], out: IO[bytes]) -> None:
+    import tarfile
+
+    with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for path, item in files:
+            member = tarfile.TarInfo(path)
+            member.mtime = int(time.time())
+            member.mode = 0o644 if item.mode == "file" else 0o755
+            if item.mode == "symlink":
+                member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(item.read())
+                tar.addfile(member)
+                continue
+            member.size = item.size
+            with item.open() as stream:
+                tar.addfile(member, stream)
+
+
+def write_folder(tree: Tree, folder: Path) -> None:
+    # Folders come first and symlinks last, so that nothing is written through one.
+    for path in tree:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    for path, item in sorted(tree.items(), key=lambda pair: pair[1].mode == "symlink"):
+        if item.mode == "symlink":
+            (folder / path).symlink_to(os.fsdecode(item.read()))
+        else:
+            (folder / path).write_bytes(item.read())
+            (folder / path).chmod(0o644 if item.mode == "file" else 0o755)
+
+
+def under(folder: str, tree: Tree) -> Tree:
+    """The tree, moved into `folder`."""
+    return {posixpath.normpath(f"{folder}/{path}"): item for path, item in tree.items()}
+
+
+def inside(folder: str, tree: Tree) -> Tree:
+    """What is in `folder`, as a tree of its own."""
+    prefix = "" if folder == "." else f"{folder}/"
+    return {path.removeprefix(prefix): i for path, i in tree.items() if path.startswith(prefix)}
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def link_target(path: str, item: Item) -> str | None:
+    """The path in its tree that a symlink leads to, or None if it leads out."""
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(item.read())))
+    return None if target.partition("/")[0] in ("", "..") else target
+
+
+def self_contained(tree: Tree, what: str) -> Tree:
+    """Refuse a tree that would arrive with a broken symlink."""
+    for path, item in tree.items():
+        if item.mode == "symlink" and link_target(path, item) is None:
+            raise ReevalError(
+                Code.BAD_PART,
+                f"{what} has a symlink, {path}, that leads out of it. "
+                "Replace it with what it points to, or leave it out.",
+            )
+    return tree
+
+
+def listing(names: Iterable[str], limit: int = 20) -> str:
+    every = sorted(set(names))
+    more = f" and {len(every) - limit} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + more or "nothing"

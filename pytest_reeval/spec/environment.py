@@ -1,0 +1,189 @@
+"""Environments: everything that an agent finds when it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
+)
+
+from pytest_reeval.spec.backend import AnyBackend
+from pytest_reeval.spec.declared import Declared, Invalid, Origin, current_origin
+from pytest_reeval.spec.egress import Egress
+from pytest_reeval.spec.files import Files, Rules
+from pytest_reeval.spec.mcp import Servers
+from pytest_reeval.spec.parts import SandboxPath, one_of
+from pytest_reeval.spec.plugins import AnyPlugin, Plugins
+from pytest_reeval.spec.secrets import Variables
+from pytest_reeval.spec.skills import AnySkill, Skills
+from pytest_reeval.spec.sources import Git
+from pytest_reeval.spec.values import ONE_OR_MORE, Duration, Flag, Name, Text
+
+
+class Setup(Declared):
+    """A shell command that gets the sandbox ready, before the agent starts."""
+
+    kind: Literal["setup"] = "setup"
+    run: Text
+    timeout: Duration = 300
+    cwd: SandboxPath = "."
+
+    every_attempt: Flag = False
+    """Run it, and the steps after it, in each attempt and not once for them all."""
+
+    called = "Setup"
+    positional = ("run",)
+
+
+_Step = Annotated[Setup, BeforeValidator(lambda v: {"run": v} if isinstance(v, str) else v)]
+_IN_THE_IMAGE = "It belongs to the sandbox: sandbox=docker({}=...). Commands can also go in setup."
+
+
+class Parts(Declared):
+    """The fields that an environment and a layer both have."""
+
+    name: Name
+    files: Files = Field(default_factory=dict)
+    workspace: Annotated[Git, one_of("kind", {"git": Git}, 'git("github:acme/app")')] | None = None
+    setup: Annotated[tuple[_Step, ...], ONE_OR_MORE] = ()
+    env: Variables = Field(default_factory=dict)
+    rules: Rules | None = None
+    skills: Skills = ()
+    mcp: Servers = Field(default_factory=dict)
+    plugins: Plugins = ()
+    egress: Egress | None = None
+    sandbox: AnyBackend | None = None
+
+    positional = ("name",)
+    hints: ClassVar[Mapping[str, str]] = {
+        "image": _IN_THE_IMAGE.format("from_"),
+        "from": _IN_THE_IMAGE.format("from_"),
+        "install": _IN_THE_IMAGE.format("install"),
+        "dockerfile": _IN_THE_IMAGE.format("dockerfile"),
+        "mcp_servers": 'Did you mean "mcp"?',
+    }
+
+
+class Layer(Parts):
+    """A change that goes on top of an environment, whichever that is."""
+
+    kind: Literal["layer"] = "layer"
+
+    called = "Layer"
+
+
+class _Lineage(Declared):
+    """An environment written as the layers that it is made of, the root first."""
+
+    kind: Literal["environment"] = "environment"
+    name: Name
+    layers: tuple[Annotated[Layer, BeforeValidator(lambda v: _without_spec(v))], ...]
+
+
+def _without_spec(layer: object) -> object:
+    match layer:
+        case {"spec": {**spec}, **rest}:
+            return spec | rest
+    return layer
+
+
+class Environment(Parts):
+    """What an agent starts with. Its fields hold the sum of its layers."""
+
+    kind: Literal["environment"] = "environment"
+
+    _layers: tuple[Parts, ...] = PrivateAttr(())
+
+    called = "Environment"
+
+    @property
+    def layers(self) -> tuple[Parts, ...]:
+        """The root first. A later one's file, skill or plugin replaces that of the same name."""
+        return self._layers or (self,)
+
+    def extend(self, name: str, **fields: Any) -> Self:
+        caller = current_origin()
+        origin = Origin(f"extend() at {caller.name}", caller.folder)
+        return self.with_layer(Layer.from_data({"name": name, **fields}, origin))
+
+    def with_layer(self, layer: Layer) -> Self:
+        child = self.model_copy(
+            update={
+                "name": layer.name,
+                "files": self.files | layer.files,
+                "workspace": layer.workspace or self.workspace,
+                "setup": self.setup + layer.setup,
+                "env": self.env | layer.env,
+                "rules": self.rules if layer.rules is None else layer.rules,
+                "skills": self.skills + layer.skills,
+                "mcp": self.mcp | layer.mcp,
+                "plugins": self.plugins + layer.plugins,
+                "egress": layer.egress or self.egress,
+                "sandbox": layer.sandbox or self.sandbox,
+            }
+        )
+        child._layers = (*self.layers, layer)
+        return child
+
+    def differences(self, other: Environment) -> list[str]:
+        """What changes on the way from this environment to `other`, in short phrases."""
+        return list(_differences(self, other))
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_layers(cls, data: object, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        match data:
+            case Layer():
+                fix = "Put it on one with environment.with_layer(layer)."
+                raise Invalid("must be an Environment, not a Layer", fix, show_value=False)
+            case {"layers": _}:
+                lineage = _Lineage.model_validate(data)
+                environment = handler({"name": lineage.name})
+                for layer in lineage.layers:
+                    environment = environment.with_layer(layer)
+                return environment.model_copy(update={"name": lineage.name})
+        return handler(data)
+
+
+def _differences(old: Environment, new: Environment) -> Iterator[str]:
+    if old.workspace != new.workspace:
+        yield _workspace_change(old.workspace, new.workspace)
+    yield from _changes("skill", _by_title(old.skills), _by_title(new.skills))
+    yield from _changes("mcp", old.mcp, new.mcp)
+    yield from _changes("plugin", _by_title(old.plugins), _by_title(new.plugins))
+    for field in ("files", "env"):
+        before, after = getattr(old, field), getattr(new, field)
+        if names := [name for name in before | after if before.get(name) != after.get(name)]:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            yield f"{field}: {', '.join(names[:3])}{more}"
+    for field in ("rules", "setup", "egress", "sandbox"):
+        before, after = getattr(old, field), getattr(new, field)
+        if before != after:
+            yield f"{_sign(before, after)} {field}"
+
+
+def _workspace_change(old: Git | None, new: Git | None) -> str:
+    if old and new and (old.repo, old.path) == (new.repo, new.path) and old.ref != new.ref:
+        return f"workspace {old.ref or 'HEAD'} -> {new.ref or 'HEAD'}"
+    return f"{_sign(old, new)} workspace"
+
+
+def _by_title(parts: tuple[AnySkill | AnyPlugin, ...]) -> dict[str, object]:
+    return {PurePosixPath(part.address).name: part for part in parts}
+
+
+def _changes(what: str, old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            yield f"{_sign(old.get(name), new.get(name))} {what} {name}"
+
+
+def _sign(before: object, after: object) -> str:
+    return "+" if not before else "-" if not after else "changed"

@@ -1,0 +1,96 @@
+"""The files that a sandbox starts with."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import PlainValidator
+
+from pytest_reeval.spec.declared import Declared, Invalid
+from pytest_reeval.spec.parts import Globs, HostFile, HostFolder, SandboxPath, at, sandbox_path
+from pytest_reeval.spec.values import Flag
+
+
+class File(Declared):
+    """A file of the user's machine."""
+
+    kind: Literal["file"] = "file"
+    path: HostFile
+
+    positional = ("path",)
+
+
+class Directory(Declared):
+    """A folder of the user's machine, as it is now, committed or not."""
+
+    kind: Literal["directory"] = "directory"
+    path: HostFolder
+    into: SandboxPath = "."
+    glob: Globs = ()
+
+    default_ignores: Flag = True
+    """Leave out `.git`, `.env` files, installed dependencies and caches."""
+
+    positional = ("path",)
+
+
+Content = str | bytes | File | tuple[Directory, ...]
+
+
+def _content(value: object) -> Content:
+    match value:
+        case str() | bytes():
+            return value
+        case File() | {"kind": "file"}:
+            return File.model_validate(value)
+        case Directory() | {"kind": "directory"}:
+            return (Directory.model_validate(value),)
+        case (Directory(), *_):
+            return tuple(map(Directory.model_validate, value))
+        case Path():
+            return _content({"kind": "directory" if value.is_dir() else "file", "path": value})
+    raise Invalid("must be text, bytes, file() or directory()")
+
+
+def _entries(given: object) -> list[tuple[object, object]]:
+    match given:
+        case Directory() | {"kind": "directory", "path": _}:
+            return [(".", given)]
+        case File() | {"kind": "file", "path": _}:
+            file = File.model_validate(given)
+            return [(file.path.name, file)]
+        case Mapping():
+            return list(given.items())
+        case list() | tuple():
+            return [entry for part in given for entry in _entries(part)]
+    raise Invalid("must be a directory(), or map each path to text, bytes, file() or directory()")
+
+
+def _files(given: object) -> dict[str, Content]:
+    files: dict[str, Content] = {}
+    for key, value in _entries(given):
+        with at(str(key), value):
+            path, content = sandbox_path(str(key)), _content(value)
+            earlier = files.get(path)
+            if isinstance(content, tuple):
+                content = (*earlier, *content) if isinstance(earlier, tuple) else content
+            elif path in (".", "~") or not posixpath.basename(str(key)):
+                raise Invalid("names a folder", "Add the file's name.", show_value=False)
+        files[path] = content
+    return files
+
+
+def _rules(value: object) -> str | File:
+    content = _content(value) if isinstance(value, str | File | Path | Mapping) else None
+    if not isinstance(content, str | File):
+        raise Invalid("must be text or a file()")
+    return content
+
+
+Files = Annotated[dict[str, Content], PlainValidator(_files)]
+"""By path, what is put there. Several folders can be poured into one path."""
+
+Rules = Annotated[str | File, PlainValidator(_rules)]

@@ -1,0 +1,18 @@
+"""The one meaning that a glob has everywhere: that of a line in a `.gitignore`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """A test of relative paths. Dotfiles match, and so does everything under a named folder."""
+    from pathspec import PathSpec
+
+    lines = [f"/{line[2:]}" if line.startswith("./") else line for line in patterns]
+    try:
+        return PathSpec.from_lines("gitignore", lines).match_file
+    except ValueError as error:
+        raise ReevalError(Code.MISUSE, f"cannot read a glob: {error}") from None

@@ -1,0 +1,150 @@
+"""MCP servers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PlainValidator, model_validator
+
+from pytest_reeval.spec.declared import Declared, Invalid, must
+from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
+from pytest_reeval.spec.parts import at, one_of
+from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.spec.secrets import Secret, Variables, text_or_secret
+from pytest_reeval.spec.values import Text
+
+REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+"""`${NAME}` or `${NAME:-default}`."""
+
+
+def address_of(url: str) -> tuple[str, int] | None:
+    """The host and port of a server outside the sandbox. Raises `Invalid`."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
+    except (ValueError, KeyError):
+        raise Invalid("must be an http(s) URL", show_value=False) from None
+    if not parts.hostname or "@" in parts.netloc:
+        raise Invalid("must have a host and no password", "Use headers.", show_value=False)
+    return None if is_loopback(parts.hostname) else (parts.hostname, port)
+
+
+def _url(url: str) -> str:
+    address_of(url)
+    return url
+
+
+def _header(name: str, value: object) -> str | Secret:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise Invalid("is not a header's name", show_value=False)
+    checked = text_or_secret(value)
+    if isinstance(checked, Secret):
+        if not checked.name or checked.to == "checks":
+            problem = 'must be a secret for the agent, with a name: secret("DOCS_TOKEN")'
+            raise Invalid(problem, show_value=False)
+    elif not checked.isprintable():
+        raise Invalid("must be one line", show_value=False)
+    elif not REFERENCE.search(checked) and (
+        looks_secret(name) or name.lower() in ("authorization", "cookie")
+    ):
+        fix = 'Write "Bearer ${DOCS_TOKEN}" or secret("DOCS_TOKEN"), naming a host variable.'
+        raise Invalid("is a literal string", fix, show_value=False)
+    return checked
+
+
+def _headers(given: object) -> dict[str, str | Secret]:
+    if not isinstance(given, Mapping):
+        raise Invalid("must map each header to text or a secret()", show_value=False)
+    headers = {}
+    for name, value in given.items():
+        with at(str(name), value):
+            headers[name] = _header(str(name), value)
+    return headers
+
+
+class Stdio(Declared):
+    """A server that the agent starts in the sandbox."""
+
+    kind: Literal["stdio"] = "stdio"
+    command: Text
+    args: Annotated[tuple[str, ...], must("be a list of strings")] = ()
+    env: Variables = Field(default_factory=dict)
+
+    called = "mcp.stdio"
+    positional = ("command", "args")
+
+    @property
+    def secrets(self) -> list[Secret]:
+        return [value for value in self.env.values() if isinstance(value, Secret)]
+
+    @model_validator(mode="after")
+    def _runs_as_the_agent(self) -> Self:
+        if any(secret.to == "checks" for secret in self.secrets):
+            problem = "has a secret that is for checks, but it is the agent that starts a server"
+            raise Invalid(problem, 'Drop to="checks".', show_value=False)
+        return self
+
+
+class Remote(Declared):
+    """A server at a URL. A `${NAME}` in a header is a secret that only this server is sent."""
+
+    url: Annotated[Text, AfterValidator(_url)]
+    headers: Annotated[dict[str, str | Secret], PlainValidator(_headers)] = Field(
+        default_factory=dict
+    )
+
+    positional = ("url",)
+
+    @property
+    def secrets(self) -> list[Secret]:
+        found = []
+        for value in self.headers.values():
+            if isinstance(value, Secret):
+                found.append(value)
+            else:
+                references = REFERENCE.finditer(value)
+                found += [Secret(name=r[1], optional=r[2] is not None) for r in references]
+        return found
+
+    @model_validator(mode="after")
+    def _can_be_brokered(self) -> Self:
+        if all(secret.expose for secret in self.secrets):
+            return self
+        if not (address := address_of(self.url)):
+            problem = "is inside the sandbox, so a secret in its headers cannot be kept out"
+            raise Invalid(problem, 'Pass it as secret("NAME", expose=True).', show_value=False)
+        if urlsplit(self.url).scheme == "http" and address[0] != USERS_MACHINE:
+            raise Invalid("would send a secret unencrypted", "Use https.", show_value=False)
+        return self
+
+
+class Http(Remote):
+    kind: Literal["http"] = "http"
+
+    called = "mcp.http"
+
+
+class Sse(Remote):
+    kind: Literal["sse"] = "sse"
+
+    called = "mcp.sse"
+
+
+class mcp:
+    stdio = Stdio
+    http = Http
+    sse = Sse
+
+
+AnyServer = Stdio | Http | Sse
+
+_Name = Annotated[
+    str,
+    Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$"),
+    must("be named in letters, digits, _ or -"),
+]
+_BY_KIND = one_of("kind", {"stdio": Stdio, "http": Http, "sse": Sse}, 'mcp.stdio("node", ["a.js"])')
+Servers = dict[_Name, Annotated[AnyServer, _BY_KIND]]

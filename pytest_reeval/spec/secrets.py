@@ -1,0 +1,110 @@
+"""Secrets, and the variables of a sandbox."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, PlainValidator, model_validator
+
+from pytest_reeval.spec.declared import Declared, Invalid
+from pytest_reeval.spec.egress import HostPattern
+from pytest_reeval.spec.parts import at
+from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.spec.values import ONE_OR_MORE, Flag
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+# The kernel refuses to start a command that has a longer variable.
+MAX_VARIABLE_BYTES = 120 * 1024
+
+
+def _variable_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise Invalid("must be a variable's name: letters, digits and _", show_value=False)
+    return name
+
+
+class Secret(Declared):
+    """The value of one of the host's variables, which is never printed or recorded."""
+
+    kind: Literal["secret"] = "secret"
+
+    name: Annotated[str, AfterValidator(_variable_name)] | None = None
+    """The host's variable. By default, the name that the secret is declared under."""
+
+    hosts: Annotated[tuple[HostPattern, ...], ONE_OR_MORE] = ()
+    """The sandbox gets a placeholder, which becomes the value in requests to these hosts."""
+
+    expose: Flag = False
+    """The sandbox gets the real value."""
+
+    optional: Flag = False
+    to: Literal["agent", "checks"] = "agent"
+
+    positional = ("name",)
+    hints: ClassVar[Mapping[str, str]] = {
+        "value": "Set the value in the environment or .env.local, and give the variable's name."
+    }
+
+    @property
+    def variable(self) -> str:
+        assert self.name, "a secret is named when it is declared under a key"
+        return self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_is_name(cls, data: object) -> object:
+        if isinstance(data, Mapping) and "name" not in data:
+            return {"name" if key == "from" else key: value for key, value in data.items()}
+        return data
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if self.hosts and self.expose:
+            raise Invalid("has both hosts and expose", "Keep one of them.", show_value=False)
+        return self
+
+
+def text_or_secret(value: object) -> str | Secret:
+    match value:
+        case Secret() | {"kind": _}:
+            return Secret.model_validate(value)
+        case str() if "\0" in value or len(value.encode(errors="replace")) > MAX_VARIABLE_BYTES:
+            problem = f"must have no NUL and at most {MAX_VARIABLE_BYTES} bytes"
+            raise Invalid(problem, "Put it in files.", show_value=False)
+        case str() | int() if not isinstance(value, bool):
+            return str(value)
+    raise Invalid("must be text or a secret()", "Put quotes around it.", show_value=False)
+
+
+def _variable(name: str, value: object) -> str | Secret:
+    checked = text_or_secret(value)
+    if isinstance(checked, str):
+        if checked and looks_secret(name):
+            fix = "Pass it with secret(hosts=[...]), so that it is redacted and never recorded."
+            raise Invalid("is a literal string", fix, show_value=False)
+        return checked
+    if not checked.hosts and not checked.expose:
+        raise Invalid(
+            "is a secret with neither hosts nor expose",
+            "Add hosts=[...] to send it only to those hosts, "
+            "or expose=True to put its real value in the sandbox.",
+            show_value=False,
+        )
+    return checked.model_copy(update={"name": checked.name or name})
+
+
+def _variables(given: object) -> dict[str, str | Secret]:
+    if not isinstance(given, Mapping):
+        raise Invalid("must map each name to text or a secret()", show_value=False)
+    variables = {}
+    for name, value in given.items():
+        with at(str(name), value):
+            variables[name] = _variable(_variable_name(name), value)
+    return variables
+
+
+Variables = Annotated[dict[str, str | Secret], PlainValidator(_variables)]
+"""The type of every `env` option."""
