@@ -26,6 +26,17 @@ evidence alone. Give your reason in a sentence or two, then the answer: "A", "B"
 neither is clearly ahead."""
 
 
+Winner = Literal["a", "b", "tie", "split"]
+
+_WINNERS: dict[tuple[bool, bool], Winner] = {
+    (True, False): "a",
+    (False, True): "b",
+    (False, False): "tie",
+    (True, True): "split",
+}
+"""By whether `a` was picked in either order, and whether `b` was."""
+
+
 @dataclass(frozen=True)
 class Response:
     answer: str
@@ -34,7 +45,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Vote:
-    winner: Literal["a", "b", "tie", "split"]
+    winner: Winner
     reasons: tuple[str, str]
     """With `a` labelled A, and then with `b` labelled A."""
 
@@ -67,24 +78,18 @@ async def vote(
     meter: Meter,
 ) -> Vote:
     """Ask a resolved question of a pair, blind and in both orders, as models favour a position."""
-    sides: list[tuple[Literal["a", "b"], Shown, Images]] = [
-        ("a", a, images[0]),
-        ("b", b, images[1]),
-    ]
-    picked, reasons = set(), []
-    for order in (sides, sides[::-1]):
-        names, states, pictures = zip(*order, strict=True)
+
+    async def respond(sides: Sequence[Shown], pictures: Sequence[Images]) -> Response:
         if isinstance(fake := question.model, FakeAnalysis):
-            response = Response(_fake_vote(fake, states), fake.note)
-        else:
-            labelled = _labelled(states), _labelled(pictures)
-            prompt = _prompt(_VOTE, question, *labelled, ("A", "B", "tie"))
-            response = await _respond(prompt, route, host, meter)
-        if response.answer != "tie":
-            picked.add(names["AB".index(response.answer)])
-        reasons.append(response.reason)
-    winner = "split" if len(picked) == 2 else next(iter(picked), "tie")
-    return Vote(winner, (reasons[0], reasons[1]))
+            return Response(_fake_vote(fake, sides), fake.note)
+        prompt = _prompt(_VOTE, question, _labelled(sides), _labelled(pictures), ("A", "B", "tie"))
+        return await _respond(prompt, route, host, meter)
+
+    straight = await respond((a, b), images)
+    swapped = await respond((b, a), images[::-1])
+    for_a = straight.answer == "A" or swapped.answer == "B"
+    for_b = straight.answer == "B" or swapped.answer == "A"
+    return Vote(_WINNERS[for_a, for_b], (straight.reason, swapped.reason))
 
 
 def _labelled(sides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -33,8 +33,8 @@ MAX_REPLY_BYTES = 4_000_000
 MAX_QUOTED_CHARACTERS = 2000
 
 _ABOUT_THE_SIZE = re.compile(
-    r"too long|too large|context.(length|window|size)|maximum (number of tokens|prompt length)"
-    r"|max_tokens_exceeded",
+    r"(prompt|input|request)( is)? too (long|large)|context.(length|window|size)"
+    r"|maximum (number of tokens|prompt length)|max_tokens_exceeded",
     re.IGNORECASE,
 )
 
@@ -101,6 +101,7 @@ def _client(url: str, route: Route, variables: Mapping[str, str]) -> httpx.Async
 
     headers = {"content-type": "application/json", **auth_headers(route, variables)}
     if route.api == "anthropic":
+        # Later versions refuse a temperature, and not every proxy knows them.
         headers["anthropic-version"] = "2023-06-01"
     tls = tls_context(variables)
     via = proxy_for(url, variables)

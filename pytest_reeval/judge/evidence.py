@@ -63,7 +63,7 @@ async def gather(
     entries = [_show_turn(turn, state) for turn in in_view] or [{}]
     if on is not NOT_GIVEN:
         entries[-1]["output"] = _stand_in(on, state)
-    shown = {"turns": entries} if len(entries) > 1 and all(entries) else entries[-1]
+    shown: Shown = {"turns": entries} if len(entries) > 1 and all(entries) else entries[-1]
 
     contents = await _read(state.contents, sandbox) if state.contents else {}
     if turns:
@@ -72,7 +72,12 @@ async def gather(
         shown["contents"] = contents
     if state.checks:
         shown["checks"] = _show_commands(commands, state.checks)
-    return shown
+    return await asyncio.to_thread(_as_plain_json, shown)
+
+
+def _as_plain_json(shown: Shown) -> Shown:
+    """A copy without lone surrogates, such as a file name that is not UTF-8 has."""
+    return dict(json.loads(json.dumps(shown, ensure_ascii=False).encode(errors="replace")))
 
 
 def _show_turn(turn: TurnEvidence, state: State) -> Shown:
@@ -91,10 +96,11 @@ def _stand_in(on: object, state: State) -> object:
         message = "on gives the output, but state.output is false. Drop one of the two."
         raise ReevalError(Code.MISUSE, message)
     try:
-        return json.loads(json.dumps(on, allow_nan=False))
+        json.dumps(on, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         message = f"on must be a turn, text or a JSON value ({error})."
         raise ReevalError(Code.MISUSE, message) from None
+    return on
 
 
 def _show_events(events: Sequence[Event], detail: bool | str) -> Iterator[Shown]:
@@ -171,7 +177,7 @@ async def _find(patterns: Sequence[str], sandbox: Sandbox) -> list[str]:
             f"the workspace has over {MAX_WORKSPACE_FILES:,} files, which is too many for the "
             "patterns of state.contents. Name exact paths.",
         )
-    return await asyncio.to_thread(lambda: sorted(filter(_selector(patterns), files)))
+    return await asyncio.to_thread(lambda: sorted(filter(matcher(patterns), files)))
 
 
 def _as_text(data: bytes) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from weakref import WeakKeyDictionary
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
-from pytest_reeval.judge.prompt import Images, Prompt
+from pytest_reeval.judge.prompt import Prompt
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host, Trace
 from pytest_reeval.spec.models import Route
@@ -41,7 +42,7 @@ async def judge(
     question: str,
     shown: Shown,
     *,
-    images: Images = {},
+    images: Mapping[str, bytes] = {},
     options: JudgeOptions,
     route: Route | None,
     host: Host,

@@ -43,7 +43,7 @@ def _path(names: bytes) -> str:
     name = names[: len(names) // 2]
     if name.startswith(b'"'):
         name = name[1:-1].decode("unicode_escape").encode("latin-1")
-    return name.removeprefix(b"a/").decode(errors="replace")
+    return name.removeprefix(b"a/").decode(errors="surrogateescape")
 
 
 def show_files(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
@@ -57,18 +57,18 @@ def show_patch(diff: Diff, wanted: Callable[[str], bool]) -> str:
     """The patch of the wanted files. Whatever is left out of it is named in a marker."""
     parts = list(split_patch(diff.raw))
     if diff.truncated:
-        _refuse_a_cut(diff, {path for path, _ in parts[:-1]}, wanted)
+        _refuse_a_gap(diff, {path for path, _ in parts}, wanted)
     shown = [_or_marker(path, part) for path, part in parts if wanted(path) and not _bulk(path)]
     return "".join(shown + [f"{marker}\n" for marker in _bulk_markers(diff, wanted)])
 
 
-def _refuse_a_cut(diff: Diff, whole: set[str], wanted: Callable[[str], bool]) -> None:
+def _refuse_a_gap(diff: Diff, kept: set[str], wanted: Callable[[str], bool]) -> None:
     for path in (change.path for change in diff.files):
-        if path not in whole and wanted(path) and not _bulk(path):
+        if path not in kept and wanted(path) and not _bulk(path):
             raise ReevalError(
                 Code.LIMIT_EXCEEDED,
-                f'the diff is too large to be kept whole, and lacks "{path}". '
-                "Ignore generated files in .gitignore, or use state.contents in place of the diff.",
+                f'the diff is too large to hold "{path}", so the evidence would be incomplete. '
+                f'If it does not matter, leave it out with state: {{"diff": ["!{path}"]}}.',
             )
 
 
