@@ -78,7 +78,7 @@ async def attach(
         transport.write(
             f"POST /v{client.api_version}/containers/{container}/attach"
             "?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
-            "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
+            "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n".encode()
         )
         status = (await protocol.response).partition(b"\r")[0].decode(errors="replace")
         if not status.startswith(("HTTP/1.1 101", "HTTP/1.1 200")):

@@ -124,7 +124,7 @@ class Channel:
 
 
 def _encode(name: str, arguments: dict[str, object]) -> bytes:
-    greeting = marshal.dumps((name, arguments), MARSHAL_VERSION)  # type: ignore[arg-type]
+    greeting = marshal.dumps((name, arguments), MARSHAL_VERSION)
     if len(greeting) > MAX_PAYLOAD:
         raise ReevalError(
             Code.MISUSE,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from . import loop, trees
 from .clip import Clip
@@ -33,11 +34,18 @@ class Refused(Exception):
 class Job:
     """`io` carries stdin and stdout. `control` carries stderr, and closes with the exit code."""
 
-    def __init__(self, control: Stream, io: Stream, work: Callable[[], None], clip: bool) -> None:
+    def __init__(
+        self,
+        control: Stream,
+        io: Stream,
+        work: Callable[[], None],
+        clip: bool,
+        fork: Callable[[], int],
+    ) -> None:
         self.tree = control.id
         self.exit_code: int | None = None
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
-        self.pid = os.fork()
+        self.pid = fork()
         if self.pid == 0:
             _be_child(self.tree, (stdin[0], stdout[1], stderr[1]), work)
         trees.watch(self.tree, self.pid)
@@ -119,11 +127,11 @@ class Jobs:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._running: dict[int, Job] = {}
+        self._refused_forks = 0
 
     def start(self, control: Stream, io: Stream, work: Callable[[], None], clip: bool) -> None:
-        self._make_room()
         self._place.repair()
-        job = Job(control, io, work, clip)
+        job = Job(control, io, work, clip, self._fork)
         self._running[job.pid] = job
 
     def terminate(self, tree: int) -> None:
@@ -163,8 +171,32 @@ class Jobs:
                 killer = os.WIFSIGNALED(status) and os.WTERMSIG(status)
                 job.exit_code = 128 + killer if killer else os.WEXITSTATUS(status)
 
-    def _make_room(self) -> None:
-        """Checks must still run after the agent has used up the process limit."""
-        while self._place.is_crowded() and (tree := trees.largest()) is not None:
-            self.kill(tree)
+    def _fork(self) -> int:
+        """Checks must still run after the agent has used up the process limit, so make room."""
+        while (self._place.is_crowded() or self._is_under_fork_bomb()) and self._kill_largest():
+            pass
+        while True:
+            try:
+                return os.fork()
+            except BlockingIOError:
+                if not self._kill_largest():
+                    raise
+
+    def _is_under_fork_bomb(self) -> bool:
+        """Whether forks keep being refused. A bomb dies back and regrows, so a count may miss it."""
+        if (before := self._place.refused_forks()) == self._refused_forks:
+            return False
+        for _ in range(20):
             self._reap()
+            time.sleep(0.01)
+        self._refused_forks = self._place.refused_forks()
+        return self._refused_forks > before
+
+    def _kill_largest(self) -> bool:
+        self._reap()
+        if (tree := trees.largest()) is None:
+            return False
+        self.kill(tree)
+        self._reap()
+        self._refused_forks = self._place.refused_forks()
+        return True

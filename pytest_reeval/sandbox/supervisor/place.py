@@ -74,6 +74,9 @@ class Place:
         limit = self._cgroup("pids.max", "pids/pids.max")
         return 0 < limit * 7 // 8 < self._cgroup("pids.current", "pids/pids.current")
 
+    def refused_forks(self) -> int:
+        return self._cgroup("pids.events", "pids/pids.events", key=b"max")
+
     def _cgroup(self, v2: str, v1: str, key: bytes = b"") -> int:
         """A number from the container's own cgroup, or 0."""
         if self.root != "/":

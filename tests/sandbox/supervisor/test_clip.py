@@ -1,0 +1,17 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_reeval.sandbox.supervisor.clip import GAP, Clip
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.binary(max_size=30), max_size=8))
+def test_keeps_both_ends_however_often_it_is_clipped(pieces):
+    whole = b"".join(pieces)
+    expected = whole if len(whole) <= 20 else whole[:10] + GAP + whole[-10:]
+    first, second = Clip(20), Clip(20)
+    for piece in pieces:
+        first.add(piece)
+    second.add(bytes(first))
+    assert bytes(first) == bytes(second) == expected
+    assert first.truncated == second.truncated == (len(whole) > 20)
