@@ -138,9 +138,8 @@ class ClaudeCode(CliHarness):
         }
         if "claude" not in model and model not in ("haiku", "sonnet", "opus", "fable"):
             # Its subagents would ask a server that has no Claude for one.
-            env |= {
-                f"ANTHROPIC_DEFAULT_{size}_MODEL": model for size in ("HAIKU", "SONNET", "OPUS")
-            }
+            for size in ("HAIKU", "SONNET", "OPUS"):
+                env[f"ANTHROPIC_DEFAULT_{size}_MODEL"] = model
         files = {}
         if loadout.servers:
             servers = {name: _configure(server) for name, server in loadout.servers.items()}

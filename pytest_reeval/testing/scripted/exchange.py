@@ -54,6 +54,10 @@ class Request:
         return "\n".join(entry.text for entry in self.entries)
 
 
+LOOKUP = "lookup"
+"""Starts the id of a call that loads a tool, and is no step of the script."""
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
 

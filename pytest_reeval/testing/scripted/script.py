@@ -6,6 +6,7 @@ Holding no state is what lets one server take retries, resumed sessions and many
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 from pydantic import Field
@@ -14,7 +15,9 @@ from pytest_reeval.harness.steps import Content, Step, ToolUse, Turns
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.values import Text
 from pytest_reeval.testing.scripted.exchange import Call, Entry, Request, Response, Unscripted
-from pytest_reeval.testing.scripted.toolbox import Toolbox
+from pytest_reeval.testing.scripted.toolbox import NotLoaded, Toolbox
+
+_NOTICE = re.compile(r"\s*<system-reminder>.*</system-reminder>\s*|.*<task-notification>.*", re.S)
 
 
 class ModelStep(Step):
@@ -59,7 +62,10 @@ class Script(Declared):
             response.reasoning += step.reasoning or ""
             response.text = "\n\n".join(filter(None, (response.text, step.reply)))
             response.delay += step.sleep or 0
-            response.calls = list(step.calls(tools))
+            try:
+                response.calls = list(step.calls(tools))
+            except NotLoaded as tool:
+                return Response(calls=[tool.lookup])
             if len(response.calls) > results:
                 return response
             if response.calls:
@@ -89,6 +95,6 @@ class Script(Declared):
 
 
 def _is_said(entry: Entry) -> bool:
-    """Claude Code tells its model of finished background work as the user, but it is no prompt."""
-    is_notice = entry.role == "user" and "<task-notification>" in entry.text
+    """Agents give their model notices in the user's name, which are no prompts."""
+    is_notice = entry.role == "user" and _NOTICE.fullmatch(entry.text)
     return entry.role != "system" and not is_notice

@@ -6,8 +6,17 @@ import json
 import posixpath
 import re
 import shlex
+from collections.abc import Callable
 
-from pytest_reeval.testing.scripted.exchange import Call, Json, Request, Tool, Unscripted
+from pytest_reeval.testing.scripted.exchange import (
+    LOOKUP,
+    Call,
+    Json,
+    Request,
+    Tool,
+    Unscripted,
+    new_id,
+)
 
 _TOOLS = {
     "shell": ("bash", "shell", "exec_command", "run_shell_command"),
@@ -25,6 +34,13 @@ _PARAMETERS = {
     "name": ("skill", "name"),
     "prompt": ("prompt", "instructions"),
 }
+
+
+class NotLoaded(Exception):
+    """The agent offers a tool only after this call."""
+
+    def __init__(self, lookup: Call) -> None:
+        self.lookup = lookup
 
 
 class Toolbox:
@@ -65,12 +81,10 @@ class Toolbox:
         raise self._lacks(f'the skill "{name}"')
 
     def mcp(self, server: str, name: str, input: Json) -> Call:
-        """Each agent joins the two names in its own way, so only their words are compared."""
+        # Each agent joins the two names in its own way, so only their words are compared.
         wanted = _words(f"{server} {name}")
-        for tool in self._request.tools:
-            if _words(f"{tool.namespace or ''} {tool.name}")[-len(wanted) :] == wanted:
-                return Call(tool, input)
-        raise self._lacks(f'the MCP tool "{server}/{name}"')
+        what = f'the MCP tool "{server}/{name}"'
+        return self._find(lambda found: _words(found)[-len(wanted) :] == wanted, input, what)
 
     def agent(self, prompt: str) -> Call:
         if call := self._use("agent", prompt=prompt):
@@ -78,9 +92,18 @@ class Toolbox:
         raise self._lacks("subagents")
 
     def native(self, name: str, input: Json) -> Call:
-        if tool := self._tools.get(name.lower()):
-            return Call(tool, input)
-        raise self._lacks(f'the tool "{name}"')
+        return self._find(lambda found: found == name, input, f'the tool "{name}"')
+
+    def _find(self, is_wanted: Callable[[str], bool], input: Json, what: str) -> Call:
+        for tool in self._request.tools:
+            if is_wanted(tool.name) or is_wanted(f"{tool.namespace} {tool.name}"):
+                return Call(tool, input)
+        # Claude Code only lists the names of most tools, until its model asks for one.
+        if search := self._tools.get("toolsearch"):
+            listed = re.findall(r"^[\w-]+$", self._request.text, re.M)
+            if name := next(filter(is_wanted, listed), None):
+                raise NotLoaded(Call(search, {"query": f"select:{name}"}, new_id(LOOKUP)))
+        raise self._lacks(what)
 
     def _use(self, purpose: str, **values: str) -> Call | None:
         tool = next((self._tools[name] for name in _TOOLS[purpose] if name in self._tools), None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.exchange import (
+    LOOKUP,
     USAGE,
     Entry,
     Json,
@@ -35,7 +36,7 @@ def entries(body: Json) -> Iterator[Entry]:
                     yield Entry(message["role"], block["text"])
                 case "tool_use":
                     yield Entry("call", json.dumps(block["input"]))
-                case "tool_result":
+                case "tool_result" if not block["tool_use_id"].startswith(LOOKUP):
                     yield Entry("result", text_of(block.get("content")))
 
 

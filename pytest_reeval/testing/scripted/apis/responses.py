@@ -31,8 +31,10 @@ def entries(body: Json) -> Iterator[Entry]:
                 yield Entry("call", item.get("arguments") or item.get("input", ""))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
                 yield Entry("result", text_of(output))
-            case {"content": content} if role := item.get("role"):
-                yield Entry("system" if role == "developer" else role, text_of(content))
+            case {"role": "user" | "assistant", "content": content}:
+                yield Entry(item["role"], text_of(content))
+            case {"role": "system" | "developer", "content": content}:
+                yield Entry("system", text_of(content))
 
 
 def tools(body: Json) -> Iterator[Tool]:

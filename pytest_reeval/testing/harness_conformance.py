@@ -1,0 +1,207 @@
+"""The tests that every harness must pass: the real agent, in a sandbox, on a scripted model.
+
+class TestMyAgent(HarnessConformance):
+    @pytest.fixture
+    def make_harness(self):
+        return lambda base_url: MyAgent(model="my-model", base_url=base_url)
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+import pytest_asyncio
+
+from pytest_reeval.harness import turn
+from pytest_reeval.harness.activity import servers_used, skills_used
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.harness.transcript import Prompt, TurnEnd
+from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.spec.backend import Backend
+from pytest_reeval.spec.environment import Environment
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.mcp import mcp
+from pytest_reeval.spec.skills import skill
+from pytest_reeval.spec.usage import total_usage
+from pytest_reeval.testing.conversation import ECHO_SERVER, REAL_KEY, Conversation, converse
+from pytest_reeval.testing.scripted.model import ScriptedModel
+
+MakeHarness = Callable[[str], Harness]
+Start = Callable[..., Awaitable[Conversation]]
+
+
+@pytest.mark.asyncio
+class HarnessConformance:
+    @pytest.fixture
+    def backend(self) -> Backend:
+        return Docker()
+
+    @pytest_asyncio.fixture
+    async def start(
+        self, make_harness: MakeHarness, backend: Backend, tmp_path: Path
+    ) -> AsyncIterator[Start]:
+        """`await start(model, **parts)` serves the model, and starts the agent on it."""
+        async with AsyncExitStack() as opened:
+
+            async def start(model: ScriptedModel, **parts: Any) -> Conversation:
+                harness = make_harness(opened.enter_context(model).url)
+                environment = Environment(name="conformance", **parts)
+                conversation = converse(harness, backend, environment, root=tmp_path)
+                return await opened.enter_async_context(conversation)
+
+            yield start
+
+    async def test_two_turns_with_an_edit_and_a_failing_command(self, start: Start) -> None:
+        model = ScriptedModel(
+            [
+                [{"write": {"src/a.txt": "café\n"}}, {"exec": "cat src/a.txt"}, {"reply": "Made."}],
+                [{"reply": "Trying."}, {"exec": "echo oops; exit 3"}, {"reply": "It failed."}],
+            ]
+        )
+        agent = await start(model)
+
+        first = await agent.send("- make the file")
+        assert (first.status, first.text) == ("completed", "Made.")
+        assert agent.transcript.events[0] == Prompt("- make the file")
+        assert await agent.site.sandbox.read("src/a.txt") == "café\n".encode()
+        (write,) = agent.calls("write")
+        assert (write.input["path"], write.ok) == ("src/a.txt", True)
+        (cat,) = agent.calls("shell")
+        assert (cat.input["command"], cat.ok) == ("cat src/a.txt", True)
+        assert "café" in cat.output
+
+        second = await agent.send("now fail")
+        assert (second.status, second.text) == ("completed", "It failed.")
+        (failed,) = agent.calls("shell")
+        assert failed.ok is False
+        assert "oops" in failed.output
+        latest = next(request for request in reversed(model.requests) if request.tools)
+        assert all(said in latest.text for said in ("- make the file", "Made.", "now fail"))
+
+        everything = total_usage([model.usage] * len(model.requests))
+        assert total_usage([first.usage, second.usage]) == everything
+        assert second.model == latest.model
+
+    async def test_its_own_usage_is_per_turn_and_agrees_with_the_gateway(
+        self, start: Start
+    ) -> None:
+        agent = await start(ScriptedModel([[{"exec": "true"}]]))
+        for prompt in ("one", "two"):
+            earlier = len(agent.meter.calls)
+            reported = (await agent.session.send(prompt, agent.transcript)).usage
+            if reported is None:
+                pytest.skip("the agent reports no usage")
+            calls = agent.meter.calls[earlier:]
+            without_side_requests = [call for call in calls if call.offers_tools]
+            assert reported in [
+                total_usage(call.usage for call in counted)
+                for counted in (calls, without_side_requests)
+            ]
+
+    async def test_rules_a_skill_and_an_mcp_server(
+        self, start: Start, make_harness: MakeHarness
+    ) -> None:
+        layout = make_harness("http://127.0.0.1").layout
+        parts: dict[str, Any] = {}
+        steps: list[dict[str, Any]] = []
+        expected: list[str] = []
+        if layout.rules:
+            parts["rules"] = "Always mention the lighthouse."
+            expected.append("Always mention the lighthouse.")
+        if layout.home_skills:
+            house = skill.inline(name="house", description="Greets.", content="Say ahoy.")
+            parts["skills"] = [house]
+            steps.append({"skill": "house"})
+            expected.append("Say ahoy.")
+        if "stdio" in layout.transports:
+            parts["mcp"] = {"demo": mcp.stdio(command="python3", args=("-c", ECHO_SERVER))}
+            steps.append({"mcp": {"tool": "demo/echo", "input": {"text": "marco"}}})
+            expected.append("echo: marco")
+        if not parts:
+            pytest.skip("the agent loads no rules, skills or MCP servers")
+        model = ScriptedModel([steps])
+        agent = await start(model, **parts)
+
+        await agent.send("go")
+
+        shown = "\n".join(request.text for request in model.requests)
+        assert [text for text in expected if text not in shown] == []
+        events = agent.transcript.events
+        assert skills_used(events) == ({"house"} if "skills" in parts else set())
+        assert servers_used(events) == set(parts.get("mcp", ()))
+        if "mcp" in parts:
+            (call,) = agent.calls("mcp__demo__echo")
+            assert (call.input, call.ok) == ({"text": "marco"}, True)
+            assert "echo: marco" in call.output
+
+    async def test_the_real_key_reaches_the_provider_but_not_the_sandbox(
+        self, start: Start
+    ) -> None:
+        look = "{ env; cat /proc/*/environ /proc/*/cmdline; } > /tmp/seen 2>/dev/null; true"
+        agent = await start(ScriptedModel([[{"exec": look}]], key=REAL_KEY))
+
+        await agent.send("look around")
+
+        sandbox = agent.site.sandbox
+        assert b"PATH=" in (await sandbox.read("/tmp/seen") or b"")
+        grep = ["grep", "-rlsF", REAL_KEY, "/tmp", sandbox.home, sandbox.workspace]
+        assert (await sandbox.exec(grep)).stdout == b""
+
+    async def test_a_timeout_kills_the_tree_and_keeps_the_transcript(self, start: Start) -> None:
+        stubborn = "sh -c 'trap \"\" TERM; echo $$ > pid.new; mv pid.new pid; exec sleep 600'"
+        agent = await start(ScriptedModel([[{"exec": "echo before"}, {"exec": stubborn}]]))
+        sandbox = agent.site.sandbox
+
+        sending = asyncio.create_task(agent.send("wait"))
+        while not sending.done() and not (await sandbox.read("pid") and agent.calls("shell")):
+            await asyncio.sleep(0.05)
+        sending.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await sending
+
+        finished, *unfinished = agent.calls("shell")
+        assert (finished.ok, "before" in finished.output) == (True, True)
+        assert all(call.ok is None for call in unfinished)
+        end = agent.transcript.events[-1]
+        assert isinstance(end, TurnEnd)
+        assert end.status == "aborted"
+        is_alive = 'grep -qs "^State:.[^Z]" "/proc/$(cat pid)/status"'
+        assert (await sandbox.exec(is_alive)).exit_code != 0
+
+    async def test_a_rejected_key_names_its_variable(self, start: Start) -> None:
+        agent = await start(ScriptedModel(key="another-key"))
+
+        with pytest.raises(ReevalError, match=agent.site.recipe.routes[0].key_variable) as raised:
+            await agent.send("hello")
+        assert raised.value.code is Code.KEY_REJECTED
+
+    @pytest.mark.parametrize("status", [400, 429, 500, pytest.param(None, id="cut")])
+    async def test_a_failing_provider_is_an_infra_error(
+        self, start: Start, status: int | None, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        monkeypatch.setattr(turn, "PATIENCE", 0)
+        model = ScriptedModel([[{"exec": "true"}, {"reply": "Never said."}]])
+        if status:
+            model.fail(status, after=1, retry_after=1)
+        else:
+            model.cut(after=1)
+        agent = await start(model)
+
+        with pytest.raises(ReevalError, match=f"HTTP {status}" if status else "reply") as raised:
+            await agent.send("hello")
+        assert raised.value.code is Code.PROVIDER_FAILED
+
+    async def test_a_fault_that_a_retry_overcomes_is_no_error(self, start: Start) -> None:
+        model = ScriptedModel([[{"exec": "true"}, {"reply": "Got there."}]])
+        model.fail(500, after=1, times=1, retry_after=1)
+        agent = await start(model)
+
+        reply = await agent.send("hello")
+
+        assert (reply.status, reply.text) == ("completed", "Got there.")
+        assert [call.status for call in agent.meter.calls].count(500) == 1
