@@ -66,11 +66,14 @@ class Harness(Declared):
     """A real agent costs money, and needs a sandbox that isolates it."""
 
     unreported: ClassVar[frozenset[str]] = frozenset()
-    """The canonical tools whose use its transcript cannot show."""
+    """The canonical tools whose use its transcript cannot show, or "*" for every tool."""
 
     @property
     def name(self) -> str:
         return self.id or self.kind
+
+    def reports(self, tool: str) -> bool:
+        return self.unreported.isdisjoint((tool, "*"))
 
     def answers_to(self, name: str) -> bool:
         return name in (self.name, self.kind)

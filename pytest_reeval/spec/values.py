@@ -7,6 +7,7 @@ import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -53,6 +54,12 @@ def _beside_its_declaration(path: Path) -> Path:
     return (current_origin().folder / path.expanduser()).resolve()
 
 
+def _with_a_valid_port(url: str) -> str:
+    if urlsplit(url).port == 0:
+        raise Invalid("has port 0")
+    return url
+
+
 def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -72,7 +79,12 @@ Name = Annotated[
     Field(strict=True, pattern=r"^[^\W_][\w.@+-]*$", max_length=100),
     must("start with a letter or digit, and go on with those or . _ @ + -"),
 ]
-Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$"), must("be an http(s) URL")]
+Url = Annotated[
+    str,
+    Field(pattern=r"^https?://[^\s/]+\S*$"),
+    AfterValidator(_with_a_valid_port),
+    must("be an http(s) URL"),
+]
 
 ONE_OR_MORE = BeforeValidator(_listed)
 """Lets a single value stand for a list of one."""
