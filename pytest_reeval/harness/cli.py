@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 import shlex
 import uuid
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
@@ -24,13 +25,14 @@ from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, route_to
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.usage import Usage
 from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
     from pytest_reeval.sandbox.process import Process
 
-STDERR_SHOWN = 2000
+CHARACTERS_SHOWN = 2000
 _NOT_FOUND = 127
 
 Version = Annotated[
@@ -128,8 +130,8 @@ class CliHarness(Harness):
         return CliSession(self, site, trace)
 
 
-class _Silent(Exception):
-    """The CLI has neither printed anything nor called its model."""
+class _Stuck(Exception):
+    """By its start timeout, the CLI has neither called its model nor done anything."""
 
 
 class CliSession:
@@ -139,17 +141,18 @@ class CliSession:
         self._site = site
         self._trace = trace
         self._id: str | None = None
+        self._used = Usage()
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
-        silence = f"did not start within {show_seconds(self._harness.start_timeout)}"
-        with suppress(_Silent):
+        late = f"did not start within {show_seconds(self._harness.start_timeout)}"
+        with suppress(_Stuck):
             return await self._run(prompt, transcript)
-        transcript.add(Retry(f"{self._harness.kind} {silence}"))
+        transcript.add(Retry(f"{self._harness.kind} {late}"))
         try:
             return await self._run(prompt, transcript)
-        except _Silent as silent:
-            problem = f"{silence} (tried twice). Raise start_timeout if it is just slow."
-            raise self._failure(problem, *silent.args) from None
+        except _Stuck as stuck:
+            problem = f"{late} (tried twice). Raise start_timeout if it is just slow."
+            raise self._failure(problem, *stuck.args) from None
 
     async def _run(self, prompt: str, transcript: Transcript) -> Reply:
         site, sandbox = self._site, self._site.sandbox
@@ -160,17 +163,15 @@ class CliSession:
             await sandbox.write({path: text.encode() for path, text in command.files.items()})
         self._trace("harness", f"$ {shlex.join(command.argv)}")
         process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
-        self._id = setting.session_id
         try:
             exit_code = await process.or_kill(self._converse(process, prompt, reader))
-        except _Silent:
-            self._id = setting.session_id if setting.resume else None
-            raise
         finally:
             self.version = reader.version or self.version
-        self._id = reader.session_id or self._id
+            if reader.finished or reader.has_acted:
+                self._id = reader.session_id or setting.session_id
         if reader.finished:
-            return Reply(text=transcript.final_message, error=reader.error, usage=reader.usage)
+            usage = self._usage(reader)
+            return Reply(text=transcript.final_message, error=reader.error, usage=usage)
         await sandbox.check_health()
         if exit_code == _NOT_FOUND:
             package = f"{self._harness.package}@{self._harness.version}"
@@ -209,11 +210,14 @@ class CliSession:
 
     async def _read(self, process: Process, reader: Reader) -> None:
         lines = Lines(process.stdout)
+        now = asyncio.get_running_loop().time
         requests_before = self._site.gateway.model_requests
-        patience: float | None = self._harness.start_timeout
+        start_by: float | None = now() + self._harness.start_timeout
         while True:
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout_at(
+                    now() + reader.grace if reader.finished else start_by
+                ):
                     line = await anext(lines)
             except StopAsyncIteration:
                 return None
@@ -221,15 +225,22 @@ class CliSession:
                 if reader.finished:
                     # Not `kill`: the checks may need a server that the agent left running.
                     return await process.terminate()
-                if self._site.gateway.model_requests == requests_before:
-                    raise _Silent(process) from None
+                has_asked = self._site.gateway.model_requests > requests_before
+                if not has_asked and not reader.has_acted:
+                    raise _Stuck(process) from None
+                start_by = None
             else:
-                self._trace("harness", "event", raw=line[:STDERR_SHOWN])
+                self._trace("harness", "event", raw=line[:CHARACTERS_SHOWN])
                 reader.read_line(line)
-            patience = reader.grace if reader.finished else None
+
+    def _usage(self, reader: Reader) -> Usage | None:
+        if not (reader.usage and reader.usage_is_cumulative):
+            return reader.usage
+        earlier, self._used = self._used, reader.usage
+        return Usage(*map(operator.sub, astuple(self._used), astuple(earlier)))
 
     def _failure(self, problem: str, process: Process) -> ReevalError:
-        stderr = process.stderr_tail.decode(errors="replace").strip()[-STDERR_SHOWN:]
+        stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
         ending = f" Its stderr ends:\n{stderr}" if stderr else ""
         return ReevalError(Code.HARNESS_FAILED, f"{self._harness.name} {problem}{ending}")
 

@@ -122,7 +122,8 @@ class _FakeSession:
         if self._flakes or not files:
             return
         calls = [self._begin("write", {"path": p, "content": text}) for p, text in files.items()]
-        await self._site.sandbox.write({path: text.encode() for path, text in files.items()})
+        encoded = {path: text.encode(errors="replace") for path, text in files.items()}
+        await self._site.sandbox.write(encoded)
         for call in calls:
             self._transcript.finish(call, "", ok=True)
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.json_lines import parse_object
-from pytest_reeval.harness.transcript import Other, ToolCall, Transcript
+from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.usage import Usage
 
 Json = dict[str, Any]
@@ -32,6 +32,9 @@ class Reader(ABC):
 
     mcp_prefix: ClassVar[str] = "mcp__{server}__"
     """What the agent puts before the name of a server's tool."""
+
+    usage_is_cumulative: ClassVar[bool] = False
+    """True if the agent's counts run on from the turns before."""
 
     finished = False
     """Whether the turn's final event has come."""
@@ -56,6 +59,11 @@ class Reader(ABC):
     @abstractmethod
     def read(self, event: Json) -> None:
         """Take in one event. Pass one that is not known to `keep`."""
+
+    @property
+    def has_acted(self) -> bool:
+        acts = Message | Reasoning | ToolCall
+        return any(isinstance(event, acts) for event in self.transcript.events)
 
     def read_line(self, line: str) -> None:
         self.transcript.add_raw(line)

@@ -142,13 +142,13 @@ class HarnessConformance:
     async def test_the_real_key_reaches_the_provider_but_not_the_sandbox(
         self, start: Start
     ) -> None:
-        look = "{ env; cat /proc/*/environ /proc/*/cmdline; } > /tmp/seen 2>/dev/null; true"
+        look = "{ env; cat /proc/*/environ /proc/*/cmdline; } > seen 2>/dev/null; true"
         agent = await start(ScriptedModel([[{"exec": look}]], key=REAL_KEY))
 
         await agent.send("look around")
 
         sandbox = agent.site.sandbox
-        assert b"PATH=" in (await sandbox.read("/tmp/seen") or b"")
+        assert b"PATH=" in (await sandbox.read("seen") or b"")
         grep = ["grep", "-rlsF", REAL_KEY, "/tmp", sandbox.home, sandbox.workspace]
         assert (await sandbox.exec(grep)).stdout == b""
 

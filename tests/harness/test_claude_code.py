@@ -2,17 +2,17 @@
 
 import json
 import socket
-from contextlib import AsyncExitStack
+from contextlib import ExitStack
 
 import pytest
 
-from pytest_reeval import Environment, claude_code, docker, mcp, plugin, skill
+from pytest_reeval import claude_code, docker, mcp, plugin, skill
 from pytest_reeval.harness import claude_code as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
-from pytest_reeval.testing.conversation import ECHO_SERVER, converse
+from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 
 REMOTE_SERVER = """
@@ -58,17 +58,14 @@ class TestConformance(HarnessConformance):
 
 
 @pytest.fixture
-async def start(docker_engine, tmp_path):
-    async with AsyncExitStack() as opened:
+def start(docker_engine, start_agent):
+    with ExitStack() as serving:
 
-        async def start(model, options=(), sandbox=None, **parts):
-            url = opened.enter_context(model).url
-            harness = claude_code(
-                **{"model": "claude-sonnet-4-5", "base_url": url, **dict(options)}
+        def start(model, options=(), sandbox=None, **parts):
+            defaults = {"model": "claude-sonnet-4-5", "base_url": serving.enter_context(model).url}
+            return start_agent(
+                claude_code(**defaults | dict(options)), sandbox or docker(), **parts
             )
-            environment = Environment("test", **parts)
-            conversation = converse(harness, sandbox or docker(), environment, root=tmp_path)
-            return await opened.enter_async_context(conversation)
 
         yield start
 
@@ -134,7 +131,7 @@ async def test_a_server_left_in_the_background_outlives_the_turn(start, monkeypa
 async def test_a_large_prompt_that_starts_with_a_dash_arrives_whole(start):
     prompt = "--help " + "né\u2028 " * 150_000 + "end"
     model = ScriptedModel()
-    agent = await start(model, {"model": "claude-sonnet-4-6[1m]"})
+    agent = await start(model)
 
     assert (await agent.send(prompt)).text == "Done."
     assert len(prompt.encode()) > 1_000_000

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pytest_reeval.spec.usage import Usage
 
 Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "call", "result"]
 
 USAGE = Usage(input=100, cache_read=40, output=20)
 """What every response counts."""
@@ -20,7 +21,7 @@ USAGE = Usage(input=100, cache_read=40, output=20)
 class Entry:
     """One piece of the conversation. A `call` is the model's, and a `result` answers it."""
 
-    role: Literal["system", "user", "assistant", "call", "result"]
+    role: Role
     text: str
 
 

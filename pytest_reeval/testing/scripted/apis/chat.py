@@ -12,19 +12,24 @@ from pytest_reeval.testing.scripted.exchange import (
     Json,
     Request,
     Response,
+    Role,
     Tool,
     halves,
     new_id,
 )
 
+ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "result",
+}
+
 
 def entries(body: Json) -> Iterator[Entry]:
     for message in body["messages"]:
-        role, text = message["role"], text_of(message.get("content"))
-        if role == "tool":
-            yield Entry("result", text)
-        elif text:
-            yield Entry("system" if role == "developer" else role, text)
+        yield Entry(ROLES[message["role"]], text_of(message.get("content")))
         for call in message.get("tool_calls") or ():
             yield Entry("call", call["function"]["arguments"])
 

@@ -31,10 +31,8 @@ def entries(body: Json) -> Iterator[Entry]:
                 yield Entry("call", item.get("arguments") or item.get("input", ""))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
                 yield Entry("result", text_of(output))
-            case {"role": "user" | "assistant", "content": content}:
-                yield Entry(item["role"], text_of(content))
-            case {"role": "system" | "developer", "content": content}:
-                yield Entry("system", text_of(content))
+            case {"role": role, "content": content}:
+                yield Entry(chat.ROLES[role], text_of(content))
 
 
 def tools(body: Json) -> Iterator[Tool]:
