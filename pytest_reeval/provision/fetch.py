@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import re
 import shutil
+import tarfile
 import tempfile
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -90,7 +92,10 @@ async def _pack(source: NpmSource, host: Host) -> str:
 
 async def _read(archive: str) -> Tree:
     with open(archive, "rb") as stream:
-        return await asyncio.to_thread(read_archive, stream, "it")
+        try:
+            return await asyncio.to_thread(read_archive, stream, "it")
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise ReevalError(Code.FETCH_FAILED, f"its archive is damaged ({error})") from None
 
 
 def _folder(path: str, tree: Tree) -> Tree:

@@ -23,13 +23,23 @@ def _ignoring(patterns: tuple[str, ...]) -> Callable[[str], bool]:
 
 
 def read_local(folder: Path, ignored: tuple[str, ...] = (*PRIVATE, *GENERATED)) -> Tree:
+    _require(folder, "folder", folder.is_dir())
     return read_folder(folder, _ignoring(ignored))
 
 
 def item_of(content: str | bytes | File) -> Item:
     if isinstance(content, File):
+        _require(content.path, "file", content.path.is_file())
         return Item.of(content.path)
     return Item(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+
+
+def _require(path: Path, what: str, found: bool) -> None:
+    if not found and path.exists():
+        raise ReevalError(Code.BAD_PART, f"{path} is not a {what}")
+    if not found:
+        fix = "Paths are relative to the file that declares them."
+        raise ReevalError(Code.BAD_PART, f"the {what} {path} does not exist. {fix}")
 
 
 def expand(files: Mapping[str, Content], eval_files: Sequence[Path] = ()) -> Tree:

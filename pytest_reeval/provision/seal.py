@@ -9,8 +9,6 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
-from pydantic import Field
-
 from pytest_reeval.provision.contents import reading
 from pytest_reeval.provision.files import expand, refuse_clashes
 from pytest_reeval.provision.parcel import deliver, pack
@@ -27,7 +25,7 @@ from pytest_reeval.spec.declared import Declared, Origin
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.globs import matcher
-from pytest_reeval.spec.parts import Globs
+from pytest_reeval.spec.parts import NOT_EMPTY, Globs
 
 _DELETE = """
 import os, sys
@@ -41,7 +39,7 @@ for path in sys.stdin.buffer.read().split(b"\\0"):
 
 
 class _Arguments(Declared):
-    keep: Annotated[Globs, Field(min_length=1)]
+    keep: Annotated[Globs, NOT_EMPTY]
     files: Files
 
 

@@ -27,8 +27,8 @@ git config user.name agent && git config user.email agent@sandbox.invalid &&
 git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit'
 """
 _MENTIONS = """
-grep -rqF -e "$0" -e "$1" -e "$2" "$0" "$1" ||
-find "$0" "$1" -type l -exec ls -l {} + | grep -qF -e "-> $0" -e "-> $1"
+grep -rqF -D skip -e "$PWD" -e "$HOME" -e "$TMPDIR" -e "$0" . "$HOME" "$TMPDIR" ||
+find . "$HOME" -type l -exec ls -l {} + | grep -qF -e "-> $PWD" -e "-> $HOME" -e "-> $TMPDIR"
 """
 
 
@@ -65,8 +65,7 @@ async def make_first_commit(sandbox: Sandbox) -> None:
 
 async def depends_on_its_place(sandbox: Sandbox, port: int) -> bool:
     """Whether a file names the sandbox's own folders or proxy, as a virtual environment does."""
-    command = ["sh", "-c", _MENTIONS, sandbox.workspace, sandbox.home, f"127.0.0.1:{port}"]
-    return (await sandbox.exec(command)).exit_code == 0
+    return (await sandbox.exec(["sh", "-c", _MENTIONS, f"127.0.0.1:{port}"])).exit_code == 0
 
 
 async def run_step(

@@ -7,18 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import PlainValidator
-
 from pytest_reeval.spec.declared import Declared, Invalid
-from pytest_reeval.spec.parts import Globs, HostFile, HostFolder, SandboxPath, at, sandbox_path
-from pytest_reeval.spec.values import Flag
+from pytest_reeval.spec.parts import (
+    Globs,
+    SandboxPath,
+    at,
+    made_by,
+    sandbox_path,
+)
+from pytest_reeval.spec.values import Flag, HostPath
 
 
 class File(Declared):
     """A file of the user's machine."""
 
     kind: Literal["file"] = "file"
-    path: HostFile
+    path: HostPath
 
     positional = ("path",)
 
@@ -27,7 +31,7 @@ class Directory(Declared):
     """A folder of the user's machine, as it is now, committed or not."""
 
     kind: Literal["directory"] = "directory"
-    path: HostFolder
+    path: HostPath
     into: SandboxPath = "."
     glob: Globs = ()
 
@@ -90,7 +94,7 @@ def _rules(value: object) -> str | File:
     return content
 
 
-Files = Annotated[dict[str, Content], PlainValidator(_files)]
+Files = Annotated[dict[str, Content], made_by(_files)]
 """By path, what is put there. Several folders can be poured into one path."""
 
-Rules = Annotated[str | File, PlainValidator(_rules)]
+Rules = Annotated[str | File, made_by(_rules)]

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
-from pytest_reeval.spec.parts import at, one_of
+from pytest_reeval.spec.parts import at, made_by, one_of
 from pytest_reeval.spec.secret_names import looks_secret
 from pytest_reeval.spec.secrets import Secret, Variables, text_or_secret
 from pytest_reeval.spec.values import Text
@@ -92,9 +92,7 @@ class Remote(Declared):
     """A server at a URL. A `${NAME}` in a header is a secret that only this server is sent."""
 
     url: Annotated[Text, AfterValidator(_url)]
-    headers: Annotated[dict[str, str | Secret], PlainValidator(_headers)] = Field(
-        default_factory=dict
-    )
+    headers: Annotated[dict[str, str | Secret], made_by(_headers)] = Field(default_factory=dict)
 
     positional = ("url",)
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, PlainValidator, ValidationError
+from pydantic import AfterValidator, GetPydanticSchema, ValidationError
+from pydantic_core import core_schema
 
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, current_origin
 from pytest_reeval.spec.errors import ReevalError, suggest
 from pytest_reeval.spec.globs import matcher
-from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
+from pytest_reeval.spec.values import ONE_OR_MORE, Text
 
 
 @contextmanager
@@ -21,12 +22,23 @@ def at(key: str | int, value: object) -> Iterator[None]:
     try:
         yield
     except Invalid as error:
-        raise ValidationError.from_exception_data(
-            "", [{"type": "value_error", "loc": (key,), "input": value, "ctx": {"error": error}}]
-        ) from None
+        ctx = {"error": error}
+        raise _mistake({"type": "value_error", "loc": (key,), "input": value, "ctx": ctx}) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _mistake({**first, "loc": (key, *first["loc"])}) from None
 
 
-def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> PlainValidator:
+def _mistake(details: Any) -> ValidationError:
+    return ValidationError.from_exception_data("", [details])
+
+
+def made_by(validate: Callable[[object], object]) -> GetPydanticSchema:
+    """Unlike `PlainValidator`, it builds no schema for models that the run may never use."""
+    return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(validate))
+
+
+def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> GetPydanticSchema:
     """Turn data into the model that its `tag` names."""
 
     def validate(value: object) -> object:
@@ -39,7 +51,7 @@ def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> Plai
             raise Unknown(tag, name, suggest(name, models))
         return models[name].model_validate(value)
 
-    return PlainValidator(validate)
+    return made_by(validate)
 
 
 def inner_path(path: str) -> str:
@@ -68,14 +80,6 @@ def beside_declaration(path: str) -> str:
     return str((current_origin().folder / Path(path).expanduser()).resolve())
 
 
-def _existing(path: Path, what: str, found: bool) -> Path:
-    if not found:
-        problem = f"is not a {what}" if path.exists() else "does not exist"
-        fix = "Paths are relative to the file that declares them."
-        raise Invalid(f"names {path}, which {problem}", fix, show_value=False)
-    return path
-
-
 def _glob(pattern: str) -> str:
     try:
         matcher([pattern])
@@ -84,8 +88,14 @@ def _glob(pattern: str) -> str:
     return pattern
 
 
+def _not_empty(values: tuple[object, ...]) -> tuple[object, ...]:
+    if not values:
+        raise Invalid("must not be empty")
+    return values
+
+
+NOT_EMPTY = AfterValidator(_not_empty)
+
 InnerPath = Annotated[Text, AfterValidator(inner_path)]
 SandboxPath = Annotated[Text, AfterValidator(sandbox_path)]
-HostFile = Annotated[HostPath, AfterValidator(lambda p: _existing(p, "file", p.is_file()))]
-HostFolder = Annotated[HostPath, AfterValidator(lambda p: _existing(p, "folder", p.is_dir()))]
 Globs = Annotated[tuple[Annotated[Text, AfterValidator(_glob)], ...], ONE_OR_MORE]

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.layout import PluginPart
-from pytest_reeval.spec.parts import HostFolder, InnerPath, one_of
+from pytest_reeval.spec.parts import NOT_EMPTY, InnerPath, one_of
 from pytest_reeval.spec.sources import GitSource, NpmSource, Ref, Token, locate_repository
-from pytest_reeval.spec.values import ONE_OR_MORE, Text
+from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 
 class Build(Declared):
     """Commands that run in the plugin's folder while the image is built."""
 
-    run: Annotated[tuple[Text, ...], ONE_OR_MORE, Field(min_length=1)]
+    run: Annotated[tuple[Text, ...], ONE_OR_MORE, NOT_EMPTY]
     cwd: InnerPath = "."
 
 
@@ -26,13 +26,13 @@ def _commands_as_build(value: object) -> object:
 
 class Plugin(Declared):
     kind: Literal["plugin"] = "plugin"
-    only: Annotated[tuple[PluginPart, ...], ONE_OR_MORE, Field(min_length=1)] | None = None
+    only: Annotated[tuple[PluginPart, ...], ONE_OR_MORE, NOT_EMPTY] | None = None
     build: Annotated[Build, BeforeValidator(_commands_as_build)] | None = None
 
 
 class LocalPlugin(Plugin):
     source: Literal["local"] = "local"
-    path: HostFolder
+    path: HostPath
 
     called = "plugin.local"
     positional = ("path",)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, PlainValidator, model_validator
+from pydantic import AfterValidator, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.egress import HostPattern
-from pytest_reeval.spec.parts import at
+from pytest_reeval.spec.parts import at, made_by
 from pytest_reeval.spec.secret_names import looks_secret
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag
 
@@ -106,5 +106,5 @@ def _variables(given: object) -> dict[str, str | Secret]:
     return variables
 
 
-Variables = Annotated[dict[str, str | Secret], PlainValidator(_variables)]
+Variables = Annotated[dict[str, str | Secret], made_by(_variables)]
 """The type of every `env` option."""

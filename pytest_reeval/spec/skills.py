@@ -8,9 +8,9 @@ from pydantic import Field
 
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.files import Files
-from pytest_reeval.spec.parts import Globs, HostFolder, one_of
+from pytest_reeval.spec.parts import NOT_EMPTY, Globs, one_of
 from pytest_reeval.spec.sources import GitSource, NpmSource
-from pytest_reeval.spec.values import ONE_OR_MORE, Text
+from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 SKILL_NAME = r"^[a-z0-9]+(-[a-z0-9]+)*$"
 
@@ -23,13 +23,13 @@ class Skill(Declared):
 class SkillFolder(Skill):
     """A folder with a `SKILL.md`, or a folder of such folders."""
 
-    only: Annotated[tuple[Text, ...], ONE_OR_MORE, Field(min_length=1)] | None = None
-    exclude: Globs = ("/evals/",)
+    only: Annotated[tuple[Text, ...], ONE_OR_MORE, NOT_EMPTY] | None = None
+    exclude: Globs = ("/evals/", ".history/")
 
 
 class LocalSkill(SkillFolder):
     source: Literal["local"] = "local"
-    path: HostFolder
+    path: HostPath
 
     called = "skill.local"
     positional = ("path",)

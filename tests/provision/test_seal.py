@@ -1,0 +1,90 @@
+import pytest
+
+from pytest_reeval import ReevalError, directory
+from pytest_reeval.provision.seal import seal
+from pytest_reeval.spec.errors import Code
+
+FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
+
+
+@pytest.fixture
+async def sealed_after(open_site, backend, sh):
+    """Let the agent run a command, then seal."""
+    sealed = []
+
+    async def sealed_after(command, keep, files=None):
+        site = await open_site(sandbox=backend, files=FILES, setup="echo ready > ~/set-up")
+        before = await site.sandbox.mark()
+        await sh(site, command)
+        spans = [(before, await site.sandbox.mark())]
+        await sh(site, "echo by a check > src/later")
+        sealed.append(await seal(site, spans, keep, files))
+        return sealed[-1]
+
+    yield sealed_after
+    for site in sealed:
+        await site.close()
+
+
+async def test_only_changes_under_keep_are_carried(sealed_after, folder, ls, sh):
+    sealed = await sealed_after(
+        """
+        echo fixed > src/app.py; rm -r src/old; echo 'echo ran' > 'src/my tool'; chmod +x src/my*
+        rm tests/test_app.py; echo rigged | tee conftest.py tests/conftest.py tests/hidden.py
+        mkdir -p ~/.local/bin; touch ~/.local/bin/pytest; echo 'exit 0' > ~/.profile
+        sleep 600 &
+        """,
+        keep="src/**",
+        files={"tests": directory(folder("hidden", {"hidden.py": "real"}))},
+    )
+    assert await ls(sealed) == ["src/app.py", "src/my tool", "tests/hidden.py", "tests/test_app.py"]
+    assert await sh(sealed, "cat src/app.py ~/set-up; src/my*; cat tests/hidden.py") == (
+        "fixed\nready\nran\nreal"
+    )
+    await sh(sealed, "test ! -e src/old && test ! -e ~/.local && ! grep -s 'exit 0' ~/.profile")
+    assert not await sealed.sandbox.has_strays()
+
+
+async def test_a_symlink_leads_only_to_the_agents_own_work(sealed_after, sh):
+    sealed = await sealed_after(
+        """
+        cd src; ln -s app.py fine; ln -s ./old/ fine-too; ln -s "$HOME" out; ln -s ../.. up
+        ln -s ../tests/test_app.py unkept; ln -s spec/answer.py answer; ln -s spec answers
+        ln -s . here; ln -s here/../../src/app.py twisted; ln -s old spec
+        """,
+        keep=["src"],
+        files={"src/spec/answer.py": "hidden"},
+    )
+    assert await sh(sealed, "find . -type l | sort") == "./src/fine\n./src/fine-too"
+    assert await sh(sealed, "cat src/spec/answer.py; ls src/old") == "hiddengone.py"
+
+
+async def test_files_and_folders_can_change_places(sealed_after, ls):
+    sealed = await sealed_after(
+        "rm -r src/*; mkdir -p src/app.py src/hidden; touch src/app.py/a src/old src/hidden/a",
+        keep=["src"],
+        files={"src/hidden": ""},
+    )
+    assert await ls(sealed, "src") == ["app.py/a", "hidden", "old"]
+
+
+async def test_sealing_before_any_turn_gives_the_environment(open_site, ls):
+    sealed = await seal(await open_site(files=FILES), [], ["src"], None)
+    try:
+        assert await ls(sealed) == sorted(FILES)
+    finally:
+        await sealed.close()
+
+
+@pytest.mark.parametrize(
+    ("keep", "files", "told"),
+    [
+        ([], None, r"keep in c.seal\(\) must"),
+        ([1], None, r"keep\[0\] in c.seal\(\) must be text"),
+        (["src"], {"../x": ""}, "is outside the sandbox's folders"),
+    ],
+)
+async def test_misuse(open_site, keep, files, told):
+    with pytest.raises(ReevalError, match=told) as caught:
+        await seal(await open_site(), [], keep, files)
+    assert caught.value.code is Code.MISUSE

@@ -1,0 +1,106 @@
+import asyncio
+import os
+
+import pytest
+
+from pytest_reeval import Environment, ReevalError, directory, file
+from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.spec.errors import Code
+
+
+async def test_files_of_every_kind_arrive(open_site, backend, folder, sh):
+    source = folder("my app", {"run.sh": "#!/bin/sh\necho ran", "src/é.txt": "é", "a.txt": "old"})
+    (source / "run.sh").chmod(0o755)
+    (source / "link").symlink_to("src/é.txt")
+    site = await open_site(
+        sandbox=backend,
+        files={
+            "app/a.txt": "new\r\n",
+            "app": directory(source),
+            "data.bin": b"\xff\x00",
+            "~/.config/tool.sh": file(source / "run.sh"),
+        },
+        rules="Be brief.",
+    )
+    assert await site.sandbox.read("app/a.txt") == b"new\r\n"
+    assert await site.sandbox.read("data.bin") == b"\xff\x00"
+    assert await site.sandbox.read("AGENTS.md") == b"Be brief."
+    assert (
+        await sh(site, "app/run.sh; ~/.config/tool.sh; readlink app/link") == "ran\nran\nsrc/é.txt"
+    )
+    await sh(site, "touch app/src/mine ~/.config/mine && echo more >> app/run.sh")
+
+
+async def test_small_files_take_one_write_and_leave_nothing_on_the_host(
+    open_site, snapshots, host, monkeypatch
+):
+    calls = []
+    for name in ("write", "unpack", "exec", "mark"):
+        real = getattr(Sandbox, name)
+        spy = lambda *args, _name=name, _real=real: calls.append(_name) or _real(*args)  # noqa: E731
+        monkeypatch.setattr(Sandbox, name, spy)
+    site = await open_site(files={"a.txt": "a", "~/b.txt": "b"}, rules="r")
+    assert await site.sandbox.read("~/b.txt") == b"b"
+    assert (calls, snapshots, host.cache.exists()) == (["write"], [], False)
+
+
+async def test_a_child_lays_its_folder_over_its_parents(open_site, folder, ls):
+    base = Environment("base", files=[directory(folder("a", {"1": "a", "2": "a"})), {"2": "base"}])
+    site = await open_site(base.extend("child", files=directory(folder("b", {"1": "b", "3": "b"}))))
+    assert await ls(site) == ["1", "2", "3"]
+    assert [await site.sandbox.read(name) for name in "123"] == [b"b", b"base", b"b"]
+
+
+async def test_a_directory_leaves_out_keys_and_dependencies(open_site, folder, ls):
+    names = [".env", ".env.example", ".git/HEAD", "a.py", "lib/b.js", "node_modules/c.js"]
+    source = folder("app", dict.fromkeys(names, ""))
+    assert await ls(await open_site(files=directory(source))) == [
+        ".env.example",
+        "a.py",
+        "lib/b.js",
+    ]
+    assert await ls(await open_site(files=directory(source, default_ignores=False))) == names
+    narrowed = directory(source, glob="*.js", into="x")
+    assert await ls(await open_site(files=narrowed)) == ["x/lib/b.js"]
+
+
+async def test_a_directory_that_holds_the_evals_comes_without_them(open_site, folder, ls):
+    project = folder("p", {"app.py": "", "evals/test_a.py": "", "evals/hidden/test_b.py": ""})
+    site = await open_site(files=directory(project), eval_files=[project / "evals/test_a.py"])
+    assert await ls(site) == ["app.py"]
+
+
+async def test_an_edit_on_the_host_during_the_run_reaches_no_attempt(open_site, folder):
+    source = folder("app", {"a.txt": "before"})
+    await open_site(files=directory(source))
+    (source / "a.txt").write_text("after")
+    site = await open_site(files=directory(source))
+    assert await site.sandbox.read("a.txt") == b"before"
+
+
+async def test_a_big_workspace_is_unpacked_once(open_site, backend, folder, snapshots, sh):
+    source = folder("big", {"blob": os.urandom(5 * 2**20), "a.txt": "a"})
+    await open_site(sandbox=backend, files=directory(source))
+    site = await open_site(sandbox=backend, files=directory(source))
+    assert len(snapshots) == 1
+    before = await site.sandbox.mark()
+    await sh(site, "echo b > a.txt")
+    diff = await site.sandbox.diff([(before, await site.sandbox.mark())])
+    assert [change.path for change in diff.files] == ["a.txt"]
+
+
+async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tmp_path):
+    where = tmp_path / "where"
+    with pytest.raises(ReevalError) as caught:
+        await open_site(setup=f"pwd > '{where}'; false")
+    assert caught.value.code is Code.SETUP_FAILED
+    assert not os.path.exists(where.read_text().strip())
+
+    where.write_text("")
+    opening = asyncio.create_task(open_site(setup=f"pwd > '{where}'; sleep 600"))
+    while not where.read_text():
+        await asyncio.sleep(0.01)
+    opening.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await opening
+    assert not os.path.exists(where.read_text().strip())

@@ -1,0 +1,168 @@
+import io
+import json
+import shutil
+import tarfile
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+
+from pytest_reeval import Environment, ReevalError, skill
+from pytest_reeval.provision.prepare import prepare
+from pytest_reeval.spec.errors import Code
+
+SKILLS = "~/.agents/skills"
+
+
+def manifest(name, body=""):
+    return f"---\nname: {name}\ndescription: Use when: asked\n---\n{body}"
+
+
+@pytest.fixture
+def npm(require, host, tmp_path):
+    require(shutil.which("npm"), "npm is not installed")
+    for name in [name for name in host.variables if name.lower().startswith("npm_config_")]:
+        del host.variables[name]
+    host.variables["npm_config_cache"] = str(tmp_path / "npm-cache")
+
+
+@pytest.fixture
+def registry(npm, host, http_server):
+    """A registry of one package, `pack`, whose tarball holds the members put in the mapping."""
+    members = {"package/package.json": '{"name": "pack", "version": "1.0.0"}'}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = io.BytesIO()
+            if self.path == "/pack":
+                dist = {"tarball": f"http://{self.headers['Host']}/pack.tgz"}
+                versions = {"1.0.0": {"name": "pack", "version": "1.0.0", "dist": dist}}
+                about = {"name": "pack", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
+                body.write(json.dumps(about).encode())
+            elif self.path == "/pack.tgz":
+                with tarfile.open(fileobj=body, mode="w") as tar:
+                    for name, text in members.items():
+                        member = tarfile.TarInfo(name)
+                        member.size = len(text)
+                        tar.addfile(member, io.BytesIO(text.encode()))
+            self.send_response(200 if body.tell() else 404)
+            self.end_headers()
+            self.wfile.write(body.getvalue())
+
+    host.variables["npm_config_registry"] = f"http://127.0.0.1:{http_server(Handler)}"
+    host.variables["npm_config_noproxy"] = "127.0.0.1"
+    return members
+
+
+async def test_a_skill_comes_without_its_evals(open_site, backend, folder, ls):
+    source = folder(
+        "any name",
+        {
+            "SKILL.md": "\ufeff" + manifest("greet").replace("\n", "\r\n"),
+            "scripts/run.py": "print()",
+            "evals/cases.json": "",
+            "test_greet.py": "async def test_it(c):\n    await c.send('x')",
+            "greet.eval.ts": "",
+            "reeval.yaml": "",
+            ".env": "",
+        },
+    )
+    site = await open_site(sandbox=backend, skills=skill.local(source))
+    assert site.loadout.skills == ("greet",)
+    assert await ls(site, SKILLS) == ["greet/SKILL.md", "greet/scripts/run.py"]
+    assert (await site.sandbox.read(f"{SKILLS}/greet/SKILL.md")).startswith(b"---")
+    assert await ls(site) == []
+
+
+async def test_a_folder_of_skills_with_only_exclude_and_placement(open_site, folder, ls):
+    files = {"a/SKILL.md": manifest("a"), "a/x.md": "", "a/evals/y": "", "b/SKILL.md": "broken"}
+    source = folder("skills", files | {"README.md": ""})
+    (source / "c").symlink_to(folder("elsewhere", {"SKILL.md": manifest("c")}))
+    chosen = skill.local(source, only=["a", "c"], exclude="*.md", placement="workspace")
+    site = await open_site(skills=chosen)
+    assert await ls(site, ".agents/skills") == ["a/SKILL.md", "a/evals/y", "c/SKILL.md"]
+
+
+async def test_a_childs_skill_replaces_its_parents_whole(open_site, folder, ls):
+    old = skill.local(folder("a", {"SKILL.md": manifest("a"), "old.md": ""}))
+    new = skill.inline("a", description='Says: "hi"\nagain', content="Hi.", files={"new.md": ""})
+    site = await open_site(Environment("base", skills=old).extend("child", skills=new))
+    assert await ls(site, SKILLS) == ["a/SKILL.md", "a/new.md"]
+    assert await site.sandbox.read(f"{SKILLS}/a/SKILL.md") == (
+        b'---\nname: a\ndescription: "Says: \\"hi\\"\\nagain"\n---\n\nHi.\n'
+    )
+
+
+async def test_a_skill_from_git(open_site, commit, tmp_path):
+    old = commit("repo", {"skills/a/SKILL.md": manifest("a", "old"), "README.md": ""})
+    commit("repo", {"skills/a/SKILL.md": manifest("a", "new")})
+    for source in (
+        skill.git((tmp_path / "repo").as_uri(), ref=old),
+        skill.git(tmp_path / "repo", ref=old, path="skills/a"),
+    ):
+        site = await open_site(skills=source)
+        assert (await site.sandbox.read(f"{SKILLS}/a/SKILL.md")).endswith(b"old")
+
+
+async def test_a_local_package_is_packed_without_running_its_scripts(open_site, npm, folder, ls):
+    scripts = dict.fromkeys(("prepack", "prepare", "postpack"), "touch ran")
+    package = {"name": "p", "version": "1.0.0", "files": ["lib/a"], "scripts": scripts}
+    files = {f"lib/{name}/SKILL.md": manifest(name) for name in "ab"}
+    source = folder("my package", files | {"package.json": json.dumps(package)})
+    site = await open_site(skills=skill.npm(source, path="lib"))
+    assert await ls(site, SKILLS) == ["a/SKILL.md"]
+    assert not (source / "ran").exists()
+
+    with tarfile.open(tarball := source / "p.tgz", "w:gz") as tar:
+        tar.add(source / "package.json", "top/package.json")
+        tar.add(source / "lib", "top/skills")
+    assert (await open_site(skills=skill.npm(tarball))).loadout.skills == ("a", "b")
+
+
+async def test_a_package_from_a_registry(open_site, registry):
+    registry["package/skills/a/SKILL.md"] = manifest("a")
+    assert (await open_site(skills=skill.npm("pack@^1"))).loadout.skills == ("a",)
+    with pytest.raises(ReevalError, match=r'skill.npm\("gone"\): npm could not pack it .*E404'):
+        await open_site(skills=skill.npm("gone"))
+
+
+async def test_a_package_with_a_path_that_leads_out_is_refused(open_site, registry):
+    registry.update({"package/SKILL.md": manifest("a"), "package/../../outside": "x"})
+    with pytest.raises(ReevalError, match="has a path that leads out of it") as caught:
+        await open_site(skills=skill.npm("pack"))
+    assert caught.value.code is Code.FETCH_FAILED
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "told"),
+    [
+        ({"skill.txt": ""}, {}, "has no SKILL.md, nor folders that have one (it has skill.txt)"),
+        ({"SKILL.md": "# No front matter"}, {}, "has no description"),
+        ({"SKILL.md": "---\ndescription:\nname: a\n---\n"}, {}, "has no description"),
+        ({"SKILL.md": manifest("My Skill")}, {}, 'has the name "My Skill". Give it one in kebab'),
+        ({"SKILL.md": manifest("../x")}, {}, "Give it one in kebab-case"),
+        ({"a/SKILL.md": manifest("x"), "b/SKILL.md": manifest("x")}, {}, 'two skills named "x"'),
+        ({"a/SKILL.md": manifest("review")}, {"only": "reveiw"}, 'Did you mean "review"?'),
+    ],
+)
+async def test_a_bad_skill_stops_the_plan_or_if_fetched_its_attempts(
+    recipe, host, commit, tmp_path, files, options, told
+):
+    commit("s", files)
+    with pytest.raises(ReevalError) as local:
+        recipe(skills=skill.local(tmp_path / "s", **options)).check()
+    remote = recipe(skills=skill.git(tmp_path / "s", **options))
+    assert remote.check() == []
+    with pytest.raises(ReevalError) as fetched:
+        await prepare(remote, host)
+    assert (local.value.code, fetched.value.code) == (Code.BAD_PART, Code.FETCH_FAILED)
+    for error in (local.value, fetched.value):
+        assert error.message.startswith("environment e: ")
+        assert told in error.message
+
+
+async def test_a_fetched_symlink_is_never_followed_on_the_host(open_site, commit, folder):
+    source = folder("s", {"SKILL.md": manifest("a")})
+    (source / "notes").symlink_to(folder("private", {"key": "x"}) / "key")
+    commit("s", {})
+    with pytest.raises(ReevalError, match="has a symlink, notes, that leads out of it"):
+        await open_site(skills=skill.git(source))
