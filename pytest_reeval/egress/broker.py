@@ -39,8 +39,8 @@ class Broker:
         """Each real value, as a server might echo it, and its placeholder."""
 
     def add(self, name: str, value: str, hosts: Sequence[str], checks_only: bool) -> str:
-        if value != value.strip() or re.search(r"[\x00-\x1f\x7f]", value):
-            problem = "has a line break in it or spaces around it, so it cannot go in a header"
+        if not value or value != value.strip() or re.search(r"[\x00-\x1f\x7f]", value):
+            problem = "is empty, or has a line break or outer spaces, so it cannot go in a header"
             raise ReevalError(Code.BAD_CREDENTIALS, f"{name} {problem}. Set it again as one line.")
         raw = value.encode(errors="surrogateescape")
         digest = hmac.digest(self._seed, b"placeholder\0%s\0%s" % (name.encode(), raw), "sha256")
@@ -62,8 +62,8 @@ class Broker:
 
     def covers(self, origin: Origin) -> bool:
         """Whether secrets go there. Plain HTTP will do only where it stays on this machine."""
-        is_private = origin.scheme != "http" or origin.host == USERS_MACHINE
-        return is_private and any(secret.is_for(origin) for secret in self._secrets)
+        is_safe = origin.scheme != "http" or origin.host == USERS_MACHINE
+        return is_safe and any(secret.is_for(origin) for secret in self._secrets)
 
     def reveal(self, origin: Origin, headers: Headers) -> tuple[Headers, list[str], Swapper]:
         """Headers with real values in them, those secrets' names, and what undoes it in a reply."""
@@ -88,12 +88,9 @@ class Broker:
                     login = base64.b64decode(basic[2], validate=True)
                     if (real := swap(login)) != login:
                         token = base64.b64encode(real)
-                        undo.update(
-                            masks(token.decode().rstrip("="), basic[2].decode().rstrip("="))
-                        )
-                        undo[token] = basic[2]
+                        undo.update(masks(token.decode(), basic[2].decode()))
                         return basic[1] + token
             return swap(value)
 
-        revealed = [(name, swap_header(value).strip()) for name, value in headers]
+        revealed = [(name, swap_header(value)) for name, value in headers]
         return revealed, list(used), Swapper(undo)

@@ -6,7 +6,7 @@ import asyncio
 import re
 import secrets
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -29,7 +29,7 @@ from pytest_reeval.egress.peers import (
     header,
 )
 from pytest_reeval.egress.relay import Relay, splice
-from pytest_reeval.egress.streams import Plain, Resumed, Stream, Tls
+from pytest_reeval.egress.streams import Plain, Resumed, Stream, Tls, linger
 from pytest_reeval.egress.swap import Swapper
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host
 from pytest_reeval.spec.errors import ReevalError
@@ -68,7 +68,6 @@ class Gateway:
         self._network = Network(policy, variables)
         self._broker = Broker(self._seed)
         self._models = Models(routes, variables, meter, self._log, self._stop)
-        self._own_ports: set[int] = set()
         self._contexts: dict[str, ssl.SSLContext] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -87,8 +86,7 @@ class Gateway:
 
     def endpoint(self, route: Route, port: int) -> Endpoint:
         """How the sandbox reaches a route, given the port on which it reaches `serve`."""
-        self._own_ports.add(port)
-        return Endpoint(f"http://127.0.0.1:{port}", self._models.placeholders[route])
+        return self._models.endpoint(route, port)
 
     def allow(self, host: str, port: int | None = None) -> None:
         """Allow a host whatever the policy says, on one port or on all."""
@@ -121,6 +119,7 @@ class Gateway:
             if len(self._connections) >= MAX_CONNECTIONS:
                 reason = f"the sandbox has {MAX_CONNECTIONS} connections open already"
                 await Client(stream).explain(Refused(reason, 503))
+                await linger(stream)
             elif not self._closed:
                 # A task of our own, so that `close` cancels nothing of the caller's.
                 task = asyncio.create_task(self._converse(stream))
@@ -149,6 +148,7 @@ class Gateway:
                         break
             except Problem as problem:
                 await relay.client.explain(problem)
+        await linger(stream)
 
     async def _answer(self, relay: Relay, request: h11.Request, within: Origin | None) -> None:
         target = request.target.decode()
@@ -195,15 +195,17 @@ class Gateway:
         elif self._broker.covers(origin) and is_host(origin.host):
             await self._intercept(await _accept(client), origin)
         else:
-            await self._tunnel(origin, lambda: _accept(client))
+            await self._tunnel(origin, client)
 
-    async def _tunnel(self, origin: Origin, accept: Callable[[], Awaitable[Stream]]) -> None:
+    async def _tunnel(self, origin: Origin, inside: Client | Stream) -> None:
+        """`inside` is a client that is waiting for our answer, or the stream of one that had it."""
         with self._log.record("CONNECT", origin, "", "tunnel") as line:
             self._network.check(origin)
             with closing(await self._network.open(origin)) as outside:
                 self._log.note_contact(origin)
                 line["status"] = 200
-                await splice(await accept(), outside, line)
+                inside = await _accept(inside) if isinstance(inside, Client) else inside
+                await splice(inside, outside, line)
 
     async def _intercept(self, inside: Stream, origin: Origin) -> None:
         """A CONNECT to a brokered host, whose first bytes show what it carries."""
@@ -216,7 +218,7 @@ class Gateway:
                 # Node tunnels plain HTTP too.
                 await self._converse(inside, replace(origin, scheme="http"))
             else:
-                await self._tunnel(origin, lambda: asyncio.sleep(0, inside))
+                await self._tunnel(origin, inside)
 
     async def _decrypt(self, inside: Stream, origin: Origin) -> None:
         tls = Tls(inside, await self._context_for(origin.host), None)
@@ -226,7 +228,6 @@ class Gateway:
             with self._log.record("CONNECT", origin, "", "decrypted"):
                 raise Failed("TLS failed. Does the client trust the gateway's authority?") from None
         await self._converse(tls, origin)
-        await tls.end()
 
     async def _context_for(self, host: str) -> ssl.SSLContext:
         context = self._contexts.get(host)
@@ -244,7 +245,7 @@ class Gateway:
 
     def _is_own(self, origin: Origin) -> bool:
         """Clients that ignore NO_PROXY ask the proxy for the models' endpoint."""
-        return origin.host == "127.0.0.1" and origin.port in self._own_ports
+        return origin.host_and_port == self._models.own.host_and_port
 
     def _mask(self, text: str) -> str:
         return Swapper(self._broker.masks | self._models.masks).whole(text.encode()).decode()

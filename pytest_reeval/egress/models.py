@@ -6,15 +6,16 @@ import asyncio
 import json
 import re
 import secrets
+import string
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, quote
 
 import h11
 
 from pytest_reeval.egress.log import Line, RequestLog
-from pytest_reeval.egress.meter import Meter, ModelCall, Reading
+from pytest_reeval.egress.meter import Meter, ModelCall
 from pytest_reeval.egress.network import Origin
 from pytest_reeval.egress.peers import Client, Headers, Refused, end_to_end, header, without
 from pytest_reeval.egress.relay import Relay
@@ -55,6 +56,16 @@ class Endpoint:
     key: str
 
 
+@dataclass(frozen=True)
+class _Outgoing:
+    route: Route
+    origin: Origin
+    request: h11.Request
+    target: str
+    body: bytes
+    metered: bool
+
+
 class Models:
     def __init__(
         self,
@@ -70,69 +81,91 @@ class Models:
         self._stop = stop
         self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self.begun = 0
-        self.placeholders = {route: f"reeval_key_{secrets.token_hex(16)}" for route in routes}
+        self.own = Origin("http", "127.0.0.1", 0, trusted=True)
+        """This endpoint, as the sandbox sees it."""
+
+        self._placeholders = {route: f"reeval_key_{secrets.token_hex(16)}" for route in routes}
 
     @property
     def masks(self) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
-        for route, placeholder in self.placeholders.items():
+        for route, placeholder in self._placeholders.items():
             if len(key := route.key(self._variables) or "") >= SHORTEST_REAL_KEY:
                 found |= masks(key, placeholder)
         return found
+
+    def endpoint(self, route: Route, port: int) -> Endpoint:
+        self.own = replace(self.own, port=port)
+        return Endpoint(self.own.url, self._placeholders[route])
 
     async def answer(self, relay: Relay, request: h11.Request, target: str) -> None:
         method = request.method.decode()
         path, _, query = target.partition("?")
         route = self._route_of(request, query)
-        origin = Origin.parse(route.base_url, trusted=True)
-        kept = "&".join(part for part in query.split("&") if not part.startswith("key="))
-        target = "/" + route.url(path).split("/", 3)[-1] + (f"?{kept}" if kept else "")
+        if not route:
+            with self._log.record(method, self.own, path, "http"):
+                raise Refused("the request does not carry the API key of this attempt", 401)
+        origin, target = self._destination(route, path, query)
         with self._log.record(method, origin, target, "http") as line:
             endpoint = re.fullmatch(_ENDPOINTS[route.api], f"{method} {path}")
             if not endpoint:
                 raise Refused(f"{method} {path} is not an endpoint that the model's key is lent to")
             async with self._room:
                 body = await _read_body(relay.client)
-                metering: AbstractAsyncContextManager[Reading | None] = nullcontext()
-                if not endpoint["free"]:
+                if metered := not endpoint["free"]:
                     self.begun += 1
                     body, model = _prepare(body, path)
                     model = endpoint.groupdict().get("model") or model or route.model
-                    metering = self._meter.request(replace(route, model=model), body, self._judge)
-
-                async def exchange() -> None:
-                    headers = self._headers(request, route, len(body), line)
-                    async with metering as reading:
-                        server = await relay.connect(origin, SILENCE_SECONDS)
-                        head = relay.head(origin, method, target, headers, plain_reply=True)
-                        await server.send(head, h11.Data(body), h11.EndOfMessage())
-                        line["sent"] = len(body)
-                        if reading:
-                            reading.sent = True
-                        await relay.pass_reply(server, method, line, Swapper(self.masks), reading)
-
-                try:
-                    await run_until(asyncio.FIRST_COMPLETED, exchange(), relay.client.watch())
-                except ReevalError as error:
-                    self._stop(error)
-                    raise Refused(error.message) from None
+                    route = replace(route, model=model)
+                outgoing = _Outgoing(route, origin, request, target, body, metered)
+                exchange = self._exchange(relay, outgoing, line)
+                await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.watch())
             await relay.client.send(h11.EndOfMessage())
 
-    def _judge(self, call: ModelCall) -> None:
+    async def _exchange(self, relay: Relay, outgoing: _Outgoing, line: Line) -> None:
+        route, origin, body = outgoing.route, outgoing.origin, outgoing.body
+        method = outgoing.request.method.decode()
+        metering = self._meter.request(route, body, self._stop_if_rejected)
+        try:
+            headers = self._headers(outgoing, line)
+            async with metering if outgoing.metered else nullcontext() as reading:
+                server = await relay.connect(origin, SILENCE_SECONDS)
+                if reading:
+                    reading.sent = True
+                line["sent"] = len(body)
+                head = relay.head(origin, method, outgoing.target, headers, plain_reply=True)
+                await server.send(head, h11.Data(body), h11.EndOfMessage())
+                await relay.pass_reply(server, method, line, Swapper(self.masks), reading)
+        except ReevalError as error:
+            raise self._give_up(error) from None
+
+    def _give_up(self, error: ReevalError) -> Refused:
+        self._stop(error)
+        return Refused(error.message)
+
+    def _stop_if_rejected(self, call: ModelCall) -> None:
         if call.error and call.error.code is Code.KEY_REJECTED:
             self._stop(call.error)
 
-    def _route_of(self, request: h11.Request, query: str) -> Route:
+    def _route_of(self, request: h11.Request, query: str) -> Route | None:
         offered = {header(request, name).rpartition(" ")[2] for name in _KEY_HEADERS}
         offered.update(parse_qs(query).get("key", ()))
-        for route, placeholder in self.placeholders.items():
-            if placeholder in offered:
-                return route
-        raise Refused("the request does not carry the API key that this attempt was given", 401)
+        return next((route for route, key in self._placeholders.items() if key in offered), None)
 
-    def _headers(self, request: h11.Request, route: Route, size: int, line: Line) -> Headers:
+    def _destination(self, route: Route, path: str, query: str) -> tuple[Origin, str]:
+        try:
+            origin = Origin.parse(route.base_url, trusted=True)
+        except ValueError:
+            message = f"the base_url of {route.model} must have a valid host and port"
+            raise self._give_up(ReevalError(Code.INVALID_OPTION, message)) from None
+        target = quote("/" + route.url(path).split("/", 3)[-1], safe=string.punctuation)
+        kept = "&".join(part for part in query.split("&") if not part.startswith("key="))
+        return origin, f"{target}?{kept}" if kept else target
+
+    def _headers(self, outgoing: _Outgoing, line: Line) -> Headers:
+        route, size = outgoing.route, len(outgoing.body)
         framing = (b"content-length", b"transfer-encoding", b"connection", b"upgrade")
-        headers = without(end_to_end(request), *_KEY_HEADERS, *framing)
+        headers = without(end_to_end(outgoing.request), *_KEY_HEADERS, *framing)
         for name, value in auth_headers(route, self._variables).items():
             headers.append((name.encode(), value.encode()))
             line["substituted"] = [route.key_variable]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
@@ -13,6 +15,9 @@ import h11
 from pytest_reeval.egress.streams import CHUNK, Resumed, Stream
 
 MAX_HEAD_BYTES = 64 * 1024
+
+IDLE_SECONDS = 30
+"""A connection that has been idle for longer may have been dropped on the way, unannounced."""
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -66,23 +71,27 @@ def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) 
     return headers
 
 
-class _Peer:
-    def __init__(self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+class _Peer(ABC):
+    def __init__(
+        self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER], patience: float | None
+    ) -> None:
+        """`patience` is how many seconds the other end may do nothing."""
         self.stream = stream
         self._http = h11.Connection(role, MAX_HEAD_BYTES)
+        self._patience = patience
+        self._last_heard = time.monotonic()
 
-    def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
-        raise NotImplementedError
-
-    async def _read(self, limit: int) -> bytes:
-        return await self.stream.read(limit)
+    @abstractmethod
+    def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception: ...
 
     async def receive(self, limit: int = MAX_HEAD_BYTES) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
-                self._http.receive_data(await self._read(limit))
+                async with asyncio.timeout(self._patience):
+                    self._http.receive_data(await self.stream.read(limit))
         except (OSError, h11.RemoteProtocolError) as error:
             raise self._broken(error) from None
+        self._last_heard = time.monotonic()
         return event
 
     async def body(self) -> AsyncIterator[bytes]:
@@ -92,7 +101,8 @@ class _Peer:
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self._http.send(event) or b"" for event in events):
             try:
-                await self.stream.write(data)
+                async with asyncio.timeout(self._patience):
+                    await self.stream.write(data)
             except OSError as error:
                 raise self._broken(error) from None
 
@@ -110,7 +120,7 @@ class _Peer:
 
 class Client(_Peer):
     def __init__(self, stream: Stream) -> None:
-        super().__init__(stream, h11.SERVER)
+        super().__init__(stream, h11.SERVER, None)
         self._method = b""
 
     def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
@@ -164,10 +174,8 @@ class Client(_Peer):
 
 class Server(_Peer):
     def __init__(self, stream: Stream, name: str, patience: float | None = None) -> None:
-        """`patience` is how many seconds it may stay silent."""
-        super().__init__(stream, h11.CLIENT)
+        super().__init__(stream, h11.CLIENT, patience)
         self._name = name
-        self._patience = patience
 
     def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
         # The cause is left out because h11 quotes the reply, which may hold a real secret.
@@ -176,10 +184,6 @@ class Server(_Peer):
         if isinstance(cause, OSError) or self._http.trailing_data[1]:
             return Failed(f"{self._name} closed the connection early")
         return Failed(f"the reply of {self._name} is not valid HTTP/1.1")
-
-    async def _read(self, limit: int) -> bytes:
-        async with asyncio.timeout(self._patience):
-            return await self.stream.read(limit)
 
     async def response(self) -> h11.Response | h11.InformationalResponse:
         """The final head, or the one that switches protocols."""
@@ -190,7 +194,8 @@ class Server(_Peer):
                 return head
 
     async def is_reusable(self) -> bool:
-        if not self.next_cycle() or self._http.trailing_data[0]:
+        is_stale = time.monotonic() - self._last_heard > IDLE_SECONDS
+        if is_stale or not self.next_cycle() or self._http.trailing_data[0]:
             return False
         try:
             # A server that has closed an idle connection has made it readable.

@@ -40,7 +40,8 @@ class Relay:
         self.client = Client(stream)
         self._network = network
         self._log = log
-        self._open: tuple[Origin, Server] | None = None
+        self._origin: Origin | None = None
+        self._server: Server | None = None
 
     async def forward(
         self,
@@ -77,12 +78,13 @@ class Relay:
             await self.client.send(h11.EndOfMessage())
 
     async def connect(self, origin: Origin, patience: float | None = None) -> Server:
-        if not (self._open and self._open[0] == origin and await self._open[1].is_reusable()):
-            self.close()
-            stream = await self._network.open(origin)
-            self._open = origin, Server(stream, origin.authority, patience)
-            self._log.note_contact(origin)
-        return self._open[1]
+        if self._server and self._origin == origin and await self._server.is_reusable():
+            return self._server
+        self.close()
+        self._server = Server(await self._network.open(origin), origin.authority, patience)
+        self._origin = origin
+        self._log.note_contact(origin)
+        return self._server
 
     def head(
         self, origin: Origin, method: str, target: str, headers: Headers, *, plain_reply: bool
@@ -123,9 +125,9 @@ class Relay:
         return status
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].stream.close()
-            self._open = None
+        if self._server:
+            self._server.stream.close()
+            self._server = None
 
 
 async def splice(inside: Stream, outside: Stream, line: Line) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from abc import ABC, abstractmethod
 from typing import Any
 
 from pytest_reeval.egress.sse import EventParser
@@ -39,7 +40,7 @@ def _items(data: object, key: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-class Reply:
+class Reply(ABC):
     """Fed a reply's bytes. Subclasses read one family's events."""
 
     def __init__(self, *, streamed: bool) -> None:
@@ -100,8 +101,8 @@ class Reply:
         if error := event.get("error") or (event.get("type") == "error" and event):
             self._fail(error)
 
-    def _read(self, event: dict[str, Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _read(self, event: dict[str, Any]) -> None: ...
 
     def _fail(self, error: object) -> None:
         message = dig(error, "message") or error
@@ -114,7 +115,7 @@ class Reply:
 
 
 def tier_of(data: object) -> dict[str, str]:
-    keys = ("service_tier", "speed", "inference_geo")
+    keys = ("service_tier", "speed")
     return {key: value for key in keys if isinstance(value := dig(data, key), str)}
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 CHUNK = 256 * 1024
+LINGER_SECONDS = 5
 
 
 class Stream(Protocol):
@@ -27,15 +28,19 @@ class Plain:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._ended = False
 
     async def read(self, limit: int = CHUNK) -> bytes:
         return await self._reader.read(limit)
 
     async def write(self, data: bytes) -> None:
+        if self._ended:
+            raise BrokenPipeError
         self._writer.write(data)
         await self._writer.drain()
 
     async def end(self) -> None:
+        self._ended = True
         self._writer.write_eof()
 
     def close(self) -> None:
@@ -64,7 +69,7 @@ class Resumed:
 
 
 class Tls:
-    """TLS over any stream. asyncio's own needs a socket, and a sandbox's streams have none."""
+    """TLS over any stream. asyncio's own cannot start from bytes that were read already."""
 
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
         """Without a `server_name` to verify, this end is the server."""
@@ -100,7 +105,9 @@ class Tls:
         return bytes(data)
 
     async def write(self, data: bytes) -> None:
-        self._tls.write(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._tls.write(rest) :]
         await self._flush()
 
     async def end(self) -> None:
@@ -122,6 +129,15 @@ class Tls:
     async def _flush(self) -> None:
         if data := self._outgoing.read():
             await self._inner.write(data)
+
+
+async def linger(stream: Stream) -> None:
+    """End a stream gently. Closing on a peer that is still sending would lose it our answer."""
+    with suppress(OSError):
+        await stream.end()
+        async with asyncio.timeout(LINGER_SECONDS):
+            while await stream.read():
+                pass
 
 
 async def pump(source: Stream, sink: Stream, count: Callable[[int], None]) -> None:

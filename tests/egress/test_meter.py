@@ -1,0 +1,156 @@
+import asyncio
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.egress.worst_case import (
+    ADDED_INPUT_TOKENS,
+    STORED_INPUT_TOKENS,
+    UNSTATED_OUTPUT_TOKENS,
+)
+from pytest_reeval.spec.errors import Code
+from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.usage import Usage
+
+SONNET = Route(
+    api="anthropic", provider="anthropic", model="claude-sonnet-4-5", base_url="", key_variable="K"
+)
+BODY = b'{"max_tokens": 1000}'
+WORST_INPUT = len(BODY) + ADDED_INPUT_TOKENS
+WORST = (WORST_INPUT + 1000, pytest.approx((WORST_INPUT * 3.75 + 1000 * 15) / 1e6))
+EVENTS = {"Content-Type": "text/event-stream; charset=utf-8"}
+START = b'data: {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}\n\n'
+STOP = (
+    b'data: {"type": "message_delta", "usage": {"output_tokens": 3}}\n\n'
+    b'data: {"type": "message_stop"}\n\n'
+)
+
+
+async def call(meter, status, data, headers=None, *, route=SONNET, body=BODY):
+    async with meter.request(route, body) as reading:
+        reading.begin(status, headers or {})
+        reading.feed(data)
+    assert meter.calls == [reading.call]
+    return reading.call
+
+
+async def test_the_worst_case_is_reserved_and_the_real_usage_settled(purse):
+    made = await call(Meter(purse), 200, START + STOP, EVENTS)
+    assert (made.usage, made.error) == (Usage(input=7, output=3), None)
+    assert made.cost_usd == pytest.approx((7 * 3 + 3 * 15) / 1e6)
+    assert purse.reserved == [WORST]
+    assert purse.settled == [(10, made.cost_usd)]
+
+
+@pytest.mark.parametrize(
+    ("request_", "beyond_the_body"),
+    [
+        ({"max_completion_tokens": 10, "n": 3}, ADDED_INPUT_TOKENS + 30),
+        ({"max_output_tokens": 10, "previous_response_id": "r"}, STORED_INPUT_TOKENS + 10),
+        (
+            {"generationConfig": {"maxOutputTokens": 9, "candidateCount": 2}},
+            ADDED_INPUT_TOKENS + 18,
+        ),
+        ({"max_tokens": None}, ADDED_INPUT_TOKENS + UNSTATED_OUTPUT_TOKENS),
+        ({"max_tokens": -1}, ADDED_INPUT_TOKENS + UNSTATED_OUTPUT_TOKENS),
+    ],
+)
+async def test_the_worst_case_follows_the_request(purse, request_, beyond_the_body):
+    body = json.dumps(request_).encode()
+    await call(Meter(purse), 200, b"{}", body=body)
+    assert purse.reserved[0][0] == len(body) + beyond_the_body
+
+
+async def test_caching_for_an_hour_is_reserved_at_its_rate(purse):
+    body = b'{"max_tokens": 1, "cache_control": {"ttl": "1h"}}'
+    await call(Meter(purse), 200, b"{}", body=body)
+    assert purse.reserved[0][1] == pytest.approx(((len(body) + ADDED_INPUT_TOKENS) * 6 + 15) / 1e6)
+
+
+async def test_an_unpriced_model_spends_tokens_only(purse):
+    made = await call(Meter(purse), 200, START + STOP, EVENTS, route=replace(SONNET, model="mine"))
+    assert made.cost_usd is None
+    assert (purse.reserved, purse.settled) == ([(WORST[0], 0)], [(10, 0)])
+
+
+async def test_a_reply_without_usage_is_unmeasured_and_charged_in_full(purse):
+    made = await call(Meter(purse), 200, b'{"content": []}')
+    assert (made.usage, made.cost_usd, made.error) == (None, None, None)
+    assert purse.settled == [WORST]
+
+
+async def test_a_cut_stream_is_charged_its_known_input_and_all_of_its_output(purse):
+    made = await call(Meter(purse), 200, START, EVENTS)
+    assert made.usage is None
+    assert made.error.message == "the provider of claude-sonnet-4-5 ended its reply early"
+    assert purse.settled[0][0] == 7 + 1000
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "code"),
+    [
+        (401, "invalid x-api-key", Code.KEY_REJECTED),
+        (400, "API key not valid. Please pass a valid API key.", Code.KEY_REJECTED),
+        (400, "Incorrect API key provided", Code.KEY_REJECTED),
+        (403, "Your API key was reported as leaked.", Code.KEY_REJECTED),
+        (403, "Country, region, or territory not supported", Code.PROVIDER_FAILED),
+        (400, "tools.0.properties.api_key: invalid", Code.PROVIDER_FAILED),
+        (404, "no such model", Code.PROVIDER_FAILED),
+        (429, "this API key is over its rate limit", Code.PROVIDER_FAILED),
+        (529, "Overloaded", Code.PROVIDER_FAILED),
+    ],
+)
+async def test_a_refusal_is_told_in_the_providers_words_and_is_free(purse, status, message, code):
+    made = await call(Meter(purse), status, json.dumps({"error": {"message": message}}).encode())
+    assert made.error.code is code
+    assert made.error.message.endswith(f"HTTP {status}: {message}")
+    assert made.error.message.startswith("the API rejected K") == (code is Code.KEY_REJECTED)
+    assert (made.usage, made.cost_usd, purse.settled) == (Usage(), 0, [(0, 0)])
+
+
+@pytest.mark.parametrize("status", [200, 502])
+async def test_a_page_in_place_of_a_reply_is_quoted_briefly(status):
+    made = await call(Meter(), status, b"<h1>Sign\nin</h1>\xff" + b"x" * 10_000)
+    assert made.error.code is Code.PROVIDER_FAILED
+    assert "<h1>Sign in</h1>" in made.error.message
+    assert len(made.error.message) < 700
+
+
+async def test_a_call_is_recorded_at_its_last_event():
+    meter = Meter()
+    async with meter.request(SONNET, b'{"tools": [{}]}') as reading:
+        reading.begin(200, EVENTS)
+        reading.feed(START)
+        assert not meter.calls
+        reading.feed(STOP)
+        assert [made.offers_tools for made in meter.calls] == [True]
+    assert len(meter.calls) == 1
+
+
+async def test_an_exception_is_the_providers_fault_and_goes_on(purse):
+    meter = Meter(purse)
+    with pytest.raises(OSError, match="no route"):
+        async with meter.request(SONNET, BODY):
+            raise OSError("no route")
+    assert meter.calls[0].error.message.endswith("did not answer: no route")
+    assert purse.settled == [(0, 0)]
+
+
+async def test_a_cancelled_call_is_no_fault_but_is_charged(purse):
+    meter, sent = Meter(purse), asyncio.Event()
+
+    async def wait_for_ever():
+        async with meter.request(SONNET, BODY) as reading:
+            reading.sent = True
+            sent.set()
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(wait_for_ever())
+    await sent.wait()
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task
+    assert (meter.calls[0].error, meter.calls[0].usage, purse.settled) == (None, None, [WORST])

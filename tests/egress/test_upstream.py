@@ -1,0 +1,41 @@
+import pytest
+
+from pytest_reeval.egress.upstream import auth_headers, proxy_for, tls_context
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.models import Route
+
+
+@pytest.mark.parametrize(
+    ("api", "gateway", "headers"),
+    [
+        ("anthropic", "direct", {"x-api-key": "k"}),
+        ("google", "direct", {"x-goog-api-key": "k"}),
+        ("openai", "direct", {"authorization": "Bearer k"}),
+        ("anthropic", "openrouter", {"authorization": "Bearer k"}),
+    ],
+)
+def test_each_api_takes_its_key_its_own_way(api, gateway, headers):
+    route = Route(api=api, gateway=gateway, provider="", model="", base_url="", key_variable="K")
+    assert auth_headers(route, {"K": "k"}) == headers
+
+
+@pytest.mark.parametrize(
+    ("url", "no_proxy", "is_proxied"),
+    [
+        ("https://api.example.com/v1", "", True),
+        ("http://api.example.com", "", False),
+        ("https://api.example.com", "other.test, .example.com", False),
+        ("https://api.example.com:8443", "example.com", False),
+        ("https://notexample.com", "example.com", True),
+        ("https://api.example.com", "*", False),
+        ("https://localhost:11434", "", False),
+    ],
+)
+def test_the_proxy_variables_are_read_as_usual(url, no_proxy, is_proxied):
+    proxy = proxy_for(url, {"HTTPS_PROXY": "proxy.test:3128", "NO_PROXY": no_proxy})
+    assert proxy == ("http://proxy.test:3128" if is_proxied else None)
+
+
+def test_a_missing_bundle_names_its_variable(tmp_path):
+    with pytest.raises(ReevalError, match="REQUESTS_CA_BUNDLE must name a readable file"):
+        tls_context({"REQUESTS_CA_BUNDLE": str(tmp_path / "gone.pem")})
