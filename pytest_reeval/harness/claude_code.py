@@ -45,8 +45,8 @@ class ClaudeReader(Reader):
                 self._read_start(event)
             case {"type": "system", "subtype": "api_retry"}:
                 self.transcript.add(Retry(f"{event['error']} (HTTP {event['error_status']})"))
-            case {"type": "system", "subtype": "background_tasks_changed", "tasks": tasks}:
-                self.grace = BACKGROUND_GRACE if tasks else Reader.grace
+            case {"type": "system", "subtype": "background_tasks_changed"}:
+                self.grace = BACKGROUND_GRACE
             case {"type": "system", "subtype": "thinking_tokens" | "task_progress"}:
                 pass
             case {"type": "result"}:

@@ -213,18 +213,20 @@ class CliSession:
         now = asyncio.get_running_loop().time
         requests_before = self._site.gateway.model_requests
         start_by: float | None = now() + self._harness.start_timeout
+        finished_at: float | None = None
         while True:
+            finished_at = (finished_at or now()) if reader.finished else None
+            deadline = finished_at + reader.grace if finished_at else start_by
             try:
-                async with asyncio.timeout_at(
-                    now() + reader.grace if reader.finished else start_by
-                ):
+                async with asyncio.timeout_at(deadline):
                     line = await anext(lines)
             except StopAsyncIteration:
-                return None
+                return
             except TimeoutError:
                 if reader.finished:
                     # Not `kill`: the checks may need a server that the agent left running.
-                    return await process.terminate()
+                    await process.terminate()
+                    return
                 has_asked = self._site.gateway.model_requests > requests_before
                 if not has_asked and not reader.has_acted:
                     raise _Stuck(process) from None

@@ -39,8 +39,8 @@ class Reader(ABC):
     finished = False
     """Whether the turn's final event has come."""
 
-    grace: float = 2
-    """Seconds of silence after the final event, before a CLI that is still running is ended."""
+    grace: float = 5
+    """Seconds after the final event, before a CLI that is still running is ended."""
 
     error: str | None = None
     usage: Usage | None = None

@@ -63,7 +63,7 @@ class HarnessConformance:
                 [{"reply": "Trying."}, {"exec": "echo oops; exit 3"}, {"reply": "It failed."}],
             ]
         )
-        agent = await start(model)
+        agent = await start(model, files={"src/main.txt": ""})
 
         first = await agent.send("- make the file")
         assert (first.status, first.text) == ("completed", "Made.")

@@ -98,8 +98,7 @@ async def test_reasoning_parallel_calls_and_a_subagent(start):
     assert agent.session.version == "2.1.358"
 
 
-async def test_a_turn_waits_for_a_subagent_in_the_background(start, monkeypatch):
-    monkeypatch.setattr(adapter.ClaudeReader, "grace", 0.1)
+async def test_a_turn_waits_for_a_subagent_in_the_background(start):
     launch = {"tool": "Agent", "input": {"description": "Slow", "prompt": "take your time"}}
     model = ScriptedModel(
         [[{"tool": launch}, {"reply": "Launched."}]],

@@ -131,7 +131,8 @@ def test_tools_get_their_canonical_names(native, input, tool, canonical_input):
 async def test_a_lingering_cli_is_ended_and_its_server_is_not(start):
     agent = await start(
         "server = subprocess.Popen(['sleep', '600'])\n"
-        "say(text=f'{os.getpid()} {server.pid}'); say(end=1); time.sleep(600)"
+        "say(text=f'{os.getpid()} {server.pid}'); say(end=1)\n"
+        "while True: say(heartbeat=1); time.sleep(0.02)"
     )
 
     pids = (await agent.send("go")).text.split()

@@ -276,6 +276,11 @@ EXEC_COMMAND = function("exec_command", "cmd")
             [EXEC_COMMAND],
             {"arguments": '{"cmd": "cat /home/x/.agents/skills/house/SKILL.md"}'},
         ),
+        (
+            {"mcp": "demo/echo"},
+            [{"type": "tool_search", "execution": "client"}],
+            {"type": "tool_search_call", "arguments": {"query": "echo"}},
+        ),
         ({"mcp": "demo/echo"}, [function("echo"), function("demo-echo")], {"name": "demo-echo"}),
         (
             {"mcp": "demo/echo"},
@@ -290,7 +295,7 @@ EXEC_COMMAND = function("exec_command", "cmd")
     ],
 )
 def test_a_step_becomes_whichever_tool_is_offered(step, tools, expected):
-    listing = ("developer", "Skills: house (/home/x/.agents/skills/house/SKILL.md)")
+    listing = ("developer", "Skills: house (r0/house/SKILL.md) `r0` = `/home/x/.agents/skills`")
     with ScriptedModel([[step]], workspace="/ws") as model:
         response = post(model, tools, listing, ("user", "Go.")).json()
 

@@ -52,22 +52,20 @@ class Toolbox:
         self._tools = {tool.name.lower(): tool for tool in request.tools}
 
     def shell(self, command: str) -> Call:
-        if call := self._use("shell", command=command):
-            return call
-        # Codex's code mode: one tool takes JavaScript, which calls all the others.
-        if (script := self._tools.get("exec")) and script.schema is None:
-            return Call(script, f"text(await tools.exec_command({json.dumps({'cmd': command})}))")
-        raise self._lacks("a shell")
+        call = self._use("shell", command=command)
+        return self._need("a shell", call or self._in_code("exec_command", {"cmd": command}))
 
     def write(self, path: str, content: str) -> Call:
         path = posixpath.join(self._workspace, path)
         if call := self._use("write", path=path, content=content):
             return call
-        if (patch := self._tools.get("apply_patch")) and patch.schema is None:
-            added = "".join(f"+{line}\n" for line in content.splitlines())
-            return Call(patch, f"*** Begin Patch\n*** Add File: {path}\n{added}*** End Patch\n")
+        added = "".join(f"+{line}\n" for line in content.splitlines())
+        patch = f"*** Begin Patch\n*** Add File: {path}\n{added}*** End Patch\n"
+        if (tool := self._tools.get("apply_patch")) and tool.schema is None:
+            return Call(tool, patch)
         folder, file, text = map(shlex.quote, (posixpath.dirname(path), path, content))
-        return self.shell(f"mkdir -p {folder} && printf %s {text} > {file}")
+        command = f"mkdir -p {folder} && printf %s {text} > {file}"
+        return self._in_code("apply_patch", patch) or self.shell(command)
 
     def read(self, path: str) -> Call:
         path = posixpath.join(self._workspace, path)
@@ -76,42 +74,56 @@ class Toolbox:
     def skill(self, name: str) -> Call:
         if call := self._use("skill", name=name):
             return call
-        if listed := re.search(rf"/[\w./-]*/{re.escape(name)}/SKILL\.md", self._request.text):
-            return self.read(listed[0])
-        raise self._lacks(f'the skill "{name}"')
+        shown = self._request.text
+        if listed := re.search(rf"(?<![\w./-])([\w./-]+)/{re.escape(name)}/SKILL\.md", shown):
+            # Codex shortens the folders of skills: "`r0` = `/home/me/.agents/skills`".
+            alias = re.search(rf"`{re.escape(listed[1])}` = `(.+?)`", shown)
+            call = self.read(f"{(alias or listed)[1]}/{name}/SKILL.md")
+        return self._need(f'the skill "{name}"', call)
 
     def mcp(self, server: str, name: str, input: Json) -> Call:
         # Each agent joins the two names in its own way, so only their words are compared.
-        wanted = _words(f"{server} {name}")
-        what = f'the MCP tool "{server}/{name}"'
-        return self._find(lambda found: _words(found)[-len(wanted) :] == wanted, input, what)
+        words = _words(f"{server} {name}")
+        call = self._find(lambda found: _words(found)[-len(words) :] == words, name, input)
+        call = call or self._in_code(re.sub(r"\W", "_", f"mcp__{server}__{name}"), input)
+        return self._need(f'the MCP tool "{server}/{name}"', call)
 
     def agent(self, prompt: str) -> Call:
-        if call := self._use("agent", prompt=prompt):
-            return call
-        raise self._lacks("subagents")
+        return self._need("subagents", self._use("agent", prompt=prompt))
 
     def native(self, name: str, input: Json) -> Call:
-        return self._find(lambda found: found == name, input, f'the tool "{name}"')
-
-    def _find(self, is_wanted: Callable[[str], bool], input: Json, what: str) -> Call:
-        for tool in self._request.tools:
-            if is_wanted(tool.name) or is_wanted(f"{tool.namespace} {tool.name}"):
-                return Call(tool, input)
-        # Claude Code only lists the names of most tools, until its model asks for one.
-        if search := self._tools.get("toolsearch"):
-            listed = re.findall(r"^[\w-]+$", self._request.text, re.M)
-            if name := next(filter(is_wanted, listed), None):
-                raise NotLoaded(Call(search, {"query": f"select:{name}"}, new_id(LOOKUP)))
-        raise self._lacks(what)
+        call = self._find(lambda found: found == name, name, input)
+        return self._need(f'the tool "{name}"', call or self._in_code(name, input))
 
     def _use(self, purpose: str, **values: str) -> Call | None:
         tool = next((self._tools[name] for name in _TOOLS[purpose] if name in self._tools), None)
         return Call(tool, _input(tool, values)) if tool else None
 
-    def _lacks(self, what: str) -> Unscripted:
-        offered = ", ".join(tool.name for tool in self._request.tools)
-        return Unscripted(f"the script needs {what}, but the agent offers only: {offered}")
+    def _in_code(self, name: str, input: Json | str) -> Call | None:
+        """In Codex's code mode one tool takes JavaScript, which calls all the others."""
+        if (tool := self._tools.get("exec")) and tool.schema is None:
+            return Call(tool, f"text(await tools.{name}({json.dumps(input)}))")
+        return None
+
+    def _find(self, is_wanted: Callable[[str], bool], query: str, input: Json) -> Call | None:
+        for tool in self._request.tools:
+            if is_wanted(tool.name) or is_wanted(f"{tool.namespace} {tool.name}"):
+                return Call(tool, input)
+        # Claude Code and Codex hold tools back until their model searches for them.
+        shown = self._request.text
+        if listed := next(filter(is_wanted, re.findall(r"^[\w-]+$", shown, re.M)), None):
+            query = f"select:{listed}"
+        if search := self._tools.get("toolsearch") or self._tools.get("tool_search"):
+            lookup = Call(search, {"query": query}, new_id(LOOKUP))
+            if lookup.arguments not in shown:
+                raise NotLoaded(lookup)
+        return None
+
+    def _need(self, what: str, call: Call | None) -> Call:
+        if not call:
+            offered = ", ".join(tool.name for tool in self._request.tools)
+            raise Unscripted(f"the script needs {what}, but the agent offers only: {offered}")
+        return call
 
 
 def _input(tool: Tool, values: dict[str, str]) -> Json:

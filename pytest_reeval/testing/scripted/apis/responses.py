@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Iterator
 
@@ -24,9 +25,10 @@ error = chat.error
 
 def entries(body: Json) -> Iterator[Entry]:
     yield Entry("system", body.get("instructions") or "")
-    given = body["input"]
-    for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+    for item in _input(body):
         match item:
+            case {"type": "tool_search_call", "arguments": arguments}:
+                yield Entry("call", json.dumps(arguments))
             case {"type": "function_call" | "custom_tool_call"}:
                 yield Entry("call", item.get("arguments") or item.get("input", ""))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
@@ -36,15 +38,8 @@ def entries(body: Json) -> Iterator[Entry]:
 
 
 def tools(body: Json) -> Iterator[Tool]:
-    namespace = body["name"] if body.get("type") == "namespace" else None
-    for tool in body.get("tools") or ():
-        match tool["type"]:
-            case "function":
-                yield Tool(tool["name"], tool.get("parameters") or {}, namespace)
-            case "custom":
-                yield Tool(tool["name"], None, namespace)
-            case "namespace":
-                yield from tools(tool)
+    for holder in (body, *_input(body)):
+        yield from _tools_in(holder)
 
 
 def schema(body: Json) -> Json | None:
@@ -91,8 +86,28 @@ def stream(request: Request, response: Response) -> Iterator[Json]:
         yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
+def _input(body: Json) -> list[Json]:
+    given = body["input"]
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _tools_in(holder: Json, namespace: str | None = None) -> Iterator[Tool]:
+    for tool in holder.get("tools") or ():
+        match tool["type"]:
+            case "function" | "tool_search" as kind:
+                yield Tool(tool.get("name", kind), tool.get("parameters") or {}, namespace)
+            case "custom":
+                yield Tool(tool["name"], None, namespace)
+            case "namespace":
+                yield from _tools_in(tool, tool["name"])
+
+
 def _call_item(call: Call) -> Json:
-    item = {"call_id": call.id, "name": call.tool.name, "status": "completed"}
+    item: Json = {"call_id": call.id, "status": "completed"}
+    if call.tool.name == "tool_search":
+        search = {"execution": "client", "arguments": call.input}
+        return {"type": "tool_search_call", "id": new_id("tsc"), **search, **item}
+    item["name"] = call.tool.name
     if call.tool.namespace:
         item["namespace"] = call.tool.namespace
     if call.tool.schema is None:
