@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from pytest_reeval.provision import socks
+from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.site import Site
-from pytest_reeval.spec.declared import Declared, Origin, must
+from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import Duration, Flag, show_seconds
@@ -50,11 +51,7 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
 
     A page that does not load is the agent's failure, so that is an `AssertionError`.
     """
-    try:
-        given = {"port": port, "path": path, **options}
-        shot = _Shot.from_data(given, Origin("c.capture()", site.host.root))
-    except ReevalError as error:
-        raise ReevalError(Code.MISUSE, error.message) from None
+    shot = arguments_of("c.capture()", _Shot, {"port": port, "path": path, **options}, site.host)
     try:
         from playwright.async_api import Error, async_playwright
     except ImportError:

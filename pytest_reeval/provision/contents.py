@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from pytest_reeval.provision.files import (
@@ -27,18 +26,6 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.recipe import Recipe
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Name `what` in any problem that reading it meets."""
-    try:
-        yield
-    except OSError as error:
-        message = f"{what}: cannot use {error.filename} ({error.strerror})"
-        raise ReevalError(Code.BAD_PART, message) from None
-    except ReevalError as error:
-        raise ReevalError(error.code, f"{what}: {error}") from None
-
-
 class Contents:
     """Reads the host's disk. A skill or plugin that has not been `fetched` yet is passed over."""
 
@@ -57,12 +44,14 @@ class Contents:
             self._add_plugins(layer)
         if recipe.environment.rules:
             self._rules = item_of(recipe.environment.rules)
-        self.digestible = (
+        self.unplaced = (
             self._files,
             self._rules,
             dict(self.skills),
             {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
         )
+        """All that was read, which is the same whatever the harness."""
+
         for plugin in self.plugins.values():
             self._admit(plugin)
         self.tree = self._lay_out()

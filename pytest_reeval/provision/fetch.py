@@ -15,8 +15,9 @@ from pytest_reeval.provision import marketplace, programs
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.git import check_out
+from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.tree import Item, Tree, inside, listing, read_archive, write_archive
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.skills import GitSkill, NpmSkill
@@ -28,13 +29,10 @@ _NPM_TRANSIENT = re.compile(r"code (ECONN\w+|ETIMEDOUT|ENOTFOUND|EAI_AGAIN|ENET\
 
 
 async def fetch(part: Remote, host: Host) -> Tree:
-    try:
+    with about(f'{part.called}("{part.address}")', Code.FETCH_FAILED):
         if isinstance(part, MarketplacePlugin):
             return await _from_marketplace(part, host)
         return await _from_source(part, host)
-    except ReevalError as error:
-        code = Code.FETCH_FAILED if error.code.exit is Exit.USAGE else error.code
-        raise ReevalError(code, f'{part.called}("{part.address}"): {error}') from None
 
 
 async def _from_source(source: GitSource | NpmSource, host: Host) -> Tree:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_reeval.provision.cache import cached, digest
-from pytest_reeval.provision.contents import Contents, reading
+from pytest_reeval.provision.contents import Contents
 from pytest_reeval.provision.parcel import Parcel, pack
 from pytest_reeval.provision.plugins import Plugin
+from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.tree import Tree, write_folder
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import AnyPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill
@@ -66,8 +67,10 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
         tree, archive = await export(environment.workspace, recipe.eval_files, host)
         archives.append([archive, "."])
 
-    with reading(f"environment {environment.name}"):
-        contents = await _read(recipe, host)
+    fetched = await _fetch_parts(recipe, host)
+    # The plan has checked all that is local, so a mistake now lies in what was fetched.
+    with about(f"environment {environment.name}", Code.FETCH_FAILED if fetched else None):
+        contents = await asyncio.to_thread(Contents, recipe, fetched)
         parcel = await asyncio.to_thread(pack, contents.tree, host)
         layers = [
             await asyncio.to_thread(_build_layer, plugin, host)
@@ -76,7 +79,7 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
         ]
         content_digest = await asyncio.to_thread(
             digest,
-            contents.digestible,
+            contents.unplaced,
             environment.workspace and (tree, environment.workspace.init),
             (environment.setup, environment.env, environment.mcp, environment.egress),
         )
@@ -102,7 +105,7 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
     )
 
 
-async def _read(recipe: Recipe, host: Host) -> Contents:
+async def _fetch_parts(recipe: Recipe, host: Host) -> dict[AnySkill | AnyPlugin, Tree]:
     fetched: dict[AnySkill | AnyPlugin, Tree] = {}
     parts: tuple[AnySkill | AnyPlugin, ...] = (
         *recipe.environment.skills,
@@ -113,13 +116,7 @@ async def _read(recipe: Recipe, host: Host) -> Contents:
             from pytest_reeval.provision.fetch import fetch
 
             fetched[part] = await fetch(part, host)
-    try:
-        return await asyncio.to_thread(Contents, recipe, fetched)
-    except ReevalError as error:
-        # The plan has checked all that is local, so this lies in what was fetched.
-        if fetched and error.code.exit is Exit.USAGE:
-            raise ReevalError(Code.FETCH_FAILED, error.message) from None
-        raise
+    return fetched
 
 
 def _build_layer(plugin: Plugin, host: Host) -> ImageLayer:

@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_reeval.provision.cache import digest
-from pytest_reeval.provision.contents import Contents, reading
+from pytest_reeval.provision.contents import Contents
+from pytest_reeval.provision.problems import about
 from pytest_reeval.spec.backend import Backend, ImageLayer
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
@@ -68,7 +69,7 @@ class Recipe:
                 f'the {self.backend.name} sandbox cannot enforce egress "{self.egress.mode}": '
                 "use docker(), or leave egress out",
             )
-        with reading(f"environment {environment.name}"):
+        with about(f"environment {environment.name}"):
             for skill in environment.skills:
                 self.skills_folder(skill.placement)
             for name, server in environment.mcp.items():

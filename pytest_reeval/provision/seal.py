@@ -9,9 +9,9 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
-from pytest_reeval.provision.contents import reading
 from pytest_reeval.provision.files import expand, refuse_clashes
 from pytest_reeval.provision.parcel import deliver, pack
+from pytest_reeval.provision.problems import about, arguments_of
 from pytest_reeval.provision.site import Site
 from pytest_reeval.provision.tree import (
     Item,
@@ -21,8 +21,8 @@ from pytest_reeval.provision.tree import (
     read_archive,
     write_archive,
 )
-from pytest_reeval.spec.declared import Declared, Origin
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.declared import Declared
+from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.globs import matcher
 from pytest_reeval.spec.parts import NOT_EMPTY, Globs
@@ -47,15 +47,12 @@ async def seal(
     site: Site, spans: Sequence[tuple[str, str]], keep: Sequence[str], files: object
 ) -> Site:
     """A fresh site with the changes of `spans` that match `keep`, and then the hidden `files`."""
-    try:
-        given = {"keep": keep, "files": {} if files is None else files}
-        arguments = _Arguments.from_data(given, Origin("c.seal()", site.host.root))
-        with reading("c.seal()"):
-            hidden = await asyncio.to_thread(expand, arguments.files)
-            refuse_clashes(hidden)
-            parcel = await asyncio.to_thread(pack, hidden, site.host)
-    except ReevalError as error:
-        raise ReevalError(Code.MISUSE, error.message) from None
+    given = {"keep": keep, "files": {} if files is None else files}
+    arguments = arguments_of("c.seal()", _Arguments, given, site.host)
+    with about("c.seal()", Code.MISUSE):
+        hidden = await asyncio.to_thread(expand, arguments.files)
+        refuse_clashes(hidden)
+        parcel = await asyncio.to_thread(pack, hidden, site.host)
 
     is_kept = matcher(arguments.keep)
     changes = [change for change in (await site.sandbox.diff(spans)).files if is_kept(change.path)]

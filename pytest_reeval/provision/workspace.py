@@ -11,8 +11,9 @@ from pathlib import Path
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.evals import about_evals, could_be_eval
 from pytest_reeval.provision.git import Checkout, Repository, check_out
+from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.tree import write_archive
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.sources import Git
 
@@ -21,11 +22,8 @@ async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> tupl
     """The workspace's tree id, and the path of its archive."""
 
     async def work() -> list[str]:
-        try:
+        with about(f'workspace git("{workspace.address}")', Code.FETCH_FAILED):
             return await _export(workspace, eval_files, host)
-        except ReevalError as error:
-            message = f'workspace git("{workspace.address}"): {error}'
-            raise ReevalError(error.code, message) from None
 
     tree, archive = await host.once(f"workspace {digest(workspace, eval_files)}", work)
     return tree, archive
