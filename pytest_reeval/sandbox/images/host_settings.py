@@ -52,7 +52,9 @@ class HostSettings:
             if (value := host.get(name) or host.get(name.upper()))
             for spelling in (name, name.upper())
         }
-        variables, files = _pip_variables(pip), {_APT_CONF: ""}
+        variables = _pip_variables(pip)
+        # Always there, so that there is a folder to copy. Apt reads it only if there is a bundle.
+        files = {_APT_CONF: f'Acquire::https::CAInfo "{_CA}";\n'}
         login = _npm_login(npm)
         if mirror := {key: value for key, value in npm.items() if _NPM_SETTING.fullmatch(key)}:
             npmrc = mirror | login | {"omit-lockfile-registry-resolved": "true", "logs-max": "0"}
@@ -60,7 +62,6 @@ class HostSettings:
             variables["NPM_CONFIG_USERCONFIG"] = _NPMRC
         if bundle := _bundle([*map(host.get, _BUNDLES), npm.get("cafile"), pip.get("cert")]):
             files[_CA] = bundle
-            files[_APT_CONF] = f'Acquire::https::CAInfo "{_CA}";\n'
             variables |= dict.fromkeys(_BUNDLES, _CA)
             variables["APT_CONFIG"] = _APT_CONF
         urls = " ".join([*proxies.values(), *variables.values(), *mirror.values()])

@@ -13,8 +13,9 @@ from docker import APIClient
 from docker.errors import APIError, NotFound
 
 from pytest_reeval.sandbox.images import DEFAULT_BASE
+from pytest_reeval.sandbox.images.builder import Builder
 from pytest_reeval.sandbox.images.context import Context, archive
-from pytest_reeval.sandbox.images.dockerfile import BASE_ARGUMENT, Dockerfile
+from pytest_reeval.sandbox.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
 from pytest_reeval.sandbox.images.workbench import Workbench, container, workbench
@@ -23,6 +24,7 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 
 REPOSITORY = "pytest-reeval"
+BASE_ARGUMENT = "REEVAL_BASE"
 OUR_NODE = "/opt/reeval/node"
 """Where an image with another base gets the default base's /usr/local, which is Node."""
 
@@ -106,7 +108,7 @@ class Stack:
         tag = _tag("dockerfile", dockerfile.text, dockerfile.context.digest(), bases, arguments)
         shown = path.relative_to(self.host.root) if path.is_relative_to(self.host.root) else path
         return self._ensure(
-            tag, f"building {shown}", lambda job: dockerfile.build(self.client, job, arguments, tag)
+            tag, f"building {shown}", Builder(self.client, dockerfile, arguments, tag).build
         )
 
     def _with_toolchain(self, base: Image, name: str) -> Image:
@@ -193,7 +195,7 @@ class Stack:
 
     def _find(self, name: str) -> Image | None:
         try:
-            found = self.client.inspect_image(name)
+            found = self.client.inspect_image(name)  # type: ignore[no-untyped-call]
         except NotFound:
             return None
         except APIError as error:

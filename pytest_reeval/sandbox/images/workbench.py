@@ -17,6 +17,7 @@ from pytest_reeval.sandbox.images.context import archive
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.host_settings import REMOVE_TRACES
 from pytest_reeval.sandbox.images.job import Job, shorten
+from pytest_reeval.sandbox.images.streams import long_call, output
 
 NETWORK = "host"
 """A build reaches what the user's own package managers do: a VPN, or a proxy on loopback."""
@@ -53,8 +54,9 @@ class Workbench:
         process = self.client.exec_create(
             self.container, ["/bin/sh", "-c", command], environment=variables
         )["Id"]
-        for output in self.job.follow(self.client.exec_start(process, stream=True)):
-            self.job.write(output)
+        with long_call(self.client, f"/exec/{process}/start", json={}) as response:
+            for chunk in self.job.follow(output(response)):
+                self.job.write(chunk)
         self.job.write(b"\n")
         if (code := self.client.exec_inspect(process)["ExitCode"]) != 0:
             raise StepFailed(f"{name} exited with {code}", fix)
@@ -64,7 +66,7 @@ class Workbench:
 
     def commit(self, tag: str) -> None:
         self.remove_traces()
-        self.client.commit(self.container, *tag.split(":"))
+        self.client.commit(self.container, tag)
 
 
 @contextmanager
@@ -96,17 +98,13 @@ def container(
 def workbench(
     client: APIClient, image: str, job: Job, env: Iterable[str] = (), labels: Mapping[str, str] = {}
 ) -> Iterator[Workbench]:
-    with container(client, image, env, labels) as created:
+    with (
+        container(client, image, env, labels) as created,
         # The shell waits on this stream, so the container ends even if this process is killed.
-        attach = api_url(client, f"/containers/{created}/attach?stream=1&stdin=1&stdout=1")
-        with client.post(attach, stream=True):
-            client.start(created)
-            bench = Workbench(client, created, job)
-            with archive(job.settings.files) as tar:
-                bench.put(tar)
-            yield bench
-
-
-def api_url(client: APIClient, path: str) -> str:
-    """For the calls whose connection the SDK hides, where hanging up is the way to end them."""
-    return f"{client.base_url}/v{client.api_version}{path}"
+        long_call(client, f"/containers/{created}/attach?stream=1&stdin=1&stdout=1"),
+    ):
+        client.start(created)
+        bench = Workbench(client, created, job)
+        with archive(job.settings.files) as tar:
+            bench.put(tar)
+        yield bench
