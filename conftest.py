@@ -68,6 +68,6 @@ def host(tmp_path, said):
     async def once(key, work):
         if key not in started:
             started[key] = asyncio.ensure_future(work())
-        return await started[key]
+        return await asyncio.shield(started[key])
 
     return Host(root=tmp_path, variables=dict(os.environ), say=said.append, once=once)
