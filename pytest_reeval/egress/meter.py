@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from pytest_reeval.egress.peers import HungUp
 from pytest_reeval.egress.pricing import cost, load_prices
-from pytest_reeval.egress.replies import REPLIES, dig, load
+from pytest_reeval.egress.replies import REPLIES, dig, items, load
 from pytest_reeval.egress.upstream import key_name
 from pytest_reeval.egress.worst_case import WorstCase
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -154,7 +154,7 @@ class Meter:
         await load_prices(route, self._prices)
         reading = Reading(route, self._prices, record)
         request = load(body)
-        reading.call.offers_tools = bool(dig(request, "tools"))
+        reading.call.offers_tools = _offers_tools(request)
         worst = WorstCase.of(body, request)
         del request
         if self._purse is not None:
@@ -169,3 +169,8 @@ class Meter:
         finally:
             if self._purse is not None:
                 await asyncio.shield(self._purse.settle(ticket, *reading.spend(worst)))
+
+
+def _offers_tools(request: object) -> bool:
+    # In its code mode, Codex lists them in an item of the input.
+    return any(dig(part, "tools") for part in (request, *items(request, "input")))

@@ -166,7 +166,9 @@ class Models:
         route, size = outgoing.route, len(outgoing.body)
         framing = (b"content-length", b"transfer-encoding", b"connection", b"upgrade")
         headers = without(end_to_end(outgoing.request), *_KEY_HEADERS, *framing)
-        for name, value in auth_headers(route, self._variables).items():
+        # Anthropic's clients send a key in either header, so the agent's choice is kept.
+        bearer = route.api == "anthropic" and not header(outgoing.request, b"x-api-key")
+        for name, value in auth_headers(route, self._variables, bearer=bearer).items():
             headers.append((name.encode(), value.encode()))
             line["substituted"] = [route.key_variable]
         return [*headers, (b"Content-Length", b"%d" % size)] if size else headers

@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -33,6 +34,9 @@ CONNECT_SECONDS = 30
 """For all of a connection's steps: the look-up, each address, a proxy and TLS."""
 
 ADDRESS_SECONDS = 10
+
+# Slow look-ups by one agent must not use up the threads that every attempt shares.
+_RESOLVERS = ThreadPoolExecutor(32, "reeval-resolver")
 
 Scheme = Literal["http", "https", "tunnel"]
 
@@ -77,7 +81,7 @@ class Origin:
 
 
 async def resolve(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    found = await asyncio.wrap_future(_RESOLVERS.submit(socket.getaddrinfo, host, None))
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
@@ -113,7 +117,7 @@ class Network:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 return await self._open(origin)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise Failed(f"cannot reach {origin.authority}: {_describe(error)}") from None
         except ReevalError as error:
             raise Failed(error.message) from None

@@ -35,7 +35,7 @@ def count(data: object, *path: str) -> int:
     return int(value) if type(value) in (int, float) and 0 < value < 2**53 else 0
 
 
-def _items(data: object, key: str) -> list[Any]:
+def items(data: object, key: str) -> list[Any]:
     value = dig(data, key)
     return value if isinstance(value, list) else []
 
@@ -171,9 +171,9 @@ class _OpenAi(Reply):
         self.tier |= tier_of(response)
         if counts := dig(response, "usage"):
             self._count(counts)
-        if any(dig(choice, "finish_reason") for choice in _items(event, "choices")):
+        if any(dig(choice, "finish_reason") for choice in items(event, "choices")):
             self.complete = True
-        if searches := sum(dig(i, "type") == "web_search_call" for i in _items(response, "output")):
+        if searches := sum(dig(i, "type") == "web_search_call" for i in items(response, "output")):
             self.extras = {"web_searches": searches}
         if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
             self.complete = self.over = True
@@ -208,7 +208,7 @@ class _Google(Reply):
                 0,
                 thoughts,
             )
-        finished = any(dig(candidate, "finishReason") for candidate in _items(event, "candidates"))
+        finished = any(dig(candidate, "finishReason") for candidate in items(event, "candidates"))
         if finished or dig(event, "promptFeedback", "blockReason"):
             self.complete = True
 

@@ -20,7 +20,9 @@ def key_name(route: Route) -> str:
     return " or ".join(route.key_variables)
 
 
-def auth_headers(route: Route, variables: Mapping[str, str]) -> dict[str, str]:
+def auth_headers(
+    route: Route, variables: Mapping[str, str], *, bearer: bool = False
+) -> dict[str, str]:
     """The header that carries the route's real key. A route that needs none may get none."""
     key = route.key(variables)
     if not key:
@@ -32,7 +34,7 @@ def auth_headers(route: Route, variables: Mapping[str, str]) -> dict[str, str]:
         problem = f"has whitespace or an odd character in it (character {odd.end()})"
         message = f"{key_name(route)} {problem}. Set it again as one line."
         raise ReevalError(Code.BAD_CREDENTIALS, message)
-    if route.gateway == "direct" and route.api in _KEY_HEADERS:
+    if not bearer and route.gateway == "direct" and route.api in _KEY_HEADERS:
         return {_KEY_HEADERS[route.api]: key}
     return {"authorization": f"Bearer {key}"}
 

@@ -130,6 +130,17 @@ async def test_a_call_is_recorded_at_its_last_event():
     assert len(meter.calls) == 1
 
 
+@pytest.mark.parametrize(
+    ("body", "offers_tools"),
+    [
+        (b'{"input": [{"type": "additional_tools", "tools": [{}]}]}', True),
+        (b'{"input": "Give this chat a title", "tools": []}', False),
+    ],
+)
+async def test_tools_may_be_offered_inside_the_input(body, offers_tools):
+    assert (await call(Meter(), 200, b"{}", body=body)).offers_tools is offers_tools
+
+
 async def test_an_exception_is_the_providers_fault_and_goes_on(purse):
     meter = Meter(purse)
     with pytest.raises(OSError, match="no route"):

@@ -102,6 +102,14 @@ async def test_the_real_key_goes_out_and_never_comes_back(internet, lend):
     assert KEY not in repr([gateway.requests, gateway.traced])
 
 
+async def test_a_bearer_token_for_anthropic_stays_one(internet, lend):
+    provider = await internet.serve()
+    gateway = await lend(provider.url)
+    headers = {"Authorization": f"Bearer {gateway.lent.key}"}
+    await gateway.client(None).post(f"{gateway.lent.url}/v1/messages", json={}, headers=headers)
+    assert provider.seen[0].headers["authorization"] == f"Bearer {KEY}"
+
+
 async def test_a_key_in_the_query_moves_to_a_header(internet, lend):
     provider = await internet.serve()
     gateway = await lend(provider.url, "google")

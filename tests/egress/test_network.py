@@ -3,7 +3,7 @@ import base64
 
 import pytest
 
-from pytest_reeval.egress.network import Network, Origin
+from pytest_reeval.egress.network import Network, Origin, resolve
 from pytest_reeval.egress.peers import Failed, Refused
 from pytest_reeval.spec.egress import Egress
 
@@ -38,6 +38,10 @@ async def test_the_resolved_address_is_checked(internet, policy, address, variab
     with pytest.raises(Refused):
         await network(policy, **variables).open(Origin.parse("http://db.corp.test"))
     assert internet.dialled == []
+
+
+async def test_the_systems_resolver_gives_each_address_once():
+    assert await resolve("127.0.0.1") == ["127.0.0.1"]
 
 
 async def test_a_private_host_that_is_listed_by_name_is_reached(internet, start_gateway):
