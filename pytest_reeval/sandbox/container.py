@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from pytest_reeval.sandbox import leftovers
@@ -24,6 +25,7 @@ T = TypeVar("T")
 MAX_ENGINE_CALLS = 16
 """How many are made at once. An engine gets no faster with more, and the loop's pool stays free."""
 
+_REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
 _pool = ThreadPoolExecutor(MAX_ENGINE_CALLS, "reeval-engine")
 
 
@@ -91,7 +93,13 @@ class Container:
             self.writer.transport.abort()
 
     async def _remove(self) -> None:
-        # It fails for one that has gone, or is going, by itself.
-        with suppress(OSError):
-            await call(self._client.remove_container, self._name, v=True, force=True)
+        for pause in _REMOVAL_PAUSES:
+            try:
+                await call(self._client.remove_container, self._name, v=True, force=True)
+                break
+            except OSError as error:
+                # A conflict is a container that is going by itself, and still holds its image.
+                if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
+                    break
+            await asyncio.sleep(pause)
         leftovers.unstarted.discard(self._name)

@@ -128,9 +128,9 @@ class Docker(Backend):
 
     async def discard(self, image: str) -> None:
         client = await call(self.client)
-        # One that a container or a later freeze still uses goes with that, or with a sweep.
+        # One that is still in use is left for a sweep. Pruning would take an untagged base too.
         with suppress(OSError):
-            await call(client.remove_image, image)
+            await call(client.remove_image, image, noprune=True)
 
     def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
         memory = _bytes_in(self.memory)

@@ -7,7 +7,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -41,16 +42,18 @@ class FakeSandbox(Backend):
         return _EMPTY
 
     async def launch(self, image: str, *, network: bool) -> Instance:
-        folder = _new_folder("sandbox") if image == _EMPTY else await _copy(image, "sandbox")
-        process = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _RUN_THEN_REMOVE, folder),
-            *supervisor_command(sys.executable, folder),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env={name: os.environ[name] for name in PASSED_ON if name in os.environ},
-            cwd="/",
-            start_new_session=True,
-        )
+        async with _new_folder("sandbox") as folder:
+            if image != _EMPTY:
+                await _copy(image, folder)
+            process = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _RUN_THEN_REMOVE, folder),
+                *supervisor_command(sys.executable, folder),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                env={name: os.environ[name] for name in PASSED_ON if name in os.environ},
+                cwd="/",
+                start_new_session=True,
+            )
         assert process.stdout
         assert process.stdin
         return _Folder(process.stdout, process.stdin, process, folder)
@@ -68,7 +71,9 @@ class _Folder:
     path: str
 
     async def freeze(self) -> str:
-        return await _copy(self.path, "frozen")
+        async with _new_folder("frozen") as folder:
+            await _copy(self.path, folder)
+        return folder
 
     async def stop(self) -> None:
         self.writer.close()
@@ -77,27 +82,28 @@ class _Folder:
         await self.process.wait()
 
 
-def _new_folder(purpose: str) -> str:
-    return os.path.realpath(tempfile.mkdtemp(prefix=f"reeval-{purpose}-"))
-
-
-async def _copy(source: str, purpose: str) -> str:
-    folder = _new_folder(purpose)
+@asynccontextmanager
+async def _new_folder(purpose: str) -> AsyncIterator[str]:
+    """A folder that is kept unless the block fails."""
+    folder = os.path.realpath(tempfile.mkdtemp(prefix=f"reeval-{purpose}-"))
     try:
-        copying = await asyncio.create_subprocess_exec(
-            "cp", "-RPp", f"{source}/.", folder, stderr=asyncio.subprocess.PIPE
-        )
-        try:
-            complaint = (await copying.communicate())[1].decode(errors="replace").partition("\n")[0]
-        except asyncio.CancelledError:
-            await copying.wait()
-            raise
-        if copying.returncode:
-            raise ReevalError(Code.SANDBOX_FAILED, f"cannot copy the sandbox: {complaint}")
+        yield folder
     except BaseException:
         await _remove(folder)
         raise
-    return folder
+
+
+async def _copy(source: str, folder: str) -> None:
+    copying = await asyncio.create_subprocess_exec(
+        "cp", "-RPp", f"{source}/.", folder, stderr=asyncio.subprocess.PIPE
+    )
+    try:
+        _, complaint = await copying.communicate()
+    finally:
+        await copying.wait()
+    if copying.returncode:
+        reason = complaint.decode(errors="replace").partition("\n")[0]
+        raise ReevalError(Code.SANDBOX_FAILED, f"cannot copy the sandbox: {reason}")
 
 
 async def _remove(folder: str) -> None:

@@ -67,7 +67,7 @@ def sweep(client: APIClient, just_died: str | None = None) -> None:
                 client.remove_container(container, v=True, force=True)
         for image in orphans(client.images(all=True, filters={"label": OWNER_LABEL})):
             with suppress(OSError):
-                client.remove_image(image)
+                client.remove_image(image, noprune=True)
 
 
 @functools.cache

@@ -51,9 +51,9 @@ class Tunnels:
     async def _serve(self, handler: Handler, stream: Stream) -> None:
         loop = asyncio.get_running_loop()
         reader = asyncio.StreamReader(WINDOW // 2)
-        # Made as a server would make them, so that `start_tls` takes the server's part.
-        protocol = asyncio.StreamReaderProtocol(reader, lambda reader, writer: made.append(writer))
         made: list[asyncio.StreamWriter] = []
+        # With a callback, as in a server, so that `start_tls` takes the server's part.
+        protocol = asyncio.StreamReaderProtocol(reader, lambda reader, writer: made.append(writer))
         try:
             await loop.connect_accepted_socket(lambda: protocol, self._socket_for(stream))
             with suppress(ConnectionError):

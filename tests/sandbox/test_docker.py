@@ -167,7 +167,7 @@ def derive(docker_engine, plain):
 
 async def test_an_images_own_settings_do_not_get_in_the_way(derive, start, sh):
     backend = derive(
-        "mkdir -p /reeval/workspace/src; rm -r /tmp",
+        "mkdir -p /reeval/workspace/src; chown 10001 /reeval; rm -r /tmp",
         'ENTRYPOINT ["false"]',
         'CMD ["extra"]',
         "USER nobody",
@@ -176,6 +176,7 @@ async def test_an_images_own_settings_do_not_get_in_the_way(derive, start, sh):
     )
     sandbox = await start(backend)
     assert await sh(sandbox, "touch src/x /tmp/x; echo $TOOL $HOME") == "1 /home/reeval\n"
+    assert (await sandbox.exec("mv /reeval/private /reeval/mine")).exit_code != 0
 
 
 @pytest.mark.parametrize("program", ["python3", "git"])

@@ -58,3 +58,14 @@ async def test_it_cannot_install_anything(host):
     with pytest.raises(ReevalError, match=r"cannot install the x CLI\. Use docker") as raised:
         await FakeSandbox().prepare([ImageLayer(title="the x CLI", run=("true",))], host)
     assert raised.value.code is Code.UNSUPPORTED
+
+
+async def test_a_cancelled_start_leaves_nothing(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for steps in (1, 2, 4, 8):
+        starting = asyncio.create_task(start(FakeSandbox()))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert not any(tmp_path.iterdir())

@@ -9,7 +9,7 @@ GAP = b"\n[...]\n"
 
 
 class Clip:
-    """Keeps the start and the end of what it is given."""
+    """Keeps the start and the end of what it is given, with `GAP` for what it drops."""
 
     def __init__(self, limit: int = OUTPUT_LIMIT) -> None:
         self.truncated = False

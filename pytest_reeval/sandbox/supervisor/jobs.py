@@ -98,7 +98,7 @@ def _be_child(tree: int, stdio: tuple[int, int, int], work: Callable[[], None]) 
             os.dup2(fd, target)
         signal.set_wakeup_fd(-1)
         os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
-        trees.found(tree)
+        trees.plant(tree)
         work()
         exit_code = 0
     except Exception as error:
@@ -183,7 +183,7 @@ class Jobs:
                     raise
 
     def _is_under_fork_bomb(self) -> bool:
-        """Whether forks keep being refused. A bomb dies back and regrows, so a count may miss it."""
+        """Whether forks keep being refused. A bomb dies back and regrows, so it may look small."""
         if (before := self._place.refused_forks()) == self._refused_forks:
             return False
         for _ in range(20):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -69,6 +70,7 @@ class Supervisor:
 
     def on_function(self, control: Stream, io: int, function: str, **arguments: Any) -> None:
         def work() -> None:
+            gc.disable()  # It would look over every file's entry again and again, to free nothing.
             with open(1, "wb") as out:
                 {f.__name__: f for f in _FUNCTIONS}[function](self._place, out, **arguments)
 

@@ -32,6 +32,9 @@ class Place:
             return
         os.chmod(self.tmp, 0o1777)
         for folder in (self.workspace, self.home):
+            # Whoever may write to the parent can swap the folder, or the private one beside it.
+            os.chown(os.path.dirname(folder), 0, 0)
+            os.chmod(os.path.dirname(folder), 0o755)
             if os.stat(folder).st_uid != AGENT_ID:
                 _give_to_agent(folder)
         user = f"{AGENT_NAME}:x:{AGENT_ID}:"

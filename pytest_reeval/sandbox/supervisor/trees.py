@@ -32,7 +32,7 @@ _OURS = int.from_bytes(os.urandom(4), "big") >> 2 | 1 << 29
 _groups: dict[int, int] = {}
 
 
-def found(tree: int) -> None:
+def plant(tree: int) -> None:
     """Make the calling process the root of a tree."""
     os.setsid()
     if _ON_LINUX:

@@ -82,7 +82,7 @@ CASES = {
     ),
     "new dependencies": (
         "",
-        "mkdir -p s/node_modules __pycache__ .venv; touch s/node_modules/x __pycache__/x .venv/x s/x",
+        "for d in s s/node_modules __pycache__ .venv; do mkdir $d; touch $d/x; done",
         "A:s/x",
     ),
     "vendored dependencies": (
