@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -87,15 +86,6 @@ async def attach(
         transport.abort()
         raise
     return reader, asyncio.StreamWriter(transport, protocol, reader, loop)
-
-
-def check_address(client: APIClient) -> None:
-    if urlsplit(client.base_url).scheme not in ("http", "https") and not _socket_path(client):
-        raise ReevalError(
-            Code.ENGINE_UNAVAILABLE,
-            "sandboxes need an engine at a unix:// or tcp:// address. For one behind SSH, forward "
-            "its socket (ssh -NL /tmp/docker.sock:/var/run/docker.sock HOST) and use that.",
-        )
 
 
 async def _connect(client: APIClient, protocol: asyncio.Protocol) -> asyncio.Transport:

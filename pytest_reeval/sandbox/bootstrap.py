@@ -17,6 +17,8 @@ import marshal, sys
 if sys.version_info < (3, 8):
     sys.exit("its python3 is older than 3.8")
 package = sys.modules["supervisor"] = type(sys)("supervisor")
+if not sys.stdin.buffer.peek():
+    sys.exit()
 for name, source in marshal.load(sys.stdin.buffer):
     module = sys.modules["supervisor." + name] = type(sys)("supervisor." + name)
     module.__package__ = "supervisor"

@@ -7,7 +7,7 @@ import marshal
 from collections.abc import Callable, Coroutine
 
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION
-from pytest_reeval.sandbox.supervisor.wire import MAX_PAYLOAD, Link, ProtocolError, Stream
+from pytest_reeval.sandbox.supervisor.wire import MAX_PAYLOAD, WINDOW, Link, ProtocolError, Stream
 from pytest_reeval.spec.errors import Code, ReevalError
 
 
@@ -97,7 +97,9 @@ class Channel:
             while not self._failure and (data := await reader.read(MAX_PAYLOAD)):
                 self._link.receive(data)
                 # A supervisor that gives credit and reads nothing would fill the host's memory.
-                if self._writer.transport.get_write_buffer_size():
+                # Waiting any sooner would deadlock with an engine that relays one way at a time.
+                allowed = (len(self._link.streams) + 8) * WINDOW
+                if self._writer.transport.get_write_buffer_size() > allowed:
                     await self._writer.drain()
         except ProtocolError as error:
             self.reject(str(error))

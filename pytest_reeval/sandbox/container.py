@@ -6,40 +6,20 @@ import asyncio
 import functools
 import os
 import secrets
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.attach import attach
+from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-MAX_ENGINE_CALLS = 16
-"""How many are made at once. An engine gets no faster with more, and the loop's pool stays free."""
-
 _REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
-_pool = ThreadPoolExecutor(MAX_ENGINE_CALLS, "reeval-engine")
-
-
-async def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call the SDK. If cancelled, wait out a call that has begun, so that it can be undone."""
-    future = _pool.submit(function, *args, **kwargs)
-    result = asyncio.wrap_future(future)
-    try:
-        return await asyncio.shield(result)
-    except asyncio.CancelledError:
-        if not future.cancel():
-            with suppress(Exception):
-                await asyncio.shield(result)
-        raise
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pytest_reeval.sandbox import leftovers
-from pytest_reeval.sandbox.attach import check_address
+from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.sandbox.bootstrap import supervisor_command
-from pytest_reeval.sandbox.container import Container, call, failing_as
+from pytest_reeval.sandbox.container import Container, failing_as
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import prepare_image
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
@@ -108,7 +108,6 @@ class Docker(Backend):
 
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         client = await call(self.client)
-        check_address(client)
         _sweep_once(client)
         return await prepare_image(
             client,

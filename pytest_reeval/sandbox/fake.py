@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
+import socket
+import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.sandbox.bootstrap import supervisor_command
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -42,21 +44,30 @@ class FakeSandbox(Backend):
         return _EMPTY
 
     async def launch(self, image: str, *, network: bool) -> Instance:
-        async with _new_folder("sandbox") as folder:
-            if image != _EMPTY:
-                await _copy(image, folder)
-            process = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _RUN_THEN_REMOVE, folder),
-                *supervisor_command(sys.executable, folder),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
+        folder = await _new_folder("sandbox", image)
+        ours, theirs = socket.socketpair()
+        # Not asyncio's subprocess, which can hang if it is cancelled as it starts.
+        with theirs:
+            process = subprocess.Popen(
+                [
+                    "/bin/sh",
+                    "-c",
+                    _RUN_THEN_REMOVE,
+                    folder,
+                    *supervisor_command(sys.executable, folder),
+                ],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 env={name: os.environ[name] for name in PASSED_ON if name in os.environ},
                 cwd="/",
                 start_new_session=True,
             )
-        assert process.stdout
-        assert process.stdin
-        return _Folder(process.stdout, process.stdin, process, folder)
+        try:
+            return _Folder(*await asyncio.open_connection(sock=ours), process, folder)
+        except BaseException:
+            ours.close()
+            await call(process.wait)
+            raise
 
     async def discard(self, image: str) -> None:
         if image != _EMPTY:
@@ -67,44 +78,34 @@ class FakeSandbox(Backend):
 class _Folder:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
-    process: asyncio.subprocess.Process
+    process: subprocess.Popen[bytes]
     path: str
 
     async def freeze(self) -> str:
-        async with _new_folder("frozen") as folder:
-            await _copy(self.path, folder)
-        return folder
+        return await _new_folder("frozen", self.path)
 
     async def stop(self) -> None:
-        self.writer.close()
-        while await self.reader.read(1 << 16):
-            pass
-        await self.process.wait()
+        self.writer.transport.abort()
+        await call(self.process.wait)
 
 
-@asynccontextmanager
-async def _new_folder(purpose: str) -> AsyncIterator[str]:
-    """A folder that is kept unless the block fails."""
+async def _new_folder(purpose: str, image: str) -> str:
     folder = os.path.realpath(tempfile.mkdtemp(prefix=f"reeval-{purpose}-"))
     try:
-        yield folder
+        if image != _EMPTY:
+            await call(_copy, image, folder)
     except BaseException:
         await _remove(folder)
         raise
+    return folder
 
 
-async def _copy(source: str, folder: str) -> None:
-    copying = await asyncio.create_subprocess_exec(
-        "cp", "-RPp", f"{source}/.", folder, stderr=asyncio.subprocess.PIPE
-    )
-    try:
-        _, complaint = await copying.communicate()
-    finally:
-        await copying.wait()
-    if copying.returncode:
-        reason = complaint.decode(errors="replace").partition("\n")[0]
+def _copy(source: str, folder: str) -> None:
+    copied = subprocess.run(["cp", "-RPp", f"{source}/.", folder], capture_output=True)
+    if copied.returncode:
+        reason = copied.stderr.decode(errors="replace").partition("\n")[0]
         raise ReevalError(Code.SANDBOX_FAILED, f"cannot copy the sandbox: {reason}")
 
 
 async def _remove(folder: str) -> None:
-    await (await asyncio.create_subprocess_exec("/bin/sh", "-c", _REMOVE, folder)).wait()
+    await call(subprocess.call, ["/bin/sh", "-c", _REMOVE, folder])

@@ -110,6 +110,10 @@ class SandboxConformance:
         assert (await sandbox.exec("cat")).stdout == b""
         assert (await sandbox.exec("exit 4", stdin=_NOISE)).exit_code == 4
 
+    async def test_stdio_can_be_opened_by_name(self, sandbox: Sandbox) -> None:
+        done = await sandbox.exec("cat /dev/stdin > /dev/stdout; echo e > /dev/stderr", stdin=b"i")
+        assert (done.stdout, done.stderr) == (b"i", b"e\n")
+
     async def test_long_output_keeps_its_start_and_end(self, sandbox: Sandbox) -> None:
         flood = "echo start; head -c 20000000 /dev/zero; echo end"
         ran = await sandbox.exec(f"{flood}; ({flood}) >&2")

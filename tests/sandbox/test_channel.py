@@ -8,7 +8,6 @@ import pytest
 
 from pytest_reeval.sandbox import sandbox as sandbox_module
 from pytest_reeval.sandbox.bootstrap import supervisor_source
-from pytest_reeval.sandbox.supervisor import wire
 from pytest_reeval.sandbox.supervisor.wire import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -133,5 +132,5 @@ async def test_credit_without_reading_cannot_fill_the_hosts_memory(peer):
     for _ in range(50):
         await asyncio.sleep(0.002)
         peer.writer.write(frame(CREDIT, 1, WINDOW.to_bytes(4)))
-    assert peer.host.transport.get_write_buffer_size() < 4 * wire.MAX_PAYLOAD
+    assert peer.host.transport.get_write_buffer_size() < 20 * WINDOW
     writing.cancel()

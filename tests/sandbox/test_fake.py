@@ -62,7 +62,7 @@ async def test_it_cannot_install_anything(host):
 
 async def test_a_cancelled_start_leaves_nothing(start, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    for steps in (1, 2, 4, 8):
+    for steps in range(1, 9):
         starting = asyncio.create_task(start(FakeSandbox()))
         for _ in range(steps):
             await asyncio.sleep(0)

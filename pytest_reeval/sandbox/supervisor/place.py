@@ -55,6 +55,8 @@ class Place:
         if self.has_own_user:
             with open("/proc/self/oom_score_adj", "wb", buffering=0) as preference:
                 preference.write(b"1000")
+            for pipe in (0, 1, 2):  # Or else it could not open /dev/stdout and the like.
+                os.fchown(pipe, AGENT_ID, AGENT_ID)
             os.setgroups([])
             os.setgid(AGENT_ID)
             os.setuid(AGENT_ID)
