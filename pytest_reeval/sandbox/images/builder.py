@@ -18,7 +18,7 @@ from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.host_settings import FOLDER
 from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job, shorten
 from pytest_reeval.sandbox.images.streams import events, long_call
-from pytest_reeval.sandbox.images.workbench import NETWORK, container, workbench
+from pytest_reeval.sandbox.images.workbench import NETWORK, commit, container, inspect, workbench
 
 _NAME_IN_CONTEXT = ".reeval-dockerfile"
 _DRAFT_LABEL = "pytest-reeval.draft"
@@ -42,10 +42,12 @@ class Builder:
         with self._temporary("loan") as loan, self._temporary("draft") as draft:
             with archive(job.settings.files) as tar:
                 self.client.import_image_from_data(tar, loan)
+            # By id, since Podman would look for the name in a registry.
+            loan_id = inspect(self.client, loan)["Id"]
             borrowing = (
                 f"LABEL {_DRAFT_LABEL}={draft}\n"
                 f"ARG {' '.join(job.settings.variables)}\n"
-                f"COPY --from={loan} {FOLDER} {FOLDER}\n"
+                f"COPY --from={loan_id} {FOLDER} {FOLDER}\n"
             )
             self._send(job, draft, borrowing)
             self._flatten(job, draft)
@@ -79,7 +81,7 @@ class Builder:
             raise StepFailed(_renumber(problem, text, preamble), "Fix the Dockerfile.")
 
     def _flatten(self, job: Job, draft: str) -> None:
-        config = self.client.inspect_image(draft)["Config"]  # type: ignore[no-untyped-call]
+        config = inspect(self.client, draft)["Config"]
         labels = {key: value for key, value in config["Labels"].items() if key != _DRAFT_LABEL}
         with self._temporary("files") as bare:
             with workbench(self.client, draft, job) as bench:
@@ -87,17 +89,17 @@ class Builder:
                 files = job.follow(self.client.export(bench.container, chunk_size=CHUNK_SIZE))
                 self.client.import_image_from_stream(files, bare)
             with container(self.client, bare, config["Env"], labels) as copy:
-                self.client.commit(copy, self.tag)
+                commit(self.client, copy, self.tag)
 
     @contextmanager
     def _temporary(self, purpose: str) -> Iterator[str]:
-        """A tag that is removed afterwards, with the unfinished stages that are labelled by it."""
-        tag = f"{self.tag}-{purpose}"
+        """A name that is removed afterwards, with the unfinished stages that it labels."""
+        name = f"{self.tag}-{purpose}".replace(":", "-")  # Podman imports under no tag but latest.
         try:
-            yield tag
+            yield name
         finally:
-            stages = {"label": f"{_DRAFT_LABEL}={tag}", "dangling": True}
-            for image in [tag, *self.client.images(quiet=True, filters=stages)]:
+            stages = {"label": f"{_DRAFT_LABEL}={name}", "dangling": True}
+            for image in [name, *self.client.images(quiet=True, filters=stages)]:
                 with suppress(APIError):  # The build failed before there was one.
                     self.client.remove_image(image, force=True)
 

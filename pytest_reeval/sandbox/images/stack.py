@@ -18,7 +18,7 @@ from pytest_reeval.sandbox.images.context import Context, archive
 from pytest_reeval.sandbox.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
-from pytest_reeval.sandbox.images.workbench import Workbench, container, workbench
+from pytest_reeval.sandbox.images.workbench import Workbench, container, inspect, workbench
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
@@ -195,7 +195,7 @@ class Stack:
 
     def _find(self, name: str) -> Image | None:
         try:
-            found = self.client.inspect_image(name)  # type: ignore[no-untyped-call]
+            found = inspect(self.client, name)
         except NotFound:
             return None
         except APIError as error:

@@ -19,7 +19,7 @@ want python3-pip python3 -m pip --version
 want python3-venv python3 -c 'import ensurepip'
 want python-is-python3 command -v python
 if [ -n "$packages" ]; then
-  apt-get update
+  apt-get update -o APT::Update::Error-Mode=any
   # shellcheck disable=SC2086
   apt-get install --yes --no-install-recommends $packages
   apt-get clean
@@ -37,6 +37,7 @@ compileall.compile_dir(sysconfig.get_path("stdlib"), rx=skipped, quiet=2)
 PYTHON
 
 # Agents run commands in login shells, where Debian would replace the image's PATH.
+# shellcheck disable=SC2016
 sed -i -E 's/^(\s*)PATH="([^"$]*)"$/\1PATH="${PATH:-\2}"/' /etc/profile
 
 if [ "$(id -u reeval 2>/dev/null)" != 10001 ]; then

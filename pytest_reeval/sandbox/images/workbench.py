@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from docker import APIClient
 from docker.errors import APIError
@@ -66,7 +66,16 @@ class Workbench:
 
     def commit(self, tag: str) -> None:
         self.remove_traces()
-        self.client.commit(self.container, tag)
+        commit(self.client, self.container, tag)
+
+
+def inspect(client: APIClient, image: str) -> Any:
+    return client.inspect_image(image)  # type: ignore[no-untyped-call]
+
+
+def commit(client: APIClient, container: str, tag: str) -> None:
+    repository, _, version = tag.partition(":")
+    client.commit(container, repository, version)
 
 
 @contextmanager

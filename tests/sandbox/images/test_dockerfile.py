@@ -114,7 +114,7 @@ async def test_a_mistake_is_told(prepare, project, host, docker_engine, text, to
         await prepare(dockerfile=project(text))
     assert raised.value.code is Code.IMAGE_CONFIG
     (log,) = host.cache.glob("images/*.log")
-    drafts = {"label": f"pytest-reeval.draft=pytest-reeval:{log.stem}-draft"}
+    drafts = {"label": f"pytest-reeval.draft=pytest-reeval-{log.stem}-draft"}
     assert docker_engine.images(all=True, filters=drafts) == []
 
 

@@ -120,13 +120,10 @@ async def test_a_build_borrows_the_settings_and_keeps_none(
     signs = f"-e hush- -e {address} -e {company_ca.read_text().splitlines()[-3]}"
     search = f"! grep -rlF {signs} /etc /home /root /tmp /var && ! test -e /reeval-host"
     sh(image, search, user="root")
-    assert "hush-" not in "".join(log.read_text() for log in host.cache.glob("images/*.log"))
-    assert not [
-        tag
-        for found in docker_engine.images("pytest-reeval")
-        for tag in found["RepoTags"]
-        if any(f"{log.stem}-" in tag for log in host.cache.glob("images/*.log"))
-    ]
+    (log,) = host.cache.glob("images/*.log")
+    assert f"https://***@{address}/pip" in log.read_text()
+    assert "hush-" not in log.read_text()
+    assert docker_engine.images(f"pytest-reeval-{log.stem}-*") == []
 
 
 async def test_an_untrusted_certificate_names_the_variable_to_set(prepare, home, mirror):
