@@ -76,6 +76,7 @@ async def main(image):
         before = await sandbox.mark()
         await report("a mark, nothing changed", sandbox.mark, 30)
         await report("a change, a mark and a diff", lambda: change_and_diff(sandbox, before), 30)
+    async with opened(backend, image) as sandbox:
         await sandbox.exec(["python3", "-c", MAKE_FILES])
         await report("20,000 files: the first mark", sandbox.mark)
         frozen = await sandbox.freeze()

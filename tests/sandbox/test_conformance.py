@@ -16,7 +16,8 @@ class TestDocker(SandboxConformance):
         return plain
 
 
-def test_the_suite_fails_a_backend_that_breaks_its_promises(pytester):
+def test_the_suite_fails_a_backend_that_breaks_its_promises(pytester, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
     pytester.makepyfile("""
         import pytest
