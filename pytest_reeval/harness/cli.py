@@ -21,7 +21,7 @@ from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Api, Route
@@ -95,7 +95,7 @@ class CliHarness(Harness):
     """Whose model it is, when `model` does not start with "provider/"."""
 
     apis: ClassVar[tuple[Api, ...]]
-    """The wire formats that the CLI speaks, best first."""
+    """The wire formats that the CLI speaks, best first. The provider's own goes before all."""
 
     @abstractmethod
     def command(self, setting: Setting) -> Command:
@@ -110,10 +110,12 @@ class CliHarness(Harness):
         provider, model = self.provider, self.model
         if "/" in model:
             provider, model = model.split("/", 1)
+        # A gateway that translates between formats loses some things, such as prompt caching.
+        own = PROVIDERS[provider].api if provider in PROVIDERS else None
         route = route_to(
             provider,
             model,
-            apis=self.apis,
+            apis=sorted(self.apis, key=lambda api: api != own),
             gateways=gateways,
             pinned=self.gateway,
             base_url=self.base_url,

@@ -1,0 +1,34 @@
+"""The base of agents that take a model of any provider, and speak that provider's own API."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from pytest_reeval.harness.cli import CliHarness
+from pytest_reeval.spec.declared import Invalid
+from pytest_reeval.spec.models import Route
+
+Wire = Literal["anthropic", "google", "responses", "chat"]
+"""OpenAI has two formats. Servers that call themselves compatible have Chat Completions."""
+
+
+class AnyProviderHarness(CliHarness):
+    """`model` is "provider/name". With a `base_url`, a bare name means OpenAI-compatible."""
+
+    provider = "openai"
+    apis = ("openai", "anthropic", "google")
+
+    @model_validator(mode="after")
+    def _provider_is_named(self) -> Self:
+        if "/" not in self.model and not self.base_url:
+            raise Invalid('needs a model such as "anthropic/claude-sonnet-4-5", or a base_url')
+        return self
+
+    def wire(self, route: Route) -> Wire:
+        """The format in which to call the model."""
+        if route.api == "anthropic" or route.api == "google":
+            return route.api
+        is_openai = self.model.startswith("openai/") and route.gateway == "direct"
+        return "responses" if is_openai else "chat"
