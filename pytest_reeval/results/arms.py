@@ -1,0 +1,60 @@
+"""The attempts of an eval, sorted into cases and arms."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.statistics import Tally
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One cell of one case, with its attempts and, for a variant, its control."""
+
+    case: Eval
+    cell: Cell
+    attempts: Sequence[AttemptRecord]
+    control: Sample | None = None
+
+    @property
+    def is_comparable(self) -> bool:
+        return self.control is not None and not self.cell.partial and not self.control.cell.partial
+
+    @property
+    def was_cut_short(self) -> bool:
+        cut = any(a.skip and a.skip.cause in ("budget", "cancelled") for a in self.attempts)
+        return cut or len(self.attempts) < self.cell.selected
+
+
+def tally(attempts: Iterable[AttemptRecord]) -> Tally:
+    outcomes = [attempt.outcome for attempt in attempts if attempt.counted]
+    return Tally(outcomes.count("pass"), len(outcomes))
+
+
+def groups(evals: Iterable[Eval]) -> dict[str, list[Eval]]:
+    """The evals that are scored together: the cases of one test function, unless they opt out."""
+    found = defaultdict(list)
+    for each in evals:
+        found[each.group if each.pool else each.id].append(each)
+    return found
+
+
+def arms(cases: Sequence[Eval]) -> list[list[Sample]]:
+    """Each arm's samples, one per case. Controls are one arm, whatever each case calls its own."""
+    found = defaultdict(list)
+    for case in cases:
+        attempts = defaultdict(list)
+        for attempt in case.attempts:
+            attempts[attempt.cell].append(attempt)
+        controls: dict[str, Sample] = {}
+        for cell in case.cells:
+            control = controls.get(cell.harness) if cell.role == "variant" else None
+            sample = Sample(case, cell, attempts[cell.key], control)
+            if cell.role == "control":
+                controls[cell.harness] = sample
+            name = None if cell.role in ("control", None) else cell.environment
+            found[cell.harness, cell.role, name].append(sample)
+    return list(found.values())

@@ -1,0 +1,145 @@
+"""Gates: which failures fail the run, and how each attempt is shown because of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_reeval.results.arms import Sample, arms, groups, tally
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Run
+from pytest_reeval.results.statistics import runs_to_decide, runs_to_reach
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """What the gates make of one attempt, whose own outcome stays as it was."""
+
+    attempt: AttemptRecord
+    tolerated: str | None = None
+    """Why its failure does not fail the run."""
+
+    failure: str | None = None
+    """The failed gate that is reported on it."""
+
+
+def runs_needed(gate: Gate, cases: int, comparisons: int) -> int | None:
+    """The fewest runs that could decide a gate on the lift, or None if no number could."""
+    needed = runs_to_decide(cases, comparisons=comparisons) if gate.not_worse else 1
+    if gate.min_lift is None:
+        return needed
+    to_reach = runs_to_reach(gate.min_lift, cases)
+    return to_reach and max(needed, to_reach)
+
+
+def is_late(cell: Cell) -> bool:
+    """Whether an attempt's ruling must wait for the eval's other attempts."""
+    return cell.gate.kind == "pass_rate" or cell.gate.on_lift
+
+
+def fit_to_selection(cases: Sequence[Eval]) -> None:
+    """Drop the gates that the selected attempts cannot decide. Those attempts stand alone."""
+    for arm in arms(cases):
+        comparable = sum(sample.is_comparable for sample in arm)
+        for sample in arm:
+            cell, gate = sample.cell, sample.cell.gate
+            if cell.partial and gate.kind == "pass_rate":
+                gate = gate.model_copy(update={"kind": "all", "pass_rate": None})
+            if gate.on_lift and not (sample.is_comparable and _can_decide(sample, comparable)):
+                cell.lift_ungated = True
+                kind = "all" if gate.not_worse else gate.kind
+                gate = Gate(kind=kind, pass_rate=gate.pass_rate)
+            cell.gate = gate
+
+
+def _can_decide(sample: Sample, cases: int, runs: int | None = None) -> bool:
+    needed = runs_needed(sample.cell.gate, cases, sample.case.comparisons)
+    return needed is not None and needed <= (runs or sample.cell.runs)
+
+
+def rate_failure(sample: Sample) -> str | None:
+    needed, found = sample.cell.gate.pass_rate, tally(sample.attempts)
+    # Rounded, so that 3 of 5 meets 0.6 however the two happen to be stored.
+    if not needed or not found.counted or round(found.rate - needed, 9) >= 0:
+        return None
+    if sample.was_cut_short:
+        return None
+    return (
+        f"{sample.case.id} passed {found.passed} of {found.counted} on {sample.cell.key} "
+        f"({found.rate:.0%}), below its gate's pass_rate of {needed * 100:g}%"
+    )
+
+
+def lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
+    gated = [sample for sample in arm if sample.cell.gate.on_lift]
+    if not gated or lift is None:
+        return None
+    gate, name = gated[0].cell.gate, gated[0].cell.environment
+    counts = (
+        f"{lift.variant.passed} of {lift.variant.counted} passed, "
+        f"against the control's {lift.control.passed} of {lift.control.counted}"
+    )
+    if gate.not_worse and lift.verdict == "made it worse":
+        return f"{name} made it worse by {-lift.points:.0f} points: {counts}"
+    if gate.min_lift is None or lift.interval.lo >= 100 * gate.min_lift:
+        return None
+    # An interval that is wide because attempts were lost is no verdict on the agent.
+    fewest = min(lift.control.counted, lift.variant.counted)
+    lost = any(s.was_cut_short or (s.control and s.control.was_cut_short) for s in gated)
+    if lost or not _can_decide(gated[0], 1, fewest):
+        return None
+    return (
+        f"the lift of {name} may be as low as {lift.interval.lo:+.1f} points, below its "
+        f"min_lift of {100 * gate.min_lift:+g}: {counts}"
+    )
+
+
+def rule(cell: Cell, attempt: AttemptRecord) -> Ruling:
+    """What one attempt's own cell makes of it."""
+    gate = cell.gate
+    if not attempt.counted:
+        return Ruling(attempt)
+    if attempt.outcome == "pass":
+        cheat = "an agent that does nothing" if cell.role == "idle" else f"the cheat {cell.harness}"
+        unsound = f"{cheat} passed, so the eval's checks do not catch it"
+        return Ruling(attempt, failure=unsound if gate.kind == "must_fail" else None)
+    if gate.kind == "must_fail":
+        return Ruling(attempt, tolerated="caught, as it must be")
+    if gate.kind == "none":
+        who = "the control" if cell.role == "control" else "a single attempt of this compare"
+        return Ruling(attempt, tolerated=f"{who} is not gated")
+    if gate.pass_rate and not _misses_rate(cell):
+        return Ruling(attempt, tolerated=f"a miss within the pass_rate of {gate.pass_rate:g}")
+    return Ruling(attempt)
+
+
+def _misses_rate(cell: Cell) -> bool:
+    return bool(cell.gate_failure) and (cell.pass_rate or 0) < (cell.gate.pass_rate or 0)
+
+
+def fails_the_run(ruling: Ruling) -> bool:
+    attempt = ruling.attempt
+    missed = attempt.outcome == "fail" and not attempt.xfail and not ruling.tolerated
+    return missed or ruling.failure is not None
+
+
+def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
+    """The rulings that waited for `cases` to be scored. One attempt carries each failed gate."""
+    for arm in arms(cases):
+        rulings = [(s.cell, rule(s.cell, a)) for s in arm if is_late(s.cell) for a in s.attempts]
+        carriers = {
+            cell.gate_failure: ruling
+            for cell, ruling in sorted(rulings, key=lambda pair: pair[1].attempt.outcome == "fail")
+            if cell.gate_failure and ruling.attempt.counted
+        }
+        for cell, ruling in rulings:
+            carries = cell.gate_failure and carriers.get(cell.gate_failure) is ruling
+            yield Ruling(ruling.attempt, failure=cell.gate_failure) if carries else ruling
+
+
+def measured_by_failed_gates(run: Run) -> Iterator[str]:
+    """The ids of the attempts that it takes to decide each failed gate again."""
+    for cases in groups(run.evals).values():
+        for sample in (sample for arm in arms(cases) for sample in arm if sample.cell.gate_failure):
+            yield from (attempt.id for attempt in sample.attempts)
+            if sample.control and sample.cell.gate.on_lift:
+                yield from (attempt.id for attempt in sample.control.attempts)

@@ -1,0 +1,323 @@
+"""The record of a run. Other programs read it, so fields are added and never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic.alias_generators import to_camel
+
+from pytest_reeval.results.statistics import Verdict
+from pytest_reeval.spec.usage import Usage
+
+SCHEMA_VERSION = 1
+
+Outcome = Literal["pass", "fail", "infra_error", "skipped"]
+Role = Literal["control", "variant", "oracle", "canary", "idle"]
+SkipCause = Literal["skip", "todo", "budget", "early_stop", "cancelled"]
+Status = Literal["complete", "interrupted", "budget"]
+
+
+class Recorded(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, defer_build=True
+    )
+
+
+class Tokens(Recorded):
+    """`input` leaves out cached tokens, and `reasoning` is a part of `output`."""
+
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    reasoning: int
+
+    @classmethod
+    def of(cls, usage: Usage | None) -> Tokens | None:
+        return cls(**asdict(usage)) if usage else None
+
+    @property
+    def total(self) -> int:
+        return Usage(**dict(self)).total
+
+
+class Check(Recorded):
+    label: str
+    status: Literal["pass", "fail", "caught"]
+    """A failure that the eval caught gates nothing."""
+
+    soft: bool = False
+    message: str | None = None
+
+
+class Problem(Recorded):
+    kind: Literal["assertion", "judge", "timeout", "exception", "eval", "infra"]
+    """`eval` is a mistake in the eval. Like `infra`, it says nothing about the agent."""
+
+    message: str
+    code: str | None = None
+
+
+class Skip(Recorded):
+    cause: SkipCause
+    reason: str
+
+
+class TurnRecord(Recorded):
+    prompt: str
+    text: str
+    status: Literal["completed", "error", "aborted"]
+    duration_ms: int
+    usage: Tokens | None
+    cost_usd: float | None
+    model: str | None
+
+
+class Judgement(Recorded):
+    question: str
+    score: float
+    threshold: float
+    reason: str
+    model: str
+    served_model: str | None
+    retries: int
+
+
+class ChangedFile(Recorded):
+    path: str
+    status: str
+
+
+class Traffic(Recorded):
+    policy: str
+    allowed: list[str]
+    contacted: list[str]
+    blocked: list[str]
+
+
+class AttemptRecord(Recorded):
+    id: str
+    """The pytest item's node id."""
+
+    cell: str
+    n: int
+    outcome: Outcome
+    error: Problem | None = None
+    skip: Skip | None = None
+    xfail: bool = False
+    """It failed under pytest's own `xfail`."""
+
+    folder: str | None = None
+    """Below the run's folder, and below its debug folder."""
+
+    started_at: datetime | None = None
+    duration_ms: int | None = None
+    checks: list[Check] = []
+    turns: list[TurnRecord] = []
+    judgements: list[Judgement] = []
+    observations: dict[str, JsonValue] = {}
+    changed_files: list[ChangedFile] = []
+
+    agent_ms: int | None = None
+    usage: Tokens | None = None
+    cost_usd: float | None = None
+    """The agent's. The judge's is apart, so that it does not blur a comparison of effort."""
+
+    judge_cost_usd: float | None = None
+    tool_calls: int | None = None
+    used: list[str] = []
+    """The skills and MCP servers that the agent used: "skill review", "mcp docs"."""
+
+    offered: list[str] = []
+    """The same, of all that it had."""
+
+    egress: Traffic | None = None
+    image: str | None = None
+    environment_digest: str | None = None
+    agent_version: str | None = None
+
+    @property
+    def counted(self) -> bool:
+        """Whether it is a verdict on the agent."""
+        return self.outcome in ("pass", "fail") and not self.is_mistake
+
+    @property
+    def is_mistake(self) -> bool:
+        return self.error is not None and self.error.kind == "eval"
+
+
+class Interval(Recorded):
+    lo: float
+    hi: float
+
+
+class Count(Recorded):
+    passed: int = Field(serialization_alias="pass", validation_alias="pass")
+    counted: int
+
+
+class CheckContrast(Recorded):
+    label: str
+    control: Count
+    variant: Count
+    kind: Literal["discriminates", "both-pass", "both-fail", "mixed"]
+
+
+class Effort(Recorded):
+    """Medians."""
+
+    control: float
+    variant: float
+    p: float | None
+    verdict: Literal["more", "fewer", "can't tell yet"]
+
+
+class Lift(Recorded):
+    vs: str
+    control: Count
+    variant: Count
+    points: float
+    interval: Interval
+    """95%, in percentage points."""
+
+    method: str
+    p: float
+    verdict: Verdict
+    runs_to_settle: int | None = None
+    effort: dict[str, Effort] = {}
+    checks: list[CheckContrast] = []
+
+
+class Counts(Recorded):
+    attempts: int = 0
+    passed: int = Field(default=0, serialization_alias="pass", validation_alias="pass")
+    fail: int = 0
+    infra_error: int = 0
+    skipped: int = 0
+
+
+class Gate(Recorded):
+    """What a cell must show."""
+
+    kind: Literal["all", "pass_rate", "must_fail", "none"]
+    pass_rate: float | None = None
+    not_worse: bool = False
+    min_lift: float | None = None
+
+    @property
+    def on_lift(self) -> bool:
+        return self.not_worse or self.min_lift is not None
+
+
+class Cell(Counts):
+    """One harness in one environment and sandbox."""
+
+    key: str
+    harness: str
+    environment: str | None
+    sandbox: str
+    role: Role | None = None
+    gate: Gate
+    runs: int
+    selected: int = 0
+    """How many of its runs this run took on."""
+
+    partial: bool = False
+    lift_ungated: bool = False
+    """It declares a gate on the lift, which the selection left too little to decide."""
+
+    differences: list[str] = []
+    """How a variant's environment differs from the control's."""
+
+    fingerprint: dict[str, str] = {}
+    """A digest or a name for each part that can change between runs: eval, harness, agentVersion,
+    environment, image and judge. A part that is not known is left out."""
+
+    counted: int = 0
+    pass_rate: float | None = None
+    interval: Interval | None = None
+    pass_at_k: float | None = None
+    pass_all_k: float | None = None
+    """With k the smaller of 3 and the number counted."""
+
+    k: int | None = None
+    cost_usd: float | None = None
+    outcome: Outcome = "skipped"
+    gate_failure: str | None = None
+    lift: Lift | None = None
+    flags: list[str] = []
+    """What makes a variant's lift mean less than it seems to."""
+
+
+class Reply(Recorded):
+    """A model's answer about one attempt, or its vote on a pair."""
+
+    attempts: list[str]
+    answer: str
+    reasons: list[str]
+
+
+class Answers(Recorded):
+    question: str
+    across: list[str] = []
+    model: str
+    replies: list[Reply] = []
+    error: str | None = None
+
+
+class Eval(Recorded):
+    id: str
+    group: str
+    """The id without the case. The cases of a group are scored together, if they `pool`."""
+
+    case: str | None = None
+    pool: bool = True
+    tags: list[str] = []
+    comparisons: int = 1
+    """How many variant cells were declared, which the verdicts are corrected for."""
+
+    outcome: Outcome = "skipped"
+    cells: list[Cell]
+    attempts: list[AttemptRecord] = []
+    answers: list[Answers] = []
+
+
+class Family(Recorded):
+    """The cases of one eval, pooled."""
+
+    id: str
+    cases: list[str]
+    cells: list[Cell]
+    outcome: Outcome
+
+
+class Summary(Counts):
+    evals: int = 0
+    cost_usd: float | None = None
+
+
+class Run(Recorded):
+    kind: Literal["reeval-run"] = "reeval-run"
+    schema_version: int = SCHEMA_VERSION
+    run_id: str
+    status: Status = "interrupted"
+    stop_reason: str | None = None
+    started_at: datetime
+    ended_at: datetime | None = None
+    """None while the run is live, and for ever if it was killed."""
+
+    git_sha: str | None = None
+    profile: str | None = None
+    early_stop: bool = False
+    summary: Summary = Summary.model_construct()
+    evals: list[Eval] = []
+    families: list[Family] = []
+    notes: list[str] = []
+
+    @property
+    def attempts(self) -> Iterator[AttemptRecord]:
+        return (attempt for each in self.evals for attempt in each.attempts)

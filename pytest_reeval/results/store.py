@@ -1,0 +1,96 @@
+"""Where records and their files are kept, under a project's `.reeval` folder."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run
+
+DEBUG_FILES = ("debug.log", "trace.ndjson", "requests.ndjson")
+
+
+def new_run_id(started_at: datetime, git_sha: str | None) -> str:
+    """Ids sort by start time."""
+    moment = f"{started_at:%Y%m%dT%H%M%S}{started_at.microsecond // 1000:03}Z"
+    return f"{moment}_{(git_sha or 'nogit')[:7]}_{secrets.token_hex(2)}"
+
+
+def attempt_folder(eval_id: str, cell_key: str, n: int) -> str:
+    return (
+        f"{_slug(eval_id.partition('::')[2] or eval_id, eval_id)}/{_slug(cell_key, cell_key)}/{n}"
+    )
+
+
+def _slug(shown: str, whole: str) -> str:
+    """Safe on every file system. The hash keeps apart what differs only in case or punctuation."""
+    digest = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:6]
+    return f"{re.sub(r'[^a-z0-9_]+', '-', shown.lower())[:48].strip('-')}-{digest}".lstrip("-")
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def home(self) -> Path:
+        return self.root / ".reeval"
+
+    def create(self) -> None:
+        self.home.mkdir(exist_ok=True)
+        if not (self.home / ".gitignore").exists():
+            (self.home / ".gitignore").write_text("*\n")
+
+    def folder(self, run_id: str) -> Path:
+        return self.home / "runs" / run_id
+
+    def save_run(self, run: Run) -> None:
+        _write_whole(self.home / "runs" / f"{run.run_id}.json", run.model_dump_json(indent=1))
+
+    def save_summary(self, run_id: str, markdown: str) -> None:
+        _write_whole(self.folder(run_id) / "summary.md", markdown)
+
+    def save_attempt(self, run_id: str, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+        assert attempt.folder
+        folder = self.folder(run_id) / attempt.folder
+        for name, content in files.items():
+            parent = (
+                self.home / "debug" / run_id / attempt.folder if name in DEBUG_FILES else folder
+            )
+            (parent / name).parent.mkdir(parents=True, exist_ok=True)
+            (parent / name).write_bytes(content)
+        # Last, so that whoever finds it after a kill also finds the files.
+        _write_whole(folder / "attempt.json", attempt.model_dump_json(indent=1))
+
+    def recent_runs(self, limit: int) -> Iterator[Run]:
+        """The readable records among the newest few, newest first."""
+        for path in sorted(self.home.glob("runs/*.json"), reverse=True)[:limit]:
+            with suppress(OSError, ValidationError):
+                run = Run.model_validate_json(path.read_bytes())
+                if run.schema_version <= SCHEMA_VERSION:
+                    yield run
+
+    def prune_debug(self, keep: int) -> None:
+        for folder in sorted(self.home.glob("debug/*"), reverse=True)[keep:]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_whole(path: Path, text: str) -> None:
+    """A reader finds the old file or the new one, whenever the writer is stopped."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        unfinished.write_text(text, encoding="utf-8")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
