@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +33,7 @@ class Recipe:
 
     egress: Egress
 
-    eval_files: tuple[Path, ...] = ()
+    eval_files: Sequence[Path] = ()
     """The project's evals, which are left out of a workspace that would hold them."""
 
     @cached_property

@@ -1,0 +1,72 @@
+"""From an eval's markers to the options that hold for one of its cases."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_reeval.plan.options import Compare, EvalOptions
+from pytest_reeval.plan.project import Project
+from pytest_reeval.spec.egress import Egress
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The markers of one module, class, function or case."""
+
+    where: str
+    options: Sequence[EvalOptions] = ()
+    compare: Compare | None = None
+    profiles: Mapping[str, Sequence[EvalOptions]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.compare and self.compare.baseline and any(o.environment for o in self.options):
+            raise ReevalError(
+                Code.BAD_COMPARE,
+                f"environment and compare.baseline cannot both be set in {self.where}. "
+                "Drop environment, or drop baseline to make the environment the control.",
+            )
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: EvalOptions
+    compare: Compare | None
+    """Without a baseline: the control is `options.environment`."""
+
+    default_egress: Egress | None
+    """The config's or profile's, which unlike a marker's is weaker than an environment's."""
+
+
+def cascade(project: Project, levels: Sequence[Level], profile_name: str | None) -> Settings:
+    """Merge the config, a profile's defaults, the markers, and that profile's own markers."""
+    defaults = project.defaults(project.profile_named(profile_name))
+    options = defaults.model_copy(update={"egress": None})
+    compare = None
+    for level in levels:
+        for marker in level.options:
+            options = options.under(marker)
+        if level.compare:
+            compare = level.compare
+            if compare.baseline:
+                options = options.model_copy(update={"environment": compare.baseline})
+    for level in levels:
+        for marker in level.profiles.get(profile_name or "", ()):
+            options = options.under(marker)
+    return Settings(options, compare, defaults.egress)
+
+
+def narrow(project: Project, settings: Settings) -> Settings:
+    """Apply the profile's limit where it is not pinned, and then the flags."""
+    options, compare, limit = settings.options, settings.compare, project.profile.limit
+    runs, harnesses = options.runs, options.harness
+    if limit.runs and "runs" not in options.pin:
+        runs = min(runs, limit.runs)
+    if limit.harness is not None and "harness" not in options.pin:
+        harnesses = tuple(h for h in harnesses if any(map(h.answers_to, limit.harness)))
+    if compare and limit.compare is not None and "compare" not in options.pin:
+        kept = compare.variants[: limit.compare.max_variants] if limit.compare else ()
+        compare = compare.model_copy(update={"variants": kept}) if kept else None
+    updates = {"runs": project.flags.runs or runs, "harness": harnesses}
+    return replace(settings, options=options.model_copy(update=updates), compare=compare)

@@ -1,0 +1,291 @@
+"""From one case's options to its cells: harnesses times arms."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.harness.fake import FakeHarness
+from pytest_reeval.judge.questions import Question
+from pytest_reeval.plan.cascade import Level, Settings, cascade, narrow
+from pytest_reeval.plan.options import Compare, EvalOptions
+from pytest_reeval.plan.project import PROOFS, Project, Proof
+from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.results.record import Cell, Gate, Role, Skip
+from pytest_reeval.spec.backend import Backend
+from pytest_reeval.spec.egress import Egress
+from pytest_reeval.spec.environment import Environment, Layer
+from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.models import Route
+
+EMPTY = "baseline"
+"""The name of the control when an eval has no environment."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CellPlan:
+    """One harness in one environment and sandbox: what `c.cell` is."""
+
+    key: str
+    harness: Harness
+    recipe: Recipe
+    options: EvalOptions
+    gate: Gate
+    role: Role | None = None
+    differences: Sequence[str] = ()
+    judge_route: Route | None = None
+
+    @property
+    def environment(self) -> Environment:
+        return self.recipe.environment
+
+    @property
+    def sandbox(self) -> Backend:
+        return self.recipe.backend
+
+    @property
+    def is_proof(self) -> bool:
+        """Whether its agent is a scripted one that tests the eval itself."""
+        return self.role in PROOFS["validate"]
+
+    @cached_property
+    def label(self) -> str:
+        """What tells its items' ids from those of the eval's other cells."""
+        has_arms = self.key.split("/")[-2] != "-" and self.role is not None
+        return f"{self.harness.name}-{self.environment.name}" if has_arms else self.harness.name
+
+    def outline(self, selected: int) -> Cell:
+        harness, environment, sandbox = self.key.rsplit("/", 2)
+        return Cell(
+            key=self.key,
+            harness=harness,
+            environment=None if environment == "-" else environment,
+            sandbox=sandbox,
+            role=self.role,
+            gate=self.gate,
+            runs=self.options.runs,
+            selected=selected,
+            partial=selected < self.options.runs,
+            differences=list(self.differences),
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CasePlan:
+    """What a set of markers comes to. The cases that have none of their own share one."""
+
+    where: str
+    options: EvalOptions
+    cells: Sequence[CellPlan]
+    questions: Sequence[Question] = ()
+    skip: Skip | None = None
+    notes: Sequence[str] = ()
+
+    @cached_property
+    def comparisons(self) -> int:
+        return max(1, sum(cell.role == "variant" for cell in self.cells))
+
+
+def plan_case(project: Project, levels: Sequence[Level], where: str) -> CasePlan:
+    if project.profile_name in PROOFS:
+        return _plan_proofs(project, levels, where)
+    declared = cascade(project, levels, project.profile_name)
+    options = declared.options
+    if options.todo:
+        reason = "todo" if options.todo is True else f"todo: {options.todo}"
+        return _skipped(where, options, Skip(cause="todo", reason=reason))
+    if not options.harness:
+        raise ReevalError(
+            Code.BAD_EVAL,
+            f"{where} has no harness. Add this line to {project.config_name}: "
+            + (
+                'harness = {kind = "claude-code", model = "claude-sonnet-4-5"}'
+                if project.config_name.endswith(".toml")
+                else "harness: {kind: claude-code, model: claude-sonnet-4-5}"
+            ),
+        )
+    _check_harnesses(declared, where)
+    settings = narrow(project, declared)
+    if not settings.options.harness:
+        reason = f"the profile {project.profile_name} keeps none of its harnesses"
+        return _skipped(where, options, Skip(cause="skip", reason=reason))
+    questions, notes = _questions(project, declared, settings, where)
+    cells = list(_cells(project, settings, where))
+    return CasePlan(
+        where=where, options=settings.options, cells=cells, questions=questions, notes=notes
+    )
+
+
+def _skipped(where: str, options: EvalOptions, skip: Skip) -> CasePlan:
+    return CasePlan(where=where, options=options, cells=(), skip=skip)
+
+
+def _plan_proofs(project: Project, levels: Sequence[Level], where: str) -> CasePlan:
+    """Each arm once, with scripted agents in place of the real ones."""
+    options = cascade(project, levels, project.profile_name).options
+    if options.todo:
+        return _skipped(where, options, Skip(cause="todo", reason="todo"))
+    cells = []
+    for proof in PROOFS[project.profile_name or ""]:
+        settings = cascade(project, levels, proof)
+        harnesses = _scripted_agents(project, levels, settings, proof, where)
+        once = settings.options.model_copy(update={"harness": harnesses, "runs": 1})
+        compare = settings.compare and settings.compare.model_copy(update={"harness": ()})
+        settings = replace(settings, options=once, compare=compare)
+        _check_harnesses(settings, where)
+        gate = Gate(kind="all" if proof == "oracle" else "must_fail")
+        cells += [
+            replace(cell, role=proof, gate=gate, differences=())
+            for cell in _cells(project, settings, where)
+        ]
+    if not cells:
+        reason = f'it has no profile("{project.profile_name}", harness=...) marker'
+        return _skipped(where, options, Skip(cause="skip", reason=reason))
+    return CasePlan(where=where, options=options, cells=cells)
+
+
+def _scripted_agents(
+    project: Project, levels: Sequence[Level], settings: Settings, proof: Proof, where: str
+) -> tuple[Harness, ...]:
+    if proof == "idle":
+        return (FakeHarness(id="idle"),)
+    marked = any(marker.harness for level in levels for marker in level.profiles.get(proof, ()))
+    harnesses = (
+        settings.options.harness if marked else project.profile_named(proof).defaults.harness
+    )
+    if real := next((harness for harness in harnesses if harness.real), None):
+        raise ReevalError(
+            Code.BAD_EVAL,
+            f"the {proof} of {where} is {real.name}, but that profile never calls a real agent. "
+            "Use fake_harness(...).",
+        )
+    return tuple(
+        harness.model_copy(
+            update={"id": harness.id or (proof if len(harnesses) == 1 else f"{proof}{number}")}
+        )
+        for number, harness in enumerate(harnesses, 1)
+    )
+
+
+def _check_harnesses(settings: Settings, where: str) -> None:
+    names = [harness.name for harness in settings.options.harness]
+    if twice := _repeated(names):
+        message = f'harness in {where} has two named "{twice}". Give each its own id.'
+        raise ReevalError(Code.BAD_EVAL, message)
+    for name in settings.compare.harness if settings.compare else ():
+        if not any(harness.answers_to(name) for harness in settings.options.harness):
+            message = f'compare.harness in {where} names "{name}", which the eval does not run.'
+            raise ReevalError(Code.BAD_COMPARE, f"{message} {suggest(name, names)}")
+
+
+def _repeated(names: Sequence[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPlan]:
+    options, compare = settings.options, settings.compare
+    control, variants = _arms(options.environment, compare, where)
+    judge_route = options.judge.route(project.gateways)
+    for harness in options.harness:
+        compared = compare and (
+            not compare.harness or any(map(harness.answers_to, compare.harness))
+        )
+        for environment in [control, *variants] if compared else [control]:
+            arm: Role = "control" if environment is control else "variant"
+            role = arm if compare else None
+            backend = environment.sandbox or options.sandbox or _default_backend()
+            egress = options.egress or environment.egress or settings.default_egress
+            named = environment.name if compare or options.environment else "-"
+            yield CellPlan(
+                key=f"{harness.name}/{named}/{backend.name}",
+                harness=harness,
+                recipe=Recipe(
+                    environment=environment,
+                    backend=backend,
+                    layout=harness.layout,
+                    harness_name=harness.name,
+                    harness_layers=harness.layers(),
+                    routes=harness.routes(project.gateways),
+                    env=options.env,
+                    egress=egress or Egress.model_construct(),
+                    eval_files=project.eval_files,
+                ),
+                options=options,
+                gate=_gate(options, compare, role),
+                role=role,
+                differences=control.differences(environment) if role == "variant" else (),
+                judge_route=judge_route,
+            )
+
+
+def _default_backend() -> Backend:
+    from pytest_reeval.sandbox.docker import Docker
+
+    return Docker.model_construct()
+
+
+def _arms(
+    control: Environment | None, compare: Compare | None, where: str
+) -> tuple[Environment, list[Environment]]:
+    declared = compare.variants if compare else ()
+    if control is None:
+        sandbox = declared[0].sandbox if declared else None
+        control = Environment.model_construct(name=EMPTY, sandbox=sandbox)
+    variants = [control.with_layer(v) if isinstance(v, Layer) else v for v in declared]
+    if twice := _repeated([variant.name for variant in variants]):
+        message = f'compare in {where} has two variants named "{twice}". Rename one.'
+        raise ReevalError(Code.BAD_COMPARE, message)
+    for variant in variants:
+        if variant.name == control.name:
+            raise ReevalError(
+                Code.BAD_COMPARE,
+                f'compare in {where} lists a variant named "{control.name}", like its control. '
+                "Drop or rename that variant, or set another baseline.",
+            )
+        if _is_the_same_head(control, variant):
+            raise ReevalError(
+                Code.BAD_COMPARE,
+                f"compare in {where} runs {control.name} and {variant.name} on the same tree: "
+                "each sets only the same workspace, with no ref. Give each arm its own ref. "
+                "If a ref comes from a variable, set that variable.",
+            )
+    return control, variants
+
+
+def _is_the_same_head(control: Environment, variant: Environment) -> bool:
+    workspace = variant.layers[-1].workspace
+    return workspace is not None and workspace.ref is None and not control.differences(variant)
+
+
+def _gate(options: EvalOptions, compare: Compare | None, role: Role | None) -> Gate:
+    gated = not compare or compare.gate == "all" or (compare.gate, role) == ("variants", "variant")
+    rate = options.gate.pass_rate if options.gate and gated else None
+    gate = Gate(kind="none" if not gated else "pass_rate" if rate else "all", pass_rate=rate)
+    if compare and role == "variant":
+        gate.not_worse, gate.min_lift = compare.gate == "not_worse", compare.min_lift
+    return gate
+
+
+def _questions(
+    project: Project, declared: Settings, settings: Settings, where: str
+) -> tuple[list[Question], list[str]]:
+    def lacks_pairs(question: Question, within: Settings) -> str | None:
+        arms = 1 + len(within.compare.variants) if within.compare else 1
+        return question.lacks_pairs(harnesses=len(within.options.harness), environments=arms)
+
+    options = settings.options
+    questions, notes = [], []
+    for entry in options.questions:
+        question = entry.resolved(options.question, project.config.analysis, options.judge)
+        if problem := lacks_pairs(question, declared):
+            raise ReevalError(Code.BAD_EVAL, f"{where}: {problem}")
+        if lacks_pairs(question, settings):
+            notes.append(f'{where}: the profile leaves no pairs to ask "{question.question}" of')
+            continue
+        questions.append(question)
+        if question.warning:
+            notes.append(f"{where}: {question.warning}")
+    return questions, notes

@@ -1,0 +1,69 @@
+"""What an eval's source shows that it will ask for, so that the plan can refuse it in time."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.spec.errors import Code, ReevalError
+
+Need = Literal["shell", "skill", "web_search", "web_fetch", "*", "tokens", "usd", "own judge"]
+
+_TOOLS: dict[str, Need] = {
+    "ran": "shell",
+    "called_skill": "skill",
+    "searched": "web_search",
+    "fetched": "web_fetch",
+    "called_tool": "*",
+    "called_mcp": "*",
+    "called_in_order": "*",
+}
+_LIMITS: dict[str | None, Need] = {"tokens": "tokens", "usd": "usd", "tool_calls": "*"}
+_BRANCHES = ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.FunctionDef, ast.AsyncFunctionDef
+
+
+def read_needs(function: Callable[..., object]) -> frozenset[Need]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or {*_TOOLS, "stayed_within", "judge"}.isdisjoint(code.co_names):
+        return frozenset()
+    try:
+        # Under a block of its own, a method parses whatever its indentation.
+        tree = ast.parse("with _:\n" + textwrap.indent(inspect.getsource(code), " "))
+    except (OSError, SyntaxError):
+        return frozenset()
+    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.AsyncFunctionDef))
+    return frozenset(need for node in definition.body for need in _needs(node, is_certain=True))
+
+
+def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[Need]:
+    """A call in a branch may be meant for some harnesses only, so it is left for the attempt."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="judge"), keywords=keywords):
+            if any(k.arg == "model" and not isinstance(k.value, ast.Call) for k in keywords):
+                yield "own judge"
+        case ast.Call(func=ast.Attribute(attr="stayed_within"), keywords=keywords) if is_certain:
+            yield from (_LIMITS[k.arg] for k in keywords if k.arg in _LIMITS)
+        case ast.Call(func=ast.Attribute(attr=name)) if is_certain and name in _TOOLS:
+            yield _TOOLS[name]
+    for child in ast.iter_child_nodes(node):
+        yield from _needs(child, is_certain=is_certain and not isinstance(node, _BRANCHES))
+
+
+def check_needs(needs: frozenset[Need], cell: CellPlan, where: str) -> None:
+    harness = cell.harness
+    for need in sorted(needs):
+        if need in _TOOLS.values() and not harness.reports(need):
+            what = "its tool calls" if need == "*" else f"its use of {need}"
+        elif need == "tokens" and not harness.real and not cell.is_proof:
+            what = "tokens"
+        else:
+            continue
+        raise ReevalError(
+            Code.UNSUPPORTED,
+            f"{where} checks {what}, which {harness.name} cannot report. "
+            "Drop that check, or use another harness.",
+        )

@@ -1,0 +1,146 @@
+"""A project as this run sees it: its config, variables, profile and flags."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pytest_reeval.plan.config import Budget, Config, Profile
+from pytest_reeval.plan.options import EvalOptions
+from pytest_reeval.spec.datafile import read_text, read_toml, read_yaml
+from pytest_reeval.spec.declared import Origin
+from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.gateways import ModelGateway
+
+Proof = Literal["oracle", "canary", "idle"]
+
+PROOFS: dict[str, tuple[Proof, ...]] = {
+    "oracle": ("oracle",),
+    "canary": ("canary",),
+    "validate": ("oracle", "canary", "idle"),
+}
+"""The built-in profiles, and the scripted agents that each one tries on an eval."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What the command line and the shell say, which is stronger than any file."""
+
+    profile: str | None = None
+    runs: int | None = None
+    concurrency: int | None = None
+    usd: float | None = None
+    tags: tuple[str, ...] = ()
+    filters: tuple[str, ...] = ()
+    dry_run: bool = False
+    force: bool = False
+    early_stop: bool = False
+    allow_unsandboxed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    root: Path
+    config_name: str
+    config: Config
+    flags: Flags
+    variables: Mapping[str, str] = field(repr=False)
+
+    eval_files: list[Path] = field(default_factory=list)
+    """It grows while evals are collected."""
+
+    def __post_init__(self) -> None:
+        for where, name in self.config.default_profile:
+            if name:
+                self.check_profile(name, f"default_profile.{where} in {self.config_name}")
+        if self.profile_name:
+            flag = "--reeval-profile" if self.flags.profile else "REEVAL_PROFILE"
+            self.check_profile(self.profile_name, flag)
+
+    def check_profile(self, name: str, where: str) -> None:
+        known = self.config.profiles.keys() | PROOFS.keys()
+        if name not in known:
+            message = f'unknown profile "{name}" in {where}. {suggest(name, known)}'
+            raise ReevalError(Code.UNKNOWN_OPTION, message)
+
+    @cached_property
+    def profile_name(self) -> str | None:
+        default = self.config.default_profile
+        return (
+            self.flags.profile
+            or self.variables.get("REEVAL_PROFILE")
+            or (default.ci if in_ci(self.variables) else default.local)
+        )
+
+    @cached_property
+    def profile(self) -> Profile:
+        return self.profile_named(self.profile_name)
+
+    def profile_named(self, name: str | None) -> Profile:
+        return self.config.profiles.get(name or "") or Profile.model_construct()
+
+    def defaults(self, profile: Profile) -> EvalOptions:
+        """The levels below every marker."""
+        options = EvalOptions.model_construct().under(self.config)
+        return options.under(EvalOptions.model_construct(judge=profile.judge)).under(
+            profile.defaults
+        )
+
+    @property
+    def gateways(self) -> tuple[ModelGateway, ...]:
+        return self.profile.gateway or self.config.gateway
+
+    @property
+    def budget(self) -> Budget:
+        budget = self.config.budget.under(self.profile.budget)
+        return budget.model_copy(update={"usd": self.flags.usd or budget.usd})
+
+    @property
+    def concurrency(self) -> int:
+        return self.flags.concurrency or self.config.concurrency or _what_memory_allows()
+
+    def relative(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.root)).as_posix()
+
+
+def read_config(path: Path, name: str) -> Config:
+    if path.suffix == ".toml":
+        data = read_toml(path, name).get("tool", {}).get("reeval")
+    else:
+        data = read_yaml(path, name)
+    origin = Origin(name, path.parent, is_config_file=True)
+    return Config.from_data({} if data is None else data, origin)
+
+
+def read_variables(root: Path) -> dict[str, str]:
+    """The shell's variables, over `.env.local`, over `.env`."""
+    variables: dict[str, str] = {}
+    for name in (".env", ".env.local"):
+        if (root / name).is_file():
+            from dotenv import dotenv_values
+
+            # A key may hold a "$", and must come through as it is.
+            found = dotenv_values(
+                stream=io.StringIO(read_text(root / name, name)), interpolate=False
+            )
+            variables |= {key: value for key, value in found.items() if value}
+    # CI systems set a secret that they do not have to the empty string.
+    return variables | {key: value for key, value in os.environ.items() if value}
+
+
+def is_on(value: str | None) -> bool:
+    return (value or "").lower() not in ("", "0", "false", "no")
+
+
+def in_ci(variables: Mapping[str, str]) -> bool:
+    return is_on(variables.get("CI"))
+
+
+def _what_memory_allows() -> int:
+    gigabytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**30
+    return max(1, min(8, gigabytes))

@@ -1,0 +1,107 @@
+"""The attempts that a run will make, and the outline that its record starts from."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_reeval.plan.cells import CasePlan, CellPlan
+from pytest_reeval.plan.needs import Need
+from pytest_reeval.plan.project import PROOFS, Project
+from pytest_reeval.results.gates import runs_needed
+from pytest_reeval.results.record import Eval
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class EvalPlan:
+    """One case of one eval."""
+
+    project: Project
+    group: str
+    case: str | None
+    plan: CasePlan
+    tags: tuple[str, ...]
+    folder: Path
+    needs: frozenset[Need]
+
+    @property
+    def id(self) -> str:
+        return f"{self.group}[{self.case}]" if self.case else self.group
+
+    def slots(self) -> Iterator[Slot]:
+        if not self.plan.cells:
+            yield Slot(self, None, 1)
+        for cell in self.plan.cells:
+            yield from (Slot(self, cell, n) for n in range(1, cell.options.runs + 1))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Slot:
+    """One attempt to be made. An eval that the plan skips has a single one, with no cell."""
+
+    eval: EvalPlan
+    cell: CellPlan | None
+    n: int
+
+    def __repr__(self) -> str:
+        return f"{self.cell.label}-run{self.n}" if self.cell else "skipped"
+
+    @property
+    def costs_money(self) -> bool:
+        if self.cell is None:
+            return False
+        asks_a_model = "own judge" in self.eval.needs or any(
+            isinstance(question.model, str) for question in self.eval.plan.questions
+        )
+        return self.cell.harness.real or self.cell.judge_route is not None or asks_a_model
+
+
+def check_gates(cases: Sequence[EvalPlan]) -> None:
+    """Refuse a gate on the lift that the runs of an eval's cases could never decide."""
+    pooled = Counter(
+        (cell.harness.name, cell.environment.name)
+        for case in cases
+        if case.plan.options.pool
+        for cell in case.plan.cells
+    )
+    for plan in dict.fromkeys(case.plan for case in cases):
+        for cell in plan.cells:
+            count = pooled[cell.harness.name, cell.environment.name] if plan.options.pool else 1
+            needed = runs_needed(cell.gate, count, plan.comparisons)
+            if needed is None:
+                problem = "can never be shown, as no interval's lower end reaches 1. Lower it."
+            elif needed > cell.options.runs:
+                problem = (
+                    f"could never be decided by runs={cell.options.runs}. "
+                    f"It needs at least {needed} runs of each arm, or more cases."
+                )
+            else:
+                continue
+            gate = cell.gate
+            named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift}"
+            raise ReevalError(Code.BAD_COMPARE, f"compare's {named} in {plan.where} {problem}")
+
+
+def outline(slots: Mapping[str, Slot]) -> list[Eval]:
+    """The selected evals and cells, with no attempts yet."""
+    selected: dict[EvalPlan, Counter[CellPlan | None]] = defaultdict(Counter)
+    for slot in slots.values():
+        selected[slot.eval][slot.cell] += 1
+    ids = Counter(each.id for each in selected)
+    if twice := next((id for id, count in ids.items() if count > 1), None):
+        raise ReevalError(Code.BAD_EVAL, f'two evals have the id "{twice}". Give each its own.')
+    return [
+        Eval(
+            id=each.id,
+            group=each.group,
+            case=each.case,
+            pool=each.plan.options.pool and each.project.profile_name not in PROOFS,
+            tags=list(each.tags),
+            comparisons=each.plan.comparisons,
+            cells=[cell.outline(runs[cell]) for cell in each.plan.cells if runs[cell]],
+        )
+        for each, runs in selected.items()
+    ]
