@@ -1,1 +1,104 @@
-"""Evaluate coding agents with pytest."""
+"""Evaluate coding agents with pytest.
+
+Every pytest run on the machine imports this module, so each name is imported on first use.
+The `reeval` command imports it before pytest could rewrite it: PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_reeval.attempt.context import Attempt as Attempt
+    from pytest_reeval.attempt.evidence import ExecResult as ExecResult
+    from pytest_reeval.attempt.evidence import Verdict as Verdict
+    from pytest_reeval.attempt.turn import Turn as Turn
+    from pytest_reeval.harness.claude_code import ClaudeCode as claude_code
+    from pytest_reeval.harness.fake import FakeHarness as fake_harness
+    from pytest_reeval.judge.options import FakeJudge as fake_judge
+    from pytest_reeval.judge.questions import FakeAnalysis as fake_analysis
+    from pytest_reeval.sandbox.docker import Docker as docker
+    from pytest_reeval.sandbox.fake import FakeSandbox as fake_sandbox
+    from pytest_reeval.sandbox.podman import Podman as podman
+    from pytest_reeval.spec.environment import Environment as Environment
+    from pytest_reeval.spec.environment import Layer as Layer
+    from pytest_reeval.spec.environment import Setup as Setup
+    from pytest_reeval.spec.errors import ReevalError as ReevalError
+    from pytest_reeval.spec.files import Directory as directory
+    from pytest_reeval.spec.files import File as file
+    from pytest_reeval.spec.gateways import direct as direct
+    from pytest_reeval.spec.gateways import openrouter as openrouter
+    from pytest_reeval.spec.gateways import vercel as vercel
+    from pytest_reeval.spec.mcp import mcp as mcp
+    from pytest_reeval.spec.plugins import plugin as plugin
+    from pytest_reeval.spec.secrets import Secret as secret
+    from pytest_reeval.spec.skills import skill as skill
+    from pytest_reeval.spec.sources import Git as git
+
+_HOMES = {
+    "Attempt": "attempt.context:Attempt",
+    "ExecResult": "attempt.evidence:ExecResult",
+    "Verdict": "attempt.evidence:Verdict",
+    "Turn": "attempt.turn:Turn",
+    "ReevalError": "spec.errors:ReevalError",
+    "Environment": "spec.environment:Environment",
+    "Layer": "spec.environment:Layer",
+    "Setup": "spec.environment:Setup",
+    "file": "spec.files:File",
+    "directory": "spec.files:Directory",
+    "git": "spec.sources:Git",
+    "secret": "spec.secrets:Secret",
+    "skill": "spec.skills:skill",
+    "mcp": "spec.mcp:mcp",
+    "plugin": "spec.plugins:plugin",
+    "docker": "sandbox.docker:Docker",
+    "podman": "sandbox.podman:Podman",
+    "fake_sandbox": "sandbox.fake:FakeSandbox",
+    "claude_code": "harness.claude_code:ClaudeCode",
+    "fake_harness": "harness.fake:FakeHarness",
+    "fake_judge": "judge.options:FakeJudge",
+    "fake_analysis": "judge.questions:FakeAnalysis",
+    "direct": "spec.gateways:direct",
+    "openrouter": "spec.gateways:openrouter",
+    "vercel": "spec.gateways:vercel",
+}
+
+__all__ = [
+    "Attempt",
+    "Environment",
+    "ExecResult",
+    "Layer",
+    "ReevalError",
+    "Setup",
+    "Turn",
+    "Verdict",
+    "claude_code",
+    "direct",
+    "directory",
+    "docker",
+    "fake_analysis",
+    "fake_harness",
+    "fake_judge",
+    "fake_sandbox",
+    "file",
+    "git",
+    "mcp",
+    "openrouter",
+    "plugin",
+    "podman",
+    "secret",
+    "skill",
+    "vercel",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, attribute = _HOMES[name].partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,142 @@
+"""Recording each assert of an eval as a check."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import TracebackType
+
+from pytest_reeval.attempt.calls import Calls
+from pytest_reeval.attempt.evidence import Evidence, Verdict, exhibits
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.text import one_line
+
+__tracebackhide__ = True
+
+MAX_CHECKS = 100_000
+MAX_EXHIBITS = 5
+MAX_LABEL = 200
+
+current: ContextVar[Checks | None] = ContextVar("checks", default=None)
+"""Set for an eval's body and for the tasks that it starts. Elsewhere an assert is only that."""
+
+_soft: ContextVar[bool] = ContextVar("soft", default=False)
+
+
+@dataclass(frozen=True)
+class Checked:
+    label: str
+    soft: bool
+    failure: AssertionError | None = None
+    by_judge: bool = False
+
+    @property
+    def message(self) -> str | None:
+        if self.failure is None:
+            return None
+        notes = getattr(self.failure, "__notes__", ())
+        text = "\n".join([str(self.failure), *notes]).strip()
+        return text if text.startswith(self.label) else f"{self.label}\n{text}".strip()
+
+
+class Checks:
+    def __init__(self, calls: Calls, trace: Trace) -> None:
+        self.calls = calls
+        self.made: list[Checked] = []
+        self._trace = trace
+
+    @contextmanager
+    def softly(self) -> Iterator[None]:
+        token = _soft.set(True)
+        try:
+            yield
+        finally:
+            _soft.reset(token)
+
+    def add(
+        self,
+        label: str,
+        failure: AssertionError | None,
+        evidence: Sequence[Evidence],
+        *,
+        soft: bool,
+    ) -> None:
+        if len(self.made) >= MAX_CHECKS:
+            message = f"one attempt made over {MAX_CHECKS:,} checks. Assert on all(...) instead."
+            raise ReevalError(Code.MISUSE, message)
+        shown = list({id(each): each for each in evidence}.values())[-MAX_EXHIBITS:]
+        if failure:
+            for each in shown:
+                failure.add_note(f"\n{each.explain()}")
+        by_judge = any(isinstance(each, Verdict) for each in shown)
+        self.made.append(Checked(label, soft, failure, by_judge))
+        self._trace("check", f"{'FAILED' if failure else 'passed'}: {label}")
+
+    def failed(self, raised: BaseException | None) -> list[Checked]:
+        """Those that fail the eval: the soft ones, and any that `raised` came from."""
+        escaped = set(map(id, _causes(raised)))
+        return [c for c in self.made if c.failure and (c.soft or id(c.failure) in escaped)]
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    if error is not None:
+        yield error
+        inner = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+        for each in inner:
+            yield from _causes(each) if each is not error else ()
+
+
+class Statement:
+    """What a rewritten assert runs inside of."""
+
+    def __init__(self, source: str, names: Sequence[str], *, catchable: bool) -> None:
+        """`names` are its variables. If `catchable`, the eval handles it, so it is never soft."""
+        self._label = source
+        self._names = names
+        self._catchable = catchable
+        self._checks = current.get()
+        self._evidence: list[Evidence] = []
+
+    def __enter__(self) -> Statement:
+        if self._checks:
+            self._token = exhibits.set(self._evidence)
+            self._earlier_calls = self._checks.calls.made
+            self._earlier = len(self._checks.made)
+        return self
+
+    @property
+    def is_check(self) -> bool:
+        return self._checks is not None
+
+    def label(self, message: object) -> None:
+        if isinstance(message, str) and message.strip() and "\n" not in message.strip():
+            self._label = one_line(message, MAX_LABEL)
+
+    def forgot_await(self, name: str) -> None:
+        if self._checks:
+            raise ReevalError(Code.NOT_AWAITED, f"{name}() was never awaited. Put await before it.")
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        checks = self._checks
+        if not checks:
+            return False
+        exhibits.reset(self._token)
+        if error is not None and not isinstance(error, AssertionError):
+            return False
+        if error and any(check.failure is error for check in checks.made[self._earlier :]):
+            return False
+        frame = sys._getframe(1)
+        if mistake := checks.calls.never_awaited(frame, self._earlier_calls):
+            raise mistake from None
+        soft = _soft.get() and not self._catchable
+        if error:
+            named = (frame.f_locals.get(name) for name in self._names)
+            self._evidence += (value for value in named if isinstance(value, Evidence))
+        checks.add(self._label, error, self._evidence, soft=soft)
+        return soft

@@ -1,0 +1,92 @@
+"""The turns of one attempt, and what each one changed."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.transcript import ToolCall, Transcript, TurnEnd
+from pytest_reeval.harness.turn import take_turn
+from pytest_reeval.plan.project import is_on
+from pytest_reeval.provision.site import Site
+from pytest_reeval.sandbox.diff import Diff
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.text import one_line, plural
+from pytest_reeval.spec.values import show_seconds
+
+if TYPE_CHECKING:
+    from pytest_reeval.attempt.life import Life
+
+
+class Conversation:
+    def __init__(self, life: Life) -> None:
+        self.turns: list[Turn] = []
+        self.transcripts: list[Transcript] = []
+        self.session: Session | None = None
+
+        self.spans: list[tuple[str, str]] = []
+        """The workspace before and after each turn. What checks do between turns is in no diff."""
+
+        self._life = life
+        self._speaking = asyncio.Lock()
+
+    async def send(self, prompt: str) -> Turn:
+        life = self._life
+        async with self._speaking:
+            site = await life.site()
+            if self.session is None:
+                with life.calls.clock.paused():
+                    self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
+            before = await site.sandbox.mark()
+            keep_raw = is_on(site.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
+            transcript = Transcript(keep_raw=keep_raw)
+            life.trace("harness", f"turn {len(self.turns) + 1}: {one_line(prompt)}")
+            reply, diffs = None, (Diff(), Diff())
+            try:
+                reply = await take_turn(self.session, site, life.agent_meter, prompt, transcript)
+                diffs = await self._diffs(site, before)
+            except BaseException:
+                # A turn that was cut off is kept as far as it got.
+                with suppress(ReevalError):
+                    diffs = await self._diffs(site, before)
+                raise
+            finally:
+                self._add(prompt, reply, transcript, *diffs)
+            return self.turns[-1]
+
+    async def _diffs(self, site: Site, before: str) -> tuple[Diff, Diff]:
+        spans = self.spans = [*self.spans[: len(self.turns)], (before, await site.sandbox.mark())]
+        changes = await site.sandbox.diff(spans[-1:])
+        return await site.sandbox.diff(spans) if len(spans) > 1 else changes, changes
+
+    def _add(
+        self, prompt: str, reply: Reply | None, transcript: Transcript, diff: Diff, changes: Diff
+    ) -> None:
+        end = transcript.events[-1]
+        assert isinstance(end, TurnEnd)
+        reply = reply or Reply(text=transcript.final_message)
+        turn = Turn(
+            self._life,
+            number=len(self.turns) + 1,
+            prompt=prompt,
+            text=reply.text,
+            status=end.status,
+            diff=diff,
+            changes=changes,
+            transcript=tuple(transcript.events),
+            usage=reply.usage,
+            cost_usd=reply.cost_usd,
+            model=reply.model,
+            duration=end.duration,
+        )
+        self.turns.append(turn)
+        self.transcripts.append(transcript)
+        calls = sum(isinstance(event, ToolCall) for event in turn.transcript)
+        self._life.trace(
+            "harness",
+            f"turn {turn.number} {turn.status} after {show_seconds(turn.duration)}: "
+            f"{plural(calls, 'tool call')}, {plural(len(changes.files), 'file')} changed",
+        )

@@ -1,0 +1,72 @@
+"""The thread on which sandboxes, gateways and timeouts run.
+
+It has a loop of its own, so that an eval that blocks pytest's loop stalls nobody's agent.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MAX_THREADS = 256
+"""For blocking calls, which mostly wait on a container engine. They start as they are needed."""
+
+GRACE = 30.0
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._threads = ThreadPoolExecutor(MAX_THREADS, "reeval")
+        self.loop.set_default_executor(self._threads)
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(target=self.loop.run_forever, name="reeval", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block until `work` is done. Ctrl-C cancels it."""
+        with self.meanwhile(work) as future:
+            return future.result()
+
+    @contextmanager
+    def meanwhile(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
+        try:
+            yield future
+        finally:
+            future.cancel()
+
+    async def hop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` from another loop."""
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+
+    def in_background(self, chore: Coroutine[Any, Any, object]) -> None:
+        """From the engine's own thread, start something that only `finish_chores` waits for."""
+        task = self.loop.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def finish_chores(self) -> None:
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=GRACE)
+
+    def stop(self) -> None:
+        self.run(self._wind_up())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.loop.close()
+
+    async def _wind_up(self) -> None:
+        await self.finish_chores()
+        if rest := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in rest:
+                task.cancel()
+            await asyncio.wait(rest, timeout=GRACE)
+        await self.loop.shutdown_asyncgens()

@@ -1,0 +1,199 @@
+"""One attempt, from its admission to the closing of its sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from pytest_reeval.attempt import checks
+from pytest_reeval.attempt.calls import Calls, TimedOut
+from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.attempt.conversation import Conversation
+from pytest_reeval.attempt.engine import GRACE
+from pytest_reeval.attempt.journal import Journal
+from pytest_reeval.attempt.judging import Judging
+from pytest_reeval.attempt.shared import HubPurse, Shared
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.harness.turn import provider_fault
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.provision.prepare import Prepared, prepare
+from pytest_reeval.provision.site import Site
+from pytest_reeval.results.record import Skip
+from pytest_reeval.spec.declared import Declared, Origin
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Phase
+from pytest_reeval.spec.text import one_line
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+D = TypeVar("D", bound=Declared)
+
+
+class Life:
+    def __init__(self, id: str, slot: Slot, run: Shared) -> None:
+        assert slot.cell
+        self.id = id
+        self.slot = slot
+        self.cell = slot.cell
+        self.n = slot.n
+        self.run = run
+        self.started_at: datetime | None = None
+        self.duration: float | None = None
+        self.skip: Skip | None = None
+        self.prepared: Prepared | None = None
+        self.sites: list[Site] = []
+        self.captures: dict[str, bytes] = {}
+        self.observations: dict[str, Any] = {}
+
+        self.journal = Journal(run.project.config.debug.trace_buffer_mb * 2**20, self._echo)
+        self.trace = self.journal.trace
+        self.calls = Calls(run.engine, self.cell.options.timeout)
+        self.checks = checks.Checks(self.calls, self.trace)
+        purse = HubPurse(run.hub, self.calls.clock.paused)
+        self.agent_meter = Meter(purse, run.project.config.prices)
+        self.judge_meter = Meter(purse, run.project.config.prices)
+        self.conversation = Conversation(self)
+        self.judging = Judging(self)
+        self.c = Attempt(self)
+
+        self._opening: asyncio.Task[Site] | None = None
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._body: asyncio.Task[Any] | None = None
+        self._zero = time.monotonic()
+
+    async def run_body(self, body: Callable[[], Awaitable[object]]) -> BaseException | None:
+        """Run an eval's body in the caller's task, and return what it raised."""
+        checks.current.set(self.checks)
+        self._body = asyncio.current_task()
+        raised = None
+        try:
+            await self.calls.hop("start", self.site)
+            await body()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raised = error
+        finally:
+            self._body = None
+        # A cancellation that the watchdog sent just as the body ended is still to come.
+        while True:
+            with suppress(asyncio.CancelledError):
+                return await self.run.engine.hop(self._wind_down(raised))
+
+    def cancel_body(self) -> None:
+        """Call it from the body's own thread."""
+        if self._body:
+            self._body.cancel()
+
+    async def site(self) -> Site:
+        """The attempt's sandbox, which is opened by whatever needs it first."""
+        self._opening = self._opening or self.beside(self._open())
+        return await asyncio.shield(self._opening)
+
+    def beside(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run something on the engine until the attempt is over."""
+        self._tasks.append(task := asyncio.create_task(work))
+        return task
+
+    def arguments(self, model: type[D], call: str, given: Mapping[str, object]) -> D:
+        try:
+            return model.from_data(given, Origin(call, self.slot.eval.folder))
+        except ReevalError as error:
+            raise ReevalError(Code.MISUSE, error.message) from None
+
+    async def close(self) -> None:
+        self.duration = time.monotonic() - self._zero
+        await self.calls.cancel_all()
+        self.run.engine.in_background(self._close())
+
+    async def _open(self) -> Site:
+        run, recipe = self.run, self.cell.recipe
+        if skip := await run.hub.admit(self.id):
+            self.skip = Skip.model_validate(skip)
+            raise ReevalError(Code.BUDGET_SPENT, self.skip.reason)
+        self.started_at, self._zero = datetime.now(UTC), time.monotonic()
+        self.trace("plan", f"{self.slot.eval.id} on {self.cell.key}, run {self.n}")
+        try:
+            if run.fault:
+                raise run.fault
+            self.prepared = await prepare(recipe, run.host)
+        except ReevalError as error:
+            # Preflight has told it in full, and only this attempt's sandbox is at fault.
+            self.calls.fault = ReevalError(error.code, error.message.partition("\n")[0])
+            raise self.calls.fault from None
+        site = await Site.open(
+            recipe,
+            run.host,
+            meter=self.agent_meter,
+            trace=self.trace,
+            log=self.journal.setup_log.append,
+            keep=lambda image: run.hub.keep(recipe.backend.model_dump(mode="json"), image),
+        )
+        self.sites.append(site)
+        self.calls.clock.restart()
+        self.beside(self._watch())
+        return site
+
+    async def _watch(self) -> None:
+        while True:
+            await self.calls.clock.run_out()
+            if not self.calls.timeout:
+                self._blame_a_provider()
+            self.calls.expire()
+            if body := self._body:
+                body.get_loop().call_soon_threadsafe(self.cancel_body)
+            # Again and again, for a body that swallows its cancellation.
+            await asyncio.sleep(1)
+
+    def _blame_a_provider(self) -> None:
+        """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
+        running = self.calls.running
+        if "send" in running and (fault := provider_fault(self.agent_meter.calls)):
+            self.calls.note(fault)
+        elif running == ["judge"]:
+            message = "the eval's time ran out while it waited for the judge"
+            self.calls.note(ReevalError(Code.JUDGE_FAILED, message))
+
+    async def _wind_down(self, raised: BaseException | None) -> BaseException | None:
+        calls = self.calls
+        if calls.timeout:
+            where = raised.__traceback__ if raised else None
+            raised = TimedOut(*calls.timeout.args).with_traceback(where)
+        elif raised is None and (left := calls.running):
+            message = f"the eval ended while its {left[0]}() was still running. Await it."
+            raised = ReevalError(Code.NOT_AWAITED, message)
+        await calls.cancel_all()
+        # What fixtures do in their teardown has a timeout of its own.
+        calls.clock.restart()
+        calls.timeout = None
+        try:
+            async with asyncio.timeout(GRACE):
+                for site in self.sites:
+                    await site.sandbox.check_health()
+        except TimeoutError:
+            calls.note(ReevalError(Code.SANDBOX_FAILED, "the sandbox stopped answering"))
+        except ReevalError as error:
+            # Whatever else went wrong may have come of this.
+            calls.fault = error
+        return raised
+
+    async def _close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(site.close() for site in self.sites), return_exceptions=True)
+
+    def _echo(self, phase: Phase, message: str, payload: str | None) -> None:
+        run, is_printed = self.run, self.run.verbosity > (payload is not None)
+        if is_printed or (run.show_step and payload is None):
+            text = one_line(run.redactor.text(f"{message} {payload or ''}"), 400)
+            if is_printed:
+                name = self.id.partition("::")[2]
+                run.host.say(f"{time.strftime('%X')} {name} {phase:<9} {text}")
+            if run.show_step and payload is None:
+                run.show_step(self.id, text)

@@ -1,0 +1,178 @@
+"""What an attempt leaves behind. All of it passes through the redactor here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from pytest_reeval.attempt.life import Life
+from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.harness.activity import servers_used, skills_used
+from pytest_reeval.harness.transcript import ToolCall
+from pytest_reeval.judge.evidence import NOT_GIVEN
+from pytest_reeval.results.record import (
+    AttemptRecord,
+    ChangedFile,
+    Check,
+    Tokens,
+    Traffic,
+    TurnRecord,
+)
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.text import printable, shorten
+from pytest_reeval.spec.usage import total_cost, total_usage
+
+MAX_TEXT = 8 * 1024
+"""Of a prompt, a reply or a message in the record. The attempt's files have them whole."""
+
+MAX_CHANGED_FILES = 1000
+
+
+def describe(record: AttemptRecord, life: Life, raised: BaseException | None) -> None:
+    """Add what happened in an attempt to its record."""
+    turns = life.conversation.turns
+    events = [event for turn in turns for event in turn.transcript]
+    failed = set(map(id, life.checks.failed(raised)))
+    record.started_at = life.started_at
+    record.duration_ms = round(1000 * (life.duration or 0)) if life.started_at else None
+    record.checks = [
+        Check(
+            label=check.label,
+            status="fail" if id(check) in failed else "caught" if check.failure else "pass",
+            soft=check.soft,
+            message=check.message and shorten(check.message, MAX_TEXT),
+        )
+        for check in life.checks.made
+    ]
+    record.turns = [_turn(turn) for turn in turns]
+    record.judgements = life.judging.judgements
+    record.observations = life.observations
+    record.cost_usd = _agent_cost(life)
+    record.judge_cost_usd = total_cost([0, *(call.cost_usd for call in life.judge_meter.calls)])
+    if turns:
+        changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
+        record.changed_files = [ChangedFile(**asdict(change)) for change in changes]
+        record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
+        record.usage = Tokens.of(total_usage(turn.usage for turn in turns))
+    if session := life.conversation.session:
+        record.agent_version = session.version
+    if turns and life.cell.harness.reports("*"):
+        loadout = life.sites[0].loadout
+        record.tool_calls = sum(isinstance(event, ToolCall) for event in events)
+        record.used = _parts(skills_used(events), servers_used(events))
+        record.offered = _parts(loadout.skills, loadout.servers)
+    if life.prepared:
+        record.image, record.environment_digest = life.prepared.image, life.prepared.digest
+    if life.sites:
+        policy, gateways = life.cell.recipe.egress, [site.gateway for site in life.sites]
+        record.egress = Traffic(
+            policy=policy.mode,
+            allowed=list(policy.allow),
+            contacted=sorted({host for gateway in gateways for host in gateway.contacted}),
+            blocked=sorted({host for gateway in gateways for host in gateway.blocked}),
+        )
+
+
+def _turn(turn: Turn) -> TurnRecord:
+    return TurnRecord(
+        prompt=shorten(turn.prompt, MAX_TEXT),
+        text=shorten(turn.text, MAX_TEXT),
+        status=turn.status,
+        duration_ms=round(1000 * turn.duration),
+        usage=Tokens.of(turn.usage),
+        cost_usd=turn.cost_usd,
+        model=turn.model,
+    )
+
+
+def _agent_cost(life: Life) -> float | None:
+    turns, calls = life.conversation.turns, life.agent_meter.calls
+    if not life.cell.harness.real or not (turns or calls):
+        return 0
+    by_turn = total_cost(turn.cost_usd for turn in turns)
+    # A turn that was cut off has no cost of its own, but its calls were metered.
+    return total_cost(call.cost_usd for call in calls) if by_turn is None else by_turn
+
+
+def _parts(skills: Iterable[str], servers: Iterable[str]) -> list[str]:
+    return sorted([*(f"skill {name}" for name in skills), *(f"mcp {name}" for name in servers)])
+
+
+def as_json(value: object, redactor: Redactor, indent: int | None = None) -> bytes:
+    return _encoded(
+        json.dumps(redactor.json(value), ensure_ascii=False, indent=indent, default=str)
+    )
+
+
+def as_record(record: AttemptRecord, redactor: Redactor) -> bytes:
+    """The coordinator knows an attempt by its id and cell, so these are never masked."""
+    names = {"id", "cell"}
+    masked = redactor.json(record.model_dump(exclude=names, warnings=False))
+    return _encoded(
+        json.dumps(record.model_dump(include=names) | masked, ensure_ascii=False, default=str)
+    )
+
+
+async def shown_to_questions(life: Life) -> dict[str, object]:
+    """What each question will be shown of this attempt, or else why it cannot be asked."""
+    shown: dict[str, object] = {}
+    for question in life.slot.eval.plan.questions:
+        try:
+            shown[question.question] = await life.judging.show(question.state, NOT_GIVEN, None)
+        except ReevalError as error:
+            shown[question.question] = error.message
+    return shown
+
+
+def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
+    """The attempt's files, by their path in its folder."""
+    redactor, journal, conversation = life.run.redactor, life.journal, life.conversation
+
+    def text(content: str) -> bytes:
+        return _encoded(redactor.text(content))
+
+    def lines(values: Iterable[Any]) -> bytes:
+        dumped = (json.dumps(v, ensure_ascii=False, default=str) for v in redactor.json([*values]))
+        # Readers that split at every Unicode line break must still find one value a line.
+        return _encoded("".join(f"{line.translate(_LINE_BREAKS)}\n" for line in dumped))
+
+    if conversation.turns:
+        numbered = list(enumerate(conversation.transcripts))
+        yield "transcript.jsonl", lines(line for n, each in numbered for line in each.lines(n))
+        yield "diff.patch", redactor.patch(conversation.turns[-1].diff.raw)
+    if raw := [line for transcript in conversation.transcripts for line in transcript.raw]:
+        yield "transcript.raw.jsonl", text("".join(f"{line}\n" for line in raw))
+    for turn in conversation.turns:
+        yield f"turns/{turn.number}.prompt.txt", text(turn.prompt)
+        yield f"turns/{turn.number}.patch", redactor.patch(turn.changes.raw)
+    if life.judging.inputs:
+        yield "judge-input.json", as_json(life.judging.inputs, redactor, indent=1)
+    if journal.setup_log:
+        yield "setup.log", text("".join(journal.setup_log))
+    for number, ran in journal.commands:
+        log = f"$ {ran.command}\n{ran.ending}\n--- stdout\n{ran.stdout}\n--- stderr\n{ran.stderr}"
+        yield f"checks/{number}.log", text(log)
+    for name, png in life.captures.items():
+        yield f"artifacts/{name}.png", png
+
+    entries = [entry | {"ts": _stamp(entry["ts"])} for entry in list(journal.entries)]
+    steps = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
+    yield "debug.log", printable(redactor.text("".join(steps))).encode()
+    if with_trace:
+        yield "trace.ndjson", lines([{"dropped": journal.dropped}, *entries])
+    if requests := [request for site in life.sites for request in list(site.gateway.requests)]:
+        yield "requests.ndjson", lines(requests)
+
+
+_LINE_BREAKS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
+
+
+def _stamp(moment: Any) -> str:
+    return f"{moment:%Y-%m-%dT%H:%M:%S}.{moment.microsecond // 1000:03}Z"
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")

@@ -1,0 +1,70 @@
+"""What an attempt needs from the run that it is a part of."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.plan.project import Project
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.host import Host
+
+
+class Hub(Protocol):
+    """What an attempt asks of the run's coordinator, which may be in another process."""
+
+    async def admit(self, id: str) -> dict[str, Any] | None:
+        """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
+
+    async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
+        """Wait until this worst case fits the budget. Raises `BUDGET_SPENT`."""
+
+    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
+        """Replace a reservation, granted or not, with what was really spent."""
+
+    async def keep(self, backend: dict[str, Any], image: str) -> None:
+        """Discard this image when the run ends."""
+
+
+@dataclass(kw_only=True)
+class Shared:
+    """What the attempts of one process have in common."""
+
+    project: Project
+    engine: Engine
+    host: Host
+    hub: Hub
+    redactor: Redactor
+    verbosity: int
+
+    show_step: Callable[[str, str], None] | None
+    """Tells a live view, if there is one, what an attempt is doing."""
+
+    fault: ReevalError | None = None
+    """What preflight found, if it is an infra error for every attempt."""
+
+
+@dataclass(frozen=True)
+class HubPurse:
+    hub: Hub
+    waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    async def reserve(self, tokens: int, usd: float) -> int:
+        # The ticket is made here so that a request can be withdrawn before its answer arrives.
+        ticket = secrets.randbits(62)
+        try:
+            with self.waiting():
+                await self.hub.reserve(ticket, tokens, usd)
+        except asyncio.CancelledError:
+            await self.settle(ticket, 0, 0)
+            raise
+        return ticket
+
+    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
+        await self.hub.settle(ticket, tokens, usd)
