@@ -1,0 +1,60 @@
+"""What is left to do when a run's attempts are over."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from pydantic import TypeAdapter
+
+from pytest_reeval.attempt.shared import HubPurse
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.judge.questions import Question
+from pytest_reeval.plan.project import read_variables
+from pytest_reeval.results.record import Answers, Eval
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.run.coordinator import Coordinator
+from pytest_reeval.run.once import RunOnce
+from pytest_reeval.run.questions import Asker
+from pytest_reeval.run.seat import Seat
+from pytest_reeval.spec.backend import AnyBackend, Backend
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.models import Price
+from pytest_reeval.spec.usage import total_cost
+
+
+async def ask_questions(coordinator: Coordinator) -> None:
+    brief, run, root = coordinator.brief, coordinator.run, coordinator.store.root
+    assert run
+    seat, variables = Seat(coordinator, {}), read_variables(root)
+    prices = {name: Price.model_validate(price) for name, price in brief.prices.items()}
+    asker = Asker(
+        folder=coordinator.store.folder(run.run_id),
+        host=Host(root=root, variables=variables, say=coordinator.say, once=RunOnce(seat)),
+        meter=Meter(HubPurse(seat), prices),
+        gateways=[ModelGateway.model_validate({"kind": kind}) for kind in brief.gateways],
+        slots=asyncio.Semaphore(brief.concurrency),
+    )
+    redactor = Redactor(variables)
+
+    async def ask(case: Eval) -> None:
+        for question in brief.questions.get(case.id, ()):
+            answers = await asker.answer(case, Question.model_validate(question))
+            case.answers.append(Answers.model_validate(redactor.json(answers.model_dump())))
+
+    try:
+        await asyncio.gather(*map(ask, run.evals))
+    finally:
+        costs = (call.cost_usd for call in asker.meter.calls)
+        run.summary.cost_usd = total_cost([run.summary.cost_usd, *costs])
+        coordinator.save()
+
+
+async def discard_snapshots(coordinator: Coordinator) -> None:
+    backends: TypeAdapter[Backend] = TypeAdapter(AnyBackend)
+    # The newest first, as each may be built on the one before.
+    for backend, image in reversed(coordinator.frozen):
+        with suppress(ReevalError):
+            await backends.validate_python(backend).discard(image)

@@ -1,0 +1,77 @@
+"""What the coordinator is told of a plan. It is plain data, since it may come from a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from pytest_reeval.plan.config import DEFAULT_USD
+from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.slots import Slot, outline
+from pytest_reeval.results.record import Eval
+
+NO_CELL = "-"
+
+
+class Brief(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    root: str
+    """The project's folder, relative to pytest's rootdir, which a remote worker has elsewhere."""
+
+    profile: str | None
+    early_stop: bool
+    concurrency: int
+    debug_keep: int
+    notes: list[str]
+
+    usd: float
+    tokens: int | None
+    duration: float | None
+
+    evals: list[Eval]
+
+    slots: dict[str, tuple[str, str, int]]
+    """By node id: the eval's id, the cell's key, and the run's number."""
+
+    max_concurrent: dict[str, int]
+    """By the harness's name."""
+
+    questions: dict[str, list[dict[str, Any]]]
+    gateways: list[str]
+    prices: dict[str, dict[str, Any]]
+
+    @classmethod
+    def of(
+        cls, project: Project, root: str, slots: Mapping[str, Slot], notes: Sequence[str]
+    ) -> Brief:
+        cases = dict.fromkeys(slot.eval for slot in slots.values())
+        plans = dict.fromkeys(case.plan for case in cases)
+        harnesses = [cell.harness for plan in plans for cell in plan.cells]
+        budget = project.budget
+        return cls(
+            root=root,
+            profile=project.profile_name,
+            early_stop=project.flags.early_stop,
+            concurrency=project.concurrency,
+            debug_keep=project.config.debug.keep,
+            notes=list(notes),
+            usd=budget.usd or DEFAULT_USD,
+            tokens=budget.tokens,
+            duration=budget.duration,
+            evals=outline(slots),
+            slots={
+                id: (slot.eval.id, slot.cell.key if slot.cell else NO_CELL, slot.n)
+                for id, slot in slots.items()
+            },
+            max_concurrent={h.name: h.max_concurrent for h in harnesses if h.max_concurrent},
+            questions={
+                case.id: [question.model_dump(mode="json") for question in case.plan.questions]
+                for case in cases
+                if case.plan.questions
+            },
+            gateways=[gateway.kind for gateway in project.gateways],
+            prices={name: price.model_dump() for name, price in project.config.prices.items()},
+        )

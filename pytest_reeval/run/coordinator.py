@@ -1,0 +1,163 @@
+"""The one owner of a run: admission, the budget, the gates and the record.
+
+In one process its seat is called directly. Under xdist each worker has a seat, over execnet.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pytest_reeval.results.gates import Ruling
+from pytest_reeval.results.record import AttemptRecord, Run, Skip
+from pytest_reeval.results.render import as_markdown
+from pytest_reeval.results.scoring import score_run
+from pytest_reeval.results.store import Store, attempt_folder, new_run_id
+from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.once import Board
+from pytest_reeval.run.scoreboard import Scoreboard
+from pytest_reeval.spec.values import show_seconds
+
+
+@dataclass
+class Running:
+    since: float
+    harness: str
+    step: str = ""
+
+
+class Coordinator:
+    def __init__(self, brief: Brief, root: Path, say: Callable[[str], None]) -> None:
+        self.brief = brief
+        self.store = Store(root)
+        self.say = say
+        self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd)
+        self.board = Board()
+        self.scoreboard = Scoreboard(brief)
+        self.run: Run | None = None
+        self.running: dict[str, Running] = {}
+        self.ended: set[str] = set()
+        self.frozen: list[tuple[dict[str, Any], str]] = []
+
+        self.rulings: deque[Ruling] = deque()
+        """Those that pytest has yet to be told."""
+
+        self.halted: str | None = None
+        """Why no more attempts are to start, if not for the budget."""
+
+        self._over_budget: str | None = None
+        self._first_start: float | None = None
+        self._room = asyncio.Condition()
+
+    async def begin(self, notes: Iterable[str]) -> None:
+        """Preflight is over, so there will be a record."""
+        if self.run:
+            return
+        started_at, sha = datetime.now(UTC), _git_sha(self.store.root)
+        self.run = Run(
+            run_id=new_run_id(started_at, sha),
+            started_at=started_at,
+            git_sha=sha,
+            profile=self.brief.profile,
+            early_stop=self.brief.early_stop,
+            evals=self.brief.evals,
+            notes=[*self.brief.notes, *notes],
+        )
+        self.store.create()
+        self.store.save_run(self.run)
+
+    async def admit(self, id: str) -> Skip | None:
+        cell = self.scoreboard.cell(id)
+        assert cell
+        limit = self.brief.max_concurrent.get(cell.harness)
+
+        def has_room() -> bool:
+            return (
+                not limit or Counter(r.harness for r in self.running.values())[cell.harness] < limit
+            )
+
+        async with self._room:
+            await self._room.wait_for(has_room)
+        self._first_start = self._first_start or time.monotonic()
+        skip = self._reason_to_skip(id, time.monotonic() - self._first_start)
+        if not skip:
+            self.running[id] = Running(time.monotonic(), cell.harness)
+        return skip
+
+    def _reason_to_skip(self, id: str, elapsed: float) -> Skip | None:
+        if self.halted or id in self.ended:
+            return Skip(cause="cancelled", reason=self.halted or "cancelled")
+        if self.scoreboard.is_decided(id):
+            return Skip(cause="early_stop", reason="early stop: the compare is decided")
+        if self.ledger.refusal:
+            return Skip(cause="budget", reason=self.ledger.refusal)
+        if self.brief.duration and elapsed > self.brief.duration:
+            limit = show_seconds(self.brief.duration)
+            reason = f"budget.duration of {limit} has passed. Raise it to finish the run."
+            return Skip(cause="budget", reason=reason)
+        return None
+
+    async def finish(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+        assert self.run
+        if attempt.id in self.ended:
+            return
+        self.ended.add(attempt.id)
+        attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
+        await asyncio.to_thread(self.store.save_attempt, self.run.run_id, attempt, files)
+        for ruling in self.scoreboard.add(attempt):
+            skip = ruling.attempt.skip
+            if skip and skip.cause == "budget" and not self._over_budget:
+                # A run that exits 1 must show a failure, so the first to be cut carries it.
+                self._over_budget = skip.reason
+                ruling = replace(ruling, failure=f"the budget stopped the run: {skip.reason}")
+            self.rulings.append(ruling)
+        self.running.pop(attempt.id, None)
+        async with self._room:
+            self._room.notify_all()
+
+    async def conclude(self) -> None:
+        """Make the last rulings, and write the record."""
+        if not (run := self.run):
+            return
+        self.rulings += self.scoreboard.release_all()
+        order = {id: index for index, id in enumerate(self.brief.slots)}
+        for case in run.evals:
+            case.attempts.sort(key=lambda attempt: order[attempt.id])
+        was_cancelled = any(a.skip and a.skip.cause == "cancelled" for a in run.attempts)
+        if was_cancelled or not self.scoreboard.is_complete:
+            run.status, run.stop_reason = "interrupted", self.halted
+        elif self._over_budget:
+            run.status, run.stop_reason = "budget", self._over_budget
+        else:
+            run.status = "complete"
+        score_run(run)
+        self.save()
+        self.store.prune_debug(self.brief.debug_keep)
+
+    def save(self) -> None:
+        assert self.run
+        self.run.ended_at = datetime.now(UTC)
+        self.store.save_run(self.run)
+        self.store.save_summary(self.run.run_id, as_markdown(self.run))
+
+
+def _git_sha(root: Path) -> str | None:
+    try:
+        found = subprocess.run(
+            ["git", "rev-parse", "--verify", "--quiet", "HEAD"],
+            cwd=root,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+    except OSError:
+        return None
+    return found.stdout.strip() or None

@@ -1,0 +1,74 @@
+"""Work that a whole run does once, in whichever process needs it first."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar, cast
+
+from pytest_reeval.attempt.calls import internal_error
+from pytest_reeval.spec.errors import Code, ReevalError
+
+T = TypeVar("T")
+
+Result = dict[str, Any]
+"""Either a "value", or an error's "code" and "message"."""
+
+
+class Claims(Protocol):
+    async def claim(self, key: str) -> Result | None:
+        """The work's result, or None to the one caller who is now to do it."""
+
+    async def publish(self, key: str, result: Result | None) -> None:
+        """Share the result. None gives the work up, to whoever claims it next."""
+
+
+class Board:
+    """The coordinator's side."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, asyncio.Future[Result | None]] = {}
+
+    async def claim(self, key: str) -> Result | None:
+        while key in self._results:
+            if result := await asyncio.shield(self._results[key]):
+                return result
+        self._results[key] = asyncio.get_running_loop().create_future()
+        return None
+
+    async def publish(self, key: str, result: Result | None) -> None:
+        (self._results[key] if result else self._results.pop(key)).set_result(result)
+
+
+class RunOnce:
+    """Each process's side. The work goes on when a caller is cancelled, as others may wait."""
+
+    def __init__(self, claims: Claims) -> None:
+        self._claims = claims
+        self._tasks: dict[str, asyncio.Task[Result]] = {}
+
+    async def __call__(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(self._obtain(key, work))
+        return cast(T, unwrap(await asyncio.shield(self._tasks[key])))
+
+    async def _obtain(self, key: str, work: Callable[[], Awaitable[object]]) -> Result:
+        if result := await self._claims.claim(key):
+            return result
+        result = await wrap(work())
+        await self._claims.publish(key, result)
+        return result
+
+
+async def wrap(work: Awaitable[object]) -> Result:
+    try:
+        return {"value": await work}
+    except Exception as error:
+        known = error if isinstance(error, ReevalError) else internal_error(error)
+        return {"code": known.code.name, "message": known.message}
+
+
+def unwrap(result: Result) -> object:
+    if "value" in result:
+        return result["value"]
+    raise ReevalError(Code[result["code"]], result["message"])

@@ -1,0 +1,131 @@
+"""What is checked and prepared once, before anything is spent."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from pytest_reeval.egress.pricing import has_price
+from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.slots import EvalPlan, Slot
+from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.provision.prepare import Prepared, prepare
+from pytest_reeval.results.store import Store
+from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.gateways import unused_key_hint
+from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.models import Route
+
+PREPARED_AT_ONCE = 3
+
+_IMAGE_FAILURES = Code.IMAGE_MISSING, Code.IMAGE_CONFIG, Code.IMAGE_TRANSIENT, Code.IMAGE_RESOURCE
+
+Cells = Mapping[CellPlan, EvalPlan]
+
+
+async def preflight(project: Project, slots: Collection[Slot], host: Host) -> list[str]:
+    """Raises what stops every eval, and returns notes. What fails only some attempts is told."""
+    cells = distinct_cells(slots)
+    routes = dict(_routes(project, cells))
+    _check_keys(project, routes)
+    notes = await asyncio.to_thread(_check_prices, project, routes, cells) if routes else []
+    Store(project.root).create()
+    prepared = await _prepare_all(project, cells, host)
+    return [*notes, *dict.fromkeys(_same_trees(cells, prepared))]
+
+
+def _routes(project: Project, cells: Cells) -> Iterator[tuple[Route, str]]:
+    for cell, case in cells.items():
+        yield from ((route, cell.harness.name) for route in cell.recipe.routes)
+        if cell.judge_route:
+            yield cell.judge_route, f"the judge {cell.options.judge.model}"
+        for question in case.plan.questions:
+            if route := question.route(project.gateways):
+                yield route, f"the questions' model {question.model}"
+
+
+def _check_keys(project: Project, routes: Mapping[Route, str]) -> None:
+    variables = project.variables
+    missing: dict[str, dict[str, None]] = {}
+    for route, user in routes.items():
+        key = route.key(variables)
+        if key is None and route.key_required:
+            missing.setdefault(" or ".join(route.key_variables), {})[user] = None
+        elif key and (stray := re.search(r"[^!-~]", key)):
+            name = next(name for name in route.key_variables if variables.get(name))
+            raise ReevalError(
+                Code.BAD_CREDENTIALS,
+                f"{name} has whitespace, a line break or another stray character at position "
+                f"{stray.start() + 1}. A key copied from a wrapped line picks these up: set it "
+                "again as one line.",
+            )
+    if missing:
+        listed = "; ".join(f"{name} (for {', '.join(users)})" for name, users in missing.items())
+        raise ReevalError(
+            Code.BAD_CREDENTIALS,
+            f"missing credentials: {listed}. Set {'them' if len(missing) > 1 else 'it'} in the "
+            f"environment or .env.local.{unused_key_hint(project.gateways, variables)}",
+        )
+
+
+def _check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:
+    notes = []
+    for route in routes:
+        if has_price(route, project.config.prices):
+            continue
+        fix = (
+            f"State its price in {project.config_name}, in dollars per million tokens: prices: "
+            f'{{"{route.model}": {{input: 3, output: 15}}}}'
+        )
+        unknown = f"{route.model} has no known price"
+        if project.budget.usd:
+            raise ReevalError(Code.OVER_BUDGET, f"budget.usd cannot hold, as {unknown}. {fix}")
+        for cell, case in cells.items():
+            if "usd" in case.needs and route in cell.recipe.routes:
+                message = f"{case.plan.where} checks what an attempt costs, but {unknown}. {fix}"
+                raise ReevalError(Code.UNSUPPORTED, message)
+        notes.append(f"{unknown}, so no budget.usd caps it. Set budget.tokens, or state its price.")
+    return notes
+
+
+async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellPlan, Prepared]:
+    prepared: dict[CellPlan, Prepared] = {}
+    failures: dict[str, ReevalError] = {}
+    waiting = iter(cells)
+    default = project.defaults(project.profile).sandbox
+
+    async def work() -> None:
+        for cell in waiting:
+            try:
+                prepared[cell] = await prepare(cell.recipe, host)
+            except ReevalError as error:
+                is_default = not cell.environment.sandbox and cell.options.sandbox is default
+                if error.code is Code.ENGINE_UNAVAILABLE or (
+                    is_default and error.code in _IMAGE_FAILURES
+                ):
+                    raise
+                failures.setdefault(error.message, error)
+
+    await asyncio.gather(*(work() for _ in range(PREPARED_AT_ONCE)))
+    if failures and not prepared and all(e.code.exit is Exit.USAGE for e in failures.values()):
+        raise next(iter(failures.values()))
+    for message in failures:
+        host.say(f"reeval: {message}\nOnly the attempts that need it fail.")
+    return prepared
+
+
+def _same_trees(cells: Cells, prepared: Mapping[CellPlan, Prepared]) -> Iterator[str]:
+    for variant, case in cells.items():
+        tree = prepared[variant].trees if variant in prepared else None
+        for control in case.plan.cells if tree and variant.role == "variant" else ():
+            before, after = control.environment, variant.environment
+            if control.role != "control" or before.workspace == after.workspace:
+                continue
+            if control in prepared and prepared[control].trees == tree:
+                yield (
+                    f"compare in {case.plan.where}: {before.name} and {after.name} start from the "
+                    f"same tree ({str(tree)[:12]}), so the lift cannot show a change to the "
+                    "workspace. Check their refs."
+                )

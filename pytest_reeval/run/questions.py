@@ -1,0 +1,106 @@
+"""Asking an eval's questions, once its attempts are over."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.judge.answers import ask, vote
+from pytest_reeval.judge.options import Shown
+from pytest_reeval.judge.questions import Question
+from pytest_reeval.results.record import Answers, AttemptRecord, Cell, Eval, Reply
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.host import Host
+
+SHOWN_FILE = "question-input.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asker:
+    folder: Path
+    """The run's."""
+
+    host: Host
+    meter: Meter
+    gateways: Sequence[ModelGateway]
+    slots: asyncio.Semaphore
+
+    async def answer(self, case: Eval, question: Question) -> Answers:
+        answers = Answers(
+            question=question.question,
+            across=list(question.across or ()),
+            model=str(question.model),
+        )
+
+        async def reply(attempts: Sequence[AttemptRecord]) -> Reply | None:
+            try:
+                async with self.slots:
+                    return await self._reply(case, question, attempts)
+            except ReevalError as error:
+                answers.error = answers.error or error.message
+                return None
+
+        subjects = list(_subjects(case, question))
+        if not subjects:
+            answers.error = "no two attempts of one round passed" if question.across else None
+        answers.replies = list(filter(None, await asyncio.gather(*map(reply, subjects))))
+        return answers
+
+    async def _reply(
+        self, case: Eval, question: Question, attempts: Sequence[AttemptRecord]
+    ) -> Reply:
+        route, host, meter = question.route(self.gateways), self.host, self.meter
+        shown = [self._shown(question, attempt) for attempt in attempts]
+        images = [self._images(question, attempt) for attempt in attempts]
+        ids = [attempt.id for attempt in attempts]
+        if len(attempts) == 1:
+            said = await ask(question, shown[0], images[0], route=route, host=host, meter=meter)
+            return Reply(attempts=ids, answer=said.answer, reasons=[said.reason])
+        pictures = images[0], images[1]
+        cast = await vote(
+            question, shown[0], shown[1], pictures, route=route, host=host, meter=meter
+        )
+        a, b = (_cell(case, attempt) for attempt in attempts)
+        names = (a.environment, b.environment) if a.harness == b.harness else (a.harness, b.harness)
+        winner = {"a": names[0], "b": names[1]}.get(cast.winner) or cast.winner
+        return Reply(attempts=ids, answer=winner, reasons=list(cast.reasons))
+
+    def _shown(self, question: Question, attempt: AttemptRecord) -> Shown:
+        path = self.folder / str(attempt.folder) / SHOWN_FILE
+        shown: Shown | str = json.loads(path.read_bytes())[question.question]
+        if isinstance(shown, str):
+            raise ReevalError(Code.MISUSE, shown)
+        return shown
+
+    def _images(self, question: Question, attempt: AttemptRecord) -> dict[str, bytes]:
+        paths = {p.stem: p for p in (self.folder / str(attempt.folder)).glob("artifacts/*.png")}
+        wanted = question.artifacts
+        names = (sorted(paths) if wanted else []) if isinstance(wanted, bool) else wanted
+        if missing := [name for name in names if name not in paths]:
+            message = f'artifacts names a capture that an attempt does not have: "{missing[0]}"'
+            raise ReevalError(Code.MISUSE, message)
+        return {name: paths[name].read_bytes() for name in names}
+
+
+def _cell(case: Eval, attempt: AttemptRecord) -> Cell:
+    return next(cell for cell in case.cells if cell.key == attempt.cell)
+
+
+def _subjects(case: Eval, question: Question) -> Iterator[Sequence[AttemptRecord]]:
+    """Each attempt that counts, or the passing pairs that differ in one of the factors alone."""
+    if not question.across:
+        yield from ([attempt] for attempt in case.attempts if attempt.counted)
+        return
+    passed = {(a.cell, a.n): a for a in case.attempts if a.outcome == "pass"}
+    for a, b in combinations(case.cells, 2):
+        differing = [f for f in ("environment", "harness") if getattr(a, f) != getattr(b, f)]
+        if len(differing) == 1 and differing[0] in question.across:
+            for n in range(1, a.runs + 1):
+                if (a.key, n) in passed and (b.key, n) in passed:
+                    yield passed[a.key, n], passed[b.key, n]

@@ -1,0 +1,86 @@
+"""The attempts of a run as they end: when each can be ruled on, and when a compare can stop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pytest_reeval.results.arms import arms, groups
+from pytest_reeval.results.gates import Ruling, fit_to_selection, is_late, late_rulings, rule
+from pytest_reeval.results.lift import stopping_point
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.scoring import score
+from pytest_reeval.run.brief import Brief
+
+
+class Scoreboard:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._groups = groups(brief.evals)
+        self._evals = {case.id: case for case in brief.evals}
+        self._group_of = {case.id: name for name, cases in self._groups.items() for case in cases}
+        self._cells = {(case.id, cell.key): cell for case in brief.evals for cell in case.cells}
+        slots = brief.slots.values()
+        self._left = Counter(self._group_of[id] for id, _, _ in slots)
+        self._left_in_round = Counter((self._group_of[id], n) for id, _, n in slots)
+        self._held: dict[str, set[str]] = {}
+
+        self._last_round: dict[tuple[str, str], int] = {}
+        """For each cell whose compare is decided, the round that decided it."""
+
+        for cases in self._groups.values():
+            fit_to_selection(cases)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._left.total()
+
+    def case(self, id: str) -> Eval:
+        return self._evals[self._brief.slots[id][0]]
+
+    def cell(self, id: str) -> Cell | None:
+        return self._cells.get(self._brief.slots[id][:2])
+
+    def is_decided(self, id: str) -> bool:
+        eval_id, key, n = self._brief.slots[id]
+        return n > self._last_round.get((eval_id, key), n)
+
+    def add(self, attempt: AttemptRecord) -> Iterator[Ruling]:
+        """Enter an attempt, and give the rulings that can now be made."""
+        case, cell = self.case(attempt.id), self.cell(attempt.id)
+        group = self._group_of[case.id]
+        case.attempts.append(attempt)
+        self._left[group] -= 1
+        self._left_in_round[group, attempt.n] -= 1
+        if self._brief.early_stop and not self._left_in_round[group, attempt.n]:
+            self._look(self._groups[group])
+        if cell and attempt.counted and is_late(cell):
+            self._held.setdefault(group, set()).add(attempt.id)
+        else:
+            yield rule(cell, attempt) if cell else Ruling(attempt)
+        if not self._left[group]:
+            yield from self._release(group)
+
+    def release_all(self) -> Iterator[Ruling]:
+        for group in list(self._held):
+            yield from self._release(group)
+
+    def _release(self, group: str) -> Iterator[Ruling]:
+        if held := self._held.pop(group, None):
+            score(self._groups[group], early_stop=self._brief.early_stop)
+            yield from (r for r in late_rulings(self._groups[group]) if r.attempt.id in held)
+
+    def _look(self, cases: list[Eval]) -> None:
+        """A decided variant stops. Its control stops with the last of its variants."""
+        controls: dict[tuple[str, str], list[int | None]] = {}
+        for arm in arms(cases):
+            stop = stopping_point(arm)
+            for sample in arm:
+                if sample.control:
+                    last = stop[0] if stop and sample.is_comparable else None
+                    controls.setdefault((sample.case.id, sample.control.cell.key), []).append(last)
+                    if last:
+                        self._last_round[sample.case.id, sample.cell.key] = last
+        for control, rounds in controls.items():
+            if all(rounds):
+                self._last_round[control] = max(filter(None, rounds))

@@ -1,0 +1,59 @@
+"""One process's place at the coordinator. All that it takes and gives is plain data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_reeval.results.record import AttemptRecord
+from pytest_reeval.run.coordinator import Coordinator
+from pytest_reeval.run.once import Result
+
+
+class Seat:
+    def __init__(self, coordinator: Coordinator, reports: dict[str, Any]) -> None:
+        """`reports` is where pytest's reports of each attempt are left, until it is ruled on."""
+        self._coordinator = coordinator
+        self._reports = reports
+        self._claims: set[str] = set()
+        self._tickets: set[int] = set()
+
+    async def begin(self, notes: list[str]) -> None:
+        await self._coordinator.begin(notes)
+
+    async def claim(self, key: str) -> Result | None:
+        result = await self._coordinator.board.claim(key)
+        if result is None:
+            self._claims.add(key)
+        return result
+
+    async def publish(self, key: str, result: Result | None) -> None:
+        self._claims.remove(key)
+        await self._coordinator.board.publish(key, result)
+
+    async def admit(self, id: str) -> dict[str, Any] | None:
+        skip = await self._coordinator.admit(id)
+        return skip.model_dump() if skip else None
+
+    async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
+        self._tickets.add(ticket)
+        await self._coordinator.ledger.reserve(ticket, tokens, usd)
+
+    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
+        self._tickets.discard(ticket)
+        await self._coordinator.ledger.settle(ticket, tokens, usd)
+
+    async def keep(self, backend: dict[str, Any], image: str) -> None:
+        self._coordinator.frozen.append((backend, image))
+
+    async def finish(self, attempt: bytes, files: dict[str, bytes], reports: Any) -> None:
+        record = AttemptRecord.model_validate_json(attempt)
+        self._reports[record.id] = reports
+        await self._coordinator.finish(record, files)
+
+    async def leave(self) -> None:
+        """Free what a lost process still held. Its requests are charged their worst case."""
+        ledger = self._coordinator.ledger
+        for ticket in list(self._tickets):
+            await self.settle(ticket, *ledger.reserved.get(ticket, (0, 0)))
+        for key in list(self._claims):
+            await self.publish(key, None)
