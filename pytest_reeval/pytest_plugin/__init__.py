@@ -1,1 +1,18 @@
 """The pytest side: options, collection, scheduling and reporting."""
+
+import sys
+
+
+def spare_from_rewriting() -> None:
+    """Leave only the conformance suites for pytest to rewrite the asserts of.
+
+    It would do the whole package, as for every plugin, and so compile it again in each run that
+    cannot write bytecode: under PYTHONDONTWRITEBYTECODE, or from a read-only install.
+    """
+    for finder in sys.meta_path:
+        if "pytest_reeval" in (marked := getattr(finder, "_must_rewrite", set())):
+            marked.remove("pytest_reeval")
+            marked.add("pytest_reeval.testing")
+
+
+spare_from_rewriting()

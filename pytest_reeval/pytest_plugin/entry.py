@@ -1,1 +1,171 @@
-"""The module that every pytest run loads."""
+"""The module that every pytest run loads. The rest is imported once there is an eval."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.pytest_plugin import hookspecs, options, spare_from_rewriting
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from pytest_reeval.attempt.context import Attempt
+    from pytest_reeval.pytest_plugin.evals import Evals
+
+_MARKERS = (
+    "reeval(**options): an eval's options. Every eval matches -m reeval.",
+    "compare(baseline, variants, gate, min_lift, harness): run an eval with and without a change.",
+    "profile(name, **options): an eval's options under one profile.",
+)
+_TAGS = ("smoke: a quick eval.", "slow: a slow eval.")
+
+_searched = pytest.StashKey[set[Path]]()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+    # Again, for the `reeval` command, which imports this package before pytest has marked it.
+    spare_from_rewriting()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.declare(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
+    # Read before any file of the project has had the chance to set it.
+    early_config.stash[options.shell] = dict(os.environ)
+    try:
+        return (yield)
+    except Exception as error:
+        if _is_ours(error.__cause__):
+            print(f"reeval: {error.__cause__}", file=sys.__stderr__)
+            raise SystemExit(2) from None
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    if config.getoption("reeval_dry_run") and hasattr(config.option, "numprocesses"):
+        config.option.numprocesses = 0
+    try:
+        return (yield)
+    except pytest.UsageError as error:
+        if not config.pluginmanager.has_plugin("reeval-director"):
+            raise
+        print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
+        return 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    config.stash[_searched] = set()
+    _register_tags(config, config.invocation_params.dir)
+    # We bring pytest-asyncio, so its advice must not reach a user who never chose it.
+    warnings.filterwarnings(
+        "ignore", 'The configuration option "asyncio_default_fixture_loop_scope'
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
+    _register_tags(parent.config, module_path.parent)
+
+
+def _register_tags(config: pytest.Config, path: Path) -> None:
+    """Only where there is a config: elsewhere these names must stay unknown to pytest."""
+    new = [folder for folder in (path, *path.parents) if folder not in config.stash[_searched]]
+    config.stash[_searched].update(new)
+    has_hook = config.hook.pytest_reeval_config.get_hookimpls()
+    if has_hook or config.option.reeval_config or any(map(config_files, new)):
+        for tag in _TAGS:
+            options.register_marker(config, tag)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    if options.any_given(session.config) and not session.config.pluginmanager.has_plugin(
+        "dsession"
+    ):
+        _evals(session.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
+    result = yield
+    if "c" in metafunc.fixturenames:
+        from pytest_reeval.pytest_plugin.internals import uses_fixture
+
+        if uses_fixture(metafunc, "c", module=__name__):
+            _evals(metafunc.config).expand(metafunc)
+    return result
+
+
+def pytest_exception_interact(
+    node: pytest.Item | pytest.Collector,
+    call: pytest.CallInfo[Any],
+    report: pytest.CollectReport | pytest.TestReport,
+) -> None:
+    if call.when == "collect" and call.excinfo:
+        for error in filter(_is_ours, (call.excinfo.value, call.excinfo.value.__cause__)):
+            report.longrepr = f"reeval: {error}"
+            _evals(node.config)
+
+
+def _is_ours(error: BaseException | None) -> bool:
+    return type(error).__module__ == "pytest_reeval.spec.errors"
+
+
+def _evals(config: pytest.Config) -> Evals:
+    from pytest_reeval.pytest_plugin.evals import Evals
+
+    return Evals.of(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["reeval"] = {
+        "channel": node.gateway.newchannel(),
+        "allow_unsandboxed": options.allows_unsandboxed(node.config),
+    }
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any) -> None:
+    """A worker that has met an eval says so before it reports its collection."""
+    channel = node.workerinput["reeval"]["channel"]
+    try:
+        greeting = channel.receive(timeout=0)
+    except (channel.TimeoutError, EOFError):
+        return
+    from pytest_reeval.pytest_plugin.workers import Workers
+
+    Workers.of(node.config).greet(node, channel, greeting)
+
+
+@pytest.fixture(scope="session")
+def _reeval_loop(request: pytest.FixtureRequest) -> Iterator[AbstractEventLoop]:
+    from pytest_reeval.pytest_plugin.internals import session_loop
+
+    with session_loop(request) as loop:
+        yield loop
+
+
+@pytest.fixture
+def c(request: pytest.FixtureRequest) -> Attempt:
+    """One attempt of an agent at this eval, in a sandbox of its own."""
+    __tracebackhide__ = True
+    from pytest_reeval.pytest_plugin.flight import attempt_for
+
+    return attempt_for(request)

@@ -1,0 +1,257 @@
+"""The plugin of the process that reports: the only process, or xdist's controller."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import pytest
+
+from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.pytest_plugin import reports
+from pytest_reeval.pytest_plugin.console import Console
+from pytest_reeval.pytest_plugin.signals import Signals
+from pytest_reeval.results.gates import measured_by_failed_gates
+from pytest_reeval.results.render import Line, for_terminal
+from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.coordinator import Coordinator
+from pytest_reeval.run.seat import Seat
+from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.text import plural, printable
+
+NAME = "reeval-director"
+
+_MARKUP = {"good": {"green": True}, "bad": {"red": True}, "warning": {"yellow": True}, "plain": {}}
+
+
+Problems = dict[str, str]
+"""Why no eval can run: each message, with the name of its code."""
+
+
+class Link(Protocol):
+    """How a process that runs evals reaches the one that reports them."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def seat(self) -> Seat: ...
+
+    @property
+    def is_live(self) -> bool: ...
+
+    def open(self, brief: Brief | None, problems: Problems, unasked: int) -> None: ...
+    def refuse(self, problems: Problems) -> None: ...
+    def say(self, text: str) -> None: ...
+    def show_step(self, id: str, text: str) -> None: ...
+    def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None: ...
+
+
+class Director:
+    def __init__(self, config: pytest.Config) -> None:
+        self.coordinator: Coordinator | None = None
+        self.signals: Signals | None = None
+
+        self.held: dict[str, Any] = {}
+        """Each attempt's reports, until it is ruled on."""
+
+        self._config = config
+        self._console: Console | None = None
+        self._problems: Problems = {}
+        self._unasked = 0
+        self._infra_errors = 0
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Director:
+        if not config.pluginmanager.has_plugin(NAME):
+            config.pluginmanager.register(cls(config), NAME)
+        plugin: Director = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
+        return plugin
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine()
+
+    @cached_property
+    def seat(self) -> Seat:
+        assert self.coordinator
+        return Seat(self.coordinator, self.held)
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self._console and self._console.is_live)
+
+    @property
+    def problems(self) -> list[ReevalError]:
+        return [ReevalError(Code[code], message) for message, code in self._problems.items()]
+
+    def result(self) -> object:
+        """The record as JSON or, from a dry run, the evals that were planned."""
+        if not self.coordinator:
+            return None
+        if run := self.coordinator.run:
+            return run.model_dump(mode="json")
+        return {"evals": [case.model_dump(mode="json") for case in self.coordinator.brief.evals]}
+
+    def open(self, brief: Brief | None, problems: Problems, unasked: int) -> None:
+        self.refuse(problems)
+        self._unasked = unasked
+        if brief is None or self.coordinator:
+            return
+        root = Path(os.path.normpath(self._config.rootpath / brief.root))
+        self.coordinator = Coordinator(brief, root, self.say)
+        if not self._config.getoption("reeval_dry_run"):
+            self._console, self.signals = Console(self._config), Signals(self._config)
+            asyncio.run_coroutine_threadsafe(
+                self._console.watch(self.coordinator), self.engine.loop
+            )
+
+    def refuse(self, problems: Problems) -> None:
+        self._problems |= problems
+
+    def say(self, text: str) -> None:
+        assert self._console
+        self._console.say(text)
+
+    def show_step(self, id: str, text: str) -> None:
+        if self.coordinator and (running := self.coordinator.running.get(id)):
+            running.step = text
+
+    def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None:
+        self.engine.run(self.seat.finish(record, files, packed))
+        self.announce(self._log)
+
+    def announce(self, log: Callable[[list[pytest.TestReport]], None]) -> None:
+        """Hand pytest the reports of the attempts that have been ruled on."""
+        coordinator = self.coordinator
+        while coordinator and coordinator.run and coordinator.rulings:
+            ruling = coordinator.rulings.popleft()
+            folder = coordinator.store.folder(coordinator.run.run_id) / str(ruling.attempt.folder)
+            if packed := self.held.pop(ruling.attempt.id, None):
+                found = reports.unpack(self._config, packed)
+                if restyled := reports.restyle(found, ruling, self._shown(folder)):
+                    log(restyled)
+
+    def _log(self, found: list[pytest.TestReport]) -> None:
+        hook, first = self._config.hook, found[0]
+        hook.pytest_runtest_logstart(nodeid=first.nodeid, location=first.location)
+        for report in found:
+            hook.pytest_runtest_logreport(report=report)
+        hook.pytest_runtest_logfinish(nodeid=first.nodeid, location=first.location)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logstart(self) -> Generator[None, Any, Any]:
+        with self._console.yielded() if self._console else nullcontext():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
+        self._infra_errors += reports.is_infra_error(report)
+        with self._console.yielded() if self._console else nullcontext():
+            result = yield
+        session = self._config.pluginmanager.get_plugin("session")
+        if self.coordinator and session and session.shouldfail:
+            self.coordinator.halted = str(session.shouldfail)
+        return result
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        return ("error", "E", "INFRA ERROR") if reports.is_infra_error(report) else None
+
+    def pytest_enter_pdb(self) -> None:
+        if self._console:
+            self._console.stop_drawing()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        """Around the writers of JUnit and of the cache, and before the terminal's summary."""
+        with suppress(KeyboardInterrupt):
+            self._conclude()
+        session.exitstatus = self._exit_code(session)
+        try:
+            return (yield)
+        finally:
+            self._remember_failed_gates()
+            self._clean_up()
+
+    def _conclude(self) -> None:
+        coordinator = self.coordinator
+        if not coordinator or not self._console:
+            return
+        self._console.stop_drawing()
+        if self.signals and self.signals.received:
+            coordinator.halted = "it was interrupted"
+        if workers := self._config.pluginmanager.get_plugin("reeval-workers"):
+            workers.stop()
+        self.engine.run(coordinator.conclude())
+        self.announce(self._log)
+        if coordinator.brief.questions and coordinator.run and not coordinator.halted:
+            from pytest_reeval.run.aftermath import ask_questions
+
+            self.engine.run(ask_questions(coordinator))
+
+    def _clean_up(self) -> None:
+        if "engine" not in vars(self):
+            return
+        self.engine.run(self.engine.finish_chores())
+        if self.coordinator and self.coordinator.frozen:
+            from pytest_reeval.run.aftermath import discard_snapshots
+
+            self.engine.run(discard_snapshots(self.coordinator))
+        self.engine.stop()
+
+    def _exit_code(self, session: pytest.Session) -> int:
+        status, codes = session.exitstatus, pytest.ExitCode
+        if self.signals and self.signals.received:
+            return 128 + self.signals.received
+        if self._problems and status != codes.INTERNAL_ERROR:
+            return Exit.USAGE
+        # Under xdist, -x counts as an interruption.
+        failed = status == codes.TESTS_FAILED or (
+            status == codes.INTERRUPTED and session.shouldfail
+        )
+        if self.coordinator and failed:
+            return Exit.INFRA if 0 < session.testsfailed == self._infra_errors else Exit.FAILED
+        return status
+
+    def _remember_failed_gates(self) -> None:
+        """Have --lf rerun all that a failed gate was measured on."""
+        run, cache = self.coordinator and self.coordinator.run, getattr(self._config, "cache", None)
+        if run and cache and (ids := list(measured_by_failed_gates(run))):
+            cache.set(
+                "cache/lastfailed", cache.get("cache/lastfailed", {}) | dict.fromkeys(ids, True)
+            )
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, Any, Any]:
+        result = yield
+        if lines := list(self._summary(self._config.get_terminal_writer().fullwidth)):
+            terminalreporter.write_sep("=", "reeval")
+            for text, tone in lines:
+                terminalreporter.line(text, **_MARKUP[tone])
+        return result
+
+    def _summary(self, width: int) -> Iterator[Line]:
+        coordinator = self.coordinator
+        if coordinator and self._config.getoption("reeval_dry_run"):
+            from pytest_reeval.run.estimate import describe_plan
+
+            yield from describe_plan(coordinator.brief, coordinator.store)
+        elif coordinator and (run := coordinator.run):
+            yield from for_terminal(run, width, in_full=self._config.get_verbosity() > 0)
+            yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
+        if self._unasked:
+            skipped = f"Skipped {plural(self._unasked, 'attempt')} of evals that cost money."
+            yield f"{skipped} Run them with: pytest -m reeval", "warning"
+        yield from ((printable(f"reeval: {problem}"), "bad") for problem in self._problems)
+
+    def _shown(self, path: Path) -> str:
+        here = self._config.invocation_params.dir
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)

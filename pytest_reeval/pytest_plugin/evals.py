@@ -1,0 +1,190 @@
+"""The plugin of a process that collects and runs evals: the only process, or an xdist worker."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Generator
+from contextlib import nullcontext
+from typing import Any
+
+import pytest
+
+from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.pytest_plugin import flight, internals, reports, routing
+from pytest_reeval.pytest_plugin.director import Director, Link
+from pytest_reeval.pytest_plugin.expansion import expand, planned
+from pytest_reeval.pytest_plugin.projects import Projects
+from pytest_reeval.pytest_plugin.rewrite import record_asserts
+from pytest_reeval.pytest_plugin.scheduler import Scheduler
+from pytest_reeval.pytest_plugin.selection import Selection, select
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.run.once import RunOnce
+from pytest_reeval.run.preflight import preflight
+from pytest_reeval.spec.errors import Exit, ReevalError
+from pytest_reeval.spec.host import Host
+
+NAME = "reeval-evals"
+NOT_RUN = "no eval can run: the reason is at the end"
+
+
+class Evals:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._projects = Projects(config)
+        self._unplanned: list[ReevalError] = []
+        self._selection = Selection()
+        self._scheduler: Scheduler | None = None
+        self._is_refused = False
+        self._is_setting_up_an_eval = False
+        self._link: Link
+        if hasattr(config, "workerinput"):
+            from pytest_reeval.pytest_plugin.workers import WorkerLink
+
+            self._link = WorkerLink(config)
+        else:
+            self._link = Director.of(config)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Evals:
+        if not config.pluginmanager.has_plugin(NAME):
+            config.pluginmanager.register(cls(config), NAME)
+        plugin: Evals = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
+        return plugin
+
+    def expand(self, metafunc: pytest.Metafunc) -> None:
+        expand(metafunc, self._projects, self._unplanned)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Every other plugin has had its say by now, and xdist has yet to report the items."""
+        self._selection = selection = select(session, session.items, self._unplanned)
+        self._is_refused = bool(selection.problems)
+        problems = {error.message: error.code.name for error in selection.problems}
+        self._link.open(selection.brief, problems, selection.unasked)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        return (
+            True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        is_ours = item in self._selection.slots and not self._config.getoption("setuponly", False)
+        if is_ours and not self._scheduler and not self._is_refused:
+            self._scheduler = self._start()
+        if is_ours and self._scheduler and isinstance(item, pytest.Function):
+            self._scheduler.take_turn(item, nextitem)
+            return True
+        if self._is_refused and planned(item):
+            item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
+        return None
+
+    def _start(self) -> Scheduler | None:
+        """Preflight waits for the first eval, so that it holds up no ordinary test."""
+        selection, link, config = self._selection, self._link, self._config
+        project = selection.project
+        assert project
+        cells = distinct_cells(selection.to_run)
+        secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
+        self._redactor = redactor = Redactor(project.variables, secrets)
+        engine, seat = link.engine, link.seat
+        host = Host(
+            root=project.root,
+            variables=project.variables,
+            say=lambda text: link.say(redactor.text(text)),
+            once=RunOnce(seat),
+        )
+        run = Shared(
+            project=project,
+            engine=engine,
+            host=host,
+            hub=seat,
+            redactor=redactor,
+            verbosity=config.get_verbosity(),
+            show_step=link.show_step if link.is_live else None,
+        )
+
+        async def check() -> list[str]:
+            try:
+                return await preflight(project, selection.to_run, host)
+            except ReevalError as error:
+                if error.code.exit is not Exit.USAGE:
+                    host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")
+                raise
+
+        notes: list[str] = []
+        try:
+            with engine.meanwhile(host.once("preflight", check)) as checked:
+                record_asserts(self._sources(), config)
+                notes = checked.result()
+        except ReevalError as error:
+            if error.code.exit is Exit.USAGE:
+                self._is_refused = True
+                link.refuse({redactor.text(error.message): error.code.name})
+                return None
+            run.fault = error
+        is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
+        concurrency = 1 if is_serial else project.concurrency
+        scheduler = Scheduler(selection.slots, run, concurrency, self._hand_in)
+        engine.run(seat.begin([*notes, *scheduler.notes()]))
+        return scheduler
+
+    def _sources(self) -> set[str]:
+        """The files of the selected evals, and the conftests above them."""
+        items = {
+            (i.path, i.originalname): i
+            for i in self._selection.slots
+            if isinstance(i, pytest.Function)
+        }
+        files = {inspect.getfile(inspect.unwrap(item.function)) for item in items.values()}
+        paths = {path for path, _ in items}
+        conftests = {str(folder / "conftest.py") for path in paths for folder in path.parents}
+        return {*files, *map(str, paths), *conftests}
+
+    def _hand_in(self, landed: flight.Flight) -> None:
+        record, files = landed.hand_in()
+        self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        if flight.key not in item.stash:
+            return (yield)
+        self._is_setting_up_an_eval = True
+        try:
+            with routing.routed(self._config):
+                return (yield)
+        finally:
+            self._is_setting_up_an_eval = False
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        with routing.routed(self._config) if flight.key in item.stash else nullcontext():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        __tracebackhide__ = True
+        with (
+            internals.on_session_loop(fixturedef.func)
+            if self._is_setting_up_an_eval
+            else nullcontext()
+        ):
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        __tracebackhide__ = True
+        if flight.key not in pyfuncitem.stash:
+            return None
+        pyfuncitem.stash[flight.key].call()
+        return True
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and (current := item.stash.get(flight.key, None)):
+            current.errors.setdefault(call.when, call.excinfo.value)

@@ -1,0 +1,180 @@
+"""One eval item on its way through pytest's three phases."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import traceback
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+from pytest_reeval.attempt import output
+from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.attempt.life import Life
+from pytest_reeval.attempt.outcome import deciding_error, diagnose
+from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.pytest_plugin import internals, routing
+from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.results.record import AttemptRecord, Problem, Skip
+from pytest_reeval.run.brief import NO_CELL
+from pytest_reeval.run.questions import SHOWN_FILE
+from pytest_reeval.spec.errors import Code, ReevalError
+
+__tracebackhide__ = True
+
+key: pytest.StashKey[Flight] = pytest.StashKey()
+
+_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
+
+
+def attempt_for(request: pytest.FixtureRequest) -> Attempt:
+    flight: Flight | None = request.node.stash.get(key, None)
+    if flight:
+        return flight.board(request.getfixturevalue("_reeval_loop"))
+    if planned(request.node):
+        pytest.skip("evals are not set up without being run")
+    pytest.fail(
+        "reeval: c must be known when tests are collected, so getfixturevalue cannot give it. "
+        "Make c an argument of an async test, or of one of its fixtures.",
+        pytrace=False,
+    )
+
+
+class Flight:
+    def __init__(self, item: pytest.Function, slot: Slot, run: Shared) -> None:
+        self.item = item
+        self.reports: list[pytest.TestReport] = []
+        self.errors: dict[str, BaseException] = {}
+        """What each phase raised."""
+
+        self.life: Life | None = None
+        self.task: asyncio.Task[BaseException | None] | None = None
+        self._slot = slot
+        self._run = run
+        self._raised: BaseException | None = None
+        self._cancelled: str | None = None
+        item.stash[key] = self
+
+    @property
+    def has_result(self) -> bool:
+        task = self.task
+        return bool(task and task.done() and not task.cancelled() and not task.exception())
+
+    def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
+        self._loop = loop
+        self.life = Life(self.item.nodeid, self._slot, self._run)
+        return self.life.c
+
+    def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
+        self.reports.append(internals.run_phase(self.item, when, **arguments))
+
+    def set_up(self) -> bool:
+        self.phase("setup")
+        if self.reports[0].passed:
+            values = {
+                name: self.item.funcargs[name] for name in internals.argument_names(self.item)
+            }
+            self._body: Callable[[], Awaitable[object]] = partial(self.item.obj, **values)
+        return self.reports[0].passed
+
+    def start(self, *, holds_output: bool) -> None:
+        assert self.life
+        self._output = routing.Output(self._run.redactor, held=holds_output)
+        context = contextvars.copy_context()
+        context.run(routing.owner.set, self._output)
+        self.task = self._loop.create_task(self.life.run_body(self._body), context=context)
+
+    def call(self) -> None:
+        """The call phase's own work: raise what the eval fails with."""
+        if self.task is None:
+            self.start(holds_output=False)
+        assert self.life
+        assert self.task
+        if not self.task.done():
+            with routing.routed(self.item.config):
+                self._loop.run_until_complete(self.task)
+        self._output.add_to(self.item)
+        self._raised = self.task.result()
+        error = deciding_error(self.life, self._raised)
+        if error is None:
+            return
+        self.errors["call"] = error
+        if isinstance(error, ReevalError) and error.code is Code.BUDGET_SPENT:
+            pytest.skip(error.message)
+        if isinstance(error, ReevalError):
+            pytest.fail(f"{_line_in_eval(error)}{error}", pytrace=False)
+        if error.__traceback__ is None:
+            pytest.fail("\n".join([str(error), *getattr(error, "__notes__", ())]), pytrace=False)
+        raise error
+
+    def cancel(self, reason: str) -> None:
+        self._cancelled = reason
+        if self.life:
+            self.life.cancel_body()
+
+    def hand_in(self) -> tuple[bytes, dict[str, bytes]]:
+        """Close the attempt, and give its record and its files."""
+        life, slot = self.life, self._slot
+        record = AttemptRecord(
+            id=self.item.nodeid,
+            cell=slot.cell.key if slot.cell else NO_CELL,
+            n=slot.n,
+            outcome="pass",
+        )
+        files: dict[str, bytes] = {}
+        if life:
+            self._run.engine.run(life.close())
+        if skip := self._skip():
+            record.outcome, record.skip = "skipped", skip
+        elif problem := self._problem():
+            record.outcome = "infra_error" if problem.kind == "infra" else "fail"
+            record.error = problem
+            record.xfail = any(hasattr(report, "wasxfail") for report in self.reports)
+        if life and life.started_at:
+            output.describe(record, life, self._raised)
+            with_trace = record.outcome != "pass" or self._run.verbosity > 1
+            files = dict(output.files(life, with_trace=with_trace))
+            if slot.eval.plan.questions and record.counted:
+                shown = self._run.engine.run(output.shown_to_questions(life))
+                files[SHOWN_FILE] = output.as_json(shown, self._run.redactor)
+        for report in self.reports:
+            if report.when == "call" and record.duration_ms:
+                report.duration = record.duration_ms / 1000
+                report.start = report.stop - report.duration
+        del self.item.stash[key]
+        return output.as_record(record, self._run.redactor), files
+
+    def _skip(self) -> Skip | None:
+        life = self.life
+        if self._cancelled:
+            return Skip(cause="cancelled", reason=self._cancelled)
+        if life and (fault := life.calls.fault) and fault.code is Code.BUDGET_SPENT:
+            return life.skip or Skip(cause="budget", reason=fault.message)
+        for report in self.reports[:2]:
+            never_ran = report.when == "setup" and report.skipped
+            if never_ran or (report.skipped and not hasattr(report, "wasxfail")):
+                reason = getattr(self.errors.get(report.when), "msg", None) or "skipped"
+                return self._slot.eval.plan.skip or Skip(cause="skip", reason=reason)
+        return None
+
+    def _problem(self) -> Problem | None:
+        life, errors = self.life, self.errors
+        problems = [
+            diagnose(life, error, in_fixture=when != "call") for when, error in errors.items()
+        ]
+        # A fixture's teardown can still break the attempt, or make a soft check.
+        if life and not problems and (error := deciding_error(life, None)):
+            problems.append(diagnose(life, error, in_fixture=False))
+        return min(problems, key=lambda problem: problem.kind != "infra", default=None)
+
+
+def _line_in_eval(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    inner = (frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES))
+    frame = next(inner, None)
+    return f"{Path(frame.filename).name}:{frame.lineno}: " if frame else ""

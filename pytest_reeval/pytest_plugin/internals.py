@@ -1,0 +1,103 @@
+"""What we need of pytest and pytest-asyncio that they have no public name for.
+
+`parking` holds the rest: the state that running attempts at once has to move aside.
+"""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import pytest
+from _pytest.assertion.rewrite import rewrite_asserts
+from _pytest.mark.expression import Expression
+from _pytest.runner import call_and_report
+from _pytest.skipping import evaluate_skip_marks
+
+
+def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
+    """Whether `name` resolves to the fixture of `module`, or to one that builds on it."""
+    definitions = metafunc._arg2fixturedefs.get(name, ())
+    others = [each for each in definitions if each.func.__module__ != module]
+    for definition in reversed(definitions):
+        if definition not in others:
+            if others[:1] == [definitions[0]] and not inspect.iscoroutinefunction(
+                metafunc.function
+            ):
+                # Another plugin's fixture of this name was here first, and this is no eval.
+                metafunc._arg2fixturedefs[name] = others
+                return False
+            return True
+        if name not in definition.argnames:
+            break
+    return False
+
+
+def parametrize_each_case(
+    metafunc: pytest.Metafunc, name: str, values: Callable[[Any], Sequence[Any]]
+) -> list[Any]:
+    """Like an indirect `parametrize`, with values of its own for each case so far.
+
+    `values` is given the case's callspec, or None. The new callspecs are returned, to be sorted.
+    """
+    calls = []
+    cases: Sequence[Any] = metafunc._calls or [None]
+    for case in cases:
+        metafunc._calls = [case] if case else []
+        metafunc.parametrize(name, values(case), indirect=True, scope="function")
+        calls += metafunc._calls
+    metafunc._calls = calls
+    return calls
+
+
+def argument_names(item: pytest.Function) -> Sequence[str]:
+    return item._fixtureinfo.argnames
+
+
+def run_phase(
+    item: pytest.Item, when: Literal["setup", "call", "teardown"], **arguments: object
+) -> pytest.TestReport:
+    """Run one of an item's phases through every plugin, and keep its report from being logged."""
+    return call_and_report(item, when, log=False, **arguments)
+
+
+def will_skip(item: pytest.Item) -> bool:
+    try:
+        return evaluate_skip_marks(item) is not None
+    except pytest.fail.Exception:
+        return False
+
+
+def picks_by_name(expression: str) -> bool:
+    """Whether a -m or -k needs some name to be there: "smoke" does, and "not slow" does not."""
+    return bool(expression.strip()) and not Expression.compile(expression).evaluate(
+        lambda name, /, **arguments: False
+    )
+
+
+def add_introspection(tree: ast.Module, source: bytes, path: str, config: pytest.Config) -> None:
+    rewrite_asserts(tree, source, path, config)
+
+
+@contextmanager
+def session_loop(request: pytest.FixtureRequest) -> Iterator[asyncio.AbstractEventLoop]:
+    if request.config.pluginmanager.has_plugin("asyncio"):
+        yield request.getfixturevalue("_session_scoped_runner").get_loop()
+    else:
+        with asyncio.Runner() as runner:
+            yield runner.get_loop()
+
+
+@contextmanager
+def on_session_loop(fixture: Callable[..., object]) -> Iterator[None]:
+    """Have pytest-asyncio run an async fixture where its eval runs, however it is declared."""
+    function = getattr(fixture, "__func__", fixture)
+    with pytest.MonkeyPatch.context() as patch:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            patch.setattr(function, "_force_asyncio_fixture", True, raising=False)
+            patch.setattr(function, "_loop_scope", "session", raising=False)
+        yield

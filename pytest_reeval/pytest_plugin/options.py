@@ -1,0 +1,70 @@
+"""The command line. Values stay text here, so that a bad one exits 2 like any other mistake."""
+
+from __future__ import annotations
+
+import pytest
+
+shell = pytest.StashKey[dict[str, str]]()
+
+_VALUES = {
+    "config": ("PATH", "the config file, in place of the nearest one"),
+    "profile": ("NAME", "a profile of the config, or oracle, canary or validate"),
+    "runs": ("N", "how many times to run each cell, whatever the evals say"),
+    "concurrency": ("N", "how many attempts run at once in this process (default: 8)"),
+    "budget-usd": ("USD", "the most that the run may spend (default: 25)"),
+}
+_LISTS = {
+    "tag": ("TAG", "run only the evals with this tag, or with !TAG only those without it"),
+    "filter": ("TEXT", "run only the attempts with any such text in their eval's id or cell's key"),
+}
+_SWITCHES = {
+    "dry-run": "print the plan with its likely time and cost, and run nothing",
+    "evals-only": "deselect the ordinary tests",
+    "force": "run a plan that is over budget.attempts",
+    "early-stop": "stop a compare once it is decided",
+    "allow-unsandboxed": "let a real agent run on the fake sandbox, which is this machine",
+}
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("reeval", "evaluating coding agents")
+    for name, (metavar, help) in _VALUES.items():
+        group.addoption(f"--reeval-{name}", metavar=metavar, help=help)
+    for name, (metavar, help) in _LISTS.items():
+        group.addoption(f"--reeval-{name}", action="append", metavar=metavar, help=help)
+    for name, help in _SWITCHES.items():
+        group.addoption(f"--reeval-{name}", action="store_true", help=help)
+
+
+def in_full(word: str) -> str:
+    """The option of pytest that `reeval run` has a short name for, or else the word itself."""
+    name = word.partition("=")[0].removeprefix("--")
+    is_ours = word.startswith("--") and name in _VALUES | _LISTS | _SWITCHES
+    return f"--reeval-{word[2:]}" if is_ours else word
+
+
+def short_help() -> str:
+    names = {f"--{name} {metavar}": help for name, (metavar, help) in (_VALUES | _LISTS).items()}
+    names |= {f"--{name}": help for name, help in _SWITCHES.items() if name != "evals-only"}
+    return "\b\n" + "\n".join(f"{name}\n    {help}" for name, help in names.items())
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(config.getoption(f"--reeval-{name}") for name in (*_VALUES, *_LISTS, *_SWITCHES))
+
+
+def allows_unsandboxed(config: pytest.Config) -> bool:
+    """Only whoever runs pytest can grant this: `addopts` and `.env` files cannot."""
+    if worker := getattr(config, "workerinput", None):
+        return bool(worker["reeval"]["allow_unsandboxed"])
+    variables = config.stash.get(shell, {})
+    typed = (*config.invocation_params.args, *variables.get("PYTEST_ADDOPTS", "").split())
+    granted = variables.get("REEVAL_ALLOW_UNSANDBOXED", "").lower() in ("1", "true", "yes")
+    return granted or "--reeval-allow-unsandboxed" in typed
+
+
+def register_marker(config: pytest.Config, line: str) -> None:
+    name = line.partition(":")[0]
+    known = (each.partition(":")[0].partition("(")[0].strip() for each in config.getini("markers"))
+    if name not in known:
+        config.addinivalue_line("markers", line)

@@ -1,0 +1,111 @@
+"""Which project an eval belongs to: the nearest config at or above its file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pluggy
+import pytest
+
+from pytest_reeval.plan.config import Config
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.options import MAX_RUNS
+from pytest_reeval.plan.project import Flags, Project, in_ci, read_config, read_variables
+from pytest_reeval.pytest_plugin.options import allows_unsandboxed
+from pytest_reeval.spec.declared import Origin
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+class Projects:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._found: dict[Path, Project | ReevalError] = {}
+
+    def of(self, path: Path) -> Project:
+        found = self._at(path.parent)
+        if isinstance(found, ReevalError):
+            raise found.with_traceback(None)
+        return found
+
+    def _at(self, folder: Path) -> Project | ReevalError:
+        if named := self._config.getoption("reeval_config"):
+            file = Path(os.path.normpath(self._config.invocation_params.dir / named))
+            return self._load(file.parent, [file])
+        for each in (folder, *folder.parents):
+            sources: list[Path | pluggy.HookImpl] = [*config_files(each), *self._hooks_in(each)]
+            if sources:
+                return self._load(each, sources)
+        return self._load(self._config.rootpath, [])
+
+    def _hooks_in(self, folder: Path) -> list[pluggy.HookImpl]:
+        def home(hook: pluggy.HookImpl) -> Path:
+            file = Path(getattr(hook.plugin, "__file__", None) or "")
+            return file.parent if file.name == "conftest.py" else self._config.rootpath
+
+        return [
+            h for h in self._config.hook.pytest_reeval_config.get_hookimpls() if home(h) == folder
+        ]
+
+    def _load(self, root: Path, sources: list[Path | pluggy.HookImpl]) -> Project | ReevalError:
+        if root not in self._found:
+            try:
+                variables = read_variables(root)
+                name, config = self._read(root, sources, variables)
+                self._found[root] = Project(root, name, config, self._flags(variables), variables)
+            except ReevalError as error:
+                self._found[root] = error
+        return self._found[root]
+
+    def _read(
+        self, root: Path, sources: list[Path | pluggy.HookImpl], variables: Mapping[str, str]
+    ) -> tuple[str, Config]:
+        offered = {"config": self._config, "variables": variables, "ci": in_ci(variables)}
+        found: dict[str, Config] = {}
+        for source in sources:
+            if isinstance(source, Path):
+                name = self._shown(source)
+                found[name] = read_config(source, name)
+            elif (data := source.function(*(offered[arg] for arg in source.argnames))) is not None:
+                name = f"pytest_reeval_config of {self._shown(root / 'conftest.py')}"
+                found[name] = Config.from_data(data, Origin(name, root))
+        if len(found) > 1:
+            message = f"{' and '.join(found)} are in one folder, which can have one config."
+            raise ReevalError(Code.BAD_CONFIG, f"{message} Keep one, or pass --reeval-config.")
+        return next(iter(found.items()), ("reeval.yaml", Config.model_construct()))
+
+    def _shown(self, path: Path) -> str:
+        here = self._config.invocation_params.dir
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    def _flags(self, variables: Mapping[str, str]) -> Flags:
+        option = self._config.option
+        flags: dict[str, Any] = {
+            "profile": option.reeval_profile,
+            "tags": tuple(option.reeval_tag or ()),
+            "filters": tuple(option.reeval_filter or ()),
+            "dry_run": option.reeval_dry_run,
+            "force": option.reeval_force,
+            "early_stop": option.reeval_early_stop,
+            "allow_unsandboxed": allows_unsandboxed(self._config),
+            "runs": _number("--reeval-runs", option.reeval_runs, int, MAX_RUNS),
+            "usd": _number("--reeval-budget-usd", option.reeval_budget_usd, float, 10**9),
+            "concurrency": _number("--reeval-concurrency", option.reeval_concurrency, int, 10**4)
+            or _number("REEVAL_CONCURRENCY", variables.get("REEVAL_CONCURRENCY"), int, 10**4),
+        }
+        return Flags(**flags)
+
+
+def _number(name: str, text: str | None, kind: type[int | float], most: int) -> float | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if 0 < (number := kind(text)) <= most:
+            return number
+    what = "a whole number of at least 1" if kind is int else "a number above 0"
+    shown = text if text.replace(".", "").lstrip("-").isdigit() else f'"{text}"'
+    limit = f" and at most {most:,}" if text.isdigit() and int(text) > most else ""
+    raise ReevalError(Code.INVALID_OPTION, f"{name} must be {what}{limit} (got {shown})")

@@ -1,0 +1,106 @@
+"""Making pytest's reports of an attempt say what its record and the gates say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from pytest_reeval.results.gates import Ruling
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.errors import Code
+from pytest_reeval.spec.text import printable
+
+Report = pytest.TestReport
+
+
+def pack(
+    config: pytest.Config, reports: Sequence[Report], redactor: Redactor
+) -> list[dict[str, Any]]:
+    """As plain data with no secret in it, and nothing that xdist cannot encode."""
+    packed = []
+    for report in reports:
+        data = config.hook.pytest_report_to_serializable(config=config, report=report)
+        for field in ("longrepr", "sections", "user_properties", "wasxfail"):
+            if data.get(field):
+                data[field] = _encodable(redactor.json(data[field]))
+        packed.append(data)
+    return packed
+
+
+def unpack(config: pytest.Config, packed: Sequence[dict[str, Any]]) -> list[Report]:
+    return [
+        config.hook.pytest_report_from_serializable(config=config, data=data) for data in packed
+    ]
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    return type(value)(map(_encodable, value)) if type(value) in (list, tuple) else value
+
+
+def is_infra_error(report: Report) -> bool:
+    return report.failed and getattr(report, "reeval_infra_error", False)
+
+
+def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
+    attempt, setup, teardown = ruling.attempt, reports[0], reports[-1]
+    if attempt.skip and attempt.skip.cause == "cancelled":
+        return []
+    wrong = [r for r in reports if r.failed or (r.skipped and hasattr(r, "wasxfail"))]
+    main = wrong[0] if wrong and attempt.error else reports[-2]
+    if attempt.error and attempt.error.kind == "infra":
+        # An error is a failure outside the call, and one report makes one JUnit case.
+        is_fixture = attempt.error.code == Code.SETUP_FAILED.name and main.when != "call"
+        details = (
+            f"\n\n{main.longrepr}" if is_fixture and "fixture" in attempt.error.message else ""
+        )
+        setup.sections, setup.duration = teardown.sections, sum(r.duration for r in reports[:-1])
+        _set(setup, "failed", f"infra error: {printable(attempt.error.message)}{details}")
+        _set(teardown, "passed", None)
+        setup.reeval_infra_error = True  # type: ignore[attr-defined]
+        reports, main = [setup, teardown], setup
+    elif attempt.skip and attempt.skip.cause in ("budget", "early_stop"):
+        path, line, _ = main.location
+        _set(main, "skipped", (path, (line or 0) + 1, attempt.skip.reason))
+    elif attempt.error:
+        if not wrong:
+            _set(main, "failed", printable(attempt.error.message))
+        if attempt.is_mistake:
+            _lead_with(main, "mistake in the eval")
+        elif ruling.tolerated:
+            for report in wrong or [main]:
+                report.outcome, report.wasxfail = "skipped", ruling.tolerated
+    if ruling.failure:
+        own = f"\n\n{main.longrepr}" if attempt.error else ""
+        _set(main, "failed", f"{'' if attempt.skip else 'gate failed: '}{ruling.failure}{own}")
+    if attempt.error or ruling.failure:
+        _end_with(main, f"The attempt's files: {folder}")
+    return reports
+
+
+def _set(report: Report, outcome: Any, longrepr: Any) -> None:
+    report.outcome, report.longrepr = outcome, longrepr
+    # A failed report that still has this exits 0.
+    vars(report).pop("wasxfail", None)
+
+
+def _lead_with(report: Report, words: str) -> None:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    headline = crash.message.removeprefix("Failed: ") if crash else ""
+    text = str(report.longrepr)
+    has_traceback = headline and headline.strip() != text.strip()
+    _set(
+        report, "failed", f"{words}: {headline}\n\n{text}" if has_traceback else f"{words}: {text}"
+    )
+
+
+def _end_with(report: Report, line: str) -> None:
+    if hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("reeval", line)  # type: ignore[union-attr]
+    else:
+        report.longrepr = f"{report.longrepr}\n\n{line}"

@@ -1,0 +1,131 @@
+"""Running evals inside pytest's own loop over the items, several at once where that is safe.
+
+An item's turn ends as soon as there is room for the next one. Its call and teardown then happen
+during a later item's turn, and the last item before anything else waits for all of them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from typing import cast
+
+import pytest
+
+from pytest_reeval.attempt.engine import GRACE
+from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.pytest_plugin import parking, routing
+from pytest_reeval.pytest_plugin.flight import Flight
+from pytest_reeval.pytest_plugin.internals import will_skip
+
+
+class Scheduler:
+    def __init__(
+        self,
+        slots: Mapping[pytest.Item, Slot],
+        run: Shared,
+        concurrency: int,
+        hand_in: Callable[[Flight], None],
+    ) -> None:
+        self._slots = slots
+        self._run = run
+        self._concurrency = concurrency if parking.IS_TESTED else 1
+        self._hand_in = hand_in
+        self._unsafe = {
+            item: fixture
+            for item, slot in slots.items()
+            if self._concurrency > 1
+            and slot.eval.plan.options.concurrent is None
+            and (fixture := parking.unsafe_fixture(cast(pytest.Function, item)))
+            and not will_skip(item)
+        }
+        self._flights: dict[Flight, parking.Parked | None] = {}
+
+    def take_turn(self, item: pytest.Function, nextitem: pytest.Item | None) -> None:
+        flight, session = Flight(item, self._slots[item], self._run), item.session
+        self._flights[flight] = None
+        try:
+            is_ready = flight.set_up()
+            if not self._can_share(item):
+                return self._land(flight, nextitem, is_last=True)
+            if is_ready:
+                flight.start(holds_output=True)
+            self._flights[flight] = parking.Parked(item)
+            goes_on = (
+                isinstance(nextitem, pytest.Function)
+                and self._can_share(nextitem)
+                and parking.move_on(item, nextitem)
+            )
+            room = self._concurrency - 1 if goes_on else 0
+            while landing := self._next_to_land(must=len(self._flights) > room):
+                self._land(landing, nextitem, is_last=not goes_on and len(self._flights) == 1)
+                if reason := session.shouldfail or session.shouldstop:
+                    self._abort(str(reason))
+        except BaseException:
+            self._abort("the run was interrupted")
+            raise
+
+    def notes(self) -> Iterator[str]:
+        """Which fixtures keep evals from running beside others."""
+        kept_apart = defaultdict(list)
+        for item, fixture in self._unsafe.items() if len(self._slots) > 1 else ():
+            kept_apart[fixture].append(self._slots[item].eval.group)
+        for fixture, (first, *rest) in kept_apart.items():
+            more = len(set(rest) - {first})
+            yield (
+                f"{first}{f' and {more} more' * bool(more)} ran alone, as the fixture {fixture} "
+                "may patch the process. If it does not, set reeval(concurrent=True)."
+            )
+
+    def _can_share(self, item: pytest.Item) -> bool:
+        slot = self._slots.get(item)
+        if slot is None or self._concurrency == 1:
+            return False
+        return slot.eval.plan.options.concurrent is not False and item not in self._unsafe
+
+    def _next_to_land(self, *, must: bool) -> Flight | None:
+        while True:
+            for flight in self._flights:
+                if flight.task is None or flight.task.done():
+                    return flight
+            # Even with room to spare, a turn of the loop gets the newest body going.
+            self._turn_loop(asyncio.FIRST_COMPLETED, timeout=None if must else 0)
+            if not must:
+                return None
+
+    def _turn_loop(self, until: str, timeout: float | None) -> None:
+        if tasks := {flight.task: flight for flight in self._flights if flight.task}:
+            task, flight = next(iter(tasks.items()))
+            with routing.routed(flight.item.config):
+                waiting = asyncio.wait(tasks, timeout=timeout, return_when=until)
+                task.get_loop().run_until_complete(waiting)
+
+    def _land(
+        self, flight: Flight, nextitem: pytest.Item | None, *, is_last: bool, calls: bool = True
+    ) -> None:
+        parked, self._flights[flight] = self._flights[flight], None
+        with parked.resumed(is_last=is_last) if parked else nullcontext():
+            if calls and flight.reports[0].passed:
+                flight.phase("call")
+            flight.phase("teardown", nextitem=nextitem)
+        del self._flights[flight]
+        parking.release(flight.item)
+        self._hand_in(flight)
+
+    def _abort(self, reason: str) -> None:
+        """Stop what is running, and let it tear down. What has finished keeps its result."""
+        finished = {
+            flight for flight, parked in self._flights.items() if parked and flight.has_result
+        }
+        for flight in self._flights.keys() - finished:
+            flight.cancel(reason)
+        self._turn_loop(asyncio.ALL_COMPLETED, timeout=GRACE)
+        # One that was in the middle of a phase is on pytest's stack, and must come off it first.
+        for flight in sorted(self._flights, key=lambda flight: self._flights[flight] is not None):
+            with suppress(pytest.exit.Exception):
+                # With its parent for the next item, no wider scope is torn down yet.
+                parent = cast(pytest.Item, flight.item.parent)
+                self._land(flight, parent, is_last=False, calls=flight in finished)

@@ -1,0 +1,152 @@
+"""Which of the collected evals this run takes on. Ordinary tests are never touched."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.plan.vetting import vet
+from pytest_reeval.pytest_plugin import options
+from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.internals import picks_by_name, will_skip
+from pytest_reeval.run.brief import Brief
+from pytest_reeval.spec.errors import Code, ReevalError
+
+Slots = Mapping[pytest.Item, Slot]
+
+
+@dataclass
+class Selection:
+    slots: Slots = field(default_factory=dict)
+
+    to_run: Sequence[Slot] = ()
+    """The slots that no marker skips."""
+
+    project: Project | None = None
+    brief: Brief | None = None
+
+    problems: list[ReevalError] = field(default_factory=list)
+    """Why no eval can run."""
+
+    unasked: int = 0
+    """How many attempts are skipped because they cost money."""
+
+
+def select(
+    session: pytest.Session, items: list[pytest.Item], unplanned: Sequence[ReevalError]
+) -> Selection:
+    config, selection = session.config, Selection()
+    try:
+        _deselect(config, items)
+        if not items and not session.testsfailed:
+            selection.problems = list(unplanned) or [_nothing_to_run(config)]
+            return selection
+        found = {item: plan for item in items if (plan := planned(item))}
+        errors = (plan.error for plan in found.values() if isinstance(plan, Unplanned))
+        selection.problems = list(dict.fromkeys(errors))
+        if session.testsfailed and not config.option.continue_on_collection_errors:
+            raise ReevalError(Code.BAD_EVAL, "no eval runs until every file can be collected.")
+        if not selection.problems and not config.option.collectonly:
+            slots = {item: slot for item, slot in found.items() if isinstance(slot, Slot)}
+            _take_on(selection, config, items, slots)
+    except ReevalError as error:
+        selection.problems.append(error)
+    return selection
+
+
+def _take_on(
+    selection: Selection, config: pytest.Config, items: Sequence[pytest.Item], slots: Slots
+) -> None:
+    skipped = set(filter(will_skip, slots))
+    is_asked = _asked_for(config, [item for item in items if item not in slots])
+    unasked = {i for i, slot in slots.items() if slot.costs_money and not is_asked(i)} - skipped
+    for item in unasked:
+        item.add_marker(pytest.mark.skip(reason="this eval costs money: ask for it with -m reeval"))
+    selection.unasked = len(unasked)
+    slots = {item: slot for item, slot in slots.items() if item not in unasked}
+    to_run = [slot for item, slot in slots.items() if item not in skipped]
+    # Where ordinary tests are all that runs, there is no run of ours to record.
+    if not to_run and len(slots) < len(items):
+        return
+    project, *others = dict.fromkeys(slot.eval.project for slot in slots.values())
+    if others:
+        names = ", ".join(each.config_name for each in (project, *others))
+        raise ReevalError(
+            Code.BAD_CONFIG,
+            f"these evals are under several configs ({names}). Run one project at a time.",
+        )
+    notes = vet(project, to_run)
+    root = os.path.relpath(project.root, config.rootpath)
+    selection.brief = Brief.of(project, root, {i.nodeid: slot for i, slot in slots.items()}, notes)
+    selection.slots, selection.to_run, selection.project = slots, to_run, project
+
+
+def _deselect(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """By tags and filters, then by `only`, which holds within its file."""
+    slots = {item: slot for item in items if isinstance(slot := planned(item), Slot)}
+    kept = {item: slot for item, slot in slots.items() if _has_tags(slot)}
+    if filters := config.getoption("reeval_filter"):
+        matched = {word: set(_matching(word, kept)) for word in filters}
+        if kept and (unmatched := [word for word, found in matched.items() if not found]):
+            message = f"the filter \"{unmatched[0]}\" matches no eval's id and no cell's key."
+            raise ReevalError(Code.NOTHING_TO_RUN, message)
+        kept = {item: kept[item] for item in set().union(*matched.values())}
+    focused = {item.path for item, slot in kept.items() if slot.eval.plan.options.only}
+    dropped = {
+        item: None
+        for item, slot in slots.items()
+        if item not in kept or (item.path in focused and not slot.eval.plan.options.only)
+    }
+    if config.getoption("reeval_evals_only"):
+        dropped |= {item: None for item in items if not planned(item)}
+    if dropped:
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
+
+
+def _has_tags(slot: Slot) -> bool:
+    project = slot.eval.project
+    return all(
+        (tag.removeprefix("!") in slot.eval.tags) != tag.startswith("!")
+        for tag in (*project.profile.tags, *project.flags.tags)
+    )
+
+
+def _matching(word: str, slots: Slots) -> Iterator[pytest.Item]:
+    for item, slot in slots.items():
+        if word in slot.eval.id or (slot.cell and word in slot.cell.key):
+            yield item
+
+
+def _asked_for(
+    config: pytest.Config, ordinary: Sequence[pytest.Item]
+) -> Callable[[pytest.Item], bool]:
+    expressions = config.option.markexpr, config.option.keyword
+    if not ordinary or options.any_given(config) or any(map(picks_by_name, expressions)):
+        return lambda item: True
+    typed = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ()
+    here = config.invocation_params.dir
+    paths = {Path(os.path.normpath(here / arg.partition("::")[0])) for arg in typed}
+    # A folder is the evals' own path only if it has no ordinary test in it.
+    paths -= {folder for path in {item.path for item in ordinary} for folder in path.parents}
+    return lambda item: not paths.isdisjoint((item.path, *item.path.parents))
+
+
+def _nothing_to_run(config: pytest.Config) -> ReevalError:
+    option = config.option
+    filters = {
+        "-m": option.markexpr,
+        "-k": option.keyword,
+        "the profile": option.reeval_profile,
+        "the tags": ", ".join(option.reeval_tag or ()),
+    }
+    used = " and ".join(f'{name} "{value}"' for name, value in filters.items() if value)
+    after = f" after {used}" if used else ""
+    message = f"no eval is left to run in {', '.join(config.args)}{after}. Widen the selection."
+    return ReevalError(Code.NOTHING_TO_RUN, message)

@@ -1,0 +1,108 @@
+"""A project on disk, and pytest run on it as its user would run it."""
+
+import json
+import os
+import textwrap
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+import pytest
+
+FAKES = """
+sandbox: {kind: fake}
+judge: {model: {kind: fake-judge}}
+harness: {kind: fake, files: {greet.txt: Hello}}
+"""
+
+PRELUDE = """\
+import asyncio, re
+import pytest
+from pytest_reeval import *
+"""
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    outcomes: dict
+    record: dict | None
+    """The record that this run wrote, if it wrote one."""
+
+    junit: ElementTree.Element | None
+
+    @property
+    def attempts(self):
+        return [attempt for each in self.record["evals"] for attempt in each["attempts"]]
+
+    @property
+    def attempt(self):
+        (only,) = self.attempts
+        return only
+
+    @property
+    def cells(self):
+        return [cell for each in self.record["evals"] for cell in each["cells"]]
+
+
+class Project:
+    def __init__(self, pytester):
+        self.pytester = pytester
+        self.root = pytester.path
+        self.config(FAKES)
+
+    def write(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(textwrap.dedent(text), encoding="utf-8")
+
+    def config(self, text):
+        self.write("reeval.yaml", text)
+
+    def evals(self, source, path="test_e.py"):
+        self.write(path, PRELUDE + textwrap.dedent(source))
+
+    def records(self):
+        return sorted(self.root.glob(".reeval/runs/*.json"))
+
+    def folder(self, result, attempt, kind="runs"):
+        return self.root / ".reeval" / kind / result.record["runId"] / attempt["folder"]
+
+    def run(self, *args):
+        """Also checks what holds for every run: the exit code and the JUnit file agree."""
+        earlier, junit = self.records(), self.root / "junit.xml"
+        junit.unlink(missing_ok=True)
+        ran = self.pytester.runpytest_subprocess(*args, f"--junitxml={junit}", timeout=300)
+        written = [path for path in self.records() if path not in earlier]
+        assert len(written) <= 1
+        try:
+            outcomes = ran.parseoutcomes()
+        except ValueError:
+            outcomes = {}
+        result = Result(
+            code=int(ran.ret),
+            out="\n".join(ran.outlines + ran.errlines),
+            outcomes=outcomes,
+            record=json.loads(written[0].read_bytes()) if written else None,
+            junit=ElementTree.parse(junit).getroot() if junit.exists() else None,
+        )
+        assert "INTERNALERROR" not in result.out
+        if result.code in (0, 1, 3) and result.junit is not None:
+            wrong = result.junit.findall(".//failure") + result.junit.findall(".//error")
+            assert bool(wrong) == bool(result.code)
+        return result
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    """It has a config of fakes, and sees none of the CI variables or keys of this machine."""
+    for name in list(os.environ):
+        if (
+            name == "CI"
+            or name.startswith(("GITHUB_", "REEVAL_", "PYTEST_XDIST"))
+            or "_API_KEY" in name
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("COLUMNS", "80")
+    # The test tools' own plugins take longer to load than most of these runs take.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest")
+    return Project(pytester)
