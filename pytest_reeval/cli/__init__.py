@@ -1,0 +1,1 @@
+"""The `reeval` command: a front on pytest, and readers of results."""

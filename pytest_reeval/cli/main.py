@@ -1,0 +1,60 @@
+"""The command group. Each command's module is imported only when it is the one that runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import click
+
+from pytest_reeval.cli.output import Output
+from pytest_reeval.spec.errors import Code, ReevalError, suggest
+
+COMMANDS = {
+    "run": ("run:run", "Run evals: pytest, with short names for the --reeval options."),
+    "validate": ("run:validate", "Prove that each eval can pass, and can fail."),
+}
+"""By name: where the command is, below this package, and its line in the help."""
+
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            message = f'unknown command "{cmd_name}". {suggest(cmd_name, COMMANDS)}'
+            raise ReevalError(Code.UNKNOWN_OPTION, message)
+        module, _, name = COMMANDS[cmd_name][0].partition(":")
+        command: click.Command = getattr(import_module(f"{__package__}.{module}"), name)
+        return command
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in COMMANDS.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="pytest-reeval", message="reeval %(version)s")
+def reeval() -> None:
+    """Evaluate coding agents. With --json, any command prints one JSON envelope."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """A command returns its exit code, or None for 0."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    output = Output(as_json="--json" in words)
+    words = [word for word in words if word != "--json"] or ["--help"]
+    try:
+        if any(word.startswith("--json=") for word in words):
+            raise ReevalError(Code.INVALID_OPTION, "--json takes no value. Pass it on its own.")
+        code = reeval.main(words, "reeval", standalone_mode=False, obj=output) or 0
+    except ReevalError as error:
+        code = output.fail(error)
+    except click.ClickException as error:
+        code = output.fail(ReevalError(Code.INVALID_OPTION, error.format_message()))
+    except click.Abort:
+        code = 130
+    output.close(ok=code == 0)
+    return code

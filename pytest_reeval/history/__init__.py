@@ -1,0 +1,1 @@
+"""Earlier runs: finding, indexing, comparing and recording them."""
