@@ -7,7 +7,7 @@ import operator
 import shlex
 import uuid
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar
@@ -16,7 +16,7 @@ from pydantic import Field
 
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.json_lines import Lines
-from pytest_reeval.harness.reader import Reader
+from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
 from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
@@ -110,12 +110,10 @@ class CliHarness(Harness):
         provider, model = self.provider, self.model
         if "/" in model:
             provider, model = model.split("/", 1)
-        # A gateway that translates between formats loses some things, such as prompt caching.
-        own = PROVIDERS[provider].api if provider in PROVIDERS else None
         route = route_to(
             provider,
             model,
-            apis=sorted(self.apis, key=lambda api: api != own),
+            apis=own_first(provider, self.apis),
             gateways=gateways,
             pinned=self.gateway,
             base_url=self.base_url,
@@ -154,7 +152,7 @@ class CliSession:
             return await self._run(prompt, transcript)
         except _Stuck as stuck:
             problem = f"{late} (tried twice). Raise start_timeout if it is just slow."
-            raise self._failure(problem, *stuck.args) from None
+            raise failure(self._harness, problem, *stuck.args) from None
 
     async def _run(self, prompt: str, transcript: Transcript) -> Reply:
         site, sandbox = self._site, self._site.sandbox
@@ -171,6 +169,7 @@ class CliSession:
             self.version = reader.version or self.version
             if reader.finished or reader.has_acted:
                 self._id = reader.session_id or setting.session_id
+                await self._look_back(reader)
         if reader.finished:
             usage = self._usage(reader)
             return Reply(text=transcript.final_message, error=reader.error, usage=usage)
@@ -183,7 +182,7 @@ class CliSession:
             )
         else:
             problem = f"exited with code {exit_code} before its turn had ended."
-        raise self._failure(f"{problem} {reader.error or ''}".rstrip(), process)
+        raise failure(self._harness, f"{problem} {reader.error or ''}".rstrip(), process)
 
     def _setting(self) -> Setting:
         (route,) = self._site.recipe.routes
@@ -200,7 +199,7 @@ class CliSession:
         )
 
     async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:
-        feeding = asyncio.create_task(_feed(process, prompt))
+        feeding = asyncio.create_task(feed(process, prompt))
         try:
             await self._read(process, reader)
         finally:
@@ -237,18 +236,31 @@ class CliSession:
                 self._trace("harness", "event", raw=line[:CHARACTERS_SHOWN])
                 reader.read_line(line)
 
+    async def _look_back(self, reader: Reader) -> None:
+        try:
+            await reader.look_back(self._site.sandbox)
+        except ANOTHER_SHAPE as error:
+            reader.keep(f"the files of {self._harness.kind} could not be read: {error!r}")
+
     def _usage(self, reader: Reader) -> Usage | None:
         if not (reader.usage and reader.usage_is_cumulative):
             return reader.usage
         earlier, self._used = self._used, reader.usage
         return Usage(*map(operator.sub, astuple(self._used), astuple(earlier)))
 
-    def _failure(self, problem: str, process: Process) -> ReevalError:
-        stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
-        ending = f" Its stderr ends:\n{stderr}" if stderr else ""
-        return ReevalError(Code.HARNESS_FAILED, f"{self._harness.name} {problem}{ending}")
+
+def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:
+    """A gateway that translates between formats loses some things, such as prompt caching."""
+    own = PROVIDERS[provider].api if provider in PROVIDERS else None
+    return sorted(apis, key=lambda api: api != own)
 
 
-async def _feed(process: Process, prompt: str) -> None:
+def failure(harness: Harness, problem: str, process: Process) -> ReevalError:
+    stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
+    ending = f" Its stderr ends:\n{stderr}" if stderr else ""
+    return ReevalError(Code.HARNESS_FAILED, f"{harness.name} {problem}{ending}")
+
+
+async def feed(process: Process, prompt: str) -> None:
     await process.write(prompt.encode(errors="replace"))
     await process.close_stdin()

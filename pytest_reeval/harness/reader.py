@@ -6,14 +6,20 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.usage import Usage
 
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
 Json = dict[str, Any]
+
+ANOTHER_SHAPE = (LookupError, TypeError, AttributeError)
+"""What a reader runs into if another version of the CLI has changed a known event."""
 
 
 class Canonical:
@@ -60,6 +66,9 @@ class Reader(ABC):
     def read(self, event: Json) -> None:
         """Take in one event. Pass one that is not known to `keep`."""
 
+    async def look_back(self, sandbox: Sandbox) -> None:  # noqa: B027
+        """Once the CLI has stopped, add what it wrote to its own files but did not print."""
+
     @property
     def has_acted(self) -> bool:
         acts = Message | Reasoning | ToolCall
@@ -73,8 +82,7 @@ class Reader(ABC):
             return
         try:
             self.read(event)
-        except (LookupError, TypeError, AttributeError):
-            # Another version of the CLI may give a known event another shape.
+        except ANOTHER_SHAPE:
             self.keep(event)
 
     def keep(self, data: object) -> None:

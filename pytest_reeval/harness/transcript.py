@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, Literal
@@ -123,7 +124,7 @@ class Transcript:
         self._zero = time.monotonic()
         self._offsets: list[float] = []
         self._open_calls: dict[str, int] = {}
-        self._durations: dict[int, float] = {}
+        self._durations: list[float | None] = []
 
     @property
     def final_message(self) -> str:
@@ -147,16 +148,38 @@ class Transcript:
         else:
             self.add(fragment)
 
+    def revise(self, call: ToolCall) -> None:
+        """Replace the open call that has this id, for an agent that describes calls bit by bit."""
+        self.events[self._open_calls[call.id]] = replace(call, **self._admit(_values(call)))
+
     def finish(self, id: str, output: str, *, ok: bool) -> None:
         """Give an open call its result."""
         index = self._open_calls.pop(id, None)
         if index is None:
             self.add(Other({"toolCallId": id, "output": _clip(output), "ok": ok}))
             return
+        self.amend(index, output, ok=ok)
+        self._durations[index] = self._elapsed() - self._offsets[index]
+
+    def amend(self, index: int, output: str, *, ok: bool) -> None:
+        """Replace the result of the call at `index`."""
         call = self.events[index]
         assert isinstance(call, ToolCall)
         self.events[index] = replace(call, output=self._admit(_clip(output)), ok=ok)
-        self._durations[index] = self._elapsed() - self._offsets[index]
+
+    @contextmanager
+    def inserting(self, index: int) -> Iterator[None]:
+        """What is added in the block goes in at `index`, with the time of the event before it."""
+        end = len(self.events)
+        yield
+        added = self.events[end:]
+        del self.events[end:], self._offsets[end:], self._durations[end:]
+        self.events[index:index] = added
+        self._offsets[index:index] = [self._offsets[index - 1] if index else 0] * len(added)
+        self._durations[index:index] = [None] * len(added)
+        for id, place in self._open_calls.items():
+            if place >= index:
+                self._open_calls[id] += index - end if place >= end else len(added)
 
     def end(self, status: Status) -> None:
         self._append(TurnEnd(status, self._elapsed()))
@@ -174,7 +197,7 @@ class Transcript:
             stamp = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
             line = {"ts": stamp, "atMs": _milliseconds(offset), "turn": turn, **to_json(event)}
             if isinstance(event, ToolCall):
-                duration = self._durations.get(index)
+                duration = self._durations[index]
                 line["durationMs"] = None if duration is None else _milliseconds(duration)
             yield line
 
@@ -186,6 +209,7 @@ class Transcript:
             raise _too_large(f"{MAX_EVENTS:,} events")
         self.events.append(event)
         self._offsets.append(self._elapsed())
+        self._durations.append(None)
 
     def _admit(self, value: Any, depth: int = 0) -> Any:
         """Count a JSON value against the limit, and return a copy that any writer can take."""

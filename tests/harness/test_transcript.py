@@ -152,3 +152,23 @@ def test_the_raw_stream_is_kept_on_request_and_bounded(monkeypatch):
         keeping.add_raw(line)
 
     assert (plain.raw, keeping.raw) == ([], ["", "one", "two"])
+
+
+def test_events_that_come_to_light_later_go_where_they_happened():
+    transcript = Transcript()
+    transcript.add(ToolCall(id="a", tool="agent", native="task"))
+    transcript.finish("a", "done", ok=True)
+    transcript.add(ToolCall(id="b", tool="shell", native="bash"))
+
+    with transcript.inserting(1):
+        transcript.add(Message("Looking.", parent="a"))
+        transcript.add(ToolCall(id="c", tool="shell", native="bash", parent="a"))
+    transcript.finish("b", "from b", ok=True)
+    transcript.finish("c", "from c", ok=True)
+    transcript.amend(0, "failed after all", ok=False)
+
+    lines = list(transcript.lines(0))
+    assert [line.get("output") for line in lines] == ["failed after all", None, "from c", "from b"]
+    assert [line.get("ok") for line in lines] == [False, None, True, True]
+    assert lines[0]["atMs"] == lines[2]["atMs"]
+    assert lines[0]["durationMs"] is not None
