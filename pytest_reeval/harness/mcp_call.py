@@ -1,7 +1,9 @@
-"""One call to a stdio MCP server in the sandbox, for an agent that has no client of its own."""
+"""A client of a stdio MCP server in the sandbox, for an agent that has none of its own."""
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ from pytest_reeval.spec.layout import Server
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
+    from pytest_reeval.sandbox.process import Process
 
 _HELLO = {
     "protocolVersion": "2025-06-18",
@@ -19,38 +22,87 @@ _HELLO = {
 }
 
 
+class McpError(Exception):
+    """The server refused a request, or exited."""
+
+
+class McpClient:
+    """Starts its server on the first request, and asks one thing at a time."""
+
+    def __init__(self, site: Site, server: Server) -> None:
+        self._site = site
+        self._server = server
+        self._process: Process | None = None
+        self._ids = itertools.count(1)
+        self._asking = asyncio.Lock()
+
+    async def tools(self) -> list[dict[str, Any]]:
+        """Raises `McpError`."""
+        page = await self._ask("tools/list", {})
+        tools = list(page.get("tools", ()))
+        while cursor := page.get("nextCursor"):
+            page = await self._ask("tools/list", {"cursor": cursor})
+            tools += page.get("tools", ())
+        return tools
+
+    async def call(self, tool: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
+        """The tool's text, and whether it succeeded."""
+        try:
+            result = await self._ask("tools/call", {"name": tool, "arguments": arguments})
+        except McpError as error:
+            return str(error), False
+        match result:
+            case {"content": [*blocks]}:
+                text = "\n".join(block["text"] for block in blocks if "text" in block)
+                return text, not result.get("isError")
+        return json.dumps(result), False
+
+    async def close(self) -> None:
+        if self._process:
+            await self._process.kill()
+
+    async def _ask(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        async with self._asking:
+            if not self._process:
+                server = self._server
+                env = {**self._site.agent_env, **server.env}
+                self._process = await self._site.sandbox.spawn(
+                    [server.command, *server.args], env=env
+                )
+                self._lines = Lines(self._process.stdout)
+                await self._exchange(self._process, "initialize", _HELLO)
+                await _send(self._process, method="notifications/initialized")
+            return await self._exchange(self._process, method, params)
+
+    async def _exchange(
+        self, process: Process, method: str, params: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        id = next(self._ids)
+        await _send(process, id=id, method=method, params=params)
+        async for line in self._lines:
+            answer = parse_object(line) or {}
+            if answer.get("id") != id or "method" in answer:
+                continue
+            match answer:
+                case {"result": dict(result)}:
+                    return result
+                case {"error": {"message": str(message)}}:
+                    raise McpError(message)
+            raise McpError(json.dumps(answer))
+        stderr = process.stderr_tail.decode(errors="replace")
+        raise McpError(f"the server exited without an answer. {stderr}".strip())
+
+
 async def call_mcp(
     site: Site, server: Server, tool: str, arguments: Mapping[str, Any]
 ) -> tuple[str, bool]:
-    """Start the server, call the tool, and return its text and whether it succeeded."""
-    process = await site.sandbox.spawn(
-        [server.command, *server.args], env={**site.agent_env, **server.env}
-    )
-    lines = Lines(process.stdout)
-
-    async def send(**message: object) -> None:
-        await process.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-
-    async def ask(id: int, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
-        await send(id=id, method=method, params=params)
-        async for line in lines:
-            message = parse_object(line) or {}
-            if message.get("id") == id and "method" not in message:
-                return message
-        stderr = process.stderr_tail.decode(errors="replace")
-        return {"error": {"message": f"the server exited without an answer. {stderr}".strip()}}
-
+    """Start the server for one call."""
+    client = McpClient(site, server)
     try:
-        answer = await ask(1, "initialize", _HELLO)
-        if "error" not in answer:
-            await send(method="notifications/initialized")
-            answer = await ask(2, "tools/call", {"name": tool, "arguments": arguments})
+        return await client.call(tool, arguments)
     finally:
-        await process.kill()
-    match answer:
-        case {"result": {"content": [*blocks]} as result}:
-            text = "\n".join(block["text"] for block in blocks if "text" in block)
-            return text, not result.get("isError")
-        case {"error": {"message": str(message)}}:
-            return message, False
-    return json.dumps(answer), False
+        await client.close()
+
+
+async def _send(process: Process, **message: object) -> None:
+    await process.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
