@@ -55,6 +55,7 @@ if __name__ == "__main__":
 
 @dataclass
 class Conversation:
+    harness: Harness
     site: Site
     meter: Meter
     session: Session
@@ -106,7 +107,7 @@ async def converse(
 
         site = await Site.open(recipe, host, meter=meter, trace=_trace, log=print, keep=keep)
         opened.push_async_callback(site.close)
-        yield Conversation(site, meter, await harness.start(site, n=n, trace=_trace))
+        yield Conversation(harness, site, meter, await harness.start(site, n=n, trace=_trace))
 
 
 async def _once(key: str, work: Callable[[], Awaitable[T]]) -> T:

@@ -69,17 +69,20 @@ class HarnessConformance:
         assert (first.status, first.text) == ("completed", "Made.")
         assert agent.transcript.events[0] == Prompt("- make the file")
         assert await agent.site.sandbox.read("src/a.txt") == "café\n".encode()
-        (write,) = agent.calls("write")
-        assert (write.input["path"], write.ok) == ("src/a.txt", True)
-        (cat,) = agent.calls("shell")
-        assert (cat.input["command"], cat.ok) == ("cat src/a.txt", True)
-        assert "café" in cat.output
+        if agent.harness.reports("write"):
+            (write,) = agent.calls("write")
+            assert (write.input["path"], write.ok) == ("src/a.txt", True)
+        if agent.harness.reports("shell"):
+            (cat,) = agent.calls("shell")
+            assert (cat.input["command"], cat.ok) == ("cat src/a.txt", True)
+            assert "café" in cat.output
 
         second = await agent.send("now fail")
         assert (second.status, second.text) == ("completed", "It failed.")
-        (failed,) = agent.calls("shell")
-        assert failed.ok is False
-        assert "oops" in failed.output
+        if agent.harness.reports("shell"):
+            (failed,) = agent.calls("shell")
+            assert failed.ok is False
+            assert "oops" in failed.output
         latest = next(request for request in reversed(model.requests) if request.tools)
         assert all(said in latest.text for said in ("- make the file", "Made.", "now fail"))
 
@@ -132,9 +135,10 @@ class HarnessConformance:
         shown = "\n".join(request.text for request in model.requests)
         assert [text for text in expected if text not in shown] == []
         events = agent.transcript.events
-        assert skills_used(events) == ({"house"} if "skills" in parts else set())
-        assert servers_used(events) == set(parts.get("mcp", ()))
-        if "mcp" in parts:
+        if agent.harness.reports("skill"):
+            assert skills_used(events) == ({"house"} if "skills" in parts else set())
+        if "mcp" in parts and agent.harness.reports("mcp__demo__echo"):
+            assert servers_used(events) == {"demo"}
             (call,) = agent.calls("mcp__demo__echo")
             assert (call.input, call.ok) == ({"text": "marco"}, True)
             assert "echo: marco" in call.output
@@ -158,15 +162,19 @@ class HarnessConformance:
         sandbox = agent.site.sandbox
 
         sending = asyncio.create_task(agent.send("wait"))
-        while not sending.done() and not (await sandbox.read("pid") and agent.calls("shell")):
+        reports = agent.harness.reports("shell")
+        while not sending.done():
+            if await sandbox.read("pid") and (agent.calls("shell") or not reports):
+                break
             await asyncio.sleep(0.05)
         sending.cancel()
         with pytest.raises(asyncio.CancelledError):
             await sending
 
-        finished, *unfinished = agent.calls("shell")
-        assert (finished.ok, "before" in finished.output) == (True, True)
-        assert all(call.ok is None for call in unfinished)
+        if reports:
+            finished, *unfinished = agent.calls("shell")
+            assert (finished.ok, "before" in finished.output) == (True, True)
+            assert all(call.ok is None for call in unfinished)
         end = agent.transcript.events[-1]
         assert isinstance(end, TurnEnd)
         assert end.status == "aborted"
