@@ -14,8 +14,16 @@ if TYPE_CHECKING:
     from pytest_reeval.attempt.evidence import ExecResult as ExecResult
     from pytest_reeval.attempt.evidence import Verdict as Verdict
     from pytest_reeval.attempt.turn import Turn as Turn
+    from pytest_reeval.harness.acp import Acp as acp
+    from pytest_reeval.harness.agent_tools import AgentTools as AgentTools
+    from pytest_reeval.harness.agent_tools import McpTool as McpTool
+    from pytest_reeval.harness.antigravity import Antigravity as antigravity
     from pytest_reeval.harness.claude_code import ClaudeCode as claude_code
+    from pytest_reeval.harness.command import CommandHarness as command_harness
+    from pytest_reeval.harness.cursor import Cursor as cursor
     from pytest_reeval.harness.fake import FakeHarness as fake_harness
+    from pytest_reeval.harness.function import FunctionHarness as function_harness
+    from pytest_reeval.harness.grok_build import GrokBuild as grok_build
     from pytest_reeval.judge.options import FakeJudge as fake_judge
     from pytest_reeval.judge.questions import FakeAnalysis as fake_analysis
     from pytest_reeval.sandbox.docker import Docker as docker
@@ -56,6 +64,14 @@ _HOMES = {
     "podman": "sandbox.podman:Podman",
     "fake_sandbox": "sandbox.fake:FakeSandbox",
     "claude_code": "harness.claude_code:ClaudeCode",
+    "antigravity": "harness.antigravity:Antigravity",
+    "cursor": "harness.cursor:Cursor",
+    "grok_build": "harness.grok_build:GrokBuild",
+    "acp": "harness.acp:Acp",
+    "command_harness": "harness.command:CommandHarness",
+    "function_harness": "harness.function:FunctionHarness",
+    "AgentTools": "harness.agent_tools:AgentTools",
+    "McpTool": "harness.agent_tools:McpTool",
     "fake_harness": "harness.fake:FakeHarness",
     "fake_judge": "judge.options:FakeJudge",
     "fake_analysis": "judge.questions:FakeAnalysis",
@@ -65,15 +81,21 @@ _HOMES = {
 }
 
 __all__ = [
+    "AgentTools",
     "Attempt",
     "Environment",
     "ExecResult",
     "Layer",
+    "McpTool",
     "ReevalError",
     "Setup",
     "Turn",
     "Verdict",
+    "acp",
+    "antigravity",
     "claude_code",
+    "command_harness",
+    "cursor",
     "direct",
     "directory",
     "docker",
@@ -82,7 +104,9 @@ __all__ = [
     "fake_judge",
     "fake_sandbox",
     "file",
+    "function_harness",
     "git",
+    "grok_build",
     "mcp",
     "openrouter",
     "plugin",

@@ -2,7 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from pytest_reeval import Environment, fake_sandbox
+from pytest_reeval import Environment, docker, fake_sandbox
 from pytest_reeval.testing.conversation import converse
 
 
@@ -18,3 +18,11 @@ async def start_agent(tmp_path):
             return await opened.enter_async_context(conversation)
 
         yield start
+
+
+@pytest.fixture
+def with_goose(docker_engine):
+    """A sandbox with goose, which a user's own harness can run over ACP or as a plain command."""
+    package = "@aaif/goose-binary-linux-$(node -p process.arch)"
+    link = 'ln -s "$(find "$(npm root -g)/@aaif" -type f -name goose)" /usr/local/bin/'
+    return docker(install=[f"npm install -g {package}@1.52.0 && npm cache clean -f && {link}"])

@@ -1,0 +1,121 @@
+"""The base of harnesses whose agent the user brings: what it loads, and which model it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.harness.cli import own_first
+from pytest_reeval.spec.declared import Invalid, must
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.layout import Layout, PluginPart, Transport
+from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.parts import sandbox_path
+from pytest_reeval.spec.values import Text, Url
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+_SDK_VARIABLES: dict[Api, tuple[str, str]] = {
+    "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+    "google": ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY"),
+}
+
+_Model = Annotated[
+    str,
+    Field(strict=True, pattern=r"^[\w.-]+/\S+$"),
+    must('be "provider/model", such as "openai/gpt-5"'),
+]
+_Place = Annotated[Text, AfterValidator(sandbox_path)]
+
+CommandLine = Annotated[
+    Text | Annotated[tuple[str, ...], Field(min_length=1)],
+    must("be a line for the shell, or a list of arguments"),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeteredModel:
+    """What to give the SDK of `api`. The key is a placeholder, which the gateway swaps."""
+
+    name: str
+    api: Api
+    base_url: str
+    api_key: str
+
+    @classmethod
+    def of(cls, site: Site, port: int) -> Self:
+        """The site's model, for an agent that has the gateway on this port of its loopback."""
+        (route,) = site.recipe.routes
+        # Of the three SDKs, only OpenAI's leaves the version to its base URL.
+        url = f"http://127.0.0.1:{port}{'/v1' if route.api == 'openai' else ''}"
+        return cls(name=route.model, api=route.api, base_url=url, api_key=site.endpoint(route).key)
+
+
+class OwnAgent(Harness):
+    """It counts as real with no `model` too, since it may have a key of its own."""
+
+    model: _Model | None = None
+    base_url: Url | None = None
+    gateway: AnyGateway | None = None
+
+    rules: _Place | None = "AGENTS.md"
+    """The file that it reads rules from. None refuses an environment that has any."""
+
+    skills: _Place | None = ".agents/skills"
+    """The folder that it reads skills from. None refuses an environment that has any."""
+
+    transports: ClassVar[frozenset[Transport]] = frozenset()
+
+    @model_validator(mode="after")
+    def _names_the_model_to_route(self) -> Self:
+        if (self.base_url or self.gateway) and not self.model:
+            problem = f"has {'base_url' if self.base_url else 'gateway'} but no model"
+            raise Invalid(problem, 'Add model="provider/model".', show_value=False)
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.id or ":".join(filter(None, (self.kind, self.model)))
+
+    @property
+    def layout(self) -> Layout:  # type: ignore[override]
+        loads: dict[PluginPart, object] = {"skills": self.skills, "mcp": self.transports}
+        is_in_home = self.skills and self.skills.startswith("~/")
+        return Layout(
+            rules=self.rules,
+            home_skills=self.skills,
+            workspace_skills=None if is_in_home else self.skills,
+            transports=self.transports,
+            plugin_parts=frozenset(part for part, place in loads.items() if place),
+        )
+
+    def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
+        if not self.model:
+            return ()
+        provider, model = self.model.split("/", 1)
+        apis, pinned, url = own_first(provider, _SDK_VARIABLES), self.gateway, self.base_url
+        return (
+            route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=url),
+        )
+
+
+def agent_variables(site: Site) -> dict[str, str]:
+    """The variables of an agent in the sandbox, with those that point an SDK at its model."""
+    if not site.recipe.routes:
+        return site.agent_env
+    model = MeteredModel.of(site, site.port)
+    url, key = _SDK_VARIABLES[model.api]
+    return site.agent_env | {url: model.base_url, key: model.api_key, "REEVAL_MODEL": model.name}
+
+
+def cut_off(harness: Harness) -> ReevalError:
+    """For an agent that holds its conversation in memory, and was stopped within a turn."""
+    message = f"{harness.name} cannot take another turn, as its last one was cut off"
+    return ReevalError(Code.MISUSE, message)

@@ -1,0 +1,90 @@
+import pytest
+
+from pytest_reeval import acp, command_harness, function_harness, openrouter, skill
+from pytest_reeval.spec.errors import Code, ReevalError
+
+HOUSE = {"name": "house", "description": "Greets.", "content": "Say ahoy."}
+
+
+@pytest.mark.parametrize(
+    ("make", "told"),
+    [
+        (lambda: acp(" "), "command in acp.* must be a line for the shell, or a list"),
+        (lambda: command_harness([]), "must be a line for the shell, or a list"),
+        (lambda: acp("x", model="gpt-5"), 'must be "provider/model"'),
+        (lambda: acp("x", base_url="http://localhost"), "has base_url but no model"),
+        (lambda: acp("x", rules="/etc/rules"), "rules in .* is outside the sandbox's folders"),
+        (lambda: function_harness(3), "fn in function_harness.* must be callable"),
+        (lambda: function_harness("no_such_module:run"), "No module named 'no_such_module'"),
+    ],
+)
+def test_mistakes_are_told_in_a_line(make, told):
+    with pytest.raises(ReevalError, match=told):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "key", "ending"),
+    [
+        ("anthropic/claude-sonnet-4-5", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ""),
+        ("google/gemini-2.5-pro", "GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY", ""),
+        ("openai/gpt-5", "OPENAI_BASE_URL", "OPENAI_API_KEY", "/v1"),
+        ("xai/grok-4", "OPENAI_BASE_URL", "OPENAI_API_KEY", "/v1"),
+    ],
+)
+async def test_a_model_comes_in_its_sdks_variables(start_agent, model, url, key, ending):
+    agent = await start_agent(command_harness(f"echo $REEVAL_MODEL ${url} ${key}", model=model))
+    endpoint = agent.site.endpoint(agent.site.recipe.routes[0])
+
+    reply = await agent.send("go")
+
+    assert reply.text.split() == [model.partition("/")[2], endpoint.url + ending, endpoint.key]
+
+
+def test_a_reseller_keeps_the_providers_own_api_where_it_has_it():
+    def api_of(model):
+        return acp("x", model=model).routes([openrouter()])[0].api
+
+    assert api_of("anthropic/claude-sonnet-4-5") == "anthropic"
+    assert api_of("google/gemini-2.5-pro") == "openai"
+
+
+@pytest.mark.parametrize(
+    ("places", "files"),
+    [
+        ({}, "AGENTS.md .agents/skills/house/SKILL.md"),
+        ({"rules": "docs/R.md", "skills": "~/.me/skills"}, "docs/R.md ~/.me/skills/house/SKILL.md"),
+    ],
+)
+async def test_rules_and_skills_go_where_the_agent_reads_them(start_agent, places, files):
+    harness = command_harness(f"cat {files}", **places)
+    agent = await start_agent(harness, rules="Be brief.", skills=[skill.inline(**HOUSE)])
+
+    shown = (await agent.send("go")).text
+
+    assert "Be brief." in shown
+    assert "Say ahoy." in shown
+
+
+@pytest.mark.parametrize("parts", [{"rules": "Be brief."}, {"skills": [skill.inline(**HOUSE)]}])
+async def test_a_part_with_no_place_is_refused(start_agent, parts):
+    with pytest.raises(ReevalError, match="command cannot load") as raised:
+        await start_agent(command_harness("cat", rules=None, skills=None), **parts)
+    assert raised.value.code is Code.UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    "harness",
+    [
+        "{kind: acp, command: cat}",
+        "{kind: command, command: [cat]}",
+        '{kind: function, fn: "operator:add"}',
+    ],
+)
+def test_each_needs_isolation_even_with_no_model(project, harness):
+    project.config(f"{{sandbox: {{kind: fake}}, harness: {harness}}}")
+    project.evals("async def test_e(c):\n    assert await c.send('hi')")
+
+    result = project.run()
+
+    assert (result.code, "--reeval-allow-unsandboxed" in result.out) == (2, True)
