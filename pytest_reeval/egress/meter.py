@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pytest_reeval.egress.peers import HungUp
 from pytest_reeval.egress.pricing import cost, load_prices
 from pytest_reeval.egress.replies import REPLIES, dig, items, load
-from pytest_reeval.egress.upstream import key_name
+from pytest_reeval.egress.upstream import rejected_key
 from pytest_reeval.egress.worst_case import WorstCase
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Price, Route
@@ -110,11 +110,7 @@ class Reading:
         if status and self._refused:
             said = reply.error or reply.text or "(no message)"
             if status in _ABOUT_THE_KEY and _ABOUT_THE_KEY[status].search(said):
-                return ReevalError(
-                    Code.KEY_REJECTED,
-                    f"the API rejected {key_name(self._route)}: set a valid key in the "
-                    f"environment or .env.local. HTTP {status}: {said}",
-                )
+                return rejected_key(self._route, status, said)
             problem = f"answered HTTP {status}: {said}"
         elif reply.error:
             problem = f"reported an error: {reply.error}"
@@ -172,5 +168,7 @@ class Meter:
 
 
 def _offers_tools(request: object) -> bool:
+    if dig(request, "tool_choice", "name"):
+        return False  # A tool that must be called is only a form to fill in, as for a title.
     # In its code mode, Codex lists them in an item of the input.
     return any(dig(part, "tools") for part in (request, *items(request, "input")))

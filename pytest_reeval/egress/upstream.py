@@ -20,6 +20,14 @@ def key_name(route: Route) -> str:
     return " or ".join(route.key_variables)
 
 
+def rejected_key(route: Route, status: int, said: str) -> ReevalError:
+    return ReevalError(
+        Code.KEY_REJECTED,
+        f"the API rejected {key_name(route)}: set a valid key in the environment or .env.local. "
+        f"HTTP {status}: {said}",
+    )
+
+
 def auth_headers(
     route: Route, variables: Mapping[str, str], *, bearer: bool = False
 ) -> dict[str, str]:

@@ -19,21 +19,46 @@ from pytest_reeval.testing.scripted.exchange import (
 )
 
 _TOOLS = {
-    "shell": ("bash", "shell", "exec_command", "run_shell_command"),
-    "write": ("write", "write_file", "create"),
-    "read": ("read", "read_file", "view"),
+    "shell": (
+        "bash",
+        "shell",
+        "exec_command",
+        "run_shell_command",
+        "run_terminal_command",
+        "run_command",
+    ),
+    "write": ("write", "write_file", "create", "write_to_file"),
+    "read": ("read", "read_file", "view", "view_file"),
     "skill": ("skill", "activate_skill", "load_skill"),
-    "agent": ("agent", "task", "invoke_agent", "delegate"),
+    "agent": ("agent", "task", "invoke_agent", "delegate", "spawn_subagent"),
 }
 """What agents call their tools, in lower case."""
 
 _PARAMETERS = {
-    "command": ("command", "cmd"),
-    "path": ("file_path", "filePath", "path"),
-    "content": ("content", "file_text"),
+    "command": ("command", "cmd", "CommandLine"),
+    "path": ("file_path", "filePath", "path", "target_file", "TargetFile", "AbsolutePath"),
+    "content": ("content", "file_text", "CodeContent"),
     "name": ("skill", "name"),
     "prompt": ("prompt", "instructions"),
 }
+
+_TO_THE_END = {
+    "run_in_background": False,
+    "background": False,
+    "WaitMsBeforeAsync": 10_000,
+    "Overwrite": True,
+}
+"""Parameters without which a call may come back before its work is done."""
+
+_MCP_DISPATCHERS: dict[str, Callable[[str, str, Json], Json]] = {
+    "use_tool": lambda server, name, input: {"tool_name": f"{server}__{name}", "tool_input": input},
+    "call_mcp_tool": lambda server, name, input: {
+        "ServerName": server,
+        "ToolName": name,
+        "Arguments": input,
+    },
+}
+"""Grok Build and Antigravity each call all MCP tools through one tool of their own."""
 
 
 class NotLoaded(Exception):
@@ -82,6 +107,9 @@ class Toolbox:
         return self._need(f'the skill "{name}"', call)
 
     def mcp(self, server: str, name: str, input: Json) -> Call:
+        for dispatcher, address in _MCP_DISPATCHERS.items():
+            if tool := self._tools.get(dispatcher):
+                return Call(tool, self._input(tool, {}) | address(server, name, input))
         # Each agent joins the two names in its own way, so only their words are compared.
         words = _words(f"{server} {name}")
         call = self._find(lambda found: _words(found)[-len(words) :] == words, name, input)
@@ -97,7 +125,18 @@ class Toolbox:
 
     def _use(self, purpose: str, **values: str) -> Call | None:
         tool = next((self._tools[name] for name in _TOOLS[purpose] if name in self._tools), None)
-        return Call(tool, _input(tool, values)) if tool else None
+        return Call(tool, self._input(tool, values)) if tool else None
+
+    def _input(self, tool: Tool, values: dict[str, str]) -> Json:
+        schema = tool.schema or {}
+        properties = schema.get("properties", {})
+        input = {name: example(properties.get(name, {})) for name in schema.get("required", ())}
+        settings = {**_TO_THE_END, "Cwd": self._workspace}
+        input |= {name: value for name, value in settings.items() if name in properties}
+        for meaning, value in values.items():
+            key = next((name for name in _PARAMETERS[meaning] if name in properties), meaning)
+            input[key] = value
+        return input
 
     def _in_code(self, name: str, input: Json | str) -> Call | None:
         """In Codex's code mode one tool takes JavaScript, which calls all the others."""
@@ -124,17 +163,6 @@ class Toolbox:
             offered = ", ".join(tool.name for tool in self._request.tools)
             raise Unscripted(f"the script needs {what}, but the agent offers only: {offered}")
         return call
-
-
-def _input(tool: Tool, values: dict[str, str]) -> Json:
-    schema = tool.schema or {}
-    properties = schema.get("properties", {})
-    input = {name: example(properties.get(name, {})) for name in schema.get("required", ())}
-    if "run_in_background" in properties:
-        input["run_in_background"] = False
-    for meaning, value in values.items():
-        input[next((name for name in _PARAMETERS[meaning] if name in properties), meaning)] = value
-    return input
 
 
 def example(schema: Json) -> object:

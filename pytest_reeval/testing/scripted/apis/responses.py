@@ -38,6 +38,9 @@ def entries(body: Json) -> Iterator[Entry]:
 
 
 def tools(body: Json) -> Iterator[Tool]:
+    match body:
+        case {"tool_choice": {"name": _}}:
+            return  # Grok Build asks for a title this way, which is no step of the script.
     for holder in (body, *_input(body)):
         yield from _tools_in(holder)
 
