@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
-from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.layout import Layout
 from pytest_reeval.spec.usage import Usage
 
 BACKGROUND_GRACE = 30
@@ -142,13 +142,7 @@ class ClaudeCode(CliHarness):
                 env[f"ANTHROPIC_DEFAULT_{size}_MODEL"] = model
         files = {}
         if loadout.servers:
-            servers = {name: _configure(server) for name, server in loadout.servers.items()}
+            servers = {name: server.as_json() for name, server in loadout.servers.items()}
             files[f"~/{_MCP_CONFIG}"] = json.dumps({"mcpServers": servers})
             argv.append(f"--mcp-config={setting.home}/{_MCP_CONFIG}")
         return Command(argv, env, files)
-
-
-def _configure(server: Server) -> Json:
-    if server.transport == "stdio":
-        return {"command": server.command, "args": server.args, "env": dict(server.env)}
-    return {"type": server.transport, "url": server.url, "headers": dict(server.headers)}

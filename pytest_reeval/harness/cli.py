@@ -158,7 +158,7 @@ class CliSession:
         site, sandbox = self._site, self._site.sandbox
         setting = self._setting()
         command = self._harness.command(setting)
-        reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.servers)
+        reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.server_names)
         if command.files:
             await sandbox.write({path: text.encode() for path, text in command.files.items()})
         self._trace("harness", f"$ {shlex.join(command.argv)}")

@@ -92,9 +92,7 @@ class Reader(ABC):
         self.usage = (self.usage or Usage()) + usage
 
     def add_server(self, name: str, *, known_as: str) -> None:
-        # A model's API takes only these characters in the name of a tool.
-        spelled = re.sub(r"[^A-Za-z0-9_-]", "_", known_as)
-        self._servers[self.mcp_prefix.format(server=spelled)] = name
+        self._servers[self.mcp_prefix.format(server=spelled(known_as))] = name
 
     def call(self, id: str, native: str, input: Json, parent: str | None = None) -> None:
         """Open a tool call, which `transcript.finish` closes."""
@@ -108,6 +106,11 @@ class Reader(ABC):
             prefix = max(prefixes, key=len)
             tool = mcp_tool(self._servers[prefix], native.removeprefix(prefix))
         self.transcript.add(ToolCall(id=id, tool=tool, native=native, input=input, parent=parent))
+
+
+def spelled(server: str) -> str:
+    """A server's name in the only characters that a model's API takes in the name of a tool."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", server)
 
 
 def text_of(content: str | list[Json] | None) -> str:

@@ -49,9 +49,11 @@ class Wiring:
         for name, server in servers.items():
             if server.transport == "stdio":
                 servers[name] = replace(server, env={**network, **server.env})
-        return Loadout(
-            skills=tuple(prepared.skills), servers=servers, plugins=roots if loads_plugins else {}
-        )
+        loadout = Loadout(skills=tuple(prepared.skills), servers=servers)
+        if not loads_plugins:
+            return loadout
+        theirs = [f"{p}:{name}" for p, names in prepared.plugin_servers.items() for name in names]
+        return replace(loadout, plugins=roots, plugin_servers=tuple(theirs))
 
     def _server(self, name: str, server: AnyServer) -> Server:
         if isinstance(server, Stdio):

@@ -38,6 +38,12 @@ class Server:
     url: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)
 
+    def as_json(self) -> dict[str, object]:
+        """In the shape of an entry of `.mcp.json`, which many agents take."""
+        if self.transport == "stdio":
+            return {"command": self.command, "args": self.args, "env": dict(self.env)}
+        return {"type": self.transport, "url": self.url, "headers": dict(self.headers)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loadout:
@@ -47,3 +53,10 @@ class Loadout:
     servers: Mapping[str, Server] = field(default_factory=dict)
     plugins: Mapping[str, str] = field(default_factory=dict)
     """Each plugin's folder in the sandbox, by name, for a harness that `loads_plugins`."""
+
+    plugin_servers: tuple[str, ...] = ()
+    """The servers that such a harness starts itself, each as "plugin:server"."""
+
+    @property
+    def server_names(self) -> tuple[str, ...]:
+        return (*self.servers, *self.plugin_servers)
