@@ -4,29 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, JsonValue, field_serializer
 
-from pytest_reeval.spec.declared import Declared, Invalid, must
+from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
 from pytest_reeval.spec.models import Api, Route
 from pytest_reeval.spec.values import Count, Flag, Fraction, Text, Url
 
 Shown = dict[str, Any]
 """What a model is shown, as JSON, under the keys of `State`."""
-
-
-class Cascading(Declared):
-    """Options that can be set at several levels."""
-
-    def over(self, weaker: Self) -> Self:
-        """What is set here, and otherwise what `weaker` has. `state` is merged by key."""
-        stronger = {name: getattr(self, name) for name in self.model_fields_set}
-        for name, value in stronger.items():
-            if isinstance(value, Cascading):
-                stronger[name] = value.over(getattr(weaker, name))
-        return weaker.model_copy(update=stronger)
 
 
 _Texts = Annotated[tuple[Text, ...], must("be a list of paths or patterns")]

@@ -41,19 +41,19 @@ class Settings:
 
 def cascade(project: Project, levels: Sequence[Level], profile_name: str | None) -> Settings:
     """Merge the config, a profile's defaults, the markers, and that profile's own markers."""
-    defaults = project.defaults(project.profile_named(profile_name))
+    defaults = project.defaults(profile_name)
     options = defaults.model_copy(update={"egress": None})
     compare = None
     for level in levels:
         for marker in level.options:
-            options = options.under(marker)
+            options = marker.over(options)
         if level.compare:
             compare = level.compare
             if compare.baseline:
                 options = options.model_copy(update={"environment": compare.baseline})
     for level in levels:
         for marker in level.profiles.get(profile_name or "", ()):
-            options = options.under(marker)
+            options = marker.over(options)
     return Settings(options, compare, defaults.egress)
 
 

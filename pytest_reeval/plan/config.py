@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from pytest_reeval.judge.options import JudgeOptions
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.options import Options, Texts
-from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.spec.declared import Cascading, Declared, must
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, Gateways
 from pytest_reeval.spec.models import Price
 from pytest_reeval.spec.values import Count, Duration, Name
@@ -17,7 +18,7 @@ from pytest_reeval.spec.values import Count, Duration, Name
 DEFAULT_USD = 25.0
 
 
-class Budget(Declared):
+class Budget(Cascading):
     attempts: Count | None = None
     duration: Duration | None = None
     tokens: Count | None = None
@@ -25,9 +26,6 @@ class Budget(Declared):
         Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] | None,
         must("be a number of dollars above 0"),
     ] = None
-
-    def under(self, stronger: Budget) -> Budget:
-        return self.model_copy(update=stronger.model_dump(exclude_unset=True))
 
 
 class VariantLimit(Declared):
@@ -51,6 +49,12 @@ class Profile(Declared):
     budget: Budget = Budget.model_construct()
     tags: Texts = ()
     gateway: Gateways | None = None
+
+    hints: ClassVar[Mapping[str, str]] = {
+        "runs": 'Put it under "defaults" to fill a gap, or under "limit" to cap every eval.',
+        "harness": 'Put it under "defaults" to fill a gap, or under "limit" to keep only some.',
+        "compare": 'Did you mean "limit.compare"?',
+    }
 
 
 def _everywhere(value: object) -> object:

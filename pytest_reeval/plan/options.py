@@ -11,7 +11,7 @@ from pytest_reeval.harness.base import AnyHarness
 from pytest_reeval.judge.options import JudgeOptions
 from pytest_reeval.judge.questions import QuestionOptions, Questions
 from pytest_reeval.spec.backend import AnyBackend
-from pytest_reeval.spec.declared import Declared, Invalid, must
+from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment, Layer
 from pytest_reeval.spec.secrets import Variables
@@ -42,6 +42,8 @@ def _within_limit(runs: int) -> int:
 
 
 def _all_is_no_rate(value: object) -> object:
+    if value in ("variants", "none", "not_worse"):
+        raise Invalid('must be "all" or a rate', "That gate belongs in the compare marker.")
     if value != "all" and not isinstance(value, Mapping | RateGate):
         raise Invalid('must be "all", or a rate such as {"pass_rate": 0.8}')
     return None if value == "all" else value
@@ -57,7 +59,7 @@ Texts = Annotated[tuple[Text, ...], ONE_OR_MORE]
 Tag = Annotated[str, Field(pattern=r"^[^\W_][\w.+-]*$"), must("be a word, as a marker's name is")]
 
 
-class Options(Declared):
+class Options(Cascading):
     """What can be set at every level."""
 
     harness: Annotated[tuple[AnyHarness, ...], SOME, ONE_OR_MORE] = ()
@@ -78,11 +80,18 @@ class Options(Declared):
     question: QuestionOptions = QuestionOptions.model_construct()
     concurrent: Flag | None = None
 
+    accumulating = ("env", "tags", "pin")
     hints: ClassVar[Mapping[str, str]] = {
         "compare": "A compare is a marker of its own, on the eval that asks the question: "
         "@pytest.mark.compare(baseline=..., variants=[...]).",
         "questions": "Questions are about one task, so put them in an eval's reeval marker. "
         'Here, "question" sets their defaults.',
+        "budget": "A budget holds for a whole run, so set it in the config or in a profile.",
+        "min_lift": "It belongs in the compare marker.",
+        "skip": "Use pytest's own marker: @pytest.mark.skip.",
+        "tags": "Tags go on evals, as markers. A profile's tags pick the evals that it runs.",
+        "include": "Evals are collected as tests are, so use pytest's testpaths.",
+        "secrets": "A secret goes under env: {NAME: {kind: secret, hosts: [example.com]}}.",
         "repeat": 'Did you mean "runs"?',
         "trials": 'Did you mean "runs"?',
         "model": "A model belongs to a harness or a judge: harness=claude_code(model=...).",
@@ -99,21 +108,6 @@ class EvalOptions(Options):
     only: Flag = False
     todo: Annotated[Flag | Text, must("be true, false or a note")] = False
     id: Text | None = None
-
-    def under(self, stronger: Options) -> EvalOptions:
-        """These options, with what a stronger level sets."""
-        updates = {
-            name: getattr(stronger, name)
-            for name in stronger.model_fields_set & EvalOptions.model_fields.keys()
-        }
-        for name, value in updates.items():
-            if name in ("judge", "question"):
-                updates[name] = value.over(getattr(self, name))
-            elif name in ("tags", "pin"):
-                updates[name] = tuple(dict.fromkeys(getattr(self, name) + value))
-            elif name == "env":
-                updates[name] = {**self.env, **value}
-        return self.model_copy(update=updates)
 
 
 def _environment_or_layer(value: object) -> object:

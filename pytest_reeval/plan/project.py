@@ -26,6 +26,8 @@ PROOFS: dict[str, tuple[Proof, ...]] = {
 }
 """The built-in profiles, and the scripted agents that each one tries on an eval."""
 
+_NO_PROFILE = Profile.model_construct()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
@@ -55,9 +57,9 @@ class Project:
     """It grows while evals are collected."""
 
     def __post_init__(self) -> None:
-        for where, name in self.config.default_profile:
+        for _, name in self.config.default_profile:
             if name:
-                self.check_profile(name, f"default_profile.{where} in {self.config_name}")
+                self.check_profile(name, f"default_profile in {self.config_name}")
         if self.profile_name:
             flag = "--reeval-profile" if self.flags.profile else "REEVAL_PROFILE"
             self.check_profile(self.profile_name, flag)
@@ -77,19 +79,25 @@ class Project:
             or (default.ci if in_ci(self.variables) else default.local)
         )
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
         return self.profile_named(self.profile_name)
 
     def profile_named(self, name: str | None) -> Profile:
-        return self.config.profiles.get(name or "") or Profile.model_construct()
+        return self.config.profiles.get(name or "", _NO_PROFILE)
 
-    def defaults(self, profile: Profile) -> EvalOptions:
+    def defaults(self, profile_name: str | None) -> EvalOptions:
         """The levels below every marker."""
-        options = EvalOptions.model_construct().under(self.config)
-        return options.under(EvalOptions.model_construct(judge=profile.judge)).under(
-            profile.defaults
-        )
+        return self._defaults.get(profile_name) or self._defaults[None]
+
+    @cached_property
+    def _defaults(self) -> dict[str | None, EvalOptions]:
+        base = self.config.over(EvalOptions.model_construct())
+        found: dict[str | None, EvalOptions] = {None: base}
+        for name, profile in self.config.profiles.items():
+            judged = base.model_copy(update={"judge": profile.judge.over(base.judge)})
+            found[name] = profile.defaults.over(judged)
+        return found
 
     @property
     def gateways(self) -> tuple[ModelGateway, ...]:
@@ -97,7 +105,7 @@ class Project:
 
     @property
     def budget(self) -> Budget:
-        budget = self.config.budget.under(self.profile.budget)
+        budget = self.profile.budget.over(self.config.budget)
         return budget.model_copy(update={"usd": self.flags.usd or budget.usd})
 
     @property

@@ -311,6 +311,13 @@ class Run(Recorded):
     """None while the run is live, and for ever if it was killed."""
 
     git_sha: str | None = None
+    git_branch: str | None = None
+    git_dirty: bool | None = None
+    """Whether there were uncommitted changes, which worktree.patch holds. None if unknown."""
+
+    secret_variables: list[str] = []
+    """The names of the declared secrets, and never their values."""
+
     profile: str | None = None
     early_stop: bool = False
     summary: Summary = Summary.model_construct()

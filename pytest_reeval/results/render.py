@@ -100,13 +100,13 @@ def _wrapped(remark: Remark, indent: str, width: int) -> Iterator[Line]:
 
 
 def as_markdown(run: Run) -> str:
-    lines = [f"# Run {_escaped(run.run_id)}", "", _escaped(totals(run)), ""]
+    lines = [f"# Run {escaped(run.run_id)}", "", escaped(totals(run)), ""]
     lines += _bullets(list(closing_remarks(run)))
     for section in sections(run):
-        lines += [f"## {_escaped(_title(section))}: {section.word}", ""]
+        lines += [f"## {escaped(_title(section))}: {section.word}", ""]
         if section.rows:
             lines += ["| Cell | Passed | Rate | Cost | |", "|---|--:|--:|--:|---|"]
-            lines += [f"| {' | '.join(map(_escaped, row))} |" for row in section.rows] + [""]
+            lines += [f"| {' | '.join(map(escaped, row))} |" for row in section.rows] + [""]
         lines += _bullets(section.remarks)
     return "\n".join(lines)
 
@@ -114,11 +114,11 @@ def as_markdown(run: Run) -> str:
 def _bullets(remarks: Sequence[Remark]) -> list[str]:
     lines = []
     for remark in remarks:
-        lines.append(f"- {_escaped(remark.text)}")
-        lines += [f"  - {_escaped(detail.text)}" for detail in remark.details]
+        lines.append(f"- {escaped(remark.text)}")
+        lines += [f"  - {escaped(detail.text)}" for detail in remark.details]
     return [*lines, ""] if lines else []
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """An underscore inside a word is no markup, and test names are full of them."""
     return re.sub(r"[\\`*\[\]<|~&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(printable(text).split()))

@@ -80,9 +80,12 @@ class Store:
                 if run.schema_version <= SCHEMA_VERSION:
                     yield run
 
-    def prune_debug(self, keep: int) -> None:
-        for folder in sorted(self.home.glob("debug/*"), reverse=True)[keep:]:
+    def prune_debug(self, keep: int) -> list[str]:
+        """Gives the ids of the runs whose debug folders it removed."""
+        stale = sorted(self.home.glob("debug/*"), reverse=True)[keep:]
+        for folder in stale:
             shutil.rmtree(folder, ignore_errors=True)
+        return [folder.name for folder in stale]
 
 
 def _write_whole(path: Path, text: str) -> None:

@@ -28,25 +28,28 @@ Cells = Mapping[CellPlan, EvalPlan]
 async def preflight(project: Project, slots: Collection[Slot], host: Host) -> list[str]:
     """Raises what stops every eval, and returns notes. What fails only some attempts is told."""
     cells = distinct_cells(slots)
-    routes = dict(_routes(project, cells))
-    _check_keys(project, routes)
-    notes = await asyncio.to_thread(_check_prices, project, routes, cells) if routes else []
+    routes = routes_of(project, cells)
+    check_keys(project, routes)
+    notes = await asyncio.to_thread(check_prices, project, routes, cells) if routes else []
     Store(project.root).create()
     prepared = await _prepare_all(project, cells, host)
     return [*notes, *dict.fromkeys(_same_trees(cells, prepared))]
 
 
-def _routes(project: Project, cells: Cells) -> Iterator[tuple[Route, str]]:
+def routes_of(project: Project, cells: Cells) -> dict[Route, str]:
+    """Each model that the run will call, and who calls it."""
+    routes = {}
     for cell, case in cells.items():
-        yield from ((route, cell.harness.name) for route in cell.recipe.routes)
+        routes |= dict.fromkeys(cell.recipe.routes, cell.harness.name)
         if cell.judge_route:
-            yield cell.judge_route, f"the judge {cell.options.judge.model}"
+            routes[cell.judge_route] = f"the judge {cell.options.judge.model}"
         for question in case.plan.questions:
             if route := question.route(project.gateways):
-                yield route, f"the questions' model {question.model}"
+                routes[route] = f"the questions' model {question.model}"
+    return routes
 
 
-def _check_keys(project: Project, routes: Mapping[Route, str]) -> None:
+def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
     variables = project.variables
     missing: dict[str, dict[str, None]] = {}
     for route, user in routes.items():
@@ -70,7 +73,7 @@ def _check_keys(project: Project, routes: Mapping[Route, str]) -> None:
         )
 
 
-def _check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:
+def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:
     notes = []
     for route in routes:
         if has_price(route, project.config.prices):
@@ -94,7 +97,7 @@ async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellP
     prepared: dict[CellPlan, Prepared] = {}
     failures: dict[str, ReevalError] = {}
     waiting = iter(cells)
-    default = project.defaults(project.profile).sandbox
+    default = project.defaults(project.profile_name).sandbox
 
     async def work() -> None:
         for cell in waiting:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Hashable
 from pathlib import Path
@@ -16,6 +17,8 @@ MAX_VALUES = 200_000
 """Counted with aliases expanded."""
 
 MAX_DEPTH = 50
+
+_NEEDS_QUOTES = "a value starts with ! or with a * that names no anchor. Put quotes around it."
 
 
 def read_text(path: Path, name: str) -> str:
@@ -41,11 +44,15 @@ def read_toml(path: Path, name: str) -> dict[str, Any]:
 def read_yaml(path: Path, name: str) -> object:
     text = read_text(path, name)
     try:
-        _check_size(text, name)
+        _screen(text, name)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise _refusal(name, f"is not valid YAML{line}: {error.problem}") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        # These would quote the value, which may be a password.
+        if re.search(r"\b(tag|alias)\b", problem):
+            problem = _NEEDS_QUOTES
+        raise _refusal(name, f"is not valid YAML{line}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise _refusal(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
 
@@ -62,12 +69,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _check_size(text: str, name: str) -> None:
+def _screen(text: str, name: str) -> None:
     """Count from the events, since a few aliases can stand for more values than fit in memory."""
     total = 0
     sizes: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            raise yaml.MarkedYAMLError(problem=_NEEDS_QUOTES, problem_mark=event.start_mark)
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, total))
             # An alias inside its own anchor has no end.

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -24,6 +27,8 @@ from pydantic import (
 from pydantic.alias_generators import to_snake
 
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.spec.text import clip
 
 
 @dataclass(frozen=True)
@@ -79,30 +84,68 @@ def validating(origin: Origin) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise _explain(error.errors()[0], origin.name) from None
+        raise _explain(error.errors()[0], origin) from None
     finally:
         _origin.reset(token)
 
 
-def _explain(mistake: Mapping[str, Any], where: str) -> ReevalError:
+def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
     field = "".join(map(_step, mistake["loc"])).lstrip(".")
-    subject = f"{field} in {where}" if field else where
+    subject = f"{field} in {origin.name}" if field else origin.name
     cause = mistake.get("ctx", {}).get("error")
     if isinstance(cause, Unknown):
         return ReevalError(Code.UNKNOWN_OPTION, f"{cause.problem} in {subject}. {cause.fix}")
+    given = mistake["input"]
     if mistake["type"] == "missing":
         cause = Invalid("is missing", show_value=False)
+    elif isinstance(given, type) and issubclass(given, Declared):
+        cause = Invalid("was never called", f"Write {given.spoken()}(...).", show_value=False)
+    elif mistake["type"] == "model_type" and not origin.is_config_file:
+        cause = Invalid(f"must be a mapping or {_a(mistake['ctx']['class_name'])}")
     elif mistake["type"] in ("model_type", "dict_type"):
         cause = Invalid("must be a mapping")
     elif mistake["type"] == "tuple_type":
         cause = Invalid("must be a list")
     elif not isinstance(cause, Invalid):
-        cause = Invalid(str(cause or mistake["msg"]).replace("Input should", "must"))
+        problem = str(cause or mistake["msg"].replace("'", '"'))
+        cause = Invalid(problem.replace("Input should", "must"))
     message = f"{subject} {cause.problem}"
     if cause.show_value and field:
-        value = json.dumps(mistake["input"], default=repr, ensure_ascii=False, skipkeys=True)
-        message += f" (got {value if len(value) <= 80 else value[:77] + '...'})"
+        message += f" (got {clip(_shown(given), 80)})"
     return ReevalError(Code.INVALID_OPTION, f"{message}. {cause.fix}" if cause.fix else message)
+
+
+def _a(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "AEIOU" else f"a {noun}"
+
+
+def _shown(value: object, depth: int = 3) -> str:
+    """As it was written, but for what may be a secret."""
+    match value:
+        case Declared():
+            return f"{value.spoken()}(...)"
+        case Mapping() | list() | tuple() if not depth:
+            return "..."
+        case Mapping():
+            entries = (
+                f"{_shown(key)}: {'...' if looks_secret(str(key)) else _shown(item, depth - 1)}"
+                for key, item in islice(value.items(), 20)
+            )
+            return f"{{{', '.join(entries)}}}"
+        case list() | tuple():
+            return f"[{', '.join(_shown(item, depth - 1) for item in value[:20])}]"
+        case str():
+            return json.dumps(_without_secrets(value[:1000]), ensure_ascii=False)
+        case bool() | None:
+            return json.dumps(value)
+    return _without_secrets(str(value)[:1000])
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 8 and looks_secret(name):
+            text = text.replace(value, f"${name}")
+    return re.sub(r"(?<=//)[^/\s]*@", "...@", text)
 
 
 def _step(part: str | int) -> str:
@@ -130,7 +173,7 @@ class Declared(BaseModel):
 
         def __init__(self, /, *args, **fields):
             caller = current_origin()
-            name = f"{self.called or to_snake(type(self).__name__)}() at {caller.name}"
+            name = f"{self.spoken()}() at {caller.name}"
             names = self.positional[: len(args)]
             if len(args) > len(names) or fields.keys() & names:
                 takes = " and ".join(self.positional) or "nothing"
@@ -143,6 +186,10 @@ class Declared(BaseModel):
         __init__.__pydantic_base_init__ = True
 
     @classmethod
+    def spoken(cls) -> str:
+        return cls.called or to_snake(cls.__name__)
+
+    @classmethod
     def from_data(cls, data: object, origin: Origin) -> Self:
         with validating(origin):
             return cls.model_validate(data)
@@ -150,18 +197,43 @@ class Declared(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _spell_keys(cls, data: object) -> object:
+        # In YAML, a key with all that was under it commented out has a null.
+        is_file = (origin := _origin.get()) and origin.is_config_file
         if not isinstance(data, Mapping):
-            return data
+            return {} if is_file and data is None else data
         fields = {name.rstrip("_"): name for name in cls.model_fields}
         spelled: dict[str, object] = {}
         for key, value in data.items():
-            word = to_snake(str(key)).rstrip("_")
+            word = key if key in fields else to_snake(str(key)).rstrip("_")
             if word not in fields:
                 raise Unknown("option", key, cls.hints.get(word) or suggest(word, fields))
             if fields[word] in spelled:
                 raise Invalid(f"sets {word} twice", "Keep one spelling.", show_value=False)
-            spelled[fields[word]] = value
+            if value is not None or not is_file or cls.model_fields[fields[word]].default is None:
+                spelled[fields[word]] = value
         return spelled
+
+
+D = TypeVar("D", bound=Declared)
+
+
+class Cascading(Declared):
+    """Options that can be set at several levels."""
+
+    accumulating: ClassVar[tuple[str, ...]] = ()
+    """The lists and mappings that each level adds to."""
+
+    def over(self, weaker: D) -> D:
+        """`weaker`, with what is set here. Options within options are merged the same way."""
+        merged = {}
+        for name in self.model_fields_set & vars(weaker).keys():
+            value, below = getattr(self, name), getattr(weaker, name)
+            if isinstance(value, Cascading):
+                value = value.over(below)
+            elif name in self.accumulating:
+                value = below | value if isinstance(value, dict) else (*below, *value)
+            merged[name] = value
+        return weaker.model_copy(update=merged)
 
 
 def must(requirement: str) -> WrapValidator:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator
 
 from pytest_reeval.spec.declared import Invalid, current_origin, must
 
+MAX_HOURS = 1000
+
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h)")
+DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h)")
 
 
 def seconds(value: object) -> float:
@@ -22,7 +24,7 @@ def seconds(value: object) -> float:
     match value:
         case timedelta():
             length = value.total_seconds()
-        case str() if parts := _DURATION.fullmatch(value.strip()):
+        case str() if parts := DURATION.fullmatch(value.strip()):
             length = float(parts[1]) * _UNITS[parts[2]]
         case int() | float() if not isinstance(value, bool):
             if current_origin().is_config_file:
@@ -30,8 +32,10 @@ def seconds(value: object) -> float:
             length = value
         case _:
             raise Invalid('must be a duration such as "500ms", "90s", "15m" or "1h"')
-    if not 0 < length < math.inf:
+    if not length > 0:
         raise Invalid("must be longer than zero")
+    if length > MAX_HOURS * 3600:
+        raise Invalid(f'must be at most "{MAX_HOURS}h"')
     return length
 
 
@@ -60,8 +64,16 @@ def _with_a_valid_port(url: str) -> str:
     return url
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+def _listed(value: object, handler: Callable[[object], object]) -> object:
+    if isinstance(value, list | tuple):
+        return handler(value)
+    try:
+        return handler([value])
+    except ValidationError as error:
+        # Its author wrote no list, so its path has no index.
+        mistake: Any = error.errors()[0]
+        mistake["loc"] = mistake["loc"][1:]
+        raise ValidationError.from_exception_data(error.title, [mistake]) from None
 
 
 Duration = Annotated[float, BeforeValidator(seconds)]
@@ -86,5 +98,5 @@ Url = Annotated[
     must("be an http(s) URL"),
 ]
 
-ONE_OR_MORE = BeforeValidator(_listed)
+ONE_OR_MORE = WrapValidator(_listed)
 """Lets a single value stand for a list of one."""

@@ -184,7 +184,7 @@ def environment(**fields):
             "files.a in @ must be text, bytes, file() or directory",
         ),
         (environment(files="fixtures"), "files in @ must be a directory(), or map each path"),
-        (lambda: directory(".", glob="a\\"), "glob[0] in @ must be a pattern"),
+        (lambda: directory(".", glob="a\\"), "glob in @ must be a pattern"),
         (environment(setup=[""]), "setup[0].run in @ must be text that is not empty"),
         (lambda: Setup("x", cwd="/"), "cwd in @ is outside"),
         (environment(workspace="."), "workspace in @ must be such as git("),
@@ -205,7 +205,7 @@ def environment(**fields):
         (environment(mcp={"a b": mcp.stdio("x")}), "must be named in letters"),
         (lambda: mcp.stdio("node", "a.js"), "args in @ must be a list of strings"),
         (lambda: mcp.http("example.com"), "url in @ must be an http(s) URL"),
-        (lambda: plugin.local(".", only=["skill"]), "only[0] in @ must be 'skills'"),
+        (lambda: plugin.local(".", only=["skill"]), 'only[0] in @ must be "skills"'),
         (lambda: plugin.marketplace("lint"), "must be name@marketplace"),
     ],
 )
