@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import click
 
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.errors import ReevalError, WarningCode
 from pytest_reeval.spec.text import printable
 
 _COLOURS = {"good": "green", "bad": "red", "warning": "yellow"}
@@ -31,8 +31,8 @@ class Output:
         for text, tone in () if self.as_json else lines:
             self.say(text, tone)
 
-    def warn(self, code: str, message: str) -> None:
-        self._warnings.append({"code": code, "message": message})
+    def warn(self, code: WarningCode, message: str) -> None:
+        self._warnings.append({"code": code.name, "message": message})
         if not self.as_json:
             click.secho(printable(f"warning: {message}"), fg="yellow", err=True)
 

@@ -31,6 +31,15 @@ class Code(enum.Enum):
     BAD_CREDENTIALS = Exit.USAGE, False, "A key is not set, or has whitespace in it."
     ENGINE_UNAVAILABLE = Exit.USAGE, True, "The container engine cannot be reached or used."
     IMAGE_MISSING = Exit.USAGE, False, "An image that is used as is has not been pulled or built."
+    NO_SUCH_RUN = Exit.USAGE, False, "No run has that name, or several do."
+    BAD_RECORD = Exit.USAGE, False, "A record is damaged, lacks a file, or is from a newer release."
+    RUN_LIVE = Exit.USAGE, True, "The run is still going on."
+    RUN_INCOMPLETE = Exit.USAGE, False, "The run was interrupted, killed or stopped by its budget."
+    NOTHING_COMPARED = Exit.USAGE, False, "Two runs have no gated cell that can be compared."
+    SECRET_FOUND = Exit.USAGE, False, "A file of the run looks like it holds a secret."
+    BAD_QUERY = Exit.USAGE, False, "A query is invalid, would write, or takes too long."
+    GIT_FAILED = Exit.USAGE, False, "Git is missing, or cannot give the run's commit."
+    CANNOT_WRITE = Exit.USAGE, False, "A file or folder cannot be written."
 
     IMAGE_CONFIG = Exit.INFRA, False, "An image build failed on one of its own steps."
     IMAGE_TRANSIENT = Exit.INFRA, True, "An image build failed on the network."
@@ -60,6 +69,18 @@ class Code(enum.Enum):
         self.exit = exit
         self.retryable = retryable
         self.meaning = meaning
+
+
+class WarningCode(enum.Enum):
+    """What a command can note and still succeed. Names are stable, as those of errors are."""
+
+    DAMAGED_RECORD = "A record that cannot be read was skipped."
+    NEWER_RECORD = "A record from a newer release was skipped."
+    INDEX_NOT_KEPT = "The index cannot be written, so each command reads every record."
+    RUN_INCOMPLETE = "The run is live, or was cut short."
+    PATCH_LEFT_OUT = "The run's uncommitted changes are not kept with it."
+    NO_TRANSCRIPT = "An attempt's transcript was not kept, or cannot be read."
+    ROWS_LEFT_OUT = "A query has more rows than its limit."
 
 
 class ReevalError(Exception):
