@@ -106,6 +106,10 @@ class Site:
     def endpoint(self, route: Route) -> Endpoint:
         return self.gateway.endpoint(route, self.port)
 
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Release what a harness holds for a whole conversation, when the site closes."""
+        self._opened.callback(callback)
+
     async def close(self) -> None:
         self._is_closed = True
         await self._opened.aclose()

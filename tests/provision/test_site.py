@@ -104,3 +104,13 @@ async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tm
     with pytest.raises(asyncio.CancelledError):
         await opening
     assert not os.path.exists(where.read_text().strip())
+
+
+async def test_a_closing_callback_is_called_once(open_site):
+    calls = []
+    site = await open_site()
+    site.on_close(lambda: calls.append("closed"))
+    assert calls == []
+    await site.close()
+    await site.close()
+    assert calls == ["closed"]
