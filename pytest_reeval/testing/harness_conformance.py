@@ -28,7 +28,13 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mcp import mcp
 from pytest_reeval.spec.skills import skill
 from pytest_reeval.spec.usage import total_usage
-from pytest_reeval.testing.conversation import ECHO_SERVER, REAL_KEY, Conversation, converse
+from pytest_reeval.testing.conversation import (
+    ECHO_SERVER,
+    REAL_KEY,
+    REMOTE_SERVER,
+    Conversation,
+    converse,
+)
 from pytest_reeval.testing.scripted.model import ScriptedModel
 
 MakeHarness = Callable[[str], Harness]
@@ -37,6 +43,9 @@ Start = Callable[..., Awaitable[Conversation]]
 
 @pytest.mark.asyncio
 class HarnessConformance:
+    retried_status = 500
+    """A provider's failure that the agent tries again."""
+
     @pytest.fixture
     def backend(self) -> Backend:
         return Docker()
@@ -143,6 +152,34 @@ class HarnessConformance:
             assert (call.input, call.ok) == ({"text": "marco"}, True)
             assert "echo: marco" in call.output
 
+    async def test_remote_mcp_servers(self, start: Start, make_harness: MakeHarness) -> None:
+        headers = {"X-Team": "blue"}
+        both = {
+            "web": mcp.http("http://127.0.0.1:8123/mcp", headers=headers),
+            "old-style": mcp.sse("http://127.0.0.1:8123/sse", headers=headers),
+        }
+        transports = make_harness("http://127.0.0.1").layout.transports
+        servers = {name: server for name, server in both.items() if server.kind in transports}
+        if not servers:
+            pytest.skip("the agent connects to no remote MCP servers")
+        steps = [
+            {"mcp": {"tool": f"{name}/echo", "input": input}}
+            for name in servers
+            for input in ({"text": name}, {})
+        ]
+        model = ScriptedModel([steps])
+        files = {"echo.py": ECHO_SERVER, "remote.py": REMOTE_SERVER}
+        agent = await start(model, mcp=servers, files=files)
+        remote = await agent.site.sandbox.spawn(["python3", "remote.py"])
+        await remote.stdout.readline()
+
+        await agent.send("go")
+
+        for name in servers:
+            assert any(f"echo: {name}" in request.text for request in model.requests)
+            if agent.harness.reports(tool := f"mcp__{name}__echo"):
+                assert [call.ok for call in agent.calls(tool)] == [True, False]
+
     async def test_the_real_key_reaches_the_provider_but_not_the_sandbox(
         self, start: Start
     ) -> None:
@@ -206,10 +243,10 @@ class HarnessConformance:
 
     async def test_a_fault_that_a_retry_overcomes_is_no_error(self, start: Start) -> None:
         model = ScriptedModel([[{"exec": "true"}, {"reply": "Got there."}]])
-        model.fail(500, after=1, times=1, retry_after=1)
+        model.fail(self.retried_status, after=1, times=1, retry_after=1)
         agent = await start(model)
 
         reply = await agent.send("hello")
 
         assert (reply.status, reply.text) == ("completed", "Got there.")
-        assert [call.status for call in agent.meter.calls].count(500) == 1
+        assert [call.status for call in agent.meter.calls].count(self.retried_status) == 1
