@@ -13,8 +13,9 @@ from pytest_reeval.provision.files import (
     read_local,
     refuse_clashes,
 )
-from pytest_reeval.provision.plugins import ROOT_VARIABLE, Plugin, read_plugin, refuse_unloadable
-from pytest_reeval.provision.servers import check_servers
+from pytest_reeval.provision.plugins import Plugin, read_plugin, refuse_unloadable
+from pytest_reeval.provision.prompts import prompts_of
+from pytest_reeval.provision.servers import check_servers, refuse_lookalikes
 from pytest_reeval.provision.skills import MANIFEST, chosen_skills, inline_skill, read_skill_folder
 from pytest_reeval.provision.tree import Item, Tree, under
 from pytest_reeval.spec.environment import Parts
@@ -36,6 +37,7 @@ class Contents:
         self._rules: Item | None = None
         self.skills: dict[str, tuple[str, Tree]] = {}
         self.plugins: dict[str, Plugin] = {}
+        self.commands: list[str] = []
         self.notes: list[str] = []
 
         for layer in recipe.environment.layers:
@@ -54,6 +56,8 @@ class Contents:
 
         for plugin in self.plugins.values():
             self._admit(plugin)
+        refuse_lookalikes(self.plugins.values(), recipe)
+        self._refuse_namesakes()
         self.tree = self._lay_out()
 
     def _add_skills(self, layer: Parts) -> None:
@@ -96,9 +100,24 @@ class Contents:
             if name in self.skills:
                 problem = f'the {plugin.name} plugin\'s skill "{name}" has the name of another'
                 raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or narrow it with only")
-            root = plugin.root.replace("~", "$HOME", 1)
-            text = tree[MANIFEST].read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode())
-            self.skills[name] = ("harness", tree | {MANIFEST: Item(text)})
+            self.skills[name] = ("harness", tree | {MANIFEST: plugin.rooted(tree[MANIFEST])})
+        self.commands += prompts_of(plugin, "commands")
+
+    def _refuse_namesakes(self) -> None:
+        recipe = self._recipe
+        taken = {"skills": set(self.skills), "mcp": set(recipe.environment.mcp)}
+        for plugin in self.plugins.values():
+            brought = {"skills": ("skill", plugin.skills), "mcp": ("MCP server", plugin.servers)}
+            for part in sorted(recipe.layout.unprefixed):
+                what, names = brought[part]
+                if twice := taken[part].intersection(names):
+                    raise ReevalError(
+                        Code.BAD_PART,
+                        f"{recipe.harness_name} would keep only one of the {plugin.name} plugin's "
+                        f'{what} "{min(twice)}" and another of that name: '
+                        "rename one, or narrow the plugin with only",
+                    )
+                taken[part].update(names)
 
     def _lay_out(self) -> Tree:
         placed: Tree = {}
@@ -109,6 +128,9 @@ class Contents:
         for plugin in self.plugins.values():
             if not plugin.build:
                 placed |= under(plugin.root, plugin.files)
+            for part, folder in self._recipe.layout.plugin_folders.items():
+                for name, prompt in prompts_of(plugin, part).items():
+                    placed[f"{folder}/{name}.md"] = prompt
         for path in placed.keys() & self._recipe.environment.files.keys():
             problem = f'files["{path}"] is also where the rules, a skill or a plugin go'
             raise ReevalError(Code.BAD_PART, f"{problem}. Keep one of them.")

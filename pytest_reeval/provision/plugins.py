@@ -46,6 +46,11 @@ class Plugin:
         """Its folder in the sandbox. One that is built stays where its build's paths lead."""
         return f"{'/opt/reeval' if self.build else '~/.reeval'}/plugins/{self.name}"
 
+    def rooted(self, prompt: Item) -> Item:
+        """One of its prompts, with its folder in the place of the variable that stands for it."""
+        root = self.root.replace("~", "$HOME", 1)
+        return Item(prompt.read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode()))
+
 
 def read_plugin(declared: AnyPlugin, tree: Tree) -> Plugin:
     if MANIFEST not in tree:
@@ -83,9 +88,8 @@ def read_plugin(declared: AnyPlugin, tree: Tree) -> Plugin:
 
 
 def refuse_unloadable(plugin: Plugin, layout: Layout, harness: str) -> None:
-    loadable = (
-        layout.plugin_parts if layout.loads_plugins else layout.plugin_parts & {"skills", "mcp"}
-    )
+    placeable = {"skills", "mcp", *layout.plugin_folders}
+    loadable = layout.plugin_parts if layout.loads_plugins else layout.plugin_parts & placeable
     if missing := [part for part in plugin.parts if part not in loadable]:
         named = " and ".join(f"{part} ({DEFAULT_PLACES[part]})" for part in missing)
         rest = [part for part in plugin.parts if part in loadable]

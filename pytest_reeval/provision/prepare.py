@@ -40,6 +40,7 @@ class Prepared:
 
     parcel: Parcel
     skills: list[str]
+    commands: list[str]
 
     plugins: dict[str, str]
     """Each plugin's folder in the sandbox."""
@@ -96,6 +97,7 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
         trees=tree,
         parcel=parcel,
         skills=list(contents.skills),
+        commands=contents.commands,
         plugins={name: plugin.root for name, plugin in contents.plugins.items()},
         plugin_servers={
             name: {key: asdict(server) for key, server in plugin.servers.items()}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import posixpath
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from pytest_reeval.provision.plugins import ROOT_VARIABLE, Plugin
@@ -42,6 +43,22 @@ def check_servers(plugin: Plugin, recipe: Recipe) -> Iterator[str]:
                 fix = "Add a build that installs it, or allow the registry in egress."
                 raise ReevalError(Code.BAD_PART, f"{problem}. {fix}")
             yield f"{problem}. A build would install it once."
+
+
+def refuse_lookalikes(plugins: Iterable[Plugin], recipe: Recipe) -> None:
+    """Agents respell a server's name for their model, and keep only one of two that then match."""
+    names = list(recipe.environment.mcp)
+    if not recipe.layout.loads_plugins:
+        names += [f"{plugin.name}:{name}" for plugin in plugins for name in plugin.servers]
+    seen: dict[str, str] = {}
+    for name in names:
+        first = seen.setdefault(re.sub(r"[^a-z0-9]", "_", name.lower()), name)
+        if first != name:
+            raise ReevalError(
+                Code.BAD_PART,
+                f'the MCP servers "{first}" and "{name}" differ only in case or punctuation, '
+                "so an agent may take them for one: rename one",
+            )
 
 
 def _check_variables(server: Server, recipe: Recipe) -> None:

@@ -18,7 +18,7 @@ from pytest_reeval.spec.skills import SKILL_NAME, GitSkill, InlineSkill, LocalSk
 MANIFEST = "SKILL.md"
 
 # Agents accept front matter that is not valid YAML, so its two fields are read as lines.
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _NAME = re.compile(r"""^name:[ \t]*["']?([^"'#\r\n]+)""", re.MULTILINE)
 _DESCRIPTION = re.compile(r"""^description:[ \t]*(\r?\n[ \t]+)?["']?[^\s"']""", re.MULTILINE)
 
@@ -94,7 +94,7 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
 
 
 def _front_matter(files: Tree) -> str:
-    found = _FRONT_MATTER.match(files[MANIFEST].read().decode("utf-8-sig", errors="replace"))
+    found = FRONT_MATTER.match(files[MANIFEST].read().decode("utf-8-sig", errors="replace"))
     return found[1] if found else ""
 
 

@@ -49,7 +49,9 @@ class Wiring:
         for name, server in servers.items():
             if server.transport == "stdio":
                 servers[name] = replace(server, env={**network, **server.env})
-        loadout = Loadout(skills=tuple(prepared.skills), servers=servers)
+        loadout = Loadout(
+            skills=tuple(prepared.skills), commands=tuple(prepared.commands), servers=servers
+        )
         if not loads_plugins:
             return loadout
         theirs = [f"{p}:{name}" for p, names in prepared.plugin_servers.items() for name in names]

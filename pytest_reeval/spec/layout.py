@@ -26,6 +26,12 @@ class Layout:
     """True if it is given a plugin's folder. Otherwise a plugin's skills and servers are placed
     as if the environment had declared them."""
 
+    unprefixed: frozenset[PluginPart] = frozenset()
+    """With `loads_plugins`, which of "skills" and "mcp" it knows without their plugin's name."""
+
+    plugin_folders: Mapping[PluginPart, str] = field(default_factory=dict)
+    """Without `loads_plugins`, where agents and commands go, each as `PLUGIN:NAME.md`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
@@ -50,6 +56,9 @@ class Loadout:
     """What has been placed in the sandbox for the agent."""
 
     skills: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
+    """Those in the layout's `plugin_folders`, each as "plugin:command"."""
+
     servers: Mapping[str, Server] = field(default_factory=dict)
     plugins: Mapping[str, str] = field(default_factory=dict)
     """Each plugin's folder in the sandbox, by name, for a harness that `loads_plugins`."""

@@ -100,6 +100,7 @@ async def test_a_build_runs_in_the_image(open_site, docker_engine, folder, sh):
         (manifest() | servers(docs={"url": "https://a.invalid"}), "egress does not allow"),
         (manifest() | servers(docs={"type": "sse", "url": "http://localhost"}), "over sse"),
         (manifest() | servers(taken={"command": "x"}), 'rename mcp["review:taken"]'),
+        (manifest() | servers(Taken={"command": "x"}), '"review:Taken" differ only in case'),
         (manifest() | {"skills/mine/SKILL.md": "---\ndescription: d\n---"}, "name of another"),
     ],
 )
