@@ -19,11 +19,17 @@ if TYPE_CHECKING:
     from pytest_reeval.harness.agent_tools import McpTool as McpTool
     from pytest_reeval.harness.antigravity import Antigravity as antigravity
     from pytest_reeval.harness.claude_code import ClaudeCode as claude_code
+    from pytest_reeval.harness.codex import Codex as codex
     from pytest_reeval.harness.command import CommandHarness as command_harness
+    from pytest_reeval.harness.copilot import Copilot as copilot
     from pytest_reeval.harness.cursor import Cursor as cursor
     from pytest_reeval.harness.fake import FakeHarness as fake_harness
     from pytest_reeval.harness.function import FunctionHarness as function_harness
+    from pytest_reeval.harness.gemini import Gemini as gemini
+    from pytest_reeval.harness.goose import Goose as goose
     from pytest_reeval.harness.grok_build import GrokBuild as grok_build
+    from pytest_reeval.harness.opencode import OpenCode as opencode
+    from pytest_reeval.harness.pi import Pi as pi
     from pytest_reeval.judge.options import FakeJudge as fake_judge
     from pytest_reeval.judge.questions import FakeAnalysis as fake_analysis
     from pytest_reeval.sandbox.docker import Docker as docker
@@ -72,6 +78,12 @@ _HOMES = {
     "function_harness": "harness.function:FunctionHarness",
     "AgentTools": "harness.agent_tools:AgentTools",
     "McpTool": "harness.agent_tools:McpTool",
+    "copilot": "harness.copilot:Copilot",
+    "gemini": "harness.gemini:Gemini",
+    "goose": "harness.goose:Goose",
+    "codex": "harness.codex:Codex",
+    "opencode": "harness.opencode:OpenCode",
+    "pi": "harness.pi:Pi",
     "fake_harness": "harness.fake:FakeHarness",
     "fake_judge": "judge.options:FakeJudge",
     "fake_analysis": "judge.questions:FakeAnalysis",
@@ -94,7 +106,9 @@ __all__ = [
     "acp",
     "antigravity",
     "claude_code",
+    "codex",
     "command_harness",
+    "copilot",
     "cursor",
     "direct",
     "directory",
@@ -105,10 +119,14 @@ __all__ = [
     "fake_sandbox",
     "file",
     "function_harness",
+    "gemini",
     "git",
+    "goose",
     "grok_build",
     "mcp",
+    "opencode",
     "openrouter",
+    "pi",
     "plugin",
     "podman",
     "secret",

@@ -49,6 +49,7 @@ ModelName = Annotated[
 class Setting:
     """What a turn's command is made from. Paths and the URL are as seen in the sandbox."""
 
+    prompt: str
     route: Route
     url: str
     """Where the model is, without a version such as `/v1`."""
@@ -74,6 +75,9 @@ class Command:
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
+
+    stdin: str | None = None
+    """What is left of the prompt, if a part of it has gone into `argv`."""
 
 
 class CliHarness(Harness):
@@ -156,15 +160,16 @@ class CliSession:
 
     async def _run(self, prompt: str, transcript: Transcript) -> Reply:
         site, sandbox = self._site, self._site.sandbox
-        setting = self._setting()
+        setting = self._setting(prompt)
         command = self._harness.command(setting)
         reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.server_names)
         if command.files:
             await sandbox.write({path: text.encode() for path, text in command.files.items()})
         self._trace("harness", f"$ {shlex.join(command.argv)}")
         process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
+        stdin = prompt if command.stdin is None else command.stdin
         try:
-            exit_code = await process.or_kill(self._converse(process, prompt, reader))
+            exit_code = await process.or_kill(self._converse(process, stdin, reader))
         finally:
             self.version = reader.version or self.version
             if reader.finished or reader.has_acted:
@@ -184,10 +189,11 @@ class CliSession:
             problem = f"exited with code {exit_code} before its turn had ended."
         raise failure(self._harness, f"{problem} {reader.error or ''}".rstrip(), process)
 
-    def _setting(self) -> Setting:
+    def _setting(self, prompt: str) -> Setting:
         (route,) = self._site.recipe.routes
         endpoint = self._site.endpoint(route)
         return Setting(
+            prompt=prompt,
             route=route,
             url=endpoint.url,
             key=endpoint.key,

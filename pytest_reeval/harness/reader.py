@@ -6,6 +6,7 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_reeval.harness.activity import mcp_tool
@@ -58,6 +59,7 @@ class Reader(ABC):
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         self.transcript = transcript
         self.workspace = workspace
+        self._response: object = None
         self._servers: dict[str, str] = {}
         for server in servers:
             self.add_server(server, known_as=server)
@@ -88,16 +90,38 @@ class Reader(ABC):
     def keep(self, data: object) -> None:
         self.transcript.add(Other(data))
 
+    def stream(self, fragment: Message | Reasoning, *, response: object) -> None:
+        """Add a piece of text, which continues the last only if both are of one model response."""
+        is_new, self._response = response != self._response, response
+        (self.transcript.add if is_new else self.transcript.add_fragment)(fragment)
+
     def count(self, usage: Usage) -> None:
         self.usage = (self.usage or Usage()) + usage
 
     def add_server(self, name: str, *, known_as: str) -> None:
         self._servers[self.mcp_prefix.format(server=spelled(known_as))] = name
 
-    def call(self, id: str, native: str, input: Json, parent: str | None = None) -> None:
-        """Open a tool call, which `transcript.finish` closes."""
+    def find(self, id: str) -> tuple[int, ToolCall]:
+        """The latest call with this id, and its place in the transcript."""
+        events = self.transcript.events
+        for index in reversed(range(len(events))):
+            if isinstance(call := events[index], ToolCall) and call.id == id:
+                return index, call
+        raise LookupError(id)
+
+    def beneath(self, id: str) -> AbstractContextManager[None]:
+        """What is added in the block goes in right after this call."""
+        return self.transcript.inserting(self.find(id)[0] + 1)
+
+    def call(
+        self, id: str, native: str, input: Json, parent: str | None = None, *, means: str = ""
+    ) -> None:
+        """Open a tool call, which `transcript.finish` closes.
+
+        `means` is the canonical name, for a tool that does more than one thing.
+        """
         tool = native
-        if canonical := self.tools.get(native):
+        if canonical := Canonical(means) if means else self.tools.get(native):
             tool = canonical.tool
             input = {canonical.keys.get(key, key): value for key, value in input.items()}
             if isinstance(path := input.get("path"), str):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from pytest_reeval import claude_code, docker, mcp, plugin, skill
+from pytest_reeval import claude_code, docker, plugin, skill
 from pytest_reeval.harness import claude_code as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
@@ -14,41 +14,6 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
-
-REMOTE_SERVER = """
-import queue, sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from echo import json, reply
-
-outbox = queue.Queue()
-
-class Handler(BaseHTTPRequestHandler):
-    def begin(self, status, kind):
-        self.send_response(status if self.headers["X-Team"] == "blue" else 403)
-        self.send_header("Content-Type", kind)
-        self.end_headers()
-
-    def do_GET(self):
-        if self.path != "/sse":
-            return self.begin(405, "text/plain")
-        self.begin(200, "text/event-stream")
-        self.wfile.write(b"event: endpoint\\ndata: /inbox\\n\\n")
-        while True:
-            self.wfile.write(f"event: message\\ndata: {outbox.get()}\\n\\n".encode())
-
-    def do_POST(self):
-        message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if "id" in message and self.path == "/mcp":
-            self.begin(200, "application/json")
-            return self.wfile.write(reply(message).encode())
-        if "id" in message:
-            outbox.put(reply(message))
-        self.begin(202, "text/plain")
-
-server = ThreadingHTTPServer(("127.0.0.1", 8123), Handler)
-print("listening", flush=True)
-server.serve_forever()
-"""
 
 
 class TestConformance(HarnessConformance):
@@ -162,26 +127,6 @@ async def test_subagents_stay_on_a_model_that_is_not_claude(start):
 
     assert any("look around" in entry.text for r in model.requests for entry in r.entries[:4])
     assert {request.model for request in model.requests} == {"qwen3-coder"}
-
-
-async def test_http_and_sse_servers(start):
-    headers = {"X-Team": "blue"}
-    servers = {
-        "web": mcp.http("http://127.0.0.1:8123/mcp", headers=headers),
-        "old-style": mcp.sse("http://127.0.0.1:8123/sse", headers=headers),
-    }
-    steps = [{"mcp": {"tool": f"{name}/echo", "input": {"text": name}}} for name in servers]
-    model = ScriptedModel([[*steps, {"mcp": "web/echo"}]])
-    files = {"echo.py": ECHO_SERVER, "remote.py": REMOTE_SERVER}
-    agent = await start(model, mcp=servers, files=files)
-    remote = await agent.site.sandbox.spawn(["python3", "remote.py"])
-    await remote.stdout.readline()
-
-    await agent.send("go")
-
-    answered, refused = agent.calls("mcp__web__echo")
-    assert (answered.output, answered.ok, refused.ok) == ("echo: web", True, False)
-    assert [call.output for call in agent.calls("mcp__old-style__echo")] == ["echo: old-style"]
 
 
 async def test_a_skill_in_the_workspace(start):

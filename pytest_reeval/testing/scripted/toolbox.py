@@ -30,7 +30,7 @@ _TOOLS = {
     "write": ("write", "write_file", "create", "write_to_file"),
     "read": ("read", "read_file", "view", "view_file"),
     "skill": ("skill", "activate_skill", "load_skill"),
-    "agent": ("agent", "task", "invoke_agent", "delegate", "spawn_subagent"),
+    "agent": ("agent", "task", "invoke_agent", "delegate", "spawn_subagent", "spawn_agent"),
 }
 """What agents call their tools, in lower case."""
 
@@ -39,7 +39,7 @@ _PARAMETERS = {
     "path": ("file_path", "filePath", "path", "target_file", "TargetFile", "AbsolutePath"),
     "content": ("content", "file_text", "CodeContent"),
     "name": ("skill", "name"),
-    "prompt": ("prompt", "instructions"),
+    "prompt": ("prompt", "instructions", "message"),
 }
 
 _TO_THE_END = {
@@ -86,8 +86,8 @@ class Toolbox:
             return call
         added = "".join(f"+{line}\n" for line in content.splitlines())
         patch = f"*** Begin Patch\n*** Add File: {path}\n{added}*** End Patch\n"
-        if (tool := self._tools.get("apply_patch")) and tool.schema is None:
-            return Call(tool, patch)
+        if tool := self._tools.get("apply_patch"):
+            return Call(tool, patch if tool.schema is None else {"patchText": patch})
         folder, file, text = map(shlex.quote, (posixpath.dirname(path), path, content))
         command = f"mkdir -p {folder} && printf %s {text} > {file}"
         return self._in_code("apply_patch", patch) or self.shell(command)
@@ -117,7 +117,9 @@ class Toolbox:
         return self._need(f'the MCP tool "{server}/{name}"', call)
 
     def agent(self, prompt: str) -> Call:
-        return self._need("subagents", self._use("agent", prompt=prompt))
+        call = self._use("agent", prompt=prompt)
+        call = call or self._find(lambda found: found == "spawn_agent", "spawn_agent", {})
+        return self._need("subagents", call)
 
     def native(self, name: str, input: Json) -> Call:
         call = self._find(lambda found: found == name, name, input)
@@ -133,6 +135,8 @@ class Toolbox:
         input = {name: example(properties.get(name, {})) for name in schema.get("required", ())}
         settings = {**_TO_THE_END, "Cwd": self._workspace}
         input |= {name: value for name, value in settings.items() if name in properties}
+        if input.get("subagent_type") == example({}):
+            input["subagent_type"] = "general"  # OpenCode's schema does not list its subagents.
         for meaning, value in values.items():
             key = next((name for name in _PARAMETERS[meaning] if name in properties), meaning)
             input[key] = value
@@ -169,6 +173,8 @@ def example(schema: Json) -> object:
     """Some value that a schema allows, for what a script does not say."""
     if choices := schema.get("enum"):
         return choices[0]
+    if {"type": "null"} in schema.get("anyOf", ()):
+        return None
     by_type = {"boolean": False, "integer": 1, "number": 1, "array": [], "object": {}}
     return by_type.get(str(schema.get("type")).lower(), "Scripted.")
 

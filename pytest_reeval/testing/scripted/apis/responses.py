@@ -33,6 +33,8 @@ def entries(body: Json) -> Iterator[Entry]:
                 yield Entry("call", item.get("arguments") or item.get("input", ""))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
                 yield Entry("result", text_of(output))
+            case {"type": "agent_message", "content": [*_, {"encrypted_content": task}]}:
+                yield Entry("user", task)
             case {"role": role, "content": content}:
                 yield Entry(chat.ROLES[role], text_of(content))
 
