@@ -40,6 +40,16 @@ class Result:
         (only,) = self.attempts
         return only
 
+    def of(self, name):
+        """The one attempt of the eval with this name."""
+        (only,) = (each for each in self.attempts if f"::{name}[" in each["id"])
+        return only
+
+    def told(self, name):
+        """What pytest's report of that eval says is wrong."""
+        (case,) = (c for c in self.junit.iter("testcase") if c.get("name").startswith(f"{name}["))
+        return "".join(case.itertext())
+
     @property
     def cells(self):
         return [cell for each in self.record["evals"] for cell in each["cells"]]
@@ -106,3 +116,22 @@ def project(pytester, monkeypatch):
     # The test tools' own plugins take longer to load than most of these runs take.
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest")
     return Project(pytester)
+
+
+@pytest.fixture(scope="session")
+def _shared_runs():
+    return {}
+
+
+@pytest.fixture
+def shared_run(project, _shared_runs):
+    """Runs evals once for all the tests that ask, and gives the result with its `project`."""
+
+    def run(source, *args):
+        if (source, args) not in _shared_runs:
+            project.evals(source)
+            _shared_runs[source, args] = result = project.run(*args)
+            result.project = project
+        return _shared_runs[source, args]
+
+    return run
