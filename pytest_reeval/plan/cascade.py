@@ -42,7 +42,7 @@ class Settings:
 def cascade(project: Project, levels: Sequence[Level], profile_name: str | None) -> Settings:
     """Merge the config, a profile's defaults, the markers, and that profile's own markers."""
     defaults = project.defaults(profile_name)
-    options = defaults.model_copy(update={"egress": None})
+    options = defaults.model_copy(update={"egress": None}) if defaults.egress else defaults
     compare = None
     for level in levels:
         for marker in level.options:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.fake import FakeHarness
@@ -23,6 +22,9 @@ from pytest_reeval.spec.models import Route
 
 EMPTY = "baseline"
 """The name of the control when an eval has no environment."""
+
+_NO_ENVIRONMENT = Environment.model_construct(name=EMPTY)
+_DEFAULT_EGRESS = Egress.model_construct()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,12 +137,14 @@ def _plan_proofs(project: Project, levels: Sequence[Level], where: str) -> CaseP
         once = settings.options.model_copy(update={"harness": harnesses, "runs": 1})
         compare = settings.compare and settings.compare.model_copy(update={"harness": ()})
         settings = replace(settings, options=once, compare=compare)
-        _check_harnesses(settings, where)
         gate = Gate(kind="all" if proof == "oracle" else "must_fail")
         cells += [
             replace(cell, role=proof, gate=gate, differences=())
             for cell in _cells(project, settings, where)
         ]
+    if twice := _repeated([cell.key for cell in cells]):
+        message = f'two scripted agents of {where} are named "{twice.partition("/")[0]}".'
+        raise ReevalError(Code.BAD_EVAL, f"{message} Give each its own id.")
     if not cells:
         reason = f'it has no profile("{project.profile_name}", harness=...) marker'
         return _skipped(where, options, Skip(cause="skip", reason=reason))
@@ -182,7 +186,7 @@ def _check_harnesses(settings: Settings, where: str) -> None:
 
 
 def _repeated(names: Sequence[str]) -> str | None:
-    return next((name for name, count in Counter(names).items() if count > 1), None)
+    return next((name for n, name in enumerate(names) if name in names[:n]), None)
 
 
 def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPlan]:
@@ -210,7 +214,7 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
                     harness_layers=harness.layers(),
                     routes=harness.routes(project.gateways),
                     env=options.env,
-                    egress=egress or Egress.model_construct(),
+                    egress=egress or _DEFAULT_EGRESS,
                     eval_files=project.eval_files,
                 ),
                 options=options,
@@ -221,6 +225,7 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
             )
 
 
+@cache
 def _default_backend() -> Backend:
     from pytest_reeval.sandbox.docker import Docker
 
@@ -233,7 +238,7 @@ def _arms(
     declared = compare.variants if compare else ()
     if control is None:
         sandbox = declared[0].sandbox if declared else None
-        control = Environment.model_construct(name=EMPTY, sandbox=sandbox)
+        control = _NO_ENVIRONMENT.model_copy(update={"sandbox": sandbox})
     variants = [control.with_layer(v) if isinstance(v, Layer) else v for v in declared]
     if twice := _repeated([variant.name for variant in variants]):
         message = f'compare in {where} has two variants named "{twice}". Rename one.'

@@ -13,6 +13,7 @@ from pytest_reeval.plan.project import PROOFS, Project
 from pytest_reeval.results.gates import runs_needed
 from pytest_reeval.results.record import Eval
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import plural
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -61,28 +62,38 @@ class Slot:
 
 def check_gates(cases: Sequence[EvalPlan]) -> None:
     """Refuse a gate on the lift that the runs of an eval's cases could never decide."""
-    pooled = Counter(
-        (cell.harness.name, cell.environment.name)
-        for case in cases
-        if case.plan.options.pool
-        for cell in case.plan.cells
-    )
-    for plan in dict.fromkeys(case.plan for case in cases):
-        for cell in plan.cells:
+    plans = Counter(case.plan for case in cases)
+    pooled: Counter[tuple[str, str]] = Counter()
+    for plan, count in plans.items():
+        for cell in plan.cells if plan.options.pool else ():
+            pooled[cell.harness.name, cell.environment.name] += count
+    for plan in plans:
+        for cell in filter(lambda cell: cell.gate.on_lift, plan.cells):
             count = pooled[cell.harness.name, cell.environment.name] if plan.options.pool else 1
-            needed = runs_needed(cell.gate, count, plan.comparisons)
+            gate, runs = cell.gate, cell.options.runs
+            needed = runs_needed(gate, count, plan.comparisons)
             if needed is None:
                 problem = "can never be shown, as no interval's lower end reaches 1. Lower it."
-            elif needed > cell.options.runs:
+            elif needed > runs:
                 problem = (
-                    f"could never be decided by runs={cell.options.runs}. "
-                    f"It needs at least {needed} runs of each arm, or more cases."
+                    f"could never be decided by {plural(runs, 'run')} of each arm. "
+                    f"It needs at least {needed}: {_more_runs(cases[0].project, runs, needed)}."
                 )
             else:
                 continue
-            gate = cell.gate
-            named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift}"
+            named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift:g}"
             raise ReevalError(Code.BAD_COMPARE, f"compare's {named} in {plan.where} {problem}")
+
+
+def _more_runs(project: Project, runs: int, needed: int) -> str:
+    if project.flags.runs:
+        return f"pass --reeval-runs={needed}"
+    if project.profile.limit.runs == runs:
+        return (
+            f"the profile {project.profile_name} limits runs, "
+            f'so set reeval(runs={needed}, pin=["runs"])'
+        )
+    return f"set reeval(runs={needed}), or add cases"
 
 
 def outline(slots: Mapping[str, Slot]) -> list[Eval]:

@@ -47,7 +47,8 @@ def arms(cases: Sequence[Eval]) -> list[list[Sample]]:
     found = defaultdict(list)
     for case in cases:
         attempts = defaultdict(list)
-        for attempt in case.attempts:
+        # By number, so that the order in which they ended decides nothing.
+        for attempt in sorted(case.attempts, key=lambda attempt: attempt.n):
             attempts[attempt.cell].append(attempt)
         controls: dict[str, Sample] = {}
         for cell in case.cells:

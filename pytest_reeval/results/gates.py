@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,10 +25,17 @@ class Ruling:
 
 def runs_needed(gate: Gate, cases: int, comparisons: int) -> int | None:
     """The fewest runs that could decide a gate on the lift, or None if no number could."""
-    needed = runs_to_decide(cases, comparisons=comparisons) if gate.not_worse else 1
-    if gate.min_lift is None:
+    return _runs_needed(gate.not_worse, gate.min_lift, cases, comparisons)
+
+
+@functools.cache
+def _runs_needed(
+    not_worse: bool, min_lift: float | None, cases: int, comparisons: int
+) -> int | None:
+    needed = runs_to_decide(cases, comparisons=comparisons) if not_worse else 1
+    if min_lift is None:
         return needed
-    to_reach = runs_to_reach(gate.min_lift, cases)
+    to_reach = runs_to_reach(min_lift, cases)
     return to_reach and max(needed, to_reach)
 
 
@@ -38,6 +46,8 @@ def is_late(cell: Cell) -> bool:
 
 def fit_to_selection(cases: Sequence[Eval]) -> None:
     """Drop the gates that the selected attempts cannot decide. Those attempts stand alone."""
+    if not any(is_late(cell) for case in cases for cell in case.cells):
+        return
     for arm in arms(cases):
         comparable = sum(sample.is_comparable for sample in arm)
         for sample in arm:
@@ -63,32 +73,37 @@ def rate_failure(sample: Sample) -> str | None:
         return None
     if sample.was_cut_short:
         return None
+    case = f" in the case {sample.case.case}" if sample.case.case else ""
     return (
-        f"{sample.case.id} passed {found.passed} of {found.counted} on {sample.cell.key} "
-        f"({found.rate:.0%}), below its gate's pass_rate of {needed * 100:g}%"
+        f"{sample.cell.name} passed {found.passed} of {found.counted}{case} "
+        f"({found.rate * 100:.3g}%), below its pass_rate of {needed * 100:g}%"
     )
 
 
-def lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
+def is_undecided(arm: Sequence[Sample], lift: Lift) -> bool:
+    """Whether a gate on the lift lost too many attempts to be a verdict on the agent."""
     gated = [sample for sample in arm if sample.cell.gate.on_lift]
-    if not gated or lift is None:
+    if any(s.was_cut_short or (s.control and s.control.was_cut_short) for s in gated):
+        return True
+    fewest = min(lift.control.counted, lift.variant.counted)
+    return bool(gated) and not _can_decide(gated[0], 1, fewest)
+
+
+def lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
+    cell = next((sample.cell for sample in arm if sample.cell.gate.on_lift), None)
+    if cell is None or lift is None:
         return None
-    gate, name = gated[0].cell.gate, gated[0].cell.environment
+    gate = cell.gate
     counts = (
         f"{lift.variant.passed} of {lift.variant.counted} passed, "
         f"against the control's {lift.control.passed} of {lift.control.counted}"
     )
     if gate.not_worse and lift.verdict == "made it worse":
-        return f"{name} made it worse by {-lift.points:.0f} points: {counts}"
-    if gate.min_lift is None or lift.interval.lo >= 100 * gate.min_lift:
-        return None
-    # An interval that is wide because attempts were lost is no verdict on the agent.
-    fewest = min(lift.control.counted, lift.variant.counted)
-    lost = any(s.was_cut_short or (s.control and s.control.was_cut_short) for s in gated)
-    if lost or not _can_decide(gated[0], 1, fewest):
+        return f"{cell.name} made it worse by {-lift.points:.0f} points: {counts}"
+    if gate.min_lift is None or lift.interval.lo >= 100 * gate.min_lift or is_undecided(arm, lift):
         return None
     return (
-        f"the lift of {name} may be as low as {lift.interval.lo:+.1f} points, below its "
+        f"the lift of {cell.name} may be as low as {lift.interval.lo:+.1f} points, below its "
         f"min_lift of {100 * gate.min_lift:+g}: {counts}"
     )
 

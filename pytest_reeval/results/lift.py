@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 from pytest_reeval.results import statistics
 from pytest_reeval.results.arms import Sample, tally
@@ -15,7 +16,7 @@ from pytest_reeval.results.record import (
     Interval,
     Lift,
 )
-from pytest_reeval.results.statistics import Comparison, Tally
+from pytest_reeval.results.statistics import Comparison, Pair, Tally
 
 Attempts = Sequence[AttemptRecord]
 Case = tuple[Attempts, Attempts]
@@ -32,9 +33,9 @@ EFFORTS: dict[str, Callable[[AttemptRecord], float | None]] = {
 def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | None:
     """A variant against its control, over the cases that have both whole."""
     samples = [sample for sample in arm if sample.is_comparable]
-    cases = _cases(samples)
     if not samples:
         return None
+    cases = _cases(samples)
     comparisons = samples[0].case.comparisons
     stop = stopping_point(arm) if early_stop else None
     if stop:
@@ -136,19 +137,28 @@ def _contrasts(cases: Sequence[Case]) -> Iterator[CheckContrast]:
                         held[check.label] = held.get(check.label, True) and check.status == "pass"
                 for label, passed in held.items():
                     results[label][side].append(passed)
-    for label, (control, variant) in results.items():
-        if control and variant:
-            gap = abs(sum(variant) / len(variant) - sum(control) / len(control))
-            both = control + variant
-            yield CheckContrast(
-                label=label,
-                control=Count(passed=sum(control), counted=len(control)),
-                variant=Count(passed=sum(variant), counted=len(variant)),
-                kind="both-pass"
-                if all(both)
-                else "both-fail"
-                if not any(both)
-                else "discriminates"
-                if gap >= 0.5
-                else "mixed",
-            )
+    tallies = {
+        label: (Tally(sum(control), len(control)), Tally(sum(variant), len(variant)))
+        for label, (control, variant) in results.items()
+        if control and variant
+    }
+    for label in sorted(tallies, key=lambda label: -_gap(tallies[label])):
+        control, variant = pair = tallies[label]
+        yield CheckContrast(
+            label=label, control=_total([control]), variant=_total([variant]), kind=_kind(pair)
+        )
+
+
+def _gap(pair: Pair) -> float:
+    return abs(pair[1].rate - pair[0].rate)
+
+
+def _kind(pair: Pair) -> Literal["discriminates", "both-pass", "both-fail", "mixed"]:
+    """Over many runs, a small gap tells the arms apart too."""
+    if all(side.passed == side.counted for side in pair):
+        return "both-pass"
+    if not any(side.passed for side in pair):
+        return "both-fail"
+    found = statistics.compare([pair])
+    is_real = found and found.verdict != "can't tell yet"
+    return "discriminates" if is_real or _gap(pair) >= 0.5 else "mixed"

@@ -233,7 +233,7 @@ class Cell(Counts):
     differences: list[str] = []
     """How a variant's environment differs from the control's."""
 
-    fingerprint: dict[str, str] = {}
+    fingerprint: dict[str, str] = Field(default_factory=dict)
     """A digest or a name for each part that can change between runs: eval, harness, agentVersion,
     environment, image and judge. A part that is not known is left out."""
 
@@ -249,8 +249,12 @@ class Cell(Counts):
     outcome: Outcome = "skipped"
     gate_failure: str | None = None
     lift: Lift | None = None
-    flags: list[str] = []
+    flags: list[str] = Field(default_factory=list)
     """What makes a variant's lift mean less than it seems to."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.harness} / {self.environment}" if self.environment else self.harness
 
 
 class Reply(Recorded):
@@ -282,8 +286,8 @@ class Eval(Recorded):
 
     outcome: Outcome = "skipped"
     cells: list[Cell]
-    attempts: list[AttemptRecord] = []
-    answers: list[Answers] = []
+    attempts: list[AttemptRecord] = Field(default_factory=list)
+    answers: list[Answers] = Field(default_factory=list)
 
 
 class Family(Recorded):

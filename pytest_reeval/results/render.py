@@ -4,119 +4,185 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
-from pytest_reeval.results.record import Run
-from pytest_reeval.results.summary import (
+from pytest_reeval.results.record import Cell, Run
+from pytest_reeval.results.remarks import (
+    VERDICTS,
     Remark,
-    Section,
     Tone,
-    closing_remarks,
-    sections,
-    totals,
+    before_and_after,
+    points,
+    variant_name,
 )
-from pytest_reeval.spec.text import plural, printable
+from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
+from pytest_reeval.spec.text import dollars, percent, plural, printable
 
 Line = tuple[str, Tone]
 
 MOST_IN_FULL = 20
-"""Past this many evals, a terminal gets one line for each that needs no attention."""
+"""Past this many evals, a terminal gets them by file, and only a few of them in full."""
+
+MOST_ATTENDED = 10
+MOST_ITEMS = 4
 
 
 def for_terminal(run: Run, width: int, *, in_full: bool = False) -> Iterator[Line]:
-    every = list(sections(run))
-    brief = len(every) > MOST_IN_FULL and not in_full
-    if brief:
-        # What needs attention goes last, where it stays on the screen.
-        quiet = [section for section in every if section.tone in ("good", "plain")]
-        yield from _in_brief(quiet, width)
-        every = [section for section in every if section.tone not in ("good", "plain")]
-        if quiet:
-            yield "", "plain"
-    for section in every:
-        yield from _in_full(section, width)
+    page, every = Page(width, in_full), list(sections(run))
+    shown, closing = every, [*closing_remarks(run)]
+    if len(every) > MOST_IN_FULL and not in_full:
+        for file, of_file in groupby(every, lambda section: section.id.partition("::")[0]):
+            yield from page.file(file, list(of_file))
         yield "", "plain"
-    for remark in (*closing_remarks(run), Remark(totals(run))):
-        yield from _wrapped(remark, "", width)
+        # What needs attention goes last, where it stays on the screen.
+        urgent = [section for section in every if section.needs_attention]
+        shown = sorted(urgent, key=lambda section: section.tone != "bad")[:MOST_ATTENDED]
+        closing.append(Remark("Every eval is shown in full by -v, and in summary.md."))
+    for section in shown:
+        yield from page.section(section)
+        yield "", "plain"
+    for remark in (*closing, *tallies(every), Remark(totals(run))):
+        yield from page.remark(remark)
 
 
-def _in_brief(quiet: Sequence[Section], width: int) -> Iterator[Line]:
-    for file, of_file in groupby(quiet, lambda section: section.id.partition("::")[0]):
-        plain = []
-        for section in of_file:
-            if lifts := [remark for remark in section.remarks if remark.tone != "plain"]:
-                yield from _heading(_title(section), section.word, section.tone, width)
-                for remark in lifts:
-                    flags = [detail for detail in remark.details if detail.tone != "plain"]
-                    yield from _wrapped(Remark(remark.text, remark.tone, flags), "  ", width)
+@dataclass(frozen=True)
+class Page:
+    width: int
+    in_full: bool = False
+
+    def file(self, name: str, every: Sequence[Section]) -> Iterator[Line]:
+        """One line for the file, and one for each lift and each eval that needs attention."""
+        words = Counter(section.word for section in every)
+        tones = {section.tone for section in every}
+        worst: list[Tone] = ["bad", "warning", "good", "plain"]
+        counts = ", ".join(f"{count:,} {word}" for word, count in words.most_common())
+        yield from self.spread(name, counts, min(tones, key=worst.index))
+        for section in every:
+            title = f"  {section.title.partition('::')[2] or section.title}"
+            if section.needs_attention or any(not cell.lift for cell in section.variants):
+                note = section.word if section.needs_attention else "no lift was measured"
+                yield from self.spread(title, note, section.tone)
+                title = "   "
+            for cell in section.variants:
+                if lift := cell.lift:
+                    label = f"{title} [{variant_name(cell, [row.cell for row in section.rows])}]"
+                    counts = before_and_after(lift.control, lift.variant)
+                    result = f"{counts} {points(lift.points):>5}  {lift.verdict:>14}"
+                    yield from self.spread(label, result, VERDICTS[lift.verdict])
+                    for flag in cell.flags:
+                        yield from self.remark(Remark(flag, "warning"), "      ")
+
+    def section(self, section: Section) -> Iterator[Line]:
+        yield from self.spread(section.title, section.word, section.tone)
+        table = [_figures(row.cell) for row in section.rows]
+        sizes = [max(map(len, column)) for column in zip(*table, strict=True)]
+        names = [printable(row.cell.name) for row in section.rows]
+        room = min(max(map(len, names), default=0), self.width - 2 - sum(s + 2 for s in sizes))
+        for name, figures, row in zip(names, table, section.rows, strict=True):
+            if len(name) > room:
+                yield from self.remark(Remark(name), "  ")
+                name = ""
+            columns = [text.rjust(size) for text, size in zip(figures, sizes, strict=True) if size]
+            line = "  ".join(["", name.ljust(room), *columns])
+            if len(f"{line}  {row.note}") <= self.width:
+                yield f"{line}  {printable(row.note)}".rstrip(), "plain"
             else:
-                plain.append(section)
-        for word in dict.fromkeys(section.word for section in plain):
-            alike = [section for section in plain if section.word == word]
-            yield from _heading(
-                f"{file} ({plural(len(alike), 'eval')})", word, alike[0].tone, width
-            )
+                yield line.rstrip(), "plain"
+                yield from self.remark(Remark(row.note), "    ")
+        for remark in section.remarks:
+            yield from self.remark(remark, "  ")
+
+    def spread(self, left: str, right: str, tone: Tone) -> Iterator[Line]:
+        """`left`, and `right` at the right margin."""
+        *lines, last = self._wrapped(left, "")
+        if len(last) + 2 + len(right) > self.width:
+            lines, last = [*lines, last], ""
+        yield from ((line, tone) for line in lines)
+        yield last + right.rjust(self.width - len(last)), tone
+
+    def remark(self, remark: Remark, indent: str = "") -> Iterator[Line]:
+        text = _sentence(remark, None if self.in_full else MOST_ITEMS)
+        yield from ((line, remark.tone) for line in self._wrapped(text, indent))
+        for detail in remark.details:
+            yield from self.remark(detail, f"{indent}  ")
+
+    def _wrapped(self, text: str, indent: str) -> list[str]:
+        return textwrap.wrap(
+            printable(text),
+            self.width,
+            initial_indent=indent,
+            subsequent_indent=f"{indent}    ",
+            break_on_hyphens=False,
+        )
 
 
-def _in_full(section: Section, width: int) -> Iterator[Line]:
-    yield from _heading(_title(section), section.word, section.tone, width)
-    sizes = [max(map(len, column)) for column in zip(*section.rows, strict=True)]
-    for name, *numbers, extras in section.rows:
-        columns = [
-            text.rjust(size) for text, size in zip(numbers, sizes[1:-1], strict=True) if size
-        ]
-        row = "  ".join(["", printable(name).ljust(sizes[0]), *columns]).rstrip()
-        if extras and len(row) + len(extras) + 2 > width:
-            yield row, "plain"
-            yield f"    {extras}", "plain"
-        else:
-            yield f"{row}  {extras}".rstrip(), "plain"
-    for remark in section.remarks:
-        yield from _wrapped(remark, "  ", width)
+def _figures(cell: Cell) -> list[str]:
+    return [
+        f"{cell.passed}/{cell.counted}" if cell.counted else "-",
+        "" if cell.pass_rate is None else percent(cell.pass_rate),
+        dollars(cell.cost_usd) if cell.cost_usd else "",
+    ]
 
 
-def _title(section: Section) -> str:
-    return section.id + f" ({section.cases} cases)" * (section.cases > 1)
-
-
-def _heading(title: str, word: str, tone: Tone, width: int) -> Iterator[Line]:
-    *lines, last = textwrap.wrap(printable(title), width - len(word) - 2, subsequent_indent="    ")
-    yield from ((line, tone) for line in lines)
-    yield f"{last.ljust(width - len(word) - 1)} {word}", tone
-
-
-def _wrapped(remark: Remark, indent: str, width: int) -> Iterator[Line]:
-    for line in textwrap.wrap(
-        printable(remark.text),
-        width,
-        initial_indent=indent,
-        subsequent_indent=f"{indent}    ",
-        break_on_hyphens=False,
-    ):
-        yield line, remark.tone
-    for detail in remark.details:
-        yield from _wrapped(detail, f"{indent}  ", width)
+def _sentence(remark: Remark, most: int | None = None) -> str:
+    if not remark.items:
+        return remark.text
+    shown = remark.items[:most]
+    more = len(remark.items) - len(shown)
+    return f"{remark.text}: {'; '.join(shown)}" + f"; and {more:,} more" * (more > 0)
 
 
 def as_markdown(run: Run) -> str:
-    lines = [f"# Run {escaped(run.run_id)}", "", escaped(totals(run)), ""]
-    lines += _bullets(list(closing_remarks(run)))
-    for section in sections(run):
-        lines += [f"## {escaped(_title(section))}: {section.word}", ""]
-        if section.rows:
-            lines += ["| Cell | Passed | Rate | Cost | |", "|---|--:|--:|--:|---|"]
-            lines += [f"| {' | '.join(map(escaped, row))} |" for row in section.rows] + [""]
-        lines += _bullets(section.remarks)
+    every = list(sections(run))
+    facts = [*tallies(every), Remark(totals(run)), *closing_remarks(run)]
+    facts += [Remark(f"profile: {run.profile}")] if run.profile else []
+    lines = [f"# Run {escaped(run.run_id)}", "", *_bullets(facts), ""]
+    for section in sorted(every, key=lambda section: not section.needs_attention):
+        lines += [f"## {escaped(section.title)}: {section.word}", ""]
+        lines += _table(_columns(row.cell, row.note) for row in section.rows)
+        lines += [*_bullets(section.remarks), ""] if section.remarks else []
+        if section.rows and len(section.cases) > 1:
+            lines += [f"<details><summary>{plural(len(section.cases), 'case')}</summary>", ""]
+            lines += _table(
+                {"Case": case.case or case.id} | _columns(cell, "")
+                for case in section.cases
+                for cell in case.cells
+            )
+            lines += ["</details>", ""]
     return "\n".join(lines)
 
 
-def _bullets(remarks: Sequence[Remark]) -> list[str]:
-    lines = []
+def _columns(cell: Cell, note: str) -> dict[str, str]:
+    passed, rate, cost = _figures(cell)
+    columns = {"Cell": cell.name, "Passed": passed, "Rate": rate}
+    interval = cell.interval if cell.counted > 1 else None
+    columns["95% interval"] = f"{interval.lo:.0%} to {interval.hi:.0%}" if interval else ""
+    for name, chance in {"pass@k": cell.pass_at_k, "pass^k": cell.pass_all_k}.items():
+        columns[name] = (
+            f"{percent(chance)} (k={cell.k})" if chance is not None and cell.k != 1 else ""
+        )
+    return columns | {"Cost": cost, "Note": note}
+
+
+def _table(rows: Iterable[dict[str, str]]) -> list[str]:
+    """Without the columns that have nothing in them."""
+    every = list(rows)
+    names = [name for name in (every[0] if every else ()) if any(row[name] for row in every)]
+    rule = ["---" if name in ("Case", "Cell", "Note") else "--:" for name in names]
+    body = [[escaped(row[name]) for name in names] for row in every]
+    return [*(f"| {' | '.join(row)} |" for row in (names, rule, *body)), ""] if every else []
+
+
+def _bullets(remarks: Iterable[Remark], indent: str = "") -> Iterator[str]:
     for remark in remarks:
-        lines.append(f"- {escaped(remark.text)}")
-        lines += [f"  - {escaped(detail.text)}" for detail in remark.details]
-    return [*lines, ""] if lines else []
+        text = escaped(_sentence(remark))
+        if remark.details and remark.tone != "plain":
+            text = f"**{text}**"
+        yield f"{indent}- {text}" + f" ([files]({remark.folder}))" * bool(remark.folder)
+        yield from _bullets(remark.details, f"{indent}  ")
 
 
 def escaped(text: str) -> str:

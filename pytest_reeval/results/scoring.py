@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_reeval.results import statistics
 from pytest_reeval.results.arms import Sample, arms, groups, tally
-from pytest_reeval.results.gates import fails_the_run, lift_failure, rate_failure, rule
+from pytest_reeval.results.gates import (
+    fails_the_run,
+    is_undecided,
+    lift_failure,
+    rate_failure,
+    rule,
+)
 from pytest_reeval.results.lift import measure_lift
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -20,6 +26,7 @@ from pytest_reeval.results.record import (
     Run,
     Summary,
 )
+from pytest_reeval.spec.text import plural
 from pytest_reeval.spec.usage import total_cost
 
 K = 3
@@ -48,10 +55,15 @@ def score(cases: Sequence[Eval], *, early_stop: bool) -> Family | None:
             cell.lift = lift if len(cases) == 1 else measure_lift([sample])
             cell.gate_failure = rate_failure(sample) or (failure if cell.gate.on_lift else None)
             cell.outcome = _outcome(sample)
+            cell.flags = list(_flags([sample]))
         if len(cases) > 1:
             cell = _pool(arm)
-            cell.lift, cell.gate_failure = lift, failure
+            cell.lift, cell.gate_failure, cell.flags = lift, failure, list(_flags(arm))
             pooled.append(cell)
+        if any(sample.cell.lift_ungated for sample in arm):
+            cell.flags.append("too little was selected to gate on the lift")
+        elif lift and not failure and is_undecided(arm, lift):
+            cell.flags.append("too few attempts count to gate on the lift")
     for case in cases:
         case.outcome = _worst(cell.outcome for cell in case.cells)
     if len(cases) == 1:
@@ -72,6 +84,7 @@ def _pool(arm: Sequence[Sample]) -> Cell:
             "selected": sum(cell.selected for cell in cells),
             "partial": any(cell.partial for cell in cells),
             "differences": list(dict.fromkeys(d for cell in cells for d in cell.differences)),
+            "fingerprint": {},
             "outcome": _worst(cell.outcome for cell in cells),
         }
     )
@@ -83,7 +96,6 @@ def _measure(cell: Cell, samples: Sequence[Sample]) -> None:
     attempts = [attempt for sample in samples for attempt in sample.attempts]
     _count(cell, attempts)
     cell.cost_usd = _cost(attempts)
-    cell.flags = list(_flags(samples))
     found = tally(attempts)
     cell.counted = found.counted
     if not found.counted:
@@ -135,6 +147,6 @@ def _flags(samples: Sequence[Sample]) -> Iterator[str]:
     lost = [sum(a.outcome == "infra_error" for a in side) for side in (variant, control)]
     if variant and control and lost[0] != lost[1]:
         yield (
-            f"it lost {lost[0]} to infra errors and the control lost {lost[1]}, "
+            f"it lost {plural(lost[0], 'attempt')} to infra errors and its control {lost[1]}, "
             "which can bias the lift"
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -36,8 +36,11 @@ class Brief(BaseModel):
     slots: dict[str, tuple[str, str, int]]
     """By node id: the eval's id, the cell's key, and the run's number."""
 
+    skipped: set[str]
+    """The node ids of the slots that are known to be skipped."""
+
     max_concurrent: dict[str, int]
-    """By the harness's name."""
+    """By the harness's name. Where evals differ, the lowest."""
 
     questions: dict[str, list[dict[str, Any]]]
     gateways: list[str]
@@ -45,11 +48,17 @@ class Brief(BaseModel):
 
     @classmethod
     def of(
-        cls, project: Project, root: str, slots: Mapping[str, Slot], notes: Sequence[str]
+        cls,
+        project: Project,
+        root: str,
+        slots: Mapping[str, Slot],
+        notes: Sequence[str],
+        skipped: Iterable[str] = (),
     ) -> Brief:
         cases = dict.fromkeys(slot.eval for slot in slots.values())
         plans = dict.fromkeys(case.plan for case in cases)
-        harnesses = [cell.harness for plan in plans for cell in plan.cells]
+        harnesses = (cell.harness for plan in plans for cell in plan.cells)
+        limits = {(h.name, h.max_concurrent) for h in harnesses if h.max_concurrent}
         budget = project.budget
         return cls(
             root=root,
@@ -66,7 +75,8 @@ class Brief(BaseModel):
                 id: (slot.eval.id, slot.cell.key if slot.cell else NO_CELL, slot.n)
                 for id, slot in slots.items()
             },
-            max_concurrent={h.name: h.max_concurrent for h in harnesses if h.max_concurrent},
+            skipped={*skipped, *(id for id, slot in slots.items() if not slot.cell)},
+            max_concurrent=dict(sorted(limits, reverse=True)),
             questions={
                 case.id: [question.model_dump(mode="json") for question in case.plan.questions]
                 for case in cases

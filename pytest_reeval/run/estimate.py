@@ -2,42 +2,122 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from statistics import median
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
 
 from pytest_reeval.results.arms import arms, groups
-from pytest_reeval.results.record import AttemptRecord, Cell
-from pytest_reeval.results.render import Line
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.remarks import Remark
+from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.brief import Brief
-from pytest_reeval.spec.text import dollars, plural, printable
+from pytest_reeval.spec.text import dollars, plural
 from pytest_reeval.spec.values import show_seconds
 
 HISTORY = 30
+"""How many of the newest runs an estimate draws on."""
+
+Planned = Mapping[tuple[str, str], int]
+"""How many attempts will be made, by the eval's id and the cell's key."""
 
 
-def describe_plan(brief: Brief, store: Store) -> Iterator[Line]:
-    for name, cases in groups(brief.evals).items():
-        title = f"{name} ({len(cases)} cases)" if len(cases) > 1 else cases[0].id
-        yield printable(title) + " (skipped)" * (not cases[0].cells), "plain"
-        for arm in arms(cases):
-            cell, count = arm[0].cell, sum(sample.cell.selected for sample in arm)
-            role = f", {cell.role}" if cell.role else ""
-            yield f"  {cell.key}: {plural(count, 'attempt')}{role}", "plain"
-            if cell.differences:
-                yield printable(f"    differs by: {', '.join(cell.differences)}"), "plain"
+class Typical(NamedTuple):
+    seconds: float
+    usd: float | None
+
+
+def describe_plan(
+    brief: Brief, store: Store, width: int = 80, *, in_full: bool = False
+) -> Iterator[Line]:
+    page, every = Page(width, in_full), groups(brief.evals)
+    planned = Counter(slot[:2] for id, slot in brief.slots.items() if id not in brief.skipped)
+    if len(every) <= MOST_IN_FULL or in_full:
+        for cases in every.values():
+            yield from _describe_eval(cases, planned, page)
+    else:
+        files: Counter[str] = Counter()
+        for (id, _), count in planned.items():
+            files[id.partition("::")[0]] += count
+        for file, count in files.items():
+            yield from page.spread(file, plural(count, "attempt"), "plain")
     yield "", "plain"
-    yield from ((printable(f"note: {note}"), "warning") for note in brief.notes)
-    total = sum(cell.selected for case in brief.evals for cell in case.cells)
     profile = f", profile {brief.profile}" if brief.profile else ""
-    yield f"{plural(len(brief.evals), 'eval')}, {plural(total, 'attempt')}{profile}", "plain"
-    yield _estimate(brief, store, total), "plain"
-    yield f"Dry run: nothing ran. The budget caps priced models at {dollars(brief.usd)}.", "plain"
+    limits = [f"{dollars(brief.usd)} on models with a known price"]
+    limits += [plural(brief.tokens, "token")] if brief.tokens else []
+    limits += [show_seconds(brief.duration)] if brief.duration else []
+    for remark in (
+        *(Remark(f"note: {note}", "warning") for note in brief.notes),
+        Remark(f"{plural(len(every), 'eval')}, {plural(planned.total(), 'attempt')}{profile}"),
+        Remark("Budget", items=limits),
+        *_estimate(brief, planned, store),
+        Remark("This was a dry run: nothing ran."),
+    ):
+        yield from page.remark(remark)
 
 
-def _estimate(brief: Brief, store: Store, total: int) -> str:
+def _describe_eval(cases: Sequence[Eval], planned: Planned, page: Page) -> Iterator[Line]:
+    title = f"{cases[0].group} ({len(cases):,} cases)" if len(cases) > 1 else cases[0].id
+    counts = [
+        (arm, count)
+        for arm in arms(cases)
+        if (count := sum(planned.get((each.case.id, each.cell.key), 0) for each in arm))
+    ]
+    total = sum(count for _, count in counts)
+    yield from page.spread(title, plural(total, "attempt") if total else "skipped", "plain")
+    for arm, count in counts:
+        cell = arm[0].cell
+        is_shared = all(each.cell.key == cell.key for each in arm)
+        facts = ", ".join(filter(None, [cell.role, *_demands(cell)]))
+        text = f"{count:,} x {cell.key if is_shared else cell.harness}" + f": {facts}" * bool(facts)
+        details = [Remark("differs by", items=cell.differences)] if cell.differences else []
+        yield from page.remark(Remark(text, details=details), "  ")
+
+
+def _demands(cell: Cell) -> Iterator[str]:
+    gate = cell.gate
+    if gate.pass_rate:
+        yield f"needs {gate.pass_rate * 100:g}%"
+    if gate.not_worse:
+        yield "must not be worse"
+    if gate.min_lift is not None:
+        yield f"needs a lift of {gate.min_lift * 100:+g} points"
+
+
+def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
     """From each cell's own attempts, or else from its harness's."""
+    typical = _history(store)
+    known = [
+        (cell.harness, count, found)
+        for case in (brief.evals if typical else ())
+        for cell in case.cells
+        if (count := planned.get((case.id, cell.key)))
+        and (found := typical.get((case.id, cell.key)) or typical.get((cell.harness,)))
+    ]
+    if not known:
+        yield Remark("No estimate of time or cost: these harnesses have not run here yet.")
+        return
+    work: dict[str, float] = defaultdict(float)
+    for harness, count, found in known:
+        work[harness] += count * found.seconds
+    seconds = max(
+        sum(work.values()) / brief.concurrency,
+        *(work[harness] / limit for harness, limit in brief.max_concurrent.items()),
+        max(found.seconds for _, _, found in known),
+    )
+    usd = sum(count * (found.usd or 0) for _, count, found in known)
+    cost = dollars(usd)
+    if any(found.usd is None for _, _, found in known):
+        cost = f"at least {cost}" if usd else "an unknown cost"
+    line = f"Likely {show_seconds(seconds)} at concurrency {brief.concurrency}, and {cost}"
+    unknown = sum(planned.values()) - sum(count for _, count, _ in known)
+    yield Remark(line + f", plus {plural(unknown, 'attempt')} with no history" * (unknown > 0))
+    if usd > brief.usd or seconds > (brief.duration or seconds):
+        yield Remark("That is over the budget, which would stop the run early.", "warning")
+
+
+def _history(store: Store) -> dict[tuple[str, ...], Typical]:
     past: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
     for run in store.recent_runs(HISTORY):
         for case in run.evals:
@@ -45,30 +125,11 @@ def _estimate(brief: Brief, store: Store, total: int) -> str:
             for attempt in filter(lambda attempt: attempt.counted, case.attempts):
                 past[case.id, attempt.cell].append(attempt)
                 past[harnesses[attempt.cell],].append(attempt)
-    typical = {key: _typical(attempts) for key, attempts in past.items()}
-    known: list[tuple[Cell, float, float | None]] = [
-        (cell, *found)
-        for case in brief.evals
-        for cell in case.cells
-        if (found := typical.get((case.id, cell.key)) or typical.get((cell.harness,)))
-    ]
-    if not known:
-        return "No estimate of time or cost yet: these harnesses have no history here."
-    work = sum(cell.selected * seconds for cell, seconds, _ in known)
-    seconds = max(work / brief.concurrency, *(seconds for _, seconds, _ in known))
-    cost = "an unknown cost"
-    if all(usd is not None for _, _, usd in known):
-        cost = dollars(sum(cell.selected * (usd or 0) for cell, _, usd in known))
-    line = f"Likely {show_seconds(seconds)} at concurrency {brief.concurrency}, and {cost}"
-    unknown = total - sum(cell.selected for cell, _, _ in known)
-    return (
-        f"{line}, from history."
-        if not unknown
-        else f"{line}, plus {plural(unknown, 'attempt')} with no history."
-    )
+    return {key: _typical(attempts) for key, attempts in past.items()}
 
 
-def _typical(attempts: Sequence[AttemptRecord]) -> tuple[float, float | None]:
+def _typical(attempts: Sequence[AttemptRecord]) -> Typical:
+    """Means, since the rare long attempt is paid for too."""
     costs = [a.cost_usd + (a.judge_cost_usd or 0) for a in attempts if a.cost_usd is not None]
-    seconds = median(attempt.duration_ms or 0 for attempt in attempts) / 1000
-    return seconds, sum(costs) / len(costs) if costs else None
+    seconds = fmean((attempt.duration_ms or 0) / 1000 for attempt in attempts)
+    return Typical(seconds, fmean(costs) if costs else None)

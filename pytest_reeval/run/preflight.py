@@ -38,7 +38,7 @@ async def preflight(project: Project, slots: Collection[Slot], host: Host) -> li
 
 def routes_of(project: Project, cells: Cells) -> dict[Route, str]:
     """Each model that the run will call, and who calls it."""
-    routes = {}
+    routes: dict[Route, str] = {}
     for cell, case in cells.items():
         routes |= dict.fromkeys(cell.recipe.routes, cell.harness.name)
         if cell.judge_route:

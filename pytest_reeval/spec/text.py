@@ -36,6 +36,11 @@ def dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
 
 
+def percent(fraction: float) -> str:
+    """Never 0% or 100% by rounding alone."""
+    return f"{min(max(fraction, 0.01), 0.99) if 0 < fraction < 1 else fraction:.0%}"
+
+
 def shorten(text: str, size: int) -> str:
     """Keep the start and the end."""
     if len(text) <= size:

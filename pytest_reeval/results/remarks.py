@@ -1,0 +1,228 @@
+"""What there is to say of one eval beyond its rates: its lifts, failures and answers."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_reeval.results.record import AttemptRecord, Cell, CheckContrast, Count, Eval, Lift
+from pytest_reeval.spec.text import dollars, one_line, plural
+from pytest_reeval.spec.values import show_seconds
+
+Tone = Literal["good", "bad", "warning", "plain"]
+
+MOST_CAUSES = 5
+
+VERDICTS: dict[str, Tone] = {"helped": "good", "made it worse": "bad", "can't tell yet": "warning"}
+
+_EFFORTS: dict[str, tuple[str, str, Callable[[float], str]]] = {
+    "agentMs": ("time", "less", lambda ms: show_seconds(ms / 1000)),
+    "tokens": ("tokens", "fewer", "{:,.0f}".format),
+    "costUsd": ("cost", "less", dollars),
+    "toolCalls": ("tool calls", "fewer", "{:g}".format),
+}
+_CONTRASTS = {
+    "discriminates": "told the arms apart",
+    "mixed": "failed at times",
+    "both-pass": "passed on both sides",
+    "both-fail": "failed on both sides",
+}
+
+
+@dataclass(frozen=True)
+class Remark:
+    text: str
+    tone: Tone = "plain"
+    details: Sequence[Remark] = ()
+
+    items: Sequence[str] = ()
+    """A list that follows the text. A terminal shows only its start."""
+
+    folder: str | None = None
+    """Of an attempt that shows it."""
+
+
+def lifts(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
+    variants = [cell for cell in cells if cell.role == "variant"]
+    if not variants and any(cell.role == "control" and cell.counted for cell in cells):
+        yield Remark("no lift was measured: no variant was selected", "warning")
+    for cell in variants:
+        name = variant_name(cell, cells)
+        if cell.lift:
+            yield _lift(name, cell, cell.lift, cases)
+        elif cell.skipped < cell.attempts:
+            yield Remark(f"no lift was measured for {name}: {_why_no_lift(cell, cells)}", "warning")
+
+
+def variant_name(cell: Cell, cells: Sequence[Cell]) -> str:
+    is_alone = all(each.harness == cell.harness for each in cells)
+    return str(cell.environment) if is_alone else f"{cell.environment} on {cell.harness}"
+
+
+def points(amount: float) -> str:
+    return f"{round(amount):+}" if round(amount) else "0"
+
+
+def before_and_after(control: Count, variant: Count) -> str:
+    return f"{control.passed}/{control.counted} -> {variant.passed}/{variant.counted}"
+
+
+def _why_no_lift(variant: Cell, cells: Sequence[Cell]) -> str:
+    controls = [c for c in cells if c.role == "control" and c.harness == variant.harness]
+    if not controls:
+        return "its control was not selected"
+    if variant.partial or controls[0].partial:
+        return "only some of the runs were selected"
+    return "no attempt of its control counts" if variant.counted else "none of its attempts counts"
+
+
+def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
+    interval = f"95% interval {points(lift.interval.lo)} to {points(lift.interval.hi)}"
+    size = f"{points(lift.points)} points ({interval})"
+    undecided = lift.verdict == "can't tell yet"
+    details = [Remark(_what_would_settle(lift, len(cases)))] if undecided else []
+    if lift.method == "confidence-sequence":
+        details.append(Remark(f"decided after {plural(lift.variant.counted, 'attempt')} an arm"))
+    details.append(Remark("differs by", items=cell.differences or ["nothing but its name"]))
+    details += _contrasts(lift.checks)
+    if worse := _worse_cases(cell, cases):
+        details.append(Remark(f"lower on {len(worse)} of {len(cases)} cases", items=worse))
+    details += _efforts(lift)
+    details += (Remark(flag, "warning") for flag in cell.flags)
+    text = f"{name}: {lift.verdict}, {size}" if undecided else f"{name} {lift.verdict}: {size}"
+    return Remark(text, VERDICTS[lift.verdict], details)
+
+
+def _what_would_settle(lift: Lift, cases: int) -> str:
+    if not lift.runs_to_settle:
+        return "the arms scored the same; more runs would narrow the interval"
+    each = "each arm and case" if cases > 1 else "each arm"
+    advice = f"about {plural(lift.runs_to_settle, 'run')} of {each} would settle it"
+    # The interval seems to have settled it already, so say why that is not the verdict.
+    seems_clear = lift.interval.lo > 0 or lift.interval.hi < 0
+    return f"{advice} (exact test: p = {lift.p:.2g})" if seems_clear else advice
+
+
+def _contrasts(checks: Sequence[CheckContrast]) -> Iterator[Remark]:
+    for kind, heading in _CONTRASTS.items():
+        counted = kind in ("discriminates", "mixed")
+        if labels := [
+            one_line(check.label, 60)
+            + f" ({before_and_after(check.control, check.variant)})" * counted
+            for check in checks
+            if check.kind == kind
+        ]:
+            yield Remark(heading, items=labels)
+
+
+def _worse_cases(variant: Cell, cases: Sequence[Eval]) -> list[str]:
+    return [
+        case.case or case.id
+        for case in (cases if len(cases) > 1 else ())
+        for cell in case.cells
+        if cell.name == variant.name and cell.lift and cell.lift.points < 0
+    ]
+
+
+def _efforts(lift: Lift) -> Iterator[Remark]:
+    unclear = []
+    for key, effort in lift.effort.items():
+        what, less, show = _EFFORTS[key]
+        # A scripted agent's few milliseconds differ reliably, and matter to nobody.
+        if key == "agentMs" and max(effort.variant, effort.control) < 1000:
+            continue
+        change = f"{show(effort.control)} -> {show(effort.variant)}"
+        if effort.verdict != "can't tell yet":
+            yield Remark(f"{'more' if effort.verdict == 'more' else less} {what}: median {change}")
+        elif effort.control != effort.variant:
+            unclear.append(f"{what} ({change})")
+    if unclear:
+        yield Remark("no clear change in", items=unclear)
+
+
+def failures(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
+    every = (*cells, *(cell for case in cases for cell in case.cells))
+    gates = list(dict.fromkeys(cell.gate_failure for cell in every if cell.gate_failure))
+    yield from _first([Remark(f"gate failed: {failure}", "bad") for failure in gates])
+    failed = [case.case or case.id for case in cases if case.outcome == "fail"]
+    if 0 < len(failed) < len(cases):
+        yield Remark(f"{len(failed)} of {len(cases)} cases failed", "bad", items=failed)
+    causes: dict[tuple[str, Tone], list[AttemptRecord]] = defaultdict(list)
+    for case in cases:
+        # A failed gate on the lift has named its checks already.
+        failing = {c.key for c in case.cells if c.outcome == "fail" and c.gate.kind != "none"}
+        for attempt in case.attempts:
+            if not (error := attempt.error):
+                continue
+            if error.kind == "infra":
+                causes[f"infra error: {headline(error.message)}", "warning"].append(attempt)
+            elif error.kind == "eval":
+                causes[f"mistake in the eval: {headline(error.message)}", "bad"].append(attempt)
+            elif attempt.cell in failing:
+                causes[f"failed: {headline(error.message)}", "bad"].append(attempt)
+    commonest = sorted(causes.items(), key=lambda cause: -len(cause[1]))
+    yield from _first(
+        [
+            Remark(_times(cause, len(attempts)), tone, folder=attempts[0].folder)
+            for (cause, tone), attempts in commonest
+        ]
+    )
+
+
+def skips(cases: Sequence[Eval]) -> Iterator[Remark]:
+    found = (attempt.skip for case in cases for attempt in case.attempts if attempt.skip)
+    reasons = dict.fromkeys(skip.reason for skip in found if skip.cause in ("skip", "todo"))
+    yield from _first(
+        [Remark(one_line(why.removeprefix("todo: "))) for why in reasons if why != "todo"]
+    )
+
+
+def answers(cases: Sequence[Eval]) -> Iterator[Remark]:
+    """Each question once, with the answers of all the cases together."""
+    asked: dict[str, dict[str, Counter[str]]] = {}
+    errors: dict[str, str] = {}
+    for case in cases:
+        names = {cell.key: _arm_name(cell, case, len(cases)) for cell in case.cells}
+        arms = {attempt.id: names.get(attempt.cell, "") for attempt in case.attempts}
+        controls = {cell.environment for cell in case.cells if cell.role == "control"}
+        for each in case.answers:
+            counts = asked.setdefault(each.question, defaultdict(Counter))
+            for reply in each.replies:
+                is_control = each.across and len(cases) > 1 and reply.answer in controls
+                answer = "control" if is_control else one_line(reply.answer)
+                counts[" vs ".join(arms[id] for id in reply.attempts)][answer] += 1
+            if each.error:
+                errors.setdefault(each.question, headline(each.error))
+    for question, counts in asked.items():
+        details = [
+            Remark(who, items=[_times(*answer) for answer in found.most_common()])
+            for who, found in counts.items()
+        ]
+        if question in errors:
+            details.append(Remark(errors[question], "warning"))
+        yield Remark(f"asked: {one_line(question)}", details=details)
+
+
+def _arm_name(cell: Cell, case: Eval, cases: int) -> str:
+    """Each case may call its control something else."""
+    environment = "control" if cell.role == "control" and cases > 1 else cell.environment
+    if cell.role is None:
+        return cell.harness
+    is_alone = all(each.harness == cell.harness for each in case.cells)
+    return str(environment) if is_alone else f"{cell.harness} / {environment}"
+
+
+def headline(message: str) -> str:
+    return one_line(message.strip().partition("\n")[0], 300)
+
+
+def _times(text: str, count: int) -> str:
+    return text + f" (x{count:,})" * (count > 1)
+
+
+def _first(remarks: Sequence[Remark]) -> Iterator[Remark]:
+    yield from remarks[:MOST_CAUSES]
+    if rest := remarks[MOST_CAUSES:]:
+        yield Remark(f"and {len(rest):,} more", rest[0].tone)
