@@ -14,6 +14,14 @@ from pytest_reeval.spec.errors import Code, ReevalError, suggest
 COMMANDS = {
     "run": ("run:run", "Run evals: pytest, with short names for the --reeval options."),
     "validate": ("run:validate", "Prove that each eval can pass, and can fail."),
+    "show": ("show:show", "Print a run's summary again."),
+    "status": ("show:status", "Say whether a run is live, and how far it has come."),
+    "history": ("show:history", "List the last runs, and how each eval did in them."),
+    "compare": ("compare:compare", "Say what regressed or was fixed between two runs."),
+    "query": ("query:query", "Ask about all runs, in SQL or by a view."),
+    "record": ("record:record", "Copy a run into the history that is committed."),
+    "checkout": ("record:checkout", "Make a worktree of the project as a run found it."),
+    "export": ("record:export", "Write a run's transcripts in ATIF."),
 }
 """By name: where the command is, below this package, and its line in the help."""
 

@@ -1,1 +1,1 @@
-"""Earlier runs: finding, indexing, comparing and recording them."""
+"""Stored runs: reading, querying, comparing and recording them. `archive.Archive` is the way in."""

@@ -1,0 +1,93 @@
+"""A comparison of two runs in words, for a terminal and for a pull request's comment."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
+from pytest_reeval.results.record import Count
+from pytest_reeval.results.remarks import Tone
+from pytest_reeval.results.render import Line, escaped
+from pytest_reeval.spec.text import one_line, plural
+
+MAX_COMMENT = 60_000
+"""GitHub refuses a comment of more than 65,536 characters."""
+
+HEADLINES: dict[Verdict, str] = {
+    "fail": "Regression",
+    "infra error": "No verdict: infra errors left a cell unmeasured",
+    "incomplete": "No verdict: the head run is not complete",
+    "nothing compared": "No verdict: no gated cell can be compared",
+    "pass": "No regression",
+}
+
+_TONES: dict[Status, Tone] = {"fixed": "good", "infra error": "warning", "can't compare": "warning"}
+_PARTS = {"agentVersion": "CLI version"}
+_DIGEST = re.compile(r"(sha256:)?[0-9a-f]{12,}")
+
+
+def for_terminal(found: RunComparison, *, in_full: bool = False) -> Iterator[Line]:
+    yield f"base {found.base}", "plain"
+    yield f"head {found.head}", "plain"
+    for change in _listed(found, in_full):
+        yield "", "plain"
+        tone = "bad" if change.fails else _TONES.get(change.status, "plain")
+        yield f"{change.status}: {one_line(change.eval)}", tone
+        yield f"  {one_line(change.cell)}  {_rate(change.base)} -> {_rate(change.head)}", "plain"
+        yield from ((f"  {note}", "plain") for note in _notes(change))
+    yield "", "plain"
+    tone = "good" if found.verdict == "pass" else "bad" if found.verdict == "fail" else "warning"
+    yield f"{HEADLINES[found.verdict]}. {_totals(found)}", tone
+
+
+def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
+    lines = [f"### {HEADLINES[found.verdict]}", ""]
+    lines += [f"`{found.head}` against `{found.base}`. {_totals(found)}", ""]
+    if listed := _listed(found, in_full):
+        lines += ["| | Eval | Cell | Base | Head | Notes |", "|---|---|---|--:|--:|---|"]
+    room = MAX_COMMENT
+    for shown, change in enumerate(listed):
+        texts = [change.eval, change.cell, _rate(change.base), _rate(change.head)]
+        status = f"**{change.status}**" if change.fails else change.status
+        row = f"| {' | '.join([status, *map(escaped, [*texts, '; '.join(_notes(change))])])} |"
+        if (room := room - len(row) - 1) < 0:
+            lines += ["", f"And {len(listed) - shown:,} more."]
+            break
+        lines.append(row)
+    return "\n".join(lines).rstrip()
+
+
+def _listed(found: RunComparison, in_full: bool) -> list[Change]:
+    """The worst first. A head that ran a few evals has not removed all the others."""
+    quiet = ("same", "not gated", "removed")
+    listed = [c for c in found.changes if in_full or c.status not in quiet or c.reason or c.drift]
+    return sorted(listed, key=lambda c: (not c.fails, get_args(Status).index(c.status)))
+
+
+def _totals(found: RunComparison) -> str:
+    counts = Counter(change.status for change in found.changes)
+    said = ", ".join(
+        f"{counts[status]:,} {status}" for status in get_args(Status) if counts[status]
+    )
+    return f"{plural(len(found.changes), 'cell')}: {said or 'none ran'}."
+
+
+def _rate(count: Count | None) -> str:
+    return f"{count.passed}/{count.counted}" if count and count.counted else "-"
+
+
+def _notes(change: Change) -> Iterator[str]:
+    if change.reason:
+        yield one_line(change.reason.strip().partition("\n")[0], 300)
+    if change.drift:
+        yield f"changed: {', '.join(map(_drift, change.drift))}"
+
+
+def _drift(drift: Drift) -> str:
+    part = one_line(_PARTS.get(drift.part, drift.part), 60)
+    if _DIGEST.fullmatch(drift.after):
+        return part
+    return f"{part} ({one_line(drift.before, 60)} -> {one_line(drift.after, 60)})"

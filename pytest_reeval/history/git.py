@@ -1,0 +1,114 @@
+"""The project's own repository: where a run started from, and getting back there."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import one_line
+
+MAX_PATCH_BYTES = 16 * 2**20
+"""Of the uncommitted files together, and of their patch."""
+
+MAX_ANCESTORS = 10_000
+
+
+def head(root: Path) -> tuple[str | None, str | None]:
+    """The commit and the branch, where there are any."""
+    with suppress(ReevalError):
+        sha, name = _git(root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD").split()
+        branch = name.decode(errors="replace").removeprefix("refs/heads/")
+        return sha.decode(), None if branch == "HEAD" else branch
+    return None, None
+
+
+def ancestors(root: Path, sha: str | None) -> list[str]:
+    """The commit and those before it, nearest first. Empty if the repository lacks it."""
+    with suppress(ReevalError):
+        if sha:
+            found = _git(root, "rev-list", "--date-order", f"-{MAX_ANCESTORS}", sha, "--")
+            return found.decode().split()
+    return []
+
+
+def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
+    """A patch of all that differs from the commit, untracked files too. The repository is only
+    read. Raises `LIMIT_EXCEEDED`."""
+    top = _path(root, "--show-toplevel")
+    # pytest has only just written the bytecode, so it is no change of the user's.
+    spec = [".", ":(exclude,glob)**/__pycache__/**"]
+    if (history := leave_out.resolve()).is_relative_to(top) and history != top:
+        spec.append(f":(exclude,literal){history.relative_to(top)}")
+    status = _git(top, "status", "--porcelain", "-z", "-uall", "--no-renames", "--", *spec)
+    # A name that ends in a slash is another repository.
+    paths = [line[3:] for line in status.split(b"\0") if line and not line.endswith(b"/")]
+    if not paths:
+        return b""
+    _check_size(sum(_size(top / os.fsdecode(path)) for path in paths))
+    with tempfile.TemporaryDirectory() as scratch:
+        alternates = Path(scratch, "info", "alternates")
+        alternates.parent.mkdir()
+        alternates.write_bytes(bytes(_path(top, "--git-path", "objects")))
+        env = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_INDEX_FILE": f"{scratch}/index"}
+        _git(top, "read-tree", sha, env=env)
+        update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+        _git(top, *update, env=env, stdin=b"\0".join(paths))
+        patch = _git(top, "diff-index", "--cached", "--patch", "--binary", sha, "--", env=env)
+    _check_size(len(patch))
+    return patch
+
+
+def check_out(root: Path, sha: str, patch: bytes | None, into: Path) -> Path:
+    """Make a detached worktree, or nothing at all. Returns the project's folder in it."""
+    top = _path(root, "--show-toplevel")
+    try:
+        _git(root, "cat-file", "-e", f"{sha}^{{commit}}")
+    except ReevalError:
+        message = f"this repository has no commit {sha[:12]}. Fetch it: git fetch origin {sha}"
+        raise ReevalError(Code.GIT_FAILED, message) from None
+    # Forced, to take the place of a worktree whose folder was deleted by hand.
+    _git(root, "worktree", "add", "--quiet", "--force", "--detach", str(into), sha)
+    try:
+        if patch:
+            _git(into, "apply", "--whitespace=nowarn", stdin=patch)
+    except ReevalError as error:
+        _git(root, "worktree", "remove", "--force", str(into))
+        message = f"the run's patch does not apply ({error}). For the commit alone, add --no-patch."
+        raise ReevalError(Code.BAD_RECORD, message) from None
+    return into / root.resolve().relative_to(top)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_PATCH_BYTES:
+        message = f"the uncommitted files are over {MAX_PATCH_BYTES // 2**20} MB"
+        raise ReevalError(Code.LIMIT_EXCEEDED, f"{message}. Commit or ignore the large ones.")
+
+
+def _size(path: Path) -> int:
+    return path.lstat().st_size if os.path.lexists(path) else 0
+
+
+def _path(folder: Path, *question: str) -> Path:
+    return folder / os.fsdecode(_git(folder, "rev-parse", *question).removesuffix(b"\n"))
+
+
+def _git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: bytes = b"") -> bytes:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-c", "core.splitIndex=false", *words],
+            cwd=folder,
+            env=os.environ | (env or {}),
+            input=stdin,
+            capture_output=True,
+        )
+    except OSError as error:
+        message = f"git cannot be run: {error.strerror}. Install it."
+        raise ReevalError(Code.GIT_FAILED, message) from None
+    if done.returncode:
+        said = one_line(done.stderr.decode(errors="replace"))
+        raise ReevalError(Code.GIT_FAILED, f"git {words[0]} failed: {said}")
+    return done.stdout

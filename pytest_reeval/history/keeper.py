@@ -1,0 +1,78 @@
+"""A run's own part in its history, from its first record to its last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from pytest_reeval.history import git, github, liveness
+from pytest_reeval.history.options import Artifacts
+from pytest_reeval.history.recording import patch_warning, record
+from pytest_reeval.history.scan import Scanner
+from pytest_reeval.history.stored import PATCH, StoredRun, shown
+from pytest_reeval.results.record import Run
+from pytest_reeval.results.render import Line
+from pytest_reeval.results.store import Store
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import printable
+
+
+class Keeper:
+    """Make one before the run's record is first saved. From then on the run is live."""
+
+    def __init__(self, store: Store, run: Run, history: Path, variables: Mapping[str, str]) -> None:
+        self._store = store
+        self._run = run
+        self._history = history
+        self._scanner = Scanner(variables, run.secret_variables)
+        self._held = ExitStack()
+        self._held.enter_context(liveness.hold(store, run.run_id))
+        self._pool = ThreadPoolExecutor(1, "reeval-git")
+        github.set_run_id(run)
+
+    def note_uncommitted_changes(self) -> None:
+        """In the background, since git may take seconds in a large repository."""
+        if self._run.git_sha:
+            self._pool.submit(self._keep_patch, self._run.git_sha)
+
+    def settle(self) -> None:
+        """Wait until the run has all that git has to say, before its record is saved."""
+        self._pool.shutdown()
+
+    def close(self, *, recording: Artifacts | None) -> list[Line]:
+        """After the record's last save. Gives what to print, which changes no exit code."""
+        with self._held:
+            github.add_summary(self._run)
+            lines = list(self._record(recording)) if recording else []
+        commands = github.error_annotations(self._run, self._store.root)
+        return lines + [(command, "plain") for command in commands]
+
+    def _keep_patch(self, sha: str) -> None:
+        run, folder = self._run, self._store.folder(self._run.run_id)
+        try:
+            patch = git.uncommitted(self._store.root, sha, self._history)
+            run.git_dirty = bool(patch)
+            if finding := self._scanner.finding(PATCH, patch):
+                run.notes.append(patch_warning(finding))
+            elif patch:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / PATCH).write_bytes(patch)
+        except (ReevalError, OSError) as error:
+            if isinstance(error, ReevalError) and error.code is Code.LIMIT_EXCEEDED:
+                run.git_dirty = True
+            run.notes.append(f"the uncommitted changes were not kept with the run: {error}")
+
+    def _record(self, artifacts: Artifacts) -> Iterator[Line]:
+        run = self._run
+        if run.status != "complete":
+            yield "Not recorded, as it is not complete: reeval record --allow-incomplete", "warning"
+            return
+        stored = StoredRun(run, self._store.home / "runs" / f"{run.run_id}.json", run.status)
+        try:
+            done = record(stored, self._history, artifacts=artifacts, scanner=self._scanner)
+        except ReevalError as error:
+            yield printable(f"warning: {error}"), "warning"
+        else:
+            yield f"Recorded as {shown(done.path)}. Commit it to keep it.", "plain"

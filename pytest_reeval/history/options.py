@@ -1,0 +1,19 @@
+"""What a config says about recording."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.spec.values import Text
+
+Artifacts = Literal["all", "failures", "none"]
+RecordMode = Annotated[Literal["ci", "always", "manual"], must('be "ci", "always" or "manual"')]
+
+
+class HistoryOptions(Declared):
+    dir: Text = "evals/.history"
+    """Relative to the project's root."""
+
+    artifacts: Annotated[Artifacts, must('be "all", "failures" or "none"')] = "all"
+    """Which attempts have their files recorded."""

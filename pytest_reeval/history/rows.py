@@ -1,0 +1,137 @@
+"""A run as rows of the tables in schema.sql."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from pytest_reeval.history.stored import StoredRun, Unreadable
+from pytest_reeval.results.record import Cell, Eval
+from pytest_reeval.spec.text import one_line
+
+Row = tuple[str, dict[str, object]]
+"""The table, and the values by column. A table ignores those that it has no column for."""
+
+
+def rows_of(stored: StoredRun) -> list[Row]:
+    """Without the run's id, which every row shares. Raises `Unreadable`."""
+    run, rows = stored.run, [("runs", outline(stored))]
+    for case in run.evals:
+        rows += [(table, row | {"eval": case.id}) for table, row in _of_eval(case)]
+    for family in run.families:
+        pooled = _lifts(family.cells, len(family.cases))
+        rows += [(table, row | {"eval": family.id}) for table, row in pooled]
+    if any(isinstance(v, int) and v.bit_length() > 63 for _, row in rows for v in row.values()):
+        raise Unreadable.because("it has a number that is too large")
+    return rows
+
+
+def outline(stored: StoredRun) -> dict[str, object]:
+    run, summary = stored.run, stored.run.summary
+    return {
+        "state": stored.state,
+        "started_at": run.started_at.isoformat(),
+        "ended_at": run.ended_at and run.ended_at.isoformat(),
+        "git_sha": run.git_sha,
+        "git_branch": run.git_branch,
+        "git_dirty": run.git_dirty,
+        "profile": run.profile,
+        "evals": summary.evals,
+        "failed_evals": sum(case.outcome == "fail" for case in run.evals),
+        # An eval that is skipped before it has cells is one attempt.
+        "planned": sum(sum(cell.selected for cell in case.cells) or 1 for case in run.evals),
+        "attempts": summary.attempts,
+        "passed": summary.passed,
+        "failed": summary.fail,
+        "infra_errors": summary.infra_error,
+        "skipped": summary.skipped,
+        "cost_usd": summary.cost_usd,
+    }
+
+
+def _of_eval(case: Eval) -> Iterator[Row]:
+    row: dict[str, object] = {
+        "outcome": case.outcome,
+        "passed": sum(cell.passed for cell in case.cells),
+        "counted": sum(cell.counted for cell in case.cells),
+        "tags": json.dumps(case.tags),
+    }
+    yield "evals", row
+    for cell in case.cells:
+        yield from _of_cell(cell)
+    yield from _lifts(case.cells, 1)
+    yield from _attempts(case)
+    yield from _checks(case)
+
+
+def _of_cell(cell: Cell) -> Iterator[Row]:
+    parts = sorted(cell.fingerprint.items())
+    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
+    row: dict[str, object] = {
+        "cell": cell.key,
+        "harness": cell.harness,
+        "environment": cell.environment,
+        "role": cell.role,
+        "gate": cell.gate.kind,
+        "outcome": cell.outcome,
+        "partial": cell.partial,
+        "passed": cell.passed,
+        "counted": cell.counted,
+        "infra_errors": cell.infra_error,
+        "cost_usd": cell.cost_usd,
+        "fingerprint": fingerprint,
+    }
+    yield "cells", row
+    for part, value in parts:
+        yield "fingerprints", {"fingerprint": fingerprint, "part": part, "value": value}
+
+
+def _lifts(cells: list[Cell], cases: int) -> Iterator[Row]:
+    for cell in cells:
+        if lift := cell.lift:
+            row: dict[str, object] = {
+                "cell": cell.key,
+                "cases": cases,
+                "vs": lift.vs,
+                "control_passed": lift.control.passed,
+                "control_counted": lift.control.counted,
+                "passed": lift.variant.passed,
+                "counted": lift.variant.counted,
+                "points": lift.points,
+                "lo": lift.interval.lo,
+                "hi": lift.interval.hi,
+                "p": lift.p,
+                "verdict": lift.verdict,
+            }
+            yield "lifts", row
+
+
+def _attempts(case: Eval) -> Iterator[Row]:
+    for attempt in case.attempts:
+        error = attempt.error
+        row: dict[str, object] = {
+            "cell": attempt.cell,
+            "n": attempt.n,
+            "outcome": attempt.outcome,
+            "error_kind": error and error.kind,
+            "error": error and one_line(error.message.strip().partition("\n")[0]),
+            "duration_ms": attempt.duration_ms,
+            "agent_ms": attempt.agent_ms,
+            "tokens": attempt.usage and attempt.usage.total,
+            "tool_calls": attempt.tool_calls,
+            "cost_usd": attempt.cost_usd,
+        }
+        yield "attempts", row
+
+
+def _checks(case: Eval) -> Iterator[Row]:
+    reached: Counter[tuple[str, str]] = Counter()
+    failed: Counter[tuple[str, str]] = Counter()
+    for attempt in filter(lambda attempt: attempt.counted, case.attempts):
+        reached.update({(attempt.cell, c.label) for c in attempt.checks if c.status != "caught"})
+        failed.update({(attempt.cell, c.label) for c in attempt.checks if c.status == "fail"})
+    for (cell, label), counted in reached.items():
+        passed = counted - failed[cell, label]
+        yield "checks", {"cell": cell, "label": label, "passed": passed, "counted": counted}

@@ -1,0 +1,39 @@
+"""Looking for secrets in what is about to be kept. It finds what the redactor would mask."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.text import one_line
+
+_PATCHED_FILE = re.compile(rb"^diff --git .* \"?b/(.*?)\"?$", re.MULTILINE)
+
+
+class Scanner:
+    def __init__(self, variables: Mapping[str, str], declared: Iterable[str]) -> None:
+        self._variables = variables
+        self._declared = set(declared)
+        self._redactor = Redactor(variables, self._declared)
+
+    def finding(self, name: str, content: bytes) -> str | None:
+        """Where the file's first secret is and whose it is, without any of its value."""
+        is_patch = name.endswith(".patch")
+        masked = self._redactor.patch(content) if is_patch else self._redactor.data(content)
+        if masked == content:
+            return None
+        lines = content.split(b"\n")
+        pairs = enumerate(zip(lines, masked.split(b"\n"), strict=False), 1)
+        number = next((n for n, (line, other) in pairs if line != other), len(lines))
+        place = f"{name} line {number}"
+        if is_patch and (files := _PATCHED_FILE.findall(b"\n".join(lines[:number]))):
+            place += f" (in {files[-1].decode(errors='replace')})"
+        return one_line(self._redactor.text(f"{place}: {self._owner(lines[number - 1])}"), 400)
+
+    def _owner(self, line: bytes) -> str:
+        by_shape = Redactor({}).data(line)
+        for name, value in self._variables.items():
+            if Redactor({name: value}, self._declared & {name}).data(line) != by_shape:
+                return f"the value of {name}"
+        return "what looks like a key or a token"

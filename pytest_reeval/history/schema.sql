@@ -1,0 +1,106 @@
+-- `run` is a run's id everywhere, and ids sort by start time. An unmeasured number is NULL.
+
+CREATE TABLE runs (
+  run TEXT PRIMARY KEY,
+  state TEXT,        -- complete, interrupted, budget, live or killed
+  recorded INT,      -- 1 if it is in the committed history
+  started_at TEXT, ended_at TEXT, git_sha TEXT, git_branch TEXT, git_dirty INT, profile TEXT,
+  evals INT, failed_evals INT,
+  planned INT, attempts INT, passed INT, failed INT, infra_errors INT, skipped INT, cost_usd REAL
+) WITHOUT ROWID;
+
+CREATE TABLE evals (
+  run TEXT, eval TEXT,
+  outcome TEXT,      -- pass, fail, infra_error or skipped, by its gates
+  passed INT, counted INT,
+  tags TEXT,         -- a JSON array
+  PRIMARY KEY (run, eval)
+) WITHOUT ROWID;
+
+CREATE TABLE cells (
+  run TEXT, eval TEXT, cell TEXT, harness TEXT, environment TEXT, role TEXT, gate TEXT,
+  outcome TEXT, partial INT, passed INT, counted INT, infra_errors INT, cost_usd REAL,
+  fingerprint TEXT,  -- see fingerprints
+  PRIMARY KEY (run, eval, cell)
+) WITHOUT ROWID;
+
+CREATE INDEX cells_in_time ON cells (eval, cell, run, counted, passed, fingerprint);
+
+CREATE TABLE fingerprints (
+  fingerprint TEXT, part TEXT, value TEXT,
+  PRIMARY KEY (fingerprint, part)
+) WITHOUT ROWID;
+
+CREATE TABLE attempts (
+  run TEXT, eval TEXT, cell TEXT, n INT, outcome TEXT, error_kind TEXT,
+  error TEXT,        -- its first line
+  duration_ms INT, agent_ms INT, tokens INT, tool_calls INT, cost_usd REAL,
+  PRIMARY KEY (run, eval, cell, n)
+) WITHOUT ROWID;
+
+-- How many of a cell's counted attempts reached each check, and how many passed it.
+CREATE TABLE checks (
+  run TEXT, eval TEXT, cell TEXT, label TEXT, passed INT, counted INT,
+  PRIMARY KEY (eval, cell, label, run)
+) WITHOUT ROWID;
+
+CREATE TABLE lifts (
+  run TEXT, eval TEXT, cell TEXT,
+  cases INT,         -- above 1 where `eval` stands for all of its cases, pooled
+  vs TEXT, control_passed INT, control_counted INT, passed INT, counted INT,
+  points REAL, lo REAL, hi REAL, p REAL, verdict TEXT,
+  PRIMARY KEY (run, eval, cell, cases)
+) WITHOUT ROWID;
+
+-- Each variant against its control, in percentage points with the 95% interval.
+CREATE VIEW lift AS
+SELECT run, eval, cell, cases, round(points) AS points, round(lo) AS lo, round(hi) AS hi, verdict
+FROM lifts ORDER BY run DESC;
+
+-- Cells that both passed and failed, in 6 or more attempts with one fingerprint.
+CREATE VIEW flaky AS
+SELECT eval, cell, sum(passed) AS passed, sum(counted) AS counted, count(*) AS runs, max(run) AS run
+FROM cells WHERE counted > 0
+GROUP BY eval, cell, coalesce(fingerprint, run)
+HAVING sum(counted) >= 6 AND sum(passed) BETWEEN 1 AND sum(counted) - 1
+ORDER BY max(run) DESC;
+
+-- Each cell's pass rate, beside what it was the last time that it was measured.
+CREATE VIEW trend AS
+SELECT run, eval, cell, outcome, passed, counted, round(1.0 * passed / counted, 3) AS pass_rate, (
+  SELECT round(1.0 * passed / counted, 3) FROM cells AS old
+  WHERE (old.eval, old.cell) = (new.eval, new.cell) AND old.run < new.run AND old.counted > 0
+  ORDER BY old.run DESC LIMIT 1
+) AS previous_rate
+FROM cells AS new ORDER BY run DESC;
+
+-- Each part of a cell's fingerprint that changed since the last time that it was measured.
+CREATE VIEW drift AS
+SELECT run, eval, cell, new.part, old.value AS before, new.value AS after
+FROM cells
+CROSS JOIN fingerprints AS old ON old.fingerprint = nullif((
+  SELECT fingerprint FROM cells AS last
+  WHERE (last.eval, last.cell) = (cells.eval, cells.cell) AND last.run < cells.run
+    AND last.counted > 0
+  ORDER BY last.run DESC LIMIT 1
+), cells.fingerprint)
+CROSS JOIN fingerprints AS new ON (new.fingerprint, new.part) = (cells.fingerprint, old.part)
+WHERE counted > 0 AND old.value <> new.value
+ORDER BY run DESC;
+
+-- Each check over all runs, the most often failed first. One that never fails may prove nothing.
+CREATE VIEW check_rates AS
+SELECT eval, cell, label, sum(passed) AS passed, sum(counted) AS counted,
+  round(1.0 * sum(passed) / sum(counted), 3) AS pass_rate, max(run) AS run
+FROM checks GROUP BY eval, cell, label ORDER BY pass_rate;
+
+-- Attempts that failed or met an infra error.
+CREATE VIEW failures AS
+SELECT run, eval, cell, n, outcome, error_kind, error
+FROM attempts WHERE outcome IN ('fail', 'infra_error') ORDER BY run DESC;
+
+-- The records that were read, so that they are read again only when they change.
+CREATE TABLE sources (run TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
+
+-- Records that cannot be read.
+CREATE TABLE problems (run TEXT, path TEXT, code TEXT, message TEXT);

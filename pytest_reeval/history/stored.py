@@ -1,0 +1,171 @@
+"""One run on disk. It may have come from anyone's commit, so nothing in it is trusted."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run, Status
+from pytest_reeval.results.scoring import score_run
+from pytest_reeval.results.store import attempt_folder
+from pytest_reeval.results.summary import sections
+from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
+from pytest_reeval.spec.text import one_line, printable
+
+MAX_BYTES = 256 * 2**20
+"""Of a record, and of each of its files."""
+
+PATCH = "worktree.patch"
+ATTEMPT = "attempt.json"
+
+State = Status | Literal["live", "killed"]
+
+_ID = re.compile(r"\w[\w.-]*", re.ASCII)
+_SHA = re.compile(r"[0-9a-f]{40,64}")
+_VERSION = re.compile(rb'"schemaVersion":\s*(\d{1,9})')
+_CONFLICT = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
+
+
+class Unreadable(Exception):
+    """Why a record cannot be opened, worded to follow its path."""
+
+    def __init__(self, message: str, code: WarningCode = WarningCode.DAMAGED_RECORD) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @classmethod
+    def because(cls, cause: str) -> Unreadable:
+        return cls(f"is not a readable record ({cause}). Restore it from git, or delete it.")
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    run: Run
+    path: Path
+    """Of the record."""
+
+    state: State
+
+    @property
+    def id(self) -> str:
+        return self.run.run_id
+
+    @property
+    def folder(self) -> Path:
+        """Read what is in it with `read`, which cannot be led out of it."""
+        return self.path.with_suffix("")
+
+    def read(self, name: str) -> bytes | None:
+        """A file of the run, or None if it has no such file inside its folder."""
+        path = _inside(self.folder, name)
+        if not path or not os.path.isfile(path):
+            return None
+        try:
+            return _content(path)
+        except Unreadable as problem:
+            raise ReevalError(Code.BAD_RECORD, f"{self.id}/{name} {problem}") from None
+
+    def files(self, below: str = ".") -> list[str]:
+        """The names of the files in a folder of the run, such as an attempt's, for `read`."""
+        if not (top := _inside(self.folder, below)):
+            return []
+        found = (Path(parent, name) for parent, _, names in os.walk(top) for name in names)
+        names = (Path(below, path.relative_to(top)) for path in found if not path.is_symlink())
+        return sorted(name.as_posix() for name in names)
+
+    def transcript(self, attempt: AttemptRecord) -> Iterator[dict[str, Any]]:
+        """The events of an attempt, without any line that is damaged. Empty if it was not kept."""
+        for line in (self.read(f"{attempt.folder}/transcript.jsonl") or b"").splitlines():
+            with suppress(ValueError, RecursionError):
+                if isinstance(event := json.loads(line), dict):
+                    yield event
+
+
+def load(path: Path, *, is_live: bool) -> StoredRun:
+    """Raises `Unreadable`. Find out `is_live` first, or a run that then ends would seem killed."""
+    run = _parse(path)
+    state: State = run.status if run.ended_at else "live" if is_live else "killed"
+    stored = StoredRun(run, path, state)
+    try:
+        if not run.ended_at:
+            _add_finished_attempts(stored)
+            score_run(run)
+            run.stop_reason = "it is still going on" if is_live else "it was killed"
+        # A bad merge can leave valid JSON whose parts no longer refer to each other.
+        list(sections(run))
+    except (LookupError, ValueError, ArithmeticError):
+        raise Unreadable.because("its parts do not fit together") from None
+    return stored
+
+
+def shown(path: Path) -> str:
+    return printable(os.path.relpath(path))
+
+
+def _parse(path: Path) -> Run:
+    if path.is_symlink() or not path.is_file():
+        raise Unreadable.because("it is not a plain file")
+    content = _content(path).removeprefix(b"\xef\xbb\xbf")
+    # Before validating, since a newer record need not fit this release's models.
+    if (found := _VERSION.search(content)) and int(found[1]) > SCHEMA_VERSION:
+        raise Unreadable(
+            f"has schema version {int(found[1])}, and this release reads up to {SCHEMA_VERSION}. "
+            "Upgrade pytest-reeval.",
+            WarningCode.NEWER_RECORD,
+        )
+    try:
+        run = Run.model_validate_json(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+        raise Unreadable.because(
+            "it has merge conflict markers" if _CONFLICT.search(content) else one_line(cause)
+        ) from None
+    if run.run_id != path.stem or not _ID.fullmatch(run.run_id):
+        raise Unreadable.because("its runId is not its file's name")
+    if run.git_sha and not _SHA.fullmatch(run.git_sha):
+        raise Unreadable.because("its gitSha is not a SHA")
+    if not all(moment.tzinfo for moment in (run.started_at, run.ended_at) if moment):
+        raise Unreadable.because("its times have no zone")
+    if not all(case.id.strip() and case.group.strip() for case in run.evals):
+        raise Unreadable.because("an eval has no id")
+    return run
+
+
+def _add_finished_attempts(stored: StoredRun) -> None:
+    """A run that has not ended has each attempt in a file of its own, below its eval's folder."""
+    for case in stored.run.evals:
+        attempts = {attempt.id: attempt for attempt in case.attempts}
+        below = attempt_folder(case.id, "", 0).partition("/")[0]
+        for path in (stored.folder / below).glob(f"*/*/{ATTEMPT}"):
+            with suppress(ValidationError, ReevalError):
+                content = stored.read(path.relative_to(stored.folder).as_posix())
+                attempt = AttemptRecord.model_validate_json(content or b"")
+                attempts[attempt.id] = attempt
+        case.attempts = sorted(attempts.values(), key=lambda attempt: (attempt.n, attempt.id))
+
+
+def _inside(folder: Path, name: str) -> Path | None:
+    if "\0" in name:
+        return None
+    # The folder itself is not resolved, since it may be the link.
+    bound = Path(os.path.realpath(folder.parent), folder.name)
+    path = Path(os.path.realpath(folder / name))
+    return path if path.is_relative_to(bound) else None
+
+
+def _content(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Unreadable(f"is larger than the limit of {MAX_BYTES // 2**20} MB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise Unreadable(f"cannot be read: {error.strerror}.") from None
