@@ -1,4 +1,4 @@
-"""Runs the agent on a scripted model, which needs no key. AGENT_MODEL=openai/gpt-5 is for real."""
+"""Runs the agent on a scripted model, with no key, unless AGENT_MODEL names an "openai/..." one."""
 
 from contextlib import ExitStack
 
@@ -26,4 +26,4 @@ def pytest_reeval_config(config, variables):
     opened = ExitStack()
     config.add_cleanup(opened.close)
     scripted = opened.enter_context(ScriptedModel(SCRIPT))
-    return {"harness": function_harness(take_turn, model="openai/gpt-5", base_url=scripted.url)}
+    return {"harness": function_harness(take_turn, model="openai/gpt-5.5", base_url=scripted.url)}

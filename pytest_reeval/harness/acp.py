@@ -42,9 +42,15 @@ class Acp(OwnAgent):
     command: CommandLine
     start_timeout: Duration = 90
 
+    mcp: tuple[Transport, ...] = get_args(Transport)
+    """The kinds of MCP server that it takes. The plan refuses an environment with another."""
+
     positional = ("command",)
-    transports = frozenset(get_args(Transport))
     unreported = frozenset({"web_search", "glob", "grep", "agent", "todo"})
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        return frozenset(self.mcp)
 
     async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
         # Its models take most of a second to build, which the other attempts must not wait for.

@@ -19,6 +19,7 @@ from pytest_reeval.harness.own import MeteredModel, OwnAgent, cut_off
 from pytest_reeval.harness.transcript import Message, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.layout import Transport
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
@@ -37,7 +38,10 @@ class FunctionHarness(OwnAgent):
     """The function, or "module:name"."""
 
     positional = ("fn",)
-    transports = frozenset({"stdio"})
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        return frozenset({"stdio"})
 
     async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
         errands, model = Errands(), None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -71,8 +71,6 @@ class OwnAgent(Harness):
     skills: _Place | None = ".agents/skills"
     """The folder that it reads skills from. None refuses an environment that has any."""
 
-    transports: ClassVar[frozenset[Transport]] = frozenset()
-
     @model_validator(mode="after")
     def _names_the_model_to_route(self) -> Self:
         if (self.base_url or self.gateway) and not self.model:
@@ -83,6 +81,11 @@ class OwnAgent(Harness):
     @property
     def name(self) -> str:
         return self.id or ":".join(filter(None, (self.kind, self.model)))
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        """Those over which it reaches MCP servers."""
+        return frozenset()
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]

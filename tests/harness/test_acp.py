@@ -59,7 +59,7 @@ class TestGoose(HarnessConformance):
 
     @pytest.fixture
     def make_harness(self):
-        return lambda base_url: acp(GOOSE, model="local/coder", base_url=base_url)
+        return lambda url: acp(GOOSE, model="local/coder", base_url=url, mcp=["stdio", "http"])
 
 
 async def test_what_is_not_known_is_kept_and_splits_no_reply(start_agent):

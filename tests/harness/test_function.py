@@ -24,7 +24,7 @@ class TestPydanticAi(HarnessConformance):
     @pytest.fixture
     def make_harness(self, docker_engine, monkeypatch):
         monkeypatch.syspath_prepend(EXAMPLE)
-        return lambda url: function_harness("agent:take_turn", model="openai/gpt-5", base_url=url)
+        return lambda url: function_harness("agent:take_turn", model="openai/gpt-5.5", base_url=url)
 
 
 def test_the_example_passes_with_no_key(project, docker_engine):
@@ -70,12 +70,12 @@ async def test_a_client_made_in_one_turn_serves_the_next_and_all_ends_with_the_s
             return (await completions.create(model=model.name, messages=messages)).model
 
     with ScriptedModel() as model:
-        harness = function_harness(Agent(), model="openai/gpt-5", base_url=model.url)
+        harness = function_harness(Agent(), model="openai/gpt-5.5", base_url=model.url)
         agent = await start_agent(harness)
         replies = [await agent.send("one"), await agent.send("two")]
     await agent.site.close()
 
-    assert [(reply.text, reply.usage) for reply in replies] == [("gpt-5", model.usage)] * 2
+    assert [(reply.text, reply.usage) for reply in replies] == [("gpt-5.5", model.usage)] * 2
     await asyncio.to_thread(seen["thread"].join, 30)
     assert not seen["thread"].is_alive()
     with pytest.raises(ConnectionRefusedError):
