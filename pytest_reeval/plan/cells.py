@@ -288,9 +288,9 @@ def _questions(
         if problem := lacks_pairs(question, declared):
             raise ReevalError(Code.BAD_EVAL, f"{where}: {problem}")
         if lacks_pairs(question, settings):
-            notes.append(f'{where}: the profile leaves no pairs to ask "{question.question}" of')
+            notes.append(f'the profile leaves no pairs to ask "{question.question}" of')
             continue
         questions.append(question)
         if question.warning:
-            notes.append(f"{where}: {question.warning}")
+            notes.append(question.warning)
     return questions, notes

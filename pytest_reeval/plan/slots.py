@@ -32,6 +32,12 @@ class EvalPlan:
     def id(self) -> str:
         return f"{self.group}[{self.case}]" if self.case else self.group
 
+    def as_case(self, case: str | None) -> EvalPlan:
+        """For another case with the same markers."""
+        return EvalPlan(
+            self.project, self.group, case, self.plan, self.tags, self.folder, self.needs
+        )
+
     def slots(self) -> Iterator[Slot]:
         if not self.plan.cells:
             yield Slot(self, None, 1)

@@ -33,7 +33,7 @@ def vet(project: Project, slots: Collection[Slot]) -> list[str]:
             )
         check_needs(case.needs, cell, where)
         try:
-            notes += [*case.plan.notes, *cell.recipe.check()]
+            notes += [*(f"{where}: {note}" for note in case.plan.notes), *cell.recipe.check()]
         except ReevalError as error:
             raise ReevalError(error.code, f"{where}: {error}") from None
     limit = project.budget.attempts

@@ -1,0 +1,40 @@
+"""A place among a project's evals, with the markers that hold there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_reeval.plan.cascade import Level
+from pytest_reeval.plan.cells import CasePlan, plan_case
+from pytest_reeval.plan.needs import Need
+from pytest_reeval.plan.project import Project
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Scope:
+    """A module, class, function or case."""
+
+    project: Project
+    folder: Path
+    where: str
+    levels: tuple[Level, ...] = ()
+
+    plans: dict[frozenset[Need], CasePlan] = field(default_factory=dict)
+    """Evals that have the same markers and needs share their cells, so each is prepared once."""
+
+    @classmethod
+    def of_file(cls, project: Project, path: Path) -> Scope:
+        if path not in project.eval_files:
+            project.eval_files.append(path)
+        return cls(project, path.parent, project.relative(path))
+
+    def enter(self, level: Level) -> Scope:
+        if level.options or level.compare or level.profiles:
+            return Scope(self.project, self.folder, level.where, (*self.levels, level))
+        return Scope(self.project, self.folder, level.where, self.levels, self.plans)
+
+    def plan(self, needs: frozenset[Need]) -> CasePlan:
+        if needs not in self.plans:
+            self.plans[needs] = plan_case(self.project, self.levels, self.where)
+        return replace(self.plans[needs], where=self.where)
