@@ -68,6 +68,8 @@ def host(tmp_path, said):
     async def once(key, work):
         if key not in started:
             started[key] = asyncio.ensure_future(work())
+            # Its only caller may have been cancelled by the time that it fails.
+            started[key].add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(started[key])
 
     return Host(root=tmp_path, variables=dict(os.environ), say=said.append, once=once)
