@@ -27,7 +27,8 @@ _STATUSES = {
 
 
 def entries(body: Json) -> Iterator[Entry]:
-    yield Entry("system", text_of(body.get("systemInstruction", {}).get("parts")))
+    system = body.get("systemInstruction") or body.get("system_instruction", {})
+    yield Entry("system", text_of(system.get("parts")))
     for content in body["contents"]:
         for part in content["parts"]:
             match part:
@@ -40,7 +41,9 @@ def entries(body: Json) -> Iterator[Entry]:
 
 
 def tools(body: Json) -> Iterator[Tool]:
-    for group in body.get("tools", ()):
+    groups = body.get("tools", [])
+    # Google takes a single item wherever it takes a list.
+    for group in groups if isinstance(groups, list) else [groups]:
         for function in group.get("functionDeclarations", ()):
             spellings = ("parametersJsonSchema", "parameters_json_schema", "parameters")
             yield Tool(function["name"], next(filter(None, map(function.get, spellings)), {}))
