@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_reeval.results.arms import groups
 from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.summary import sections
@@ -32,14 +33,12 @@ def error_annotations(run: Run, root: Path) -> Iterator[str]:
     """A workflow command for each eval that failed or met an infra error, to be printed."""
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return
-    cases = {name: case for case in run.evals for name in (case.id, case.group)}
-    for section in sections(run):
-        case = cases[section.id]
-        if section.tone == "bad" or any(a.outcome == "infra_error" for a in case.attempts):
+    for section, cases in zip(sections(run), groups(run.evals).values(), strict=True):
+        if section.tone == "bad" or any(cell.infra_error for case in cases for cell in case.cells):
             level = "error" if section.tone == "bad" else "warning"
             said = [remark.text for remark in section.remarks if remark.tone in ("bad", "warning")]
-            properties = f"file={_property(_file(case, root))},title={_property(section.id)}"
-            yield f"::{level} {properties}::{_data(os.linesep.join(said) or section.word)}"
+            properties = f"file={_property(_file(cases[0], root))},title={_property(section.id)}"
+            yield f"::{level} {properties}::" + _data("\n".join(said) or section.word)
 
 
 def _file(case: Eval, root: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from pytest_reeval.results.store import Store
@@ -16,27 +16,19 @@ PATIENCE = 0.1
 @contextmanager
 def hold(store: Store, run_id: str) -> Iterator[None]:
     """Make the run live. Raises `RUN_LIVE` if another process has it."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(_path(store, run_id), thread_local=False)
-    try:
-        lock.acquire(timeout=PATIENCE, poll_interval=PATIENCE / 10)
-    except Timeout:
-        message = f"run {run_id} is still going on. Wait for it, and watch with: reeval status"
-        raise ReevalError(Code.RUN_LIVE, message) from None
-    try:
-        yield
-    finally:
-        # While it is still held, so that it cannot be the next holder's file that goes.
-        _path(store, run_id).unlink(missing_ok=True)
-        lock.release()
+    with _locked(store, run_id):
+        try:
+            yield
+        finally:
+            # While it is still held, so that it cannot be the next holder's file that goes.
+            _path(store, run_id).unlink(missing_ok=True)
 
 
 def is_live(store: Store, run_id: str) -> bool:
     if not _path(store, run_id).exists():
         return False
     try:
-        with hold(store, run_id):
+        with _locked(store, run_id):
             return False
     except ReevalError:
         return True
@@ -46,6 +38,17 @@ def is_live(store: Store, run_id: str) -> bool:
 
 def live_runs(store: Store) -> set[str]:
     return {lock.stem for lock in store.home.glob("live/*.lock") if is_live(store, lock.stem)}
+
+
+def _locked(store: Store, run_id: str) -> AbstractContextManager[object]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(_path(store, run_id), thread_local=False)
+    try:
+        return lock.acquire(timeout=PATIENCE, poll_interval=PATIENCE / 10)
+    except Timeout:
+        message = f"run {run_id} is still going on. Wait for it, and watch with: reeval status"
+        raise ReevalError(Code.RUN_LIVE, message) from None
 
 
 def _path(store: Store, run_id: str) -> Path:
