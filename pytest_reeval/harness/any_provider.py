@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.models import Api, Route
 
 Wire = Literal["anthropic", "google", "responses", "chat"]
 """OpenAI has two formats. Servers that call themselves compatible have Chat Completions."""
@@ -18,7 +18,7 @@ class AnyProviderHarness(CliHarness):
     """`model` is "provider/name". With a `base_url`, a bare name means OpenAI-compatible."""
 
     provider = "openai"
-    apis = ("openai", "anthropic", "google")
+    apis: ClassVar[tuple[Api, ...]] = ("openai", "anthropic", "google")
 
     @model_validator(mode="after")
     def _provider_is_named(self) -> Self:

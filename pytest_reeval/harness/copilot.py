@@ -71,7 +71,8 @@ class CopilotReader(Reader):
 
     def _read_call(self, data: Json, parent: str | None) -> None:
         id, native, input = data["toolCallId"], data["toolName"], data.get("arguments", {})
-        if server := data.get("mcpServerName"):
+        if "mcpServerName" in data:
+            server: str = data["mcpServerName"]
             tool = mcp_tool(self._full_names.get(server, server), data["mcpToolName"])
             call = ToolCall(id=id, tool=tool, native=native, input=input, parent=parent)
             self.transcript.add(call)

@@ -79,10 +79,12 @@ class GeminiReader(Reader):
             case _:
                 self.keep(event)
 
-    def call(self, id: str, native: str, input: Json, parent: str | None = None) -> None:
+    def call(
+        self, id: str, native: str, input: Json, parent: str | None = None, *, means: str = ""
+    ) -> None:
         if native == "web_fetch" and (url := _URL.search(input.get("prompt", ""))):
             input = {"url": url[0], **input}
-        super().call(id, native, input, parent)
+        super().call(id, native, input, parent, means=means)
 
     def _read_result(self, event: Json) -> None:
         self.finished = True

@@ -107,17 +107,17 @@ class Contents:
         recipe = self._recipe
         taken = {"skills": set(self.skills), "mcp": set(recipe.environment.mcp)}
         for plugin in self.plugins.values():
-            brought = {"skills": ("skill", plugin.skills), "mcp": ("MCP server", plugin.servers)}
             for part in sorted(recipe.layout.unprefixed):
-                what, names = brought[part]
-                if twice := taken[part].intersection(names):
+                what = "skill" if part == "skills" else "MCP server"
+                names = set(plugin.skills if part == "skills" else plugin.servers)
+                if twice := taken[part] & names:
                     raise ReevalError(
                         Code.BAD_PART,
                         f"{recipe.harness_name} would keep only one of the {plugin.name} plugin's "
                         f'{what} "{min(twice)}" and another of that name: '
                         "rename one, or narrow the plugin with only",
                     )
-                taken[part].update(names)
+                taken[part] |= names
 
     def _lay_out(self) -> Tree:
         placed: Tree = {}
