@@ -8,7 +8,6 @@ import inspect
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
@@ -70,8 +69,7 @@ class Calls:
         return coroutine
 
     async def hop(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        with ExitStack() as handover:
-            return await self.engine.hop(self._guard(name, work, handover))
+        return await self.engine.hop(self._guard(name, work))
 
     def never_awaited(self, frame: FrameType | None = None, after: int = 0) -> ReevalError | None:
         """The mistake of leaving calls unawaited: any, or the ones `frame` made `after` a count."""
@@ -106,7 +104,7 @@ class Calls:
             self.fault = self.fault or error
         return error
 
-    async def _guard(self, name: str, work: Callable[[], Awaitable[T]], handover: ExitStack) -> T:
+    async def _guard(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
         if self.timeout:
             raise self.timeout
         task = asyncio.create_task(self._classify(work))
@@ -119,10 +117,6 @@ class Calls:
             if self.timeout:
                 raise self.timeout from None
             raise
-        finally:
-            # The caller's loop may be blocked by another eval, which must not time this one out.
-            if task.done() and not task.cancelled() and not self._running.keys() - {task}:
-                handover.enter_context(self.clock.paused())
 
     async def _classify(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
@@ -131,8 +125,8 @@ class Calls:
             if error.code in (Code.INVALID_OPTION, Code.UNKNOWN_OPTION):
                 raise ReevalError(Code.MISUSE, error.message) from None
             raise self.note(error) from None
-        except AssertionError:
-            raise
+        except AssertionError as failure:
+            raise failure.with_traceback(None) from None
         except Exception as error:
             raise self.note(internal_error(error)) from None
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from pytest_reeval.attempt.calls import Calls
 from pytest_reeval.attempt.evidence import Evidence, Verdict, exhibits
@@ -25,6 +26,9 @@ current: ContextVar[Checks | None] = ContextVar("checks", default=None)
 """Set for an eval's body and for the tasks that it starts. Elsewhere an assert is only that."""
 
 _soft: ContextVar[bool] = ContextVar("soft", default=False)
+
+Operand = tuple[str, str | None, bool]
+"""What an assert tests the truth of: a variable, its attribute, and whether that is called."""
 
 
 @dataclass(frozen=True)
@@ -93,16 +97,21 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 class Statement:
     """What a rewritten assert runs inside of."""
 
-    def __init__(self, source: str, names: Sequence[str], *, catchable: bool) -> None:
+    def __init__(
+        self, source: str, names: Sequence[str], operands: Sequence[Operand], *, catchable: bool
+    ) -> None:
         """`names` are its variables. If `catchable`, the eval handles it, so it is never soft."""
         self._label = source
         self._names = names
+        self._operands = operands
         self._catchable = catchable
         self._checks = current.get()
         self._evidence: list[Evidence] = []
 
     def __enter__(self) -> Statement:
         if self._checks:
+            for operand in self._operands:
+                _refuse_if_always_true(sys._getframe(1), *operand)
             self._token = exhibits.set(self._evidence)
             self._earlier_calls = self._checks.calls.made
             self._earlier = len(self._checks.made)
@@ -115,10 +124,6 @@ class Statement:
     def label(self, message: object) -> None:
         if isinstance(message, str) and message.strip() and "\n" not in message.strip():
             self._label = one_line(message, MAX_LABEL)
-
-    def forgot_await(self, name: str) -> None:
-        if self._checks:
-            raise ReevalError(Code.NOT_AWAITED, f"{name}() was never awaited. Put await before it.")
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -140,3 +145,17 @@ class Statement:
             self._evidence += (value for value in named if isinstance(value, Evidence))
         checks.add(self._label, error, self._evidence, soft=soft)
         return soft
+
+
+def _refuse_if_always_true(
+    frame: FrameType, name: str, attribute: str | None, is_called: bool
+) -> None:
+    """A method is true, and so is a coroutine, so the assert would pass without a look."""
+    value = frame.f_locals.get(name, frame.f_globals.get(name))
+    if attribute:
+        name, value = f"{name}.{attribute}", inspect.getattr_static(value, attribute, None)
+    if inspect.iscoroutinefunction(value) if is_called else inspect.iscoroutine(value):
+        message = f"{name}{'()' * is_called} was never awaited. Put await before it."
+        raise ReevalError(Code.NOT_AWAITED, message)
+    if attribute and inspect.isfunction(value) and not is_called:
+        raise ReevalError(Code.MISUSE, f"{name} is a method, which is always true. Call it.")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+TICK = 0.2
 
 
 class Clock:
@@ -14,19 +15,14 @@ class Clock:
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
-        self._lock = threading.Lock()
+        self._used = 0.0
         self._pauses = 0
-        self.restart()
 
     def restart(self) -> None:
-        with self._lock:
-            self._used, self._read_at = 0.0, time.monotonic()
+        self._used = 0.0
 
     def pause(self) -> None:
-        self._read(pauses=1)
-
-    def resume(self) -> None:
-        self._read(pauses=-1)
+        self._pauses += 1
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -34,17 +30,11 @@ class Clock:
         try:
             yield
         finally:
-            self.resume()
+            self._pauses -= 1
 
-    async def run_out(self) -> None:
-        while (left := self._read()) > 0:
-            await asyncio.sleep(max(left, 0.01))
-
-    def _read(self, pauses: int = 0) -> float:
-        with self._lock:
-            now = time.monotonic()
-            if not self._pauses:
-                self._used += now - self._read_at
-            self._read_at = now
-            self._pauses += pauses
-            return self.limit - self._used
+    async def run_out(self, is_held_up: Callable[[], bool]) -> None:
+        while self._used < self.limit:
+            before = time.monotonic()
+            await asyncio.sleep(min(TICK, self.limit))
+            if not self._pauses and not is_held_up():
+                self._used += time.monotonic() - before

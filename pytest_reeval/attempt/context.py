@@ -187,7 +187,7 @@ class Attempt(Matchers, Workspace):
         observations[name] = json.loads(text)
 
     def __repr__(self) -> str:
-        return "c"
+        return f"<attempt {self._life.slot!r}>"
 
 
 def _require_text(need: str, value: object) -> None:

@@ -12,6 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+__tracebackhide__ = True
+
 T = TypeVar("T")
 
 MAX_THREADS = 256

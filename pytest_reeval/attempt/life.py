@@ -16,8 +16,10 @@ from pytest_reeval.attempt.conversation import Conversation
 from pytest_reeval.attempt.engine import GRACE
 from pytest_reeval.attempt.journal import Journal
 from pytest_reeval.attempt.judging import Judging
+from pytest_reeval.attempt.matchers import show_calls
 from pytest_reeval.attempt.shared import HubPurse, Shared
 from pytest_reeval.egress.meter import Meter
+from pytest_reeval.harness.transcript import ToolCall
 from pytest_reeval.harness.turn import provider_fault
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.prepare import Prepared, prepare
@@ -35,7 +37,8 @@ D = TypeVar("D", bound=Declared)
 
 
 class Life:
-    def __init__(self, id: str, slot: Slot, run: Shared) -> None:
+    def __init__(self, id: str, slot: Slot, run: Shared, loop: asyncio.AbstractEventLoop) -> None:
+        """`loop` is pytest's, on which the eval's body and fixtures run."""
         assert slot.cell
         self.id = id
         self.slot = slot
@@ -64,6 +67,8 @@ class Life:
         self._opening: asyncio.Task[Site] | None = None
         self._tasks: list[asyncio.Task[Any]] = []
         self._body: asyncio.Task[Any] | None = None
+        self._loop = loop
+        self._loop_answered = True
         self._zero = time.monotonic()
 
     async def run_body(self, body: Callable[[], Awaitable[object]]) -> BaseException | None:
@@ -135,20 +140,28 @@ class Life:
             keep=lambda image: run.hub.keep(recipe.backend.model_dump(mode="json"), image),
         )
         self.sites.append(site)
-        self.calls.clock.restart()
         self.beside(self._watch())
         return site
 
     async def _watch(self) -> None:
         while True:
-            await self.calls.clock.run_out()
+            await self.calls.clock.run_out(self._is_held_up)
             if not self.calls.timeout:
                 self._blame_a_provider()
             self.calls.expire()
-            if body := self._body:
-                body.get_loop().call_soon_threadsafe(self.cancel_body)
+            self._loop.call_soon_threadsafe(self.cancel_body)
             # Again and again, for a body that swallows its cancellation.
             await asyncio.sleep(1)
+
+    def _is_held_up(self) -> bool:
+        """Whether it waits only for pytest's loop, which something else is blocking."""
+        if self.calls.running:
+            return False
+        if self._loop_answered:
+            self._loop_answered = False
+            self._loop.call_soon_threadsafe(setattr, self, "_loop_answered", True)
+            return False
+        return not self._body or asyncio.current_task(self._loop) is not self._body
 
     def _blame_a_provider(self) -> None:
         """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
@@ -168,6 +181,9 @@ class Life:
             message = f"the eval ended while its {left[0]}() was still running. Await it."
             raised = ReevalError(Code.NOT_AWAITED, message)
         await calls.cancel_all()
+        if isinstance(raised, TimedOut) and (turns := self.conversation.turns):
+            made = [event for event in turns[-1].transcript if isinstance(event, ToolCall)]
+            raised.add_note(f"\nThe last turn's last {show_calls(made[-5:])}")
         # What fixtures do in their teardown has a timeout of its own.
         calls.clock.restart()
         calls.timeout = None

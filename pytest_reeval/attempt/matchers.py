@@ -123,7 +123,7 @@ class Matchers(ABC):
         calls = self._calls_of("skill")
         used = skills_used(calls)
         found = f"skills used: {one_line(', '.join(sorted(used))) or 'none'}"
-        return Match(str(name) in used, lambda: f"{found}\n{_show_calls(calls)}")
+        return Match(str(name) in used, lambda: f"{found}\n{show_calls(calls)}")
 
     @_matcher
     def called_in_order(self, *names: Pattern) -> Match:
@@ -222,9 +222,9 @@ def _as_text(value: object) -> str:
 
 
 def _among(calls: Sequence[ToolCall], found: bool) -> Match:
-    return Match(found, lambda: _show_calls(calls))
+    return Match(found, lambda: show_calls(calls))
 
 
-def _show_calls(calls: Iterable[ToolCall]) -> str:
+def show_calls(calls: Iterable[ToolCall]) -> str:
     states = {True: "", False: " (failed)", None: " (unfinished)"}
     return listing("tool calls", (f"{c.tool}{states[c.ok]} {_as_text(c.input)}" for c in calls))

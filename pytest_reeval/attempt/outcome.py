@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Sequence
 
@@ -12,6 +13,11 @@ from pytest_reeval.results.record import Problem
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 
 _PACKAGE = __name__.partition(".")[0]
+_WRONG_USE = re.compile(r"^Attempt\.\w+\(\)|is not callable|context manager protocol|'await' expr")
+
+
+class SeveralFailed(AssertionError):
+    pass
 
 
 def deciding_error(life: Life, raised: BaseException | None) -> BaseException | None:
@@ -40,7 +46,7 @@ def _together(failed: Sequence[Checked]) -> AssertionError:
     if len(failed) == 1:
         return first
     messages = "\n\n".join(f"{n}. {check.message}" for n, check in enumerate(failed, 1))
-    return AssertionError(f"{len(failed)} checks failed\n\n{messages}")
+    return SeveralFailed(f"{len(failed)} checks failed\n\n{messages}")
 
 
 def diagnose(life: Life | None, error: BaseException, *, in_fixture: bool) -> Problem:
@@ -71,6 +77,8 @@ def diagnose(life: Life | None, error: BaseException, *, in_fixture: bool) -> Pr
 
 def _is_a_slip(error: BaseException) -> bool:
     """An exception that no agent's work can cause, unlike a TypeError on a file that is None."""
+    if isinstance(error, TypeError):
+        return bool(_WRONG_USE.search(str(error)))
     if isinstance(error, AttributeError):
         return type(error.obj).__module__.partition(".")[0] == _PACKAGE
     return (

@@ -158,7 +158,7 @@ class Sealed(Workspace):
         return self._sealed
 
     def __repr__(self) -> str:
-        return "sealed"
+        return "<sealed sandbox>"
 
 
 def _path(path: object) -> str:

@@ -10,7 +10,8 @@ def spare_from_rewriting() -> None:
     cannot write bytecode: under PYTHONDONTWRITEBYTECODE, or from a read-only install.
     """
     for finder in sys.meta_path:
-        if "pytest_reeval" in (marked := getattr(finder, "_must_rewrite", set())):
+        marked: set[str] = getattr(finder, "_must_rewrite", set())
+        if "pytest_reeval" in marked:
             marked.remove("pytest_reeval")
             marked.add("pytest_reeval.testing")
 

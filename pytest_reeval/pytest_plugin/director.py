@@ -243,7 +243,12 @@ class Director:
         if coordinator and self._config.getoption("reeval_dry_run"):
             from pytest_reeval.run.estimate import describe_plan
 
-            yield from describe_plan(coordinator.brief, coordinator.store)
+            yield from describe_plan(
+                coordinator.brief,
+                coordinator.store,
+                width,
+                in_full=self._config.get_verbosity() > 0,
+            )
         elif coordinator and (run := coordinator.run):
             yield from for_terminal(run, width, in_full=self._config.get_verbosity() > 0)
             yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Generator
 from contextlib import nullcontext
 from typing import Any
@@ -33,7 +34,7 @@ class Evals:
         self._config = config
         self._projects = Projects(config)
         self._unplanned: list[ReevalError] = []
-        self._selection = Selection()
+        self.selection = Selection()
         self._scheduler: Scheduler | None = None
         self._is_refused = False
         self._is_setting_up_an_eval = False
@@ -58,7 +59,7 @@ class Evals:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Every other plugin has had its say by now, and xdist has yet to report the items."""
-        self._selection = selection = select(session, session.items, self._unplanned)
+        self.selection = selection = select(session, session.items, self._unplanned)
         self._is_refused = bool(selection.problems)
         problems = {error.message: error.code.name for error in selection.problems}
         self._link.open(selection.brief, problems, selection.unasked)
@@ -73,7 +74,7 @@ class Evals:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        is_ours = item in self._selection.slots and not self._config.getoption("setuponly", False)
+        is_ours = item in self.selection.slots and not self._config.getoption("setuponly", False)
         if is_ours and not self._scheduler and not self._is_refused:
             self._scheduler = self._start()
         if is_ours and self._scheduler and isinstance(item, pytest.Function):
@@ -85,7 +86,7 @@ class Evals:
 
     def _start(self) -> Scheduler | None:
         """Preflight waits for the first eval, so that it holds up no ordinary test."""
-        selection, link, config = self._selection, self._link, self._config
+        selection, link, config = self.selection, self._link, self._config
         project = selection.project
         assert project
         cells = distinct_cells(selection.to_run)
@@ -137,7 +138,7 @@ class Evals:
         """The files of the selected evals, and the conftests above them."""
         items = {
             (i.path, i.originalname): i
-            for i in self._selection.slots
+            for i in self.selection.slots
             if isinstance(i, pytest.Function)
         }
         files = {inspect.getfile(inspect.unwrap(item.function)) for item in items.values()}
@@ -156,7 +157,7 @@ class Evals:
             return (yield)
         self._is_setting_up_an_eval = True
         try:
-            with routing.routed(self._config):
+            with routing.routed(self._config, self._redactor):
                 return (yield)
         finally:
             self._is_setting_up_an_eval = False
@@ -164,7 +165,9 @@ class Evals:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        with routing.routed(self._config) if flight.key in item.stash else nullcontext():
+        if flight.key not in item.stash:
+            return (yield)
+        with routing.routed(self._config, self._redactor):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -184,6 +187,16 @@ class Evals:
             return None
         pyfuncitem.stash[flight.key].call()
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
+        text = str(warning_message.message)
+        if self._scheduler and (masked := self._redactor.text(text)) != text:
+            warning_message.message = masked
+
+    def pytest_enter_pdb(self) -> None:
+        if self._scheduler:
+            self._scheduler.stop_the_clocks()
 
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         if call.excinfo and (current := item.stash.get(flight.key, None)):

@@ -6,23 +6,23 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from itertools import repeat
 from typing import Any
 
 import pytest
 
 from pytest_reeval.plan.cascade import Level
-from pytest_reeval.plan.cells import CasePlan, plan_case
-from pytest_reeval.plan.needs import Need, read_needs
+from pytest_reeval.plan.needs import read_needs
 from pytest_reeval.plan.options import Compare, EvalOptions
-from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.scope import Scope
 from pytest_reeval.plan.slots import EvalPlan, Slot, check_gates
-from pytest_reeval.pytest_plugin.internals import parametrize_each_case
+from pytest_reeval.pytest_plugin.internals import parametrize_each_case, sort_calls
 from pytest_reeval.pytest_plugin.options import register_marker
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError
+
+_read = pytest.StashKey[Scope]()
 
 _OURS = {
     "reeval": "reeval(runs=5, ...)",
@@ -57,32 +57,26 @@ def planned(item: pytest.Item) -> Slot | Unplanned | None:
 def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalError]) -> None:
     """Parametrize an eval. What is wrong with it is added to `problems`."""
     cases = _Cases(metafunc, projects)
-    plans: list[EvalPlan] = []
+    outcomes: list[EvalPlan | ReevalError] = []
 
     def attempts(callspec: Any) -> list[Any]:
-        own = callspec.marks if callspec else []
-        marks = _marks(metafunc.config, [*metafunc.definition.iter_markers(), *own])
-        try:
-            plans.append(case := cases.plan(callspec.id if callspec else None, own, marks))
-        except ReevalError as error:
-            problems.append(error)
-            return [pytest.param(Unplanned(error), marks=marks, id=pytest.HIDDEN_PARAM)]
-        if case.plan.skip:
-            marks.append(pytest.mark.skip(reason=case.plan.skip.reason))
-        return [
-            pytest.param(slot, marks=marks, id=repr(slot) if slot.cell else pytest.HIDDEN_PARAM)
-            for slot in case.slots()
-        ]
+        outcome, params = cases.plan(callspec)
+        outcomes.append(outcome)
+        return params
 
     calls = parametrize_each_case(metafunc, "c", attempts)
-    # In whole rounds across cases and arms, so that a run which is cut short stays balanced.
-    calls.sort(key=lambda call: getattr(call.params["c"], "n", 0))
     try:
-        check_gates(plans)
+        check_gates([each for each in outcomes if isinstance(each, EvalPlan)])
     except ReevalError as error:
-        problems.append(error)
-        for call in calls:
-            call.params["c"] = Unplanned(error)
+        outcomes = [error] * len(outcomes)
+    for outcome, of_case in zip(outcomes, calls, strict=True):
+        if isinstance(outcome, ReevalError):
+            problems.append(outcome)
+        values = outcome.slots() if isinstance(outcome, EvalPlan) else repeat(Unplanned(outcome))
+        for call, value in zip(of_case, values, strict=False):
+            call.params["c"] = value
+    # In whole rounds across cases and arms, so that a run which is cut short stays balanced.
+    sort_calls(metafunc, lambda call: getattr(call.params["c"], "n", 0))
 
 
 def _marks(config: pytest.Config, marks: Iterable[pytest.Mark]) -> list[pytest.MarkDecorator]:
@@ -106,61 +100,71 @@ class _Cases:
         self._definition = metafunc.definition
         self._function = metafunc.function
         self._projects = projects
-        self._shared: CasePlan | None = None
+        self._unmarked: tuple[EvalPlan | ReevalError, list[Any]] | None = None
 
-    def plan(
-        self, case: str | None, own: Sequence[pytest.Mark], added: Sequence[pytest.MarkDecorator]
-    ) -> EvalPlan:
-        project, where, levels = self._declared
-        if any(mark.name in _OURS for mark in own):
-            level = self._level(project, f"{where}[{case}]", own)
-            plan = plan_case(project, [*levels, level], level.where)
+    def plan(self, callspec: Any) -> tuple[EvalPlan | ReevalError, list[Any]]:
+        """A case's plan, and the ids and marks of its items."""
+        case = (callspec and callspec.id) or None
+        if callspec and callspec.marks:
+            return self._plan_anew(case, callspec.marks)
+        first, params = self._unmarked = self._unmarked or self._plan_anew(case, ())
+        return first.as_case(case) if isinstance(first, EvalPlan) else first, params
+
+    def _plan_anew(
+        self, case: str | None, own: Sequence[pytest.Mark]
+    ) -> tuple[EvalPlan | ReevalError, list[Any]]:
+        declared = [*self._definition.iter_markers(), *own]
+        marks = _marks(self._definition.config, declared)
+        try:
+            scope = _scope(self._definition, self._projects)
+            if not inspect.iscoroutinefunction(self._function):
+                message = f"{scope.where} uses the c fixture, so it is an eval."
+                raise ReevalError(Code.BAD_EVAL, f"{message} Declare it with async def.")
+            group, needs = scope.where, read_needs(self._function)
+            if any(mark.name in _OURS for mark in own):
+                scope = _within(scope, f"{group}[{case}]", own)
+            plan = scope.plan(needs)
+        except ReevalError as error:
+            return error, [pytest.param(None, marks=marks, id=pytest.HIDDEN_PARAM)]
+        if plan.skip:
+            marks.append(pytest.mark.skip(reason=plan.skip.reason))
+        tags = tuple(sorted({*(mark.name for mark in declared), *plan.options.tags} - _NOT_TAGS))
+        group = plan.options.id or group
+        found = EvalPlan(scope.project, group, case, plan, tags, scope.folder, needs)
+        return found, [
+            pytest.param(slot, marks=marks, id=repr(slot) if slot.cell else pytest.HIDDEN_PARAM)
+            for slot in found.slots()
+        ]
+
+
+def _scope(node: Any, projects: Projects) -> Scope:
+    """A function's, class's or module's. Each is read once."""
+    if _read not in node.stash:
+        if isinstance(node, pytest.Module):
+            marks = [mark for each in node.listchain() for mark in each.own_markers]
+            file = Scope.of_file(projects.of(node.path), node.path)
+            node.stash[_read] = _within(file, file.where, marks)
         else:
-            plan = self._shared = self._shared or plan_case(project, levels, where)
-        marks = (*self._definition.iter_markers(), *own, *(each.mark for each in added))
-        names = [mark.name for mark in marks]
-        tags = tuple(sorted({*names, *plan.options.tags} - _NOT_TAGS))
-        group = plan.options.id or where
-        return EvalPlan(project, group, case or None, plan, tags, self._folder, self._needs)
+            outer = _scope(node.parent, projects)
+            node.stash[_read] = _within(outer, f"{outer.where}::{node.name}", node.own_markers)
+    scope: Scope = node.stash[_read]
+    return scope
 
-    @cached_property
-    def _declared(self) -> tuple[Project, str, list[Level]]:
-        path = self._definition.path
-        project = self._projects.of(path)
-        if path not in project.eval_files:
-            project.eval_files.append(path)
-        where, levels = project.relative(path), []
-        for node in self._definition.listchain():
-            if isinstance(node, pytest.Class | pytest.Function):
-                where += f"::{node.name}"
-            levels.append(self._level(project, where, node.own_markers))
-        if not inspect.iscoroutinefunction(self._function):
-            message = f"{where} uses the c fixture, so it is an eval. Declare it with async def."
-            raise ReevalError(Code.BAD_EVAL, message)
-        return project, where, levels
 
-    @cached_property
-    def _needs(self) -> frozenset[Need]:
-        return read_needs(self._function)
-
-    @property
-    def _folder(self) -> Path:
-        return self._definition.path.parent
-
-    def _level(self, project: Project, where: str, marks: Iterable[pytest.Mark]) -> Level:
-        options, compare, profiles = [], None, defaultdict(list)
-        for mark in marks:
-            match mark.name, mark.args:
-                case "reeval", ():
-                    options.append(EvalOptions.from_data(mark.kwargs, Origin(where, self._folder)))
-                case "compare", ():
-                    origin = Origin(f"the compare marker of {where}", self._folder)
-                    compare = Compare.from_data(mark.kwargs, origin)
-                case "profile", (str(name),):
-                    origin = Origin(f'profile("{name}") of {where}', self._folder)
-                    project.check_profile(name, f"the profile marker of {where}")
-                    profiles[name].append(EvalOptions.from_data(mark.kwargs, origin))
-                case name, _ if name in _OURS:
-                    message = f"the {name} marker of {where} must be written as {_OURS[name]}."
-                    raise ReevalError(Code.BAD_EVAL, message)
-        return Level(where, options, compare, profiles)
+def _within(outer: Scope, where: str, marks: Iterable[pytest.Mark]) -> Scope:
+    options, compare, profiles = [], None, defaultdict(list)
+    for mark in marks:
+        match mark.name, mark.args:
+            case "reeval", ():
+                options.append(EvalOptions.from_data(mark.kwargs, Origin(where, outer.folder)))
+            case "compare", ():
+                origin = Origin(f"the compare marker of {where}", outer.folder)
+                compare = Compare.from_data(mark.kwargs, origin)
+            case "profile", (str(name),):
+                origin = Origin(f'profile("{name}") of {where}', outer.folder)
+                outer.project.check_profile(name, f"the profile marker of {where}")
+                profiles[name].append(EvalOptions.from_data(mark.kwargs, origin))
+            case name, _ if name in _OURS:
+                message = f"the {name} marker of {where} must be written as {_OURS[name]}."
+                raise ReevalError(Code.BAD_EVAL, message)
+    return outer.enter(Level(where, options, compare, profiles))

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import pluggy
 import pytest
 
+import pytest_reeval
 from pytest_reeval.attempt import output
+from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
-from pytest_reeval.attempt.outcome import deciding_error, diagnose
+from pytest_reeval.attempt.outcome import SeveralFailed, deciding_error, diagnose
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing
@@ -24,12 +28,16 @@ from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.brief import NO_CELL
 from pytest_reeval.run.questions import SHOWN_FILE
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import printable
 
 __tracebackhide__ = True
 
 key: pytest.StashKey[Flight] = pytest.StashKey()
 
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
+_LIBRARIES = tuple(
+    f"{Path(inspect.getfile(package)).parent}/"
+    for package in (asyncio, pluggy, pytest.Item, pytest_reeval)
+)
 
 
 def attempt_for(request: pytest.FixtureRequest) -> Attempt:
@@ -67,11 +75,13 @@ class Flight:
 
     def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
-        self.life = Life(self.item.nodeid, self._slot, self._run)
+        self.life = Life(self.item.nodeid, self._slot, self._run, loop)
         return self.life.c
 
     def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
-        self.reports.append(internals.run_phase(self.item, when, **arguments))
+        self.reports.append(report := internals.run_phase(self.item, when, **arguments))
+        if report.failed and (told := _without_traceback(self.errors.get(when))):
+            report.longrepr = told
 
     def set_up(self) -> bool:
         self.phase("setup")
@@ -84,7 +94,7 @@ class Flight:
 
     def start(self, *, holds_output: bool) -> None:
         assert self.life
-        self._output = routing.Output(self._run.redactor, held=holds_output)
+        self._output = routing.Output() if holds_output else None
         context = contextvars.copy_context()
         context.run(routing.owner.set, self._output)
         self.task = self._loop.create_task(self.life.run_body(self._body), context=context)
@@ -96,9 +106,10 @@ class Flight:
         assert self.life
         assert self.task
         if not self.task.done():
-            with routing.routed(self.item.config):
+            with routing.routed(self.item.config, self._run.redactor):
                 self._loop.run_until_complete(self.task)
-        self._output.add_to(self.item)
+        if self._output:
+            self._output.add_to(self.item)
         self._raised = self.task.result()
         error = deciding_error(self.life, self._raised)
         if error is None:
@@ -106,10 +117,6 @@ class Flight:
         self.errors["call"] = error
         if isinstance(error, ReevalError) and error.code is Code.BUDGET_SPENT:
             pytest.skip(error.message)
-        if isinstance(error, ReevalError):
-            pytest.fail(f"{_line_in_eval(error)}{error}", pytrace=False)
-        if error.__traceback__ is None:
-            pytest.fail("\n".join([str(error), *getattr(error, "__notes__", ())]), pytrace=False)
         raise error
 
     def cancel(self, reason: str) -> None:
@@ -173,8 +180,16 @@ class Flight:
         return min(problems, key=lambda problem: problem.kind != "infra", default=None)
 
 
-def _line_in_eval(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    inner = (frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES))
-    frame = next(inner, None)
-    return f"{Path(frame.filename).name}:{frame.lineno}: " if frame else ""
+def _without_traceback(error: BaseException | None) -> str | None:
+    """An error whose message says it all, with the line of the eval that it came from."""
+    if not isinstance(error, ReevalError | TimedOut | SeveralFailed):
+        return None
+    own = (
+        f" ({Path(frame.filename).name}:{frame.lineno})"
+        for frame in reversed(traceback.extract_tb(error.__traceback__))
+        if not frame.filename.startswith(_LIBRARIES)
+    )
+    first, *rest = str(error).split("\n")
+    place = next(own, "")
+    headline = first if place.strip(" ()") in first else first + place
+    return printable("\n".join([headline, *rest, *getattr(error, "__notes__", ())]))

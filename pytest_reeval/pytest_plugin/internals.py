@@ -9,7 +9,8 @@ import ast
 import asyncio
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from typing import Any, Literal
 
 import pytest
@@ -39,19 +40,27 @@ def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
 
 def parametrize_each_case(
     metafunc: pytest.Metafunc, name: str, values: Callable[[Any], Sequence[Any]]
-) -> list[Any]:
+) -> list[list[Any]]:
     """Like an indirect `parametrize`, with values of its own for each case so far.
 
-    `values` is given the case's callspec, or None. The new callspecs are returned, to be sorted.
+    `values` is given the case's callspec, or None. Neighbours that are given one list are
+    parametrized together, which is much quicker. Gives each case's new callspecs, in order.
     """
-    calls = []
     cases: Sequence[Any] = metafunc._calls or [None]
-    for case in cases:
-        metafunc._calls = [case] if case else []
-        metafunc.parametrize(name, values(case), indirect=True, scope="function")
-        calls += metafunc._calls
-    metafunc._calls = calls
-    return calls
+    given = [(case, values(case)) for case in cases]
+    found = []
+    for _, group in groupby(given, lambda pair: id(pair[1])):
+        alike, (shared, *_) = zip(*group, strict=True)
+        metafunc._calls = [case for case in alike if case]
+        metafunc.parametrize(name, shared, indirect=True, scope="function")
+        calls, size = metafunc._calls, len(shared)
+        found += [calls[start : start + size] for start in range(0, len(calls), size)]
+    metafunc._calls = [call for calls in found for call in calls]
+    return found
+
+
+def sort_calls(metafunc: pytest.Metafunc, key: Callable[[Any], int]) -> None:
+    metafunc._calls.sort(key=key)
 
 
 def argument_names(item: pytest.Function) -> Sequence[str]:
@@ -63,6 +72,16 @@ def run_phase(
 ) -> pytest.TestReport:
     """Run one of an item's phases through every plugin, and keep its report from being logged."""
     return call_and_report(item, when, log=False, **arguments)
+
+
+@contextmanager
+def between_phases(config: pytest.Config) -> Iterator[None]:
+    """Capture output as in a phase. The next phase gets what is captured."""
+    with ExitStack() as undo:
+        if capture := config.pluginmanager.get_plugin("capturemanager"):
+            capture.resume_global_capture()
+            undo.callback(capture.suspend_global_capture)
+        yield
 
 
 def will_skip(item: pytest.Item) -> bool:

@@ -24,7 +24,7 @@ def pack(
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
         for field in ("longrepr", "sections", "user_properties", "wasxfail"):
             if data.get(field):
-                data[field] = _encodable(redactor.json(data[field]))
+                data[field] = _masked(data[field], redactor)
         packed.append(data)
     return packed
 
@@ -35,12 +35,15 @@ def unpack(config: pytest.Config, packed: Sequence[dict[str, Any]]) -> list[Repo
     ]
 
 
-def _encodable(value: Any) -> Any:
+def _masked(value: Any, redactor: Redactor) -> Any:
+    """Tuples stay tuples, as pytest knows a skip by one."""
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return redactor.text(value).encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _encodable(item) for key, item in value.items()}
-    return type(value)(map(_encodable, value)) if type(value) in (list, tuple) else value
+        return {key: _masked(item, redactor) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_masked(item, redactor) for item in value)
+    return value
 
 
 def is_infra_error(report: Report) -> bool:
@@ -91,12 +94,8 @@ def _set(report: Report, outcome: Any, longrepr: Any) -> None:
 
 def _lead_with(report: Report, words: str) -> None:
     crash = getattr(report.longrepr, "reprcrash", None)
-    headline = crash.message.removeprefix("Failed: ") if crash else ""
-    text = str(report.longrepr)
-    has_traceback = headline and headline.strip() != text.strip()
-    _set(
-        report, "failed", f"{words}: {headline}\n\n{text}" if has_traceback else f"{words}: {text}"
-    )
+    text = f"{crash.message}\n\n{report.longrepr}" if crash else report.longrepr
+    _set(report, "failed", f"{words}: {text}")
 
 
 def _end_with(report: Report, line: str) -> None:

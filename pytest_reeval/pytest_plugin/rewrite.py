@@ -9,16 +9,15 @@ from __future__ import annotations
 
 import ast
 import gc
-import inspect
 from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
 
 import pytest
 
-from pytest_reeval.attempt.checks import MAX_LABEL, Statement
+from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
+from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.pytest_plugin.internals import add_introspection
 from pytest_reeval.spec.text import one_line
 
@@ -26,7 +25,7 @@ from pytest_reeval.spec.text import one_line
 _STATEMENT, _CHECK = "@reeval_statement", "@reeval_check"
 
 _TEMPLATE = """
-with STATEMENT(SOURCE, NAMES, catchable=CATCHABLE) as CHECK:
+with STATEMENT(SOURCE, NAMES, OPERANDS, catchable=CATCHABLE) as CHECK:
     if CHECK.is_check:
         try:
             CHECK.label(MESSAGE)
@@ -42,6 +41,7 @@ _EFFECTS = (
     ast.Lambda,
     ast.comprehension,
 )
+_SELF_EXPLAINING = {*vars(Matchers), "has_file", "exec", "judge"}
 
 
 def record_asserts(paths: Iterable[str], config: pytest.Config) -> None:
@@ -58,10 +58,9 @@ def record_asserts(paths: Iterable[str], config: pytest.Config) -> None:
 def _recompile(
     path: str, source: bytes, functions: list[FunctionType], config: pytest.Config
 ) -> None:
-    namespace = functions[0].__globals__
-    tree = _Checks(decode_source(source), namespace).visit(ast.parse(source, path))
+    tree = _Checks(decode_source(source)).visit(ast.parse(source, path))
     ast.fix_missing_locations(tree)
-    if "@pytest_ar" in namespace:
+    if "@pytest_ar" in functions[0].__globals__:
         add_introspection(tree, source, path, config)
     module = compile(tree, path, "exec", dont_inherit=True, optimize=0)
     codes = {(code.co_qualname, code.co_firstlineno): code for code in _nested(module)}
@@ -80,9 +79,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class _Checks(ast.NodeTransformer):
-    def __init__(self, source: str, namespace: dict[str, Any]) -> None:
+    def __init__(self, source: str) -> None:
         self._lines = source.encode().split(b"\n")
-        self._namespace = namespace
         self._catchable = False
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
@@ -117,21 +115,23 @@ class _Checks(ast.NodeTransformer):
         # A message is otherwise evaluated only on failure, so one with effects cannot be a label.
         is_label = node.msg and not any(isinstance(part, _EFFECTS) for part in ast.walk(node.msg))
         names = tuple({part.id: None for part in ast.walk(node.test) if isinstance(part, ast.Name)})
+        operands = list(_operands(node.test))
+        source = ast.Constant(one_line(self._source(node.test), MAX_LABEL))
         block = ast.parse(_TEMPLATE).body[0]
         assert isinstance(block, ast.With)
         for part in ast.walk(block):
             ast.copy_location(part, node)
         _Fill(
             STATEMENT=ast.Name(_STATEMENT, ast.Load()),
-            SOURCE=ast.Constant(one_line(self._source(node.test), MAX_LABEL)),
+            SOURCE=source,
             NAMES=ast.Constant(names),  # type: ignore[arg-type]
+            OPERANDS=ast.Constant(tuple(filter(None, map(_spelled, operands)))),  # type: ignore[arg-type]
             CATCHABLE=ast.Constant(self._catchable),
             MESSAGE=node.msg if is_label and node.msg else ast.Constant(None),
         ).visit(block)
-        for name in self._unawaited_helpers(node.test):
-            method = ast.Attribute(ast.Name(_CHECK, ast.Load()), "forgot_await", ast.Load())
-            block.body.append(ast.Expr(ast.Call(method, [ast.Constant(name)], [])))
-        block.body.append(node)
+        # Of a matcher, pytest could say no more than "assert False", at some length.
+        is_plain = all(map(_explains_itself, operands))
+        block.body.append(_without_introspection(node, node.msg or source) if is_plain else node)
         return block
 
     def _source(self, node: ast.expr) -> str:
@@ -140,15 +140,37 @@ class _Checks(ast.NodeTransformer):
         lines[0] = lines[0][node.col_offset :]
         return b" ".join(lines).decode()
 
-    def _unawaited_helpers(self, test: ast.expr) -> Iterator[str]:
-        """A coroutine is true, so `assert helper(c)` would pass without having run."""
-        match test:
-            case ast.Call(func=ast.Name(id=name)):
-                yield from [name] * inspect.iscoroutinefunction(self._namespace.get(name))
-            case ast.UnaryOp(operand=operand):
-                yield from self._unawaited_helpers(operand)
-            case ast.BoolOp(values=values):
-                yield from (name for value in values for name in self._unawaited_helpers(value))
+
+def _operands(test: ast.expr) -> Iterator[ast.expr]:
+    """The expressions whose truth decides an assert."""
+    match test:
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            yield from _operands(operand)
+        case ast.BoolOp(values=values):
+            yield from (operand for value in values for operand in _operands(value))
+        case _:
+            yield test
+
+
+def _spelled(operand: ast.expr) -> Operand | None:
+    match operand.func if isinstance(operand, ast.Call) else operand:
+        case ast.Name(id=name):
+            return name, None, isinstance(operand, ast.Call)
+        case ast.Attribute(value=ast.Name(id=name), attr=attribute):
+            return name, attribute, isinstance(operand, ast.Call)
+    return None
+
+
+def _explains_itself(operand: ast.expr) -> bool:
+    match operand.value if isinstance(operand, ast.Await) else operand:
+        case ast.Call(func=ast.Attribute(attr=name)):
+            return name in _SELF_EXPLAINING
+    return False
+
+
+def _without_introspection(node: ast.Assert, message: ast.expr) -> ast.stmt:
+    error = ast.Call(ast.Name("AssertionError", ast.Load()), [message], [])
+    return ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Raise(error)]), node)
 
 
 class _Fill(ast.NodeTransformer):

@@ -1,4 +1,4 @@
-"""Giving each attempt its own output and logs, while several run in one process."""
+"""Giving each attempt its own output and logs, and masking what goes straight to the user."""
 
 from __future__ import annotations
 
@@ -18,11 +18,10 @@ owner: ContextVar[Output | None] = ContextVar("output", default=None)
 
 
 class Output:
-    """What one eval's body prints and logs. Unless it is `held`, that is passed on, redacted."""
+    """What one eval's body prints and logs while it runs beside others."""
 
-    def __init__(self, redactor: Redactor, *, held: bool) -> None:
-        self.redactor = redactor
-        self.held = {name: io.StringIO() for name in ("stdout", "stderr", "log")} if held else {}
+    def __init__(self) -> None:
+        self.held = {name: io.StringIO() for name in ("stdout", "stderr", "log")}
 
     def add_to(self, item: pytest.Item) -> None:
         for name, buffer in self.held.items():
@@ -30,16 +29,16 @@ class Output:
 
 
 class _Stream:
-    def __init__(self, name: str, real: TextIO, *, captures: bool) -> None:
+    def __init__(self, name: str, real: TextIO, redactor: Redactor, *, captures: bool) -> None:
         self._name = name
         self._real = real
+        self._redactor = redactor
         self._captures = captures
 
     def write(self, text: str) -> int:
-        output = owner.get()
-        if output and output.held and self._captures:
+        if self._captures and (output := owner.get()):
             return output.held[self._name].write(text)
-        self._real.write(output.redactor.text(text) if output else text)
+        self._real.write(self._redactor.text(text))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -51,22 +50,30 @@ class _Stream:
 
 class _Logs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if (output := owner.get()) and output.held:
+        if output := owner.get():
             print(self.format(record), file=output.held["log"])
 
 
+class _Masking(logging.Formatter):
+    def __init__(self, formatter: logging.Formatter, redactor: Redactor) -> None:
+        self._formatter = formatter
+        self._redactor = redactor
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self._redactor.text(self._formatter.format(record))
+
+
 def _is_unowned(record: logging.LogRecord) -> bool:
-    output = owner.get()
-    return not (output and output.held)
+    return owner.get() is None
 
 
 @contextmanager
-def routed(config: pytest.Config) -> Iterator[None]:
+def routed(config: pytest.Config, redactor: Redactor) -> Iterator[None]:
     """Hold this wherever pytest's loop may turn, which is also during any async fixture."""
     with ExitStack() as undo:
         for name in ("stdout", "stderr"):
             real = getattr(sys, name)
-            stream = _Stream(name, real, captures=config.getoption("capture") != "no")
+            stream = _Stream(name, real, redactor, captures=config.getoption("capture") != "no")
             setattr(sys, name, stream)
             undo.callback(_restore, name, stream, real)
         if plugin := config.pluginmanager.get_plugin("logging-plugin"):
@@ -80,6 +87,9 @@ def routed(config: pytest.Config) -> Iterator[None]:
             for others in (plugin.report_handler, plugin.caplog_handler):
                 others.addFilter(_is_unowned)
                 undo.callback(others.removeFilter, _is_unowned)
+            for live in (plugin.log_cli_handler, plugin.log_file_handler):
+                undo.callback(live.setFormatter, live.formatter)
+                live.setFormatter(_Masking(live.formatter, redactor))
         yield
 
 

@@ -19,7 +19,7 @@ from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import parking, routing
 from pytest_reeval.pytest_plugin.flight import Flight
-from pytest_reeval.pytest_plugin.internals import will_skip
+from pytest_reeval.pytest_plugin.internals import between_phases, will_skip
 
 
 class Scheduler:
@@ -80,6 +80,12 @@ class Scheduler:
                 "may patch the process. If it does not, set reeval(concurrent=True)."
             )
 
+    def stop_the_clocks(self) -> None:
+        """Whoever is in a debugger must not come back to attempts that have timed out."""
+        for flight in self._flights:
+            if flight.life:
+                flight.life.calls.clock.pause()
+
     def _can_share(self, item: pytest.Item) -> bool:
         slot = self._slots.get(item)
         if slot is None or self._concurrency == 1:
@@ -99,7 +105,8 @@ class Scheduler:
     def _turn_loop(self, until: str, timeout: float | None) -> None:
         if tasks := {flight.task: flight for flight in self._flights if flight.task}:
             task, flight = next(iter(tasks.items()))
-            with routing.routed(flight.item.config):
+            config = flight.item.config
+            with between_phases(config), routing.routed(config, self._run.redactor):
                 waiting = asyncio.wait(tasks, timeout=timeout, return_when=until)
                 task.get_loop().run_until_complete(waiting)
 

@@ -83,7 +83,8 @@ def _take_on(
         )
     notes = vet(project, to_run)
     root = os.path.relpath(project.root, config.rootpath)
-    selection.brief = Brief.of(project, root, {i.nodeid: slot for i, slot in slots.items()}, notes)
+    by_id = {item.nodeid: slot for item, slot in slots.items()}
+    selection.brief = Brief.of(project, root, by_id, notes, (item.nodeid for item in skipped))
     selection.slots, selection.to_run, selection.project = slots, to_run, project
 
 
