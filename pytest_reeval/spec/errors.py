@@ -35,6 +35,7 @@ class Code(enum.Enum):
     BAD_RECORD = Exit.USAGE, False, "A record is damaged, lacks a file, or is from a newer release."
     RUN_LIVE = Exit.USAGE, True, "The run is still going on."
     RUN_INCOMPLETE = Exit.USAGE, False, "The run was interrupted, killed or stopped by its budget."
+    NOT_RESUMABLE = Exit.USAGE, False, "The run is complete, or its evals have changed."
     NOTHING_COMPARED = Exit.USAGE, False, "Two runs have no gated cell that can be compared."
     SECRET_FOUND = Exit.USAGE, False, "A file of the run looks like it holds a secret."
     BAD_QUERY = Exit.USAGE, False, "A query is invalid, would write, or takes too long."
@@ -57,6 +58,7 @@ class Code(enum.Enum):
     UNMEASURED = Exit.INFRA, False, "A check needs something that was not reported or measured."
     CAPTURE_FAILED = Exit.INFRA, True, "The browser could not be started."
     LIMIT_EXCEEDED = Exit.INFRA, False, "Something is larger than a stated limit."
+    NOT_RESTORABLE = Exit.INFRA, False, "A recorded attempt cannot be restored as it was."
     WORKER_LOST = Exit.INFRA, True, "The xdist worker that ran the attempt died."
     INTERNAL = Exit.INFRA, False, "A fault in pytest-reeval or in a harness or sandbox plugin."
 
