@@ -20,6 +20,7 @@ from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import prepare_image
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.declared import Invalid, current_origin, must
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
@@ -105,6 +106,16 @@ class Docker(Backend):
     def client(self) -> APIClient:
         """The engine to use. It may block."""
         return connect(self.host)
+
+    def diagnose(self) -> str:
+        client = self.client()
+        with failing_as("the engine did not answer"):
+            info = client.info()
+            if self.image and not client.images(self.image):
+                message = f"the image {self.image} was not found. Pull or build it first."
+                raise ReevalError(Code.IMAGE_MISSING, message)
+        memory = f"{info['MemTotal'] / 2**30:.0f} GB"
+        return f"version {info['ServerVersion']}, {info['NCPU']} CPUs, {memory}"
 
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         client = await call(self.client)

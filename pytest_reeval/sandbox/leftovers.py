@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -54,20 +55,43 @@ def is_dead(name: str) -> bool:
     return False
 
 
-def sweep(client: APIClient, just_died: str | None = None) -> None:
+def sweep(client: APIClient, just_died: str | None = None) -> list[str]:
     """Remove what dead processes of this machine own. What fails is left for the next sweep."""
 
     def orphans(listed: list[dict[str, dict[str, str]]]) -> list[str]:
         owners = {str(item["Id"]): item["Labels"][OWNER_LABEL] for item in listed}
         return [id for id, name in owners.items() if name == just_died or is_dead(name)]
 
+    removed = []
     with suppress(OSError):
         for container in orphans(client.containers(all=True, filters={"label": OWNER_LABEL})):
             with suppress(OSError):
                 client.remove_container(container, v=True, force=True)
+                removed.append(container)
         for image in orphans(client.images(all=True, filters={"label": OWNER_LABEL})):
             with suppress(OSError):
                 client.remove_image(image, noprune=True)
+                removed.append(image)
+    return removed
+
+
+def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
+    """Remove the layers that we built and that none of the images `in_use` is made of."""
+    from pytest_reeval.sandbox.images.stack import REPOSITORY
+
+    needed = set()
+    for image in in_use:
+        with suppress(OSError):
+            needed |= {layer["Id"] for layer in client.history(image)}
+    removed = []
+    for found in client.images(REPOSITORY):
+        for tag in found["RepoTags"] if found["Id"] not in needed else ():
+            # One that a container is using stays.
+            with suppress(OSError):
+                if tag.rpartition("/")[2].startswith(f"{REPOSITORY}:"):
+                    client.remove_image(tag)
+                    removed.append(tag)
+    return removed
 
 
 @functools.cache

@@ -55,6 +55,10 @@ class Backend(Declared):
     def name(self) -> str:
         return self.id or self.kind
 
+    def diagnose(self) -> str:
+        """For `reeval doctor`: raise what would stop a run, building nothing, or else say a word."""
+        return "ready"
+
     @abstractmethod
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         """Check that this machine can run the sandbox, and return an image with `layers` in it."""
