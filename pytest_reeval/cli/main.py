@@ -12,6 +12,8 @@ from pytest_reeval.cli.output import Output
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 COMMANDS = {
+    "init": ("init:init", "Write a config, a first eval and the ignores."),
+    "doctor": ("doctor:doctor", "Check that this machine can run the evals."),
     "run": ("run:run", "Run evals: pytest, with short names for the --reeval options."),
     "validate": ("run:validate", "Prove that each eval can pass, and can fail."),
     "show": ("show:show", "Print a run's summary again."),
@@ -22,6 +24,11 @@ COMMANDS = {
     "record": ("record:record", "Copy a run into the history that is committed."),
     "checkout": ("record:checkout", "Make a worktree of the project as a run found it."),
     "export": ("record:export", "Write a run's transcripts in ATIF."),
+    "image": ("image:image", "Build the sandboxes' images ahead of a run."),
+    "clean": ("clean:clean", "Remove old debug data, orphans and stale images."),
+    "report": ("report:report", "Bundle what a bug report needs, redacted."),
+    "capabilities": ("capabilities:capabilities", "List the commands, exit codes and errors."),
+    "schema": ("capabilities:schema", "Print the JSON Schema of a record or of reeval.yaml."),
 }
 """By name: where the command is, below this package, and its line in the help."""
 

@@ -1,0 +1,52 @@
+"""`reeval clean`: debug data, stale images and orphans. Never records."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from pytest_reeval.cli.archive import find_project
+from pytest_reeval.cli.output import Output
+from pytest_reeval.history.stored import shown
+from pytest_reeval.plan.config import Config
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.project import read_config
+from pytest_reeval.results.store import Store
+from pytest_reeval.sandbox import leftovers
+from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.text import plural
+
+
+@click.command()
+@click.option("--keep", type=click.IntRange(0), help="Runs whose debug data stays [debug.keep].")
+@click.option("--images", is_flag=True, help="Also remove the images that no recent run used.")
+@click.option("--config", type=Path, metavar="PATH", help="The config, if not the nearest.")
+@click.pass_obj
+def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> None:
+    """Remove old debug data, and what killed runs left in the container engine."""
+    root, _ = find_project(config)
+    file = config or next(iter(config_files(root)), None)
+    options = read_config(file, shown(file)) if file else Config.model_construct()
+    store = Store(root)
+    pruned = store.prune_debug(options.debug.keep if keep is None else keep)
+    output.say(f"Removed the debug data of {plural(len(pruned), 'run')}. Records are kept.")
+    orphans: list[str] = []
+    stale: list[str] = []
+    backend = options.sandbox
+    # Without an engine there are no orphans, so that is an error only if images were asked for.
+    with suppress(*() if images else [ReevalError]):
+        client = (backend if isinstance(backend, Docker) else Docker()).client()
+        orphans = leftovers.sweep(client)
+        output.say(f"Removed {plural(len(orphans), 'orphan')} from the container engine.")
+        if images:
+            stale = leftovers.remove_stale_images(client, _recent_images(store, options.debug.keep))
+            output.say(f"Removed {plural(len(stale), 'image')}. Each is built again when needed.")
+    output.data = {"debug": pruned, "orphans": orphans, "images": stale}
+
+
+def _recent_images(store: Store, count: int) -> set[str]:
+    runs = store.recent_runs(count)
+    return {attempt.image for run in runs for attempt in run.attempts if attempt.image}

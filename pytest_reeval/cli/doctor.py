@@ -1,0 +1,137 @@
+"""`reeval doctor`: each thing that would stop a run, with its fix."""
+
+from __future__ import annotations
+
+import platform
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from subprocess import DEVNULL, run
+from typing import Literal
+
+import click
+
+from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.pytest_plugin.parking import IS_TESTED
+from pytest_reeval.pytest_plugin.selection import Selection
+from pytest_reeval.run import preflight
+from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.text import plural
+
+_TONES = {"ok": "good", "warn": "warning", "fail": "bad"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warn", "fail"]
+    message: str
+    fix: str | None = None
+
+
+@click.command()
+@config_option
+@profile_option
+@click.pass_obj
+def doctor(output: Output, config: str | None, profile: str | None) -> int:
+    """Check the config, the evals, the keys and the sandboxes. It builds and spends nothing."""
+    findings = list(examine(plan(config=config, profile=profile)))
+    output.data = {"checks": [asdict(finding) for finding in findings]}
+    for finding in findings:
+        output.say(
+            f"{finding.status:<5} {finding.check:<8} {finding.message}", _TONES[finding.status]
+        )
+        if finding.fix:
+            output.say(f"{'':<15}fix: {finding.fix}")
+    problems, warnings = (sum(f.status == status for f in findings) for status in ("fail", "warn"))
+    then = "Fix them, then run reeval doctor again." if problems else "Next: reeval run"
+    output.say(f"\n{plural(problems, 'problem')}, {plural(warnings, 'warning')}. {then}")
+    return Exit.FAILED if problems else Exit.OK
+
+
+def examine(selection: Selection) -> Iterator[Finding]:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("pytest-reeval", "pytest"))
+    yield Finding("runtime", "ok", f"{versions}, Python {platform.python_version()}")
+    if not IS_TESTED:
+        problem = "this pytest is untested, so attempts run one at a time"
+        yield Finding("runtime", "warn", problem, "Use pytest -n, or upgrade pytest-reeval.")
+    for error in selection.problems:
+        if error.code is Code.NOTHING_TO_RUN:
+            yield Finding("evals", "fail", "no eval was found", "Run reeval init to write one.")
+        else:
+            yield _failure("config", error)
+    if not (project := selection.project) or not selection.brief:
+        return
+    evals = plural(len({slot.eval for slot in selection.to_run}), "eval")
+    attempts, limit = len(selection.to_run), project.budget.attempts
+    yield Finding("evals", "ok", f"{evals}, {plural(attempts, 'attempt')}")
+    if limit and attempts > limit:
+        problem = f"a run of them all is over budget.attempts {limit}"
+        yield Finding("budget", "warn", problem, "Select some with -m or -k, or raise the budget.")
+    yield from (Finding("evals", "warn", note) for note in selection.brief.notes)
+    yield from _keys(project, selection)
+    for backend in dict.fromkeys(cell.sandbox for cell in distinct_cells(selection.to_run)):
+        yield _attempt("sandbox", backend.name, backend.diagnose)
+    yield from _env_files(project.root)
+
+
+def _keys(project: Project, selection: Selection) -> Iterator[Finding]:
+    cells = distinct_cells(selection.to_run)
+    try:
+        routes = preflight.routes_of(project, cells)
+    except ReevalError as error:
+        yield _failure("config", error)
+        return
+    for route, user in routes.items():
+        yield _attempt("key", user, partial(preflight.check_keys, project, {route: user}))
+    try:
+        notes = preflight.check_prices(project, routes, cells)
+        yield from (Finding("budget", "warn", *_split(note)) for note in notes)
+    except ReevalError as error:
+        yield _failure("budget", error)
+    needed = {s.variable for cell in cells for s in cell.recipe.secrets() if not s.optional}
+    for name in sorted(needed - project.variables.keys()):
+        yield Finding("secret", "fail", f"{name} is not set", f"Add {name}=... to .env.local.")
+
+
+def _env_files(root: Path) -> Iterator[Finding]:
+    for name in (".env", ".env.local"):
+        if (root / name).is_file() and _git_sees(root / name):
+            status: Literal["warn", "fail"] = "fail" if name == ".env.local" else "warn"
+            fix = f"Add {name} to .gitignore. If it was committed, replace its keys."
+            yield Finding(
+                "ignores", status, f"git does not ignore {name}, where keys are kept", fix
+            )
+
+
+def _git_sees(path: Path) -> bool:
+    command = ["git", "check-ignore", "--quiet", path.name]
+    # It exits 0 for an ignored file, and 128 outside a repository.
+    return (
+        bool(shutil.which("git")) and run(command, cwd=path.parent, stderr=DEVNULL).returncode == 1
+    )
+
+
+def _attempt(check: str, subject: str, work: Callable[[], object]) -> Finding:
+    try:
+        return Finding(check, "ok", f"{subject}: {work() or 'ready'}")
+    except ReevalError as error:
+        return _failure(check, error)
+
+
+def _failure(check: str, error: ReevalError) -> Finding:
+    problem, fix = _split(error.message)
+    return Finding(check, "fail", problem, fix or "Correct that, where it is set.")
+
+
+def _split(message: str) -> tuple[str, str | None]:
+    """An error's first sentence is its problem, and the rest is its fix."""
+    problem, *fix = re.split(r"\. (?=[A-Z])", message, maxsplit=1)
+    return problem, fix[0] if fix else None

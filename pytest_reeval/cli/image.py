@@ -1,0 +1,62 @@
+"""`reeval image build`: do ahead of time what a run's preflight would."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+import click
+
+from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.provision.prepare import prepare
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.results.store import Store
+from pytest_reeval.run.once import Board, RunOnce
+from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.spec.host import Host
+
+
+@click.group()
+def image() -> None:
+    """The images that sandboxes start from."""
+
+
+@image.command()
+@click.argument("paths", nargs=-1)
+@config_option
+@profile_option
+@click.pass_obj
+def build(output: Output, paths: Sequence[str], config: str | None, profile: str | None) -> int:
+    """Build the missing images of the evals in PATHS, and fetch their sources. It needs no key."""
+    selection = plan(paths, config=config, profile=profile)
+    if not (project := selection.project):
+        return max(map(output.fail, selection.problems), default=0)
+    Store(project.root).create()
+    cells = distinct_cells(selection.to_run)
+    secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
+    redact = Redactor(project.variables, secrets).text
+    host = Host(
+        root=project.root,
+        variables=project.variables,
+        say=lambda line: output.say(redact(line)),
+        once=RunOnce(Board()),
+    )
+    images: dict[str, str] = {}
+    errors: dict[str, ReevalError] = {}
+
+    async def prepare_all() -> None:
+        for cell in cells:
+            try:
+                images[cell.key] = (await prepare(cell.recipe, host)).image
+            except ReevalError as error:
+                errors[error.message] = ReevalError(error.code, redact(error.message))
+
+    asyncio.run(prepare_all())
+    output.data = {"images": images}
+    for key, id in images.items():
+        output.say(f"ready  {key}  {id.removeprefix('sha256:')[:12]}", "good")
+    if not errors:
+        output.say("Next: reeval run")
+    return max(map(output.fail, errors.values()), default=0)

@@ -1,0 +1,112 @@
+"""`reeval init`: a working project in one step."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from pytest_reeval.cli.output import Output
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.project import read_variables
+from pytest_reeval.spec.errors import Code, ReevalError
+
+AGENTS = {
+    "claude-code": ("claude-sonnet-4-5", "ANTHROPIC_API_KEY"),
+    "codex": ("gpt-5.5", "OPENAI_API_KEY"),
+    "gemini": ("gemini-2.5-pro", "GEMINI_API_KEY"),
+}
+"""By kind: a model to start with, and the variable that holds its key."""
+
+IGNORED = (".reeval/", ".env", ".env.local")
+
+_BUDGET = "budget: {attempts: 50, usd: 10, duration: 30m}\n"
+_FAKES = """\
+# A scripted agent in a temporary folder, which needs no key and no Docker.
+# For a real agent, put this line in place of `sandbox` and `harness`:
+#
+#   harness: {kind: claude-code, model: claude-sonnet-4-5}
+sandbox: {kind: fake}
+harness:
+  kind: fake
+  files: {greet.py: "def greet(name):\\n    return f'Hello, {name}!'\\n"}
+"""
+
+
+@click.command()
+@click.argument("folder", default=".", type=click.Path(path_type=Path))
+@click.option(
+    "--harness",
+    type=click.Choice([*AGENTS, "fake"]),
+    help="The agent. By default, the first whose key is set, or else the fake.",
+)
+@click.pass_obj
+def init(output: Output, folder: Path, harness: str | None) -> None:
+    """Write a config, a first eval and the ignores into FOLDER. Nothing is overwritten."""
+    variables = read_variables(folder)
+    harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
+    has_config = bool(config_files(folder))
+    wanted = {
+        config_files(folder)[0] if has_config else folder / "reeval.yaml": config_for(harness),
+        folder / "evals/test_greet.py": files(__package__)
+        .joinpath("starter/test_greet.py.txt")
+        .read_text(),
+    }
+    output.data = done = write_project(output, folder, wanted)
+    output.say("\nNext:")
+    for step in _next_steps(folder, None if has_config else harness, variables):
+        output.say(f"  {step}")
+    done["harness"] = None if has_config else harness
+
+
+def config_for(harness: str) -> str:
+    if harness == "fake":
+        return _FAKES + _BUDGET
+    return f"harness: {{kind: {harness}, model: {AGENTS[harness][0]}}}\n{_BUDGET}"
+
+
+def write_project(output: Output, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
+    kept = [path for path in wanted if os.path.lexists(path)]
+    created = [path for path in wanted if path not in kept]
+    try:
+        for path in created:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8") as file:
+                file.write(wanted[path])
+        ignored = _ignore(folder / ".gitignore")
+    except OSError as error:
+        message = f"cannot write {error.filename}: {error.strerror}. Choose another folder."
+        raise ReevalError(Code.CANNOT_WRITE, message) from None
+    for path in wanted:
+        output.say(f"{'kept   ' if path in kept else 'created'} {path}")
+    if ignored:
+        output.say(f"ignored {', '.join(ignored)} in {folder / '.gitignore'}")
+    return {"created": created, "kept": kept, "ignored": ignored}
+
+
+def _ignore(path: Path) -> list[str]:
+    """Add the lines that are missing, with the file's own line endings."""
+    before = path.read_bytes() if path.exists() else b""
+    present = {
+        line.strip().strip("/") for line in before.decode("utf-8-sig", "replace").splitlines()
+    }
+    missing = [line for line in IGNORED if line.strip("/") not in present]
+    ending = b"\r\n" if b"\r\n" in before else b"\n"
+    if missing:
+        lead = ending if before and not before.endswith(b"\n") else b""
+        with path.open("ab") as file:
+            file.write(lead + b"".join(line.encode() + ending for line in missing))
+    return missing
+
+
+def _next_steps(folder: Path, harness: str | None, variables: Mapping[str, str]) -> Iterator[str]:
+    if folder.resolve() != Path.cwd():
+        yield f"cd {shlex.quote(str(folder))}"
+    if harness in AGENTS and (key := AGENTS[harness][1]) not in variables:
+        yield f"add {key}=... to .env.local"
+    yield "reeval doctor    check that this machine is ready"
+    yield "reeval run       run the eval, as pytest -m smoke does"

@@ -1,0 +1,60 @@
+"""The plan, for commands that need to know what would run without running it."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+import pytest
+
+from pytest_reeval.pytest_plugin.evals import Evals
+from pytest_reeval.pytest_plugin.projects import Projects
+from pytest_reeval.pytest_plugin.selection import Selection
+from pytest_reeval.spec.errors import Code, ReevalError
+
+config_option = click.option("--config", metavar="PATH", help="The config, if not the nearest.")
+profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.selection: Selection | None = None
+        self.unreadable: list[ReevalError] = []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
+            message = f"{report.nodeid} cannot be collected: {cause.strip()}"
+            self.unreadable.append(ReevalError(Code.BAD_EVAL, message))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.selection = Evals.of(session.config).selection
+        try:
+            # With no eval, nothing has read the config yet.
+            if not session.items:
+                Projects(session.config).of(Path.cwd() / "evals")
+        except ReevalError as error:
+            self.unreadable.append(error)
+
+
+def plan(paths: Sequence[str] = (), **options: Any) -> Selection:
+    """Collect as a dry run does. `options` are those of `reeval run` that take a value."""
+    named = [f"--reeval-{name}={value}" for name, value in options.items() if value]
+    listener, printed = _Listener(), io.StringIO()
+    with redirect_stdout(printed), redirect_stderr(printed):
+        try:
+            always = ["--reeval-dry-run", "--reeval-evals-only", "--reeval-force"]
+            pytest.main([*always, *named, *paths], [listener])
+        except SystemExit:
+            pass
+    if listener.selection is None:
+        cause = printed.getvalue().strip().splitlines()[-1:]
+        message = f"pytest cannot collect here: {''.join(cause)}"
+        return Selection(problems=[ReevalError(Code.BAD_EVAL, message)])
+    listener.selection.problems = listener.unreadable or listener.selection.problems
+    return listener.selection

@@ -1,0 +1,85 @@
+"""`reeval report`: a bundle to attach to a bug report. It is written to disk, and sent nowhere."""
+
+from __future__ import annotations
+
+import io
+import json
+import platform
+import tarfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+
+import click
+
+from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.doctor import examine
+from pytest_reeval.cli.planning import plan
+from pytest_reeval.history.stored import StoredRun, shown
+from pytest_reeval.plan.project import read_variables
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.results.render import as_markdown
+from pytest_reeval.results.store import DEBUG_FILES, Store
+from pytest_reeval.spec.errors import Code, ReevalError
+
+MOST_ATTEMPTS = 5
+
+_LOGS = ("attempt.json", "transcript.jsonl", "setup.log")
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("--out", type=Path, help="Where to write it [.reeval/reports/RUN.tar.gz].")
+@reads_runs
+def report(reader: Reader, run: str | None, out: Path | None) -> None:
+    """Bundle versions, the doctor's findings, and RUN's summary and first failures, redacted."""
+    archive, output = reader.archive, reader.output
+    store = archive.store
+    stored = archive.open(run or "latest") if run or archive.runs(1) else None
+    config = click.get_current_context().params["config"]
+    texts = {"machine.json": json.dumps(_machine(config), indent=1)}
+    texts |= dict(_files(store, stored)) if stored else {}
+    redactor = Redactor(read_variables(store.root), stored.run.secret_variables if stored else ())
+    path = out or store.home / "reports" / f"{stored.id if stored else 'report'}.tar.gz"
+    try:
+        if not out:
+            store.create()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(path, "w:gz") as bundle:
+            for name, text in texts.items():
+                private = text.replace(str(store.root), "<project>").replace(str(Path.home()), "~")
+                content = redactor.text(private).encode(errors="replace")
+                member = tarfile.TarInfo(f"reeval-report/{name}")
+                member.size = len(content)
+                bundle.addfile(member, io.BytesIO(content))
+    except OSError as error:
+        message = f"cannot write {shown(path)}: {error.strerror}. Pass another --out."
+        raise ReevalError(Code.CANNOT_WRITE, message) from None
+    output.data = {"path": path, "files": list(texts)}
+    output.say(f"Wrote {shown(path)}. Nothing was sent.")
+    output.say(
+        "Secrets are masked, but it holds prompts and transcripts: read it before you share it."
+    )
+
+
+def _machine(config: Path | None) -> dict[str, object]:
+    return {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "doctor": [asdict(finding) for finding in examine(plan(config=config))],
+        "packages": sorted(f"{package.name} {package.version}" for package in distributions()),
+    }
+
+
+def _files(store: Store, stored: StoredRun) -> Iterator[tuple[str, str]]:
+    yield "summary.md", as_markdown(stored.run)
+    failed = [attempt for attempt in stored.run.attempts if attempt.error]
+    failed.sort(key=lambda attempt: attempt.outcome != "infra_error")
+    # The debug folder has the run's own shape, and is read with the same care.
+    debug = StoredRun(stored.run, store.home / "debug" / f"{stored.id}.json", stored.state)
+    for number, attempt in enumerate(failed[:MOST_ATTEMPTS], 1):
+        for source, names in (stored, _LOGS), (debug, DEBUG_FILES):
+            for name in names:
+                if content := source.read(f"{attempt.folder}/{name}"):
+                    yield f"attempts/{number}/{name}", content.decode(errors="replace")
