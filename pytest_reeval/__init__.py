@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from pytest_reeval.harness.pi import Pi as pi
     from pytest_reeval.judge.options import FakeJudge as fake_judge
     from pytest_reeval.judge.questions import FakeAnalysis as fake_analysis
+    from pytest_reeval.sandbox.bubblewrap import Bubblewrap as bubblewrap
     from pytest_reeval.sandbox.docker import Docker as docker
     from pytest_reeval.sandbox.fake import FakeSandbox as fake_sandbox
     from pytest_reeval.sandbox.podman import Podman as podman
@@ -68,6 +69,7 @@ _HOMES = {
     "plugin": "spec.plugins:plugin",
     "docker": "sandbox.docker:Docker",
     "podman": "sandbox.podman:Podman",
+    "bubblewrap": "sandbox.bubblewrap:Bubblewrap",
     "fake_sandbox": "sandbox.fake:FakeSandbox",
     "claude_code": "harness.claude_code:ClaudeCode",
     "antigravity": "harness.antigravity:Antigravity",
@@ -105,6 +107,7 @@ __all__ = [
     "Verdict",
     "acp",
     "antigravity",
+    "bubblewrap",
     "claude_code",
     "codex",
     "command_harness",

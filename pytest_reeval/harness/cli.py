@@ -18,6 +18,7 @@ from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.json_lines import Lines
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
 from pytest_reeval.harness.transcript import Retry, Transcript
+from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -110,6 +111,11 @@ class CliHarness(Harness):
         effort = f"[effort={self.effort}]" if self.effort else ""
         return self.id or f"{self.kind}:{self.model}{effort}"
 
+    @property
+    def executable(self) -> str | None:
+        """The command that `package` installs, if it has one."""
+        return self.kind.partition("-")[0]
+
     def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
         provider, model = self.provider, self.model
         if "/" in model:
@@ -128,7 +134,17 @@ class CliHarness(Harness):
         package = shlex.quote(f"{self.package}@{self.version}")
         install = f"npm install --global --no-audit --no-fund {package}"
         title = f"the {self.kind} {self.version} CLI"
-        return (ImageLayer(title=title, run=(f"{install} && npm cache clean --force",)),)
+        run = (f"{install} && npm cache clean --force",)
+        if not self.executable:
+            return (ImageLayer(title=title, run=run),)
+        layer = ProgramLayer(
+            title=title,
+            run=run,
+            program=self.executable,
+            package=self.package,
+            version=self.version,
+        )
+        return (layer,)
 
     async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
         return CliSession(self, site, trace)

@@ -24,7 +24,7 @@ from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Route
 
 GATEWAY_PORT = 43128
-"""The same in every isolated sandbox, since a setup step may write it into a snapshot."""
+"""The same on every private loopback, since a setup step may write it into a snapshot."""
 
 
 class _Snapshot(TypedDict):
@@ -176,8 +176,8 @@ class Site:
     async def _fits_a_snapshot(self) -> bool:
         if await self.sandbox.has_strays():
             return False
-        isolated = self.recipe.backend.isolated
-        return isolated or not await setup.depends_on_its_place(self.sandbox, self.port)
+        sandbox = self.sandbox
+        return sandbox.has_own_loopback or not await setup.depends_on_its_place(sandbox, self.port)
 
     async def _freeze(self) -> str:
         # It saves each attempt reading every file. But it also fixes which files are ignored.
@@ -217,7 +217,7 @@ class Site:
         if self._is_closed:
             # The attempt was cancelled, and `host.once` went on with the build.
             await self.close()
-        port = GATEWAY_PORT if recipe.backend.isolated else 0
+        port = GATEWAY_PORT if sandbox.has_own_loopback else 0
         self.port = await sandbox.listen(self.gateway.serve, port)
 
         authority = await asyncio.to_thread(self.gateway.trust) if wiring.is_brokered else None

@@ -32,8 +32,8 @@ def as_the_sandbox(site: Site, app_port: int) -> Dial:
 
     async def dial(host: str, port: int) -> Streams:
         if is_loopback(host):
-            # Without isolation, the sandbox's other ports are the host's.
-            if port != app_port and not site.recipe.backend.isolated:
+            # Where it shares the host's network, the sandbox's other ports are the host's.
+            if port != app_port and not site.sandbox.has_own_loopback:
                 raise ConnectionRefusedError
             return await site.sandbox.connect(port)
         if not re.fullmatch(r"[\w.:-]+", host):

@@ -9,6 +9,9 @@ from importlib.resources import files
 MARSHAL_VERSION = 4
 """Every Python 3 that the supervisor runs on reads this one. Only the host ever writes it."""
 
+SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
+"""Commands have none of these: they are lost with the change to the agent's user."""
+
 _MODULES = "wire clip loop place trees jobs ports files store scope marks changes main"
 """Each after those that it imports."""
 

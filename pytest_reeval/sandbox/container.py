@@ -61,7 +61,7 @@ class Container:
         leftovers.unstarted.discard(self._name)
 
     async def freeze(self) -> str:
-        config = {"Labels": {leftovers.OWNER_LABEL: leftovers.image_owner()}}
+        config = {"Labels": {leftovers.OWNER_LABEL: leftovers.owner(leftovers.image_owner_pid())}}
         with failing_as("the sandbox could not be frozen"):
             image: str = (await call(self._client.commit, self._name, conf=config))["Id"]
         return image

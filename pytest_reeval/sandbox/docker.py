@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.blocking import call
-from pytest_reeval.sandbox.bootstrap import supervisor_command
+from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_command
 from pytest_reeval.sandbox.container import Container, failing_as
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import prepare_image
@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 
 MIN_MEMORY = 64 << 20
 MIN_PIDS = 32
-
-SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
-"""Commands have none of these: they are lost with the change to the agent's user."""
 
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
 

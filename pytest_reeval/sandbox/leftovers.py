@@ -32,9 +32,9 @@ def owner(pid: int) -> str:
     return f"{_machine()}/{pid}"
 
 
-def image_owner() -> str:
+def image_owner_pid() -> int:
     """Under xdist the workers share frozen images, and one may finish long before the rest."""
-    return owner(os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid())
+    return os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid()
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from typing import TypeVar
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.diff import Diff, parse_diff, parse_path
+from pytest_reeval.sandbox.folder import Folder
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.supervisor.files import FOUND
 from pytest_reeval.sandbox.supervisor.jobs import REFUSED
@@ -44,6 +45,9 @@ class Sandbox:
     workspace: str
     home: str
 
+    has_own_loopback: bool
+    """False if its ports are the host's, and so are shared with other sandboxes."""
+
     def __init__(self, instance: Instance, trace: Trace) -> None:
         self._instance = instance
         self._trace = trace
@@ -58,7 +62,10 @@ class Sandbox:
         cls, backend: Backend, image: str, *, network: bool = False, trace: Trace
     ) -> Sandbox:
         started = time.monotonic()
-        sandbox = cls(await backend.launch(image, network=network), trace)
+        instance = await backend.launch(image, network=network)
+        sandbox = cls(instance, trace)
+        has_hosts_network = network and isinstance(instance, Folder)
+        sandbox.has_own_loopback = backend.isolated and not has_hosts_network
         try:
             await sandbox._boot()
         except BaseException:

@@ -71,7 +71,7 @@ async def test_the_agent_has_no_privileges(container, sh):
 
 async def test_files_are_read_and_written_with_the_agents_rights(container, sh):
     before = await container.mark()
-    targets = ["/etc/shadow", "/reeval/private/HEAD", "/proc/1/fd/0", "/proc/1/environ"]
+    targets = ["/etc/shadow", "/reeval/private/store/HEAD", "/proc/1/fd/0", "/proc/1/environ"]
     for target in [*targets, "/proc/self/mem", "/proc/self/fd/1", "/proc/self/cwd/etc/shadow"]:
         await sh(container, f"ln -sf {target} link")
         assert await container.read("link") is None, target

@@ -14,8 +14,13 @@ from .wire import Link, Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
     from typing import Any
+else:
+    import _signal as signal
+
+_PR_SET_DUMPABLE = 4
 
 _FUNCTIONS: tuple[Callable[..., None], ...] = (
     files.read,
@@ -100,8 +105,19 @@ class Supervisor:
         loop.start(ports.connect(stream, port))
 
 
+def _keep_own_user_out() -> None:
+    """Deny commands that share our user the supervisor's memory, its open files and Ctrl-C."""
+    import ctypes
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A first process gets only signals it handles.
+    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0)):
+        sys.exit("cannot protect the supervisor")
+
+
 def main(root: str) -> None:
     place = Place(root)
+    if os.getpid() == 1 and not place.has_own_user:
+        _keep_own_user_out()
     if not place.git:
         sys.exit("git is not on its PATH. An image needs sh, git and python3.")
     place.prepare()

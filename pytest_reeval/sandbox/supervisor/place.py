@@ -15,7 +15,7 @@ class Place:
     def __init__(self, root: str) -> None:
         self.root = root
         self.workspace = os.path.join(root, "reeval/workspace")
-        self.private = os.path.join(root, "reeval/private")
+        self.private = os.path.join(root, "reeval/private/store")
         self.home = os.path.join(root, "home", AGENT_NAME)
         self.tmp = os.path.join(root, "tmp")
         self.has_own_user = root == "/" and os.getuid() == 0
@@ -26,7 +26,8 @@ class Place:
 
     def prepare(self) -> None:
         os.umask(0o022)
-        os.makedirs(self.private, 0o700, exist_ok=True)
+        for folder in (os.path.dirname(self.private), self.private):
+            os.makedirs(folder, 0o700, exist_ok=True)
         self.repair()
         if not self.has_own_user:
             return
