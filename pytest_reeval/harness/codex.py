@@ -71,10 +71,12 @@ class CodexReader(Reader):
                     self._read_item(item, done=True, parent=parent)
 
     def _read_item(self, item: Json, *, done: bool, parent: str | None = None) -> None:
-        id = item["id"]
         ok = item.get("status", "completed") == "completed"
 
-        def call(native: str, input: Json, output: str = "", means: str = "") -> None:
+        def call(
+            native: str, input: Json, output: str = "", means: str = "", part: str = ""
+        ) -> None:
+            id = item["id"] + part
             if id not in self._begun:
                 self._begun.add(id)
                 self.call(id, native, input, parent, means=means)
@@ -94,7 +96,7 @@ class CodexReader(Reader):
             case "collab_tool_call":
                 call(item["tool"], {"prompt": item["prompt"]} if item.get("prompt") else {})
                 for thread in item["receiver_thread_ids"]:
-                    self._subagents.setdefault(thread, id)
+                    self._subagents.setdefault(thread, item["id"])
             case _ if not done:
                 pass
             case "agent_message":
@@ -109,9 +111,8 @@ class CodexReader(Reader):
                 call("web_search", {"query": item["query"]})
             case "file_change":
                 for number, change in enumerate(item["changes"]):
-                    id = f"{item['id']}.{number}"
                     tool = "write" if change["kind"] == "add" else "edit"
-                    call("apply_patch", {"path": change["path"]}, means=tool)
+                    call("apply_patch", {"path": change["path"]}, means=tool, part=f".{number}")
             case _:
                 self.keep(item)
 
@@ -121,7 +122,7 @@ class Codex(CliHarness):
 
     It reads and searches files in its shell, and does not report what a patch wrote. Its web search
     runs at the provider, whatever the egress policy. It is shown the descriptions of skills, which
-    by default it is not.
+    by default it is not. An MCP server that does not start is an infra error.
     """
 
     kind: Literal["codex"] = "codex"
@@ -146,7 +147,7 @@ class Codex(CliHarness):
         argv = ["codex", "exec", "--profile=reeval"]
         argv += ["resume", setting.session_id] if setting.resume else []
         argv += ["--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
-        argv += [f"--model={setting.route.model}", "-"]
+        argv += ["--trust", f"--model={setting.route.model}", "-"]
         provider = {"name": "reeval", "base_url": f"{setting.url}/v1", "env_key": "CODEX_API_KEY"}
         servers = setting.loadout.servers
         config: Json = {
@@ -164,9 +165,11 @@ class Codex(CliHarness):
 
 
 def _configure(server: Server) -> Json:
+    where: Json = {"url": server.url, "http_headers": dict(server.headers)}
     if server.transport == "stdio":
-        return {"command": server.command, "args": server.args, "env": dict(server.env)}
-    return {"url": server.url, "http_headers": dict(server.headers)}
+        where = {"command": server.command, "args": server.args, "env": dict(server.env)}
+    # Unless it is required, the turn begins without a server that is slow to start.
+    return {**where, "required": True}
 
 
 def _usage(counts: Json) -> Usage:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
 from pytest_reeval.harness.cli import Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
+from pytest_reeval.harness.patch import changes
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Layout, Server
@@ -39,8 +40,6 @@ _PLUGIN_KIT = {
     f"{_HOME}/package-lock.json": '{"packages":{"":{"dependencies":{"@opencode-ai/plugin":"*"}}}}',
 }
 """Unless it looks installed, OpenCode downloads its kit for writing plugins at every start."""
-
-_PATCHED_FILE = re.compile(r"^\*\*\* (Add|Update|Delete) File: *(.+)\n((?:\+.*\n)*)", re.MULTILINE)
 
 
 class OpenCodeReader(Reader):
@@ -124,11 +123,8 @@ class OpenCodeReader(Reader):
         # A command that fails is a call that completed.
         ok = state["status"] == "completed" and details.get("exit", 0) == 0
         patch = state["input"].get("patchText", "") if native == "apply_patch" else ""
-        files = _PATCHED_FILE.findall(patch)
-        for number, (action, path, added) in enumerate(files):
-            tool, input = "edit", {"path": path.strip()}
-            if action == "Add":
-                tool, input["content"] = "write", re.sub(r"(?m)^\+", "", added)
+        files = list(changes(patch))
+        for number, (tool, input) in enumerate(files):
             self.call(f"{id}.{number}", native, input, parent, means=tool)
             self.transcript.finish(f"{id}.{number}", output, ok=ok)
         if not files:

@@ -26,12 +26,31 @@ _PROVIDERS: dict[Wire, tuple[str, str, str]] = {
 
 _HOME = "~/.pi/agent"
 
-_EXACT_MODEL = """export default (pi) =>
-  pi.on("before_provider_request", ({ payload }) => ({ ...payload, model: MODEL }))
-"""
-"""pi takes `--model` as a pattern: asked for "gpt-5", it would call the newest that matches."""
+_DEFINE_MODEL = """
+import { getBuiltinModel } from "@earendil-works/pi-ai/providers/all"
 
-_SAID_AGAIN = re.compile(r"(agent|turn)_(start|end)|message_\w+|tool_execution_update|session")
+const { provider, apiKey, listedAs, fixed, defaults } = %s
+const { compat, ...listed } = getBuiltinModel(...listedAs) ?? {}
+const model = { ...(listed.id ? listed : defaults), ...fixed }
+if (listed.api === fixed.api) model.compat = compat
+
+export default (pi) =>
+  pi.registerProvider(provider, { baseUrl: fixed.baseUrl, apiKey, models: [model] })
+"""
+"""An extension that gives pi one model, with what its catalogue says of it.
+
+Left to itself, pi takes a name that it lacks as a pattern, so that "gpt-5" calls a newer model.
+"""
+
+_UNLISTED_MODEL = {
+    "input": ["text"],
+    "contextWindow": 128_000,
+    "maxTokens": 16_384,
+    "thinkingLevelMap": {"xhigh": "xhigh", "max": "max"},
+    "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
+}
+
+_NOISE = re.compile(r"session|entry_appended|(agent|turn|message|auto_retry|tool_execution)_\w+")
 
 
 class PiReader(Reader):
@@ -60,7 +79,7 @@ class PiReader(Reader):
                 self.transcript.add(Retry(event["errorMessage"]))
             case "agent_settled":
                 self.finished = True
-            case kind if not _SAID_AGAIN.fullmatch(kind):
+            case kind if not _NOISE.fullmatch(kind):
                 self.keep(event)
 
     def _read_message(self, message: Json) -> None:
@@ -96,7 +115,7 @@ class Pi(AnyProviderHarness):
     """pi, on a "provider/model" with that provider's key, or on any name with a `base_url`.
 
     It has no subagents, and searches files and the web only in its shell. It takes the nearest
-    `effort` that a model has, and gives an OpenAI-compatible model a context of 128,000 tokens.
+    `effort` that a model has, and gives a model that it does not know a context of 128,000 tokens.
     A plugin's commands keep only their description and their text.
     """
 
@@ -117,25 +136,24 @@ class Pi(AnyProviderHarness):
     )
 
     def command(self, setting: Setting) -> Command:
-        wire = self.wire(setting.route)
-        name, api, version = _PROVIDERS[wire]
-        # Its catalogue has the model's limits under the provider's name for it, not a gateway's.
-        model = self.model.split("/", 1)[-1]
-        provider: Json = {"baseUrl": setting.url + version, "api": api, "apiKey": setting.key}
-        if wire == "chat":
-            levels = {"xhigh": "xhigh", "max": "max"}
-            thinking = {"reasoning": True, "thinkingLevelMap": levels} if self.effort else {}
-            provider["models"] = [{"id": model, **thinking}]
+        model = setting.route.model
+        provider, api, version = _PROVIDERS[self.wire(setting.route)]
+        maker, _, name = self.model.partition("/")
+        definition = {
+            "provider": provider,
+            "apiKey": setting.key,
+            "listedAs": [maker, name],
+            "fixed": {"id": model, "name": model, "api": api, "baseUrl": setting.url + version},
+            "defaults": {**_UNLISTED_MODEL, "reasoning": bool(self.effort)},
+        }
         argv = ["pi", "--print", "--mode", "json", "--approve", "--session-id", setting.session_id]
-        argv += ["--provider", name, "--model", model]
+        argv += ["--provider", provider, "--model", model]
         if self.effort:
             argv += ["--thinking", self.effort]
         servers = {_spelled(key): _configure(each) for key, each in setting.loadout.servers.items()}
-        exact = _EXACT_MODEL.replace("MODEL", json.dumps(setting.route.model))
         files = {
-            f"{_HOME}/models.json": json.dumps({"providers": {name: provider}}),
             f"{_HOME}/mcp.json": json.dumps({"mcpServers": servers}),
-            f"{_HOME}/extensions/exact-model.js": exact,
+            f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition),
         }
         return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files)
 

@@ -25,7 +25,7 @@ from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.mcp import mcp
+from pytest_reeval.spec.mcp import Http, Sse, mcp
 from pytest_reeval.spec.skills import skill
 from pytest_reeval.spec.usage import total_usage
 from pytest_reeval.testing.conversation import (
@@ -153,10 +153,10 @@ class HarnessConformance:
             assert "echo: marco" in call.output
 
     async def test_remote_mcp_servers(self, start: Start, make_harness: MakeHarness) -> None:
-        headers = {"X-Team": "blue"}
-        both = {
-            "web": mcp.http("http://127.0.0.1:8123/mcp", headers=headers),
-            "old-style": mcp.sse("http://127.0.0.1:8123/sse", headers=headers),
+        headers: dict[str, Any] = {"X-Team": "blue"}
+        both: dict[str, Http | Sse] = {
+            "web": Http(url="http://127.0.0.1:8123/mcp", headers=headers),
+            "old-style": Sse(url="http://127.0.0.1:8123/sse", headers=headers),
         }
         transports = make_harness("http://127.0.0.1").layout.transports
         servers = {name: server for name, server in both.items() if server.kind in transports}

@@ -1,11 +1,13 @@
+import json
 from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from pytest_reeval import Environment, docker, fake_sandbox
+from pytest_reeval import Environment, docker, fake_sandbox, openrouter, plugin
 from pytest_reeval.harness.transcript import Transcript
-from pytest_reeval.testing.conversation import converse
+from pytest_reeval.testing.conversation import ECHO_SERVER, converse
 
 
 @pytest.fixture
@@ -46,10 +48,43 @@ def start_cli(docker_engine, start_agent):
 def replay():
     """`replay(Reader, name)` is a reader that has read a stream recorded from the real CLI."""
 
-    def replay(kind, name):
-        reader = kind(Transcript(), "/reeval/workspace", ())
+    def replay(kind, name, servers=()):
+        reader = kind(Transcript(), "/reeval/workspace", servers)
         for line in (Path(__file__).parent / "streams" / f"{name}.jsonl").read_bytes().splitlines():
             reader.read_line(line.decode())
         return reader
 
     return replay
+
+
+@pytest.fixture
+def review_plugin(tmp_path):
+    """`review_plugin(*parts)` is a plugin written for Claude Code, narrowed to those parts."""
+    server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
+    own = "model: sonnet\ntools: Read, Grep"
+    for path, text in {
+        ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
+        "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints prose.\n---\nMind the commas.",
+        "commands/check.md": f"---\ndescription: Checks.\n{own}\n---\nCheck $ARGUMENTS twice.",
+        "agents/critic.md": f"---\nname: critic\ndescription: >\n  Carps.\n{own}\n---\nBe harsh.",
+        ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
+        "echo.py": ECHO_SERVER,
+    }.items():
+        (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "review" / path).write_text(text)
+    return lambda *parts: plugin.local(tmp_path / "review", only=parts)
+
+
+@pytest.fixture
+def through_openrouter():
+    """`through_openrouter(kind)` is a kind of harness whose `base_url` stands in for OpenRouter."""
+
+    def through_openrouter(kind):
+        class Routed(kind):
+            def routes(self, gateways):
+                (route,) = kind(self.model).routes([openrouter()])
+                return (replace(route, base_url=self.base_url),)
+
+        return Routed
+
+    return through_openrouter
