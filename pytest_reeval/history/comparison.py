@@ -126,7 +126,8 @@ def _obstacle(old: Sample, new: Sample) -> str | None:
 
 
 def _judge_changed(old: Sample, new: Sample) -> bool:
-    return any(drift.part == "judge" for drift in _drift(old, new))
+    was_asked = any(attempt.judgements for attempt in (*old.attempts, *new.attempts))
+    return was_asked and any(drift.part == "judge" for drift in _drift(old, new))
 
 
 def _significant_drops(

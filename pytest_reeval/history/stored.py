@@ -98,6 +98,7 @@ def load(path: Path, *, is_live: bool) -> StoredRun:
         if not run.ended_at:
             _add_finished_attempts(stored)
             score_run(run)
+            run.status = "interrupted"
             run.stop_reason = "it is still going on" if is_live else "it was killed"
         # A bad merge can leave valid JSON whose parts no longer refer to each other.
         list(sections(run))

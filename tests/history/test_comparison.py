@@ -4,6 +4,7 @@ import pytest
 
 from pytest_reeval.history.comparison import compare
 from pytest_reeval.history.comparison_text import as_markdown
+from pytest_reeval.results.record import Judgement
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,8 @@ def test_it_names_the_parts_that_both_runs_know(make_run, case):
 
 def test_a_flip_under_another_judge_is_no_fix(make_run, case):
     old, new = (make_run(case("a", mark, fingerprint={"judge": mark})) for mark in "F.")
+    assert compare(old, new).changes[0].status == "fixed", "as no judge was asked"
+    next(new.attempts).judgements = [Judgement.model_construct()]
     assert compare(old, new).changes[0].reason == "the judge changed"
     assert (compare(old, new).verdict, compare(new, old).verdict) == ("nothing compared", "fail")
 

@@ -125,3 +125,14 @@ def test_a_commit_that_is_not_here(save, case, commit, reeval):
     save(case("a", "."), sha="a" * 40), save(case("a", "."))
     assert "outside git" in reeval("checkout").err
     assert "git fetch origin aaaa" in reeval("checkout", "latest~1").err
+
+
+def test_a_submodule_that_moved_does_not_spoil_the_patch(root, git, commit, start_run, reeval):
+    git("init", "--quiet", "inner")
+    git("-C", "inner", "commit", "--allow-empty", "--message=one")
+    commit()
+    git("-C", "inner", "commit", "--allow-empty", "--message=two")
+    Path("new").write_text("x")
+    start_run()
+    assert reeval("checkout", "latest", "../copy").code == 0
+    assert (root.parent / "copy/new").exists()
