@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from pytest_reeval.sandbox.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import DEFAULT_BASE
 from pytest_reeval.spec.errors import ReevalError
@@ -53,6 +54,14 @@ def docker_engine(require):
     """The client of a running engine that has the test images."""
     require(not what_docker_lacks(), what_docker_lacks())
     return connect(None)
+
+
+@pytest.fixture(scope="session")
+def bubblewrap_works(require):
+    try:
+        Bubblewrap().diagnose()
+    except ReevalError as error:
+        require(False, error.message)
 
 
 @pytest.fixture

@@ -1,14 +1,19 @@
-"""How long a sandbox's operations take: python benchmarks/sandbox_speed.py [IMAGE | fake]"""
+"""How long a sandbox's operations take: python benchmarks/sandbox_speed.py [IMAGE | KIND]"""
 
 import asyncio
 import statistics
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
+from pytest_reeval.sandbox.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.spec.host import Host
+
+WITHOUT_IMAGE = {"bubblewrap": Bubblewrap(), "fake": FakeSandbox()}
 
 MAKE_FILES = """
 import os
@@ -35,6 +40,11 @@ async def opened(backend, image):
         yield sandbox
     finally:
         await sandbox.close()
+
+
+async def time_to_ready(backend, image):
+    async with AsyncExitStack() as stack:
+        await report("ready", lambda: stack.enter_async_context(opened(backend, image)), 21)
 
 
 async def many(backend, image, count, at_once):
@@ -66,9 +76,10 @@ async def download(sandbox):
 
 
 async def main(image):
-    backend = FakeSandbox() if image == "fake" else Docker(image=image)
-    if image == "fake":
-        image = await backend.prepare([], None)
+    backend = WITHOUT_IMAGE.get(image) or Docker(image=image)
+    if image in WITHOUT_IMAGE:
+        image = await backend.prepare([], Host(root=Path.cwd(), variables={}, say=print, once=None))
+    await time_to_ready(backend, image)
     async with opened(backend, image) as sandbox:
         await report("one command", lambda: sandbox.exec("true"), 300)
         await report("1 GB of output", lambda: sandbox.exec("head -c 1000000000 /dev/zero"))

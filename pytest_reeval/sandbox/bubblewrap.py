@@ -30,10 +30,10 @@ _NODE = ("node", "npm", "npx")
 _NO_LIMITS = "bubblewrap() sets no limits. Use docker() for them."
 _FIXES = {
     "Unknown option": "Install bubblewrap 0.5 or later",
-    "python3": "Install the system's python3, in version 3.8 or later",
     "git is not": "Install the system's git",
+    "python3": "Install the system's python3, in version 3.8 or later",
 }
-"""By what the failure says."""
+"""By what the failure says. The first that matches counts."""
 
 _ALLOW_NAMESPACES = (
     "Allow user namespaces with sysctl: user.max_user_namespaces above 0, "

@@ -1,4 +1,7 @@
 import asyncio
+import subprocess
+import sys
+import uuid
 from contextlib import AsyncExitStack
 
 import pytest
@@ -6,6 +9,23 @@ import pytest
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
+
+HOST = """
+import asyncio, pathlib, sys, types
+import pytest_reeval
+from pytest_reeval.sandbox.sandbox import Sandbox
+
+async def main():
+    backend = getattr(pytest_reeval, sys.argv[1])()
+    image = await backend.prepare([], types.SimpleNamespace(root=pathlib.Path.cwd()))
+    sandbox = await Sandbox.start(backend, image, trace=lambda *_: None)
+    await sandbox.freeze()
+    await sandbox.exec(f"sh -c 'sleep 600; true' {input()} &")
+    print("ready", flush=True)
+    await asyncio.sleep(600)
+
+asyncio.run(main())
+"""
 
 
 @pytest.fixture
@@ -63,3 +83,29 @@ def eventually():
                 await asyncio.sleep(0.02)
 
     return eventually
+
+
+@pytest.fixture
+def killed_host(tmp_path, monkeypatch, eventually):
+    """Kills a host that has a sandbox, a snapshot and a stray, and waits for all three to go."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    stray = uuid.uuid4().hex
+
+    def is_running():
+        return stray.encode() in subprocess.check_output(["ps", "-Aww", "-o", "args="])
+
+    async def killed_host(backend):
+        host = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", HOST, backend, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        host.stdin.write(f"{stray}\n".encode())
+        assert await host.stdout.readline() == b"ready\n"
+        assert {path.name.split("-")[1] for path in tmp_path.iterdir()} == {"frozen", "sandbox"}
+        await eventually(is_running)
+        host.kill()
+        await host.communicate()
+        await eventually(lambda: not any(tmp_path.iterdir()))
+        assert not is_running()
+
+    return killed_host

@@ -1,7 +1,5 @@
 import asyncio
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,21 +7,6 @@ import pytest
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.errors import Code, ReevalError
-
-HOST = """
-import asyncio
-from pytest_reeval.sandbox.fake import FakeSandbox
-from pytest_reeval.sandbox.sandbox import Sandbox
-
-async def main():
-    backend = FakeSandbox()
-    sandbox = await Sandbox.start(backend, await backend.prepare([], None), trace=lambda *_: None)
-    done = await sandbox.exec("sleep 600 & echo $!")
-    print(sandbox.workspace, done.stdout.decode(), flush=True)
-    await asyncio.sleep(600)
-
-asyncio.run(main())
-"""
 
 
 def is_running(pid):
@@ -40,18 +23,8 @@ async def test_closing_removes_its_folder_and_processes_and_no_others(start, sh)
     assert [Path(sandbox.workspace).parents[1].exists() for sandbox in sandboxes] == [False, True]
 
 
-async def test_a_killed_host_leaves_nothing(tmp_path, eventually):
-    env = {**os.environ, "TMPDIR": str(tmp_path)}
-    host = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", HOST, stdout=subprocess.PIPE, env=env
-    )
-    workspace, pid = (await host.stdout.readline()).decode().split()
-    assert Path(workspace).is_relative_to(tmp_path.resolve())
-    assert is_running(pid)
-    host.kill()
-    await host.communicate()
-    await eventually(lambda: not any(tmp_path.iterdir()))
-    assert not is_running(pid)
+async def test_a_killed_host_leaves_nothing(killed_host):
+    await killed_host("fake_sandbox")
 
 
 async def test_it_cannot_install_anything(host):
