@@ -1,0 +1,228 @@
+"""Grok Build."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Literal
+from urllib.parse import quote
+
+import tomli_w
+
+from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
+from pytest_reeval.harness.transcript import Event, Message, Reasoning, ToolCall, Transcript
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.layout import Layout, Loadout
+from pytest_reeval.spec.usage import Usage
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
+BACKGROUND_GRACE = 30
+"""How long a turn waits for what the agent left in the background, which may be a server."""
+
+_FEATURES_OFF = (
+    *("telemetry", "feedback", "remote_fetch", "managed_config", "title_refresh", "turn_summary"),
+    *("image_gen", "image_edit", "video_gen"),
+)
+_SUBAGENT = re.compile(r"^subagent_id: ([0-9a-f-]{36})$", re.MULTILINE)
+_ACTS = '"sessionUpdate":"(tool_call|agent_message_chunk|agent_thought_chunk)"'
+
+
+class GrokReader(Reader):
+    tools: ClassVar[Mapping[str, Canonical]] = {
+        "run_terminal_command": Canonical("shell"),
+        "read_file": Canonical("read", path="target_file"),
+        "write": Canonical("write", path="file_path"),
+        "search_replace": Canonical("edit", path="file_path"),
+        "grep": Canonical("grep"),
+        "web_search": Canonical("web_search"),
+        **dict.fromkeys(("web_fetch", "open_page"), Canonical("web_fetch")),
+        "spawn_subagent": Canonical("agent"),
+        "todo_write": Canonical("todo"),
+    }
+    mcp_prefix = "{server}__"
+
+    def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
+        super().__init__(transcript, workspace, ())
+        for server in servers:
+            self.add_server(server, known_as=_own_name(server))
+        self._unnamed: dict[str, Json] = {}
+        """Calls whose result is the first to say what they were."""
+
+        self._subagents: dict[str, str] = {}
+        """The call that started each, by its session."""
+
+        self._responses = 0
+
+    def read(self, event: Json) -> None:
+        match event:
+            case {"type": "text" | "thought" as kind, "data": str(text)}:
+                said = Message(text) if kind == "text" else Reasoning(text)
+                self.stream(said, response=self._responses)
+            case {"type": "usage"}:
+                self._responses += 1
+            case {"type": "tool_call", "toolCallId": id}:
+                self._read_call(id, event)
+            case {"type": "tool_call_update", "toolCallId": id, "status": "completed" | "failed"}:
+                self._read_result(id, event)
+            case {"type": "tool_call_update" | "available_commands" | "plan"}:
+                pass
+            case {"type": "end", "stopReason": reason}:
+                self._end(event, None if reason == "end_turn" else reason)
+            case {"type": "error", "message": message}:
+                self._end(event, message)
+            case _:
+                self.keep(event)
+
+    async def look_back(self, sandbox: Sandbox) -> None:
+        """A subagent's events are printed like its parent's. Its own log tells them apart."""
+        events = self.transcript.events
+        for session, parent in self._subagents.items():
+            log = f"{sandbox.home}/.grok/sessions/{quote(self.workspace, '')}/{session}"
+            process = await sandbox.spawn(["grep", "-E", _ACTS, f"{log}/updates.jsonl"])
+            waiting = Counter([_logged(line) async for line in Lines(process.stdout)])
+            marks = [_mark(event) for event in events]
+            for index in range(marks.index(parent), len(events)):
+                event, mark = events[index], marks[index]
+                if isinstance(event, ToolCall | Message | Reasoning) and waiting[mark]:
+                    waiting[mark] -= 1
+                    events[index] = replace(event, parent=parent)
+
+    def _read_call(self, id: str, event: Json) -> None:
+        match event["toolName"], event["rawInput"]:
+            case "use_tool", {"tool_name": name} as input:
+                self.call(id, name, input.get("tool_input") or {})
+            case ("use_tool", _) | (_, {"variant": "WebSearch", "backend": True}):
+                self._unnamed[id] = event
+            case name, input:
+                self.call(id, name, input)
+
+    def _read_result(self, id: str, event: Json) -> None:
+        result = event.get("rawOutput") or {}
+        if call := self._unnamed.pop(id, None):
+            match result:
+                case {"server_name": server, "tool_name": tool}:
+                    self.call(id, f"{server}__{tool}", call["rawInput"])
+                case {"action": {"type": name} as action}:
+                    self.call(id, "web_search" if name == "search" else name, action)
+                case _:
+                    self.call(id, call["toolName"], call["rawInput"])
+        has_failed = result.get("type") == "Bash" and result["exit_code"] != 0
+        ok = event["status"] == "completed" and not has_failed
+        output = _output(result, event["content"])
+        if started := _SUBAGENT.search(output):
+            self._subagents.setdefault(started[1], id)
+        self.transcript.finish(id, output, ok=ok)
+
+    def _end(self, event: Json, error: str | None) -> None:
+        self.finished, self.error = True, error
+        if (used := event.get("usage")) and not event.get("usage_is_incomplete"):
+            self.usage = Usage(
+                input=used["input_tokens"],
+                output=used["output_tokens"],
+                cache_read=used["cache_read_input_tokens"],
+                cache_write=used["cache_creation_input_tokens"],
+                reasoning=used["reasoning_tokens"],
+            )
+
+
+class GrokBuild(CliHarness):
+    """xAI's Grok Build, on a Grok model (`XAI_API_KEY`) or any other with the Responses API.
+
+    A turn waits up to 30 s for work in the background and then ends it, servers too. Run from a
+    script, it uses neither the agents nor the hooks of a plugin, so those are refused. It also
+    loads a workspace's `.claude`, `.cursor` and `.agents` settings. Web search runs at xAI, beyond
+    the egress policy. Making images and videos is off.
+    """
+
+    kind: Literal["grok-build"] = "grok-build"
+    version: Version = "1.0.41"
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    package = "@xai-official/grok"
+    provider = "xai"
+    apis = ("openai",)
+    reader = GrokReader
+    layout = Layout(
+        rules="AGENTS.md",
+        home_skills="~/.grok/skills",
+        workspace_skills=".grok/skills",
+        transports=frozenset({"stdio", "http"}),
+        plugin_parts=frozenset({"skills", "commands", "mcp"}),
+        loads_plugins=True,
+    )
+
+    def command(self, setting: Setting) -> Command:
+        model, loadout = setting.route.model, setting.loadout
+        _refuse_namesakes(loadout)
+        argv = ["grok", "--prompt-file=/dev/stdin", "--output-format=streaming-json"]
+        argv += ["--always-approve", "--trust", f"--model={model}"]
+        argv += [f"--background-wait-timeout={BACKGROUND_GRACE}"]
+        argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
+        served = {
+            "model": model,
+            "base_url": f"{setting.url}/v1",
+            "api_key": setting.key,
+            "api_backend": "responses",
+            "max_retries": 5,
+        }
+        if self.effort:
+            argv.append(f"--effort={self.effort}")
+            # It would drop an effort that its catalogue does not list for the model.
+            served["reasoning_efforts"] = [{"value": self.effort}]
+        side_jobs = ("session_summary", "image_description", "web_search")
+        config = {
+            "cli": {"auto_update": False},
+            "features": dict.fromkeys(_FEATURES_OFF, False),
+            "model": {model: served},
+            "models": {"allowed_models": [model], **dict.fromkeys(side_jobs, model)},
+            "mcp_servers": {spelled(name): s.as_json() for name, s in loadout.servers.items()},
+            "plugins": {"paths": [*loadout.plugins.values()], "enabled": [*loadout.plugins]},
+        }
+        return Command(argv, files={"~/.grok/config.toml": tomli_w.dumps(config)})
+
+
+def _mark(event: Event) -> str:
+    """What an event is known by in a session's log."""
+    return event.id if isinstance(event, ToolCall) else getattr(event, "text", "")
+
+
+def _logged(line: str) -> str:
+    update = (parse_object(line) or {})["params"]["update"]
+    return str(update.get("toolCallId") or update["content"]["text"])
+
+
+def _own_name(server: str) -> str:
+    """It leaves the plugin's name out of a server's."""
+    return server.rpartition(":")[2]
+
+
+def _refuse_namesakes(loadout: Loadout) -> None:
+    seen: dict[str, str] = {}
+    for server in loadout.server_names:
+        if (first := seen.setdefault(_own_name(server), server)) != server:
+            raise ReevalError(
+                Code.BAD_PART,
+                f'grok-build would keep only one of the MCP servers "{first}" and "{server}": '
+                "rename one, or leave mcp out of the plugin with only",
+            )
+
+
+def _output(result: Json, content: list[Json]) -> str:
+    match result:
+        case {"type": "MCP", "output": {"OkayOutput": str(text)} | {"Error": str(text)}}:
+            return text
+        case {"type": "GrepSearch", "stdout": printed}:
+            return bytes(printed).decode(errors="replace")
+        case {"EditsApplied": {"tool_output_for_prompt": str(text)}}:
+            return text
+        case {"Content": {"content": str(text)}}:
+            return text
+    parts = [part["content"] for part in content if "content" in part]
+    return text_of(parts) if parts else json.dumps(result)
