@@ -17,7 +17,11 @@ from pytest_reeval.spec.values import Text
 from pytest_reeval.testing.scripted.exchange import Call, Entry, Request, Response, Unscripted
 from pytest_reeval.testing.scripted.toolbox import NotLoaded, Toolbox
 
-_NOTICE = re.compile(r"\s*<system-reminder>.*</system-reminder>\s*|.*<task-notification>.*", re.S)
+_NOTICE = re.compile(
+    r"\s*<system-reminder>.*</system-reminder>\s*|.*<task-notification>.*"
+    r"|.*<SYSTEM_MESSAGE>.* sender=(system|\S+/task-\d+) .*",
+    re.S,
+)
 
 
 class ModelStep(Step):
