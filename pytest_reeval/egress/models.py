@@ -14,6 +14,7 @@ from urllib.parse import parse_qs, quote
 
 import h11
 
+from pytest_reeval.egress import cursor
 from pytest_reeval.egress.log import Line, RequestLog
 from pytest_reeval.egress.meter import Meter, ModelCall
 from pytest_reeval.egress.network import Origin
@@ -85,6 +86,11 @@ class Models:
         """This endpoint, as the sandbox sees it."""
 
         self._placeholders = {route: f"reeval_key_{secrets.token_hex(16)}" for route in routes}
+        self._logins = {
+            route: cursor.CursorLogin(route, placeholder, variables)
+            for route, placeholder in self._placeholders.items()
+            if route.api == "cursor"
+        }
 
     @property
     def masks(self) -> dict[bytes, bytes]:
@@ -105,6 +111,9 @@ class Models:
         if not route:
             with self._log.record(method, self.own, path, "http"):
                 raise Refused("the request does not carry the API key of this attempt", 401)
+        if route in self._logins:
+            await self._answer_cursor(relay, request, route, path)
+            return
         origin, target = self._destination(route, path, query)
         with self._log.record(method, origin, target, "http") as line:
             endpoint = re.fullmatch(_ENDPOINTS[route.api], f"{method} {path}")
@@ -121,6 +130,21 @@ class Models:
                 exchange = self._exchange(relay, outgoing, line)
                 await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.watch())
             await relay.client.send(h11.EndOfMessage())
+
+    async def _answer_cursor(
+        self, relay: Relay, request: h11.Request, route: Route, path: str
+    ) -> None:
+        method = request.method.decode()
+        endpoint = f"{method} {path}"
+        origin, target = self._destination(cursor.route_for(route, endpoint), path, "")
+        self.begun += endpoint == cursor.RUN
+        with self._log.record(method, origin, target, "http") as line:
+            try:
+                await self._logins[route].answer(
+                    relay, request, endpoint, (origin, target), line, self.masks
+                )
+            except ReevalError as error:
+                raise self._give_up(error) from None
 
     async def _exchange(self, relay: Relay, outgoing: _Outgoing, line: Line) -> None:
         route, origin, body = outgoing.route, outgoing.origin, outgoing.body

@@ -12,7 +12,7 @@ from pytest_reeval.spec.usage import Usage
 
 def has_price(route: Route, prices: Mapping[str, Price]) -> bool:
     """The first call that needs the price list blocks while it loads."""
-    return cost(route, Usage(), prices) is not None
+    return route.is_metered and cost(route, Usage(), prices) is not None
 
 
 async def load_prices(route: Route, prices: Mapping[str, Price]) -> None:

@@ -65,6 +65,9 @@ class Harness(Declared):
     real: ClassVar[bool] = True
     """A real agent costs money, and needs a sandbox that isolates it."""
 
+    run_end_to_end: ClassVar[bool] = True
+    """False if no test can take the real agent through a whole turn."""
+
     unreported: ClassVar[frozenset[str]] = frozenset()
     """The canonical tools whose use its transcript cannot show, or "*" for every tool."""
 

@@ -39,6 +39,7 @@ PROVIDERS = {
         "GEMINI_API_KEY",
     ),
     "xai": Provider("openai", "https://api.x.ai", "x-ai", "XAI_API_KEY"),
+    "cursor": Provider("cursor", "https://api2.cursor.sh", "cursor", "CURSOR_API_KEY"),
     "typesafe-ai": Provider(
         "typesafe", "https://api.typesafe.ai", "typesafe", "TYPESAFE_AI_API_KEY", "TYPESAFE_API_KEY"
     ),

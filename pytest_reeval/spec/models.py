@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pytest_reeval.spec.declared import Declared, must
 
-Api = Literal["anthropic", "openai", "google", "typesafe"]
+Api = Literal["anthropic", "openai", "google", "typesafe", "cursor"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,11 @@ class Route:
     other_key_variable: str | None = None
     key_required: bool = True
     """False for a user's own `base_url`, where a local server needs no key."""
+
+    @property
+    def is_metered(self) -> bool:
+        """False where the gateway cannot read the replies, so that no budget can cap them."""
+        return self.api != "cursor"
 
     def url(self, path: str) -> str:
         """Where one of the API's own paths, such as `/v1/messages`, is sent."""
