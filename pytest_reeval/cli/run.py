@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import click
 import pytest
 
 from pytest_reeval.cli.output import Output
 from pytest_reeval.pytest_plugin import options
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import one_line
 
 _PASS_ON = {"ignore_unknown_options": True}
 
@@ -28,9 +31,10 @@ def run(output: Output, words: Sequence[str]) -> int:
     front = _Front()
     with _stdout_to_stderr() if output.as_json else nullcontext():
         code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
-    if director := front.config and front.config.pluginmanager.get_plugin("reeval-director"):
+    director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
+    if director and output.as_json:
         output.data = director.result()
-        for problem in director.problems if output.as_json else ():
+        for problem in front.problems or director.problems:
             output.fail(problem)
     return 2 if code == pytest.ExitCode.USAGE_ERROR else int(code)
 
@@ -47,13 +51,43 @@ def validate(context: click.Context, words: Sequence[str]) -> int:
     return code
 
 
+def unreadable(report: pytest.CollectReport) -> ReevalError:
+    cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
+    return ReevalError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
+
+
 class _Front:
-    """Once pytest has told options from arguments, those that are no paths become filters."""
+    """Gives pytest the filters, and takes back the mistakes that it would only print."""
 
-    config: pytest.Config | None = None
+    def __init__(self) -> None:
+        self.config: pytest.Config | None = None
+        self.problems: list[ReevalError] = []
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_parse(self) -> Generator[None, Any, Any]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            problem = str(error).rpartition("error: ")[2].splitlines()[0]
+            raise ReevalError(Code.INVALID_OPTION, f"{problem}. See reeval run --help.") from None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            self.problems.append(ReevalError(Code.INVALID_OPTION, one_line(str(error))))
+            raise
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.problems.append(unreadable(report))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config, args: list[str]
+    ) -> Generator[None, Any, Any]:
+        """Now that pytest has told options from arguments, those that are no paths are filters."""
         self.config, known = early_config, early_config.known_args_namespace
         filters = [word for word in known.file_or_dir if not _is_path(word)]
         known.file_or_dir = [word for word in known.file_or_dir if word not in filters]
@@ -61,6 +95,12 @@ class _Front:
         # xdist starts its workers from these.
         typed = early_config.invocation_params
         early_config.invocation_params = replace(typed, args=_as_options(typed.args, filters))
+        try:
+            return (yield)
+        except Exception as error:
+            if isinstance(error.__cause__, ReevalError):
+                raise error.__cause__ from None
+            raise
 
 
 def _as_options(args: Sequence[str], filters: Sequence[str]) -> tuple[str, ...]:

@@ -84,7 +84,7 @@ def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
     undecided = lift.verdict == "can't tell yet"
     details = [Remark(_what_would_settle(lift, len(cases)))] if undecided else []
     if lift.method == "confidence-sequence":
-        details.append(Remark(f"decided after {plural(lift.variant.counted, 'attempt')} an arm"))
+        details.append(Remark(f"decided early, on the first {lift.variant.counted:,} of each arm"))
     details.append(Remark("differs by", items=cell.differences or ["nothing but its name"]))
     details += _contrasts(lift.checks)
     if worse := _worse_cases(cell, cases):

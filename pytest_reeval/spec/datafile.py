@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,15 @@ def read_yaml(path: Path, name: str) -> object:
         raise _refusal(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
 
 
+@dataclass
+class _Size:
+    values: int = 1
+    depth: int = 0
+
+    start: int = 0
+    """How many values came before it."""
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -72,20 +82,27 @@ class _Loader(yaml.SafeLoader):
 def _screen(text: str, name: str) -> None:
     """Count from the events, since a few aliases can stand for more values than fit in memory."""
     total = 0
-    sizes: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, _Size] = {}
+    parents: list[_Size] = []
     for event in yaml.parse(text, yaml.SafeLoader):
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
             raise yaml.MarkedYAMLError(problem=_NEEDS_QUOTES, problem_mark=event.start_mark)
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            # An alias inside its own anchor has no end.
-            sizes[event.anchor] = MAX_VALUES
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_collections.pop()
-            sizes[anchor] = total - before
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if total > MAX_VALUES or len(open_collections) > MAX_DEPTH:
+        if isinstance(event, yaml.CollectionEndEvent):
+            size = parents.pop()
+            size.values = total - size.start
+        elif isinstance(event, yaml.NodeEvent):
+            is_alias = isinstance(event, yaml.AliasEvent)
+            size = anchored.get(event.anchor, _Size()) if is_alias else _Size()
+            total += size.values
+            if isinstance(event, yaml.CollectionStartEvent):
+                # Until it ends it counts as too large: an alias inside its own anchor has no end.
+                parents.append(_Size(values=MAX_VALUES, depth=1, start=total - 1))
+                anchored[event.anchor] = parents[-1]
+        else:
+            continue
+        if parents:
+            parents[-1].depth = max(parents[-1].depth, size.depth + 1)
+        if total > MAX_VALUES or len(parents) + size.depth > MAX_DEPTH:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
             raise _refusal(name, f"has more than {limits} once its aliases are expanded.")
 

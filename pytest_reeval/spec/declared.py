@@ -263,7 +263,7 @@ def by_kind(group: str, example: str) -> BeforeValidator:
             raise Invalid(f"must be a mapping with a kind, such as {example}")
         kind = str(value["kind"]).replace("_", "-")
         if kind not in registered(group):
-            raise Unknown("kind", kind, suggest(kind, registered(group)))
+            raise Unknown("kind", kind, suggest(kind.lower(), registered(group)))
         return registered(group)[kind].load().model_validate({**value, "kind": kind})
 
     return BeforeValidator(validate)
