@@ -135,6 +135,7 @@ async def test_a_call_is_recorded_at_its_last_event():
     [
         (b'{"input": [{"type": "additional_tools", "tools": [{}]}]}', True),
         (b'{"input": "Give this chat a title", "tools": []}', False),
+        (b'{"tools": [{}], "tool_choice": {"type": "function", "name": "title"}}', False),
     ],
 )
 async def test_tools_may_be_offered_inside_the_input(body, offers_tools):
