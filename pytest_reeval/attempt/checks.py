@@ -72,11 +72,9 @@ class Checks:
         if len(self.made) >= MAX_CHECKS:
             message = f"one attempt made over {MAX_CHECKS:,} checks. Assert on all(...) instead."
             raise ReevalError(Code.MISUSE, message)
-        shown = list({id(each): each for each in evidence}.values())[-MAX_EXHIBITS:]
         if failure:
-            for each in shown:
-                failure.add_note(f"\n{each.explain()}")
-        by_judge = any(isinstance(each, Verdict) for each in shown)
+            _exhibit(evidence, failure)
+        by_judge = any(isinstance(each, Verdict) for each in evidence)
         self.made.append(Checked(label, soft, failure, by_judge))
         self._trace("check", f"{'FAILED' if failure else 'passed'}: {label}")
 
@@ -84,6 +82,11 @@ class Checks:
         """Those that fail the eval: the soft ones, and any that `raised` came from."""
         escaped = set(map(id, _causes(raised)))
         return [c for c in self.made if c.failure and (c.soft or id(c.failure) in escaped)]
+
+
+def _exhibit(evidence: Sequence[Evidence], failure: AssertionError) -> None:
+    for each in list({id(each): each for each in evidence}.values())[-MAX_EXHIBITS:]:
+        failure.add_note(f"\n{each.explain()}")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -112,9 +115,9 @@ class Statement:
         if self._checks:
             for operand in self._operands:
                 _refuse_if_always_true(sys._getframe(1), *operand)
-            self._token = exhibits.set(self._evidence)
             self._earlier_calls = self._checks.calls.made
             self._earlier = len(self._checks.made)
+        self._token = exhibits.set(self._evidence)
         return self
 
     @property
@@ -128,21 +131,22 @@ class Statement:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        checks = self._checks
-        if not checks:
-            return False
         exhibits.reset(self._token)
         if error is not None and not isinstance(error, AssertionError):
             return False
-        if error and any(check.failure is error for check in checks.made[self._earlier :]):
-            return False
-        frame = sys._getframe(1)
-        if mistake := checks.calls.never_awaited(frame, self._earlier_calls):
-            raise mistake from None
-        soft = _soft.get() and not self._catchable
+        checks, frame = self._checks, sys._getframe(1)
         if error:
             named = (frame.f_locals.get(name) for name in self._names)
             self._evidence += (value for value in named if isinstance(value, Evidence))
+        if not checks:
+            if error:
+                _exhibit(self._evidence, error)
+            return False
+        if error and any(check.failure is error for check in checks.made[self._earlier :]):
+            return False
+        if mistake := checks.calls.never_awaited(frame, self._earlier_calls):
+            raise mistake from None
+        soft = _soft.get() and not self._catchable
         checks.add(self._label, error, self._evidence, soft=soft)
         return soft
 

@@ -32,7 +32,8 @@ class Journal:
         entry = {"ts": datetime.now(UTC), "phase": phase, "message": clip(message, MAX_PAYLOAD)}
         payload = None
         if raw is not None:
-            entry["raw"] = payload = shorten(json.dumps(raw, default=repr), MAX_PAYLOAD)
+            text = raw if isinstance(raw, str) else json.dumps(raw, default=repr)
+            entry["raw"] = payload = shorten(text, MAX_PAYLOAD)
         self.entries.append(entry)
         self._room -= _size(entry)
         while self._room < 0:

@@ -35,6 +35,7 @@ class Judging:
         self.inputs.append(
             {"question": question, "model": model, "state": shown, "artifacts": list(images)}
         )
+        life.show_step(f"judging: {question}")
         answer = await judge(
             life.run.redactor.json(question),
             shown,

@@ -204,12 +204,13 @@ class Life:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(site.close() for site in self.sites), return_exceptions=True)
 
+    def show_step(self, step: str) -> None:
+        self.run.show_step(self.id, one_line(self.run.redactor.text(step)))
+
     def _echo(self, phase: Phase, message: str, payload: str | None) -> None:
-        run, is_printed = self.run, self.run.verbosity > (payload is not None)
-        if is_printed or (run.show_step and payload is None):
-            text = one_line(run.redactor.text(f"{message} {payload or ''}"), 400)
-            if is_printed:
-                name = self.id.partition("::")[2]
-                run.host.say(f"{time.strftime('%X')} {name} {phase:<9} {text}")
-            if run.show_step and payload is None:
-                run.show_step(self.id, text)
+        if payload is None:
+            self.show_step(message)
+        if self.run.verbosity >= (1 if payload is None else 2):
+            text = one_line(self.run.redactor.text(f"{message} {payload or ''}"), 400)
+            name = self.id.partition("::")[2]
+            self.run.host.say(f"{time.strftime('%X')} {name} {phase:<9} {text}")

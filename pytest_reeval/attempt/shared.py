@@ -43,8 +43,8 @@ class Shared:
     redactor: Redactor
     verbosity: int
 
-    show_step: Callable[[str, str], None] | None
-    """Tells a live view, if there is one, what an attempt is doing."""
+    show_step: Callable[[str, str], None]
+    """Tells the live view or the heartbeat what an attempt is doing."""
 
     fault: ReevalError | None = None
     """What preflight found, if it is an infra error for every attempt."""

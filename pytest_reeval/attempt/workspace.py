@@ -100,6 +100,7 @@ class Workspace:
             process = await site.sandbox.spawn(cmd, env=variables, cwd=folder)
             completed = self._life.beside(_feed_and_collect(process, command.stdin))
             return Background(self._life, cmd, process, completed)
+        self._life.show_step(f"$ {cmd}")
         while True:
             with site.gateway.checking():
                 done = await site.sandbox.exec(

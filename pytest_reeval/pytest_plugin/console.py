@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 import sys
 import threading
 import time
@@ -40,7 +39,7 @@ class Console:
         option = config.option
         has_terminal_to_itself = not option.usepdb and option.capture != "no"
         can_draw = self._stream.isatty() and os.environ.get("TERM") != "dumb"
-        self.is_live = self._has_terminal and can_draw and has_terminal_to_itself
+        self._is_live = self._has_terminal and can_draw and has_terminal_to_itself
         self._lock = threading.RLock()
         self._is_drawn = False
         self._has_broken_line = False
@@ -75,18 +74,19 @@ class Console:
 
     async def watch(self, coordinator: Coordinator) -> None:
         while not self._is_paused:
-            await asyncio.sleep(REFRESH if self.is_live else HEARTBEAT / 10)
-            if self.is_live:
+            await asyncio.sleep(REFRESH if self._is_live else HEARTBEAT / 10)
+            if self._is_live:
                 await asyncio.to_thread(self._draw, _status(coordinator))
             elif time.monotonic() - self._last_output >= HEARTBEAT and coordinator.running:
                 await asyncio.to_thread(self.say, "\n".join(_status(coordinator)))
 
     def _draw(self, lines: list[str]) -> None:
         """Below the cursor, which stays where pytest left it."""
-        columns, rows = shutil.get_terminal_size()
+        columns = rows = 0
         with suppress(OSError):
             columns, rows = os.get_terminal_size(self._stream.fileno())
-        lines = [clip(line, max(columns, 20) - 1) for line in lines[: max(rows - 2, 1)]]
+        # A terminal that a CI system or a container makes up may have no size.
+        lines = [clip(line, (columns or 80) - 1) for line in lines[: max((rows or 24) - 2, 1)]]
         with self._lock:
             if lines and not self._is_paused:
                 room = _DOWN * len(lines) + _UP * len(lines)

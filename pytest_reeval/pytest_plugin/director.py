@@ -42,9 +42,6 @@ class Link(Protocol):
     @property
     def seat(self) -> Seat: ...
 
-    @property
-    def is_live(self) -> bool: ...
-
     def open(self, brief: Brief | None, problems: Problems, unasked: int) -> None: ...
     def refuse(self, problems: Problems) -> None: ...
     def say(self, text: str) -> None: ...
@@ -81,10 +78,6 @@ class Director:
     def seat(self) -> Seat:
         assert self.coordinator
         return Seat(self.coordinator, self.held)
-
-    @property
-    def is_live(self) -> bool:
-        return bool(self._console and self._console.is_live)
 
     @property
     def problems(self) -> list[ReevalError]:

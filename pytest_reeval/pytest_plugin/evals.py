@@ -106,7 +106,7 @@ class Evals:
             hub=seat,
             redactor=redactor,
             verbosity=config.get_verbosity(),
-            show_step=link.show_step if link.is_live else None,
+            show_step=link.show_step,
         )
 
         async def check() -> list[str]:

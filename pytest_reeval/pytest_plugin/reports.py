@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +10,17 @@ import pytest
 
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.text import printable
 
 Report = pytest.TestReport
+
+_COLOUR = re.compile(r"(\x1b\[[\d;]*m)")
 
 
 def pack(
     config: pytest.Config, reports: Sequence[Report], redactor: Redactor
 ) -> list[dict[str, Any]]:
-    """As plain data with no secret in it, and nothing that xdist cannot encode."""
+    """As plain data with no secret in it, nor anything to trip up a terminal or xdist."""
     packed = []
     for report in reports:
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
@@ -38,7 +40,10 @@ def unpack(config: pytest.Config, packed: Sequence[dict[str, Any]]) -> list[Repo
 def _masked(value: Any, redactor: Redactor) -> Any:
     """Tuples stay tuples, as pytest knows a skip by one."""
     if isinstance(value, str):
-        return redactor.text(value).encode(errors="backslashreplace").decode()
+        # The colours are pytest's own, in its diffs and logs.
+        parts = _COLOUR.split(redactor.text(value))
+        parts[::2] = map(printable, parts[::2])
+        return "".join(parts)
     if isinstance(value, dict):
         return {key: _masked(item, redactor) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -58,10 +63,8 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
     main = wrong[0] if wrong and attempt.error else reports[-2]
     if attempt.error and attempt.error.kind == "infra":
         # An error is a failure outside the call, and one report makes one JUnit case.
-        is_fixture = attempt.error.code == Code.SETUP_FAILED.name and main.when != "call"
-        details = (
-            f"\n\n{main.longrepr}" if is_fixture and "fixture" in attempt.error.message else ""
-        )
+        of_fixtures = (f"\n\n{r.longrepr}" for r in wrong if r.when != "call")
+        details = "".join(of_fixtures) if attempt.error.message.startswith("a fixture") else ""
         setup.sections, setup.duration = teardown.sections, sum(r.duration for r in reports[:-1])
         _set(setup, "failed", f"infra error: {printable(attempt.error.message)}{details}")
         _set(teardown, "passed", None)

@@ -50,7 +50,6 @@ class Workers:
         if director.coordinator:
             seat, loop = Seat(director.coordinator, director.held), director.engine.loop
             self._channels.append(channel)
-            channel.send(("is_live", director.is_live))
 
             def receive(message: Any) -> None:
                 with suppress(RuntimeError):
@@ -126,7 +125,6 @@ class WorkerLink:
     """A worker's end. It also stands in for the worker's `Seat`."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.is_live = False
         self.seat = cast(Seat, _RemoteSeat(self._ask))
         self._config = config
         self._channel = config.workerinput["reeval"]["channel"]  # type: ignore[attr-defined]
@@ -190,9 +188,7 @@ class WorkerLink:
     def _receive(self, message: tuple[Any, Any]) -> None:
         """On execnet's own thread."""
         subject, content = message
-        if subject == "is_live":
-            self.is_live = content
-        elif isinstance(subject, int):
+        if isinstance(subject, int):
             self._resolve(self._answers.get(subject), content)
         else:
             if self._signals:

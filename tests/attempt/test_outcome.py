@@ -65,6 +65,21 @@ def broken():
 async def test_fixture(c, broken):
     assert 1
 
+@pytest.fixture
+def untidy(c):
+    yield
+    raise OSError("cannot tidy")
+
+async def test_teardown(c, untidy):
+    assert 0
+
+@pytest.fixture
+async def turn(c):
+    turn = await c.send("go")
+    assert turn.ran("npm")
+
+async def test_assert_in_a_fixture(turn): ...
+
 @pytest.mark.reeval(environment=Environment("e", setup=["echo why; exit 3"]))
 async def test_setup(c):
     assert 1
@@ -135,6 +150,7 @@ def test_nothing_tolerates_a_mistake(ran):
     ("name", "cause"),
     [
         ("test_fixture", "OSError: no such server"),
+        ("test_teardown", 'raise OSError("cannot tidy")'),
         ("test_setup", "exited 3"),
         ("test_unmeasured", "did not report its tokens"),
     ],
@@ -143,6 +159,13 @@ def test_an_infra_error_names_its_cause(ran, name, cause):
     assert ran.of(name)["outcome"] == "infra_error"
     assert ran.told(name).startswith("infra error: ")
     assert cause in ran.told(name)
+
+
+def test_an_assert_in_a_fixture_is_no_check_but_shows_its_evidence(ran):
+    attempt = ran.of("test_assert_in_a_fixture")
+
+    assert (attempt["outcome"], attempt["checks"]) == ("fail", [])
+    assert "tool calls:" in ran.told("test_assert_in_a_fixture")
 
 
 def test_a_timeout_keeps_the_turn_as_far_as_it_got(ran):

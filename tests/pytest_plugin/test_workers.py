@@ -1,7 +1,7 @@
 """Under xdist."""
 
 EVALS = r"""
-BAD_BYTES = r"printf 'a\377\033[2J' > $(printf 'name\377'); printf '\377\0'"
+BAD_BYTES = r"printf 'a\377\033[2J' | tee screen > $(printf 'name\377'); printf '\377\0'"
 
 @pytest.mark.reeval(runs=3)
 async def test_passes(c):
@@ -11,7 +11,7 @@ async def test_passes(c):
 async def test_bad_bytes(c):
     turn = await c.send("go \udcff")
     c.observe("name", turn.diff.files[0].path)
-    print(ascii(turn.diff.files[0].path))
+    print(await c.read_file("screen"))
     c.check(await c.exec("cat name*; false"), "label \udcff")
     assert not turn.changed(), turn.diff.files[0].path
 
