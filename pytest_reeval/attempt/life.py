@@ -90,11 +90,6 @@ class Life:
             with suppress(asyncio.CancelledError):
                 return await self.run.engine.hop(self._wind_down(raised))
 
-    def cancel_body(self) -> None:
-        """Call it from the body's own thread."""
-        if self._body:
-            self._body.cancel()
-
     async def site(self) -> Site:
         """The attempt's sandbox, which is opened by whatever needs it first."""
         self._opening = self._opening or self.beside(self._open())
@@ -149,9 +144,13 @@ class Life:
             if not self.calls.timeout:
                 self._blame_a_provider()
             self.calls.expire()
-            self._loop.call_soon_threadsafe(self.cancel_body)
+            self._loop.call_soon_threadsafe(self._cancel_body)
             # Again and again, for a body that swallows its cancellation.
             await asyncio.sleep(1)
+
+    def _cancel_body(self) -> None:
+        if self._body:
+            self._body.cancel()
 
     def _is_held_up(self) -> bool:
         """Whether it waits only for pytest's loop, which something else is blocking."""

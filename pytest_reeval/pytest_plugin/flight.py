@@ -121,8 +121,8 @@ class Flight:
 
     def cancel(self, reason: str) -> None:
         self._cancelled = reason
-        if self.life:
-            self.life.cancel_body()
+        if self.task:
+            self.task.cancel()
 
     def hand_in(self) -> tuple[bytes, dict[str, bytes]]:
         """Close the attempt, and give its record and its files."""

@@ -80,3 +80,20 @@ def test_no_container_is_left(project, docker_engine, number, args):
 
     label = f"{OWNER_LABEL}={owner(int((project.root / 'running').read_text()))}"
     wait_until(lambda: not docker_engine.containers(all=True, filters={"label": label}))
+
+
+def test_an_attempt_that_was_about_to_start_does_not(project):
+    project.evals("""
+        import signal
+        from pathlib import Path
+
+        @pytest.fixture
+        def interrupted(c, _reeval_loop):
+            _reeval_loop.call_soon(signal.raise_signal, signal.SIGINT)
+
+        async def test_e(c, interrupted):
+            Path("started").touch()
+    """)
+
+    assert project.run("--reeval-concurrency=2").code == 130
+    assert not (project.root / "started").exists()
