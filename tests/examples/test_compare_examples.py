@@ -1,22 +1,6 @@
 """The examples of compares, budgets and proofs, each run as its docstring says."""
 
-import shutil
 import subprocess
-from pathlib import Path
-
-import pytest
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def example(project):
-    def copy(name):
-        left_by_runs = shutil.ignore_patterns(".reeval", "demo", "__pycache__")
-        shutil.copytree(EXAMPLES / name, project.root, dirs_exist_ok=True, ignore=left_by_runs)
-        return project
-
-    return copy
 
 
 def test_skill_lift(example):

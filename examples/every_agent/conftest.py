@@ -1,0 +1,39 @@
+"""Seven real agent CLIs, side by side in Docker: `pytest examples/every_agent`.
+
+Their models are scripted, so this needs no key. With LIVE=1 they are the providers' own.
+"""
+
+from contextlib import ExitStack
+
+from pytest_reeval import claude_code, codex, copilot, gemini, goose, opencode, pi
+from pytest_reeval.testing import ScriptedModel
+
+MODELS = {
+    claude_code: "claude-sonnet-4-5",
+    codex: "gpt-5.5",
+    gemini: "gemini-2.5-pro",
+    opencode: "anthropic/claude-sonnet-4-5",
+    pi: "anthropic/claude-sonnet-4-5",
+    goose: "anthropic/claude-sonnet-4-5",
+    copilot: "anthropic/claude-sonnet-4-5",
+}
+SCRIPT = [
+    [
+        {"skill": "house-greeting"},
+        {"write": {"greet.py": "def greet(name):\n    return f'Ahoy, {name}!'\n"}},
+        {"reply": "I wrote greet.py."},
+    ],
+    [
+        {"exec": "python3 -c 'from greet import greet; print(greet(\"Ada\"))'"},
+        {"reply": "It says: Ahoy, Ada!"},
+    ],
+]
+
+
+def pytest_reeval_config(config, variables):
+    url = None
+    if not variables.get("LIVE"):
+        opened = ExitStack()
+        config.add_cleanup(opened.close)
+        url = opened.enter_context(ScriptedModel(SCRIPT)).url
+    return {"harness": [agent(model, base_url=url) for agent, model in MODELS.items()]}

@@ -1,0 +1,27 @@
+"""The examples that run real agent CLIs in Docker."""
+
+import shutil
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("docker_engine")
+
+
+def test_environments(example, require):
+    require(shutil.which("chromium"), "there is no chromium on the PATH")
+    project = example("environments")
+
+    result = project.run()
+
+    assert (result.code, result.outcomes) == (0, {"passed": 6})
+    assert result.of("test_calls_the_api")["egress"]["blocked"] == ["blocked.invalid"]
+    folder = project.folder(result, result.of("test_builds_a_sign_in_page"))
+    assert (folder / "artifacts/sign-in.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_agent(example):
+    result = example("every_agent").run("--reeval-concurrency=4")
+
+    assert (result.code, result.outcomes) == (0, {"passed": 7})
+    assert len({cell["harness"] for cell in result.cells}) == 7
+    assert all(attempt["costUsd"] > 0 for attempt in result.attempts)
