@@ -156,7 +156,7 @@ class _Stuck(Exception):
 
 class CliSession:
     def __init__(self, harness: CliHarness, site: Site, trace: Trace) -> None:
-        self.version: str | None = None
+        self.version = harness.version if site.recipe.backend.installs_layers else None
         self._harness = harness
         self._site = site
         self._trace = trace

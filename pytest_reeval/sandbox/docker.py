@@ -100,6 +100,10 @@ class Docker(Backend):
             raise Invalid("sets both dockerfile and install", fix, show_value=False)
         return self
 
+    @property
+    def installs_layers(self) -> bool:
+        return not self.image
+
     def client(self) -> APIClient:
         """The engine to use. It may block."""
         return connect(self.host)

@@ -55,6 +55,11 @@ class Backend(Declared):
     def name(self) -> str:
         return self.id or self.kind
 
+    @property
+    def installs_layers(self) -> bool:
+        """False where an agent's CLI is whichever one is there already."""
+        return False
+
     def diagnose(self) -> str:
         """For `reeval doctor`: raise what would stop a run, building nothing, or else say a word."""
         return "ready"
