@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,9 +45,15 @@ def read_toml(path: Path, name: str) -> dict[str, Any]:
 
 def read_yaml(path: Path, name: str) -> object:
     text = read_text(path, name)
-    try:
-        _screen(text, name)
+    with refusing_bad_yaml(name):
+        screen(text, name, _Loader)
         return yaml.load(text, _Loader)
+
+
+@contextmanager
+def refusing_bad_yaml(name: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -79,14 +86,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _screen(text: str, name: str) -> None:
+def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
     """Count from the events, since a few aliases can stand for more values than fit in memory."""
     total = 0
     anchored: dict[str | None, _Size] = {}
     parents: list[_Size] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(text, loader):
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
-            raise yaml.MarkedYAMLError(problem=_NEEDS_QUOTES, problem_mark=event.start_mark)
+            mark: Any = event.start_mark
+            raise yaml.MarkedYAMLError(problem=_NEEDS_QUOTES, problem_mark=mark)
         if isinstance(event, yaml.CollectionEndEvent):
             size = parents.pop()
             size.values = total - size.start

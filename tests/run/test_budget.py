@@ -87,3 +87,16 @@ def test_a_dry_run_spends_nothing_and_estimates_from_history(run, model):
     later = run(PRICE, "--reeval-dry-run", "--reeval-runs=1000", "--reeval-budget-usd=1")
     assert "and $2.00" in later.out
     assert "That is over the budget" in later.out
+
+
+def test_a_real_agent_that_the_budget_cuts_short_gets_no_verdict(project, docker_engine):
+    with ScriptedModel() as model:
+        project.config(f"""
+            harness: {{kind: claude-code, model: claude-sonnet-4-5, base_url: "{model.url}"}}
+            budget: {{tokens: 1000}}
+        """)
+        project.evals("async def test_e(c): assert (await c.send('x')).text == 'Done.'")
+        result = project.run("-n2", "--reeval-runs=2")
+
+    assert (result.code, result.record["status"], model.requests) == (1, "budget", [])
+    assert [attempt["outcome"] for attempt in result.attempts] == ["skipped", "skipped"]
