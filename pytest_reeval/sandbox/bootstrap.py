@@ -12,7 +12,7 @@ MARSHAL_VERSION = 4
 SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 """Commands have none of these: they are lost with the change to the agent's user."""
 
-_MODULES = "wire clip loop place trees jobs ports files store scope marks changes main"
+_MODULES = "wire clip loop place trees jobs ports files store scope unmarked marks changes main"
 """Each after those that it imports."""
 
 _LOADER = """\

@@ -82,7 +82,8 @@ def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
     needed = set()
     for image in in_use:
         with suppress(OSError):
-            needed |= {layer["Id"] for layer in client.history(image)}
+            layers = client.history(image)  # type: ignore[no-untyped-call]
+            needed |= {layer["Id"] for layer in layers}
     removed = []
     for found in client.images(REPOSITORY):
         for tag in found["RepoTags"] if found["Id"] not in needed else ():

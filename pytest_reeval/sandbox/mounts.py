@@ -35,7 +35,7 @@ _OWN_ETC = {
 def to_hide(project: Path) -> list[str]:
     """The user's folders that lie within the system's, as /usr/src/app does."""
     repositories = [folder for folder in project.parents if os.path.exists(folder / ".git")]
-    private = (project, *repositories, os.path.expanduser("~"), tempfile.gettempdir())
+    private = (project, *repositories, Path(os.path.expanduser("~")), Path(tempfile.gettempdir()))
     real = (Path(os.path.realpath(folder)) for folder in private)
     return sorted({str(folder) for folder in real if _is_within(folder.parent, _SYSTEM)})
 

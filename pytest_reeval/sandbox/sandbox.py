@@ -19,6 +19,7 @@ from pytest_reeval.sandbox.folder import Folder
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.supervisor.files import FOUND
 from pytest_reeval.sandbox.supervisor.jobs import REFUSED
+from pytest_reeval.sandbox.supervisor.unmarked import MAX_PATHS
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
 from pytest_reeval.sandbox.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, Instance
@@ -49,6 +50,9 @@ class Sandbox:
     """False if its ports are the host's, and so are shared with other sandboxes."""
 
     def __init__(self, instance: Instance, trace: Trace) -> None:
+        self.unmarked: list[str] = []
+        """Some of the paths that no mark covers, and that changed between the last two marks."""
+
         self._instance = instance
         self._trace = trace
         self._channel = Channel(
@@ -134,7 +138,8 @@ class Sandbox:
 
     async def mark(self) -> str:
         """Record the workspace. A sandbox's first mark also fixes which files are ignored."""
-        return self._parse(_parse_mark, await self._call("mark"))
+        tree, self.unmarked = self._parse(_parse_mark, await self._call("mark"))
+        return tree
 
     async def diff(self, spans: Sequence[tuple[str, str]]) -> Diff:
         """What changed within these (before, after) pairs of marks, and not between them."""
@@ -233,10 +238,11 @@ def _parse_hello(hello: bytes) -> tuple[str, str, bool]:
     return parts[1], parts[2], bool(parts[3])
 
 
-def _parse_mark(output: bytes) -> str:
-    if not re.fullmatch(rb"[0-9a-f]{40}", output):
+def _parse_mark(output: bytes) -> tuple[str, list[str]]:
+    tree, *paths = output.split(b"\0", MAX_PATHS)
+    if not re.fullmatch(rb"[0-9a-f]{40}", tree):
         raise ValueError("a mark that is no tree")
-    return output.decode()
+    return tree.decode(), [parse_path(path) for path in paths]
 
 
 def _check_command(argv: list[str], env: Mapping[str, str]) -> None:

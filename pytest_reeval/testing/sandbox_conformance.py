@@ -204,6 +204,23 @@ class SandboxConformance:
         )
         assert "-old\n+new\n" in diff.patch
 
+    async def test_a_mark_names_what_changed_outside_it(self, sandbox: Sandbox) -> None:
+        ignored = ("a.log", "same.log", "gone.log", "build/deep/out", "dist/out", ".git/HEAD")
+        await sandbox.write({".gitignore": b"*.log\nbuild/\ndist/\n"} | dict.fromkeys(ignored, b""))
+
+        async def after(script: str) -> list[str]:
+            assert (await sandbox.exec(script)).exit_code == 0
+            await sandbox.mark()
+            return sandbox.unmarked
+
+        assert await after("true") == []
+        edits = "echo x | tee a.log build/deep/out .git/HEAD covered; rm gone.log"
+        folders = "mkdir -p node_modules/left-pad dist/__pycache__; touch dist/__pycache__/a.pyc"
+        expected = [".git", "a.log", "build", "gone.log", "node_modules"]
+        assert await after(f"{edits}; {folders}") == expected
+        assert await after("echo y > covered") == []
+        assert len(await after("for n in $(seq 30); do touch $n.log; done")) == 20
+
     async def test_connections_pass_both_ways(self, sandbox: Sandbox) -> None:
         port = await sandbox.listen(_echo)
 
@@ -226,7 +243,7 @@ class SandboxConformance:
     async def test_a_frozen_sandbox_starts_copies(
         self, backend: Backend, sandbox: Sandbox, start: Start
     ) -> None:
-        await sandbox.exec("echo 1 > file; echo 1 > ~/file; ln -s file link")
+        await sandbox.exec("echo 1 > file; echo 1 > ~/file; ln -s file link; git init -q")
         before = await sandbox.mark()
         frozen = await sandbox.freeze()
         await sandbox.write({"later": b""})
@@ -234,7 +251,7 @@ class SandboxConformance:
         assert (await first.exec("echo 2 > file && cat ~/file link")).stdout == b"1\n2\n"
         changed = await first.diff([(before, await first.mark())])
         assert changed.files == (Change("file", "modified"),)
-        assert await second.mark() == before
+        assert (await second.mark(), second.unmarked) == (before, [])
         await asyncio.gather(first.close(), second.close())
         await backend.discard(frozen)
         with pytest.raises(ReevalError):

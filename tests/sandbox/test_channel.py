@@ -38,7 +38,7 @@ async def peer(start):
 
     async def boot(hello=HELLO):
         writer.write(hello)
-        sandbox = await start(SimpleNamespace(name="liar", launch=launch), "image")
+        sandbox = await start(SimpleNamespace(name="liar", isolated=True, launch=launch), "image")
         await reader.readexactly(len(supervisor_source()))
         return sandbox
 

@@ -11,7 +11,7 @@ import marshal
 import os
 import stat
 
-from . import store
+from . import store, unmarked
 from .files import open_regular
 from .place import Place, contents
 from .scope import Scope
@@ -45,15 +45,19 @@ class _State:
         """By the file system's clock, which ticks only every few milliseconds."""
 
         saved = contents(self._path)
-        tree, signatures, scope = marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {})
+        tree, signatures, scope, glance = (
+            marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {}, None)
+        )
         self.tree: bytes = tree
         self.signatures: dict[bytes, Signature | None] = signatures
         """For each file in the tree, how it looked when it was read. None to read it again."""
         self.scope = Scope(place, scope)
+        self.glance: dict[bytes, int] | None = glance
+        """How what the mark left out looked. None before a sandbox's first mark."""
 
     def save(self) -> None:
         with open(f"{self._path}.new", "wb") as file:
-            file.write(marshal.dumps((self.tree, self.signatures, self.scope.save())))
+            file.write(marshal.dumps((self.tree, self.signatures, self.scope.save(), self.glance)))
         os.replace(f"{self._path}.new", self._path)
 
 
@@ -69,6 +73,7 @@ def _sign_path(path: bytes) -> Signature | None:
 
 
 def mark(place: Place, out: BinaryIO) -> None:
+    """Print the tree's id, then each path that changed outside it, with NULs between."""
     state = _State(place)
     files = state.scope.files()
     known = state.signatures
@@ -88,8 +93,10 @@ def mark(place: Place, out: BinaryIO) -> None:
 
     if gone or changed:
         state.tree = store.build_tree(place, edits(), state.tree)
+    earlier, state.glance = state.glance, unmarked.glance(state.scope.left_out(), files)
     state.save()
-    out.write(state.tree)
+    paths = [] if earlier is None else unmarked.changed(earlier, state.glance)
+    out.write(b"\0".join((state.tree, *paths)))
 
 
 def _record(path: bytes, found: os.stat_result, owner: int) -> Iterator[bytes]:
@@ -144,5 +151,5 @@ def after_thaw(place: Place, out: BinaryIO) -> None:
         # An image keeps an mtime only to the second.
         is_same = old and new and old[0] == new[0] and abs(old[1] - new[1]) < 10**9
         state.signatures[path] = new if is_same else None
-    state.scope.dependencies = None
+    state.scope.dependencies = state.glance = None
     state.save()

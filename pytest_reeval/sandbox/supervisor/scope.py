@@ -25,6 +25,7 @@ class Scope:
         self.tracked: list[bytes] = saved.get("tracked", [])
         self.dependencies: set[bytes] | None = saved.get("dependencies")
         """The dependency folders that were there at the first mark, or None before it."""
+        self._left_out: list[bytes] = []
 
     def save(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -42,10 +43,15 @@ class Scope:
                 _note(files, path)
         return files
 
+    def left_out(self) -> list[bytes]:
+        """The ignored paths and the new dependency folders that `files` passed over."""
+        return self._left_out
+
     def _walk(self) -> tuple[dict[bytes, os.stat_result], set[bytes]]:
         """Go down a level at a time, so that git is asked about all of its new paths at once."""
         files: dict[bytes, os.stat_result] = {}
         dependencies = set()
+        self._left_out = []
         folders = [b""]
         while folders:
             level = []
@@ -57,6 +63,7 @@ class Scope:
                         path = folder + entry.name + b"/"
                         if entry.name in DEPENDENCY_FOLDERS:
                             if self.dependencies is not None and path not in self.dependencies:
+                                self._left_out.append(path)
                                 continue
                             dependencies.add(path)
                         level.append(path)
@@ -74,6 +81,7 @@ class Scope:
         if new := [path for path in paths if path not in self.is_ignored]:
             ignored = self._ask_git(new)
             self.is_ignored.update((path, _as_asked(path) in ignored) for path in new)
+        self._left_out += (path for path in paths if self.is_ignored[path])
         return [path for path in paths if not self.is_ignored[path]]
 
     def _ask_git(self, paths: list[bytes]) -> set[bytes]:

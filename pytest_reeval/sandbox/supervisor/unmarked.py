@@ -1,0 +1,50 @@
+"""A rough look at what marks leave out: enough to tell that it changed, and not how."""
+
+from __future__ import annotations
+
+import os
+
+from .files import CACHE_FOLDERS, entries
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable, Iterator
+
+MAX_PATHS = 20
+MAX_ENTRIES = 1000
+"""How much of one folder is looked at, the shallowest first."""
+
+
+def glance(left_out: Iterable[bytes], covered: Container[bytes]) -> dict[bytes, int]:
+    """A number for how each path looks now. A folder's path ends with a slash."""
+    looks = {path.rstrip(b"/"): tuple(_look(path, covered)) for path in left_out}
+    looks[b".git"] = (*_stamp(b".git/HEAD"), *_stamp(b".git/logs/HEAD"))
+    return {path: hash(look) for path, look in looks.items() if look}
+
+
+def changed(before: dict[bytes, int], after: dict[bytes, int]) -> list[bytes]:
+    return sorted({path for path, _ in before.items() ^ after.items()})[:MAX_PATHS]
+
+
+def _look(top: bytes, covered: Container[bytes]) -> Iterator[int]:
+    paths = [top]
+    for path in paths:
+        if not path.endswith(b"/"):
+            if path not in covered:
+                yield from _stamp(path)
+        elif len(paths) < MAX_ENTRIES:
+            for entry in entries(path)[: MAX_ENTRIES - len(paths)]:
+                if not entry.is_dir(follow_symlinks=False):
+                    paths.append(entry.path)
+                elif entry.name not in CACHE_FOLDERS:
+                    # Not its time, which a new cache folder in it would change.
+                    yield entry.inode()
+                    paths.append(entry.path + b"/")
+
+
+def _stamp(path: bytes) -> tuple[int, ...]:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_ctime_ns
