@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from pytest_reeval.history.options import HistoryOptions, RecordMode
 from pytest_reeval.judge.options import JudgeOptions
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.options import Options, Texts
@@ -81,4 +82,6 @@ class Config(Options):
     gateway: Gateways = DEFAULT_GATEWAYS
     prices: dict[str, Price] = Field(default_factory=dict)
     analysis: AnalysisOptions = AnalysisOptions.model_construct()
+    record: RecordMode = "ci"
+    history: HistoryOptions = HistoryOptions.model_construct()
     debug: Debug = Debug.model_construct()

@@ -42,6 +42,7 @@ class Flags:
     dry_run: bool = False
     force: bool = False
     early_stop: bool = False
+    record: bool = False
     allow_unsandboxed: bool = False
 
 
@@ -111,6 +112,11 @@ class Project:
     @property
     def concurrency(self) -> int:
         return self.flags.concurrency or self.config.concurrency or _what_memory_allows()
+
+    @property
+    def records_itself(self) -> bool:
+        mode = self.config.record
+        return self.flags.record or mode == "always" or (mode == "ci" and in_ci(self.variables))
 
     def relative(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.root)).as_posix()

@@ -62,6 +62,7 @@ class Director:
         self._problems: Problems = {}
         self._unasked = 0
         self._infra_errors = 0
+        self._epilogue: list[Line] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> Director:
@@ -187,6 +188,8 @@ class Director:
             from pytest_reeval.run.aftermath import ask_questions
 
             self.engine.run(ask_questions(coordinator))
+        if coordinator.keeper:
+            self._epilogue = coordinator.keeper.close(recording=coordinator.brief.recording)
 
     def _clean_up(self) -> None:
         if "engine" not in vars(self):
@@ -245,6 +248,7 @@ class Director:
         elif coordinator and (run := coordinator.run):
             yield from for_terminal(run, width, in_full=self._config.get_verbosity() > 0)
             yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
+        yield from self._epilogue
         if self._unasked:
             skipped = f"Skipped {plural(self._unasked, 'attempt')} of evals that cost money."
             yield f"{skipped} Run them with: pytest -m reeval", "warning"

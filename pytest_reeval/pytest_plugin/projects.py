@@ -90,6 +90,7 @@ class Projects:
             "dry_run": option.reeval_dry_run,
             "force": option.reeval_force,
             "early_stop": option.reeval_early_stop,
+            "record": option.reeval_record,
             "allow_unsandboxed": allows_unsandboxed(self._config),
             "runs": _number("--reeval-runs", option.reeval_runs, int, MAX_RUNS),
             "usd": _number("--reeval-budget-usd", option.reeval_budget_usd, float, 10**9),

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from pytest_reeval.history.options import Artifacts
 from pytest_reeval.plan.config import DEFAULT_USD
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Slot, outline
@@ -26,6 +27,11 @@ class Brief(BaseModel):
     concurrency: int
     debug_keep: int
     notes: list[str]
+
+    secret_variables: list[str]
+    history: str
+    recording: Artifacts | None
+    """What to copy to the history at the end, if the run records itself."""
 
     usd: float
     tokens: int | None
@@ -59,7 +65,8 @@ class Brief(BaseModel):
         plans = dict.fromkeys(case.plan for case in cases)
         harnesses = (cell.harness for plan in plans for cell in plan.cells)
         limits = {(h.name, h.max_concurrent) for h in harnesses if h.max_concurrent}
-        budget = project.budget
+        recipes = (cell.recipe for plan in plans for cell in plan.cells)
+        budget, history = project.budget, project.config.history
         return cls(
             root=root,
             profile=project.profile_name,
@@ -67,6 +74,9 @@ class Brief(BaseModel):
             concurrency=project.concurrency,
             debug_keep=project.config.debug.keep,
             notes=list(notes),
+            secret_variables=sorted({s.variable for recipe in recipes for s in recipe.secrets()}),
+            history=history.dir,
+            recording=history.artifacts if project.records_itself else None,
             usd=budget.usd or DEFAULT_USD,
             tokens=budget.tokens,
             duration=budget.duration,

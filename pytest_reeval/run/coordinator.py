@@ -6,7 +6,6 @@ In one process its seat is called directly. Under xdist each worker has a seat, 
 from __future__ import annotations
 
 import asyncio
-import subprocess
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +14,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pytest_reeval.history import git
+from pytest_reeval.history.keeper import Keeper
+from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
 from pytest_reeval.results.render import as_markdown
@@ -43,6 +45,7 @@ class Coordinator:
         self.board = Board()
         self.scoreboard = Scoreboard(brief)
         self.run: Run | None = None
+        self.keeper: Keeper | None = None
         self.running: dict[str, Running] = {}
         self.ended: set[str] = set()
         self.frozen: list[tuple[dict[str, Any], str]] = []
@@ -61,18 +64,23 @@ class Coordinator:
         """Preflight is over, so there will be a record."""
         if self.run:
             return
-        started_at, sha = datetime.now(UTC), _git_sha(self.store.root)
+        root, started_at = self.store.root, datetime.now(UTC)
+        sha, branch = git.head(root)
         self.run = Run(
             run_id=new_run_id(started_at, sha),
             started_at=started_at,
             git_sha=sha,
+            git_branch=branch,
+            secret_variables=self.brief.secret_variables,
             profile=self.brief.profile,
             early_stop=self.brief.early_stop,
             evals=self.brief.evals,
             notes=[*self.brief.notes, *notes],
         )
         self.store.create()
+        self.keeper = Keeper(self.store, self.run, root / self.brief.history, read_variables(root))
         self.store.save_run(self.run)
+        self.keeper.note_uncommitted_changes()
 
     async def admit(self, id: str) -> Skip | None:
         cell = self.scoreboard.cell(id)
@@ -139,6 +147,8 @@ class Coordinator:
         else:
             run.status = "complete"
         score_run(run)
+        if self.keeper:
+            await asyncio.to_thread(self.keeper.settle)
         self.save()
         self.store.prune_debug(self.brief.debug_keep)
 
@@ -147,17 +157,3 @@ class Coordinator:
         self.run.ended_at = datetime.now(UTC)
         self.store.save_run(self.run)
         self.store.save_summary(self.run.run_id, as_markdown(self.run))
-
-
-def _git_sha(root: Path) -> str | None:
-    try:
-        found = subprocess.run(
-            ["git", "rev-parse", "--verify", "--quiet", "HEAD"],
-            cwd=root,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-    except OSError:
-        return None
-    return found.stdout.strip() or None
