@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType, TracebackType
+from typing import Any
 
 from pytest_reeval.attempt.calls import Calls
 from pytest_reeval.attempt.evidence import Evidence, Verdict, exhibits
@@ -37,6 +39,12 @@ class Checked:
     soft: bool
     failure: AssertionError | None = None
     by_judge: bool = False
+    task: asyncio.Task[Any] | None = None
+
+    @property
+    def went_unnoticed(self) -> bool:
+        """Whether its failure ended a task, and nothing has asked that task for its result."""
+        return getattr(self.task, "_log_traceback", False)
 
     @property
     def message(self) -> str | None:
@@ -72,10 +80,13 @@ class Checks:
         if len(self.made) >= MAX_CHECKS:
             message = f"one attempt made over {MAX_CHECKS:,} checks. Assert on all(...) instead."
             raise ReevalError(Code.MISUSE, message)
+        task = None
         if failure:
             _exhibit(evidence, failure)
+            with suppress(RuntimeError):
+                task = asyncio.current_task()
         by_judge = any(isinstance(each, Verdict) for each in evidence)
-        self.made.append(Checked(label, soft, failure, by_judge))
+        self.made.append(Checked(label, soft, failure, by_judge, task))
         self._trace("check", f"{'FAILED' if failure else 'passed'}: {label}")
 
     def failed(self, raised: BaseException | None) -> list[Checked]:

@@ -30,6 +30,9 @@ class Conversation:
         self.spans: list[tuple[str, str]] = []
         """The workspace before and after each turn. What checks do between turns is in no diff."""
 
+        self.unrecorded: list[list[str] | None] = []
+        """What each turn left that its patch does not hold. None for one that was cut off."""
+
         self._life = life
         self._speaking = asyncio.Lock()
 
@@ -37,17 +40,20 @@ class Conversation:
         life = self._life
         async with self._speaking:
             site = await life.site()
-            if self.session is None:
+            if self.session is None and not life.replay:
                 with life.calls.clock.paused():
                     self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
-            before = await site.sandbox.mark()
+            before, had_strays = await asyncio.gather(
+                site.sandbox.mark(), site.sandbox.has_strays()
+            )
             keep_raw = is_on(site.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
             transcript = Transcript(keep_raw=keep_raw)
             life.trace("harness", f"turn {len(self.turns) + 1}: {one_line(prompt)}")
-            reply, diffs = None, (Diff(), Diff())
+            reply, diffs, unrecorded = None, (Diff(), Diff()), None
             try:
-                reply = await take_turn(self.session, site, life.agent_meter, prompt, transcript)
+                reply = await self._take_turn(site, prompt, transcript)
                 diffs = await self._diffs(site, before)
+                unrecorded = await self._unrecorded(site, had_strays=had_strays)
             except BaseException:
                 # A turn that was cut off is kept as far as it got.
                 with suppress(ReevalError):
@@ -55,7 +61,20 @@ class Conversation:
                 raise
             finally:
                 self._add(prompt, reply, transcript, *diffs)
+                self.unrecorded.append(unrecorded)
             return self.turns[-1]
+
+    async def _take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
+        if replay := self._life.replay:
+            return await replay.take_turn(site, prompt, transcript)
+        assert self.session
+        return await take_turn(self.session, site, self._life.agent_meter, prompt, transcript)
+
+    async def _unrecorded(self, site: Site, *, had_strays: bool) -> list[str]:
+        if replay := self._life.replay:
+            return replay.recorded.turns[len(self.turns)].unrecorded
+        left_a_process = not had_strays and await site.sandbox.has_strays()
+        return site.sandbox.unmarked + ["a running process"] * left_a_process
 
     async def _diffs(self, site: Site, before: str) -> tuple[Diff, Diff]:
         spans = self.spans = [*self.spans[: len(self.turns)], (before, await site.sandbox.mark())]

@@ -17,6 +17,7 @@ from pytest_reeval.attempt.engine import GRACE
 from pytest_reeval.attempt.journal import Journal
 from pytest_reeval.attempt.judging import Judging
 from pytest_reeval.attempt.matchers import show_calls
+from pytest_reeval.attempt.replay import Replay
 from pytest_reeval.attempt.shared import HubPurse, Shared
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.transcript import ToolCall
@@ -60,6 +61,7 @@ class Life:
         purse = HubPurse(run.hub, self.calls.clock.paused)
         self.agent_meter = Meter(purse, run.project.config.prices)
         self.judge_meter = Meter(purse, run.project.config.prices)
+        self.replay = Replay(self, run.regraded) if run.regraded else None
         self.conversation = Conversation(self)
         self.judging = Judging(self)
         self.c = Attempt(self)
@@ -126,6 +128,8 @@ class Life:
             # Preflight has told it in full, and only this attempt's sandbox is at fault.
             self.calls.fault = ReevalError(error.code, error.message.partition("\n")[0])
             raise self.calls.fault from None
+        if self.replay:
+            self.replay.check_start(self.prepared.digest)
         site = await Site.open(
             recipe,
             run.host,

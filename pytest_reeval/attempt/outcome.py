@@ -34,6 +34,9 @@ def deciding_error(life: Life, raised: BaseException | None) -> BaseException | 
         return raised
     if soft:
         return _together(soft)
+    if lost := next((check for check in life.checks.made if check.went_unnoticed), None):
+        message = f'the check "{lost.label}" failed in a task that was never awaited. Await it.'
+        return ReevalError(Code.NOT_AWAITED, message)
     if all(check.failure for check in life.checks.made):
         message = "the eval made no check. Assert something, or call c.check()."
         return ReevalError(Code.NO_CHECK, message)

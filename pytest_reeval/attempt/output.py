@@ -47,7 +47,7 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         )
         for check in life.checks.made
     ]
-    record.turns = [_turn(turn) for turn in turns]
+    record.turns = [_turn(turn, life) for turn in turns]
     record.judgements = life.judging.judgements
     record.observations = life.observations
     record.cost_usd = _agent_cost(life)
@@ -59,6 +59,8 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         record.usage = Tokens.of(total_usage(turn.usage for turn in turns))
     if session := life.conversation.session:
         record.agent_version = session.version
+    elif life.replay:
+        record.agent_version = life.replay.recorded.agent_version
     if turns and life.cell.harness.reports("*"):
         loadout = life.sites[0].loadout
         record.tool_calls = sum(isinstance(event, ToolCall) for event in events)
@@ -76,7 +78,9 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         )
 
 
-def _turn(turn: Turn) -> TurnRecord:
+def _turn(turn: Turn, life: Life) -> TurnRecord:
+    unrecorded, changes = life.conversation.unrecorded[turn.number - 1], turn.changes
+    is_exact = not changes.truncated and life.run.redactor.patch(changes.raw) == changes.raw
     return TurnRecord(
         prompt=shorten(turn.prompt, MAX_TEXT),
         text=shorten(turn.text, MAX_TEXT),
@@ -85,6 +89,8 @@ def _turn(turn: Turn) -> TurnRecord:
         usage=Tokens.of(turn.usage),
         cost_usd=turn.cost_usd,
         model=turn.model,
+        is_whole=is_exact and unrecorded is not None,
+        unrecorded=unrecorded or [],
     )
 
 

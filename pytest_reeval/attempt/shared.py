@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.errors import ReevalError
@@ -45,6 +46,9 @@ class Shared:
 
     show_step: Callable[[str, str], None]
     """Tells the live view or the heartbeat what an attempt is doing."""
+
+    regraded: Earlier | None = None
+    """The run whose recorded work stands in for the agents."""
 
     fault: ReevalError | None = None
     """What preflight found, if it is an infra error for every attempt."""

@@ -71,8 +71,12 @@ class Workspace:
     def _calls(self) -> Calls:
         return self._life.calls
 
-    async def _site(self) -> Site:
-        return await self._life.site()
+    async def _site(self, path: str | None = None) -> Site:
+        """The sandbox, in order to use one path of it or else to run anything there."""
+        site = await self._life.site()
+        if replay := self._life.replay:
+            replay.check_access(site, path)
+        return site
 
     @on_engine
     async def exec(
@@ -128,7 +132,7 @@ class Workspace:
             message = f"write_file() takes text or bytes (got {type(data).__name__})."
             raise ReevalError(Code.MISUSE, message)
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        await (await self._site()).sandbox.write({_path(path): content})
+        await (await self._site(".")).sandbox.write({_path(path): content})
 
     @on_engine
     async def has_file(self, path: StrPath, pattern: Pattern | None = None) -> Match:
@@ -136,7 +140,9 @@ class Workspace:
         check_pattern("has_file", pattern)
         name, data = one_line(_path(path)), await self._read(path)
         if data is None:
-            files = listing("files that do exist", await (await self._site()).sandbox.list_files())
+            files = listing(
+                "files that do exist", await (await self._site(".")).sandbox.list_files()
+            )
             return Match(False, lambda: f"{name} does not exist\n{files}")
         text = data.decode(errors="replace")
         found = matches(pattern, text)
@@ -145,7 +151,7 @@ class Workspace:
         return Match(found, lambda: f"{name} {state}{shown}")
 
     async def _read(self, path: StrPath) -> bytes | None:
-        return await (await self._site()).sandbox.read(_path(path))
+        return await (await self._site(_path(path))).sandbox.read(_path(path))
 
 
 class Sealed(Workspace):
@@ -155,7 +161,7 @@ class Sealed(Workspace):
         self._life = life
         self._sealed = site
 
-    async def _site(self) -> Site:
+    async def _site(self, path: str | None = None) -> Site:
         return self._sealed
 
     def __repr__(self) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -108,6 +108,16 @@ def to_json(event: Event) -> dict[str, Any]:
     return line
 
 
+def from_json(line: Mapping[str, Any]) -> Event | None:
+    """The event of a line of transcript.jsonl, other than a turn's end."""
+    given = {"id": line.get("toolCallId"), **line}
+    for kind in get_args(Event):
+        if kind.type == line.get("type") and kind is not TurnEnd:
+            event: Event = kind(**{each.name: given.get(each.name) for each in fields(kind)})
+            return event
+    return None
+
+
 class Transcript:
     """One turn's events, in the order in which they began.
 
@@ -181,8 +191,8 @@ class Transcript:
             if place >= index:
                 self._open_calls[id] += index - end if place >= end else len(added)
 
-    def end(self, status: Status) -> None:
-        self._append(TurnEnd(status, self._elapsed()))
+    def end(self, status: Status, duration: float | None = None) -> None:
+        self._append(TurnEnd(status, self._elapsed() if duration is None else duration))
 
     def add_raw(self, line: str) -> None:
         """Keep a line of the agent's own stream, if that was asked for."""

@@ -59,7 +59,7 @@ class CellPlan:
         has_arms = self.key.split("/")[-2] != "-" and self.role is not None
         return f"{self.harness.name}-{self.environment.name}" if has_arms else self.harness.name
 
-    def outline(self, selected: int) -> Cell:
+    def outline(self, numbers: Sequence[int]) -> Cell:
         harness, environment, sandbox = self.key.rsplit("/", 2)
         return Cell(
             key=self.key,
@@ -69,8 +69,9 @@ class CellPlan:
             role=self.role,
             gate=self.gate,
             runs=self.options.runs,
-            selected=selected,
-            partial=selected < self.options.runs,
+            selected=len(numbers),
+            selected_runs=sorted(numbers) if len(numbers) < self.options.runs else None,
+            partial=len(numbers) < self.options.runs,
             differences=list(self.differences),
         )
 
@@ -212,7 +213,7 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
                     layout=harness.layout,
                     harness_name=harness.name,
                     harness_layers=harness.layers(),
-                    routes=harness.routes(project.gateways),
+                    routes=() if project.flags.regrades else harness.routes(project.gateways),
                     env=options.env,
                     egress=egress or _DEFAULT_EGRESS,
                     eval_files=project.eval_files,

@@ -34,6 +34,8 @@ class Flags:
     """What the command line and the shell say, which is stronger than any file."""
 
     profile: str | None = None
+    """Empty for none at all, whatever the shell and the config say."""
+
     runs: int | None = None
     concurrency: int | None = None
     usd: float | None = None
@@ -41,6 +43,7 @@ class Flags:
     filters: tuple[str, ...] = ()
     dry_run: bool = False
     force: bool = False
+    regrades: bool = False
     early_stop: bool = False
     record: bool = False
     allow_unsandboxed: bool = False
@@ -73,12 +76,11 @@ class Project:
 
     @cached_property
     def profile_name(self) -> str | None:
+        if self.flags.profile is not None:
+            return self.flags.profile or None
         default = self.config.default_profile
-        return (
-            self.flags.profile
-            or self.variables.get("REEVAL_PROFILE")
-            or (default.ci if in_ci(self.variables) else default.local)
-        )
+        usual = default.ci if in_ci(self.variables) else default.local
+        return self.variables.get("REEVAL_PROFILE") or usual
 
     @property
     def profile(self) -> Profile:

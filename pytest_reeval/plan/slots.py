@@ -15,6 +15,11 @@ from pytest_reeval.results.record import Eval
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import plural
 
+NO_CELL = "-"
+
+Key = tuple[str, str, int]
+"""An attempt in any run: its eval's id, its cell's key, and its number."""
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class EvalPlan:
@@ -55,6 +60,10 @@ class Slot:
 
     def __repr__(self) -> str:
         return f"{self.cell.label}-run{self.n}" if self.cell else "skipped"
+
+    @property
+    def key(self) -> Key:
+        return self.eval.id, self.cell.key if self.cell else NO_CELL, self.n
 
     @property
     def costs_money(self) -> bool:
@@ -104,9 +113,9 @@ def _more_runs(project: Project, runs: int, needed: int) -> str:
 
 def outline(slots: Mapping[str, Slot]) -> list[Eval]:
     """The selected evals and cells, with no attempts yet."""
-    selected: dict[EvalPlan, Counter[CellPlan | None]] = defaultdict(Counter)
+    selected: dict[EvalPlan, dict[CellPlan | None, list[int]]] = defaultdict(dict)
     for slot in slots.values():
-        selected[slot.eval][slot.cell] += 1
+        selected[slot.eval].setdefault(slot.cell, []).append(slot.n)
     ids = Counter(each.id for each in selected)
     if twice := next((id for id, count in ids.items() if count > 1), None):
         raise ReevalError(Code.BAD_EVAL, f'two evals have the id "{twice}". Give each its own.')
@@ -118,7 +127,7 @@ def outline(slots: Mapping[str, Slot]) -> list[Eval]:
             pool=each.plan.options.pool and each.project.profile_name not in PROOFS,
             tags=list(each.tags),
             comparisons=each.plan.comparisons,
-            cells=[cell.outline(runs[cell]) for cell in each.plan.cells if runs[cell]],
+            cells=[cell.outline(runs[cell]) for cell in each.plan.cells if cell in runs],
         )
         for each, runs in selected.items()
     ]

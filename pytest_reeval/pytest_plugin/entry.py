@@ -135,7 +135,10 @@ def _evals(config: pytest.Config) -> Evals:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
+    director = node.config.pluginmanager.get_plugin("reeval-director")
+    run = director and director.coordinator and director.coordinator.run
     node.workerinput["reeval"] = {
+        "run": run and run.run_id,
         "channel": node.gateway.newchannel(),
         "allow_unsandboxed": options.allows_unsandboxed(node.config),
     }

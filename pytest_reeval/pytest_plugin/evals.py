@@ -59,7 +59,8 @@ class Evals:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Every other plugin has had its say by now, and xdist has yet to report the items."""
-        self.selection = selection = select(session, session.items, self._unplanned)
+        earlier = next(iter(self._projects.earlier.values()), None)
+        self.selection = selection = select(session, session.items, self._unplanned, earlier)
         self._is_refused = bool(selection.problems)
         problems = {error.message: error.code.name for error in selection.problems}
         self._link.open(selection.brief, problems, selection.unasked)
@@ -76,7 +77,11 @@ class Evals:
     ) -> bool | None:
         is_ours = item in self.selection.slots and not self._config.getoption("setuponly", False)
         if is_ours and not self._scheduler and not self._is_refused:
-            self._scheduler = self._start()
+            try:
+                self._scheduler = self._start()
+            except ReevalError as error:
+                self._is_refused = True
+                self._link.refuse({self._redactor.text(error.message): error.code.name})
         if is_ours and self._scheduler and isinstance(item, pytest.Function):
             self._scheduler.take_turn(item, nextitem)
             return True
@@ -84,10 +89,10 @@ class Evals:
             item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
         return None
 
-    def _start(self) -> Scheduler | None:
+    def _start(self) -> Scheduler:
         """Preflight waits for the first eval, so that it holds up no ordinary test."""
         selection, link, config = self.selection, self._link, self._config
-        project = selection.project
+        project, earlier = selection.project, selection.earlier
         assert project
         cells = distinct_cells(selection.to_run)
         secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
@@ -107,11 +112,12 @@ class Evals:
             redactor=redactor,
             verbosity=config.get_verbosity(),
             show_step=link.show_step,
+            regraded=earlier if earlier and not earlier.resumes else None,
         )
 
         async def check() -> list[str]:
             try:
-                return await preflight(project, selection.to_run, host)
+                return await preflight(project, selection.to_run, host, earlier)
             except ReevalError as error:
                 if error.code.exit is not Exit.USAGE:
                     host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")
@@ -124,9 +130,7 @@ class Evals:
                 notes = checked.result()
         except ReevalError as error:
             if error.code.exit is Exit.USAGE:
-                self._is_refused = True
-                link.refuse({redactor.text(error.message): error.code.name})
-                return None
+                raise
             run.fault = error
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
@@ -147,7 +151,9 @@ class Evals:
         return {*files, *map(str, paths), *conftests}
 
     def _hand_in(self, landed: flight.Flight) -> None:
-        record, files = landed.hand_in()
+        earlier, slot = self.selection.earlier, self.selection.slots[landed.item]
+        finished = earlier and earlier.finished(slot)
+        record, files = (landed.stand_for(finished), {}) if finished else landed.hand_in()
         self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))
 
     @pytest.hookimpl(wrapper=True, trylast=True)

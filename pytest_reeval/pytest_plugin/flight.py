@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import copy
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable
@@ -25,7 +26,6 @@ from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing
 from pytest_reeval.pytest_plugin.expansion import planned
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
-from pytest_reeval.run.brief import NO_CELL
 from pytest_reeval.run.questions import SHOWN_FILE
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import printable
@@ -129,7 +129,7 @@ class Flight:
         life, slot = self.life, self._slot
         record = AttemptRecord(
             id=self.item.nodeid,
-            cell=slot.cell.key if slot.cell else NO_CELL,
+            cell=slot.key[1],
             n=slot.n,
             outcome="pass",
         )
@@ -155,6 +155,17 @@ class Flight:
                 report.start = report.stop - report.duration
         del self.item.stash[key]
         return output.as_record(record, self._run.redactor), files
+
+    def stand_for(self, attempt: AttemptRecord) -> bytes:
+        """Be reported as an attempt that was made before the run was resumed."""
+        setup = self.reports[0]
+        setup.outcome, setup.longrepr = "passed", None
+        self.reports.insert(1, call := copy.copy(setup))
+        call.when = "call"
+        if attempt.xfail and attempt.error:
+            call.outcome, call.longrepr, call.wasxfail = "skipped", attempt.error.message, ""
+        del self.item.stash[key]
+        return attempt.model_copy(update={"id": self.item.nodeid}).model_dump_json().encode()
 
     def _skip(self) -> Skip | None:
         life = self.life

@@ -84,6 +84,10 @@ def between_phases(config: pytest.Config) -> Iterator[None]:
         yield
 
 
+def fixture_functions(item: pytest.Function) -> list[Callable[..., object]]:
+    return [each.func for all in item._fixtureinfo.name2fixturedefs.values() for each in all]
+
+
 def will_skip(item: pytest.Item) -> bool:
     try:
         return evaluate_skip_marks(item) is not None

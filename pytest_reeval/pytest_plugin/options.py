@@ -11,8 +11,10 @@ _VALUES = {
     "profile": ("NAME", "a profile of the config, or oracle, canary or validate"),
     "runs": ("N", "how many times to run each cell, whatever the evals say"),
     "concurrency": ("N", "how many attempts run at once in this process (default: 8)"),
+    "regrade": ("RUN", "grade that run's recorded work with today's checks, and call no agent"),
     "budget-usd": ("USD", "the most that the run may spend (default: 25)"),
 }
+_OPTIONAL = {"resume": ("RUN", "finish that run, or the latest one that was cut short")}
 _LISTS = {
     "tag": ("TAG", "run only the evals with this tag, or with !TAG only those without it"),
     "filter": ("TEXT", "run only the attempts with any such text in their eval's id or cell's key"),
@@ -25,12 +27,15 @@ _SWITCHES = {
     "record": "copy the run into the history that is committed, as CI does by default",
     "allow-unsandboxed": "let a real agent run on the fake sandbox, which is this machine",
 }
+_NAMES = (*_VALUES, *_OPTIONAL, *_LISTS, *_SWITCHES)
 
 
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("reeval", "evaluating coding agents")
     for name, (metavar, help) in _VALUES.items():
         group.addoption(f"--reeval-{name}", metavar=metavar, help=help)
+    for name, (metavar, help) in _OPTIONAL.items():
+        group.addoption(f"--reeval-{name}", nargs="?", const="latest", metavar=metavar, help=help)
     for name, (metavar, help) in _LISTS.items():
         group.addoption(f"--reeval-{name}", action="append", metavar=metavar, help=help)
     for name, help in _SWITCHES.items():
@@ -40,18 +45,21 @@ def declare(parser: pytest.Parser) -> None:
 def in_full(word: str) -> str:
     """The option of pytest that `reeval run` has a short name for, or else the word itself."""
     name = word.partition("=")[0].removeprefix("--")
-    is_ours = word.startswith("--") and name in _VALUES | _LISTS | _SWITCHES
+    is_ours = word.startswith("--") and name in _NAMES
     return f"--reeval-{word[2:]}" if is_ours else word
 
 
 def short_help() -> str:
-    names = {f"--{name} {metavar}": help for name, (metavar, help) in (_VALUES | _LISTS).items()}
+    names = {
+        f"--{name} {metavar}": help
+        for name, (metavar, help) in (_VALUES | _OPTIONAL | _LISTS).items()
+    }
     names |= {f"--{name}": help for name, help in _SWITCHES.items() if name != "evals-only"}
     return "\b\n" + "\n".join(f"{name}\n    {help}" for name, help in names.items())
 
 
 def any_given(config: pytest.Config) -> bool:
-    return any(config.getoption(f"--reeval-{name}") for name in (*_VALUES, *_LISTS, *_SWITCHES))
+    return any(config.getoption(f"--reeval-{name}") for name in _NAMES)
 
 
 def allows_unsandboxed(config: pytest.Config) -> bool:

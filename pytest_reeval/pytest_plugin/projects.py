@@ -12,6 +12,7 @@ import pluggy
 import pytest
 
 from pytest_reeval.plan.config import Config
+from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.options import MAX_RUNS
 from pytest_reeval.plan.project import Flags, Project, in_ci, read_config, read_variables
@@ -22,6 +23,9 @@ from pytest_reeval.spec.errors import Code, ReevalError
 
 class Projects:
     def __init__(self, config: pytest.Config) -> None:
+        self.earlier: dict[Path, Earlier] = {}
+        """By a project's root, the run to resume or regrade."""
+
         self._config = config
         self._found: dict[Path, Project | ReevalError] = {}
 
@@ -55,7 +59,10 @@ class Projects:
             try:
                 variables = read_variables(root)
                 name, config = self._read(root, sources, variables)
-                self._found[root] = Project(root, name, config, self._flags(variables), variables)
+                flags = self._flags(variables)
+                if earlier := self._earlier(root, config):
+                    self.earlier[root], flags = earlier, earlier.flags(flags)
+                self._found[root] = Project(root, name, config, flags, variables)
             except ReevalError as error:
                 self._found[root] = error
         return self._found[root]
@@ -76,6 +83,22 @@ class Projects:
             message = f"{' and '.join(found)} are in one folder, which can have one config."
             raise ReevalError(Code.BAD_CONFIG, f"{message} Keep one, or pass --reeval-config.")
         return next(iter(found.items()), ("reeval.yaml", Config.model_construct()))
+
+    def _earlier(self, root: Path, config: Config) -> Earlier | None:
+        resume, regrade = self._config.option.reeval_resume, self._config.option.reeval_regrade
+        if resume and regrade:
+            message = "--reeval-resume and --reeval-regrade cannot go together. Pass one of them."
+            raise ReevalError(Code.INVALID_OPTION, message)
+        if not resume and not regrade:
+            return None
+        from pytest_reeval.history.archive import Archive
+
+        with Archive(root, root / config.history.dir) as archive:
+            if regrade:
+                return Earlier.to_regrade(archive, regrade)
+            # A worker that replaces a lost one finds the run live, as it is its own.
+            ours = getattr(self._config, "workerinput", {}).get("reeval", {}).get("run")
+            return Earlier.to_resume(archive, ours or resume, is_ours=bool(ours))
 
     def _shown(self, path: Path) -> str:
         here = self._config.invocation_params.dir

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.fingerprint import Source, add_fingerprints
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.plan.vetting import vet
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
-from pytest_reeval.pytest_plugin.internals import picks_by_name, will_skip
+from pytest_reeval.pytest_plugin.internals import fixture_functions, picks_by_name, will_skip
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -30,6 +32,7 @@ class Selection:
 
     project: Project | None = None
     brief: Brief | None = None
+    earlier: Earlier | None = None
 
     problems: list[ReevalError] = field(default_factory=list)
     """Why no eval can run."""
@@ -39,13 +42,18 @@ class Selection:
 
 
 def select(
-    session: pytest.Session, items: list[pytest.Item], unplanned: Sequence[ReevalError]
+    session: pytest.Session,
+    items: list[pytest.Item],
+    unplanned: Sequence[ReevalError],
+    earlier: Earlier | None,
 ) -> Selection:
-    config, selection = session.config, Selection()
+    config, selection = session.config, Selection(earlier=earlier)
     try:
-        _deselect(config, items)
+        _deselect(config, items, earlier)
         if not items and not session.testsfailed:
-            selection.problems = list(unplanned) or [_nothing_to_run(config)]
+            selection.problems = list(unplanned) or [
+                earlier.nothing_left() if earlier else _nothing_to_run(config)
+            ]
             return selection
         found = {item: plan for item in items if (plan := planned(item))}
         errors = (plan.error for plan in found.values() if isinstance(plan, Unplanned))
@@ -63,6 +71,10 @@ def select(
 def _take_on(
     selection: Selection, config: pytest.Config, items: Sequence[pytest.Item], slots: Slots
 ) -> None:
+    earlier = selection.earlier
+    for item, slot in slots.items():
+        if reason := earlier and earlier.reason_to_skip(slot):
+            item.add_marker(pytest.mark.skip(reason=reason), append=False)
     skipped = set(filter(will_skip, slots))
     is_asked = _asked_for(config, [item for item in items if item not in slots])
     unasked = {i for i, slot in slots.items() if slot.costs_money and not is_asked(i)} - skipped
@@ -71,8 +83,10 @@ def _take_on(
     selection.unasked = len(unasked)
     slots = {item: slot for item, slot in slots.items() if item not in unasked}
     to_run = [slot for item, slot in slots.items() if item not in skipped]
+    if earlier and not (slots if earlier.resumes else to_run):
+        raise earlier.nothing_left()
     # Where ordinary tests are all that runs, there is no run of ours to record.
-    if not to_run and len(slots) < len(items):
+    if not to_run and len(slots) < len(items) and not earlier:
         return
     project, *others = dict.fromkeys(slot.eval.project for slot in slots.values())
     if others:
@@ -84,14 +98,28 @@ def _take_on(
     notes = vet(project, to_run)
     root = os.path.relpath(project.root, config.rootpath)
     by_id = {item.nodeid: slot for item, slot in slots.items()}
-    selection.brief = Brief.of(project, root, by_id, notes, (item.nodeid for item in skipped))
+    brief = Brief.of(project, root, by_id, notes, (item.nodeid for item in skipped))
+    if earlier or not project.flags.dry_run:
+        add_fingerprints(brief.evals, _sources(slots), project.root)
+    if earlier:
+        brief.follow(earlier, by_id)
+    selection.brief = brief
     selection.slots, selection.to_run, selection.project = slots, to_run, project
 
 
-def _deselect(config: pytest.Config, items: list[pytest.Item]) -> None:
+def _sources(slots: Slots) -> Iterator[Source]:
+    for item, slot in {slot.eval: (item, slot) for item, slot in slots.items()}.values():
+        assert isinstance(item, pytest.Function)
+        values = {name: value for name, value in item.callspec.params.items() if name != "c"}
+        yield Source(slot.eval, (item.function, *fixture_functions(item)), values)
+
+
+def _deselect(config: pytest.Config, items: list[pytest.Item], earlier: Earlier | None) -> None:
     """By tags and filters, then by `only`, which holds within its file."""
     slots = {item: slot for item in items if isinstance(slot := planned(item), Slot)}
     kept = {item: slot for item, slot in slots.items() if _has_tags(slot)}
+    if earlier:
+        kept = {item: slot for item, slot in kept.items() if slot.key in earlier.planned}
     if filters := config.getoption("reeval_filter"):
         matched = {word: set(_matching(word, kept)) for word in filters}
         if kept and (unmatched := [word for word, found in matched.items() if not found]):

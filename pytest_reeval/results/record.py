@@ -76,6 +76,12 @@ class TurnRecord(Recorded):
     cost_usd: float | None
     model: str | None
 
+    is_whole: bool = False
+    """It was finished, and its patch is neither cut short nor masked."""
+
+    unrecorded: list[str] = []
+    """What it left that no patch holds: ignored paths, commits, a running process."""
+
 
 class Judgement(Recorded):
     question: str
@@ -226,6 +232,9 @@ class Cell(Counts):
     selected: int = 0
     """How many of its runs this run took on."""
 
+    selected_runs: list[int] | None = None
+    """Which ones, if not all."""
+
     partial: bool = False
     lift_ungated: bool = False
     """It declares a gate on the lift, which the selection left too little to decide."""
@@ -235,7 +244,7 @@ class Cell(Counts):
 
     fingerprint: dict[str, str] = Field(default_factory=dict)
     """A digest or a name for each part that can change between runs: eval, harness, agentVersion,
-    environment, image and judge. A part that is not known is left out."""
+    sandbox, environment, image and judge. A part that is not known is left out."""
 
     counted: int = 0
     pass_rate: float | None = None
@@ -323,7 +332,13 @@ class Run(Recorded):
     """The names of the declared secrets, and never their values."""
 
     profile: str | None = None
+    runs: int | None = None
+    """What --reeval-runs said."""
+
     early_stop: bool = False
+    regrade_of: str | None = None
+    """The run whose recorded work this one graded again."""
+
     summary: Summary = Summary.model_construct()
     evals: list[Eval] = []
     families: list[Family] = []

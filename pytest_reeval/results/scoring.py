@@ -39,7 +39,9 @@ def score_run(run: Run) -> None:
     families = [score(cases, early_stop=run.early_stop) for cases in groups(run.evals).values()]
     run.families = [family for family in families if family]
     attempts = list(run.attempts)
-    run.summary = Summary(evals=len(run.evals), cost_usd=_cost(attempts))
+    # The agents of a regrade were paid for by the run that it grades again.
+    paid = [a.model_copy(update={"cost_usd": 0}) for a in attempts] if run.regrade_of else attempts
+    run.summary = Summary(evals=len(run.evals), cost_usd=_cost(paid))
     _count(run.summary, attempts)
 
 
@@ -52,6 +54,7 @@ def score(cases: Sequence[Eval], *, early_stop: bool) -> Family | None:
         for sample in arm:
             cell = sample.cell
             _measure(cell, [sample])
+            cell.fingerprint |= _as_found(sample.attempts)
             cell.lift = lift if len(cases) == 1 else measure_lift([sample])
             cell.gate_failure = rate_failure(sample) or (failure if cell.gate.on_lift else None)
             cell.outcome = _outcome(sample)
@@ -106,6 +109,16 @@ def _measure(cell: Cell, samples: Sequence[Sample]) -> None:
     cell.k = k = min(K, *(each.counted for each in tallies))
     cell.pass_at_k = sum(statistics.pass_at_k(each, k) or 0 for each in tallies) / len(tallies)
     cell.pass_all_k = sum(statistics.pass_all_k(each, k) or 0 for each in tallies) / len(tallies)
+
+
+def _as_found(attempts: Sequence[AttemptRecord]) -> dict[str, str]:
+    """The parts of a fingerprint that only an attempt can tell."""
+    parts: dict[str, str] = {}
+    for attempt in attempts:
+        digests = {"environment": attempt.environment_digest, "image": attempt.image}
+        parts |= {name: value.rpartition(":")[2][:12] for name, value in digests.items() if value}
+        parts |= {"agentVersion": attempt.agent_version} if attempt.agent_version else {}
+    return parts
 
 
 def _count(counts: Counts, attempts: Sequence[AttemptRecord]) -> None:

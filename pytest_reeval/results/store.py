@@ -63,6 +63,9 @@ class Store:
     def save_attempt(self, run_id: str, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
         assert attempt.folder
         folder = self.folder(run_id) / attempt.folder
+        if files:
+            # A resumed run makes an attempt again after an infra error.
+            shutil.rmtree(folder, ignore_errors=True)
         for name, content in files.items():
             parent = (
                 self.home / "debug" / run_id / attempt.folder if name in DEBUG_FILES else folder

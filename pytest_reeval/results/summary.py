@@ -80,8 +80,16 @@ def sections(run: Run) -> Iterator[Section]:
 
 def closing_remarks(run: Run) -> Iterator[Remark]:
     yield from (Remark(f"note: {note}", "warning") for note in run.notes)
+    if run.regrade_of:
+        yield Remark(f"This grades the work of run {run.regrade_of} again. No agent was called.")
     if run.status != "complete":
         yield Remark(f"The run was cut short: {run.stop_reason or 'it was interrupted'}", "bad")
+    if (
+        run.ended_at
+        and not run.regrade_of
+        and (run.status != "complete" or run.summary.infra_error)
+    ):
+        yield Remark(f"To finish it: reeval run --resume {run.run_id}")
 
 
 def tallies(every: Sequence[Section]) -> Iterator[Remark]:

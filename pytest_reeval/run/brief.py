@@ -9,11 +9,10 @@ from pydantic import BaseModel, ConfigDict
 
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.plan.config import DEFAULT_USD
+from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.slots import Slot, outline
-from pytest_reeval.results.record import Eval
-
-NO_CELL = "-"
+from pytest_reeval.plan.slots import Key, Slot, outline
+from pytest_reeval.results.record import AttemptRecord, Eval, Run
 
 
 class Brief(BaseModel):
@@ -23,6 +22,7 @@ class Brief(BaseModel):
     """The project's folder, relative to pytest's rootdir, which a remote worker has elsewhere."""
 
     profile: str | None
+    runs: int | None
     early_stop: bool
     concurrency: int
     debug_keep: int
@@ -39,8 +39,8 @@ class Brief(BaseModel):
 
     evals: list[Eval]
 
-    slots: dict[str, tuple[str, str, int]]
-    """By node id: the eval's id, the cell's key, and the run's number."""
+    slots: dict[str, Key]
+    """By node id."""
 
     skipped: set[str]
     """The node ids of the slots that are known to be skipped."""
@@ -51,6 +51,14 @@ class Brief(BaseModel):
     questions: dict[str, list[dict[str, Any]]]
     gateways: list[str]
     prices: dict[str, dict[str, Any]]
+
+    resumes: Run | None = None
+    """The run that this one goes on with, without its evals."""
+
+    finished: list[AttemptRecord] = []
+    """The attempts which that run has made already."""
+
+    regrade_of: str | None = None
 
     @classmethod
     def of(
@@ -70,6 +78,7 @@ class Brief(BaseModel):
         return cls(
             root=root,
             profile=project.profile_name,
+            runs=project.flags.runs,
             early_stop=project.flags.early_stop,
             concurrency=project.concurrency,
             debug_keep=project.config.debug.keep,
@@ -81,10 +90,7 @@ class Brief(BaseModel):
             tokens=budget.tokens,
             duration=budget.duration,
             evals=outline(slots),
-            slots={
-                id: (slot.eval.id, slot.cell.key if slot.cell else NO_CELL, slot.n)
-                for id, slot in slots.items()
-            },
+            slots={id: slot.key for id, slot in slots.items()},
             skipped={*skipped, *(id for id, slot in slots.items() if not slot.cell)},
             max_concurrent=dict(sorted(limits, reverse=True)),
             questions={
@@ -95,3 +101,13 @@ class Brief(BaseModel):
             gateways=[gateway.kind for gateway in project.gateways],
             prices={name: price.model_dump() for name, price in project.config.prices.items()},
         )
+
+    def follow(self, earlier: Earlier, slots: Mapping[str, Slot]) -> None:
+        if not earlier.resumes:
+            self.regrade_of = earlier.stored.id
+            earlier.lend_harnesses(self.evals)
+            return
+        earlier.check_unchanged(self.evals)
+        self.resumes = earlier.stored.run.model_copy(update={"evals": [], "families": []})
+        done = {id: attempt for id, slot in slots.items() if (attempt := earlier.finished(slot))}
+        self.finished = [attempt.model_copy(update={"id": id}) for id, attempt in done.items()]

@@ -64,23 +64,31 @@ class Coordinator:
         """Preflight is over, so there will be a record."""
         if self.run:
             return
-        root, started_at = self.store.root, datetime.now(UTC)
-        sha, branch = git.head(root)
-        self.run = Run(
+        brief, root = self.brief, self.store.root
+        run = brief.resumes or self._new_run()
+        run.status, run.stop_reason, run.ended_at = "interrupted", None, None
+        run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes, *notes]))
+        self.store.create()
+        self.keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
+        self.run = run
+        self.store.save_run(run)
+        if not brief.resumes:
+            self.keeper.note_uncommitted_changes()
+
+    def _new_run(self) -> Run:
+        brief, started_at = self.brief, datetime.now(UTC)
+        sha, branch = git.head(self.store.root)
+        return Run(
             run_id=new_run_id(started_at, sha),
             started_at=started_at,
             git_sha=sha,
             git_branch=branch,
-            secret_variables=self.brief.secret_variables,
-            profile=self.brief.profile,
-            early_stop=self.brief.early_stop,
-            evals=self.brief.evals,
-            notes=[*self.brief.notes, *notes],
+            secret_variables=brief.secret_variables,
+            profile=brief.profile,
+            runs=brief.runs,
+            early_stop=brief.early_stop,
+            regrade_of=brief.regrade_of,
         )
-        self.store.create()
-        self.keeper = Keeper(self.store, self.run, root / self.brief.history, read_variables(root))
-        self.store.save_run(self.run)
-        self.keeper.note_uncommitted_changes()
 
     async def admit(self, id: str) -> Skip | None:
         cell = self.scoreboard.cell(id)
@@ -135,6 +143,9 @@ class Coordinator:
         """Make the last rulings, and write the record."""
         if not (run := self.run):
             return
+        # A resumed run that is cut short again may not have come to all that it had finished.
+        for attempt in self.brief.finished:
+            await self.finish(attempt, {})
         self.rulings += self.scoreboard.release_all()
         order = {id: index for index, id in enumerate(self.brief.slots)}
         for case in run.evals:

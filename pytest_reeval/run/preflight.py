@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pytest_reeval.egress.pricing import has_price
 from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.plan.vetting import distinct_cells
@@ -25,7 +26,9 @@ _IMAGE_FAILURES = Code.IMAGE_MISSING, Code.IMAGE_CONFIG, Code.IMAGE_TRANSIENT, C
 Cells = Mapping[CellPlan, EvalPlan]
 
 
-async def preflight(project: Project, slots: Collection[Slot], host: Host) -> list[str]:
+async def preflight(
+    project: Project, slots: Collection[Slot], host: Host, earlier: Earlier | None = None
+) -> list[str]:
     """Raises what stops every eval, and returns notes. What fails only some attempts is told."""
     cells = distinct_cells(slots)
     routes = routes_of(project, cells)
@@ -33,6 +36,9 @@ async def preflight(project: Project, slots: Collection[Slot], host: Host) -> li
     notes = await asyncio.to_thread(check_prices, project, routes, cells) if routes else []
     Store(project.root).create()
     prepared = await _prepare_all(project, cells, host)
+    for slot in slots if earlier and earlier.resumes else ():
+        if earlier and slot.cell in prepared:
+            earlier.check_environment(slot, prepared[slot.cell].digest)
     return [*notes, *dict.fromkeys(_same_trees(cells, prepared))]
 
 
@@ -83,13 +89,18 @@ def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> l
             f'{{"{route.model}": {{input: 3, output: 15}}}}'
         )
         unknown = f"{route.model} has no known price"
-        if project.budget.usd:
-            raise ReevalError(Code.OVER_BUDGET, f"budget.usd cannot hold, as {unknown}. {fix}")
+        if not route.is_metered:
+            unknown = f"the use of {route.model} cannot be metered"
+            fix = "Cap the run with budget.attempts or budget.duration alone."
+        if project.budget.usd or (project.budget.tokens and not route.is_metered):
+            cap = "usd" if project.budget.usd else "tokens"
+            raise ReevalError(Code.OVER_BUDGET, f"budget.{cap} cannot hold, as {unknown}. {fix}")
         for cell, case in cells.items():
             if "usd" in case.needs and route in cell.recipe.routes:
                 message = f"{case.plan.where} checks what an attempt costs, but {unknown}. {fix}"
                 raise ReevalError(Code.UNSUPPORTED, message)
-        notes.append(f"{unknown}, so no budget.usd caps it. Set budget.tokens, or state its price.")
+        advice = "Set budget.tokens, or state its price." if route.is_metered else fix
+        notes.append(f"{unknown}, so no budget.usd caps it. {advice}")
     return notes
 
 

@@ -1,0 +1,149 @@
+"""The earlier run that this one resumes or regrades."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.plan.project import Flags
+from pytest_reeval.plan.slots import Key, Slot
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.spec.errors import Code, ReevalError
+
+if TYPE_CHECKING:
+    from pytest_reeval.history.archive import Archive
+
+SEARCHED = 100
+"""How many of the newest runs are looked through for one to resume."""
+
+
+@dataclass(frozen=True)
+class Earlier:
+    stored: StoredRun
+    resumes: bool
+    """Otherwise it is regraded."""
+
+    @classmethod
+    def to_resume(cls, archive: Archive, name: str, *, is_ours: bool = False) -> Earlier:
+        """`is_ours` if it is live because this very run has resumed it."""
+        stored = _newest_unfinished(archive) if name == "latest" else archive.open(name)
+        if stored.state == "live" and not is_ours:
+            message = f"run {stored.id} is still going on. Wait for it, or stop it, then resume it."
+            raise ReevalError(Code.RUN_LIVE, message)
+        if _is_finished(stored) or stored.run.regrade_of:
+            what = "a regrade" if stored.run.regrade_of else "complete"
+            message = f"run {stored.id} is {what}, and cannot be resumed. Start a new run."
+            raise ReevalError(Code.NOT_RESUMABLE, message)
+        if stored.folder != archive.store.folder(stored.id):
+            message = f"run {stored.id} was made elsewhere, and only its recorded copy is here."
+            raise ReevalError(Code.NOT_RESUMABLE, f"{message} Resume it there, or start a new run.")
+        return cls(stored, resumes=True)
+
+    @classmethod
+    def to_regrade(cls, archive: Archive, name: str) -> Earlier:
+        stored = archive.open(name)
+        if stored.state == "live":
+            message = f"run {stored.id} is still going on. Wait for it, then regrade it."
+            raise ReevalError(Code.RUN_LIVE, message)
+        return cls(stored, resumes=False)
+
+    def flags(self, given: Flags) -> Flags:
+        """The flags that shaped its plan hold again."""
+        run = self.stored.run
+        for name, now, then in (
+            ("profile", given.profile, run.profile),
+            ("runs", given.runs, run.runs),
+        ):
+            if now not in (None, then):
+                message = f"run {run.run_id} was not made with --reeval-{name} {now}. Leave it out."
+                raise ReevalError(Code.INVALID_OPTION, message)
+        shaped = replace(given, profile=run.profile or "", runs=run.runs, early_stop=run.early_stop)
+        return replace(shaped, regrades=not self.resumes)
+
+    @cached_property
+    def planned(self) -> set[Key]:
+        return set(_keys(self.stored.run.evals))
+
+    @cached_property
+    def attempts(self) -> dict[Key, AttemptRecord]:
+        evals = self.stored.run.evals
+        return {(case.id, a.cell, a.n): a for case in evals for a in case.attempts}
+
+    def finished(self, slot: Slot) -> AttemptRecord | None:
+        """The attempt, if the run is resumed and it is not to be made again."""
+        attempt = self.attempts.get(slot.key) if self.resumes else None
+        return attempt if attempt and attempt.outcome in ("pass", "fail") else None
+
+    def reason_to_skip(self, slot: Slot) -> str | None:
+        if self.resumes:
+            return "it is finished" if self.finished(slot) else None
+        attempt = self.attempts.get(slot.key)
+        has_work = attempt and attempt.outcome != "skipped" and (attempt.turns or attempt.counted)
+        return None if has_work else f"run {self.stored.id} has no work of it to regrade"
+
+    def lend_harnesses(self, evals: Sequence[Eval]) -> None:
+        """Regraded work is that of the harness as it was then."""
+        for case in evals:
+            for cell in case.cells:
+                if digest := self._cells[case.id, cell.key].fingerprint.get("harness"):
+                    cell.fingerprint["harness"] = digest
+
+    def check_unchanged(self, evals: Sequence[Eval]) -> None:
+        """Halves of a run that asked different things cannot be one result."""
+        if lost := self.planned - set(_keys(evals)):
+            id, key, _ = min(lost)
+            raise self._changed(f"{id} on {key} is gone, or is not selected")
+        for case in evals:
+            for cell in case.cells:
+                old = self._cells[case.id, cell.key]
+                parts = [p for p, now in cell.fingerprint.items() if now != old.fingerprint.get(p)]
+                if parts := parts + ["runs"] * (cell.runs != old.runs):
+                    what = "" if parts[0] == "eval" else f"the {parts[0]} of "
+                    raise self._changed(f"{what}{case.id} has changed")
+
+    def check_environment(self, slot: Slot, digest: str) -> None:
+        if self._cells[slot.key[:2]].fingerprint.get("environment", digest[:12]) != digest[:12]:
+            raise self._changed(f"the environment of {slot.eval.id} has changed")
+
+    def nothing_left(self) -> ReevalError:
+        return ReevalError(
+            Code.NOTHING_TO_RUN,
+            f"run {self.stored.id} has no attempt to {'resume' if self.resumes else 'regrade'} "
+            "among the selected evals. Their ids and their cells' keys must be the same.",
+        )
+
+    def _changed(self, what: str) -> ReevalError:
+        message = f"run {self.stored.id} cannot be resumed: {what}. Undo that, or start a new run."
+        return ReevalError(Code.NOT_RESUMABLE, message)
+
+    @cached_property
+    def _cells(self) -> dict[tuple[str, str], Cell]:
+        return {(case.id, cell.key): cell for case in self.stored.run.evals for cell in case.cells}
+
+
+def _keys(evals: Sequence[Eval]) -> Iterator[Key]:
+    for case in evals:
+        for cell in case.cells:
+            yield from (
+                (case.id, cell.key, n) for n in cell.selected_runs or range(1, cell.runs + 1)
+            )
+
+
+def _is_finished(stored: StoredRun) -> bool:
+    return stored.state == "complete" and not stored.run.summary.infra_error
+
+
+def _newest_unfinished(archive: Archive) -> StoredRun:
+    for row in archive.runs(SEARCHED):
+        if row["state"] != "complete" or row["infra_errors"]:
+            stored = archive.open(row["run"])
+            if stored.folder == archive.store.folder(stored.id) and not stored.run.regrade_of:
+                return stored
+    raise ReevalError(
+        Code.NOT_RESUMABLE,
+        "there is no run to resume: none was interrupted, killed, stopped by its budget, or left "
+        "with infra errors. Start a new run.",
+    )

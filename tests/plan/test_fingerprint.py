@@ -1,0 +1,60 @@
+import shutil
+
+EVAL = """
+from helpers import expected
+
+LIMIT = 3
+
+@pytest.fixture
+def prompt():
+    return "Go."
+
+@pytest.mark.parametrize("size", [pytest.param({"n": 1}, id="small")])
+async def test_a(c, prompt, size):
+    await c.send(prompt)
+    assert expected() < LIMIT
+"""
+
+
+def test_each_change_is_named_and_nothing_else_is_one(project, tmp_path):
+    changes = {
+        "same": ("LIMIT = 3", "# Why.\nLIMIT = (3)\nUNUSED = 1", []),
+        "constant": ("LIMIT = 3", "LIMIT = 4", ["eval"]),
+        "fixture": ('"Go."', '"Stop."', ["eval"]),
+        "case": ('"n": 1', '"n": 2', ["eval"]),
+        "helper": ("from helpers", "from others", ["eval"]),
+        "judge": (
+            "async def",
+            "@pytest.mark.reeval(judge={'threshold': 0.1})\nasync def",
+            ["judge"],
+        ),
+        "harness": (
+            "async def",
+            "@pytest.mark.reeval(harness=fake_harness())\nasync def",
+            ["harness"],
+        ),
+        "files": (
+            "async def",
+            "@pytest.mark.reeval(environment=Environment('e', files={'a': ''}))\nasync def",
+            ["environment"],
+        ),
+    }
+    project.write("helpers.py", "def expected(): return 1")
+    project.write("others.py", "def expected(): return 2")
+    project.evals(EVAL, "test_base.py")
+    for name, (old, new, _) in changes.items():
+        project.evals(EVAL.replace(old, new), f"test_{name}.py")
+
+    def fingerprints(result):
+        return {
+            e["id"][5:].partition(".")[0]: e["cells"][0]["fingerprint"]
+            for e in result.record["evals"]
+        }
+
+    found = fingerprints(project.run())
+
+    base = found["base"]
+    for name, (*_, parts) in changes.items():
+        assert [part for part in base if base[part] != found[name][part]] == parts, name
+    project.root = shutil.copytree(project.root, tmp_path / "elsewhere")
+    assert fingerprints(project.run(project.root)) == found
