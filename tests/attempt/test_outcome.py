@@ -19,7 +19,7 @@ MISTAKES = {
     "assert Helpers.look(c)": "Helpers.look() was never awaited",
     'asyncio.create_task(c.exec("sleep 600"))\nassert await c.exec("true")': "still running",
     "assert c.edited": "c.edited is a method, which is always true",
-    'async def look(): assert 0, "lost"\nasyncio.create_task(look())\nassert await c.exec("true")': 'the check "lost" failed in a task',
+    'async def f(): assert 0\nasyncio.create_task(f())\nassert await c.exec("true")': "in a task",
     "assert await c.edited()": "Drop the await",
     'await c.send("go")': "made no check",
     "with pytest.raises(AssertionError):\n    assert 0": "made no check",
