@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import os
 import random
 import statistics
 import subprocess
@@ -73,9 +74,14 @@ def make_run(number, shape, rng):
 
 
 def timed(root, *words):
-    start = time.perf_counter()
+    """Seconds on the clock, and seconds of CPU, which other work on the machine disturbs less."""
+    start, before = time.perf_counter(), os.times()
     subprocess.run([REEVAL, *words], cwd=root, check=True, capture_output=True)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
+
+
+def medians(times):
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def measure(root, shape, count, repeats):
@@ -87,11 +93,11 @@ def measure(root, shape, count, repeats):
     for number in range(count, count + repeats):
         store.save_run(make_run(number, shape, rng))
         times.append(timed(root, "history"))
-    yield "history, indexing one new run", statistics.median(times)
+    yield "history, indexing one new run", medians(times)
     commands = ["--help", "history", "show", "show latest~900", "status", "compare"]
     for command in [*commands, *(f"query {view}" for view in VIEWS)]:
         words = command.replace("900", str(count * 9 // 10)).split()
-        yield " ".join(words), statistics.median(timed(root, *words) for _ in range(repeats))
+        yield " ".join(words), medians(timed(root, *words) for _ in range(repeats))
 
 
 def main():
@@ -105,8 +111,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder)
             (root / "reeval.yaml").write_text("harness: {kind: fake}\n")
-            for command, seconds in measure(root, shape, options.runs, options.repeats):
-                print(f"  reeval {command:<32}{seconds:6.2f} s", flush=True)
+            for command, (clock, cpu) in measure(root, shape, options.runs, options.repeats):
+                print(f"  reeval {command:<32}{clock:6.2f} s {cpu:6.2f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,42 +32,42 @@ _DIGEST = re.compile(r"(sha256:)?[0-9a-f]{12,}")
 def for_terminal(found: RunComparison, *, in_full: bool = False) -> Iterator[Line]:
     yield f"base {found.base}", "plain"
     yield f"head {found.head}", "plain"
-    for change in _listed(found, in_full):
+    for change in listed(found, in_full):
         yield "", "plain"
         tone = "bad" if change.fails else _TONES.get(change.status, "plain")
         yield f"{change.status}: {one_line(change.eval)}", tone
         yield f"  {one_line(change.cell)}  {_rate(change.base)} -> {_rate(change.head)}", "plain"
-        yield from ((f"  {note}", "plain") for note in _notes(change))
+        yield from ((f"  {note}", "plain") for note in notes(change))
     yield "", "plain"
     tone = "good" if found.verdict == "pass" else "bad" if found.verdict == "fail" else "warning"
-    yield f"{HEADLINES[found.verdict]}. {_totals(found)}", tone
+    yield f"{HEADLINES[found.verdict]}. {totals(found)}", tone
 
 
 def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
     lines = [f"### {HEADLINES[found.verdict]}", ""]
-    lines += [f"`{found.head}` against `{found.base}`. {_totals(found)}", ""]
-    if listed := _listed(found, in_full):
+    lines += [f"`{found.head}` against `{found.base}`. {totals(found)}", ""]
+    if changes := listed(found, in_full):
         lines += ["| | Eval | Cell | Base | Head | Notes |", "|---|---|---|--:|--:|---|"]
     room = MAX_COMMENT
-    for shown, change in enumerate(listed):
+    for shown, change in enumerate(changes):
         texts = [change.eval, change.cell, _rate(change.base), _rate(change.head)]
         status = f"**{change.status}**" if change.fails else change.status
-        row = f"| {' | '.join([status, *map(escaped, [*texts, '; '.join(_notes(change))])])} |"
+        row = f"| {' | '.join([status, *map(escaped, [*texts, '; '.join(notes(change))])])} |"
         if (room := room - len(row) - 1) < 0:
-            lines += ["", f"And {len(listed) - shown:,} more."]
+            lines += ["", f"And {len(changes) - shown:,} more."]
             break
         lines.append(row)
     return "\n".join(lines).rstrip()
 
 
-def _listed(found: RunComparison, in_full: bool) -> list[Change]:
+def listed(found: RunComparison, in_full: bool) -> list[Change]:
     """The worst first. A head that ran a few evals has not removed all the others."""
     quiet = ("same", "not gated", "removed")
-    listed = [c for c in found.changes if in_full or c.status not in quiet or c.reason or c.drift]
-    return sorted(listed, key=lambda c: (not c.fails, get_args(Status).index(c.status)))
+    changes = [c for c in found.changes if in_full or c.status not in quiet or c.reason or c.drift]
+    return sorted(changes, key=lambda c: (not c.fails, get_args(Status).index(c.status)))
 
 
-def _totals(found: RunComparison) -> str:
+def totals(found: RunComparison) -> str:
     counts = Counter(change.status for change in found.changes)
     said = ", ".join(
         f"{counts[status]:,} {status}" for status in get_args(Status) if counts[status]
@@ -79,15 +79,19 @@ def _rate(count: Count | None) -> str:
     return f"{count.passed}/{count.counted}" if count and count.counted else "-"
 
 
-def _notes(change: Change) -> Iterator[str]:
+def notes(change: Change) -> Iterator[str]:
     if change.reason:
         yield one_line(change.reason.strip().partition("\n")[0], 300)
     if change.drift:
         yield f"changed: {', '.join(map(_drift, change.drift))}"
 
 
+def part_name(part: str) -> str:
+    return one_line(_PARTS.get(part, part), 60)
+
+
 def _drift(drift: Drift) -> str:
-    part = one_line(_PARTS.get(drift.part, drift.part), 60)
+    part = part_name(drift.part)
     if _DIGEST.fullmatch(drift.after):
         return part
     return f"{part} ({one_line(drift.before, 60)} -> {one_line(drift.after, 60)})"
