@@ -17,17 +17,19 @@ from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.host import Host
 
 
-class Hub(Protocol):
-    """What an attempt asks of the run's coordinator, which may be in another process."""
-
-    async def admit(self, id: str) -> dict[str, Any] | None:
-        """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
-
+class Accounts(Protocol):
     async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
         """Wait until this worst case fits the budget. Raises `BUDGET_SPENT`."""
 
     async def settle(self, ticket: int, tokens: int, usd: float) -> None:
         """Replace a reservation, granted or not, with what was really spent."""
+
+
+class Hub(Accounts, Protocol):
+    """What an attempt asks of the run's coordinator, which may be in another process."""
+
+    async def admit(self, id: str) -> dict[str, Any] | None:
+        """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
 
     async def keep(self, backend: dict[str, Any], image: str) -> None:
         """Discard this image when the run ends."""
@@ -56,7 +58,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class HubPurse:
-    hub: Hub
+    hub: Accounts
     waiting: Callable[[], AbstractContextManager[object]] = nullcontext
 
     async def reserve(self, tokens: int, usd: float) -> int:

@@ -21,6 +21,8 @@ COMMANDS = {
     "history": ("show:history", "List the last runs, and how each eval did in them."),
     "compare": ("compare:compare", "Say what regressed or was fixed between two runs."),
     "query": ("query:query", "Ask about all runs, in SQL or by a view."),
+    "analyze": ("analyze:analyze", "Explain a run, with the evidence for each claim."),
+    "mcp": ("mcp:mcp", "Serve the runs to a coding agent, read-only."),
     "record": ("record:record", "Copy a run into the history that is committed."),
     "checkout": ("checkout:checkout", "Make a worktree of the project as a run found it."),
     "export": ("export:export", "Write a run's transcripts in ATIF."),

@@ -42,7 +42,11 @@ def request_for(prompt: Prompt, route: Route, options: Mapping[str, Any]) -> tup
 
 def answer_in(reply: str, prompt: Prompt, api: Api) -> Json:
     """The object that the model answered with, which fits the prompt. Raises `Unusable`."""
-    text = _TEXTS[api](_object(reply))
+    return answer_from(_TEXTS[api](_object(reply)), prompt)
+
+
+def answer_from(text: str, prompt: Prompt) -> Json:
+    """The same, from what the model wrote."""
     text = _THOUGHTS.sub("", text).strip()
     fenced = _FENCE.fullmatch(text)
     answer = _object(fenced[1] if fenced else text)
@@ -55,6 +59,9 @@ def answer_in(reply: str, prompt: Prompt, api: Api) -> Json:
 
 
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
+    if schema["type"] == "array":
+        # Whoever asked checks the items, so that one bad item does not lose the rest.
+        return isinstance(value, list)
     if schema["type"] == "number":
         # Every number is a probability. The schema cannot say so: Anthropic refuses a range.
         return type(value) in (int, float) and 0 <= value <= 1

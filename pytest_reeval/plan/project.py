@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.spec.datafile import read_text, read_toml, read_yaml
@@ -105,6 +106,12 @@ class Project:
     @property
     def gateways(self) -> tuple[ModelGateway, ...]:
         return self.profile.gateway or self.config.gateway
+
+    @property
+    def analysis(self) -> AnalysisOptions | None:
+        """Who explains the run at its end. A proof has only scripted agents, and stays free."""
+        options = self.config.analysis
+        return options if options.model and self.profile_name not in PROOFS else None
 
     @property
     def budget(self) -> Budget:

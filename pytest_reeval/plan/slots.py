@@ -69,8 +69,9 @@ class Slot:
     def costs_money(self) -> bool:
         if self.cell is None:
             return False
+        askers = (*self.eval.plan.questions, self.eval.project.analysis)
         asks_a_model = "own judge" in self.eval.needs or any(
-            isinstance(question.model, str) for question in self.eval.plan.questions
+            each and isinstance(each.model, str) for each in askers
         )
         return self.cell.harness.real or self.cell.judge_route is not None or asks_a_model
 

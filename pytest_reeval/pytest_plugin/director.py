@@ -188,6 +188,10 @@ class Director:
             from pytest_reeval.run.aftermath import ask_questions
 
             self.engine.run(ask_questions(coordinator))
+        if coordinator.brief.analysis and coordinator.run and not coordinator.halted:
+            from pytest_reeval.run.aftermath import explain
+
+            self.engine.run(explain(coordinator))
         if coordinator.keeper:
             self._epilogue = coordinator.keeper.close(recording=coordinator.brief.recording)
 

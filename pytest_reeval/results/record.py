@@ -18,6 +18,7 @@ SCHEMA_VERSION = 1
 Outcome = Literal["pass", "fail", "infra_error", "skipped"]
 Role = Literal["control", "variant", "oracle", "canary", "idle"]
 SkipCause = Literal["skip", "todo", "budget", "early_stop", "cancelled"]
+ClaimKind = Literal["summary", "cause", "anomaly", "action"]
 Status = Literal["complete", "interrupted", "budget"]
 
 
@@ -313,6 +314,44 @@ class Summary(Counts):
     cost_usd: float | None = None
 
 
+class Hint(Recorded):
+    """What a rule found in the evals themselves. The text is of the first of them."""
+
+    rule: str
+    evals: list[str]
+    text: str
+    fix: str
+
+
+class Citation(Recorded):
+    id: str
+    """In the run's digest: F1 is a fact, and E1 evidence from an attempt."""
+
+    about: str
+    quote: str
+    attempt: str | None = None
+
+
+class Claim(Recorded):
+    kind: ClaimKind
+    text: str
+    cites: list[Citation]
+
+
+class Analysis(Recorded):
+    """A model's explanation of the run, without the claims that the run does not bear out."""
+
+    model: str
+    key: str
+    """A hash of the model's name and of all that it was shown."""
+
+    claims: list[Claim] = []
+    dropped: int = 0
+    cost_usd: float | None = None
+    error: str | None = None
+    error_code: str | None = None
+
+
 class Run(Recorded):
     kind: Literal["reeval-run"] = "reeval-run"
     schema_version: int = SCHEMA_VERSION
@@ -343,6 +382,8 @@ class Run(Recorded):
     evals: list[Eval] = []
     families: list[Family] = []
     notes: list[str] = []
+    hints: list[Hint] = []
+    analysis: Analysis | None = None
 
     @property
     def attempts(self) -> Iterator[AttemptRecord]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_reeval.results import remarks
+from pytest_reeval.results import commentary, remarks
 from pytest_reeval.results.arms import groups
 from pytest_reeval.results.gates import fails_the_run, rule
 from pytest_reeval.results.record import Cell, Eval, Outcome, Run
@@ -79,6 +79,8 @@ def sections(run: Run) -> Iterator[Section]:
 
 
 def closing_remarks(run: Run) -> Iterator[Remark]:
+    yield from commentary.in_brief(run.analysis) if run.analysis else ()
+    yield from commentary.of_hints(run.hints)
     yield from (Remark(f"note: {note}", "warning") for note in run.notes)
     if run.regrade_of:
         yield Remark(f"This grades the work of run {run.regrade_of} again. No agent was called.")

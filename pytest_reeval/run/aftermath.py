@@ -7,12 +7,15 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
+from pytest_reeval.analysis.analyst import Analyst
+from pytest_reeval.analysis.digest import digest_of
 from pytest_reeval.attempt.shared import HubPurse
 from pytest_reeval.egress.meter import Meter
-from pytest_reeval.judge.questions import Question
+from pytest_reeval.judge.questions import AnalysisOptions, Question
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.record import Answers, Eval
 from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import Asker
@@ -29,12 +32,11 @@ async def ask_questions(coordinator: Coordinator) -> None:
     brief, run, root = coordinator.brief, coordinator.run, coordinator.store.root
     assert run
     seat, variables = Seat(coordinator, {}), read_variables(root)
-    prices = {name: Price.model_validate(price) for name, price in brief.prices.items()}
     asker = Asker(
         folder=coordinator.store.folder(run.run_id),
         host=Host(root=root, variables=variables, say=coordinator.say, once=RunOnce(seat)),
-        meter=Meter(HubPurse(seat), prices),
-        gateways=[ModelGateway.model_validate({"kind": kind}) for kind in brief.gateways],
+        meter=Meter(HubPurse(seat), _prices(brief)),
+        gateways=_gateways(brief),
         slots=asyncio.Semaphore(brief.concurrency),
     )
     redactor = Redactor(variables)
@@ -50,6 +52,34 @@ async def ask_questions(coordinator: Coordinator) -> None:
         costs = (call.cost_usd for call in asker.meter.calls)
         run.summary.cost_usd = total_cost([run.summary.cost_usd, *costs])
         coordinator.save()
+
+
+async def explain(coordinator: Coordinator) -> None:
+    brief, run, root = coordinator.brief, coordinator.run, coordinator.store.root
+    assert run
+    if run.summary.skipped == run.summary.attempts:
+        return
+    seat, variables = Seat(coordinator, {}), read_variables(root)
+    analyst = Analyst(
+        options=AnalysisOptions.model_validate(brief.analysis),
+        gateways=_gateways(brief),
+        host=Host(root=root, variables=variables, say=coordinator.say, once=RunOnce(seat)),
+        redactor=Redactor(variables, run.secret_variables),
+        purse=HubPurse(seat),
+        prices=_prices(brief),
+        needs_price=brief.usd_is_stated,
+    )
+    run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
+    run.summary.cost_usd = total_cost([run.summary.cost_usd, run.analysis.cost_usd])
+    coordinator.save()
+
+
+def _gateways(brief: Brief) -> list[ModelGateway]:
+    return [ModelGateway.model_validate({"kind": kind}) for kind in brief.gateways]
+
+
+def _prices(brief: Brief) -> dict[str, Price]:
+    return {name: Price.model_validate(price) for name, price in brief.prices.items()}
 
 
 async def discard_snapshots(coordinator: Coordinator) -> None:

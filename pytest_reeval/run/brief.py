@@ -34,6 +34,7 @@ class Brief(BaseModel):
     """What to copy to the history at the end, if the run records itself."""
 
     usd: float
+    usd_is_stated: bool
     tokens: int | None
     duration: float | None
 
@@ -49,6 +50,7 @@ class Brief(BaseModel):
     """By the harness's name. Where evals differ, the lowest."""
 
     questions: dict[str, list[dict[str, Any]]]
+    analysis: dict[str, Any] | None
     gateways: list[str]
     prices: dict[str, dict[str, Any]]
 
@@ -87,6 +89,7 @@ class Brief(BaseModel):
             history=history.dir,
             recording=history.artifacts if project.records_itself else None,
             usd=budget.usd or DEFAULT_USD,
+            usd_is_stated=budget.usd is not None,
             tokens=budget.tokens,
             duration=budget.duration,
             evals=outline(slots),
@@ -98,6 +101,7 @@ class Brief(BaseModel):
                 for case in cases
                 if case.plan.questions
             },
+            analysis=project.analysis.model_dump(mode="json") if project.analysis else None,
             gateways=[gateway.kind for gateway in project.gateways],
             prices={name: price.model_dump() for name, price in project.config.prices.items()},
         )

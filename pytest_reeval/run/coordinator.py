@@ -14,8 +14,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pytest_reeval.analysis.hints import hints
+from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
+from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
@@ -67,6 +70,7 @@ class Coordinator:
         brief, root = self.brief, self.store.root
         run = brief.resumes or self._new_run()
         run.status, run.stop_reason, run.ended_at = "interrupted", None, None
+        run.hints, run.analysis = [], None
         run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes, *notes]))
         self.store.create()
         self.keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
@@ -158,10 +162,17 @@ class Coordinator:
         else:
             run.status = "complete"
         score_run(run)
+        run.hints = hints(*self.look_back(), only_new=True)
         if self.keeper:
             await asyncio.to_thread(self.keeper.settle)
         self.save()
         self.store.prune_debug(self.brief.debug_keep)
+
+    def look_back(self) -> tuple[StoredRun, Past]:
+        assert self.run
+        run, store = self.run, self.store
+        stored = StoredRun(run, store.home / "runs" / f"{run.run_id}.json", run.status)
+        return stored, Past.before(run, store, store.root / self.brief.history)
 
     def save(self) -> None:
         assert self.run

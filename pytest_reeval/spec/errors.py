@@ -40,6 +40,7 @@ class Code(enum.Enum):
     SECRET_FOUND = Exit.USAGE, False, "A file of the run looks like it holds a secret."
     BAD_QUERY = Exit.USAGE, False, "A query is invalid, would write, or takes too long."
     GIT_FAILED = Exit.USAGE, False, "Git is missing, or cannot give the run's commit."
+    EXTRA_MISSING = Exit.USAGE, False, "A command needs an extra that is not installed."
     CANNOT_WRITE = Exit.USAGE, False, "A file or folder cannot be written."
 
     IMAGE_CONFIG = Exit.INFRA, False, "An image build failed on one of its own steps."

@@ -1,0 +1,92 @@
+"""Having a model explain a run."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_reeval.analysis import claims
+from pytest_reeval.analysis.digest import Digest
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.egress.pricing import has_price
+from pytest_reeval.judge.client import consult
+from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.questions import AnalysisOptions, FakeAnalysis
+from pytest_reeval.results.record import Analysis
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.models import Price
+from pytest_reeval.spec.usage import Purse, total_cost
+
+_ROLE = f"""\
+You explain a run of evals of coding agents to the engineer who wrote them. The block "facts" has \
+what was measured, numbered F1, F2 and so on. The blocks E1, E2 and so on have evidence from some \
+of the attempts. A control is expected to fail, and an infra error says nothing about the agent.
+
+Give your reasoning briefly, then at most {claims.MOST_CLAIMS} claims, the most useful first: one \
+"summary", the "cause" of each failure or lift, any "anomaly", and an "action" where one follows. \
+A claim is one plain sentence of about 25 words, with no statistical jargon. Say less if there is \
+little to say.
+
+Each claim cites the entries that it rests on, each by its id and a short passage copied exactly. \
+A program drops a claim if it cites nothing, if a passage is not in its entry, or if the claim has \
+a number, a phrase in double quotes, or the words "helped" or "made it worse" that its entries do \
+not have. So compute no numbers of your own, and write code in backticks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analyst:
+    options: AnalysisOptions
+    gateways: Sequence[ModelGateway]
+    host: Host
+    redactor: Redactor
+    purse: Purse
+    prices: Mapping[str, Price]
+
+    needs_price: bool
+    """A budget in dollars was stated, which a model with no price could overrun."""
+
+    async def explain(self, digest: Digest, earlier: Analysis | None = None) -> Analysis:
+        """A failure is told in `error`. An `earlier` answer to the same prompt is used again."""
+        prompt, model = _prompt(digest), str(self.options.model)
+        key = hashlib.sha256(ascii((model, prompt.texts())).encode()).hexdigest()[:16]
+        if earlier and earlier.key == key and earlier.claims:
+            return earlier
+        analysis, meter = Analysis(model=model, key=key), Meter(self.purse, self.prices)
+        try:
+            said = await self._ask(prompt, digest, meter)
+        except ReevalError as error:
+            analysis.error, analysis.error_code = error.message, error.code.name
+        else:
+            analysis.claims = claims.supported(said, digest)
+            analysis.dropped = len(said) - len(analysis.claims)
+        analysis.cost_usd = total_cost([0, *(call.cost_usd for call in meter.calls)])
+        return Analysis.model_validate(self.redactor.json(analysis.model_dump()))
+
+    async def _ask(self, prompt: Prompt, digest: Digest, meter: Meter) -> list[object]:
+        if isinstance(fake := self.options.model, FakeAnalysis):
+            cite = {"id": digest.facts[0].id, "quote": digest.facts[0].text}
+            return [{"kind": "summary", "text": fake.note, "cites": [cite]}]
+        route = self.options.route(self.gateways)
+        assert route
+        if self.needs_price and not await asyncio.to_thread(has_price, route, self.prices):
+            message = f"budget.usd cannot hold, as {route.model} has no known price."
+            raise ReevalError(Code.OVER_BUDGET, f"{message} State it under prices.")
+        reply = await consult(prompt, route=route, host=self.host, meter=meter)
+        return list(reply.fields["claims"])
+
+
+def _prompt(digest: Digest) -> Prompt:
+    facts = "\n".join(f"[{fact.id}] {fact}" for fact in digest.facts)
+    partly = " You were shown only a part of it." * digest.truncated
+    return Prompt(
+        role=_ROLE,
+        question=f"What happened in this run, and why?{partly}",
+        shown={"facts": facts} | {entry.id: str(entry) for entry in digest.evidence},
+        images={},
+        reply_fields={"claims": claims.SCHEMA},
+    )

@@ -1,0 +1,52 @@
+"""The runs just before a run. They are read without the index, which may take long to build."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_reeval.history.stored import Unreadable, load
+from pytest_reeval.results.record import Eval, Run
+from pytest_reeval.results.store import Store
+
+MOST_RUNS = 20
+MOST_BYTES = 4 * 2**20
+"""Of all the records together, so that no history slows the end of a run."""
+
+
+class Past:
+    def __init__(self, runs: Sequence[Run] = ()) -> None:
+        """Newest first."""
+        self._cases: dict[str, list[tuple[Run, Eval]]] = {}
+        for run in runs:
+            for case in run.evals:
+                self._cases.setdefault(case.id, []).append((run, case))
+
+    @classmethod
+    def before(cls, run: Run, store: Store, history: Path) -> Past:
+        paths = {
+            path.stem: path
+            for folder in (history, store.home / "runs")
+            for path in folder.glob("[!.]*.json")
+            if path.stem < run.run_id
+        }
+        runs, room = [], MOST_BYTES
+        for id in sorted(paths, reverse=True)[:MOST_RUNS]:
+            with suppress(OSError, Unreadable):
+                if (size := paths[id].stat().st_size) <= room:
+                    room -= size
+                    runs.append(load(paths[id], is_live=False).run)
+        return cls([each for each in runs if each.ended_at])
+
+    def of(self, case: Eval) -> list[tuple[Run, Eval]]:
+        """The same eval in each run that has it."""
+        return self._cases.get(case.id, [])
+
+    def unchanged(self, case: Eval) -> Iterator[tuple[Run, Eval]]:
+        """The same, where its code was as it is now."""
+        return ((run, old) for run, old in self.of(case) if _code(old) & _code(case))
+
+
+def _code(case: Eval) -> set[str | None]:
+    return {cell.fingerprint.get("eval") for cell in case.cells}

@@ -1,0 +1,135 @@
+"""`reeval analyze`."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from pytest_reeval.analysis.analyst import Analyst
+from pytest_reeval.analysis.digest import Digest, digest_of
+from pytest_reeval.analysis.hints import hints
+from pytest_reeval.analysis.past import Past
+from pytest_reeval.attempt.shared import HubPurse
+from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.output import Output
+from pytest_reeval.history.liveness import is_live
+from pytest_reeval.history.stored import StoredRun, shown
+from pytest_reeval.judge.options import provider_of
+from pytest_reeval.judge.questions import AnalysisOptions
+from pytest_reeval.plan.config import DEFAULT_USD, Config
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.project import Flags, Project, read_config, read_variables
+from pytest_reeval.results import commentary
+from pytest_reeval.results.record import Analysis, Run
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.results.remarks import Remark
+from pytest_reeval.results.render import Page, as_markdown
+from pytest_reeval.results.store import Store
+from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.once import Board, RunOnce
+from pytest_reeval.spec.declared import Origin
+from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
+from pytest_reeval.spec.host import Host
+
+_NO_MODEL = "For a model's explanation, set analysis.model or pass --model PROVIDER/MODEL."
+
+
+@click.command()
+@click.argument("run", default="latest")
+@click.option("--context", is_flag=True, help="Print what a model would be shown, and call none.")
+@click.option("--model", metavar="PROVIDER/MODEL", help="In place of analysis.model.")
+@reads_runs
+def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
+    """Explain RUN: hints by rule, and a model's claims with what each one rests on."""
+    output, store, stored = reader.output, reader.archive.store, reader.archive.open(run)
+    if not stored.run.ended_at:
+        message = f"run {stored.id} is {stored.state}, so this is of the attempts that it finished."
+        output.warn(WarningCode.RUN_INCOMPLETE, message)
+    past = Past.before(stored.run, store, reader.archive.history)
+    redactor = Redactor(read_variables(store.root), stored.run.secret_variables)
+    digest = digest_of(stored, past, redactor)
+    if context:
+        return _print_digest(digest, output)
+
+    analysis, analyst = stored.run.analysis, _analyst(_project(store.root), model, redactor, output)
+    if analyst.options.model:
+        may_keep = _is_ours_to_change(stored, store)
+        analysis = asyncio.run(analyst.explain(digest, analysis))
+        if analysis.error and analysis.error_code:
+            raise ReevalError(Code[analysis.error_code], analysis.error)
+        if may_keep and analysis is not stored.run.analysis:
+            _keep(analysis, stored.run, store)
+    found = hints(stored, past)
+    output.data = {
+        "run": stored.id,
+        "hints": [hint.model_dump(mode="json") for hint in found],
+        "analysis": analysis and analysis.model_dump(mode="json"),
+    }
+    said = [*commentary.in_full(analysis)] if analysis else []
+    said += [*commentary.of_hints(found)] or [Remark("No rule has a hint for this run.")]
+    said += [] if analyst.options.model else [Remark(_NO_MODEL)]
+    page = Page(max(40, shutil.get_terminal_size().columns))
+    output.say(f"Run {stored.id}")
+    for remark in said:
+        output.lines([("", "plain"), *page.remark(remark)])
+    return None
+
+
+def _print_digest(digest: Digest, output: Output) -> None:
+    output.data = digest.model_dump(mode="json")
+    output.say(f"Run {digest.run}\n")
+    for fact in digest.facts:
+        output.say(f"[{fact.id}] {fact}")
+    for entry in digest.evidence:
+        output.say("\n    ".join([f"\n[{entry.id}] {entry.about}", *entry.text.splitlines()]))
+    if digest.truncated:
+        output.say("\nThe run is larger than a digest, so some of it is left out.")
+
+
+def _project(root: Path) -> Project:
+    named: Path | None = click.get_current_context().params["config"]
+    if file := named or next(iter(config_files(root)), None):
+        config = read_config(file, shown(file))
+        return Project(root, shown(file), config, Flags(), read_variables(root))
+    # Only pytest can read a config that is a hook in a conftest.
+    from pytest_reeval.cli.planning import plan
+
+    nothing = Project(root, "reeval.yaml", Config.model_construct(), Flags(), read_variables(root))
+    return plan([str(root)]).project or nothing
+
+
+def _analyst(project: Project, model: str | None, redactor: Redactor, output: Output) -> Analyst:
+    options, budget = project.config.analysis, project.budget
+    if model:
+        chosen = AnalysisOptions.from_data({"model": model}, Origin("--model", project.root))
+        # An address that was given for one provider must not be sent another's key.
+        fits = options.model is None or provider_of(options.model) == provider_of(model)
+        options = chosen.over(options) if fits else chosen
+    once = RunOnce(Board())
+    return Analyst(
+        options=options,
+        gateways=project.gateways,
+        host=Host(root=project.root, variables=project.variables, say=output.say, once=once),
+        redactor=redactor,
+        purse=HubPurse(Ledger(tokens=budget.tokens, usd=budget.usd or DEFAULT_USD)),
+        prices=project.config.prices,
+        needs_price=budget.usd is not None,
+    )
+
+
+def _is_ours_to_change(stored: StoredRun, store: Store) -> bool:
+    """Committed records stay as they are, and so does one that a run may yet write to."""
+    is_over = stored.state == "complete" and not is_live(store, stored.id)
+    return is_over and stored.folder == store.folder(stored.id)
+
+
+def _keep(analysis: Analysis, run: Run, store: Store) -> None:
+    run.analysis = analysis
+    # It has been paid for, so it is printed even from a checkout that is read-only.
+    with suppress(OSError):
+        store.save_run(run)
+        store.save_summary(run.run_id, as_markdown(run))

@@ -1,0 +1,20 @@
+"""`reeval mcp`."""
+
+from __future__ import annotations
+
+import click
+
+from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+@click.command()
+@reads_runs
+def mcp(reader: Reader) -> None:
+    """Serve this project's runs to a coding agent, read-only, by MCP on stdin and stdout."""
+    try:
+        from pytest_reeval.analysis.server import build
+    except ModuleNotFoundError:
+        message = 'reeval mcp needs version 2 of the MCP SDK. Run: pip install "pytest-reeval[mcp]"'
+        raise ReevalError(Code.EXTRA_MISSING, message) from None
+    build(reader.archive.store.root, reader.archive.history).run("stdio")

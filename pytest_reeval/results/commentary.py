@@ -1,0 +1,36 @@
+"""A run's hints and its analysis, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pytest_reeval.results.record import Analysis, Hint
+from pytest_reeval.results.remarks import Remark
+from pytest_reeval.spec.text import dollars, one_line, plural
+
+MOST_IN_BRIEF = 3
+
+
+def of_hints(hints: Iterable[Hint]) -> Iterator[Remark]:
+    return (Remark(f"hint: {hint.text}", details=[Remark(hint.fix)]) for hint in hints)
+
+
+def in_brief(analysis: Analysis) -> Iterator[Remark]:
+    if not analysis.claims:
+        why = analysis.error or "none of its claims could be checked against the run"
+        yield Remark(f"no analysis by {analysis.model}: {one_line(why, 400)}", "warning")
+        return
+    claims = [Remark(f"- {claim.text}") for claim in analysis.claims[:MOST_IN_BRIEF]]
+    yield Remark(f"{analysis.model} says (for the evidence: reeval analyze)", details=claims)
+
+
+def in_full(analysis: Analysis) -> Iterator[Remark]:
+    for claim in analysis.claims:
+        cites = [Remark(f'[{cite.id}] {cite.about}: "{cite.quote}"') for cite in claim.cites]
+        yield Remark(f"{claim.kind}: {claim.text}", details=cites)
+    if not analysis.claims:
+        yield from in_brief(analysis)
+    if not analysis.error:
+        cost = f", for {dollars(analysis.cost_usd)}" if analysis.cost_usd else ""
+        dropped = f" Dropped {plural(analysis.dropped, 'claim')}." if analysis.dropped else ""
+        yield Remark(f"By {analysis.model}{cost}.{dropped} To see its digest, pass --context.")
