@@ -183,6 +183,8 @@ def main():
     )
     options = parser.parse_args()
 
+    # Or pytest would compile its plugins again in every run, which no user's does.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     reeval, harbor = Reeval(), None if options.no_peer else Harbor(options.peer_python)
     for tool in filter(None, (reeval, harbor)):
         measure(tool, WORKLOADS[0], options.image)  # Fills the caches of bytecode and of files.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.pytest_plugin import hookspecs, options, spare_from_rewriting
+from pytest_reeval.pytest_plugin import heap, hookspecs, options, spare_from_rewriting
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -28,6 +28,7 @@ _MARKERS = (
 _TAGS = ("smoke: a quick eval.", "slow: a slow eval.")
 
 _searched = pytest.StashKey[set[Path]]()
+_has_config = pytest.StashKey[bool]()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -81,6 +82,8 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
     _register_tags(parent.config, module_path.parent)
+    if _has_config in parent.config.stash:
+        heap.collect_seldom()
 
 
 def _register_tags(config: pytest.Config, path: Path) -> None:
@@ -89,16 +92,19 @@ def _register_tags(config: pytest.Config, path: Path) -> None:
     config.stash[_searched].update(new)
     has_hook = config.hook.pytest_reeval_config.get_hookimpls()
     if has_hook or config.option.reeval_config or any(map(config_files, new)):
+        config.stash[_has_config] = True
         for tag in _TAGS:
             options.register_marker(config, tag)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session: pytest.Session) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
     if options.any_given(session.config) and not session.config.pluginmanager.has_plugin(
         "dsession"
     ):
         _evals(session.config)
+    with heap.thresholds_restored():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.pytest_plugin import flight, internals, reports, routing
+from pytest_reeval.pytest_plugin import flight, heap, internals, reports, routing
 from pytest_reeval.pytest_plugin.director import Director, Link
 from pytest_reeval.pytest_plugin.expansion import expand, planned
 from pytest_reeval.pytest_plugin.projects import Projects
@@ -78,7 +78,7 @@ class Evals:
         is_ours = item in self.selection.slots and not self._config.getoption("setuponly", False)
         if is_ours and not self._scheduler and not self._is_refused:
             try:
-                self._scheduler = self._start()
+                self._scheduler = self._start(item.session)
             except ReevalError as error:
                 self._is_refused = True
                 self._link.refuse({self._redactor.text(error.message): error.code.name})
@@ -89,7 +89,7 @@ class Evals:
             item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
         return None
 
-    def _start(self) -> Scheduler:
+    def _start(self, session: pytest.Session) -> Scheduler:
         """Preflight waits for the first eval, so that it holds up no ordinary test."""
         selection, link, config = self.selection, self._link, self._config
         project, earlier = selection.project, selection.earlier
@@ -127,6 +127,8 @@ class Evals:
         try:
             with engine.meanwhile(host.once("preflight", check)) as checked:
                 record_asserts(self._sources(), config)
+                if len(selection.slots) == session.testscollected:
+                    heap.set_aside()
                 notes = checked.result()
         except ReevalError as error:
             if error.code.exit is Exit.USAGE:

@@ -47,6 +47,7 @@ _SELF_EXPLAINING = {*vars(Matchers), "has_file", "exec", "judge"}
 def record_asserts(paths: Iterable[str], config: pytest.Config) -> None:
     # The heap is the one place that has them all: methods, closures, and what decorators wrap.
     wanted: dict[str, list[FunctionType]] = {path: [] for path in paths}
+    gc.unfreeze()  # Or it would lack those that an earlier run in this process set aside.
     for each in gc.get_objects():
         if type(each) is FunctionType and each.__code__.co_filename in wanted:
             wanted[each.__code__.co_filename].append(each)

@@ -1,0 +1,31 @@
+"""Keeping the garbage collector from looking over, again and again, what lasts the whole run.
+
+Modules, models and items are a quarter of a short run's time to it, and none of them is garbage.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SELDOM = 500_000
+
+
+@contextmanager
+def thresholds_restored() -> Iterator[None]:
+    before = gc.get_threshold()
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _SELDOM:
+            gc.set_threshold(*before)
+
+
+def collect_seldom() -> None:
+    gc.set_threshold(_SELDOM)
+
+
+def set_aside() -> None:
+    """Only for a run of evals alone, since an ordinary test may look at the heap."""
+    gc.freeze()
