@@ -1,0 +1,61 @@
+"""`reeval studio` and `reeval studio build`."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from pytest_reeval.cli.archive import Reader, find_project, reads_runs
+from pytest_reeval.cli.output import Output
+from pytest_reeval.history.stored import shown
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import plural
+
+
+@click.group(invoke_without_command=True)
+@click.option("--port", default=0, type=click.IntRange(0, 65535), help="In place of a free one.")
+@click.option("--no-open", is_flag=True, help="Only print the link.")
+@click.option("--config", type=Path, metavar="PATH", help="The config, if not the nearest.")
+@click.pass_context
+def studio(context: click.Context, port: int, no_open: bool, config: Path | None) -> None:
+    """Read the runs in a browser. The server listens on this machine only, until Ctrl-C."""
+    if context.invoked_subcommand:
+        context.default_map = {"build": {"config": config}}
+        return
+    from pytest_reeval.studio.server import Server
+
+    output: Output = context.obj
+    root, options = find_project(config)
+    with Server(root, root / options.dir, port) as server, suppress(KeyboardInterrupt):
+        output.data = {"url": server.url}
+        # The envelope comes only at the end, and the link is needed now.
+        click.echo(f"The studio is at {server.url}\nPress Ctrl-C to stop it.", err=output.as_json)
+        if sys.stdout.isatty() and not no_open:
+            click.launch(server.url)
+        server.serve_forever()
+
+
+@studio.command()
+@click.option("--out", type=Path, metavar="FOLDER", help="In place of .reeval/studio.")
+@click.option("--limit", default=5, type=click.IntRange(1, 10**9), help="The newest runs (5).")
+@reads_runs
+def build(reader: Reader, out: Path | None, limit: int) -> None:
+    """Write the pages as files that open from disk, without debug data."""
+    from pytest_reeval.studio.build import build
+    from pytest_reeval.studio.source import Source
+
+    output, archive = reader.output, reader.archive
+    if not (runs := archive.runs(limit)):
+        message = f"there is no run in {archive.store.root} yet. Make one with: reeval run"
+        raise ReevalError(Code.NO_SUCH_RUN, message)
+    folder = out or archive.store.home / "studio"
+    source = Source(archive.store.root, archive.history, is_served=False)
+    source.since = runs[-1]["run"]
+    with source.archive:
+        files = build(source, folder)
+    index = shown(folder / "index.html")
+    output.data = {"index": index, "runs": [run["run"] for run in runs], "files": files}
+    output.say(f"Wrote {plural(len(runs), 'run')} in {plural(files, 'file')}. Open {index}")

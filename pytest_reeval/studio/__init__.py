@@ -1,0 +1,1 @@
+"""Stored runs as web pages, served on loopback or written to a folder."""

@@ -1,0 +1,75 @@
+"""The pages of one attempt, alone or beside its control."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from pytest_reeval.results.arms import Sample, arms
+from pytest_reeval.results.record import AttemptRecord
+from pytest_reeval.studio import paths
+from pytest_reeval.studio.source import Source, View, not_found
+from pytest_reeval.studio.tabs import TABS, Subject
+
+
+def attempt_page(
+    source: Source, run: str, place: str, tab: str, page: str = "1", beside: str = ""
+) -> View:
+    subject, number = _subject(source, run, place), int(page)
+    case, attempt = subject.case, subject.attempt
+    samples = [sample for arm in arms([case]) for sample in arm]
+    folders = {each.id: paths.attempt(subject.stored.id, case, each) for each in case.attempts}
+    pairs = [pair for sample in samples for pair in _pairs(sample)]
+    subjects = [subject]
+    if beside:
+        if not (control := next((c for c, variant in pairs if variant is attempt), None)):
+            raise not_found("control")
+        subjects.insert(0, _subject(source, run, folders[control.id].split("/", 2)[2]))
+    if tab not in TABS or number > (pages := max(len(each.pages(tab)) for each in subjects)):
+        raise not_found("page of this attempt")
+    in_order = [each for sample in samples for each in sample.attempts]
+    if beside:
+        in_order = [variant for _, variant in pairs]
+    at = in_order.index(attempt)
+    values = {
+        "subject": subject,
+        "subjects": subjects,
+        "samples": samples,
+        "folders": folders,
+        "previous": in_order[at - 1] if at else None,
+        "next": in_order[at + 1] if at + 1 < len(in_order) else None,
+        "paired": [variant for control, variant in pairs if attempt in (control, variant)],
+        "tabs": TABS,
+        "tab": tab,
+        "page": number,
+        "pages": pages,
+        "beside": bool(beside),
+    }
+    return View("attempt", values)
+
+
+def attempt_file(source: Source, run: str, place: str, name: str) -> bytes:
+    subject = _subject(source, run, place)
+    if (name := name.removesuffix(".txt")) not in subject.files:
+        raise not_found("file")
+    return subject.read(name)
+
+
+def _pairs(sample: Sample) -> list[tuple[AttemptRecord, AttemptRecord]]:
+    """Each attempt of a variant, after the control's attempt with the same number."""
+    controls = {each.n: each for each in sample.control.attempts} if sample.control else {}
+    return [(controls[each.n], each) for each in sample.attempts if each.n in controls]
+
+
+# A build asks for one attempt's pages in a row, and must not read its files again for each.
+@lru_cache(maxsize=2)
+def _subject(source: Source, run: str, place: str) -> Subject:
+    stored = source.open(run)
+    debug = source.archive.store.home / "debug" if source.is_served else None
+    for case in stored.run.evals:
+        if not place.startswith(f"{paths.slug(case.id)}/"):
+            continue
+        for sample in (sample for arm in arms([case]) for sample in arm):
+            for attempt in sample.attempts:
+                if paths.attempt(stored.id, case, attempt) == f"runs/{stored.id}/{place}":
+                    return Subject(stored, case, sample.cell, attempt, debug)
+    raise not_found("attempt")

@@ -1,0 +1,122 @@
+"""The page of one run, and that of two runs compared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import get_args
+
+from pytest_reeval.history import comparison_text
+from pytest_reeval.history.comparison import compare
+from pytest_reeval.history.rows import outline
+from pytest_reeval.results.arms import Sample, arms
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Role, Run
+from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.studio import paths
+from pytest_reeval.studio.source import Source, View
+
+BASES_OFFERED = 10
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A row of the summary, with the attempts behind it."""
+
+    cell: Cell
+    note: str
+    samples: Mapping[str, Sample]
+    """By the id of their case."""
+
+    @property
+    def attempts(self) -> list[AttemptRecord]:
+        return [attempt for sample in self.samples.values() for attempt in sample.attempts]
+
+    @property
+    def telling(self) -> AttemptRecord | None:
+        """The first attempt that went wrong, or else the first."""
+        return min(self.attempts, key=lambda attempt: not attempt.error, default=None)
+
+    @property
+    def effort(self) -> dict[str, float | None]:
+        """Medians, over the attempts that count."""
+        counted = [attempt for attempt in self.attempts if attempt.counted]
+        return {
+            "ms": _median(attempt.agent_ms for attempt in counted),
+            "tokens": _median(attempt.usage.total for attempt in counted if attempt.usage),
+            "tools": _median(attempt.tool_calls for attempt in counted),
+        }
+
+
+def run_page(source: Source, run: str) -> View:
+    stored = source.open(run)
+    every = sorted(sections(stored.run), key=lambda section: not section.needs_attention)
+    blocks = [(section, _arms(section)) for section in every]
+    columns = {(row.cell.harness, row.cell.role) for section in every for row in section.rows}
+    roles = {
+        harness: [role for role in (None, *get_args(Role)) if (harness, role) in columns]
+        for harness in sorted({harness for harness, _ in columns})
+    }
+    folders = _folders(stored.run)
+    values = {
+        "stored": stored,
+        "facts": outline(stored),
+        "blocks": blocks,
+        "roles": roles,
+        "folders": folders,
+        "by_folder": {attempt.folder: folders[attempt.id] for attempt in stored.run.attempts},
+        "tallies": list(tallies(every)),
+        "totals": totals(stored.run),
+        "closing": [] if stored.state == "live" else list(closing_remarks(stored.run)),
+    }
+    return View("run", values)
+
+
+def comparison_page(source: Source, run: str, base: str | None = None) -> View:
+    new = source.open(run)
+    sql = "SELECT * FROM runs WHERE run < :head ORDER BY run DESC LIMIT :limit"
+    earlier = source.archive.select(sql, head=new.id, limit=BASES_OFFERED)
+    values: dict[str, object] = {"head": new, "earlier": earlier}
+    try:
+        old = source.open(base) if base else source.archive.base_for(new)
+    except ReevalError as error:
+        if base or error.code is not Code.NO_SUCH_RUN:
+            raise
+        return View("comparison", values | {"base": None})
+    found = compare(old.run, new.run)
+    values |= {
+        "base": old,
+        "verdict": found.verdict,
+        "headline": comparison_text.HEADLINES[found.verdict],
+        "totals": comparison_text.totals(found),
+        "changes": [
+            (change, list(comparison_text.notes(change)))
+            for change in comparison_text.listed(found, in_full=True)
+        ],
+        "sides": [(each.id, _samples(each.run.evals), _folders(each.run)) for each in (old, new)],
+    }
+    return View("comparison", values)
+
+
+def _arms(section: Section) -> list[Arm]:
+    by_cell = {_arm(arm[0].cell): {s.case.id: s for s in arm} for arm in arms(section.cases)}
+    return [Arm(row.cell, row.note, by_cell.get(_arm(row.cell), {})) for row in section.rows]
+
+
+def _arm(cell: Cell) -> object:
+    return cell.harness, cell.role, None if cell.role in ("control", None) else cell.environment
+
+
+def _samples(evals: Iterable[Eval]) -> dict[tuple[str, str], Sample]:
+    found = (sample for case in evals for arm in arms([case]) for sample in arm)
+    return {(sample.case.id, sample.cell.key): sample for sample in found}
+
+
+def _folders(run: Run) -> dict[str, str]:
+    return {a.id: paths.attempt(run.run_id, case, a) for case in run.evals for a in case.attempts}
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    measured = [value for value in values if value is not None]
+    return median(measured) if measured else None

@@ -1,0 +1,119 @@
+"""From a path to its content, for the server and for the build alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from http import HTTPStatus
+from pathlib import Path
+
+import jinja2
+
+from pytest_reeval.history import comparison_text
+from pytest_reeval.results import remarks
+from pytest_reeval.spec import text
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.values import show_seconds
+from pytest_reeval.studio import paths
+from pytest_reeval.studio.attempt_pages import attempt_file, attempt_page
+from pytest_reeval.studio.history_pages import eval_page, evals_page, runs_page
+from pytest_reeval.studio.run_pages import comparison_page, run_page
+from pytest_reeval.studio.source import Source, View, not_found
+from pytest_reeval.studio.tabs import as_text
+
+POLICY = (
+    "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'"
+)
+
+_HERE = Path(__file__).parent
+_PAGE = r"(?:-(?P<page>[1-9]\d{0,5}))"
+_RUN = r"runs/(?P<run>[\w.~-]+)"
+_ATTEMPT = rf"{_RUN}/(?P<place>[\w-]+/[\w-]+/-?\d+)"
+
+_ROUTES: dict[str, Callable[..., View | bytes]] = {
+    rf"(?:index|runs{_PAGE})\.html": runs_page,
+    r"evals\.html": evals_page,
+    r"evals/(?P<slug>[\w-]+)\.html": eval_page,
+    rf"{_RUN}/index\.html": run_page,
+    rf"{_RUN}/compare(?:/(?P<base>[\w.~-]+))?\.html": comparison_page,
+    rf"{_ATTEMPT}/(?P<beside>beside-)?(?P<tab>[a-z]+){_PAGE}?\.html": attempt_page,
+    rf"{_ATTEMPT}/files/(?P<name>.+\.(?:txt|png))": attempt_file,
+    r"(?P<name>studio\.(?:css|js|svg))": lambda _, name: (_HERE / "assets" / name).read_bytes(),
+}
+
+
+@dataclass(frozen=True)
+class Content:
+    body: bytes
+    status: HTTPStatus = HTTPStatus.OK
+    links: set[str] = field(default_factory=set)
+    """The paths that it refers to."""
+
+
+def content(source: Source, path: str) -> Content:
+    """What cannot be found or read is a page that says so."""
+    try:
+        found = _find(source, path)
+    except ReevalError as error:
+        is_missing = error.code is Code.NO_SUCH_RUN
+        status = HTTPStatus.NOT_FOUND if is_missing else HTTPStatus.UNPROCESSABLE_ENTITY
+        return _render(source, path, View("problem", {"message": error.message}), status)
+    return _render(source, path, found) if isinstance(found, View) else Content(found)
+
+
+def _find(source: Source, path: str) -> View | bytes:
+    for pattern, page in _ROUTES.items():
+        if match := re.fullmatch(pattern, path, re.ASCII):
+            return page(source, **{key: value for key, value in match.groupdict().items() if value})
+    raise not_found("page")
+
+
+def _render(source: Source, path: str, view: View, status: HTTPStatus = HTTPStatus.OK) -> Content:
+    links, top = set(), "../" * path.count("/")
+
+    def link(target: str) -> str:
+        """Relative, so that it works from disk and below any prefix."""
+        links.add(target)
+        return top + target
+
+    # Browsers differ on whether a file on disk has an origin of its own.
+    policy = POLICY if source.is_served else POLICY.replace("'self'", "'self' file:")
+    template = _templates.get_template(f"{view.template}.html")
+    html = template.render(view.values, source=source, link=link, policy=policy)
+    return Content(html.encode(), status, links)
+
+
+def _visible(value: object) -> object:
+    """Control characters are spelled out, so that no text can hide or reorder other text."""
+    return text.printable(value) if type(value) is str and not value.isprintable() else value
+
+
+def _moment(value: datetime | str) -> datetime:
+    return (datetime.fromisoformat(value) if isinstance(value, str) else value).astimezone(UTC)
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_HERE / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals |= {"paths": paths, "VERDICTS": remarks.VERDICTS}
+_templates.filters |= {
+    "as_text": as_text,
+    "dollars": text.dollars,
+    "duration": lambda ms: show_seconds(ms / 1000),
+    "headline": remarks.headline,
+    "moment": _moment,
+    "number": "{:,.0f}".format,
+    "part": comparison_text.part_name,
+    "percent": text.percent,
+    "plural": text.plural,
+    "points": remarks.points,
+}

@@ -1,0 +1,245 @@
+"""What each tab of an attempt lists, read from the attempt's files and cut into pages."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Protocol, TypeVar
+
+from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationError
+
+from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Recorded
+from pytest_reeval.spec.text import one_line, shorten
+from pytest_reeval.studio import paths
+from pytest_reeval.studio.patch import File, Line, lines_of
+
+MAX_TEXT = 30_000
+"""Of one message, output or log. The page links to the whole file."""
+
+PAGE_WEIGHT = 300_000
+"""In characters, with an allowance for each item's markup. It bounds the browser's work."""
+
+_PLAIN_NAME = re.compile(r"[\w./-]+", re.ASCII)
+_MAIN_INPUTS = ("command", "path", "pattern", "name", "query", "url", "description", "prompt")
+
+Shortened = Annotated[str, AfterValidator(lambda text: shorten(text, MAX_TEXT))]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+Parsed = TypeVar("Parsed", bound=Recorded)
+
+
+class Item(Protocol):
+    @property
+    def weight(self) -> int: ...
+
+
+class Event(Recorded):
+    """A line of transcript.jsonl, of any type."""
+
+    number: int = 0
+    type: str
+    at_ms: Amount = 0
+    duration_ms: Amount | None = None
+    turn: int = 0
+    text: Shortened = ""
+    message: Shortened = ""
+    status: str = ""
+    parent: str | None = None
+    tool: str = ""
+    input: dict[str, JsonValue] = Field(default_factory=dict)
+    output: Shortened = ""
+    ok: bool | None = None
+    data: JsonValue = None
+
+    @cached_property
+    def parts(self) -> dict[str, str]:
+        """What is shown when it is opened, by title."""
+        given = self.input if self.type == "tool" else {"data": self.data} if self.data else {}
+        return {name: as_text(value) for name, value in given.items()}
+
+    @property
+    def gist(self) -> str:
+        main = next((self.parts[key] for key in _MAIN_INPUTS if key in self.parts), None)
+        return one_line(main or " ".join(self.parts.values()))
+
+    @property
+    def weight(self) -> int:
+        return 400 + sum(map(len, (self.text, self.message, self.output, *self.parts.values())))
+
+
+class Request(Recorded):
+    """A line of requests.ndjson."""
+
+    at: str = ""
+    method: str = ""
+    url: str
+    allowed: bool = True
+    reason: str | None = None
+    status: int | None = None
+    sent: Amount = 0
+    received: Amount = 0
+    ms: Amount | None = None
+    substituted: list[str] = Field(default_factory=list)
+
+    @property
+    def weight(self) -> int:
+        return 400 + len(self.url)
+
+
+class _JudgeInput(Recorded):
+    question: str
+    state: dict[str, JsonValue]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    title: str
+    text: str
+    file: str
+
+    @property
+    def weight(self) -> int:
+        return 400 + len(self.text)
+
+
+@dataclass
+class Subject:
+    """One attempt, with its files."""
+
+    stored: StoredRun
+    case: Eval
+    cell: Cell
+    attempt: AttemptRecord
+    debug: Path | None
+    """The folder of every run's debug data, if that is to be shown."""
+
+    _pages: dict[str, list[list[Item]]] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> str:
+        return paths.attempt(self.stored.id, self.case, self.attempt)
+
+    @cached_property
+    def files(self) -> dict[str, StoredRun]:
+        """What holds each file, by its name in the attempt's folder."""
+        if not (below := self.attempt.folder):
+            return {}
+        holders = [self.stored]
+        if self.debug:
+            # Debug data is laid out as the run's own folder is, and needs the same guard.
+            holders.append(replace(self.stored, path=self.debug / self.stored.path.name))
+        return {
+            name: holder
+            for holder in holders
+            for path in holder.files(below)
+            if _PLAIN_NAME.fullmatch(name := str(PurePosixPath(path).relative_to(below)))
+        }
+
+    def read(self, name: str) -> bytes:
+        holder = self.files.get(name)
+        return (holder and holder.read(f"{self.attempt.folder}/{name}")) or b""
+
+    def named(self, pattern: str) -> list[str]:
+        """In the order of their numbers, where they have them."""
+        names = (name for name in self.files if re.fullmatch(pattern, name))
+        return sorted(names, key=lambda name: (len(name), name))
+
+    def pages(self, tab: str) -> list[list[Item]]:
+        if tab not in self._pages:
+            self._pages[tab] = _paged(TABS[tab](self))
+        return self._pages[tab]
+
+    def changed_files(self) -> list[tuple[File, int]]:
+        """Each with the page of the diff on which it starts."""
+        return [
+            (line.file, number)
+            for number, page in enumerate(self.pages("diff"), 1)
+            for line in page
+            if isinstance(line, Line) and line.kind == "file"
+        ]
+
+
+def _transcript(subject: Subject) -> Iterator[Event]:
+    lines = _lines(subject.read("transcript.jsonl"), Event, lambda s: Event(type="damaged", text=s))
+    for number, event in enumerate(lines, 1):
+        event.number = number
+        yield event
+
+
+def _checks(subject: Subject) -> Iterator[Excerpt]:
+    for name in subject.named(r"checks/\d+\.log"):
+        text = _text(subject.read(name))
+        yield Excerpt(one_line(text.partition("\n")[0]), text, name)
+
+
+def _judge(subject: Subject) -> Iterator[Excerpt]:
+    for name in subject.named(r"judge-input\.json"):
+        try:
+            calls = TypeAdapter(list[_JudgeInput]).validate_json(subject.read(name))
+        except ValidationError:
+            yield Excerpt(f"{name} is damaged", _text(subject.read(name)), name)
+            return
+        for number, call in enumerate(calls, 1):
+            for key, value in call.state.items():
+                yield Excerpt(f"call {number}: " * (len(calls) > 1) + key, as_text(value), name)
+
+
+def _screenshots(subject: Subject) -> Iterator[Excerpt]:
+    return (Excerpt(Path(name).stem, "", name) for name in subject.named(r"artifacts/.*\.png"))
+
+
+def _network(subject: Subject) -> Iterator[Request]:
+    content = subject.read("requests.ndjson")
+    return _lines(content, Request, lambda text: Request(url=text, reason="This line is damaged."))
+
+
+def _debug(subject: Subject) -> Iterator[Excerpt]:
+    names = subject.named(r"(setup|debug)\.log")
+    return (Excerpt(name, _text(subject.read(name)), name) for name in names)
+
+
+TABS: dict[str, Callable[[Subject], Iterable[Item]]] = {
+    "transcript": _transcript,
+    "diff": lambda subject: lines_of(subject.read("diff.patch")),
+    "checks": _checks,
+    "judge": _judge,
+    "screenshots": _screenshots,
+    "network": _network,
+    "debug": _debug,
+}
+
+
+def _paged(items: Iterable[Item]) -> list[list[Item]]:
+    pages: list[list[Item]] = [[]]
+    weight = 0
+    for item in items:
+        if weight >= PAGE_WEIGHT:
+            pages.append([])
+            weight = 0
+        pages[-1].append(item)
+        weight += item.weight
+    return pages
+
+
+def _lines(
+    content: bytes, model: type[Parsed], if_damaged: Callable[[str], Parsed]
+) -> Iterator[Parsed]:
+    lines = content.removeprefix(b"\xef\xbb\xbf").splitlines()
+    for line in filter(bytes.strip, lines):
+        try:
+            yield model.model_validate_json(line)
+        except ValidationError:
+            yield if_damaged(_text(line))
+
+
+def _text(content: bytes) -> str:
+    return shorten(content.decode("utf-8-sig", errors="replace"), MAX_TEXT)
+
+
+def as_text(value: JsonValue) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+    return shorten(text, MAX_TEXT)
