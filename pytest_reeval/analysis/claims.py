@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from pytest_reeval.analysis.digest import Digest, Entry
 from pytest_reeval.results.record import Citation, Claim, ClaimKind
+from pytest_reeval.spec.text import printable
 
 MOST_CLAIMS = 10
 MAX_CHARACTERS = 400
@@ -72,7 +73,7 @@ def _checked(value: object, entries: Mapping[str, Entry]) -> Claim | None:
     phrases = (*_QUOTED.findall(text), *_VERDICT.findall(text))
     if any(phrase.rstrip(",.").lower() not in source.lower() for phrase in phrases):
         return None
-    return Claim(kind=said.kind, text=text, cites=list(filter(None, cites)))
+    return Claim(kind=said.kind, text=printable(text), cites=list(filter(None, cites)))
 
 
 def _citation(cite: _Cite, entries: Mapping[str, Entry]) -> Citation | None:

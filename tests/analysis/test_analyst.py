@@ -205,6 +205,12 @@ def test_it_is_not_paid_for_unasked(analysed, provider):
     assert (result.outcomes, provider.requests) == ({"passed": 1, "skipped": 1}, [])
 
 
+def test_a_proof_stays_free(analysed, provider):
+    result = analysed(on(provider)).run("--reeval-profile=validate")
+
+    assert (result.record["analysis"], provider.requests) == (None, [])
+
+
 def test_a_run_gives_a_hint_once(project):
     project.evals("""
         plain = Environment("plain")

@@ -61,6 +61,12 @@ def test_a_claim_that_does_not_is_dropped_alone(said):
     assert [kept.text for kept in supported([said, claim("Fine.", RATE)], DIGEST)] == ["Fine."]
 
 
+def test_a_claim_can_be_stored_and_printed():
+    kept = supported([claim("Odd \ud800 \x1b[m.", RATE)], DIGEST)
+
+    assert ["\\ud800 \\x1b" in each.text for each in kept] == [True]
+
+
 def test_claims_are_few_in_order_and_lead_to_their_attempt():
     said = [claim("Why.", LACKS), claim("What.", RATE, kind="summary")] * MOST_CLAIMS
 
