@@ -1,12 +1,15 @@
 """Each Python and YAML block of the docs is run, and each link leads somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
+from pytest_reeval.cases.document import Document
+from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cli import schemas
 from pytest_reeval.plan.project import read_config
 
@@ -37,7 +40,11 @@ def test_python_runs_and_its_evals_can_be_planned(project):
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
-def test_yaml_is_a_config(text, tmp_path):
+def test_yaml_is_a_config_or_cases(text, tmp_path):
+    if "cases" in yaml.safe_load(text):
+        (tmp_path / "a.eval.yaml").write_text(text, encoding="utf-8")
+        assert read_cases(Document(tmp_path / "a.eval.yaml", "a.eval.yaml"))[0]
+        return
     (tmp_path / "reeval.yaml").write_text(text, encoding="utf-8")
     read_config(tmp_path / "reeval.yaml", "reeval.yaml")
     jsonschema.validate(yaml.safe_load(text), schemas.of_config())
@@ -54,3 +61,15 @@ def test_links_lead_somewhere(page):
         )
         slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert not anchor or anchor in slugs, f"{target}#{anchor}"
+
+
+def test_the_readme_shows_the_quickstart_and_what_it_prints(project):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    ignored = shutil.ignore_patterns(".reeval", "__pycache__")
+    shutil.copytree(ROOT / "examples/quickstart", project.root, ignore=ignored, dirs_exist_ok=True)
+
+    result = project.run()
+
+    assert result.code == 0
+    assert (project.root / "test_greet.py").read_text() in readme
+    assert re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1] in result.out
