@@ -69,6 +69,6 @@ def processor_time() -> float:
 if __name__ == "__main__":
     print(f"{f'{ITEMS:,} attempts, as':<20}{'bare':>8}{'alike':>8}{'evals':>8}")
     for name, (*tests, evals) in SHAPES.items():
-        times = [seconds(source, "--collect-only") for source in tests]
+        times = [seconds(source, "--collect-only", "-pno:reeval") for source in tests]
         times.append(seconds(evals, "--reeval-dry-run"))
         print(f"{name:<20}" + "".join(f"{time:>7.2f}s" for time in times))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, overload
 
 from pydantic import BeforeValidator, Field
 
@@ -27,6 +27,15 @@ __tracebackhide__ = True
 
 StrPath = str | os.PathLike[str]
 Seconds = float | str | timedelta
+
+
+class _Options(TypedDict, total=False):
+    timeout: Seconds | None
+    retries: int
+    interval: Seconds
+    env: Mapping[str, str] | None
+    cwd: StrPath | None
+    stdin: str | bytes | None
 
 
 class _Command(Declared):
@@ -77,6 +86,16 @@ class Workspace:
         if replay := self._life.replay:
             replay.check_access(site, path)
         return site
+
+    @overload
+    def exec(
+        self, cmd: str, *, background: Literal[True], **options: Unpack[_Options]
+    ) -> Coroutine[Any, Any, Background]: ...
+
+    @overload
+    def exec(
+        self, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
+    ) -> Coroutine[Any, Any, ExecResult]: ...
 
     @on_engine
     async def exec(
