@@ -13,13 +13,21 @@ from pytest_reeval.provision.files import (
     read_local,
     refuse_clashes,
 )
+from pytest_reeval.provision.mocks import mock_files
 from pytest_reeval.provision.plugins import Plugin, read_plugin, refuse_unloadable
 from pytest_reeval.provision.prompts import prompts_of
 from pytest_reeval.provision.servers import check_servers, refuse_lookalikes
-from pytest_reeval.provision.skills import MANIFEST, chosen_skills, inline_skill, read_skill_folder
+from pytest_reeval.provision.skills import (
+    MANIFEST,
+    chosen_skills,
+    inline_skill,
+    instructions,
+    read_skill_folder,
+)
 from pytest_reeval.provision.tree import Item, Tree, under
 from pytest_reeval.spec.environment import Parts
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.plugins import AnyPlugin, LocalPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill, LocalSkill
 
@@ -36,6 +44,7 @@ class Contents:
         self._files: Tree = {}
         self._rules: Item | None = None
         self.skills: dict[str, tuple[str, Tree]] = {}
+        self.preloaded: set[str] = set()
         self.plugins: dict[str, Plugin] = {}
         self.commands: list[str] = []
         self.notes: list[str] = []
@@ -50,6 +59,7 @@ class Contents:
             self._files,
             self._rules,
             dict(self.skills),
+            sorted(self.preloaded),
             {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
         )
         """All that was read, which is the same whatever the harness."""
@@ -67,6 +77,7 @@ class Contents:
                 _refuse_twice(layer, "skills", name, sources.get(name), skill)
                 sources[name] = skill
                 self.skills[name] = (skill.placement, tree)
+                (self.preloaded.add if skill.preload else self.preloaded.discard)(name)
 
     def _read_skills(self, skill: AnySkill) -> dict[str, Tree]:
         if isinstance(skill, InlineSkill):
@@ -121,10 +132,17 @@ class Contents:
 
     def _lay_out(self) -> Tree:
         placed: Tree = {}
-        if self._rules:
-            placed[self._recipe.rules_file()] = self._rules
+        rules = [self._rules] if self._rules else []
         for name, (placement, tree) in self.skills.items():
-            placed |= under(f"{self._recipe.skills_folder(placement)}/{name}", tree)
+            folder = f"{self._recipe.skills_folder(placement)}/{name}"
+            placed |= under(folder, tree)
+            if name in self.preloaded:
+                rules.append(instructions(name, folder, tree))
+        if rules:
+            placed[self._recipe.rules_file()] = Item(b"\n\n".join(each.read() for each in rules))
+        for name, server in self._recipe.environment.mcp.items():
+            if isinstance(server, Mock):
+                placed |= mock_files(name, server)
         for plugin in self.plugins.values():
             if not plugin.build:
                 placed |= under(plugin.root, plugin.files)

@@ -40,6 +40,7 @@ class Prepared:
 
     parcel: Parcel
     skills: list[str]
+    preloaded: list[str]
     commands: list[str]
 
     plugins: dict[str, str]
@@ -97,6 +98,7 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
         trees=tree,
         parcel=parcel,
         skills=list(contents.skills),
+        preloaded=sorted(contents.preloaded),
         commands=contents.commands,
         plugins={name: plugin.root for name, plugin in contents.plugins.items()},
         plugin_servers={

@@ -73,7 +73,8 @@ class Recipe:
             for skill in environment.skills:
                 self.skills_folder(skill.placement)
             for name, server in environment.mcp.items():
-                self.require_transport(server.kind, f'the MCP server "{name}"')
+                transport = "stdio" if server.kind == "mock" else server.kind
+                self.require_transport(transport, f'the MCP server "{name}"')
             for plugin in environment.plugins:
                 what = f'{plugin.called}("{plugin.address}")'
                 if not self.layout.plugin_parts:

@@ -92,12 +92,12 @@ class Site:
             raise
         return site
 
-    async def another(self) -> Site:
-        """A second site from the same recipe, with nothing of what has happened in this one."""
+    async def another(self, recipe: Recipe | None = None, meter: Meter | None = None) -> Site:
+        """A second site, by default from the same recipe, with nothing of what happened here."""
         return await self.open(
-            self.recipe,
+            recipe or self.recipe,
             self.host,
-            meter=self._meter,
+            meter=meter or self._meter,
             trace=self._trace,
             log=self._log,
             keep=self._keep,

@@ -49,7 +49,7 @@ def chosen_skills(skill: LocalSkill | GitSkill | NpmSkill, tree: Tree) -> dict[s
         has = listing(path.partition("/")[0] for path in tree)
         problem = f"{what} has no {MANIFEST}, nor folders that have one (it has {has})"
         raise ReevalError(Code.BAD_PART, problem)
-    names = {folder: _declared_name(files) or folder for folder, files in folders.items()}
+    names = {folder: declared_name(files) or folder for folder, files in folders.items()}
     for name in skill.only or ():
         if name not in names.values():
             problem = f'{what} has no skill "{name}". {suggest(name, names.values())}'
@@ -78,7 +78,7 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
     """Skills by the name that an agent knows them under, checked, and without their evals."""
     skills: dict[str, Tree] = {}
     for folder, files in folders.items():
-        name = _declared_name(files) or folder
+        name = declared_name(files) or folder
         where = f"{posixpath.join(folder, MANIFEST)} in {what}"
         if not _DESCRIPTION.search(_front_matter(files)):
             problem = "has no description in its front matter, so no agent would pick the skill"
@@ -93,11 +93,19 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
     return skills
 
 
+def instructions(name: str, folder: str, files: Tree) -> Item:
+    """A skill as a part of the rules."""
+    text = files[MANIFEST].read().decode(errors="replace")
+    body = text[found.end() :] if (found := FRONT_MATTER.match(text)) else text
+    lead = f"The skill {name} is loaded, so follow it. Its files are in {folder}."
+    return Item(f"{lead}\n\n{body.strip()}\n".encode())
+
+
 def _front_matter(files: Tree) -> str:
     found = FRONT_MATTER.match(files[MANIFEST].read().decode("utf-8-sig", errors="replace"))
     return found[1] if found else ""
 
 
-def _declared_name(files: Tree) -> str | None:
+def declared_name(files: Tree) -> str | None:
     found = _NAME.search(_front_matter(files))
     return found[1].strip() if found else None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.provision.mocks import mock_server
 from pytest_reeval.provision.plugins import ROOT_VARIABLE
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.recipe import Recipe
@@ -13,7 +14,8 @@ from pytest_reeval.provision.servers import fill_in
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.layout import Loadout, Server
-from pytest_reeval.spec.mcp import AnyServer, Stdio, address_of
+from pytest_reeval.spec.mcp import Http, Sse, Stdio, address_of
+from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.secrets import Secret
 
 
@@ -35,11 +37,18 @@ class Wiring:
         self.is_brokered = False
         self.for_checks = self._values(recipe.variables, "env")
         self.for_agent = {k: v for k, v in self.for_checks.items() if k in recipe.agent_variables}
-        self._servers = {name: self._server(name, s) for name, s in recipe.environment.mcp.items()}
+        self._servers = {
+            name: self._server(name, server)
+            for name, server in recipe.environment.mcp.items()
+            if not isinstance(server, Mock)
+        }
 
     def loadout(self, prepared: Prepared, home: str, network: Mapping[str, str]) -> Loadout:
         roots = {name: root.replace("~", home, 1) for name, root in prepared.plugins.items()}
-        servers = dict(self._servers)
+        servers = {
+            name: self._servers.get(name) or mock_server(name, home)
+            for name in self._recipe.environment.mcp
+        }
         loads_plugins = self._recipe.layout.loads_plugins
         for plugin, brought in ({} if loads_plugins else prepared.plugin_servers).items():
             variables = self.for_agent | {ROOT_VARIABLE: roots[plugin]}
@@ -50,14 +59,17 @@ class Wiring:
             if server.transport == "stdio":
                 servers[name] = replace(server, env={**network, **server.env})
         loadout = Loadout(
-            skills=tuple(prepared.skills), commands=tuple(prepared.commands), servers=servers
+            skills=tuple(prepared.skills),
+            preloaded=tuple(prepared.preloaded),
+            commands=tuple(prepared.commands),
+            servers=servers,
         )
         if not loads_plugins:
             return loadout
         theirs = [f"{p}:{name}" for p, names in prepared.plugin_servers.items() for name in names]
         return replace(loadout, plugins=roots, plugin_servers=tuple(theirs))
 
-    def _server(self, name: str, server: AnyServer) -> Server:
+    def _server(self, name: str, server: Stdio | Http | Sse) -> Server:
         if isinstance(server, Stdio):
             env = self._values(server.env, f"mcp.{name}.env")
             return Server(transport="stdio", command=server.command, args=server.args, env=env)

@@ -56,6 +56,9 @@ class Loadout:
     """What has been placed in the sandbox for the agent."""
 
     skills: tuple[str, ...] = ()
+    preloaded: tuple[str, ...] = ()
+    """The skills whose instructions are in the rules."""
+
     commands: tuple[str, ...] = ()
     """Those in the layout's `plugin_folders`, each as "plugin:command"."""
 

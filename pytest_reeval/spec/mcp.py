@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
+from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.parts import at, made_by, one_of
 from pytest_reeval.spec.secret_names import looks_secret
 from pytest_reeval.spec.secrets import Secret, Variables, text_or_secret
@@ -135,14 +136,17 @@ class mcp:
     stdio = Stdio
     http = Http
     sse = Sse
+    mock = Mock
 
 
-AnyServer = Stdio | Http | Sse
+AnyServer = Stdio | Http | Sse | Mock
 
 _Name = Annotated[
     str,
     Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$"),
     must("be named in letters, digits, _ or -"),
 ]
-_BY_KIND = one_of("kind", {"stdio": Stdio, "http": Http, "sse": Sse}, 'mcp.stdio("node", ["a.js"])')
+_BY_KIND = one_of(
+    "kind", {"stdio": Stdio, "http": Http, "sse": Sse, "mock": Mock}, 'mcp.stdio("node", ["a.js"])'
+)
 Servers = dict[_Name, Annotated[AnyServer, _BY_KIND]]

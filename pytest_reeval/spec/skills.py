@@ -10,7 +10,7 @@ from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.parts import NOT_EMPTY, Globs, one_of
 from pytest_reeval.spec.sources import GitSource, NpmSource
-from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
+from pytest_reeval.spec.values import ONE_OR_MORE, Flag, HostPath, Text
 
 SKILL_NAME = r"^[a-z0-9]+(-[a-z0-9]+)*$"
 
@@ -18,6 +18,9 @@ SKILL_NAME = r"^[a-z0-9]+(-[a-z0-9]+)*$"
 class Skill(Declared):
     kind: Literal["skill"] = "skill"
     placement: Literal["harness", "workspace"] = "harness"
+
+    preload: Flag = False
+    """Also put its instructions in the rules, so that the agent has them without choosing to."""
 
 
 class SkillFolder(Skill):

@@ -166,3 +166,15 @@ async def test_a_fetched_symlink_is_never_followed_on_the_host(open_site, commit
     commit("s", {})
     with pytest.raises(ReevalError, match="has a symlink, notes, that leads out of it"):
         await open_site(skills=skill.git(source))
+
+
+async def test_a_preloaded_skill_follows_the_rules(open_site, sh):
+    house = skill.inline("house", description="Greets.", content="Say Ahoy.", preload=True)
+
+    site = await open_site(rules="Be brief.", skills=[house])
+
+    assert await sh(site, "cat AGENTS.md") == (
+        "Be brief.\n\nThe skill house is loaded, so follow it. "
+        "Its files are in ~/.agents/skills/house.\n\nSay Ahoy."
+    )
+    assert site.loadout.preloaded == site.loadout.skills == ("house",)
