@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pytest_reeval.harness.gemini import Gemini as gemini
     from pytest_reeval.harness.goose import Goose as goose
     from pytest_reeval.harness.grok_build import GrokBuild as grok_build
+    from pytest_reeval.harness.model import ModelHarness as model_harness
     from pytest_reeval.harness.opencode import OpenCode as opencode
     from pytest_reeval.harness.pi import Pi as pi
     from pytest_reeval.judge.options import FakeJudge as fake_judge
@@ -78,6 +79,7 @@ _HOMES = {
     "acp": "harness.acp:Acp",
     "command_harness": "harness.command:CommandHarness",
     "function_harness": "harness.function:FunctionHarness",
+    "model_harness": "harness.model:ModelHarness",
     "AgentTools": "harness.agent_tools:AgentTools",
     "McpTool": "harness.agent_tools:McpTool",
     "copilot": "harness.copilot:Copilot",
@@ -127,6 +129,7 @@ __all__ = [
     "goose",
     "grok_build",
     "mcp",
+    "model_harness",
     "opencode",
     "openrouter",
     "pi",

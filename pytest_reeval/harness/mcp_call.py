@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.harness.json_lines import Lines, parse_object
@@ -26,6 +26,52 @@ class McpError(Exception):
     """The server refused a request, or exited."""
 
 
+class McpSession:
+    """The protocol, over a running server's pipes. Each method raises `McpError`."""
+
+    def __init__(
+        self,
+        stdout: asyncio.StreamReader,
+        write: Callable[[bytes], Awaitable[None]],
+        stderr: Callable[[], bytes] = bytes,
+    ) -> None:
+        self._lines = Lines(stdout)
+        self._write = write
+        self._stderr = stderr
+        self._ids = itertools.count(1)
+
+    async def open(self) -> None:
+        await self.ask("initialize", _HELLO)
+        await self._send(method="notifications/initialized")
+
+    async def tools(self) -> list[dict[str, Any]]:
+        page = await self.ask("tools/list", {})
+        tools = list(page.get("tools", ()))
+        while cursor := page.get("nextCursor"):
+            page = await self.ask("tools/list", {"cursor": cursor})
+            tools += page.get("tools", ())
+        return tools
+
+    async def ask(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        id = next(self._ids)
+        await self._send(id=id, method=method, params=params)
+        async for line in self._lines:
+            answer = parse_object(line) or {}
+            if answer.get("id") != id or "method" in answer:
+                continue
+            match answer:
+                case {"result": dict(result)}:
+                    return result
+                case {"error": {"message": str(message)}}:
+                    raise McpError(message)
+            raise McpError(json.dumps(answer))
+        stderr = self._stderr().decode(errors="replace")
+        raise McpError(f"the server exited without an answer. {stderr}".strip())
+
+    async def _send(self, **message: object) -> None:
+        await self._write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+
+
 class McpClient:
     """Starts its server on the first request, and asks one thing at a time."""
 
@@ -33,22 +79,19 @@ class McpClient:
         self._site = site
         self._server = server
         self._process: Process | None = None
-        self._ids = itertools.count(1)
         self._asking = asyncio.Lock()
 
     async def tools(self) -> list[dict[str, Any]]:
         """Raises `McpError`."""
-        page = await self._ask("tools/list", {})
-        tools = list(page.get("tools", ()))
-        while cursor := page.get("nextCursor"):
-            page = await self._ask("tools/list", {"cursor": cursor})
-            tools += page.get("tools", ())
-        return tools
+        async with self._asking:
+            return await (await self._started()).tools()
 
     async def call(self, tool: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """The tool's text, and whether it succeeded."""
         try:
-            result = await self._ask("tools/call", {"name": tool, "arguments": arguments})
+            async with self._asking:
+                session = await self._started()
+                result = await session.ask("tools/call", {"name": tool, "arguments": arguments})
         except McpError as error:
             return str(error), False
         match result:
@@ -61,36 +104,14 @@ class McpClient:
         if self._process:
             await self._process.kill()
 
-    async def _ask(self, method: str, params: Mapping[str, Any]) -> dict[str, Any]:
-        async with self._asking:
-            if not self._process:
-                server = self._server
-                env = {**self._site.agent_env, **server.env}
-                self._process = await self._site.sandbox.spawn(
-                    [server.command, *server.args], env=env
-                )
-                self._lines = Lines(self._process.stdout)
-                await self._exchange(self._process, "initialize", _HELLO)
-                await _send(self._process, method="notifications/initialized")
-            return await self._exchange(self._process, method, params)
-
-    async def _exchange(
-        self, process: Process, method: str, params: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        id = next(self._ids)
-        await _send(process, id=id, method=method, params=params)
-        async for line in self._lines:
-            answer = parse_object(line) or {}
-            if answer.get("id") != id or "method" in answer:
-                continue
-            match answer:
-                case {"result": dict(result)}:
-                    return result
-                case {"error": {"message": str(message)}}:
-                    raise McpError(message)
-            raise McpError(json.dumps(answer))
-        stderr = process.stderr_tail.decode(errors="replace")
-        raise McpError(f"the server exited without an answer. {stderr}".strip())
+    async def _started(self) -> McpSession:
+        if not self._process:
+            argv = [self._server.command, *self._server.args]
+            env = {**self._site.agent_env, **self._server.env}
+            self._process = process = await self._site.sandbox.spawn(argv, env=env)
+            self._session = McpSession(process.stdout, process.write, lambda: process.stderr_tail)
+            await self._session.open()
+        return self._session
 
 
 async def call_mcp(
@@ -102,7 +123,3 @@ async def call_mcp(
         return await client.call(tool, arguments)
     finally:
         await client.close()
-
-
-async def _send(process: Process, **message: object) -> None:
-    await process.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")

@@ -27,7 +27,7 @@ _SDK_VARIABLES: dict[Api, tuple[str, str]] = {
     "google": ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY"),
 }
 
-_Model = Annotated[
+ProviderModel = Annotated[
     str,
     Field(strict=True, pattern=r"^[\w.-]+/\S+$"),
     must('be "provider/model", such as "openai/gpt-5"'),
@@ -61,7 +61,7 @@ class MeteredModel:
 class OwnAgent(Harness):
     """It counts as real with no `model` too, since it may have a key of its own."""
 
-    model: _Model | None = None
+    model: ProviderModel | None = None
     base_url: Url | None = None
     gateway: AnyGateway | None = None
 
