@@ -39,8 +39,9 @@ class ScriptedModel:
     """A model on loopback, for a harness's or a judge's `base_url`. Use it in a `with` block.
 
     `script` has a list of steps for each turn, and the last repeats. `when` has the steps for
-    prompts that contain a phrase, and comes first. Judges are given `score`. With a `key`, any
-    other is rejected. Paths in steps are relative to `workspace`.
+    prompts that contain a phrase, and comes first. `shown` adds to `when` where a request has some
+    text, such as a line of the rules. Judges are given `score`. With a `key`, any other is
+    rejected. Paths in steps are relative to `workspace`.
     """
 
     usage = USAGE
@@ -50,6 +51,7 @@ class ScriptedModel:
         script: Sequence[Steps] = (),
         *,
         when: Mapping[str, Steps] | None = None,
+        shown: Mapping[str, Mapping[str, Steps]] | None = None,
         score: float | Callable[[Request], float] = 1.0,
         key: str | None = None,
         workspace: str = "/reeval/workspace",
@@ -58,6 +60,10 @@ class ScriptedModel:
         self.score = score
         self.key = key
         self._script = Script(script=script, when=when or {})  # type: ignore[arg-type]
+        self._informed = {
+            text: Script(script=script, when=dict(when or {}, **more))  # type: ignore[arg-type]
+            for text, more in (shown or {}).items()
+        }
         self._workspace = workspace
         self._fault: _Fault | None = None
         self._lock = threading.Lock()
@@ -103,7 +109,8 @@ class ScriptedModel:
 
     def _respond(self, request: Request) -> Response:
         if request.tools:
-            response = self._script.respond(request, self._workspace)
+            informed = (script for text, script in self._informed.items() if text in request.text)
+            response = next(informed, self._script).respond(request, self._workspace)
             self._closing.wait(response.delay)
             return response
         if not request.schema:
