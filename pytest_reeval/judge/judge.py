@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from weakref import WeakKeyDictionary
 
 from pytest_reeval.egress.meter import Meter
-from pytest_reeval.judge.client import consult
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.judge.agent import consult_agent
+from pytest_reeval.judge.client import Reply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
 from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host, Trace
 from pytest_reeval.spec.models import Route
@@ -48,8 +51,12 @@ async def judge(
     host: Host,
     meter: Meter,
     trace: Trace,
+    open_site: Callable[[Harness, Meter], Awaitable[Site]] | None = None,
 ) -> Answer:
-    """Ask the judge. One that gives no usable answer is an error, never a low score."""
+    """Ask the judge. One that gives no usable answer is an error, never a low score.
+
+    `open_site` is needed only where the judge is a harness.
+    """
     if not isinstance(question, str) or not question.strip():
         raise ReevalError(Code.MISUSE, f"c.judge() needs a question (got {question!r}).")
     if not shown and not images:
@@ -64,6 +71,10 @@ async def judge(
     )
     if isinstance(options.model, FakeJudge):
         return _ask_fake(options.model, shown)
+    if isinstance(harness := options.model, Harness):
+        assert open_site
+        async with _slot(harness.name, options.max_concurrent or harness.max_concurrent):
+            return _answer(await consult_agent(prompt, harness, open_site, meter, trace), options)
     if route is None:
         message = (
             "c.judge() has no model. Set judge.model in the config or a marker, or pass model."
@@ -81,10 +92,14 @@ async def judge(
             meter=meter,
             trace=trace,
         )
+    return _answer(reply, options)
+
+
+def _answer(reply: Reply, options: JudgeOptions) -> Answer:
     return Answer(
         score=float(reply.fields["score"]),
         reason=reply.fields["reason"],
-        model=str(options.model),
+        model=options.name,
         served_model=reply.served_model,
         retries=reply.retries,
     )

@@ -6,8 +6,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, JsonValue, field_serializer
+from pydantic import (
+    BeforeValidator,
+    JsonValue,
+    SerializeAsAny,
+    TypeAdapter,
+    WrapValidator,
+    field_serializer,
+)
 
+from pytest_reeval.harness.base import AnyHarness, Harness
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
 from pytest_reeval.spec.models import Api, Route
@@ -75,6 +83,13 @@ def model_or(fake: type[Declared]) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def _or_a_harness(value: object, handler: Callable[[object], object]) -> object:
+    kind = str(value.get("kind", "fake")) if isinstance(value, Mapping) else "fake"
+    if isinstance(value, Harness) or not kind.startswith("fake"):
+        return TypeAdapter(AnyHarness).validate_python(value)
+    return handler(value)
+
+
 def provider_of(model: object) -> str | None:
     """The prefix of a model's name. A fake has none."""
     return model.partition("/")[0] if isinstance(model, str) else None
@@ -115,7 +130,11 @@ class ModelOptions(Cascading):
 class JudgeOptions(ModelOptions):
     """The `judge` option."""
 
-    model: Annotated[str | FakeJudge | None, model_or(FakeJudge)] = None
+    model: Annotated[
+        str | FakeJudge | SerializeAsAny[Harness] | None,
+        model_or(FakeJudge),
+        WrapValidator(_or_a_harness),
+    ] = None
     threshold: Fraction = 0.8
     state: State = State.model_construct()
     provider_options: Annotated[
@@ -125,4 +144,15 @@ class JudgeOptions(ModelOptions):
     max_concurrent: Count | None = None
 
     called = "judge"
-    hints: ClassVar[Mapping[str, str]] = STATE_HINTS
+    hints: ClassVar[Mapping[str, str]] = STATE_HINTS | {
+        "harness": 'Put the harness under "model": {model: {kind: claude-code, model: ...}}.'
+    }
+
+    @property
+    def name(self) -> str:
+        return self.model.name if isinstance(self.model, Harness) else str(self.model)
+
+    def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
+        if isinstance(self.model, Harness):
+            return next(iter(self.model.routes(gateways)), None)
+        return super().route(gateways)

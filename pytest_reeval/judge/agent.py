@@ -1,0 +1,67 @@
+"""An agent as the judge. Each question gets an empty sandbox, where the graded one never was."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.harness.transcript import Transcript
+from pytest_reeval.harness.turn import take_turn
+from pytest_reeval.judge.client import Reply
+from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.wire import Unusable, answer_from
+from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.provision.site import Site
+from pytest_reeval.spec.environment import Environment
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.text import one_line
+
+MAX_RETRIES = 1
+"""The agent has retried its provider already, so these are for replies that hold no answer."""
+
+
+def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway]) -> Recipe:
+    return replace(
+        graded,
+        environment=Environment.model_construct(name="judge"),
+        layout=judge.layout,
+        harness_name=judge.name,
+        harness_layers=judge.layers(),
+        routes=judge.routes(gateways),
+    )
+
+
+async def consult_agent(
+    prompt: Prompt,
+    harness: Harness,
+    open_site: Callable[[Harness, Meter], Awaitable[Site]],
+    meter: Meter,
+    trace: Trace,
+) -> Reply:
+    if prompt.images:
+        message = f"{harness.name} cannot be shown artifacts as a judge. Use a model for that."
+        raise ReevalError(Code.MISUSE, message)
+    text = "\n\n".join([*prompt.texts(), "Use no tool, and reply with the JSON object alone."])
+    site = await open_site(harness, meter)
+    try:
+        for retries in itertools.count():
+            trace("judge", f"asking {harness.name} ({len(text):,} characters)")
+            session = await harness.start(site, n=1, trace=trace)
+            reply = await take_turn(session, site, meter, text, Transcript())
+            try:
+                if reply.error is not None:
+                    raise Unusable("is an error")
+                return Reply(answer_from(reply.text, prompt), reply.model, retries)
+            except Unusable as unusable:
+                said = one_line(reply.error or reply.text, 2000)
+                problem = f"the reply of {harness.name} {unusable}: {said}"
+            if retries == MAX_RETRIES:
+                break
+    finally:
+        await site.close()
+    raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}": {problem}')
