@@ -20,7 +20,7 @@ MAX_ANCESTORS = 10_000
 def head(root: Path) -> tuple[str | None, str | None]:
     """The commit and the branch, where there are any."""
     with suppress(ReevalError):
-        sha, name = _git(root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD").split()
+        sha, name = git(root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD").split()
         branch = name.decode(errors="replace").removeprefix("refs/heads/")
         return sha.decode(), None if branch == "HEAD" else branch
     return None, None
@@ -30,7 +30,7 @@ def ancestors(root: Path, sha: str | None) -> list[str]:
     """The commit and those before it, nearest first. Empty if the repository lacks it."""
     with suppress(ReevalError):
         if sha:
-            found = _git(root, "rev-list", "--date-order", f"-{MAX_ANCESTORS}", sha, "--")
+            found = git(root, "rev-list", "--date-order", f"-{MAX_ANCESTORS}", sha, "--")
             return found.decode().split()
     return []
 
@@ -43,7 +43,7 @@ def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
     spec = [".", ":(exclude,glob)**/__pycache__/**"]
     if (history := leave_out.resolve()).is_relative_to(top) and history != top:
         spec.append(f":(exclude,literal){history.relative_to(top)}")
-    status = _git(top, "status", "--porcelain", "-z", "-uall", "--no-renames", "--", *spec)
+    status = git(top, "status", "--porcelain", "-z", "-uall", "--no-renames", "--", *spec)
     # A name that ends in a slash is another repository.
     paths = [line[3:] for line in status.split(b"\0") if line and not line.endswith(b"/")]
     if not paths:
@@ -54,10 +54,10 @@ def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
         alternates.parent.mkdir()
         alternates.write_bytes(bytes(_path(top, "--git-path", "objects")))
         env = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_INDEX_FILE": f"{scratch}/index"}
-        _git(top, "read-tree", sha, env=env)
+        git(top, "read-tree", sha, env=env)
         update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
-        _git(top, *update, env=env, stdin=b"\0".join(paths))
-        patch = _git(top, "diff-index", "--cached", "--patch", "--binary", sha, "--", env=env)
+        git(top, *update, env=env, stdin=b"\0".join(paths))
+        patch = git(top, "diff-index", "--cached", "--patch", "--binary", sha, "--", env=env)
     _check_size(len(patch))
     return patch
 
@@ -66,17 +66,17 @@ def check_out(root: Path, sha: str, patch: bytes | None, into: Path) -> Path:
     """Make a detached worktree, or nothing at all. Returns the project's folder in it."""
     top = _path(root, "--show-toplevel")
     try:
-        _git(root, "cat-file", "-e", f"{sha}^{{commit}}")
+        git(root, "cat-file", "-e", f"{sha}^{{commit}}")
     except ReevalError:
         message = f"this repository has no commit {sha[:12]}. Fetch it: git fetch origin {sha}"
         raise ReevalError(Code.GIT_FAILED, message) from None
     # Forced, to take the place of a worktree whose folder was deleted by hand.
-    _git(root, "worktree", "add", "--quiet", "--force", "--detach", str(into), sha)
+    git(root, "worktree", "add", "--quiet", "--force", "--detach", str(into), sha)
     try:
         if patch:
-            _git(into, "apply", "--whitespace=nowarn", stdin=patch)
+            git(into, "apply", "--whitespace=nowarn", stdin=patch)
     except ReevalError as error:
-        _git(root, "worktree", "remove", "--force", str(into))
+        git(root, "worktree", "remove", "--force", str(into))
         message = f"the run's patch does not apply ({error}). For the commit alone, add --no-patch."
         raise ReevalError(Code.BAD_RECORD, message) from None
     return into / root.resolve().relative_to(top)
@@ -93,10 +93,10 @@ def _size(path: Path) -> int:
 
 
 def _path(folder: Path, *question: str) -> Path:
-    return folder / os.fsdecode(_git(folder, "rev-parse", *question).removesuffix(b"\n"))
+    return folder / os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n"))
 
 
-def _git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: bytes = b"") -> bytes:
+def git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: bytes = b"") -> bytes:
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", "-c", "core.splitIndex=false", *words],

@@ -7,7 +7,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -75,6 +75,7 @@ class Unknown(Invalid):
 
     def __init__(self, what: str, name: object, fix: str) -> None:
         super().__init__(f'unknown {what} "{name}"', fix)
+        self.name = name
 
 
 @contextmanager
@@ -90,7 +91,9 @@ def validating(origin: Origin) -> Iterator[None]:
 
 
 def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
-    field = "".join(map(_step, mistake["loc"])).lstrip(".")
+    field = field_path(mistake["loc"])
+    if origin.is_config_file:
+        field = re.sub(r"(?<=[a-z])_\b", "", field)  # Only Python has to write from_.
     subject = f"{field} in {origin.name}" if field else origin.name
     cause = mistake.get("ctx", {}).get("error")
     if isinstance(cause, Unknown):
@@ -146,6 +149,10 @@ def _without_secrets(text: str) -> str:
         if len(value) >= 8 and looks_secret(name):
             text = text.replace(value, f"${name}")
     return re.sub(r"(?<=//)[^/\s]*@", "...@", text)
+
+
+def field_path(steps: Iterable[str | int]) -> str:
+    return "".join(map(_step, steps)).lstrip(".")
 
 
 def _step(part: str | int) -> str:

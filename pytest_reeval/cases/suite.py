@@ -1,0 +1,148 @@
+"""A file of cases, as the markers and the body of one eval."""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.cases.baseline import NoBaseline, Previous, name_of, previous_version
+from pytest_reeval.cases.case import Case
+from pytest_reeval.cases.checks import run_case
+from pytest_reeval.cases.document import Document, Steps
+from pytest_reeval.cases.locate import skill_of
+from pytest_reeval.cases.needs import check_case
+from pytest_reeval.cases.reading import read_cases
+from pytest_reeval.cases.uses import SERVER
+from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.project import Project
+from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.spec.datafile import read_text
+from pytest_reeval.spec.environment import Environment, Layer
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.mock import Mock
+from pytest_reeval.spec.skills import GitSkill, LocalSkill
+
+__tracebackhide__ = True
+
+CANDIDATE = "candidate"
+CONTROLS = {"none": "no-skill", "previous": "previous"}
+
+
+class Suite:
+    def __init__(self, path: Path, shown_as: str, project: Project) -> None:
+        self._project = project
+        self._document = Document(path, shown_as)
+        self.cases, self._libraries = read_cases(self._document)
+        self._numbers = {case.name: number for number, case in enumerate(self.cases)}
+        self._folder = folder = skill_of(path)
+        self._base = project.defaults(project.profile_name).environment
+
+        self.skill: str | None = None
+        self._no_baseline: str | None = None
+        self._previous: Previous | None = None
+        if folder:
+            manifest = read_text(folder / MANIFEST, project.relative(folder / MANIFEST))
+            self.skill = name_of(manifest.encode(), folder.name)
+        for case in self.cases:
+            if not folder and case.trajectory.skill_triggered is not None:
+                subject = self._subject(case, ["trajectory", "skill_triggered"])
+                message = f"{subject} needs a skill. Put the file beside a {MANIFEST}."
+                raise ReevalError(Code.BAD_EVAL, message)
+        try:
+            self._find_baseline()
+        except NoBaseline as reason:
+            self._no_baseline = f"{self.skill or shown_as} has no baseline: {reason}"
+
+    def line(self, case: Case) -> int:
+        return self._document.line(self._steps(case))
+
+    def markers(self, case: Case) -> dict[str, dict[str, Any]]:
+        """The arguments of the case's `reeval` marker and, if it has arms, its `compare`."""
+        flags = self._project.flags
+        options: dict[str, Any] = {"tags": case.tags}
+        if not case.judge:
+            options["judge"] = {"model": None}
+        candidate = self._environment(case, CANDIDATE, self._current)
+        if not flags.baseline or self.without_control(case):
+            return {"reeval": options | {"environment": candidate}}
+        control = self._environment(case, CONTROLS[flags.baseline], self._earlier)
+        arms = {"baseline": control, "variants": [candidate], "min_lift": flags.min_delta}
+        return {"reeval": options, "compare": arms}
+
+    def without_control(self, case: Case) -> str | None:
+        """Why the case runs alone, though a baseline was asked for."""
+        if self._no_baseline:
+            return self._no_baseline
+        if self._project.flags.baseline == "none" and case.trajectory.skill_triggered is not None:
+            return "cases with skill_triggered have no control, as it has no skill to trigger"
+        return None
+
+    def admit(self, case: Case, cell: CellPlan) -> None:
+        """Refuse a check that the cell cannot make, and fail a gate that lacks its baseline."""
+        check_case(case, cell, self._project, partial(self._subject, case))
+        if self._no_baseline and self._project.flags.min_delta is not None and not cell.is_proof:
+            cell.gate.no_baseline = f"--reeval-min-delta cannot hold, as {self._no_baseline}"
+
+    async def run(self, c: Attempt, case: Case) -> None:
+        previous = self._previous if c.cell.environment.name != CANDIDATE else None
+        skill = previous.name if previous else self.skill or ""
+        await run_case(c, case, skill, lambda steps: self._document.place(self._steps(case, steps)))
+
+    def _steps(self, case: Case, steps: Steps = ()) -> Steps:
+        return ["cases", self._numbers[case.name], *steps]
+
+    def _subject(self, case: Case, steps: Steps) -> str:
+        return self._document.subject(self._steps(case, steps))
+
+    def _find_baseline(self) -> None:
+        kind, folder = self._project.flags.baseline, self._folder
+        if not kind:
+            return
+        if not folder:
+            raise NoBaseline(f"it is beside no {MANIFEST}.")
+        if kind == "previous":
+            self._previous = previous_version(folder)
+        for skill in self._base.skills if self._base else ():
+            if (
+                isinstance(skill, LocalSkill)
+                and folder.resolve().is_relative_to(skill.path)
+                and self.skill in (skill.only or [self.skill])
+            ):
+                raise NoBaseline("the config's environment gives every arm this skill.")
+
+    @cached_property
+    def _current(self) -> LocalSkill | None:
+        if not self._folder:
+            return None
+        return LocalSkill(path=self._folder, exclude=self._hidden)
+
+    @cached_property
+    def _earlier(self) -> GitSkill | None:
+        if not (found := self._previous):
+            return None
+        repo = str(found.repository)
+        return GitSkill(repo=repo, ref=found.commit, path=found.path, exclude=self._hidden)
+
+    @property
+    def _hidden(self) -> tuple[str, ...]:
+        """What is in the skill's folder, but would tell the agent how it is graded."""
+        assert self._folder
+        own = [p.relative_to(self._folder) for p in self._libraries if self._folder in p.parents]
+        return (*LocalSkill.model_fields["exclude"].default, *(f"/{p.as_posix()}" for p in own))
+
+    def _environment(
+        self, case: Case, name: str, skill: LocalSkill | GitSkill | None
+    ) -> Environment:
+        parts: dict[str, Any] = {
+            "name": name,
+            "files": case.workspace.files if case.workspace else {},
+            "mcp": {SERVER: Mock.model_construct(tools=case.tools)} if case.tools else {},
+            "skills": (skill.model_copy(update={"preload": case.mode == "loaded"}),)
+            if skill
+            else (),
+        }
+        if self._base:
+            return self._base.with_layer(Layer.model_construct(**parts))
+        return Environment.model_construct(**parts)

@@ -1,0 +1,87 @@
+"""A YAML file of cases, collected as a module with one eval that is parametrized by them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.plan.project import Flags
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.projects import Projects
+from pytest_reeval.spec.errors import Code, ReevalError
+
+if TYPE_CHECKING:
+    from pytest_reeval.cases.case import Case
+
+__tracebackhide__ = True
+
+
+class CaseFile(pytest.Module):
+    def __init__(self, *, projects: Projects, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._projects = projects
+
+    def collect(self) -> Iterator[pytest.Item]:
+        from pytest_reeval.cases.suite import Suite
+
+        project = self._projects.of(self.path)
+        self.suite = Suite(self.path, self._projects.shown(self.path), project)
+        self.obj = self._as_module()
+        first: Unplanned | None = None
+        for item in super().collect():
+            assert isinstance(item, pytest.Function)
+            params: dict[str, Any] = item.callspec.params
+            item.location = (item.location[0], self.suite.line(params["case"]) - 1, item.name)
+            if isinstance(slot := params["c"], Unplanned):
+                # What the plan refuses comes from the config or a flag, so once is enough.
+                params["c"] = first = first or slot
+            elif slot.cell:
+                try:
+                    self.suite.admit(params["case"], slot.cell)
+                except ReevalError as error:
+                    params["c"] = Unplanned(error)
+            yield item
+
+    def _as_module(self) -> ModuleType:
+        suite = self.suite
+
+        def marks(case: Case) -> list[pytest.MarkDecorator]:
+            return [
+                getattr(pytest.mark, name)(**given) for name, given in suite.markers(case).items()
+            ]
+
+        @pytest.mark.parametrize(
+            "case", [pytest.param(case, id=case.name, marks=marks(case)) for case in suite.cases]
+        )
+        async def run(c: Attempt, case: Case) -> None:
+            await suite.run(c, case)
+
+        run.__test__ = True  # type: ignore[attr-defined]
+        module = ModuleType(self.path.name)
+        setattr(module, suite.skill or "cases", run)
+        return module
+
+
+def vet_baselines(flags: Flags, items: Iterable[pytest.Item]) -> list[str]:
+    """Refuse a flag that none of these items reads, and return the notes on their baselines."""
+    if not flags.baseline:
+        return []
+    notes, gates = [], []
+    for item in items:
+        if isinstance(item, pytest.Function) and isinstance(item.parent, CaseFile):
+            notes.append(item.parent.suite.without_control(item.callspec.params["case"]))  # type: ignore[arg-type]
+            if isinstance(slot := planned(item), Slot) and slot.cell:
+                gates.append(slot.cell.gate)
+    if not notes:
+        problem = "--reeval-baseline is read only by YAML cases, and none is selected."
+        fix = "Drop it. An eval in Python has the compare marker."
+        raise ReevalError(Code.INVALID_OPTION, f"{problem} {fix}")
+    if flags.min_delta is not None and not any(g.on_lift or g.no_baseline for g in gates):
+        problem = "--reeval-min-delta has nothing to gate, as no selected case runs a baseline."
+        raise ReevalError(Code.INVALID_OPTION, f"{problem} Drop it, or select more.")
+    return list(dict.fromkeys(filter(None, notes)))
