@@ -36,6 +36,9 @@ __tracebackhide__ = True
 T = TypeVar("T")
 D = TypeVar("D", bound=Declared)
 
+LONGEST_PAUSE = 120
+"""For how many seconds a model may think in silence, and still be taken to be at work."""
+
 
 class Life:
     def __init__(self, id: str, slot: Slot, run: Shared, loop: asyncio.AbstractEventLoop) -> None:
@@ -168,8 +171,9 @@ class Life:
 
     def _blame_a_provider(self) -> None:
         """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
-        running = self.calls.running
-        if "send" in running and (fault := provider_fault(self.agent_meter.calls)):
+        running, meter = self.calls.running, self.agent_meter
+        patience = min(LONGEST_PAUSE, self.calls.clock.limit / 2)
+        if "send" in running and (fault := provider_fault(meter.calls) or meter.stall(patience)):
             self.calls.note(fault)
         elif running == ["judge"]:
             message = "the eval's time ran out while it waited for the judge"

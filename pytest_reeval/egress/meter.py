@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from pytest_reeval.egress.worst_case import WorstCase
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Purse, Usage
+from pytest_reeval.spec.values import show_seconds
 
 _ABOUT_THE_KEY = {
     400: re.compile(r"API key (not valid|expired)|incorrect API key", re.IGNORECASE),
@@ -55,6 +57,7 @@ class Reading:
         self._record = record
         self._reply = REPLIES[route.api](streamed=False)
         self._concluded = False
+        self._heard_at = time.monotonic()
 
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self.call.status = status
@@ -65,6 +68,7 @@ class Reading:
         self._reply = REPLIES[self._route.api](streamed=streamed)
 
     def feed(self, data: bytes) -> None:
+        self._heard_at = time.monotonic()
         self._reply.feed(data)
         # An agent may report its turn as soon as it has the last event, so the call goes first.
         if self._reply.over:
@@ -92,6 +96,13 @@ class Reading:
                 tier=reply.tier,
             )
         self._record(call)
+
+    def stall(self, patience: float) -> ReevalError | None:
+        """The provider's fault, if it still owes a reply and has been silent for that long."""
+        silence = time.monotonic() - self._heard_at
+        if self._concluded or silence < patience:
+            return None
+        return self._blame(f"had sent nothing for {show_seconds(silence)} when time ran out")
 
     def spend(self, worst: WorstCase) -> tuple[int, float]:
         """What to charge the budget: the real usage, or else the most that it can have been."""
@@ -123,6 +134,9 @@ class Reading:
             problem = f"sent a reply that is cut short or not JSON: {reply.text}"
         else:
             problem = "ended its reply early" if status else "did not answer"
+        return self._blame(problem)
+
+    def _blame(self, problem: str) -> ReevalError:
         return ReevalError(Code.PROVIDER_FAILED, f"the provider of {self._route.model} {problem}")
 
 
@@ -132,6 +146,15 @@ class Meter:
         self._purse = purse
         self._prices = prices
         self.calls: list[ModelCall] = []
+        self._latest: Reading | None = None
+        """The newest of the calls that do an agent's work, or else the newest of any."""
+
+    def stall(self, patience: float) -> ReevalError | None:
+        """The fault of a provider that keeps the agent waiting: for so long, or from the start."""
+        if not (latest := self._latest):
+            return None
+        has_answered = any(call.status for call in (*self.calls, latest.call))
+        return latest.stall(patience if has_answered else 0)
 
     @asynccontextmanager
     async def request(
@@ -148,13 +171,16 @@ class Meter:
             then(call)
 
         await load_prices(route, self._prices)
-        reading = Reading(route, self._prices, record)
         request = load(body)
-        reading.call.offers_tools = _offers_tools(request)
+        offers_tools = _offers_tools(request)
         worst = WorstCase.of(body, request)
         del request
         if self._purse is not None:
             ticket = await self._purse.reserve(*worst.spend(route, self._prices))
+        reading = Reading(route, self._prices, record)
+        reading.call.offers_tools = offers_tools
+        if offers_tools or not (self._latest and self._latest.call.offers_tools):
+            self._latest = reading
         try:
             yield reading
         except BaseException as interruption:

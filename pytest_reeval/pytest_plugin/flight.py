@@ -18,6 +18,7 @@ import pytest
 import pytest_reeval
 from pytest_reeval.attempt import output
 from pytest_reeval.attempt.calls import TimedOut
+from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.outcome import SeveralFailed, deciding_error, diagnose
@@ -111,6 +112,9 @@ class Flight:
         if self._output:
             self._output.add_to(self.item)
         self._raised = self.task.result()
+        failed = any(check.failure and check.soft for check in self.life.checks.made)
+        if failed and isinstance(self._raised, pytest.skip.Exception):
+            self._raised = None  # A skip must not take a failure out of the rate.
         error = deciding_error(self.life, self._raised)
         if error is None:
             return
@@ -193,7 +197,7 @@ class Flight:
 
 def _without_traceback(error: BaseException | None) -> str | None:
     """An error whose message says it all, with the line of the eval that it came from."""
-    if not isinstance(error, ReevalError | TimedOut | SeveralFailed):
+    if not isinstance(error, ReevalError | TimedOut | SeveralFailed | FailedElsewhere):
         return None
     own = (
         f" ({Path(frame.filename).name}:{frame.lineno})"

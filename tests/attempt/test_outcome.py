@@ -1,5 +1,6 @@
 """Whose doing a failure is: the agent's, the eval's, or the infrastructure's."""
 
+import socket
 import textwrap
 
 import pytest
@@ -44,6 +45,7 @@ MISTAKES = {
 }
 FAILURES = {
     "assert 0": "assertion",
+    'c.check(False, "held")\npytest.skip("no use going on")': "assertion",
     'assert await c.judge("Good?", on="x", model=fake_judge(0))': "judge",
     'assert "a" in await c.read_file("none")': "exception",
     'await c.serve("exit 1")': "assertion",
@@ -211,7 +213,8 @@ def test_a_judge_that_fails_or_talks_nonsense_is_an_infra_error(project, monkeyp
 
 def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_engine, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-test-Zq81mVx04LpT7hRw")
-    with ScriptedModel() as limited, ScriptedModel() as down:
+    silent = socket.create_server(("127.0.0.1", 0))
+    with ScriptedModel() as limited, ScriptedModel() as down, silent:
         limited.fail(429, retry_after=0)
         down.fail(500, retry_after=0)
         project.config("harness: {kind: fake}\nsandbox: {kind: docker, image: reeval-test-plain}")
@@ -235,9 +238,9 @@ def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_en
             async def test_hog(c):
                 assert await c.send("go")
 
-            def served_at(url):
+            def served_at(url, **options):
                 harness = claude_code(model="claude-sonnet-4-5", base_url=url)
-                return pytest.mark.reeval(harness=harness, sandbox=docker())
+                return pytest.mark.reeval(harness=harness, sandbox=docker(), **options)
 
             @served_at("{limited.url}")
             async def test_limited(c):
@@ -246,11 +249,16 @@ def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_en
             @served_at("{down.url}")
             async def test_down(c):
                 assert await c.send("go")
+
+            @served_at("http://127.0.0.1:{silent.getsockname()[1]}", timeout="20s")
+            async def test_silent(c):
+                assert await c.send("go")
         """)
         result = project.run()
 
-    assert (result.code, result.outcomes) == (3, {"errors": 4})
+    assert (result.code, result.outcomes) == (3, {"errors": 5})
     assert result.of("test_dead")["error"]["code"] == "SANDBOX_FAILED"
     assert result.of("test_hog")["error"]["code"] == "OUT_OF_MEMORY"
     assert "429" in result.told("test_limited")
     assert "500" in result.told("test_down")
+    assert "had sent nothing" in result.told("test_silent")

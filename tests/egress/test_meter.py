@@ -166,3 +166,18 @@ async def test_a_cancelled_call_is_no_fault_but_is_charged(purse):
     with suppress(asyncio.CancelledError):
         await task
     assert (meter.calls[0].error, meter.calls[0].usage, purse.settled) == (None, None, [WORST])
+
+
+async def test_a_provider_stalls_by_never_answering_or_by_a_long_silence():
+    meter, work = Meter(), b'{"tools": [{"name": "shell"}]}'
+    assert meter.stall(0) is None
+
+    async with meter.request(SONNET, work) as reading:
+        assert meter.stall(3600).code is Code.PROVIDER_FAILED
+        reading.begin(200, EVENTS)
+        reading.feed(START)
+        assert meter.stall(3600) is None
+        await call(meter, 200, START + STOP, EVENTS)
+        assert "had sent nothing for" in meter.stall(0).message, "a side request clears nothing"
+        reading.feed(STOP)
+        assert meter.stall(0) is None
