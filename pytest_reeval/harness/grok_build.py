@@ -16,8 +16,7 @@ from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.transcript import Event, Message, Reasoning, ToolCall, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.layout import Layout, Loadout
+from pytest_reeval.spec.layout import Layout
 from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
@@ -156,11 +155,11 @@ class GrokBuild(CliHarness):
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "commands", "mcp"}),
         loads_plugins=True,
+        unprefixed=frozenset({"mcp"}),
     )
 
     def command(self, setting: Setting) -> Command:
         model, loadout = setting.route.model, setting.loadout
-        _refuse_namesakes(loadout)
         argv = ["grok", "--prompt-file=/dev/stdin", "--output-format=streaming-json"]
         argv += ["--always-approve", "--trust", f"--model={model}"]
         argv += [f"--background-wait-timeout={BACKGROUND_GRACE}"]
@@ -201,17 +200,6 @@ def _logged(line: str) -> str:
 def _own_name(server: str) -> str:
     """It leaves the plugin's name out of a server's."""
     return server.rpartition(":")[2]
-
-
-def _refuse_namesakes(loadout: Loadout) -> None:
-    seen: dict[str, str] = {}
-    for server in loadout.server_names:
-        if (first := seen.setdefault(_own_name(server), server)) != server:
-            raise ReevalError(
-                Code.BAD_PART,
-                f'grok-build would keep only one of the MCP servers "{first}" and "{server}": '
-                "rename one, or leave mcp out of the plugin with only",
-            )
 
 
 def _output(result: Json, content: list[Json]) -> str:

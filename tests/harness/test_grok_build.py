@@ -142,12 +142,9 @@ async def test_the_skills_commands_and_servers_of_a_plugin(start, review):
 
 
 async def test_two_servers_that_it_would_take_for_one_are_refused(start, review):
-    model = ScriptedModel()
-    agent = await start(model, plugins=[review], mcp={"docs": DEMO})
-
-    with pytest.raises(ReevalError, match='"docs" and "review:docs"') as raised:
-        await agent.send("go")
-    assert (raised.value.code, model.requests) == (Code.BAD_PART, [])
+    with pytest.raises(ReevalError, match='review plugin\'s MCP server "docs"') as raised:
+        await start(ScriptedModel(), plugins=[review], mcp={"docs": DEMO})
+    assert raised.value.code is Code.BAD_PART
 
 
 async def test_a_server_left_in_the_background_ends_with_the_turn(start, monkeypatch):
