@@ -104,3 +104,14 @@ def test_whoever_runs_pytest_can(project, monkeypatch):
     assert project.run("--reeval-dry-run", "--reeval-allow-unsandboxed").code == 0
     monkeypatch.setenv("REEVAL_ALLOW_UNSANDBOXED", "1")
     assert project.run("--reeval-dry-run").code == 0
+
+
+@pytest.mark.parametrize("args", [["--reeval-runs=1", "nope.py"], ["test_e.py::nope"]])
+def test_a_missing_path_is_all_that_is_told(project, args):
+    project.evals("async def test_e(c): ...")
+
+    result = project.run(*args)
+
+    assert result.code == 2
+    assert "not found" in result.out
+    assert "no eval is left" not in result.out
