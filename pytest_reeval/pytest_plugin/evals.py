@@ -94,6 +94,7 @@ class Evals:
         selection, link, config = self.selection, self._link, self._config
         project, earlier = selection.project, selection.earlier
         assert project
+        assert selection.brief
         cells = distinct_cells(selection.to_run)
         secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
         self._redactor = redactor = Redactor(project.variables, secrets)
@@ -136,7 +137,8 @@ class Evals:
             run.fault = error
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
-        scheduler = Scheduler(selection.slots, run, concurrency, self._hand_in)
+        limits = selection.brief.max_concurrent
+        scheduler = Scheduler(selection.slots, run, concurrency, limits, self._hand_in)
         engine.run(seat.begin([*notes, *scheduler.notes()]))
         return scheduler
 

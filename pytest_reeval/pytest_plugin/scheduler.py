@@ -7,7 +7,7 @@ during a later item's turn, and the last item before anything else waits for all
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import cast
@@ -21,6 +21,9 @@ from pytest_reeval.pytest_plugin import parking, routing
 from pytest_reeval.pytest_plugin.flight import Flight
 from pytest_reeval.pytest_plugin.internals import between_phases, will_skip
 
+MAX_QUEUED = 200
+"""How many attempts may be set up and waiting for their harness, while others pass them."""
+
 
 class Scheduler:
     def __init__(
@@ -28,11 +31,13 @@ class Scheduler:
         slots: Mapping[pytest.Item, Slot],
         run: Shared,
         concurrency: int,
+        max_concurrent: Mapping[str, int],
         hand_in: Callable[[Flight], None],
     ) -> None:
         self._slots = slots
         self._run = run
         self._concurrency = concurrency if parking.IS_TESTED else 1
+        self._max_concurrent = max_concurrent
         self._hand_in = hand_in
         self._unsafe = {
             item: fixture
@@ -60,7 +65,7 @@ class Scheduler:
                 and parking.move_on(item, nextitem)
             )
             room = self._concurrency - 1 if goes_on else 0
-            while landing := self._next_to_land(must=len(self._flights) > room):
+            while landing := self._next_to_land(must=self._places_taken() > room):
                 self._land(landing, nextitem, is_last=not goes_on and len(self._flights) == 1)
                 if reason := session.shouldfail or session.shouldstop:
                     self._abort(str(reason))
@@ -91,6 +96,13 @@ class Scheduler:
         if slot is None or self._concurrency == 1:
             return False
         return slot.eval.plan.options.concurrent is not False and item not in self._unsafe
+
+    def _places_taken(self) -> int:
+        """An attempt that waits for its harness's `max_concurrent` takes no other's place."""
+        cells = (self._slots[flight.item].cell for flight in self._flights)
+        counts = Counter(cell.harness.name for cell in cells if cell)
+        queued = sum(max(0, counts[name] - most) for name, most in self._max_concurrent.items())
+        return len(self._flights) - min(queued, MAX_QUEUED)
 
     def _next_to_land(self, *, must: bool) -> Flight | None:
         while True:

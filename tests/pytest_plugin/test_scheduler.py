@@ -276,3 +276,21 @@ def test_attempts_start_in_whole_rounds(project):
 
     assert ids == ["a-fake-run1", "b-fake-run1", "a-fake-run2", "b-fake-run2"]
     assert not (project.root / ".reeval").exists()
+
+
+def test_attempts_that_wait_for_their_harness_keep_no_other_from_starting(project):
+    project.evals("""
+        from meeting import meet
+
+        @pytest.mark.reeval(runs=3, harness=fake_harness(id="scarce", max_concurrent=1))
+        async def test_scarce(c):
+            if c.n == 1:
+                await meet("both", 2)
+            assert 1
+
+        async def test_other(c):
+            await meet("both", 2)
+            assert 1
+    """)
+
+    assert project.run("--reeval-concurrency=2").outcomes == {"passed": 4}
