@@ -62,7 +62,7 @@ class Evals:
         earlier = next(iter(self._projects.earlier.values()), None)
         self.selection = selection = select(session, session.items, self._unplanned, earlier)
         self._is_refused = bool(selection.problems)
-        problems = {error.message: error.code.name for error in selection.problems}
+        problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection.brief, problems, selection.unasked)
 
     @pytest.hookimpl(tryfirst=True)

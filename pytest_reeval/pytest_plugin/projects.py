@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.options import MAX_RUNS
 from pytest_reeval.plan.project import Flags, Project, in_ci, read_config, read_variables
 from pytest_reeval.pytest_plugin.options import allows_unsandboxed
+from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -28,6 +30,13 @@ class Projects:
 
         self._config = config
         self._found: dict[Path, Project | ReevalError] = {}
+        self._redactors: list[Redactor] = []
+
+    def masked(self, text: str) -> str:
+        """Without the secrets of any project, also of one whose config was refused."""
+        for redactor in self._redactors:
+            text = redactor.text(text)
+        return text
 
     def of(self, path: Path) -> Project:
         found = self._at(path.parent)
@@ -58,6 +67,7 @@ class Projects:
         if root not in self._found:
             try:
                 variables = read_variables(root)
+                self._redactors.append(Redactor(variables))
                 name, config = self._read(root, sources, variables)
                 flags = self._flags(variables)
                 if earlier := self._earlier(root, config):
@@ -76,8 +86,9 @@ class Projects:
             if isinstance(source, Path):
                 name = self._shown(source)
                 found[name] = read_config(source, name)
-            elif (data := source.function(*(offered[arg] for arg in source.argnames))) is not None:
-                name = f"pytest_reeval_config of {self._shown(root / 'conftest.py')}"
+                continue
+            name = f"pytest_reeval_config of {self._shown(root / 'conftest.py')}"
+            if (data := _ask(source, name, offered)) is not None:
                 found[name] = Config.from_data(data, Origin(name, root))
         if len(found) > 1:
             message = f"{' and '.join(found)} are in one folder, which can have one config."
@@ -121,6 +132,18 @@ class Projects:
             or _number("REEVAL_CONCURRENCY", variables.get("REEVAL_CONCURRENCY"), int, 10**4),
         }
         return Flags(**flags)
+
+
+def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> object:
+    try:
+        return hook.function(*(offered[arg] for arg in hook.argnames))
+    except ReevalError:
+        raise
+    except Exception as error:
+        # pytest's traceback would show the hook's arguments, which hold every secret.
+        _, frame, *_ = traceback.extract_tb(error.__traceback__)
+        message = f"{name} raised {type(error).__name__} at line {frame.lineno}: {error}"
+        raise ReevalError(Code.BAD_CONFIG, message) from None
 
 
 def _number(name: str, text: str | None, kind: type[int | float], most: int) -> float | None:

@@ -100,3 +100,28 @@ def test_a_profile_with_tags_markers_and_options_of_a_case(project, monkeypatch)
         "TestGroup::test_marked": 3,
     }
     assert (result.record["profile"], result.outcomes["passed"]) == ("pr", 14)
+
+
+@pytest.mark.parametrize(
+    ("runs", "told"),
+    [("key", "must be a whole number"), ("int(key)", "raised ValueError at line 3")],
+)
+def test_a_mistake_in_the_hook_shows_no_secret_of_the_env_file(project, runs, told):
+    (project.root / "reeval.yaml").unlink()
+    project.write(".env", "FILE_KEY=from-the-file-Zq8vLm2x")
+    project.evals(EVAL.format("Done."))
+    project.write(
+        "conftest.py",
+        f"""\
+        def pytest_reeval_config(variables):
+            key = variables["FILE_KEY"]
+            return dict(runs={runs})
+        """,
+    )
+
+    result = project.run("--showlocals")
+
+    assert result.code == 2
+    assert told in result.out
+    assert "[REDACTED]" in result.out
+    assert "Zq8vLm2x" not in result.out
