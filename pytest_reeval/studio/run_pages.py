@@ -51,7 +51,11 @@ class Arm:
 
 def run_page(source: Source, run: str) -> View:
     stored = source.open(run)
-    every = sorted(sections(stored.run), key=lambda section: not section.needs_attention)
+    is_live, every = stored.state == "live", list(sections(stored.run))
+    if not is_live:  # Or the evals would change places while they are read.
+        every.sort(key=lambda section: not section.needs_attention)
+    # The summary has the start of the analysis, and the page has all of it.
+    closing = closing_remarks(stored.run.model_copy(update={"analysis": None}))
     blocks = [(section, _arms(section)) for section in every]
     columns = {(row.cell.harness, row.cell.role) for section in every for row in section.rows}
     roles = {
@@ -68,7 +72,8 @@ def run_page(source: Source, run: str) -> View:
         "by_folder": {attempt.folder: folders[attempt.id] for attempt in stored.run.attempts},
         "tallies": list(tallies(every)),
         "totals": totals(stored.run),
-        "closing": [] if stored.state == "live" else list(closing_remarks(stored.run)),
+        "closing": [] if is_live else list(closing),
+        "is_live": is_live,
     }
     return View("run", values)
 

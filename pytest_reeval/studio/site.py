@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from http import HTTPStatus
 from pathlib import Path
 
@@ -57,11 +57,13 @@ def content(source: Source, path: str) -> Content:
     """What cannot be found or read is a page that says so."""
     try:
         found = _find(source, path)
+        return _render(source, path, found) if isinstance(found, View) else Content(found)
+    except OverflowError:
+        message, is_missing = "the record is damaged: it has a number that is too large.", False
     except ReevalError as error:
-        is_missing = error.code is Code.NO_SUCH_RUN
-        status = HTTPStatus.NOT_FOUND if is_missing else HTTPStatus.UNPROCESSABLE_ENTITY
-        return _render(source, path, View("problem", {"message": error.message}), status)
-    return _render(source, path, found) if isinstance(found, View) else Content(found)
+        message, is_missing = error.message, error.code is Code.NO_SUCH_RUN
+    status = HTTPStatus.NOT_FOUND if is_missing else HTTPStatus.UNPROCESSABLE_ENTITY
+    return _render(source, path, View("problem", {"message": message}), status)
 
 
 def _find(source: Source, path: str) -> View | bytes:
@@ -92,7 +94,7 @@ def _visible(value: object) -> object:
 
 
 def _moment(value: datetime | str) -> datetime:
-    return (datetime.fromisoformat(value) if isinstance(value, str) else value).astimezone(UTC)
+    return datetime.fromisoformat(value) if isinstance(value, str) else value
 
 
 _templates = jinja2.Environment(

@@ -21,7 +21,7 @@ from pytest_reeval.studio.patch import File, Line, lines_of
 MAX_TEXT = 30_000
 """Of one message, output or log. The page links to the whole file."""
 
-PAGE_WEIGHT = 300_000
+PAGE_WEIGHT = 150_000
 """In characters, with an allowance for each item's markup. It bounds the browser's work."""
 
 _PLAIN_NAME = re.compile(r"[\w./-]+", re.ASCII)

@@ -75,27 +75,26 @@ function dress() {
   offerComparison();
 }
 
-async function follow(previous) {
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-  let html = previous;
-  if (!document.hidden && getSelection().type !== "Range") {
-    const response = await fetch(location.pathname).catch(() => null);
-    const isUp = Boolean(response) && response.status !== 403;
-    one("#offline").hidden = isUp;
-    if (isUp) html = await response.text();
+async function follow(shown) {
+  while (one("main[data-live]")) {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    if (document.hidden || getSelection().type === "Range") continue;
+    const html = await fetch(location.pathname).then((response) => response.text()).catch(() => "");
+    const fresh = one("main", new DOMParser().parseFromString(html, "text/html"));
+    one("#offline").hidden = Boolean(fresh);
+    if (fresh && fresh.outerHTML !== shown) {
+      shown = fresh.outerHTML;
+      replaceMain(fresh);
+    }
   }
-  if (html !== previous) replaceMain(one("main", new DOMParser().parseFromString(html, "text/html")));
-  if (one("main[data-live]")) follow(html);
 }
 
+// What the reader has opened, closed, ticked or focused stays so.
 function replaceMain(fresh) {
   const focused = document.activeElement, old = one("main");
   for (const was of all("details[id], input[id]", old)) {
     const now = one(`#${CSS.escape(was.id)}`, fresh);
-    if (now && (was.type === "checkbox" || "chosen" in was.dataset || was.open)) {
-      Object.assign(now, { open: was.open, checked: was.checked });
-      Object.assign(now.dataset, "chosen" in was.dataset && { chosen: "" });
-    }
+    if (now) Object.assign(now, { open: was.open, checked: was.checked });
   }
   old.replaceWith(fresh);
   dress();
@@ -108,8 +107,6 @@ addEventListener("click", ({ target }) => {
   if (target.matches("[data-only]")) setFilter("only", target.dataset.only);
   if (target.id === "theme") switchTheme();
   if (target.id === "unfold") unfold();
-  // What the reader opened or closed stays so through a live update.
-  target.closest("summary")?.parentElement.setAttribute("data-chosen", "");
 });
 
 addEventListener("input", ({ target }) => {
@@ -133,7 +130,7 @@ addEventListener("keydown", (event) => {
 
 addEventListener("hashchange", reveal);
 addEventListener("DOMContentLoaded", () => {
+  follow(one("main[data-live]")?.outerHTML);
   dress();
   reveal();
-  if (one("main[data-live]")) follow(null);
 });
