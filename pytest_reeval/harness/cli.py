@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import operator
+import re
 import shlex
 import uuid
 from abc import abstractmethod
@@ -17,7 +18,7 @@ from pydantic import Field
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.json_lines import Lines
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
-from pytest_reeval.harness.transcript import Retry, Transcript
+from pytest_reeval.harness.transcript import Retry, ToolCall, Transcript
 from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 CHARACTERS_SHOWN = 2000
 _NOT_FOUND = 127
+_KILLS = re.compile(r"\b(p?kill|killall)\b")
 
 Version = Annotated[
     str,
@@ -195,6 +197,8 @@ class CliSession:
             usage = self._usage(reader)
             return Reply(text=transcript.final_message, error=reader.error, usage=usage)
         await sandbox.check_health()
+        if exit_code and _was_killing(transcript):
+            return Reply(text=transcript.final_message, error="the agent's own command killed it")
         if exit_code == _NOT_FOUND:
             package = f"{self._harness.package}@{self._harness.version}"
             problem = (
@@ -269,6 +273,15 @@ class CliSession:
             return reader.usage
         earlier, self._used = self._used, reader.usage
         return Usage(*map(operator.sub, astuple(self._used), astuple(earlier)))
+
+
+def _was_killing(transcript: Transcript) -> bool:
+    """A `pkill node` that is meant for a server also ends a CLI that runs on Node."""
+    return any(
+        _KILLS.search(str(event.input.get("command")))
+        for event in transcript.events
+        if isinstance(event, ToolCall) and event.tool == "shell" and event.ok is None
+    )
 
 
 def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:

@@ -26,7 +26,7 @@ def ask_model():
 
 
 class TinyReader(Reader):
-    tools: ClassVar = {"view": Canonical("read", path="file")}
+    tools: ClassVar = {"view": Canonical("read", path="file"), "run": Canonical("shell")}
     mcp_prefix = "{server}_"
     usage_is_cumulative = True
     grace = 0.1
@@ -173,6 +173,7 @@ async def test_once_it_has_begun_it_may_take_its_time(start, begin):
     ("program", "options", "message"),
     [
         ("say(text='Half')", {}, "exited with code 0 before its turn had ended.$"),
+        ("say(call='run', input={'command': 'ls'}); sys.exit(1)", {}, "exited with code 1"),
         ("sys.exit('x' * 99999 + 'bad flag')", {}, "code 1 .* stderr ends:\nx{1992}bad flag$"),
         ("", {"python": "absent-program"}, 'needs "absent-program".* Install tiny-cli@1.0.0'),
         ("say(end=0, error='not logged in')", {}, "before its model had answered: not logged in"),
@@ -222,7 +223,7 @@ def test_the_version_can_be_overridden():
         ({"version": "1.2.3; ls"}, "must be an exact version"),
         ({"version": "1.2.3\n"}, "must be an exact version"),
         ({"model": "--help"}, "must be a model's name"),
-        ({"effort": "huge"}, "must be 'low', 'medium'"),
+        ({"effort": "huge"}, 'must be "low", "medium"'),
         ({"base_url": "localhost:1"}, r"must be an http\(s\) URL"),
         ({"modle": "x"}, 'Did you mean "model"'),
     ],
@@ -230,3 +231,13 @@ def test_the_version_can_be_overridden():
 def test_mistakes(options, message):
     with pytest.raises(ReevalError, match=message):
         claude_code(**{"model": "claude-x", **options})
+
+
+async def test_an_agent_that_kills_its_own_cli_has_only_failed_its_turn(start):
+    agent = await start(
+        "ask_model(); say(call='run', input={'command': 'pkill python'}); os.kill(os.getpid(), 15)"
+    )
+
+    reply = await agent.send("go")
+
+    assert (reply.status, reply.error) == ("error", "the agent's own command killed it")
