@@ -107,7 +107,9 @@ def sweep_if_killed(kind: str, host: str | None) -> None:
         cwd="/",
         start_new_session=True,
     )
-    atexit.register(lambda: unstarted or shell.communicate(b"\n"))
+    # An xdist worker ends well even if the controller, which owns the images, was killed.
+    image_owner = owner(image_owner_pid())
+    atexit.register(lambda: unstarted or is_dead(image_owner) or shell.communicate(b"\n"))
 
 
 def _sweep_after(kind: str, host: str, name: str) -> None:

@@ -28,6 +28,11 @@ async def main(moment):
     await sandbox.spawn("sleep 600")
     if moment == "frozen":
         await sandbox.freeze()
+    if moment == "outliving":
+        await sandbox.freeze()
+        print(flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+        return await sandbox.close()
     await pause()
 
 asyncio.run(main(sys.argv[1]))
@@ -66,6 +71,17 @@ async def test_a_signal_leaves_nothing(owned_by, eventually, monkeypatch, moment
     host.send_signal(number)
     await host.communicate()
     await eventually(lambda: not owned_by(host.pid))
+
+
+async def test_a_worker_sweeps_after_a_killed_controller(owned_by, eventually, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
+    command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", HOST, "outliving"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as controller:
+        controller.stdout.readline()
+        assert len(owned_by(controller.pid)) == 1
+        controller.kill()
+        controller.wait()
+    await eventually(lambda: not owned_by(controller.pid))
 
 
 async def test_a_start_that_is_cancelled_at_any_point_leaves_nothing(start, plain, owned_by):
