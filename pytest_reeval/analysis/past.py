@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_reeval.history.stored import Unreadable, load
+from pytest_reeval.history.stored import Unreadable, load, records
 from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.store import Store
 
@@ -25,18 +25,13 @@ class Past:
 
     @classmethod
     def before(cls, run: Run, store: Store, history: Path) -> Past:
-        paths = {
-            path.stem: path
-            for folder in (history, store.home / "runs")
-            for path in folder.glob("[!.]*.json")
-            if path.stem < run.run_id
-        }
+        earlier = [paths[0] for id, paths in records(store, history).items() if id < run.run_id]
         runs, room = [], MOST_BYTES
-        for id in sorted(paths, reverse=True)[:MOST_RUNS]:
+        for path in earlier[:MOST_RUNS]:
             with suppress(OSError, Unreadable):
-                if (size := paths[id].stat().st_size) <= room:
+                if (size := path.stat().st_size) <= room:
                     room -= size
-                    runs.append(load(paths[id], is_live=False).run)
+                    runs.append(load(path, is_live=False).run)
         return cls([each for each in runs if each.ended_at])
 
     def of(self, case: Eval) -> list[tuple[Run, Eval]]:

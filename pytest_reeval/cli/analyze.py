@@ -17,7 +17,7 @@ from pytest_reeval.attempt.shared import HubPurse
 from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.cli.output import Output
 from pytest_reeval.history.liveness import is_live
-from pytest_reeval.history.stored import StoredRun, shown
+from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.judge.options import provider_of
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import DEFAULT_USD, Config
@@ -34,6 +34,7 @@ from pytest_reeval.run.once import Board, RunOnce
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
 from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.text import shown
 
 _NO_MODEL = "For a model's explanation, set analysis.model or pass --model PROVIDER/MODEL."
 

@@ -9,8 +9,9 @@ import click
 
 from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.history import git
-from pytest_reeval.history.stored import PATCH, shown
+from pytest_reeval.history.stored import PATCH
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import shown
 
 
 @click.command()

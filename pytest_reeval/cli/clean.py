@@ -9,7 +9,7 @@ import click
 
 from pytest_reeval.cli.archive import find_project
 from pytest_reeval.cli.output import Output
-from pytest_reeval.history.stored import shown
+from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_config
@@ -17,7 +17,7 @@ from pytest_reeval.results.store import Store
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import plural
+from pytest_reeval.spec.text import plural, shown
 
 
 @click.command()
@@ -27,7 +27,7 @@ from pytest_reeval.spec.text import plural
 @click.pass_obj
 def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> None:
     """Remove old debug data, and what killed runs left in the container engine."""
-    root, _ = find_project(config)
+    root, history = find_project(config)
     file = config or next(iter(config_files(root)), None)
     options = read_config(file, shown(file)) if file else Config.model_construct()
     store = Store(root)
@@ -42,11 +42,8 @@ def clean(output: Output, keep: int | None, images: bool, config: Path | None) -
         orphans = leftovers.sweep(client)
         output.say(f"Removed {plural(len(orphans), 'orphan')} from the container engine.")
         if images:
-            stale = leftovers.remove_stale_images(client, _recent_images(store, options.debug.keep))
+            runs = recent_runs(store, root / history.dir, options.debug.keep)
+            in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
+            stale = leftovers.remove_stale_images(client, in_use)
             output.say(f"Removed {plural(len(stale), 'image')}. Each is built again when needed.")
     output.data = {"debug": pruned, "orphans": orphans, "images": stale}
-
-
-def _recent_images(store: Store, count: int) -> set[str]:
-    runs = store.recent_runs(count)
-    return {attempt.image for run in runs for attempt in run.attempts if attempt.image}

@@ -9,10 +9,9 @@ import click
 
 from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.history.atif import trajectory
-from pytest_reeval.history.stored import shown
-from pytest_reeval.results.store import attempt_folder
+from pytest_reeval.results.store import attempt_folder, writing
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
-from pytest_reeval.spec.text import plural
+from pytest_reeval.spec.text import plural, shown
 
 
 @click.command()
@@ -23,7 +22,7 @@ def export(reader: Reader, run: str, out: Path | None) -> None:
     """Write each attempt of RUN as a trajectory.json in ATIF, the format that Harbor reads."""
     output, store, stored = reader.output, reader.archive.store, reader.archive.open(run)
     folder, written, lacking = out or store.home / "exports" / stored.id, [], 0
-    try:
+    with writing(folder, "Pass another --out."):
         for case, attempt in ((e, a) for e in stored.run.evals for a in e.attempts):
             if document := trajectory(stored, case, attempt):
                 # Not the folder that the record names, which could be anywhere.
@@ -35,9 +34,6 @@ def export(reader: Reader, run: str, out: Path | None) -> None:
                 lacking += bool(attempt.turns)
         if not out:
             store.create()
-    except OSError as error:
-        message = f"{shown(folder)} cannot be written: {error.strerror}. Pass another with --out."
-        raise ReevalError(Code.CANNOT_WRITE, message) from None
     if not written:
         message = (
             f"run {stored.id} has no transcript: no agent ran, or its files were not recorded."

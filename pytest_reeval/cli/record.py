@@ -11,9 +11,9 @@ from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.history import recording
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.scan import Scanner
-from pytest_reeval.history.stored import shown
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.spec.errors import WarningCode
+from pytest_reeval.spec.text import shown
 
 
 @click.command()

@@ -16,12 +16,12 @@ import click
 from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.cli.doctor import examine
 from pytest_reeval.cli.planning import plan
-from pytest_reeval.history.stored import StoredRun, shown
+from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.render import as_markdown
-from pytest_reeval.results.store import DEBUG_FILES, Store
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.results.store import DEBUG_FILES, Store, writing
+from pytest_reeval.spec.text import shown
 
 MOST_ATTEMPTS = 5
 
@@ -42,7 +42,7 @@ def report(reader: Reader, run: str | None, out: Path | None) -> None:
     texts |= dict(_files(store, stored)) if stored else {}
     redactor = Redactor(read_variables(store.root), stored.run.secret_variables if stored else ())
     path = out or store.home / "reports" / f"{stored.id if stored else 'report'}.tar.gz"
-    try:
+    with writing(path, "Pass another --out."):
         if not out:
             store.create()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,9 +53,6 @@ def report(reader: Reader, run: str | None, out: Path | None) -> None:
                 member = tarfile.TarInfo(f"reeval-report/{name}")
                 member.size = len(content)
                 bundle.addfile(member, io.BytesIO(content))
-    except OSError as error:
-        message = f"cannot write {shown(path)}: {error.strerror}. Pass another --out."
-        raise ReevalError(Code.CANNOT_WRITE, message) from None
     output.data = {"path": path, "files": list(texts)}
     output.say(f"Wrote {shown(path)}. Nothing was sent.")
     output.say(

@@ -12,8 +12,10 @@ from typing import Any
 import click
 import pytest
 
+from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import Output
 from pytest_reeval.pytest_plugin import options
+from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line
 
@@ -32,10 +34,12 @@ def run(output: Output, words: Sequence[str]) -> int:
     with _stdout_to_stderr() if output.as_json else nullcontext():
         code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
     director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
-    if director and output.as_json:
-        output.data = director.result()
-        for problem in front.problems or director.problems:
+    if output.as_json:
+        output.data = director.result() if director else None
+        for problem in front.problems or (director.problems if director else ()):
             output.fail(problem)
+    elif director and (coordinator := director.coordinator):
+        _advise(output, coordinator)
     return 2 if code == pytest.ExitCode.USAGE_ERROR else int(code)
 
 
@@ -49,6 +53,14 @@ def validate(context: click.Context, words: Sequence[str]) -> int:
     """
     code: int = context.invoke(run, words=[*words, "--reeval-profile=validate"])
     return code
+
+
+def _advise(output: Output, coordinator: Coordinator) -> None:
+    run, store = coordinator.run, coordinator.store
+    # The summary of a run that is not finished has said how to resume it.
+    if run and run.status == "complete" and (run.regrade_of or not run.summary.infra_error):
+        for step in next_steps(run, run.status, store, store.root / coordinator.brief.history):
+            output.say(step)
 
 
 def unreadable(report: pytest.CollectReport) -> ReevalError:
@@ -100,6 +112,7 @@ class _Front:
         except Exception as error:
             if isinstance(error.__cause__, ReevalError):
                 raise error.__cause__ from None
+            self.problems.append(ReevalError(Code.BAD_EVAL, f"pytest cannot collect here: {error}"))
             raise
 
 

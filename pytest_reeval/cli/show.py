@@ -9,13 +9,14 @@ from typing import Any
 import click
 from pydantic.alias_generators import to_camel
 
+from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.history.rows import outline
-from pytest_reeval.history.stored import StoredRun, shown
+from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.render import as_markdown, for_terminal
 from pytest_reeval.results.summary import totals
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
-from pytest_reeval.spec.text import dollars, one_line, plural
+from pytest_reeval.spec.text import dollars, one_line, plural, shown
 from pytest_reeval.spec.values import show_seconds
 
 _MARKS = {"pass": ".", "fail": "F", "infra_error": "E", "skipped": "s"}
@@ -45,7 +46,7 @@ def show(reader: Reader, run: str, md: bool, verbose: bool) -> None:
         output.say(f"{_heading(stored)}\n")
         width = max(40, shutil.get_terminal_size().columns)
         output.lines(for_terminal(stored.run, width, in_full=verbose))
-        output.say(f"Its files are in {shown(stored.folder)}\n{_next_step(stored)}")
+        output.say(f"Its files are in {shown(stored.folder)}\n{_next_steps(reader, stored)}")
 
 
 @click.command()
@@ -61,7 +62,7 @@ def status(reader: Reader, run: str) -> None:
     output.say(_heading(stored))
     output.say(f"{stored.state}: {facts['attempts']} of {facts['planned']} attempts ended{took}")
     output.say(totals(stored.run))
-    output.say(_next_step(stored))
+    output.say(_next_steps(reader, stored))
 
 
 @click.command()
@@ -105,12 +106,9 @@ def _heading(stored: StoredRun) -> str:
     return one_line(", ".join(fact for fact in (f"Run {stored.id}", *facts) if fact))
 
 
-def _next_step(stored: StoredRun) -> str:
-    if stored.state == "live":
-        return f"To see the results so far: reeval show {stored.id}"
-    if stored.state != "complete":
-        return f"To finish it: reeval run --resume {stored.id}"
-    return "Next: reeval compare, to see what changed, or reeval record, to keep it"
+def _next_steps(reader: Reader, stored: StoredRun) -> str:
+    archive = reader.archive
+    return "\n".join(next_steps(stored.run, stored.state, archive.store, archive.history))
 
 
 def _line(run: dict[str, Any]) -> str:
@@ -121,6 +119,7 @@ def _line(run: dict[str, Any]) -> str:
         dollars(run["cost_usd"]) if run["cost_usd"] else "",
         run["state"] if run["state"] != "complete" else "",
         f"on {run['git_branch']}" if run["git_branch"] else "",
+        f"profile {run['profile']}" if run["profile"] else "",
         "recorded" if run["recorded"] else "",
     ]
     return f"{run['run']}  {one_line(', '.join(fact for fact in facts if fact))}"

@@ -10,9 +10,8 @@ import click
 
 from pytest_reeval.cli.archive import Reader, find_project, reads_runs
 from pytest_reeval.cli.output import Output
-from pytest_reeval.history.stored import shown
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import plural
+from pytest_reeval.spec.text import plural, shown
 
 
 @click.group(invoke_without_command=True)

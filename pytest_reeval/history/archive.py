@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import sqlite3
 import time
@@ -17,10 +16,10 @@ from pytest_reeval.history import git
 from pytest_reeval.history.index import SCHEMA, Index, Table, is_corruption
 from pytest_reeval.history.liveness import is_live, live_runs
 from pytest_reeval.history.rows import Row, rows_of
-from pytest_reeval.history.stored import StoredRun, Unreadable, load, shown
+from pytest_reeval.history.stored import StoredRun, Unreadable, load, records
 from pytest_reeval.results.store import Store
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode, suggest
-from pytest_reeval.spec.text import one_line, printable
+from pytest_reeval.spec.text import one_line, shown
 
 T = TypeVar("T")
 Warn = Callable[[WarningCode, str], None]
@@ -91,8 +90,11 @@ class Archive:
                              WHERE (new.run, old.run) = (:head, runs.run) AND NOT old.partial)
                  ORDER BY run"""
         if not (earlier := self.select(sql, head=head.id)):
-            message = f"no complete run before {head.id} shares a cell with it."
-            raise ReevalError(Code.NO_SUCH_RUN, f"{message} Name one: reeval compare BASE HEAD")
+            raise ReevalError(
+                Code.NO_SUCH_RUN,
+                f"no complete run before {head.id} shares a cell with it. Run the evals again "
+                "after a change, or name two runs: reeval compare BASE HEAD",
+            )
         recorded = {row["git_sha"]: row["run"] for row in earlier if row["recorded"]}
         line = git.ancestors(self.store.root, head.run.git_sha) if recorded else []
         return self.open(next((recorded[s] for s in line if s in recorded), earlier[-1]["run"]))
@@ -139,12 +141,7 @@ class Archive:
 
     @cached_property
     def _sources(self) -> dict[str, list[Path]]:
-        """The records by id. The run's own copy comes first, since it has every file."""
-        found: dict[str, list[Path]] = {}
-        for folder in (self.store.home / "runs", self.history):
-            for path in folder.glob("[!.]*.json"):
-                found.setdefault(printable(path.stem), []).append(path)
-        return found
+        return records(self.store, self.history)
 
     def _ask(self, question: Callable[[Index], T]) -> T:
         try:
@@ -173,7 +170,7 @@ class Archive:
             if stamps:
                 self.store.create()
             index = update(self._database if stamps else None)
-        except (OSError, sqlite3.OperationalError) as error:
+        except (OSError, ReevalError, sqlite3.OperationalError) as error:
             self.__exit__()
             message = f"{shown(self._database)} cannot be written ({error}), so this is slow."
             self._warn(WarningCode.INDEX_NOT_KEPT, message)
@@ -189,7 +186,7 @@ class Archive:
             try:
                 readable[path.parent] = rows_of(load(path, is_live=live))
             except Unreadable as problem:
-                where = printable(os.path.relpath(path, self.store.root))
+                where = shown(path, self.store.root)
                 about = {"code": problem.code.name, "message": str(problem)}
                 yield "problems", {"run": id, "path": where, **about}
         for table, values in next(iter(readable.values()), []):

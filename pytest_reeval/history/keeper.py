@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pytest_reeval.history import git, github, liveness
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.recording import patch_warning, record
 from pytest_reeval.history.scan import Scanner
-from pytest_reeval.history.stored import PATCH, StoredRun, shown
+from pytest_reeval.history.stored import PATCH, StoredRun
 from pytest_reeval.results.record import Run
 from pytest_reeval.results.render import Line
 from pytest_reeval.results.store import Store
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import printable
+from pytest_reeval.spec.text import printable, shown
 
 
 class Keeper:
@@ -30,7 +30,14 @@ class Keeper:
         self._held = ExitStack()
         self._held.enter_context(liveness.hold(store, run.run_id))
         self._pool = ThreadPoolExecutor(1, "reeval-git")
-        github.set_run_id(run)
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Around the record's first save. If that fails, there is no run."""
+        with self._held:
+            yield
+            self._held = self._held.pop_all()
+        github.set_run_id(self._run)
 
     def note_uncommitted_changes(self) -> None:
         """In the background, since git may take seconds in a large repository."""
@@ -69,7 +76,7 @@ class Keeper:
         if run.status != "complete":
             yield "Not recorded, as it is not complete: reeval record --allow-incomplete", "warning"
             return
-        stored = StoredRun(run, self._store.home / "runs" / f"{run.run_id}.json", run.status)
+        stored = StoredRun(run, self._store.record(run.run_id), run.status)
         try:
             done = record(stored, self._history, artifacts=artifacts, scanner=self._scanner)
         except ReevalError as error:

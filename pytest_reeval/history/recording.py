@@ -11,9 +11,10 @@ from pathlib import Path
 
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.scan import Scanner
-from pytest_reeval.history.stored import ATTEMPT, PATCH, StoredRun, shown
+from pytest_reeval.history.stored import ATTEMPT, PATCH, StoredRun
+from pytest_reeval.results.store import writing
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import listing
+from pytest_reeval.spec.text import listing, shown
 
 # The same bytes in every branch and every release, or two branches that add them would conflict.
 _GIT_SETTINGS = {
@@ -43,7 +44,7 @@ def record(
     if stored.state == "live":
         message = f"run {stored.id} is still going on. Record it when it ends: reeval status"
         raise ReevalError(Code.RUN_LIVE, message)
-    try:
+    with writing(history, "Fix that, then: reeval record"):
         content = stored.path.read_bytes()
         if target.is_file() and target.read_bytes() == content:
             return Recording(target, is_new=False)
@@ -56,9 +57,6 @@ def record(
             if findings:
                 raise _refusal(stored, list(findings.values()))
             _publish(Path(staging), target)
-    except OSError as error:
-        message = f"run {stored.id} cannot be recorded in {shown(history)}: {error.strerror}."
-        raise ReevalError(Code.CANNOT_WRITE, f"{message} Fix that, then: reeval record") from None
     return Recording(target, is_new=True, warning=in_patch and patch_warning(in_patch))
 
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run, Status
 from pytest_reeval.results.scoring import score_run
-from pytest_reeval.results.store import attempt_folder
+from pytest_reeval.results.store import Store, attempt_folder
 from pytest_reeval.results.summary import sections
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
 from pytest_reeval.spec.text import one_line, printable
@@ -107,8 +107,20 @@ def load(path: Path, *, is_live: bool) -> StoredRun:
     return stored
 
 
-def shown(path: Path) -> str:
-    return printable(os.path.relpath(path))
+def records(store: Store, history: Path) -> dict[str, list[Path]]:
+    """By id, the newest first. A run's own copy comes before the recorded one, as it is whole."""
+    found: dict[str, list[Path]] = {}
+    for folder in (store.home / "runs", history):
+        for path in folder.glob("[!.]*.json"):
+            found.setdefault(printable(path.stem), []).append(path)
+    return dict(sorted(found.items(), reverse=True))
+
+
+def recent_runs(store: Store, history: Path, limit: int) -> Iterator[Run]:
+    """The readable ones among the newest few, without the cost of the index."""
+    for path, *_ in list(records(store, history).values())[:limit]:
+        with suppress(Unreadable):
+            yield load(path, is_live=False).run
 
 
 def _parse(path: Path) -> Run:

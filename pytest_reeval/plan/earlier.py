@@ -65,7 +65,12 @@ class Earlier:
 
     @cached_property
     def planned(self) -> set[Key]:
-        return set(_keys(self.stored.run.evals))
+        """A regrade selects what the run came to, so that a cell it cut short is partial."""
+        keys = set(_keys(self.stored.run.evals))
+        if self.resumes:
+            return keys
+        cut = {key for key, a in self.attempts.items() if a.skip and a.skip.cuts_short}
+        return keys & self.attempts.keys() - cut
 
     @cached_property
     def attempts(self) -> dict[Key, AttemptRecord]:

@@ -22,7 +22,7 @@ from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.seat import Seat
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.text import plural, printable
+from pytest_reeval.spec.text import plural, printable, shown
 
 NAME = "reeval-director"
 
@@ -168,9 +168,13 @@ class Director:
             self._conclude()
         session.exitstatus = self._exit_code(session)
         try:
-            return (yield)
-        finally:
+            yield
             self._remember_failed_gates()
+        except OSError:
+            # pytest's own files are on the same disk, and the summary is to say that it is full.
+            if Code.CANNOT_WRITE.name not in self._problems.values():
+                raise
+        finally:
             self._clean_up()
 
     def _conclude(self) -> None:
@@ -192,6 +196,8 @@ class Director:
             from pytest_reeval.run.aftermath import explain
 
             self.engine.run(explain(coordinator))
+        if error := coordinator.unsaved:
+            self.refuse({error.message: error.code.name})
         if coordinator.keeper:
             self._epilogue = coordinator.keeper.close(recording=coordinator.brief.recording)
 
@@ -251,7 +257,8 @@ class Director:
             )
         elif coordinator and (run := coordinator.run):
             yield from for_terminal(run, width, in_full=self._config.get_verbosity() > 0)
-            yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
+            if not coordinator.unsaved:
+                yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
         yield from self._epilogue
         if self._unasked:
             skipped = f"Skipped {plural(self._unasked, 'attempt')} of evals that cost money."
@@ -259,5 +266,4 @@ class Director:
         yield from ((printable(f"reeval: {problem}"), "bad") for problem in self._problems)
 
     def _shown(self, path: Path) -> str:
-        here = self._config.invocation_params.dir
-        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+        return shown(path, self._config.invocation_params.dir)

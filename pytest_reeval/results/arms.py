@@ -25,7 +25,7 @@ class Sample:
 
     @property
     def was_cut_short(self) -> bool:
-        cut = any(a.skip and a.skip.cause in ("budget", "cancelled") for a in self.attempts)
+        cut = any(a.skip and a.skip.cuts_short for a in self.attempts)
         return cut or len(self.attempts) < self.cell.selected
 
 

@@ -20,6 +20,14 @@ Role = Literal["control", "variant", "oracle", "canary", "idle"]
 SkipCause = Literal["skip", "todo", "budget", "early_stop", "cancelled"]
 ClaimKind = Literal["summary", "cause", "anomaly", "action"]
 Status = Literal["complete", "interrupted", "budget"]
+Proof = Literal["oracle", "canary", "idle"]
+
+PROOFS: dict[str, tuple[Proof, ...]] = {
+    "oracle": ("oracle",),
+    "canary": ("canary",),
+    "validate": ("oracle", "canary", "idle"),
+}
+"""The built-in profiles, and the scripted agents that each one tries on an eval."""
 
 
 class Recorded(BaseModel):
@@ -66,6 +74,11 @@ class Problem(Recorded):
 class Skip(Recorded):
     cause: SkipCause
     reason: str
+
+    @property
+    def cuts_short(self) -> bool:
+        """Whether the attempt was wanted, and the run did not come to it."""
+        return self.cause in ("budget", "cancelled")
 
 
 class TurnRecord(Recorded):

@@ -8,14 +8,14 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run
+from pytest_reeval.results.record import AttemptRecord, Run
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import shown
 
 DEBUG_FILES = ("debug.log", "trace.ndjson", "requests.ndjson")
 
@@ -47,15 +47,18 @@ class Store:
         return self.root / ".reeval"
 
     def create(self) -> None:
-        self.home.mkdir(exist_ok=True)
-        if not (self.home / ".gitignore").exists():
-            (self.home / ".gitignore").write_text("*\n")
+        with writing(self.home):
+            if not (self.home / ".gitignore").exists():
+                _write_whole(self.home / ".gitignore", "*\n")
 
     def folder(self, run_id: str) -> Path:
         return self.home / "runs" / run_id
 
+    def record(self, run_id: str) -> Path:
+        return self.home / "runs" / f"{run_id}.json"
+
     def save_run(self, run: Run) -> None:
-        _write_whole(self.home / "runs" / f"{run.run_id}.json", run.model_dump_json(indent=1))
+        _write_whole(self.record(run.run_id), run.model_dump_json(indent=1))
 
     def save_summary(self, run_id: str, markdown: str) -> None:
         _write_whole(self.folder(run_id) / "summary.md", markdown)
@@ -75,20 +78,22 @@ class Store:
         # Last, so that whoever finds it after a kill also finds the files.
         _write_whole(folder / "attempt.json", attempt.model_dump_json(indent=1))
 
-    def recent_runs(self, limit: int) -> Iterator[Run]:
-        """The readable records among the newest few, newest first."""
-        for path in sorted(self.home.glob("runs/*.json"), reverse=True)[:limit]:
-            with suppress(OSError, ValidationError):
-                run = Run.model_validate_json(path.read_bytes())
-                if run.schema_version <= SCHEMA_VERSION:
-                    yield run
-
     def prune_debug(self, keep: int) -> list[str]:
         """Gives the ids of the runs whose debug folders it removed."""
         stale = sorted(self.home.glob("debug/*"), reverse=True)[keep:]
         for folder in stale:
             shutil.rmtree(folder, ignore_errors=True)
         return [folder.name for folder in stale]
+
+
+@contextmanager
+def writing(path: Path, fix: str = "Free some space, or check its permissions.") -> Iterator[None]:
+    """Tell of a full or read-only disk in one line."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {shown(path)}: {error.strerror}. {fix}"
+        raise ReevalError(Code.CANNOT_WRITE, message) from None
 
 
 def _write_whole(path: Path, text: str) -> None:

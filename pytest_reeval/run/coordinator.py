@@ -8,7 +8,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,17 +19,18 @@ from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
-from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.history.stored import StoredRun, load
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.scoring import score_run
-from pytest_reeval.results.store import Store, attempt_folder, new_run_id
+from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
 from pytest_reeval.run.scoreboard import Scoreboard
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
 
@@ -59,6 +61,9 @@ class Coordinator:
         self.halted: str | None = None
         """Why no more attempts are to start, if not for the budget."""
 
+        self.unsaved: ReevalError | None = None
+        """Why some of the run is not on disk."""
+
         self._over_budget: str | None = None
         self._first_start: float | None = None
         self._room = asyncio.Condition()
@@ -73,11 +78,22 @@ class Coordinator:
         run.hints, run.analysis = [], None
         run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes, *notes]))
         self.store.create()
-        self.keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
-        self.run = run
-        self.store.save_run(run)
+        with writing(self.store.home):
+            keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
+            with keeper.opening():
+                if brief.resumes:
+                    self._check_not_overtaken(run.run_id)
+                self.store.save_run(run)
+        self.run, self.keeper = run, keeper
         if not brief.resumes:
-            self.keeper.note_uncommitted_changes()
+            keeper.note_uncommitted_changes()
+
+    def _check_not_overtaken(self, run_id: str) -> None:
+        """The run was read before it was locked, and preflight may have taken minutes."""
+        attempts = load(self.store.record(run_id), is_live=False).run.attempts
+        if sum(a.outcome in ("pass", "fail") for a in attempts) > len(self.brief.finished):
+            message = f"run {run_id} was resumed by another process meanwhile. See: reeval status"
+            raise ReevalError(Code.RUN_LIVE, message)
 
     def _new_run(self) -> Run:
         brief, started_at = self.brief, datetime.now(UTC)
@@ -131,7 +147,8 @@ class Coordinator:
             return
         self.ended.add(attempt.id)
         attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
-        await asyncio.to_thread(self.store.save_attempt, self.run.run_id, attempt, files)
+        with self._saving():
+            await asyncio.to_thread(self.store.save_attempt, self.run.run_id, attempt, files)
         for ruling in self.scoreboard.add(attempt):
             skip = ruling.attempt.skip
             if skip and skip.cause == "budget" and not self._over_budget:
@@ -155,7 +172,7 @@ class Coordinator:
         for case in run.evals:
             case.attempts.sort(key=lambda attempt: order[attempt.id])
         was_cancelled = any(a.skip and a.skip.cause == "cancelled" for a in run.attempts)
-        if was_cancelled or not self.scoreboard.is_complete:
+        if was_cancelled or self.unsaved or not self.scoreboard.is_complete:
             run.status, run.stop_reason = "interrupted", self.halted
         elif self._over_budget:
             run.status, run.stop_reason = "budget", self._over_budget
@@ -171,11 +188,23 @@ class Coordinator:
     def look_back(self) -> tuple[StoredRun, Past]:
         assert self.run
         run, store = self.run, self.store
-        stored = StoredRun(run, store.home / "runs" / f"{run.run_id}.json", run.status)
+        stored = StoredRun(run, store.record(run.run_id), run.status)
         return stored, Past.before(run, store, store.root / self.brief.history)
 
     def save(self) -> None:
         assert self.run
         self.run.ended_at = datetime.now(UTC)
-        self.store.save_run(self.run)
-        self.store.save_summary(self.run.run_id, as_markdown(self.run))
+        with self._saving():
+            self.store.save_summary(self.run.run_id, as_markdown(self.run))
+            self.store.save_run(self.run)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Nothing more is spent once its results cannot be kept."""
+        assert self.run
+        try:
+            with writing(self.store.home):
+                yield
+        except ReevalError as error:
+            self.unsaved, self.halted = error, "its results cannot be saved"
+            self.run.status, self.run.stop_reason = "interrupted", self.halted

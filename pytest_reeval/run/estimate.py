@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.results.arms import arms, groups
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
@@ -87,7 +88,10 @@ def _demands(cell: Cell) -> Iterator[str]:
 
 def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
     """From each cell's own attempts, or else from its harness's."""
-    typical = _history(store)
+    if brief.regrade_of:
+        yield Remark("No agent would be called: only the checks and judges run again.")
+        return
+    typical = _history(recent_runs(store, store.root / brief.history, HISTORY))
     known = [
         (cell.harness, count, found)
         for case in (brief.evals if typical else ())
@@ -117,9 +121,9 @@ def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
         yield Remark("That is over the budget, which would stop the run early.", "warning")
 
 
-def _history(store: Store) -> dict[tuple[str, ...], Typical]:
+def _history(runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
     past: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
-    for run in store.recent_runs(HISTORY):
+    for run in (run for run in runs if not run.regrade_of):
         for case in run.evals:
             harnesses = {cell.key: cell.harness for cell in case.cells}
             for attempt in filter(lambda attempt: attempt.counted, case.attempts):

@@ -1,9 +1,9 @@
 """init, doctor, image build, clean, report and capabilities, as a new user meets them."""
 
-import json
+import re
 import subprocess
-import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -13,21 +13,6 @@ from pytest_reeval.spec.errors import Code, WarningCode
 KEY = "sk-test-Zq81mVx04LpT7hRw"
 EVAL = "async def test_a(c):\n    assert await c.exec('true')\n"
 REAL = "harness: {kind: claude-code, model: claude-sonnet-4-5}\n"
-
-
-@pytest.fixture
-def ask(project):
-    """The exit code and the envelope of a command."""
-
-    def ask(*words):
-        command = [sys.executable, "-c", MAIN, *words, "--json"]
-        done = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
-        return done.returncode, json.loads(done.stdout)
-
-    return ask
-
-
-MAIN = "import sys; from pytest_reeval.cli.main import main; sys.exit(main())"
 
 
 def test_init_makes_a_project_that_runs_and_is_sound(project, ask):
@@ -160,3 +145,9 @@ def test_a_bad_command_line_is_an_envelope_too(ask, words):
     code, envelope = ask(*words)
 
     assert (code, envelope["ok"], len(envelope["errors"])) == (2, False, 1)
+
+
+def test_the_docs_list_every_command():
+    page = (Path(__file__).parents[2] / "docs/commands.md").read_text(encoding="utf-8")
+
+    assert re.findall(r"^\| \[`([\w-]+)`\]", page, re.MULTILINE) == list(COMMANDS)

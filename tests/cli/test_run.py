@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -44,14 +42,9 @@ async def test_bare(c): await writes(c, "right")
 """
 
 
-@pytest.fixture
-def reeval(project):
-    def reeval(*words):
-        main = "import sys; from pytest_reeval.cli.main import main; sys.exit(main())"
-        return subprocess.run([sys.executable, "-c", main, *words], capture_output=True, text=True)
-
+@pytest.fixture(autouse=True)
+def _evals(project):
     project.evals(EVALS)
-    return reeval
 
 
 @pytest.mark.parametrize(
@@ -96,6 +89,15 @@ def test_a_mistake_in_a_declaration_is_in_the_envelope(project, reeval, file):
 
     assert ran.returncode == 2
     assert f"Environment() at {file}:2" in json.loads(ran.stdout)["errors"][0]["message"]
+
+
+def test_a_conftest_that_cannot_be_imported_is_in_the_envelope(project, ask):
+    project.write("conftest.py", "import no_such_module")
+
+    code, envelope = ask("run")
+
+    assert (code, envelope["errors"][0]["code"]) == (2, "BAD_EVAL")
+    assert "no_such_module" in envelope["errors"][0]["message"]
 
 
 def test_validate_names_each_eval_that_is_unsound_or_unproven(project, reeval):

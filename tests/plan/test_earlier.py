@@ -280,3 +280,67 @@ def test_regrading_a_real_agent_needs_no_key_and_no_model(project, docker_engine
         "agentVersion",
     }
     assert [part for part in before if before[part] != after[part]] == ["eval"]
+
+
+def test_regrading_a_run_that_was_cut_short_makes_no_whole_cell_of_it(project, interrupted):
+    (project.root / "miss1").unlink()
+
+    result = project.run("--reeval-regrade=latest")
+
+    assert result.outcomes == {"passed": 2, "deselected": 2}
+    assert result.cells[0]["partial"]
+
+
+def test_a_resume_that_another_has_overtaken_runs_nothing_again(project, interrupted):
+    project.write(
+        "conftest.py",
+        """
+        import subprocess, sys
+
+        def pytest_runtestloop():
+            subprocess.run([sys.executable, "-m", "pytest", "--noconftest", "--reeval-resume"])
+        """,
+    )
+
+    result = resume(project)
+
+    assert (result.code, sorted(ran(project))) == (2, ["1", "2", "3", "3", "4"])
+    assert "resumed by another process" in result.out
+    assert (result.record["status"], len(result.attempts)) == ("complete", 4)
+
+
+def test_regrade_restores_work_for_a_seal_and_in_a_workspace_with_its_own_repository(project):
+    project.write("app/a.txt", "old")
+    git = ["git", "-C", "app", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-ma"]):
+        subprocess.run([*git, *words], check=True)
+    project.evals("""
+        def after(command):
+            return pytest.mark.reeval(
+                environment=Environment("app", workspace=git("./app", init=True)),
+                harness=fake_harness(script=[[{"exec": f"echo new > a.txt; {command}"}]]),
+            )
+
+        @after("git status; git diff")
+        async def test_edited(c):
+            await c.send("Go.")
+            assert (await c.exec("git status --short")).stdout == " M a.txt\\n"
+            assert await (await c.seal(keep=["a.txt"])).has_file("a.txt", "new")
+
+        @after("git -c user.name=a -c user.email=a@example.com commit -am b")
+        async def test_committed(c):
+            await c.send("Go.")
+            assert await c.exec("git diff --quiet")
+
+        @after("git add .")
+        async def test_staged(c):
+            await c.send("Go.")
+            assert await c.exec("git diff --quiet")
+    """)
+    assert project.run().code == 0
+
+    result = project.run("--reeval-regrade=latest")
+
+    assert result.of("test_edited")["outcome"] == "pass"
+    for name in ("test_committed", "test_staged"):
+        assert result.of(name)["error"]["code"] == "NOT_RESTORABLE"

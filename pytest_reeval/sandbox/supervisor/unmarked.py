@@ -18,7 +18,7 @@ MAX_ENTRIES = 1000
 def glance(left_out: Iterable[bytes], covered: Container[bytes]) -> dict[bytes, int]:
     """A number for how each path looks now. A folder's path ends with a slash."""
     looks = {path.rstrip(b"/"): tuple(_look(path, covered)) for path in left_out}
-    looks[b".git"] = (*_stamp(b".git/HEAD"), *_stamp(b".git/logs/HEAD"))
+    looks[b".git"] = tuple(_look_at_repository())
     return {path: hash(look) for path, look in looks.items() if look}
 
 
@@ -40,6 +40,14 @@ def _look(top: bytes, covered: Container[bytes]) -> Iterator[int]:
                     # Not its time, which a new cache folder in it would change.
                     yield entry.inode()
                     paths.append(entry.path + b"/")
+
+
+def _look_at_repository() -> Iterator[int]:
+    """What a commit or staging changes. Of the index only its size: `git status` rewrites it."""
+    yield from _stamp(b".git/index")[1:2]
+    objects = sorted(entry.path for entry in entries(b".git/objects/"))[:MAX_ENTRIES]
+    for path in (b".git/HEAD", b".git/logs/HEAD", *objects):
+        yield from _stamp(path)
 
 
 def _stamp(path: bytes) -> tuple[int, ...]:

@@ -1,0 +1,31 @@
+"""What to do next, after a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_reeval.history.stored import State, records
+from pytest_reeval.results.record import PROOFS, Run
+from pytest_reeval.results.store import Store
+
+
+def next_steps(run: Run, state: State, store: Store, history: Path) -> Iterator[str]:
+    if state == "live":
+        yield f"To see the results so far: reeval show {run.run_id}"
+    elif run.regrade_of:
+        yield f"To see what the new checks changed: reeval compare {run.regrade_of} {run.run_id}"
+    elif state != "complete":
+        yield f"To finish it: reeval run --resume {run.run_id}"
+    elif run.profile in PROOFS:
+        is_sound = all(case.outcome != "fail" for case in run.evals)
+        yield "Next: reeval run" if is_sound else "Fix those checks, then: reeval validate"
+    else:
+        is_first = min(records(store, history), default=run.run_id) == run.run_id
+        yield (
+            "Next: change what the evals test, then reeval run and reeval compare"
+            if is_first
+            else "Next: reeval compare, to see what changed, or reeval record, to keep it"
+        )
+        if run.summary.fail:
+            yield f"If a check is at fault, edit it, then: reeval run --regrade {run.run_id}"
