@@ -33,6 +33,10 @@ Operand = tuple[str, str | None, bool]
 """What an assert tests the truth of: a variable, its attribute, and whether that is called."""
 
 
+class FailedElsewhere(AssertionError):
+    """A check that is not written in Python, so that its message says more than a traceback."""
+
+
 @dataclass(frozen=True)
 class Checked:
     label: str

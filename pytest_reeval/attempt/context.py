@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pytest_reeval.attempt.calls import on_engine
-from pytest_reeval.attempt.checks import MAX_LABEL
+from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
 from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.attempt.workspace import Background, Sealed, Seconds, Workspace
+from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions
 from pytest_reeval.plan.cells import CellPlan
@@ -86,10 +87,10 @@ class Attempt(Matchers, Workspace):
         return self._life.n
 
     @on_engine
-    async def send(self, prompt: str) -> Turn:
-        """Take the next turn of the conversation."""
+    async def send(self, prompt: str, *, fresh: bool = False) -> Turn:
+        """Take the next turn of the conversation or, if `fresh`, the first of a new one."""
         _require_text("send() needs a prompt", prompt)
-        return await self._life.conversation.send(prompt)
+        return await self._life.conversation.send(prompt, fresh=fresh)
 
     @on_engine
     async def judge(
@@ -98,7 +99,7 @@ class Attempt(Matchers, Workspace):
         *,
         on: object = NOT_GIVEN,
         threshold: float | None = None,
-        model: str | FakeJudge | None = None,
+        model: str | FakeJudge | Harness | None = None,
         state: Mapping[str, object] | None = None,
         artifacts: bool | str | Capture | Sequence[str | Capture] = False,
         provider_options: Mapping[str, object] | None = None,
@@ -158,14 +159,17 @@ class Attempt(Matchers, Workspace):
         """Inside it, a failed assert is recorded and the eval goes on, to fail at its end."""
         return self._life.checks.softly()
 
-    def check(self, value: object, label: str) -> bool:
-        """A soft check of one value, from any code."""
+    def check(self, value: object, label: str, *, where: str | None = None) -> bool:
+        """A soft check of one value, from any code. `where` is its place, if not this call."""
         _require_text("check() needs a label", label)
         if inspect.iscoroutine(value) or asyncio.isfuture(value):
             message = f'the value of the check "{label}" was never awaited. Put await before it.'
             raise self._calls.never_awaited() or ReevalError(Code.NOT_AWAITED, message)
-        passed, failure = bool(value), None
-        if not passed:
+        passed = bool(value)
+        failure: AssertionError | None = None
+        if not passed and where:
+            failure = FailedElsewhere(f"{label} ({where})")
+        elif not passed:
             caller = sys._getframe(1)
             where = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
             failure = AssertionError(f"{label}\nc.check({one_line(repr(value))}) at {where}")

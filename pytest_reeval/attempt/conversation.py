@@ -36,11 +36,11 @@ class Conversation:
         self._life = life
         self._speaking = asyncio.Lock()
 
-    async def send(self, prompt: str) -> Turn:
+    async def send(self, prompt: str, *, fresh: bool = False) -> Turn:
         life = self._life
         async with self._speaking:
             site = await life.site()
-            if self.session is None and not life.replay:
+            if (fresh or self.session is None) and not life.replay:
                 with life.calls.clock.paused():
                     self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
             before, had_strays = await asyncio.gather(

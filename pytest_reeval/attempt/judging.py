@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions, Shown, State
+from pytest_reeval.plan.vetting import require_isolation
+from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Judgement
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
@@ -31,7 +36,7 @@ class Judging:
         life = self._life
         shown = await self.show(options.state, on, (await life.site()).sandbox)
         images = self._images(artifacts)
-        model = str(options.model)
+        model = options.name
         self.inputs.append(
             {"question": question, "model": model, "state": shown, "artifacts": list(images)}
         )
@@ -45,6 +50,7 @@ class Judging:
             host=life.run.host,
             meter=life.judge_meter,
             trace=life.trace,
+            open_site=self._open_site,
         )
         judgement = Judgement(question=question, threshold=options.threshold, **vars(answer))
         self.judgements.append(judgement)
@@ -70,6 +76,16 @@ class Judging:
             sandbox=sandbox,
         )
         return await asyncio.to_thread(life.run.redactor.json, shown)
+
+    async def _open_site(self, judge: Harness, meter: Meter) -> Site:
+        life, project = self._life, self._life.run.project
+        try:
+            require_isolation(project, judge, life.cell, "judge()")
+        except ReevalError as error:
+            raise ReevalError(Code.MISUSE, error.message) from None
+        with life.calls.clock.paused():
+            recipe = recipe_for(judge, life.cell.recipe, project.gateways)
+            return await (await life.site()).another(recipe, meter)
 
     def _images(self, wanted: bool | Sequence[str]) -> dict[str, bytes]:
         captures = self._life.captures

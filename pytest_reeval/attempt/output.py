@@ -64,7 +64,7 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
     if turns and life.cell.harness.reports("*"):
         loadout = life.sites[0].loadout
         record.tool_calls = sum(isinstance(event, ToolCall) for event in events)
-        record.used = _parts(skills_used(events), servers_used(events))
+        record.used = _parts(skills_used(events) | set(loadout.preloaded), servers_used(events))
         record.offered = _parts(loadout.skills, loadout.servers)
     if life.prepared:
         record.image, record.environment_digest = life.prepared.image, life.prepared.digest

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -46,10 +47,18 @@ class Document:
         self._text = read_text(path, name)
         with refusing_bad_yaml(name):
             screen(self._text, name, _Loader)
-            loader = _Loader(self._text)
-            self._root: yaml.Node | None = loader.get_single_node()
             self._check(self._root, ())
-            self.data: object = self._root and loader.construct_document(self._root)
+            self.data: object = self._root and _Loader("").construct_document(self._root)
+
+    @cached_property
+    def _root(self) -> yaml.Node | None:
+        root: yaml.Node | None = yaml.compose(self._text, _Loader)
+        return root
+
+    def shrink(self) -> None:
+        """Keep only the text until a line is asked for. Its nodes would slow every collection of
+        garbage, and pytest makes several as it exits."""
+        del self._root, self.data
 
     def line(self, steps: Steps) -> int:
         """Of the value or, if it is not written, of the nearest one around it."""

@@ -36,6 +36,8 @@ class Suite:
         self._document = Document(path, shown_as)
         self.cases, self._libraries = read_cases(self._document)
         self._numbers = {case.name: number for number, case in enumerate(self.cases)}
+        self.lines = {case.name: self._document.line(self._steps(case)) for case in self.cases}
+        self._document.shrink()
         self._folder = folder = skill_of(path)
         self._base = project.defaults(project.profile_name).environment
 
@@ -54,9 +56,6 @@ class Suite:
             self._find_baseline()
         except NoBaseline as reason:
             self._no_baseline = f"{self.skill or shown_as} has no baseline: {reason}"
-
-    def line(self, case: Case) -> int:
-        return self._document.line(self._steps(case))
 
     def markers(self, case: Case) -> dict[str, dict[str, Any]]:
         """The arguments of the case's `reeval` marker and, if it has arms, its `compare`."""

@@ -46,21 +46,40 @@ harness:
 )
 @click.pass_obj
 def init(output: Output, folder: Path, harness: str | None) -> None:
-    """Write a config, a first eval and the ignores into FOLDER. Nothing is overwritten."""
+    """Write a config, a first eval and the ignores into FOLDER. Nothing is overwritten.
+
+    If FOLDER is a skill, the eval is a file of cases for it.
+    """
+    folder = folder.parent if folder.name == "SKILL.md" else folder
+    if skill := folder if (folder / "SKILL.md").is_file() else None:
+        folder = _project_of(skill)
     variables = read_variables(folder)
     harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
     has_config = bool(config_files(folder))
-    wanted = {
-        config_files(folder)[0] if has_config else folder / "reeval.yaml": config_for(harness),
-        folder / "evals/test_greet.py": files(__package__)
-        .joinpath("starter/test_greet.py.txt")
-        .read_text(),
-    }
+    config = config_files(folder)[0] if has_config else folder / "reeval.yaml"
+    first, text = _first_eval(folder, skill)
+    wanted = {config: config_for(harness), first: text}
     output.data = done = write_project(output, folder, wanted)
     output.say("\nNext:")
+    if skill:
+        output.say(f"  fill in each TODO in {first}")
     for step in _next_steps(folder, None if has_config else harness, variables):
         output.say(f"  {step}")
     done["harness"] = None if has_config else harness
+
+
+def _project_of(skill: Path) -> Path:
+    """The folder of its config if it has one, and otherwise where one belongs."""
+    above = [skill.resolve(), *skill.resolve().parents]
+    home = Path.cwd() if Path.cwd() in above else skill
+    return Path(os.path.relpath(next(filter(config_files, above), home)))
+
+
+def _first_eval(folder: Path, skill: Path | None) -> tuple[Path, str]:
+    path, starter = folder / "evals/test_greet.py", "test_greet.py.txt"
+    if skill:
+        path, starter = skill / f"evals/{skill.resolve().name}.eval.yaml", "cases.yaml.txt"
+    return path, files(__package__).joinpath("starter", starter).read_text()
 
 
 def config_for(harness: str) -> str:

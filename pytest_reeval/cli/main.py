@@ -14,6 +14,7 @@ from pytest_reeval.spec.errors import Code, ReevalError, suggest
 COMMANDS = {
     "init": ("init:init", "Write a config, a first eval and the ignores."),
     "doctor": ("doctor:doctor", "Check that this machine can run the evals."),
+    "list": ("listing:list_evals", "List the evals and skill cases that are found."),
     "run": ("run:run", "Run evals: pytest, with short names for the --reeval options."),
     "validate": ("run:validate", "Prove that each eval can pass, and can fail."),
     "show": ("show:show", "Print a run's summary again."),
@@ -27,6 +28,7 @@ COMMANDS = {
     "record": ("record:record", "Copy a run into the history that is committed."),
     "checkout": ("checkout:checkout", "Make a worktree of the project as a run found it."),
     "export": ("export:export", "Write a run's transcripts in ATIF."),
+    "mcp-import": ("mcp_import:mcp_import", "Write mock tools from a server's list of tools."),
     "image": ("image:image", "Build the sandboxes' images ahead of a run."),
     "clean": ("clean:clean", "Remove old debug data, orphans and stale images."),
     "report": ("report:report", "Bundle what a bug report needs, redacted."),

@@ -42,14 +42,14 @@ class _Listener:
             self.unreadable.append(error)
 
 
-def plan(paths: Sequence[str] = (), **options: Any) -> Selection:
+def plan(paths: Sequence[str] = (), plugins: Sequence[object] = (), **options: Any) -> Selection:
     """Collect as a dry run does. `options` are those of `reeval run` that take a value."""
     named = [f"--reeval-{name}={value}" for name, value in options.items() if value]
     listener, printed = _Listener(), io.StringIO()
     with redirect_stdout(printed), redirect_stderr(printed):
         try:
             always = ["--reeval-dry-run", "--reeval-evals-only", "--reeval-force"]
-            pytest.main([*always, *named, *paths], [listener])
+            pytest.main([*always, *named, *paths], [listener, *plugins])
         except SystemExit:
             pass
     if listener.selection is None:

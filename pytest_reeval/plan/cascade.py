@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_reeval.plan.options import Compare, EvalOptions
+from pytest_reeval.plan.overrides import overridden, plain_model
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -54,6 +55,8 @@ def cascade(project: Project, levels: Sequence[Level], profile_name: str | None)
     for level in levels:
         for marker in level.profiles.get(profile_name or "", ()):
             options = marker.over(options)
+    if not options.harness and project.flags.model is not None:
+        options = options.model_copy(update={"harness": (plain_model(project.flags.model),)})
     return Settings(options, compare, defaults.egress)
 
 
@@ -69,4 +72,5 @@ def narrow(project: Project, settings: Settings) -> Settings:
         kept = compare.variants[: limit.compare.max_variants] if limit.compare else ()
         compare = compare.model_copy(update={"variants": kept}) if kept else None
     updates = {"runs": project.flags.runs or runs, "harness": harnesses}
-    return replace(settings, options=options.model_copy(update=updates), compare=compare)
+    options = overridden(options.model_copy(update=updates), project.flags)
+    return replace(settings, options=options, compare=compare)

@@ -11,9 +11,9 @@ from pytest_reeval.harness.fake import FakeHarness
 from pytest_reeval.judge.questions import Question
 from pytest_reeval.plan.cascade import Level, Settings, cascade, narrow
 from pytest_reeval.plan.options import Compare, EvalOptions
-from pytest_reeval.plan.project import PROOFS, Project, Proof
+from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.results.record import Cell, Gate, Role, Skip
+from pytest_reeval.results.record import PROOFS, Cell, Gate, Proof, Role, Skip
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment, Layer
@@ -52,6 +52,13 @@ class CellPlan:
     def is_proof(self) -> bool:
         """Whether its agent is a scripted one that tests the eval itself."""
         return self.role in PROOFS["validate"]
+
+    @property
+    def agents(self) -> list[Harness]:
+        """Its harness, and its judge if that is one too."""
+        return [
+            each for each in (self.harness, self.options.judge.model) if isinstance(each, Harness)
+        ]
 
     @cached_property
     def label(self) -> str:
@@ -102,7 +109,7 @@ def plan_case(project: Project, levels: Sequence[Level], where: str) -> CasePlan
         return _skipped(where, options, Skip(cause="todo", reason=reason))
     if not options.harness:
         raise ReevalError(
-            Code.BAD_EVAL,
+            Code.NO_HARNESS,
             f"{where} has no harness. Add this line to {project.config_name}: "
             + (
                 'harness = {kind = "claude-code", model = "claude-sonnet-4-5"}'

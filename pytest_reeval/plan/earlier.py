@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import Flags
@@ -56,10 +56,18 @@ class Earlier:
         for name, now, then in (
             ("profile", given.profile, run.profile),
             ("runs", given.runs, run.runs),
+            ("model", given.model, run.flags.get("model")),
+            ("baseline", given.baseline, run.flags.get("baseline")),
         ):
             if now not in (None, then):
                 message = f"run {run.run_id} was not made with --reeval-{name} {now}. Leave it out."
                 raise ReevalError(Code.INVALID_OPTION, message)
+        saved: dict[str, Any] = run.flags | given.recorded()
+        calls_a_model = self.resumes or "judge-model" in run.flags.keys() - given.recorded()
+        if saved.pop("base-url", False) and calls_a_model and not given.base_url:
+            message = f"run {run.run_id} was made with --reeval-base-url. Pass it again."
+            raise ReevalError(Code.INVALID_OPTION, message)
+        given = replace(given, **{name.replace("-", "_"): value for name, value in saved.items()})
         shaped = replace(given, profile=run.profile or "", runs=run.runs, early_stop=run.early_stop)
         return replace(shaped, regrades=not self.resumes)
 

@@ -8,24 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
 from pytest_reeval.plan.options import EvalOptions
+from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.datafile import read_text, read_toml, read_yaml
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.gateways import ModelGateway
-
-Proof = Literal["oracle", "canary", "idle"]
-
-PROOFS: dict[str, tuple[Proof, ...]] = {
-    "oracle": ("oracle",),
-    "canary": ("canary",),
-    "validate": ("oracle", "canary", "idle"),
-}
-"""The built-in profiles, and the scripted agents that each one tries on an eval."""
 
 _NO_PROFILE = Profile.model_construct()
 
@@ -40,6 +31,11 @@ class Flags:
     runs: int | None = None
     concurrency: int | None = None
     usd: float | None = None
+    model: str | None = None
+    judge_model: str | None = None
+    base_url: str | None = None
+    baseline: str | None = None
+    min_delta: float | None = None
     tags: tuple[str, ...] = ()
     filters: tuple[str, ...] = ()
     dry_run: bool = False
@@ -48,6 +44,17 @@ class Flags:
     early_stop: bool = False
     record: bool = False
     allow_unsandboxed: bool = False
+
+    def recorded(self) -> dict[str, str | float | bool]:
+        """An address may hold a password, and no record is to say where a key is sent."""
+        shaping = {
+            "model": self.model,
+            "judge-model": self.judge_model,
+            "base-url": bool(self.base_url) or None,
+            "baseline": self.baseline,
+            "min-delta": self.min_delta,
+        }
+        return {name: value for name, value in shaping.items() if value is not None}
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pytest_reeval.plan.cells import CasePlan, CellPlan
 from pytest_reeval.plan.needs import Need
-from pytest_reeval.plan.project import PROOFS, Project
+from pytest_reeval.plan.project import Project
 from pytest_reeval.results.gates import runs_needed
-from pytest_reeval.results.record import Eval
+from pytest_reeval.results.record import PROOFS, Eval
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import plural
 
@@ -73,7 +73,8 @@ class Slot:
         asks_a_model = "own judge" in self.eval.needs or any(
             each and isinstance(each.model, str) for each in askers
         )
-        return self.cell.harness.real or self.cell.judge_route is not None or asks_a_model
+        is_real = any(agent.real for agent in self.cell.agents)
+        return is_real or self.cell.judge_route is not None or asks_a_model
 
 
 def check_gates(cases: Sequence[EvalPlan]) -> None:
@@ -98,11 +99,14 @@ def check_gates(cases: Sequence[EvalPlan]) -> None:
             else:
                 continue
             named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift:g}"
-            raise ReevalError(Code.BAD_COMPARE, f"compare's {named} in {plan.where} {problem}")
+            subject = f"compare's {named} in {plan.where}"
+            if (delta := cases[0].project.flags.min_delta) is not None and delta == gate.min_lift:
+                subject = f"--reeval-min-delta={delta:g} on {cases[0].group}"
+            raise ReevalError(Code.BAD_COMPARE, f"{subject} {problem}")
 
 
 def _more_runs(project: Project, runs: int, needed: int) -> str:
-    if project.flags.runs:
+    if project.flags.runs or project.flags.min_delta is not None:
         return f"pass --reeval-runs={needed}"
     if project.profile.limit.runs == runs:
         return (

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import check_needs
+from pytest_reeval.plan.overrides import refuse_unread
 from pytest_reeval.plan.project import Project, in_ci
 from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -16,21 +18,28 @@ def distinct_cells(slots: Collection[Slot]) -> dict[CellPlan, EvalPlan]:
     return {slot.cell: slot.eval for slot in slots if slot.cell}
 
 
+def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: str) -> None:
+    if agent.real and not cell.sandbox.isolated and not project.flags.allow_unsandboxed:
+        raise ReevalError(
+            Code.UNSUPPORTED,
+            f"{where} would run {agent.name} on the {cell.sandbox.name} sandbox, which "
+            "is this machine with no isolation. Use docker(), or pass "
+            "--reeval-allow-unsandboxed, or set REEVAL_ALLOW_UNSANDBOXED=1 in the shell.",
+        )
+
+
 def vet(project: Project, slots: Collection[Slot]) -> list[str]:
     """Refuse what cannot work, and return the notes on what can."""
     notes: list[str] = []
-    for cell, case in distinct_cells(slots).items():
+    cells = distinct_cells(slots)
+    refuse_unread(project.flags, cells)
+    for cell, case in cells.items():
         where = case.plan.where
         if cell.options.only and in_ci(project.variables):
             message = f"only in {where} is not allowed in CI, where it would hide the other evals."
             raise ReevalError(Code.BAD_EVAL, f"{message} Remove it.")
-        if cell.harness.real and not cell.sandbox.isolated and not project.flags.allow_unsandboxed:
-            raise ReevalError(
-                Code.UNSUPPORTED,
-                f"{where} would run {cell.harness.name} on the {cell.sandbox.name} sandbox, which "
-                "is this machine with no isolation. Use docker(), or pass "
-                "--reeval-allow-unsandboxed, or set REEVAL_ALLOW_UNSANDBOXED=1 in the shell.",
-            )
+        for agent in cell.agents:
+            require_isolation(project, agent, cell, where)
         check_needs(case.needs, cell, where)
         try:
             notes += [*(f"{where}: {note}" for note in case.plan.notes), *cell.recipe.check()]

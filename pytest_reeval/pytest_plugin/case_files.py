@@ -36,7 +36,8 @@ class CaseFile(pytest.Module):
         for item in super().collect():
             assert isinstance(item, pytest.Function)
             params: dict[str, Any] = item.callspec.params
-            item.location = (item.location[0], self.suite.line(params["case"]) - 1, item.name)
+            place = self.path, self.suite.lines[params["case"].name] - 1, item.name
+            item.reportinfo = lambda place=place: place  # type: ignore[method-assign, misc]
             if isinstance(slot := params["c"], Unplanned):
                 # What the plan refuses comes from the config or a flag, so once is enough.
                 params["c"] = first = first or slot

@@ -86,6 +86,16 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
         heap.collect_seldom()
 
 
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix in (".yaml", ".yml"):
+        from pytest_reeval.cases.locate import is_case_file
+
+        if is_case_file(file_path, is_asked_for=parent.session.isinitpath(file_path)):
+            heap.collect_seldom()
+            return _evals(parent.config).collect(file_path, parent)
+    return None
+
+
 def _register_tags(config: pytest.Config, path: Path) -> None:
     """Only where there is a config: elsewhere these names must stay unknown to pytest."""
     new = [folder for folder in (path, *path.parents) if folder not in config.stash[_searched]]

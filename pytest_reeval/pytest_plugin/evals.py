@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Generator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import flight, heap, internals, reports, routing
+from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.director import Director, Link
 from pytest_reeval.pytest_plugin.expansion import expand, planned
 from pytest_reeval.pytest_plugin.projects import Projects
@@ -52,6 +54,9 @@ class Evals:
             config.pluginmanager.register(cls(config), NAME)
         plugin: Evals = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
         return plugin
+
+    def collect(self, path: Path, parent: pytest.Collector) -> CaseFile:
+        return CaseFile.from_parent(parent, path=path, projects=self._projects)
 
     def expand(self, metafunc: pytest.Metafunc) -> None:
         expand(metafunc, self._projects, self._unplanned)

@@ -18,6 +18,7 @@ import pytest
 import pytest_reeval
 from pytest_reeval.attempt import output
 from pytest_reeval.attempt.calls import TimedOut
+from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.outcome import SeveralFailed, deciding_error, diagnose
@@ -196,7 +197,7 @@ class Flight:
 
 def _without_traceback(error: BaseException | None) -> str | None:
     """An error whose message says it all, with the line of the eval that it came from."""
-    if not isinstance(error, ReevalError | TimedOut | SeveralFailed):
+    if not isinstance(error, ReevalError | TimedOut | SeveralFailed | FailedElsewhere):
         return None
     own = (
         f" ({Path(frame.filename).name}:{frame.lineno})"

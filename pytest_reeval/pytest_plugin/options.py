@@ -13,6 +13,14 @@ _VALUES = {
     "concurrency": ("N", "how many attempts run at once in this process (default: 8)"),
     "regrade": ("RUN", "grade that run's recorded work with today's checks, and call no agent"),
     "budget-usd": ("USD", "the most that the run may spend (default: 25)"),
+    "model": ("MODEL", "every harness's model. With no harness, that model with plain tools"),
+    "judge-model": ("MODEL", "the judge's model, as provider/model"),
+    "base-url": ("URL", "where the harnesses' models are, and that of --reeval-judge-model"),
+    "baseline": (
+        "KIND",
+        "also run YAML cases with no skill (none), or its last version (previous)",
+    ),
+    "min-delta": ("FRACTION", "fail unless the lift over that baseline is shown to reach this"),
 }
 _OPTIONAL = {"resume": ("RUN", "finish that run, or the latest one that was cut short")}
 _LISTS = {

@@ -21,6 +21,7 @@ from pytest_reeval.pytest_plugin.options import allows_unsandboxed
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import shown
 
 
 class Projects:
@@ -84,10 +85,10 @@ class Projects:
         found: dict[str, Config] = {}
         for source in sources:
             if isinstance(source, Path):
-                name = self._shown(source)
+                name = self.shown(source)
                 found[name] = read_config(source, name)
                 continue
-            name = f"pytest_reeval_config of {self._shown(root / 'conftest.py')}"
+            name = f"pytest_reeval_config of {self.shown(root / 'conftest.py')}"
             if (data := _ask(source, name, offered)) is not None:
                 found[name] = Config.from_data(data, Origin(name, root))
         if len(found) > 1:
@@ -111,9 +112,8 @@ class Projects:
             ours = getattr(self._config, "workerinput", {}).get("reeval", {}).get("run")
             return Earlier.to_resume(archive, ours or resume, is_ours=bool(ours))
 
-    def _shown(self, path: Path) -> str:
-        here = self._config.invocation_params.dir
-        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+    def shown(self, path: Path) -> str:
+        return shown(path, self._config.invocation_params.dir)
 
     def _flags(self, variables: Mapping[str, str]) -> Flags:
         option = self._config.option
@@ -121,6 +121,11 @@ class Projects:
             "profile": option.reeval_profile,
             "tags": tuple(option.reeval_tag or ()),
             "filters": tuple(option.reeval_filter or ()),
+            "model": option.reeval_model,
+            "judge_model": option.reeval_judge_model,
+            "base_url": option.reeval_base_url,
+            "baseline": _baseline(option.reeval_baseline),
+            "min_delta": _min_delta(option.reeval_min_delta, option.reeval_baseline),
             "dry_run": option.reeval_dry_run,
             "force": option.reeval_force,
             "early_stop": option.reeval_early_stop,
@@ -144,6 +149,28 @@ def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> obj
         _, frame, *_ = traceback.extract_tb(error.__traceback__)
         message = f"{name} raised {type(error).__name__} at line {frame.lineno}: {error}"
         raise ReevalError(Code.BAD_CONFIG, message) from None
+
+
+def _baseline(text: str | None) -> str | None:
+    if text not in (None, "none", "previous"):
+        message = f'--reeval-baseline must be none or previous (got "{text}")'
+        raise ReevalError(Code.INVALID_OPTION, message)
+    return text
+
+
+def _min_delta(text: str | None, baseline: str | None) -> float | None:
+    if text is None:
+        return None
+    if not baseline:
+        message = "--reeval-min-delta has no baseline. Add --reeval-baseline=none or previous."
+        raise ReevalError(Code.INVALID_OPTION, message)
+    with suppress(ValueError):
+        if -1 <= (fraction := float(text)) <= 1:
+            return fraction
+    requirement = "a fraction between -1 and 1, such as 0.1 for ten points"
+    raise ReevalError(
+        Code.INVALID_OPTION, f'--reeval-min-delta must be {requirement} (got "{text}")'
+    )
 
 
 def _number(name: str, text: str | None, kind: type[int | float], most: int) -> float | None:

@@ -16,6 +16,7 @@ from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.plan.vetting import vet
 from pytest_reeval.pytest_plugin import options
+from pytest_reeval.pytest_plugin.case_files import vet_baselines
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
 from pytest_reeval.pytest_plugin.internals import fixture_functions, picks_by_name, will_skip
 from pytest_reeval.run.brief import Brief
@@ -99,7 +100,7 @@ def _take_on(
             Code.BAD_CONFIG,
             f"these evals are under several configs ({names}). Run one project at a time.",
         )
-    notes = vet(project, to_run)
+    notes = vet(project, to_run) + vet_baselines(project.flags, slots)
     root = os.path.relpath(project.root, config.rootpath)
     by_id = {item.nodeid: slot for item, slot in slots.items()}
     brief = Brief.of(project, root, by_id, notes, (item.nodeid for item in skipped))

@@ -41,7 +41,7 @@ def _runs_needed(
 
 def is_late(cell: Cell) -> bool:
     """Whether an attempt's ruling must wait for the eval's other attempts."""
-    return cell.gate.kind == "pass_rate" or cell.gate.on_lift
+    return cell.gate.kind == "pass_rate" or cell.gate.on_lift or bool(cell.gate.no_baseline)
 
 
 def fit_to_selection(cases: Sequence[Eval]) -> None:

@@ -228,6 +228,9 @@ class Gate(Recorded):
     not_worse: bool = False
     min_lift: float | None = None
 
+    no_baseline: str | None = None
+    """Why a lift that was to be gated on cannot be measured, which fails the gate."""
+
     @property
     def on_lift(self) -> bool:
         return self.not_worse or self.min_lift is not None
@@ -386,6 +389,9 @@ class Run(Recorded):
     profile: str | None = None
     runs: int | None = None
     """What --reeval-runs said."""
+
+    flags: dict[str, str | float | bool] = {}
+    """The other flags that shaped the plan. Of base-url it has only that one was given."""
 
     early_stop: bool = False
     regrade_of: str | None = None

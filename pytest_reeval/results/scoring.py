@@ -56,7 +56,9 @@ def score(cases: Sequence[Eval], *, early_stop: bool) -> Family | None:
             _measure(cell, [sample])
             cell.fingerprint |= _as_found(sample.attempts)
             cell.lift = lift if len(cases) == 1 else measure_lift([sample])
-            cell.gate_failure = rate_failure(sample) or (failure if cell.gate.on_lift else None)
+            cell.gate_failure = rate_failure(sample) or (
+                failure if cell.gate.on_lift else cell.gate.no_baseline
+            )
             cell.outcome = _outcome(sample)
             cell.flags = list(_flags([sample]))
         if len(cases) > 1:

@@ -23,6 +23,7 @@ class Brief(BaseModel):
 
     profile: str | None
     runs: int | None
+    flags: dict[str, str | float | bool]
     early_stop: bool
     concurrency: int
     debug_keep: int
@@ -81,6 +82,7 @@ class Brief(BaseModel):
             root=root,
             profile=project.profile_name,
             runs=project.flags.runs,
+            flags=project.flags.recorded(),
             early_stop=project.flags.early_stop,
             concurrency=project.concurrency,
             debug_keep=project.config.debug.keep,

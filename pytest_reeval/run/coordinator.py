@@ -106,6 +106,7 @@ class Coordinator:
             secret_variables=brief.secret_variables,
             profile=brief.profile,
             runs=brief.runs,
+            flags=brief.flags,
             early_stop=brief.early_stop,
             regrade_of=brief.regrade_of,
         )

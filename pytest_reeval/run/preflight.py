@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from pytest_reeval.egress.pricing import has_price
+from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
@@ -48,7 +49,7 @@ def routes_of(project: Project, cells: Cells) -> dict[Route, str]:
     for cell, case in cells.items():
         routes |= dict.fromkeys(cell.recipe.routes, cell.harness.name)
         if cell.judge_route:
-            routes[cell.judge_route] = f"the judge {cell.options.judge.model}"
+            routes[cell.judge_route] = f"the judge {cell.options.judge.name}"
         for question in case.plan.questions:
             if route := question.route(project.gateways):
                 routes[route] = f"the questions' model {question.model}"
@@ -113,6 +114,8 @@ async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellP
     async def work() -> None:
         for cell in waiting:
             try:
+                for judge in cell.agents[1:]:
+                    await prepare(recipe_for(judge, cell.recipe, project.gateways), host)
                 prepared[cell] = await prepare(cell.recipe, host)
             except ReevalError as error:
                 is_default = not cell.environment.sandbox and cell.options.sandbox is default

@@ -23,6 +23,7 @@ class Code(enum.Enum):
     UNKNOWN_OPTION = Exit.USAGE, False, "An option, kind or profile does not exist."
     BAD_CONFIG = Exit.USAGE, False, "A config file is missing, unreadable or one of several."
     BAD_EVAL = Exit.USAGE, False, "An eval is declared in a way that cannot run."
+    NO_HARNESS = Exit.USAGE, False, "Nothing says which agent an eval is to run on."
     BAD_COMPARE = Exit.USAGE, False, "A compare or a gate could never give an answer."
     UNSUPPORTED = Exit.USAGE, False, "The harness or sandbox cannot do what the eval needs."
     BAD_PART = Exit.USAGE, False, "A file, skill, MCP server or plugin cannot be placed."

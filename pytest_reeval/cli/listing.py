@@ -1,0 +1,91 @@
+"""`reeval list`: what there is to run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import pytest
+
+from pytest_reeval.cases.locate import skill_of
+from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.pytest_plugin.case_files import CaseFile
+from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.spec.errors import Code
+from pytest_reeval.spec.text import plural
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.evals: dict[tuple[Path, str], dict[str, Any]] = {}
+        self.skills: dict[Path | None, bool] = {}
+        """Whether each one has cases."""
+
+    def pytest_collect_file(self, file_path: Path) -> None:
+        if file_path.name == MANIFEST:
+            self.skills.setdefault(file_path.parent, False)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, CaseFile):
+            self.skills[skill_of(collector.path)] = True
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            if isinstance(item, pytest.Function) and planned(item):
+                found = _describe(item)
+                entry = self.evals.setdefault((item.path, found["name"]), found | {"attempts": 0})
+                slot = planned(item)
+                entry["attempts"] += isinstance(slot, Slot) and slot.cell is not None
+
+
+def _describe(item: pytest.Function) -> dict[str, Any]:
+    place = {"file": os.path.relpath(item.path), "line": (item.location[1] or 0) + 1}
+    if isinstance(item.parent, CaseFile):
+        case: Any = item.callspec.params["case"]
+        about = {"skill": item.parent.suite.skill, "mode": case.mode, "tags": list(case.tags)}
+        return place | {"name": case.name} | about
+    slot = planned(item)
+    name = slot.eval.id.partition("::")[2] or slot.eval.id if isinstance(slot, Slot) else None
+    tags = list(slot.eval.tags) if isinstance(slot, Slot) else []
+    return place | {"name": name or item.name, "skill": None, "mode": None, "tags": tags}
+
+
+@click.command()
+@click.argument("paths", nargs=-1)
+@config_option
+@profile_option
+@click.pass_obj
+def list_evals(
+    output: Output, paths: Sequence[str], config: str | None, profile: str | None
+) -> int:
+    """List the evals and cases in PATHS, and the skills that have none.
+
+    It checks them as a run would, but needs no key, no Docker and no harness.
+    """
+    finder = _Finder()
+    problems = plan(paths, [finder], config=config, profile=profile).problems
+    evals = list(finder.evals.values())
+    bare = [os.path.relpath(path) for path, has in finder.skills.items() if path and not has]
+    output.data = {"evals": evals, "skillsWithoutCases": bare}
+    file = None
+    for each in evals:
+        if file != (file := each["file"]):
+            output.say(f"{file} (skill {each['skill']})" if each["skill"] else file)
+        notes = [
+            each["mode"],
+            *each["tags"],
+            each["attempts"] and plural(each["attempts"], "attempt"),
+        ]
+        output.say(f"  {each['line']:>4}  {each['name']}  ({', '.join(filter(None, notes))})")
+    for folder in bare:
+        output.say(f"{folder} is a skill with no cases. Start some with: reeval init {folder}")
+    if evals:
+        output.say(f"{plural(len(evals), 'eval')} found")
+    return max((output.fail(p) for p in problems if p.code is not Code.NO_HARNESS), default=0)

@@ -1,0 +1,88 @@
+"""`reeval mcp-import`: mock tools from a real server's list of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pytest_reeval.cases.scaffold import tool_library
+from pytest_reeval.cli.output import Output
+from pytest_reeval.harness.mcp_call import McpError, McpSession
+from pytest_reeval.spec.datafile import MAX_BYTES, read_text
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import one_line
+
+TIMEOUT = 120
+"""Seconds, with room for a server that is downloaded when it starts."""
+
+
+@click.command()
+@click.argument("listing", required=False, metavar="[FILE or -]")
+@click.option("--command", help="Start this stdio server on this machine, and ask it.")
+@click.option("--tool", "only", multiple=True, metavar="NAME", help="Keep only such tools.")
+@click.pass_obj
+def mcp_import(
+    output: Output, listing: str | None, command: str | None, only: Sequence[str]
+) -> None:
+    """Print a tool library, from a server's saved answer to tools/list or from the server.
+
+    Names, descriptions and schemas are the server's. No tool is called.
+    """
+    if bool(listing) == bool(command):
+        message = "mcp-import needs either a file with a tools/list answer, or --command."
+        raise ReevalError(Code.INVALID_OPTION, message)
+    source = "the server" if command else "stdin" if listing == "-" else str(listing)
+    tools = asyncio.run(_ask(command)) if command else _read(source, is_stdin=listing == "-")
+    library = tool_library(tools, source, only)
+    output.data = {"yaml": library}
+    output.say(library.removesuffix("\n"))
+
+
+def _read(name: str, *, is_stdin: bool) -> object:
+    try:
+        return json.loads(
+            sys.stdin.buffer.read(MAX_BYTES) if is_stdin else read_text(Path(name), name)
+        )
+    except (ValueError, RecursionError) as error:
+        message = f"{name} is not JSON of at most {MAX_BYTES // 2**20} MB: {error}"
+        raise ReevalError(Code.BAD_PART, message) from None
+
+
+async def _ask(command: str) -> list[dict[str, Any]]:
+    pipe = asyncio.subprocess.PIPE
+    try:
+        words = shlex.split(command) or [""]
+        server = await asyncio.create_subprocess_exec(
+            *words, stdin=pipe, stdout=pipe, start_new_session=True
+        )
+    except (OSError, ValueError) as error:
+        raise ReevalError(Code.BAD_PART, f"--command cannot be started: {error}") from None
+    stdin, stdout = server.stdin, server.stdout
+    assert stdin
+    assert stdout
+
+    async def write(data: bytes) -> None:
+        stdin.write(data)
+
+    try:
+        async with asyncio.timeout(TIMEOUT):
+            session = McpSession(stdout, write)
+            await session.open()
+            return await session.tools()
+    except (McpError, TimeoutError) as error:
+        why = one_line(str(error)) or f"it gave no answer in {TIMEOUT} seconds."
+        raise ReevalError(Code.BAD_PART, f"the server did not list its tools: {why}") from None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        await server.wait()
