@@ -70,7 +70,7 @@ def run_page(source: Source, run: str) -> View:
         "roles": roles,
         "folders": folders,
         "by_folder": {attempt.folder: folders[attempt.id] for attempt in stored.run.attempts},
-        "tallies": list(tallies(every)),
+        "tallies": [] if is_live else list(tallies(every)),
         "totals": totals(stored.run),
         "closing": [] if is_live else list(closing),
         "is_live": is_live,
