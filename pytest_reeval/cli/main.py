@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 
 import click
 
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import Output, stdout_to_stderr
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 COMMANDS = {
@@ -69,12 +70,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if any(word.startswith("--json=") for word in words):
             raise ReevalError(Code.INVALID_OPTION, "--json takes no value. Pass it on its own.")
-        code = reeval.main(words, "reeval", standalone_mode=False, obj=output) or 0
+        with stdout_to_stderr() if output.as_json else nullcontext():
+            code = reeval.main(words, "reeval", standalone_mode=False, obj=output) or 0
     except ReevalError as error:
         code = output.fail(error)
     except click.ClickException as error:
         code = output.fail(ReevalError(Code.INVALID_OPTION, error.format_message()))
     except click.Abort:
         code = 130
+    except Exception as error:
+        from pytest_reeval.attempt.calls import internal_error
+
+        code = output.fail(internal_error(error))
     output.close(ok=code == 0)
     return code

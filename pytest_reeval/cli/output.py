@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -47,3 +50,16 @@ class Output:
         if self.as_json:
             envelope = {"data": self.data, "errors": self._errors, "warnings": self._warnings}
             click.echo(json.dumps({"ok": ok} | envelope, default=str))
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, so that nothing which a command starts can write into the envelope."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

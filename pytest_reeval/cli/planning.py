@@ -20,6 +20,11 @@ config_option = click.option("--config", metavar="PATH", help="The config, if no
 profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
 
 
+def unreadable(report: pytest.CollectReport) -> ReevalError:
+    cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
+    return ReevalError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
+
+
 class _Listener:
     def __init__(self) -> None:
         self.selection: Selection | None = None
@@ -27,9 +32,7 @@ class _Listener:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
-            message = f"{report.nodeid} cannot be collected: {cause.strip()}"
-            self.unreadable.append(ReevalError(Code.BAD_EVAL, message))
+            self.unreadable.append(unreadable(report))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +12,7 @@ import pytest
 
 from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.planning import unreadable
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -31,8 +30,7 @@ def run(output: Output, words: Sequence[str]) -> int:
     Every option of pytest works here too.
     """
     front = _Front()
-    with _stdout_to_stderr() if output.as_json else nullcontext():
-        code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
+    code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
     director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
     if output.as_json:
         output.data = director.result() if director else None
@@ -61,11 +59,6 @@ def _advise(output: Output, coordinator: Coordinator) -> None:
     if run and run.status == "complete" and (run.regrade_of or not run.summary.infra_error):
         for step in next_steps(run, run.status, store, store.root / coordinator.brief.history):
             output.say(step)
-
-
-def unreadable(report: pytest.CollectReport) -> ReevalError:
-    cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
-    return ReevalError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
 
 
 class _Front:
@@ -126,16 +119,3 @@ def _as_options(args: Sequence[str], filters: Sequence[str]) -> tuple[str, ...]:
 def _is_path(word: str) -> bool:
     path = word.partition("::")[0]
     return path.endswith(".py") or os.path.exists(path)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that nothing which an eval starts can write into the envelope."""
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -28,7 +28,7 @@ from pydantic.alias_generators import to_snake
 
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.secret_names import looks_secret
-from pytest_reeval.spec.text import clip
+from pytest_reeval.spec.text import clip, shown
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ def current_origin() -> Origin:
         frame = frame.f_back
     assert frame
     path = Path(frame.f_code.co_filename).absolute()
-    shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return Origin(f"{shown}:{frame.f_lineno}", path.parent)
+    return Origin(f"{shown(path)}:{frame.f_lineno}", path.parent)
 
 
 def _is_ours(module: str) -> bool:

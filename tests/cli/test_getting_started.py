@@ -1,5 +1,6 @@
 """init, doctor, image build, clean, report and capabilities, as a new user meets them."""
 
+import json
 import re
 import subprocess
 import tarfile
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_reeval.cli.main import COMMANDS
+from pytest_reeval.cli.main import COMMANDS, main
 from pytest_reeval.spec.errors import Code, WarningCode
 
 KEY = "sk-test-Zq81mVx04LpT7hRw"
@@ -145,6 +146,20 @@ def test_a_bad_command_line_is_an_envelope_too(ask, words):
     code, envelope = ask(*words)
 
     assert (code, envelope["ok"], len(envelope["errors"])) == (2, False, 1)
+
+
+@pytest.mark.parametrize("words", [["--version"], ["show", "--help"]])
+def test_help_stays_out_of_the_envelope(ask, words):
+    assert ask(*words) == (0, {"ok": True, "data": None, "errors": [], "warnings": []})
+
+
+def test_a_fault_of_our_own_is_an_envelope_too(monkeypatch, capsys):
+    monkeypatch.setitem(COMMANDS, "show", ("no_such_module:show", ""))
+
+    assert main(["show", "--json"]) == 3
+
+    (error,) = json.loads(capsys.readouterr().out)["errors"]
+    assert (error["code"], "no_such_module" in error["message"]) == ("INTERNAL", True)
 
 
 def test_the_docs_list_every_command():
