@@ -67,7 +67,7 @@ def list_evals(
 ) -> int:
     """List the evals and cases in PATHS, and the skills that have none.
 
-    It checks them as a run would, but needs no key, no Docker and no harness.
+    It needs no key and no Docker. Given a harness, it checks all that a run's plan would.
     """
     finder = _Finder()
     problems = plan(paths, [finder], config=config, profile=profile).problems

@@ -70,6 +70,12 @@ def any_given(config: pytest.Config) -> bool:
     return any(config.getoption(f"--reeval-{name}") for name in _NAMES)
 
 
+def expects_evals(config: pytest.Config) -> bool:
+    """Whether a flag is given that would silently do nothing in a run of ordinary tests."""
+    names = ("model", "judge-model", "base-url", "baseline", "min-delta")
+    return any(config.getoption(f"--reeval-{name}") for name in names)
+
+
 def allows_unsandboxed(config: pytest.Config) -> bool:
     """Only whoever runs pytest can grant this: `addopts` and `.env` files cannot."""
     if worker := getattr(config, "workerinput", None):

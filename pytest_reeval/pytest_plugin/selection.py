@@ -90,6 +90,8 @@ def _take_on(
     to_run = [slot for item, slot in slots.items() if item not in skipped]
     if earlier and not (slots if earlier.resumes else to_run):
         raise earlier.nothing_left()
+    if not slots and options.expects_evals(config):
+        raise _nothing_to_run(config)
     # Where ordinary tests are all that runs, there is no run of ours to record.
     if not to_run and len(slots) < len(items) and not earlier:
         return

@@ -47,7 +47,12 @@ def _validator(text: str) -> Validator:
     for reference in _dangling(resource, Registry().resolver_with_root(resource)):
         problem = f'has a $ref to "{one_line(reference)}", which is not in the schema'
         raise Invalid(problem, "Put what it refers to under $defs.", show_value=False)
-    return dialect(schema, registry=Registry())
+    validator = dialect(schema, registry=Registry())
+    try:
+        validator.is_valid(None)
+    except RecursionError:
+        raise Invalid("has a $ref that leads only back to itself", show_value=False) from None
+    return validator
 
 
 def _dangling(resource: Any, resolver: Any) -> Iterator[str]:

@@ -103,6 +103,7 @@ REFUSED_HERE = {
     "assertions: [{kind: regex, value: (}]": "assertions[0].value in CASE:4 is no regular",
     "assertions: [{kind: contains, value: ''}]": "assertions[0].value in CASE:4 is empty",
     "assertions: [{kind: json-schema, json_schema: {not: {$ref: 'urn:a'}}}]": "assertions[0].json_schema in CASE:4 has a $ref",
+    "assertions: [{kind: json-schema, json_schema: {$ref: '#'}}]": "assertions[0].json_schema in CASE:4 has a $ref that",
     "trajectory: {called: [t], forbidden: [t]}": 'trajectory.called in CASE:4 names "t", which',
     "budget: {max_tokens: 0}": "budget.max_tokens in CASE:4 must be a whole number",
     "tags: [two words]": "tags[0] in CASE:4 must be a word",

@@ -268,10 +268,11 @@ def test_the_model_flag_overrides_each_harness(skill):
         ("--reeval-baseline=none --reeval-min-delta=0.1", "pass --reeval-runs=2"),
         ("--reeval-baseline=none --reeval-min-delta=-1 -k triggers", "has nothing to gate"),
         ("--reeval-baseline=none test_e.py", "is read only by YAML cases"),
+        ("--reeval-baseline=none test_e.py::test_plain", "no eval is left to run in test_e.py"),
     ],
 )
 def test_a_flag_that_cannot_do_its_job(skill, flags, told):
-    skill.evals("async def test_a(c): assert c")
+    skill.evals("async def test_a(c): assert c\ndef test_plain(): pass")
 
     result = skill.run(*flags.split(), *([] if "test_e" in flags else ["skills"]))
 
