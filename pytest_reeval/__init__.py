@@ -10,47 +10,75 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pytest_reeval.attempt.context import Attempt as Attempt
     from pytest_reeval.attempt.evidence import ExecResult as ExecResult
     from pytest_reeval.attempt.evidence import Verdict as Verdict
     from pytest_reeval.attempt.turn import Turn as Turn
-    from pytest_reeval.harness.acp import Acp as acp
+    from pytest_reeval.harness.acp import Acp
     from pytest_reeval.harness.agent_tools import AgentTools as AgentTools
     from pytest_reeval.harness.agent_tools import McpTool as McpTool
-    from pytest_reeval.harness.antigravity import Antigravity as antigravity
-    from pytest_reeval.harness.claude_code import ClaudeCode as claude_code
-    from pytest_reeval.harness.codex import Codex as codex
-    from pytest_reeval.harness.command import CommandHarness as command_harness
-    from pytest_reeval.harness.copilot import Copilot as copilot
-    from pytest_reeval.harness.cursor import Cursor as cursor
-    from pytest_reeval.harness.fake import FakeHarness as fake_harness
-    from pytest_reeval.harness.function import FunctionHarness as function_harness
-    from pytest_reeval.harness.gemini import Gemini as gemini
-    from pytest_reeval.harness.goose import Goose as goose
-    from pytest_reeval.harness.grok_build import GrokBuild as grok_build
-    from pytest_reeval.harness.model import ModelHarness as model_harness
-    from pytest_reeval.harness.opencode import OpenCode as opencode
-    from pytest_reeval.harness.pi import Pi as pi
-    from pytest_reeval.judge.options import FakeJudge as fake_judge
-    from pytest_reeval.judge.questions import FakeAnalysis as fake_analysis
-    from pytest_reeval.sandbox.bubblewrap import Bubblewrap as bubblewrap
-    from pytest_reeval.sandbox.docker import Docker as docker
-    from pytest_reeval.sandbox.fake import FakeSandbox as fake_sandbox
-    from pytest_reeval.sandbox.podman import Podman as podman
+    from pytest_reeval.harness.antigravity import Antigravity
+    from pytest_reeval.harness.claude_code import ClaudeCode
+    from pytest_reeval.harness.codex import Codex
+    from pytest_reeval.harness.command import CommandHarness
+    from pytest_reeval.harness.copilot import Copilot
+    from pytest_reeval.harness.cursor import Cursor
+    from pytest_reeval.harness.fake import FakeHarness
+    from pytest_reeval.harness.function import FunctionHarness
+    from pytest_reeval.harness.gemini import Gemini
+    from pytest_reeval.harness.goose import Goose
+    from pytest_reeval.harness.grok_build import GrokBuild
+    from pytest_reeval.harness.model import ModelHarness
+    from pytest_reeval.harness.opencode import OpenCode
+    from pytest_reeval.harness.pi import Pi
+    from pytest_reeval.judge.options import FakeJudge
+    from pytest_reeval.judge.questions import FakeAnalysis
+    from pytest_reeval.sandbox.bubblewrap import Bubblewrap
+    from pytest_reeval.sandbox.docker import Docker
+    from pytest_reeval.sandbox.fake import FakeSandbox
+    from pytest_reeval.sandbox.podman import Podman
     from pytest_reeval.spec.environment import Environment as Environment
     from pytest_reeval.spec.environment import Layer as Layer
     from pytest_reeval.spec.environment import Setup as Setup
     from pytest_reeval.spec.errors import ReevalError as ReevalError
-    from pytest_reeval.spec.files import Directory as directory
-    from pytest_reeval.spec.files import File as file
+    from pytest_reeval.spec.files import Directory, File
     from pytest_reeval.spec.gateways import direct as direct
     from pytest_reeval.spec.gateways import openrouter as openrouter
     from pytest_reeval.spec.gateways import vercel as vercel
     from pytest_reeval.spec.mcp import mcp as mcp
     from pytest_reeval.spec.plugins import plugin as plugin
-    from pytest_reeval.spec.secrets import Secret as secret
+    from pytest_reeval.spec.secrets import Secret
     from pytest_reeval.spec.skills import skill as skill
-    from pytest_reeval.spec.sources import Git as git
+    from pytest_reeval.spec.sources import Git
+
+    # They take more forms than their fields hold, such as "90s" for a number of seconds.
+    acp: Callable[..., Acp]
+    antigravity: Callable[..., Antigravity]
+    bubblewrap: Callable[..., Bubblewrap]
+    claude_code: Callable[..., ClaudeCode]
+    codex: Callable[..., Codex]
+    command_harness: Callable[..., CommandHarness]
+    copilot: Callable[..., Copilot]
+    cursor: Callable[..., Cursor]
+    directory: Callable[..., Directory]
+    docker: Callable[..., Docker]
+    fake_analysis: Callable[..., FakeAnalysis]
+    fake_harness: Callable[..., FakeHarness]
+    fake_judge: Callable[..., FakeJudge]
+    fake_sandbox: Callable[..., FakeSandbox]
+    file: Callable[..., File]
+    function_harness: Callable[..., FunctionHarness]
+    gemini: Callable[..., Gemini]
+    git: Callable[..., Git]
+    goose: Callable[..., Goose]
+    grok_build: Callable[..., GrokBuild]
+    model_harness: Callable[..., ModelHarness]
+    opencode: Callable[..., OpenCode]
+    pi: Callable[..., Pi]
+    podman: Callable[..., Podman]
+    secret: Callable[..., Secret]
 
 _HOMES = {
     "Attempt": "attempt.context:Attempt",

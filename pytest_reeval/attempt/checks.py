@@ -143,6 +143,11 @@ class Statement:
         if isinstance(message, str) and message.strip() and "\n" not in message.strip():
             self._label = one_line(message, MAX_LABEL)
 
+    def refuse_a_tuple(self) -> None:
+        if self._checks:
+            message = "an assert of a tuple is always true. Drop the brackets around its message."
+            raise ReevalError(Code.MISUSE, message)
+
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:

@@ -89,12 +89,12 @@ class Workspace:
 
     @overload
     def exec(
-        self, cmd: str, *, background: Literal[True], **options: Unpack[_Options]
+        self, /, cmd: str, *, background: Literal[True], **options: Unpack[_Options]
     ) -> Coroutine[Any, Any, Background]: ...
 
     @overload
     def exec(
-        self, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
+        self, /, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
     ) -> Coroutine[Any, Any, ExecResult]: ...
 
     @on_engine

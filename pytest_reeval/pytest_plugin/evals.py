@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 from collections.abc import Generator
 from contextlib import nullcontext
@@ -72,6 +73,8 @@ class Evals:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        # Progress is written past this buffer, and must come after what is in it.
+        sys.stdout.flush()
         return (
             True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
         )

@@ -130,6 +130,10 @@ class _Checks(ast.NodeTransformer):
             CATCHABLE=ast.Constant(self._catchable),
             MESSAGE=node.msg if is_label and node.msg else ast.Constant(None),
         ).visit(block)
+        if isinstance(node.test, ast.Tuple):
+            block.body += ast.parse("CHECK.refuse_a_tuple()").body
+            for part in ast.walk(_Fill().visit(block.body[-1])):
+                ast.copy_location(part, node)
         # Of a matcher, pytest could say no more than "assert False", at some length.
         is_plain = all(map(_explains_itself, operands))
         block.body.append(_without_introspection(node, node.msg or source) if is_plain else node)

@@ -61,7 +61,7 @@ class Backend(Declared):
         return False
 
     def diagnose(self) -> str:
-        """For `reeval doctor`: raise what would stop a run, building nothing, or else say a word."""
+        """For `reeval doctor`: raise what would stop a run, or else describe it. Builds nothing."""
         return "ready"
 
     @abstractmethod

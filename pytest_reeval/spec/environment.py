@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -40,6 +40,10 @@ class Setup(Declared):
 
     called = "Setup"
     positional = ("run",)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, run: str, **fields: Any) -> None: ...
 
 
 _Step = Annotated[Setup, BeforeValidator(lambda v: {"run": v} if isinstance(v, str) else v)]
@@ -78,6 +82,10 @@ class Layer(Parts):
 
     called = "Layer"
 
+    if TYPE_CHECKING:
+
+        def __init__(self, name: str, **fields: Any) -> None: ...
+
 
 class _Lineage(Declared):
     """An environment written as the layers that it is made of, the root first."""
@@ -102,6 +110,10 @@ class Environment(Parts):
     _layers: tuple[Parts, ...] = PrivateAttr(())
 
     called = "Environment"
+
+    if TYPE_CHECKING:
+
+        def __init__(self, name: str, **fields: Any) -> None: ...
 
     @property
     def layers(self) -> tuple[Parts, ...]:

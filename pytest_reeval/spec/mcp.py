@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -133,10 +133,10 @@ class Sse(Remote):
 
 
 class mcp:
-    stdio = Stdio
-    http = Http
-    sse = Sse
-    mock = Mock
+    stdio: Callable[..., Stdio] = Stdio
+    http: Callable[..., Http] = Http
+    sse: Callable[..., Sse] = Sse
+    mock: Callable[..., Mock] = Mock
 
 
 AnyServer = Stdio | Http | Sse | Mock

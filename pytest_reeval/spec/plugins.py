@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -77,10 +78,10 @@ class MarketplacePlugin(Plugin):
 
 
 class plugin:
-    local = LocalPlugin
-    git = GitPlugin
-    npm = NpmPlugin
-    marketplace = MarketplacePlugin
+    local: Callable[..., LocalPlugin] = LocalPlugin
+    git: Callable[..., GitPlugin] = GitPlugin
+    npm: Callable[..., NpmPlugin] = NpmPlugin
+    marketplace: Callable[..., MarketplacePlugin] = MarketplacePlugin
 
 
 AnyPlugin = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin

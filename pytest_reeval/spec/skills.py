@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -70,10 +71,10 @@ class InlineSkill(Skill):
 
 
 class skill:
-    local = LocalSkill
-    git = GitSkill
-    npm = NpmSkill
-    inline = InlineSkill
+    local: Callable[..., LocalSkill] = LocalSkill
+    git: Callable[..., GitSkill] = GitSkill
+    npm: Callable[..., NpmSkill] = NpmSkill
+    inline: Callable[..., InlineSkill] = InlineSkill
 
 
 AnySkill = LocalSkill | GitSkill | NpmSkill | InlineSkill

@@ -19,6 +19,7 @@ MISTAKES = {
     "assert helper(c)": "helper() was never awaited",
     "assert Helpers.look(c)": "Helpers.look() was never awaited",
     'asyncio.create_task(c.exec("sleep 600"))\nassert await c.exec("true")': "still running",
+    'assert (False, "why")': "a tuple is always true",
     "assert c.edited": "c.edited is a method, which is always true",
     'async def f(): assert 0\nasyncio.create_task(f())\nassert await c.exec("true")': "in a task",
     "assert await c.edited()": "Drop the await",
