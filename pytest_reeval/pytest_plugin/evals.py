@@ -216,6 +216,15 @@ class Evals:
         if self._scheduler:
             self._scheduler.stop_the_clocks()
 
-    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        if call.excinfo and (current := item.stash.get(flight.key, None)):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if not call.excinfo:
+            return (yield)
+        if current := item.stash.get(flight.key, None):
             current.errors.setdefault(call.when, call.excinfo.value)
+        # pytest parses the source to show it. A failed task that is collected meanwhile logs a
+        # traceback, which parses too, and some Python 3.11s crash on that (CPython issue 106905).
+        with heap.paused():
+            return (yield)

@@ -22,6 +22,17 @@ def thresholds_restored() -> Iterator[None]:
             gc.set_threshold(*before)
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def collect_seldom() -> None:
     gc.set_threshold(_SELDOM)
 

@@ -1,0 +1,34 @@
+"""What the garbage collector does in a run never changes its result."""
+
+
+def test_a_finalizer_that_parses_source_does_not_crash_a_report(project):
+    project.evals("""
+        import ast, gc
+
+        class Litter:
+            is_wanted = True
+
+            def __init__(self):
+                self.cycle = self
+
+            def __del__(self):
+                if Litter.is_wanted:
+                    ast.parse("1")
+                    Litter()
+
+        @pytest.fixture
+        def litter():
+            before = gc.get_threshold()
+            gc.set_threshold(20, 1, 1_000_000)
+            Litter()
+            yield
+            Litter.is_wanted = False
+            gc.set_threshold(*before)
+
+        async def test_fails(c, litter):
+            assert 0
+    """)
+
+    result = project.run()
+
+    assert (result.code, result.attempt["error"]["kind"]) == (1, "assertion")
