@@ -211,8 +211,9 @@ def test_all_of_this_as_an_ordinary_user(backend, pytestconfig):
     # Root's Python may lie in a folder that others cannot enter, so the user gets a view of it.
     needed = {Path(sys.base_prefix), Path(sys.prefix), pytestconfig.rootpath}
     closed = {f for path in needed for f in path.parents if not f.stat().st_mode & 0o001}
-    view = [word for folder in sorted(closed) for word in ("--tmpfs", folder)]
-    view += [word for path in sorted(needed) for word in ("--dir", path, "--ro-bind", path, path)]
+    view = []
+    for path in sorted(needed | closed):  # Outermost first, or a mount would hide those under it.
+        view += ["--tmpfs", path] if path in closed else ["--dir", path, "--ro-bind", path, path]
     become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chown(home, NOBODY, NOBODY)
