@@ -21,7 +21,8 @@ from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 def service(require, docker_engine):
     """The address of a private Podman that has reeval-test-plain, and no network but loopback."""
     require(shutil.which("podman") and os.getuid() == 0, "needs the podman command, and root")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    # Podman's helpers outlive the service, and may write to the folder while it is being removed.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         podman = [
             *("podman", "--root", f"{folder}/root", "--runroot", f"{folder}/run"),
             *("--tmpdir", f"{folder}/tmp", "--network-config-dir", f"{folder}/networks"),
