@@ -1,0 +1,134 @@
+"""Docker engines of the tests' own, which they may kill, silence and restart."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+IMAGE = "reeval-test-plain"
+
+_NO_NETWORK = "--bridge=none --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false"
+
+
+class Dockerd:
+    def __init__(self, folder, *, tcp):
+        self.folder = folder
+        self.socket = folder / "docker.sock"
+        self.address = f"tcp://127.0.0.1:{free_port()}" if tcp else f"unix://{self.socket}"
+        self._process = None
+
+    def start(self):
+        """Returns once it answers. It keeps the images that it had."""
+        if self._process and self._process.poll() is None:
+            self._process.send_signal(signal.SIGCONT)
+            return
+        folder = self.folder
+        (folder / "daemon.json").write_text("{}")
+        for stale in (folder / "pid", folder / "exec/containerd/containerd.pid"):
+            stale.unlink(missing_ok=True)
+        command = [
+            *["dockerd", *_NO_NETWORK.split(), "--tls=false", "--shutdown-timeout=1"],
+            *(f"--host={address}" for address in {self.address, f"unix://{self.socket}"}),
+            f"--config-file={folder}/daemon.json",
+            f"--data-root={folder}/data",
+            f"--exec-root={folder}/exec",
+            f"--pidfile={folder}/pid",
+            f"--containerd-namespace={folder.name}",
+        ]
+        with (folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, start_new_session=True
+            )
+        while not self._answers():
+            assert self._process.poll() is None, (folder / "log").read_text()[-3000:]
+            time.sleep(0.1)
+
+    def kill(self):
+        """As a crash does: every connection closes, and the containers stay until `start`."""
+        self._process.kill()
+        self._process.wait()
+
+    def silence(self):
+        """As a pulled cable does: connections stay open and nothing answers, until `start`."""
+        self._process.send_signal(signal.SIGSTOP)
+
+    def stop(self):
+        """As `systemctl stop docker` does: it ends its containers first."""
+        self._process.terminate()
+        self._process.wait()
+
+    def client(self):
+        from docker import APIClient
+
+        return closing(APIClient(f"unix://{self.socket}", version="1.41", timeout=120))
+
+    def leftovers(self):
+        """Its containers, and its images other than `IMAGE`."""
+        with self.client() as client:
+            images = [it for it in client.images() if it["RepoTags"] != [f"{IMAGE}:latest"]]
+            return client.containers(all=True) + images
+
+    def _answers(self):
+        with socket.socket(socket.AF_UNIX) as trial:
+            if trial.connect_ex(str(self.socket)):
+                return False
+        with suppress(OSError), self.client() as client:
+            return client.ping()
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def _running(docker_engine, require, *, tcp):
+    require(shutil.which("dockerd") and os.geteuid() == 0, "starting dockerd needs it, and root")
+    # Not under TMPDIR, which may be too long for the paths of sockets.
+    with tempfile.TemporaryDirectory(prefix="engine", dir="/tmp") as folder:
+        engine = Dockerd(Path(folder), tcp=tcp)
+        try:
+            engine.start()
+            with engine.client() as client:
+                list(client.load_image(docker_engine.get_image(IMAGE)))
+            yield engine
+        finally:
+            # Only an engine that runs can end its containers and undo their mounts.
+            engine.start()
+            engine.stop()
+            left = [f"{folder}/data", f"{folder}/exec/netns/default"]
+            subprocess.run(["umount", *left], check=False, capture_output=True)
+
+
+@pytest.fixture(scope="session")
+def unix_dockerd(docker_engine, require):
+    with _running(docker_engine, require, tcp=False) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def tcp_dockerd(docker_engine, require):
+    with _running(docker_engine, require, tcp=True) as engine:
+        yield engine
+
+
+@pytest.fixture
+def unix_engine(unix_dockerd):
+    """A running `Dockerd` that has `IMAGE`. A test may leave it in any state."""
+    unix_dockerd.start()
+    return unix_dockerd
+
+
+@pytest.fixture
+def tcp_engine(tcp_dockerd):
+    """A second one, at a tcp:// address on loopback."""
+    tcp_dockerd.start()
+    return tcp_dockerd
