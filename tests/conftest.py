@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from .engines import tcp_dockerd, tcp_engine, unix_dockerd, unix_engine  # noqa: F401
+
 FAKES = """
 sandbox: {kind: fake}
 judge: {model: {kind: fake-judge}}
