@@ -18,4 +18,4 @@ class TimingAgent(NopAgent):
         Path("times.json").write_text(json.dumps(times))
 
         assert codes == {0}
-        await environment.exec("cat a.txt b.txt c.txt > all.txt")
+        await environment.exec(os.environ["BENCHMARK_SOLUTION"])

@@ -1,4 +1,4 @@
-"""The workloads as evals. ../harbor has the same ones, and ../overhead.py runs both."""
+"""The workloads as evals."""
 
 import json
 import os
@@ -7,25 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from pytest_reeval import Environment, docker, fake_harness
+from pytest_reeval import Environment, docker, fake_harness, fake_sandbox
 
-SOLUTION = f"sleep {os.environ['BENCHMARK_SLEEP']}; cat a.txt b.txt c.txt > all.txt"
+IMAGE = os.environ["BENCHMARK_IMAGE"]
 
 pytestmark = pytest.mark.reeval(
-    sandbox=docker(image=os.environ["BENCHMARK_IMAGE"]),
+    sandbox=docker(image=IMAGE) if IMAGE else fake_sandbox(),
     environment=Environment("seeded", files={"a.txt": "a\n", "b.txt": "b\n", "c.txt": "c\n"}),
-    harness=fake_harness(script=[[{"exec": SOLUTION}]]),
+    harness=fake_harness(script=[[{"exec": os.environ["BENCHMARK_SOLUTION"]}]]),
 )
 
 
 async def test_join(c):
     await c.send("Join a.txt, b.txt and c.txt into all.txt.")
 
-    assert await c.exec("test -f all.txt")
-    assert await c.exec("grep -q a all.txt")
-    assert await c.exec("grep -q b all.txt")
-    assert await c.exec("grep -q c all.txt")
-    assert await c.exec('test "$(wc -l < all.txt)" -eq 3')
+    assert await c.exec(os.environ["BENCHMARK_CHECKS"])
     assert await c.read_file("all.txt") == "a\nb\nc\n"
 
 

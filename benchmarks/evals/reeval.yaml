@@ -1,1 +1,0 @@
-budget: {attempts: 1000}

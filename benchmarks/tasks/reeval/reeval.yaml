@@ -1,0 +1,1 @@
+budget: {attempts: 10000}

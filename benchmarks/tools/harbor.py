@@ -1,0 +1,40 @@
+import json
+
+from measuring import timed
+
+from tools.installing import compose_variables, installed
+
+_OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+
+class Harbor:
+    name = "Harbor"
+    task = "harbor"
+
+    def __init__(self):
+        self._program = installed("harbor==0.26.0", "harbor", "python3.13")
+
+    def can_run(self, workload):
+        return bool(workload.image)
+
+    def run(self, workload, folder):
+        # Written out, so that no shell has to be started to read them from a variable.
+        for name in ("task.toml", "solution/solve.sh", "tests/test.sh"):
+            text = (folder / "task" / name).read_text()
+            for variable, value in workload.variables.items():
+                text = text.replace(variable, value)
+            (folder / "task" / name).write_text(text)
+        command = [
+            *(self._program, "run", "--path=task", "--quiet", "--yes"),
+            "--extra-docker-compose=tuning.yaml",
+            f"--agent={'timing_agent:TimingAgent' if workload.commands else 'oracle'}",
+            f"--n-attempts={workload.attempts}",
+            f"--n-concurrent={workload.concurrency}",
+        ]
+        env = workload.variables | compose_variables() | _OFFLINE | {"PYTHONPATH": "."}
+        return timed(command, folder, env)
+
+    def passes(self, folder):
+        trials = [json.loads(path.read_text()) for path in folder.glob("jobs/*/*/result.json")]
+        rewards = [(trial["verifier_result"] or {}).get("rewards") for trial in trials]
+        return rewards.count({"reward": 1})

@@ -1,0 +1,53 @@
+"""The work that every tool is given, and the check that it was done."""
+
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+IMAGE = "reeval-test-plain"
+SOLUTION = "cat a.txt b.txt c.txt > all.txt"
+CHECKS = (
+    "test -f all.txt && grep -q a all.txt && grep -q b all.txt && grep -q c all.txt"
+    ' && test "$(wc -l < all.txt)" -eq 3'
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    attempts: int = 1
+    concurrency: int = 1
+
+    image: str = IMAGE
+    """Empty for a folder in place of a container."""
+
+    solution: str = SOLUTION
+
+    commands: int = 0
+    """If not 0, the figure is the median time of a command, and not the time of the process."""
+
+    @property
+    def variables(self):
+        return {
+            "BENCHMARK_IMAGE": self.image,
+            "BENCHMARK_SOLUTION": self.solution,
+            "BENCHMARK_CHECKS": CHECKS,
+            "BENCHMARK_COMMANDS": str(self.commands),
+        }
+
+
+def measure(tool, workload, passes=None):
+    """Run a workload in a new folder. The tool's own results must say that it all passed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(Path(__file__).parent / "tasks" / tool.task, Path(scratch, "task"))
+        cost = tool.run(workload, folder)
+        if (passed := tool.passes(folder)) != (workload.attempts if passes is None else passes):
+            sys.exit(f"{tool.name} passed {passed} attempts of {workload}")
+        if workload.commands:
+            times = json.loads((folder / "times.json").read_text())
+            return replace(cost, seconds=statistics.median(times))
+    return cost
