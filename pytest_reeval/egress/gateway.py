@@ -64,6 +64,7 @@ class Gateway:
         """Gateways with one `seed`, which must stay secret, share placeholders and an authority."""
         self._seed = seed.encode() if seed else secrets.token_bytes()
         self._trace = trace
+        self._meter = meter
         self._log = RequestLog(trace, self._mask)
         self._network = Network(policy, variables)
         self._broker = Broker(self._seed)
@@ -83,6 +84,11 @@ class Gateway:
     def model_requests(self) -> int:
         """How many model calls the sandbox has begun, finished or not."""
         return self._models.begun
+
+    @property
+    def last_tool_input(self) -> str:
+        """What the model last gave its tools, unless the agent has since gone back to it."""
+        return self._meter.last_tool_input
 
     def endpoint(self, route: Route, port: int) -> Endpoint:
         """How the sandbox reaches a route, given the port on which it reaches `serve`."""

@@ -59,6 +59,10 @@ class Reading:
         self._concluded = False
         self._heard_at = time.monotonic()
 
+    @property
+    def tool_input(self) -> str:
+        return self._reply.tool_input
+
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self.call.status = status
         kind = next(
@@ -131,7 +135,7 @@ class Reading:
             cause = str(interruption) or type(interruption).__name__
             problem = f"{'broke off its reply' if status else 'did not answer'}: {cause}"
         elif reply.text:
-            problem = f"sent a reply that is cut short or not JSON: {reply.text}"
+            problem = f"sent a reply that is cut short or not a model's: {reply.text}"
         else:
             problem = "ended its reply early" if status else "did not answer"
         return self._blame(problem)
@@ -148,6 +152,10 @@ class Meter:
         self.calls: list[ModelCall] = []
         self._latest: Reading | None = None
         """The newest of the calls that do an agent's work, or else the newest of any."""
+
+    @property
+    def last_tool_input(self) -> str:
+        return self._latest.tool_input if self._latest else ""
 
     def stall(self, patience: float) -> ReevalError | None:
         """The fault of a provider that keeps the agent waiting: for so long, or from the start."""

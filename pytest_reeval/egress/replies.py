@@ -14,6 +14,9 @@ MAX_EVENT_BYTES = 64 * 1024 * 1024
 """Of one streamed event, or of a reply that is not streamed."""
 
 MAX_MESSAGE_LENGTH = 500
+MAX_TOOL_INPUT = 64 * 1024
+
+_PARTS_OF_A_REPLY = {"content", "choices", "output", "candidates", "answers", "usage"}
 
 
 def load(data: bytes | bytearray) -> Any:
@@ -58,6 +61,9 @@ class Reply(ABC):
         self.tier: dict[str, str] = {}
         """The level of service, where that changes the price."""
 
+        self.tool_input = ""
+        """The start of what the model gave the tools that it called."""
+
         self.complete = False
         """The model has finished, so the usage is final."""
 
@@ -87,7 +93,8 @@ class Reply(ABC):
             # Gemini streams as one JSON array, unless it is asked for events.
             for event in whole if isinstance(whole, list) else [whole]:
                 self._take(event)
-            self.complete |= isinstance(whole, dict)
+            # Some servers tell of a failure with HTTP 200, in an object of their own design.
+            self.complete |= any(dig(whole, part) is not None for part in _PARTS_OF_A_REPLY)
 
     @property
     def text(self) -> str:
@@ -108,6 +115,10 @@ class Reply(ABC):
         message = dig(error, "message") or error
         self.error = _one_line(message if isinstance(message, str) else json.dumps(message))
         self.over = True
+
+    def _note_tool_input(self, *pieces: object) -> None:
+        for piece in filter(None, pieces):
+            self.tool_input += str(piece)[: MAX_TOOL_INPUT - len(self.tool_input)]
 
     def _note_model(self, name: object) -> None:
         if name and isinstance(name, str):
@@ -142,6 +153,8 @@ class _Anthropic(Reply):
             self.complete = self.over = True
         message = event.get("message") if event.get("type") == "message_start" else event
         self._note_model(dig(message, "model"))
+        inputs = (dig(block, "input") for block in items(event, "content"))
+        self._note_tool_input(dig(event, "delta", "partial_json"), *inputs)
         if not isinstance(update := dig(message, "usage"), dict) or not update:
             return
         # Later counts are running totals, and may leave out what has not changed.
@@ -171,14 +184,25 @@ class _OpenAi(Reply):
         self.tier |= tier_of(response)
         if counts := dig(response, "usage"):
             self._count(counts)
-        if any(dig(choice, "finish_reason") for choice in items(event, "choices")):
-            self.complete = True
+        for choice in items(event, "choices"):
+            self._read_choice(choice)
+        is_done = event.get("type") == "response.output_item.done"
+        for item in [event.get("item")] if is_done else items(event, "output"):
+            self._note_tool_input(dig(item, "arguments"), dig(item, "input"))
         if searches := sum(dig(i, "type") == "web_search_call" for i in items(response, "output")):
             self.extras = {"web_searches": searches}
         if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
             self.complete = self.over = True
         if event.get("type") == "response.failed":
             self._fail(dig(response, "error") or "the response failed")
+
+    def _read_choice(self, choice: object) -> None:
+        for call in items(dig(choice, "delta") or dig(choice, "message"), "tool_calls"):
+            self._note_tool_input(dig(call, "function", "arguments"))
+        if dig(choice, "finish_reason") == "error":
+            self._fail(dig(choice, "error") or "the reply ended in an error")
+        elif dig(choice, "finish_reason"):
+            self.complete = True
 
     def _count(self, counts: object) -> None:
         for sent, written in (("prompt", "completion"), ("input", "output")):
@@ -208,6 +232,9 @@ class _Google(Reply):
                 0,
                 thoughts,
             )
+        for candidate in items(event, "candidates"):
+            parts = items(dig(candidate, "content"), "parts")
+            self._note_tool_input(*(dig(part, "functionCall", "args") for part in parts))
         finished = any(dig(candidate, "finishReason") for candidate in items(event, "candidates"))
         if finished or dig(event, "promptFeedback", "blockReason"):
             self.complete = True

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from pytest_reeval.harness.acp_reader import AcpReader
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.cli import CHARACTERS_SHOWN, failure
+from pytest_reeval.harness.cli import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables, cut_off
 from pytest_reeval.harness.reader import Json
@@ -139,7 +139,10 @@ class _AcpSession:
             self._id = self._id or await self._open_twice(reader)
             reply = await self._pipe.process.or_kill(self._prompt(self._id, prompt, reader))
         except ConnectionError:
-            problem = f"exited with code {await self._exit_code()} before its turn had ended."
+            exit_code = await self._exit_code()
+            if exit_code and was_killing(self._site, transcript):
+                return Reply(text=reader.text, error=KILLED_ITSELF)
+            problem = f"exited with code {exit_code} before its turn had ended."
         except RequestError as error:
             problem = f"refused to open a session: {_describe(error)}."
         except ValidationError as error:

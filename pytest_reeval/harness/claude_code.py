@@ -82,12 +82,12 @@ class ClaudeReader(Reader):
                 self.keep(block)
 
     def _read_result(self, event: Json) -> None:
-        self.finished = True
         self.error = None
         # The subtype is "success" also when the API failed.
         if event.get("is_error") or event["subtype"] != "success":
             errors = "; ".join(event.get("errors", ()))
-            self.error = event.get("result") or errors or event["subtype"]
+            self.fail(event.get("result") or errors or event["subtype"])
+        self.finished = True
         # `usage` leaves out subagents, and `modelUsage` runs on from earlier turns.
         for used in event.get("model_usage_since_last_result", {}).values():
             self.count(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import operator
 import re
 import shlex
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
@@ -36,7 +35,8 @@ if TYPE_CHECKING:
 
 CHARACTERS_SHOWN = 2000
 _NOT_FOUND = 127
-_KILLS = re.compile(r"\b(p?kill|killall)\b")
+KILLED_ITSELF = "the agent's own command killed it"
+_KILLS = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
 
 Version = Annotated[
     str,
@@ -194,11 +194,12 @@ class CliSession:
                 self._id = reader.session_id or setting.session_id
                 await self._look_back(reader)
         if reader.finished:
-            usage = self._usage(reader)
+            if usage := reader.usage_since(self._used):
+                self._used += usage
             return Reply(text=transcript.final_message, error=reader.error, usage=usage)
         await sandbox.check_health()
-        if exit_code and _was_killing(transcript):
-            return Reply(text=transcript.final_message, error="the agent's own command killed it")
+        if exit_code and was_killing(site, transcript):
+            return Reply(text=transcript.final_message, error=KILLED_ITSELF)
         if exit_code == _NOT_FOUND:
             package = f"{self._harness.package}@{self._harness.version}"
             problem = (
@@ -268,20 +269,18 @@ class CliSession:
         except ANOTHER_SHAPE as error:
             reader.keep(f"the files of {self._harness.kind} could not be read: {error!r}")
 
-    def _usage(self, reader: Reader) -> Usage | None:
-        if not (reader.usage and reader.usage_is_cumulative):
-            return reader.usage
-        earlier, self._used = self._used, reader.usage
-        return Usage(*map(operator.sub, astuple(self._used), astuple(earlier)))
 
+def was_killing(site: Site, transcript: Transcript) -> bool:
+    """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
 
-def _was_killing(transcript: Transcript) -> bool:
-    """A `pkill node` that is meant for a server also ends a CLI that runs on Node."""
-    return any(
-        _KILLS.search(str(event.input.get("command")))
+    Some CLIs die before they report the command, but the gateway saw the model ask for it.
+    """
+    running = (
+        str(event.input.get("command"))
         for event in transcript.events
         if isinstance(event, ToolCall) and event.tool == "shell" and event.ok is None
     )
+    return any(map(_KILLS.search, (*running, site.gateway.last_tool_input)))
 
 
 def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:

@@ -47,7 +47,7 @@ class CodexReader(Reader):
             case "error":
                 self.error = event["message"]
             case "turn.failed":
-                self.finished, self.error = True, event["error"]["message"]
+                self.fail(event["error"]["message"])
             case "turn.completed":
                 self.finished, self.error = True, None
                 self.usage = _usage(event["usage"])
@@ -186,7 +186,8 @@ def _usage(counts: Json) -> Usage:
 def _unwrapped(command: str) -> str:
     """What the model wrote, without the `bash -lc` that Codex puts around it."""
     with suppress(ValueError):
-        match shlex.split(command):
+        # Given None, it would wait for this process's own stdin.
+        match shlex.split(command or ""):
             case [_, "-lc" | "-c", script]:
                 return script
     return command

@@ -8,7 +8,7 @@ import uuid
 from typing import TYPE_CHECKING, Literal
 
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.cli import failure, feed
+from pytest_reeval.harness.cli import KILLED_ITSELF, failure, feed, was_killing
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables
 from pytest_reeval.harness.transcript import Message, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -43,7 +43,7 @@ class _CommandSession:
 
     def __init__(self, harness: CommandHarness, site: Site, trace: Trace) -> None:
         self._harness = harness
-        self._sandbox = site.sandbox
+        self._site = site
         self._trace = trace
         self._env = agent_variables(site) | {"REEVAL_SESSION": str(uuid.uuid4())}
         self._turns = itertools.count(1)
@@ -51,7 +51,7 @@ class _CommandSession:
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
         self._trace("harness", f"$ {self._harness.command}")
         env = self._env | {"REEVAL_TURN": str(next(self._turns))}
-        process = await self._sandbox.spawn(self._harness.command, env=env)
+        process = await self._site.sandbox.spawn(self._harness.command, env=env)
         printed = bytearray()
         try:
             exit_code = await process.or_kill(_converse(process, prompt, printed))
@@ -59,7 +59,9 @@ class _CommandSession:
             if text := printed.decode(errors="replace").rstrip():
                 transcript.add(Message(text))
         if exit_code != 0:
-            await self._sandbox.check_health()
+            await self._site.sandbox.check_health()
+            if was_killing(self._site, transcript):
+                return Reply(text=text, error=KILLED_ITSELF)
             # A crash looks the same as giving up, and only one of them is the agent's doing.
             raise failure(self._harness, f"exited with code {exit_code}.", process)
         return Reply(text=text)

@@ -63,8 +63,7 @@ class CopilotReader(Reader):
             case "session.error" if "agentId" not in event:
                 self.error = data["message"]
             case "result":
-                self.finished = True
-                code = event["exitCode"]
+                code, self.finished = event["exitCode"], True
                 self.error = (self.error or f"exit code {code}") if code else None
             case kind if not event.get("ephemeral") and not kind.startswith(_BOOKKEEPING):
                 self.keep(event)

@@ -55,7 +55,7 @@ class GeminiReader(Reader):
     }
 
     _began = ""
-    _last_problem = "its turn failed"
+    _last_problem = ""
 
     def read(self, event: Json) -> None:
         match event:
@@ -87,9 +87,9 @@ class GeminiReader(Reader):
         super().call(id, native, input, parent, means=means)
 
     def _read_result(self, event: Json) -> None:
-        self.finished = True
         if event["status"] != "success":
-            self.error = event.get("error", {}).get("message", self._last_problem)
+            self.fail(event.get("error", {}).get("message") or self._last_problem)
+        self.finished = True
         used = event["stats"]
         output = used["total_tokens"] - used["input_tokens"]
         self.usage = Usage(

@@ -61,7 +61,7 @@ class GooseReader(Reader):
             case {"type": "notification"}:
                 pass
             case {"type": "error"}:
-                self.finished, self.error = True, event["error"]
+                self.fail(event["error"])
             case {"type": "complete"}:
                 self.finished = True
                 read = event.get("cache_read_input_tokens", 0)

@@ -73,9 +73,9 @@ class GrokReader(Reader):
             case {"type": "tool_call_update" | "available_commands" | "plan"}:
                 pass
             case {"type": "end", "stopReason": reason}:
-                self._end(event, None if reason == "end_turn" else reason)
+                self._end(event, None if reason == "end_turn" else str(reason))
             case {"type": "error", "message": message}:
-                self._end(event, message)
+                self._end(event, str(message))
             case _:
                 self.keep(event)
 

@@ -76,8 +76,7 @@ class OpenCodeReader(Reader):
                 self._read_part(event["part"])
             case "error":
                 error = event["error"]
-                self.finished = True
-                self.error = error.get("data", {}).get("message") or error["name"]
+                self.fail(error.get("data", {}).get("message") or error["name"])
             case _:
                 self.keep(event)
 

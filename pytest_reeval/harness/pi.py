@@ -85,7 +85,7 @@ class PiReader(Reader):
     def _read_message(self, message: Json) -> None:
         # It exits 0 whatever became of its last call.
         failed = message["stopReason"] in ("error", "aborted")
-        self.error = message.get("errorMessage", message["stopReason"]) if failed else None
+        self.error = (message.get("errorMessage") or message["stopReason"]) if failed else None
         used = message["usage"]
         self.count(
             Usage(

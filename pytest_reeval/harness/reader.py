@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_reeval.harness.activity import mcp_tool
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-ANOTHER_SHAPE = (LookupError, TypeError, AttributeError)
+ANOTHER_SHAPE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 """What a reader runs into if another version of the CLI has changed a known event."""
 
 
@@ -86,6 +88,13 @@ class Reader(ABC):
             self.read(event)
         except ANOTHER_SHAPE:
             self.keep(event)
+        for name in ("error", "version", "session_id"):
+            if not isinstance(value := getattr(self, name), str | None):
+                setattr(self, name, str(value))
+
+    def fail(self, reason: str | None) -> None:
+        """The turn has ended badly, whether or not the agent says why."""
+        self.finished, self.error = True, reason or "its turn failed"
 
     def keep(self, data: object) -> None:
         self.transcript.add(Other(data))
@@ -97,6 +106,15 @@ class Reader(ABC):
 
     def count(self, usage: Usage) -> None:
         self.usage = (self.usage or Usage()) + usage
+
+    def usage_since(self, earlier: Usage) -> Usage | None:
+        """This turn's, given the agent's counts after the last. None if they cannot be right."""
+        if not (self.usage and _is_possible(self.usage)):
+            return None
+        if not self.usage_is_cumulative:
+            return self.usage
+        own = Usage(*map(operator.sub, astuple(self.usage), astuple(earlier)))
+        return own if _is_possible(own) else None
 
     def add_server(self, name: str, *, known_as: str) -> None:
         self._servers[self.mcp_prefix.format(server=spelled(known_as))] = name
@@ -121,6 +139,8 @@ class Reader(ABC):
         `means` is the canonical name, for a tool that does more than one thing.
         """
         tool = native
+        # A call with arguments of another shape was still made, and a check must find it.
+        input = input if isinstance(input, dict) else {"input": input}
         if canonical := Canonical(means) if means else self.tools.get(native):
             tool = canonical.tool
             input = {canonical.keys.get(key, key): value for key, value in input.items()}
@@ -130,6 +150,10 @@ class Reader(ABC):
             prefix = max(prefixes, key=len)
             tool = mcp_tool(self._servers[prefix], native.removeprefix(prefix))
         self.transcript.add(ToolCall(id=id, tool=tool, native=native, input=input, parent=parent))
+
+
+def _is_possible(usage: Usage) -> bool:
+    return all(type(count) is int and 0 <= count < 2**53 for count in astuple(usage))
 
 
 def spelled(server: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
+from types import UnionType
 from typing import Any, ClassVar, Literal, get_args
 
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -22,6 +23,12 @@ MAX_OUTPUT = 128 * 1024
 OUTPUT_HEAD = 96 * 1024
 OUTPUT_TAIL = 16 * 1024
 
+_NOT_TEXT: dict[str, type | UnionType] = {
+    "input": dict,
+    "ok": bool | None,
+    "parent": str | None,
+    "data": object,
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Status = Literal["completed", "error", "aborted"]
@@ -145,7 +152,7 @@ class Transcript:
         """Add an event. A call whose `ok` is None stays open until `finish`."""
         if isinstance(event, ToolCall):
             event = replace(event, output=_clip(event.output))
-        event = replace(event, **self._admit(_values(event)))
+        event = self._admitted(event)
         if isinstance(event, ToolCall) and event.ok is None:
             self._open_calls[event.id] = len(self.events)
         self._append(event)
@@ -160,7 +167,7 @@ class Transcript:
 
     def revise(self, call: ToolCall) -> None:
         """Replace the open call that has this id, for an agent that describes calls bit by bit."""
-        self.events[self._open_calls[call.id]] = replace(call, **self._admit(_values(call)))
+        self.events[self._open_calls[call.id]] = self._admitted(call)
 
     def finish(self, id: str, output: str, *, ok: bool) -> None:
         """Give an open call its result."""
@@ -175,7 +182,8 @@ class Transcript:
         """Replace the result of the call at `index`."""
         call = self.events[index]
         assert isinstance(call, ToolCall)
-        self.events[index] = replace(call, output=self._admit(_clip(output)), ok=ok)
+        result = _checked({"output": _clip(output), "ok": ok})
+        self.events[index] = replace(call, **self._admit(result))
 
     @contextmanager
     def inserting(self, index: int) -> Iterator[None]:
@@ -221,6 +229,9 @@ class Transcript:
         self._offsets.append(self._elapsed())
         self._durations.append(None)
 
+    def _admitted(self, event: Event) -> Event:
+        return replace(event, **self._admit(_checked(_values(event))))
+
     def _admit(self, value: Any, depth: int = 0) -> Any:
         """Count a JSON value against the limit, and return a copy that any writer can take."""
         self._characters += len(value) if isinstance(value, str) else 8
@@ -242,6 +253,14 @@ class Transcript:
 
 def _values(event: Event) -> dict[str, Any]:
     return {each.name: getattr(event, each.name) for each in fields(event)}
+
+
+def _checked(values: dict[str, Any]) -> dict[str, Any]:
+    """They are an agent's JSON, and matchers and records rely on their types."""
+    for name, value in values.items():
+        if not isinstance(value, _NOT_TEXT.get(name, str)):
+            raise TypeError(f"an event's {name} cannot be of the type {type(value).__name__}")
+    return values
 
 
 def _milliseconds(seconds: float) -> int:

@@ -79,7 +79,7 @@ class Server:
             body = bytearray()
             while isinstance(event := await receive(), h11.Data):
                 body += event.data
-            headers = {name.decode(): value.decode() for name, value in request.headers}
+            headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
             method, target = request.method.decode(), request.target.decode()
             self.seen.append(Exchange(method, target, headers, bytes(body), reader, writer, http))
             await self.answer(self.seen[-1])

@@ -10,6 +10,8 @@ import websockets
 from pytest_reeval.egress import gateway as gateway_module
 from pytest_reeval.egress import log
 
+from ..damage import damaged_bytes, in_pieces, rounds
+
 
 def get(url, extra=""):
     return f"GET {url} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{extra}\r\n".encode()
@@ -228,7 +230,7 @@ async def test_a_server_that_speaks_no_http_is_a_502(internet, start_gateway, re
 
 
 async def test_damaged_requests_never_crash_it_nor_reach_another_host(internet, start_gateway):
-    await internet.serve(at="http://site.test")
+    await internet.serve(lambda exchange: exchange.reply(status=404), at="http://site.test")
     gateway = await start_gateway({"allow": ["site.test"]})
     gateway.broker("KEY", "real-value", ["site.test"])
     endings = asyncio.Queue()
@@ -246,15 +248,12 @@ async def test_damaged_requests_never_crash_it_nor_reach_another_host(internet, 
         connect("site.test:80") + get("/"),
         connect("site.test:443") + b"\x16\x03\x01\x00\x02ab",
     ]
-    chance = random.Random(1)
-    for _ in range(400):
-        request = bytearray(chance.choice(samples))
-        for _ in range(chance.randrange(3)):
-            at = chance.randrange(len(request))
-            odd = chance.choices(b" \r\n\0:/@[]%.#?0x\xff", k=chance.randrange(3))
-            request[at : at + chance.randrange(3)] = odd
+    for chance in rounds(400):
+        request = damaged_bytes(chance.choice(samples), chance)
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(request)
+        for piece in in_pieces(request, chance):
+            writer.write(piece)
+            await asyncio.sleep(0)
         writer.write_eof()
         answer = await reader.read()
         writer.close()

@@ -202,6 +202,16 @@ def test_reasoning_that_is_only_in_the_total_is_output():
     assert read_events("openai", [{"usage": usage}]).usage == Usage(input=10, output=105)
 
 
+@pytest.mark.parametrize("api", REPLIES)
+def test_an_object_that_is_no_reply_is_incomplete(api):
+    assert not read(api, b'{"code": 1302, "msg": "slow down"}', streamed=False).complete
+
+
+def test_a_choice_that_ends_in_an_error_is_one():
+    choice = {"finish_reason": "error", "error": {"message": "Upstream is down"}}
+    assert read_events("openai", [{"choices": [choice]}]).error == "Upstream is down"
+
+
 def test_an_endless_event_is_refused(monkeypatch):
     monkeypatch.setattr(replies, "MAX_EVENT_BYTES", 2**20)
     reply = read("openai", b"data: " + b"x" * 2**21, streamed=True, size=2**16)

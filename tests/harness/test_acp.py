@@ -5,9 +5,12 @@ import pytest
 
 from pytest_reeval import acp, mcp
 from pytest_reeval.harness import transcript
+from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Other, Retry
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+
+from ..damage import damaged_json, rounds
 
 # In this mode it asks before every tool call.
 GOOSE = (
@@ -173,3 +176,24 @@ async def test_no_turn_follows_one_that_was_cut_off(start_agent):
 
     with pytest.raises(ReevalError, match="its last one was cut off"):
         await agent.send("pass")
+
+
+async def test_answers_of_any_shape_end_the_turn_or_are_an_infra_error(start_agent):
+    agent = await start_agent(puppet())
+    option = {"optionId": "a", "name": "a", "kind": "allow_once"}
+    request = {"sessionId": "s", "toolCall": {"toolCallId": "1"}, "options": [option]}
+    samples = [
+        {"id": 2, "result": {"stopReason": "refusal"}},
+        {"id": 2, "error": {"code": -32603, "message": "Lost", "data": "badly"}},
+        {"id": "mine", "method": "session/request_permission", "params": request},
+    ]
+    for chance in rounds(25):
+        line = json.dumps(damaged_json(chance.choice(samples), chance))
+        agent.session = await agent.harness.start(agent.site, n=1, trace=lambda *_, **__: None)
+        sending = agent.send(f"print({line!r}, flush=True); sys.exit(1)")
+        [ending] = await asyncio.gather(asyncio.wait_for(sending, 60), return_exceptions=True)
+        if isinstance(ending, ReevalError):
+            assert ending.code is Code.HARNESS_FAILED, line
+        else:
+            assert isinstance(ending, Reply), (line, ending)
+            assert ending.status == "error", line

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import pytest
 
-from pytest_reeval import claude_code, openrouter
+from pytest_reeval import claude_code, codex, openrouter
 from pytest_reeval.harness.cli import CliHarness, Command
 from pytest_reeval.harness.reader import Canonical, Reader
 from pytest_reeval.harness.transcript import Message, Other, Retry, Transcript
@@ -241,3 +241,15 @@ async def test_an_agent_that_kills_its_own_cli_has_only_failed_its_turn(start):
     reply = await agent.send("go")
 
     assert (reply.status, reply.error) == ("error", "the agent's own command killed it")
+
+
+KILL_ANCESTORS = """p=$$
+while p=$(cut -d' ' -f4 /proc/$p/stat); [ $p -gt 1 ]; do all="$all $p"; done
+kill $all"""
+
+
+@pytest.mark.parametrize("kind", [codex, claude_code])
+async def test_so_has_one_that_dies_before_it_reports_the_command(start_cli, kind):
+    agent = await start_cli(kind, ScriptedModel([[{"exec": KILL_ANCESTORS}]]), "coder")
+
+    assert (await agent.send("go")).error == "the agent's own command killed it"

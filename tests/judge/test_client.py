@@ -57,7 +57,7 @@ async def test_an_unusable_reply_is_retried_then_an_error(
         ("openai/m", b"<html>\x1b[2J\nSign in \xff</html>", "Sign in"),
         ("openai/m", '{"x": "\x9b2J"}'.encode(), "2J"),
         ("openai/m", b"", "ended its reply early"),
-        ("openai/m", {"x": "y" * 50_000}, "more characters]"),
+        ("openai/m", {"choices": "y" * 50_000}, "more characters]"),
         pytest.param("openai/m", b" " * 5_000_000, "over 4,000,000 bytes", id="huge"),
     ],
 )
