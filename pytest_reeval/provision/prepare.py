@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.contents import Contents
+from pytest_reeval.provision.engines import on_each, once_it_answers
 from pytest_reeval.provision.parcel import Parcel, pack
 from pytest_reeval.provision.plugins import Plugin
 from pytest_reeval.provision.problems import about
@@ -54,10 +55,22 @@ class Prepared:
 
 
 async def prepare(recipe: Recipe, host: Host) -> Prepared:
+    """Prepare every engine that answers. The image is that of the first."""
+
+    async def work() -> dict[str, Any]:
+        return asdict(await on_each(recipe, host, prepare_engine))
+
+    return Prepared(**await host.once(f"prepare {recipe.key}", work))
+
+
+async def prepare_engine(recipe: Recipe, host: Host) -> Prepared:
+    """For one of `recipe.per_engine`."""
+
     async def work() -> dict[str, Any]:
         return asdict(await _prepare(recipe, host))
 
-    return Prepared(**await host.once(f"prepare {recipe.key}", work))
+    await recipe.backend.reach()
+    return Prepared(**await once_it_answers(host, f"prepare engine {recipe.key}", work))
 
 
 async def _prepare(recipe: Recipe, host: Host) -> Prepared:
@@ -88,7 +101,8 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
     parcel["archives"][:0] = archives
 
     every_layer = (*recipe.harness_layers, *layers)
-    image = await host.once(
+    image = await once_it_answers(
+        host,
         f"image {digest(recipe.backend, every_layer)}",
         lambda: recipe.backend.prepare(every_layer, host),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -55,6 +55,11 @@ class Recipe:
             (self.environment.name, self.environment.layers, self.env, self.egress),
             (self.backend, self.layout, self.harness_name, self.harness_layers, self.eval_files),
         )
+
+    @cached_property
+    def per_engine(self) -> dict[str, Recipe]:
+        backends = self.backend.per_engine().items()
+        return {engine: replace(self, backend=backend) for engine, backend in backends}
 
     @property
     def restricts_egress(self) -> bool:

@@ -6,14 +6,16 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import TypedDict
 
 from pytest_reeval.egress.gateway import Endpoint, Gateway
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.cache import digest
+from pytest_reeval.provision.engines import on_any, once_it_answers
 from pytest_reeval.provision.parcel import deliver
-from pytest_reeval.provision.prepare import Prepared, prepare
+from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.wiring import Wiring, proxy_variables
@@ -42,6 +44,9 @@ class _Snapshot(TypedDict):
 class Site:
     """The first site that needs a snapshot freezes its own sandbox after each step, and goes on."""
 
+    image: str
+    """What it started from, on its own engine."""
+
     sandbox: Sandbox
     gateway: Gateway
     loadout: Loadout
@@ -59,9 +64,14 @@ class Site:
         trace: Trace,
         log: Callable[[str], None],
         keep: Callable[[str], Awaitable[None]],
+        turn: int,
+        engine: str,
     ) -> None:
         self.recipe = recipe
         self.host = host
+        self.engine = engine
+        self.backend = recipe.per_engine[engine].backend
+        self._turn = turn
         self._meter = meter
         self._trace = trace
         self._log = log
@@ -82,15 +92,24 @@ class Site:
         trace: Trace,
         log: Callable[[str], None],
         keep: Callable[[str], Awaitable[None]],
+        turn: int = 0,
     ) -> Site:
-        """`log` is given the text of setup.log, and `keep` each image that the run must discard."""
-        site = cls(recipe, host, meter, trace, log, keep)
-        try:
-            await site._provision(await prepare(recipe, host))
-        except BaseException:
-            await site.close()
-            raise
-        return site
+        """`log` is given the text of setup.log, and `keep` each image that the run must discard.
+
+        Sites with consecutive turns go to different engines.
+        """
+
+        async def open_on(engine: str) -> Site:
+            site = cls(recipe, host, meter, trace, log, keep, turn, engine)
+            try:
+                await site._provision(await prepare_engine(recipe.per_engine[engine], host))
+            except BaseException:
+                await site.close()
+                raise
+            return site
+
+        await prepare(recipe, host)
+        return await on_any(recipe, host, turn, open_on)
 
     async def another(self, recipe: Recipe | None = None, meter: Meter | None = None) -> Site:
         """A second site, by default from the same recipe, with nothing of what happened here."""
@@ -101,6 +120,7 @@ class Site:
             trace=self._trace,
             log=self._log,
             keep=self._keep,
+            turn=self._turn,
         )
 
     def endpoint(self, route: Route) -> Endpoint:
@@ -115,6 +135,7 @@ class Site:
         await self._opened.aclose()
 
     async def _provision(self, prepared: Prepared) -> None:
+        self.image = prepared.image
         shared = setup.shareable(self._steps, self.recipe, self.host)
         if shared or prepared.is_big:
             await self._start_from_snapshot(prepared, shared)
@@ -128,12 +149,13 @@ class Site:
         recipe = self.recipe
         key = digest(
             (prepared.image, prepared.digest, prepared.parcel["archives"], self._steps),
-            (recipe.backend, recipe.variables, recipe.egress, recipe.layout),
+            (self.backend, recipe.variables, recipe.egress, recipe.layout),
         )
         # With one seed, a placeholder or a certificate that a step copies holds in every attempt.
         self._wire(await self.host.once(f"seed {key}", _new_seed))
+        build = partial(self._build, prepared, shared)
         try:
-            made = await self.host.once(f"snapshot {key}", lambda: self._build(prepared, shared))
+            made = await once_it_answers(self.host, f"snapshot {key}", build)
         except ReevalError as error:
             if self._is_builder or error.code is not Code.SANDBOX_FAILED:
                 raise
@@ -208,7 +230,7 @@ class Site:
     async def _start(self, prepared: Prepared, snapshot: str | None) -> None:
         recipe, wiring = self.recipe, self._wiring
         self.sandbox = sandbox = await Sandbox.start(
-            recipe.backend,
+            self.backend,
             snapshot or prepared.image,
             network=recipe.egress.mode == "allow-all",
             trace=self._trace,

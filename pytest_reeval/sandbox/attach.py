@@ -13,6 +13,7 @@ import struct
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from pytest_reeval.sandbox.docker_engine import socket_path
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
 
 if TYPE_CHECKING:
@@ -90,17 +91,13 @@ async def attach(
 
 async def _connect(client: APIClient, protocol: asyncio.Protocol) -> asyncio.Transport:
     loop = asyncio.get_running_loop()
-    if path := _socket_path(client):
+    if path := socket_path(client):
         return (await loop.create_unix_connection(lambda: protocol, path))[0]
     url = urlsplit(client.base_url)
     assert url.hostname
     assert url.port
     tls = await asyncio.to_thread(_tls, client) if url.scheme == "https" else None
     return (await loop.create_connection(lambda: protocol, url.hostname, url.port, ssl=tls))[0]
-
-
-def _socket_path(client: APIClient) -> str | None:
-    return getattr(client.get_adapter(client.base_url), "socket_path", None)
 
 
 @functools.cache

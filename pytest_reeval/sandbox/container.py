@@ -9,15 +9,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.attach import attach
-from pytest_reeval.sandbox.blocking import call
+from pytest_reeval.sandbox.docker_engine import root_cause
+from pytest_reeval.sandbox.lifeline import Lifeline
 from pytest_reeval.spec.errors import Code, ReevalError
-
-if TYPE_CHECKING:
-    from docker import APIClient
 
 _REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
 
@@ -28,6 +26,9 @@ def failing_as(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if not _is_answer(error):
+            message = f"{what}: the engine is out of reach ({root_cause(error)}). Restart it."
+            raise ReevalError(Code.ENGINE_UNAVAILABLE, message) from None
         reason = " ".join(str(getattr(error, "explanation", None) or error).split())
         if "python3" in reason and "not found" in reason:
             reason = "python3 is not on its PATH. An image needs sh, git and python3."
@@ -38,20 +39,21 @@ class Container:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
-    def __init__(self, client: APIClient) -> None:
-        self._client = client
+    def __init__(self, engine: Lifeline) -> None:
+        self._engine = engine
         self._name = f"reeval-{secrets.token_hex(6)}"
 
     async def start(self, config: dict[str, Any]) -> None:
+        engine, client = self._engine, self._engine.client
         labels = {leftovers.OWNER_LABEL: leftovers.owner(os.getpid())}
-        create = functools.partial(self._client.create_container_from_config, name=self._name)
+        create = functools.partial(client.create_container_from_config, name=self._name)
         leftovers.unstarted.add(self._name)
         try:
             with failing_as("the sandbox did not start"):
-                await call(create, {**config, "Labels": labels})
-                self.reader, self.writer = await attach(self._client, self._name)
+                await engine.call(create, {**config, "Labels": labels})
+                self.reader, self.writer = await engine.unless_lost(attach(client, self._name))
                 try:
-                    await call(self._client.start, self._name)
+                    await engine.call(client.start, self._name)
                 except BaseException:
                     self.writer.transport.abort()
                     raise
@@ -59,27 +61,43 @@ class Container:
             await self._remove()
             raise
         leftovers.unstarted.discard(self._name)
+        self._lost = engine.watch()
+        self._lost.add_done_callback(self._hang_up)
 
     async def freeze(self) -> str:
         config = {"Labels": {leftovers.OWNER_LABEL: leftovers.owner(leftovers.image_owner_pid())}}
         with failing_as("the sandbox could not be frozen"):
-            image: str = (await call(self._client.commit, self._name, conf=config))["Id"]
-        return image
+            made = await self._engine.call(self._engine.client.commit, self._name, conf=config)
+        return str(made["Id"])
 
     async def stop(self) -> None:
         try:
             await self._remove()
         finally:
+            self._lost.cancel()
+            self.writer.transport.abort()
+
+    def _hang_up(self, lost: asyncio.Future[None]) -> None:
+        if not lost.cancelled():
+            self.reader.set_exception(ConnectionError(self._engine.silence))
             self.writer.transport.abort()
 
     async def _remove(self) -> None:
+        remove = self._engine.client.remove_container
         for pause in _REMOVAL_PAUSES:
             try:
-                await call(self._client.remove_container, self._name, v=True, force=True)
+                await self._engine.call(remove, self._name, v=True, force=True)
                 break
-            except OSError as error:
+            except (OSError, ReevalError) as error:
+                if not _is_answer(error):
+                    return  # It stays in `unstarted` if it is there, for the sweep at exit.
                 # A conflict is a container that is going by itself, and still holds its image.
                 if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
                     break
             await asyncio.sleep(pause)
         leftovers.unstarted.discard(self._name)
+
+
+def _is_answer(error: Exception) -> bool:
+    """Whether the engine said it, as opposed to being out of reach."""
+    return getattr(error, "response", None) is not None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +15,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pytest_reeval.sandbox import leftovers
-from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_command
 from pytest_reeval.sandbox.container import Container, failing_as
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import prepare_image
+from pytest_reeval.sandbox.lifeline import Lifeline
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.declared import Invalid, current_origin, must
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 
 MIN_MEMORY = 64 << 20
 MIN_PIDS = 32
+
+_LIMITS = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
+"""Where the engine's `info` says whether it can enforce each option."""
 
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
 
@@ -43,6 +48,16 @@ def _enough_memory(size: object) -> object:
     if _bytes_in(size) < MIN_MEMORY:
         raise Invalid(f'must be at least "{MIN_MEMORY >> 20}m"')
     return size
+
+
+def _engines(host: object) -> object:
+    if host is None:
+        return None
+    hosts = host if isinstance(host, list | tuple) else [host]
+    if not hosts or not all(isinstance(each, str) and each.strip() for each in hosts):
+        raise Invalid("must be an engine's address, a Docker context's name, or a list of them")
+    distinct = tuple(dict.fromkeys(str(each).strip() for each in hosts))
+    return distinct if len(distinct) > 1 else distinct[0]
 
 
 def _existing(dockerfile: Path) -> Path:
@@ -74,8 +89,8 @@ class Docker(Backend):
     pids: Annotated[
         int, Field(strict=True, ge=MIN_PIDS), must(f"be a whole number of at least {MIN_PIDS}")
     ] = 1024
-    host: Text | None = None
-    """The engine's address, as in DOCKER_HOST."""
+    host: Annotated[Text | tuple[Text, ...] | None, BeforeValidator(_engines)] = None
+    """An address as in DOCKER_HOST, or the name of a Docker context, or a list of them."""
 
     hints: ClassVar[Mapping[str, str]] = {
         "root": "Commands never run as root. Put what needs it in install.",
@@ -104,9 +119,23 @@ class Docker(Backend):
     def installs_layers(self) -> bool:
         return not self.image
 
+    @property
+    def address(self) -> str | None:
+        """Its `host`, or the first of them."""
+        return self.host[0] if isinstance(self.host, tuple) else self.host
+
+    @property
+    def is_silent(self) -> bool:
+        return _lifeline(self).is_silent
+
+    def per_engine(self) -> Mapping[str, Self]:
+        if not isinstance(self.host, tuple):
+            return {"": self}
+        return {host: self.model_copy(update={"host": host}) for host in self.host}
+
     def client(self) -> APIClient:
         """The engine to use. It may block."""
-        return connect(self.host)
+        return connect(self.address)
 
     def diagnose(self) -> str:
         client = self.client()
@@ -116,12 +145,18 @@ class Docker(Backend):
                 message = f"the image {self.image} was not found. Pull or build it first."
                 raise ReevalError(Code.IMAGE_MISSING, message)
         memory = f"{info['MemTotal'] / 2**30:.0f} GB"
-        return f"version {info['ServerVersion']}, {info['NCPU']} CPUs, {memory}"
+        facts = [f"version {info['ServerVersion']}", f"{info['NCPU']} CPUs", memory]
+        lacking = [option for option, key in _LIMITS.items() if not info.get(key, True)]
+        return ", ".join([*facts, *(f"cannot limit {option}" for option in lacking)])
+
+    async def reach(self) -> None:
+        await _lifeline(self).reach()
 
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
-        client = await call(self.client)
+        engine = _lifeline(self)
+        client = await engine.reach()
         _sweep_once(client)
-        return await prepare_image(
+        building = prepare_image(
             client,
             image=self.image,
             from_=self.from_,
@@ -129,19 +164,24 @@ class Docker(Backend):
             install=self.install,
             layers=layers,
             host=host,
+            engine=self.address or "",
         )
+        return await engine.unless_lost(building)
 
     async def launch(self, image: str, *, network: bool) -> Instance:
-        client, cpus = await call(self._engine)
-        container = Container(client)
+        engine = _lifeline(self)
+        cpus = await engine.call(self._get_ready, await engine.reach())
+        container = Container(engine)
         await container.start(self.container_config(image, network, min(self.cpus, cpus)))
         return container
 
     async def discard(self, image: str) -> None:
-        client = await call(self.client)
-        # One that is still in use is left for a sweep. Pruning would take an untagged base too.
-        with suppress(OSError):
-            await call(client.remove_image, image, noprune=True)
+        async def remove(engine: Lifeline) -> None:
+            # What stays is left for a sweep. Pruning would take an untagged base too.
+            with suppress(OSError, ReevalError):
+                await engine.call((await engine.reach()).remove_image, image, noprune=True)
+
+        await asyncio.gather(*(remove(_lifeline(each)) for each in self.per_engine().values()))
 
     def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
         memory = _bytes_in(self.memory)
@@ -152,6 +192,8 @@ class Docker(Backend):
             "User": "0:0",
             "WorkingDir": "/",
             "Healthcheck": {"Test": ["NONE"]},
+            # The supervisor ignores SIGTERM, for which an engine that restarts would wait.
+            "StopSignal": "SIGKILL",
             # When the connection drops, stdin closes, the supervisor exits and the container goes.
             "OpenStdin": True,
             "StdinOnce": True,
@@ -173,19 +215,29 @@ class Docker(Backend):
             },
         }
 
-    def _engine(self) -> tuple[APIClient, int]:
-        client = self.client()
-        with _first_use, failing_as("the sandbox did not start"):
-            leftovers.sweep_if_killed(self.kind, self.host)
-            return client, _cpu_count(client)
+    def _get_ready(self, client: APIClient) -> int:
+        with _first_use[client], failing_as("the sandbox did not start"):
+            leftovers.sweep_if_killed(self.kind, self.address)
+            return _most_cpus(client)
 
 
-_first_use = threading.Lock()
+_lifelines: dict[str, Lifeline] = {}
+_first_use: defaultdict[APIClient, threading.Lock] = defaultdict(threading.Lock)
+
+
+def _lifeline(backend: Docker) -> Lifeline:
+    # A subclass may find its engine by any of its options, and need not be hashable.
+    if (key := repr(backend)) not in _lifelines:
+        name = f"the engine {backend.address}" if backend.address else "the engine"
+        _lifelines[key] = Lifeline(backend.client, name)
+    return _lifelines[key]
 
 
 @functools.cache
-def _cpu_count(client: APIClient) -> int:
-    return int(client.info()["NCPU"])
+def _most_cpus(client: APIClient) -> int:
+    """0, for no limit, where the engine would refuse one, as a rootless engine often does."""
+    info = client.info()
+    return int(info["NCPU"]) if info.get(_LIMITS["cpus"], True) else 0
 
 
 @functools.cache

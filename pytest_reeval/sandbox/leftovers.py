@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pytest_reeval.spec.declared import registered
+from pytest_reeval.spec.errors import ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -27,14 +28,21 @@ OWNER_LABEL = "pytest-reeval.owner"
 unstarted: set[str] = set()
 """The names of this process's containers, from just before their creation until their start."""
 
+_image_owner: int | None = None
+
 
 def owner(pid: int) -> str:
     return f"{_machine()}/{pid}"
 
 
 def image_owner_pid() -> int:
-    """Under xdist the workers share frozen images, and one may finish long before the rest."""
-    return os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid()
+    return _image_owner or (os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid())
+
+
+def hand_images_to(pid: int) -> None:
+    """For processes that share frozen images, since one may finish long before the rest."""
+    global _image_owner
+    _image_owner = pid
 
 
 @functools.cache
@@ -113,11 +121,12 @@ def sweep_if_killed(kind: str, host: str | None) -> None:
 
 
 def _sweep_after(kind: str, host: str, name: str) -> None:
-    client = registered("pytest_reeval.sandboxes")[kind].load()(host=host or None).client()
+    backend = registered("pytest_reeval.sandboxes")[kind].load()(host=host or None)
     # The engine goes on with the calls that it had been sent, and with removing what was running.
     for pause in (0, 2, 10):
         time.sleep(pause)
-        sweep(client, name)
+        with suppress(ReevalError):
+            sweep(backend.client(), name)
 
 
 if __name__ == "__main__":

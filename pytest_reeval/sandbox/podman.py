@@ -25,7 +25,7 @@ class Podman(Docker):
     kind: str = "podman"
 
     def client(self) -> APIClient:
-        address = self.host or os.environ.get("CONTAINER_HOST") or _local_socket()
+        address = self.address or os.environ.get("CONTAINER_HOST") or _local_socket()
         return connect(address, engine="Podman", start=_START)
 
 

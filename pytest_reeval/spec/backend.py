@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar, Protocol, Self
 
 from pydantic import SerializeAsAny
 
@@ -59,6 +59,21 @@ class Backend(Declared):
     def installs_layers(self) -> bool:
         """False where an agent's CLI is whichever one is there already."""
         return False
+
+    @property
+    def is_silent(self) -> bool:
+        """True while its engine is late to answer, which is time that no timeout should count."""
+        return False
+
+    def per_engine(self) -> Mapping[str, Self]:
+        """The same sandbox on each engine that attempts spread over, by name if there are several.
+
+        Each of these is prepared and launched on its own. `discard` is asked of the whole.
+        """
+        return {"": self}
+
+    async def reach(self) -> None:
+        """Raise ENGINE_UNAVAILABLE if its engine is down. Every attempt asks, so be quick."""
 
     def diagnose(self) -> str:
         """For `reeval doctor`: raise what would stop a run, or else describe it. Builds nothing."""

@@ -16,6 +16,7 @@ import certifi
 import pytest
 
 from pytest_reeval.sandbox import docker_engine as engines
+from pytest_reeval.sandbox import endpoint
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -28,7 +29,7 @@ def folder(monkeypatch):
             monkeypatch.delenv(variable)
         monkeypatch.setenv("DOCKER_CONFIG", name)
         monkeypatch.setattr(engines, "_clients", {})
-        monkeypatch.setattr(engines, "_DEFAULT_ADDRESS", f"unix://{name}/default.sock")
+        monkeypatch.setattr(endpoint, "DEFAULT_ADDRESS", f"unix://{name}/default.sock")
         Path(name, "config.json").write_text("{}")
         yield Path(name)
         for client in engines._clients.values():
@@ -97,7 +98,7 @@ def test_a_context_is_chosen_by_its_variable(engine, folder, monkeypatch):
     meta = add_context(folder, "desktop", engine.address)
     whole = meta.read_text()
     meta.write_text("{")
-    assert "corrupted" in refusal()
+    assert "cannot be read" in refusal()
     meta.write_text(whole)
     assert connect(None)
 
@@ -137,10 +138,6 @@ def test_a_server_that_is_no_engine(engine):
 @pytest.mark.parametrize("address", ["nonsense://x", "tcp://127.0.0.1:port", "tcp://127.0.0.1"])
 def test_an_address_that_cannot_be(folder, address):
     assert refusal(address).startswith(f"cannot use Docker at {address}")
-
-
-def test_ssh_is_refused_with_a_way_round(folder):
-    assert "forward its socket" in refusal("ssh://127.0.0.1:1")
 
 
 def test_tls_is_verified_and_presents_the_clients_certificate(folder, monkeypatch):

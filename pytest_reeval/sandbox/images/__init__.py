@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_reeval.sandbox.blocking import in_daemon_thread
 from pytest_reeval.sandbox.images.failures import explain_os_error
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.host import Host
@@ -29,26 +29,25 @@ async def prepare_image(
     install: Sequence[str],
     layers: Sequence[ImageLayer],
     host: Host,
+    engine: str = "",
 ) -> str:
-    """Return the id of the image that these options describe, and build what it lacks."""
+    """Return the id of the image that these options describe, and build what it lacks.
+
+    `engine` keeps the locks and logs of its builds apart from those of other engines.
+    """
     cancelled = threading.Event()
-    outcome: Future[str] = Future()
 
-    def work() -> None:
+    def work() -> str:
+        from pytest_reeval.sandbox.images.stack import Stack
+
+        stack = Stack(client, engine, host, cancelled)
         try:
-            from pytest_reeval.sandbox.images.stack import Stack
-
-            stack = Stack(client, host, cancelled)
             made = stack.as_is(image) if image else stack.build(from_, dockerfile, install, layers)
-            outcome.set_result(made.id)
         except OSError as error:
-            outcome.set_exception(explain_os_error(error))
-        except BaseException as error:
-            outcome.set_exception(error)
+            raise explain_os_error(error) from None
+        return made.id
 
-    # Python waits for an executor's threads at exit, which an engine that hangs would block.
-    threading.Thread(target=work, name="reeval-image", daemon=True).start()
-    done = asyncio.wrap_future(outcome)
+    done = asyncio.wrap_future(in_daemon_thread(work))
     try:
         return await asyncio.shield(done)
     except asyncio.CancelledError:

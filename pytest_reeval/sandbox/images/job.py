@@ -116,7 +116,7 @@ class Job:
                         case None:
                             return
                         case Exception() as error:
-                            raise StepFailed(f"the engine broke off ({error})", "Run again.")
+                            raise ConnectionError(error)
                         case (item,):
                             yield item
                 except queue.Empty:

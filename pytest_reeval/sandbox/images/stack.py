@@ -50,6 +50,7 @@ class Image:
 @dataclass(frozen=True)
 class Stack:
     client: APIClient
+    engine: str
     host: Host
     cancelled: threading.Event
 
@@ -187,7 +188,8 @@ class Stack:
     def _ensure(self, name: str, doing: str, make: Callable[[Job], None]) -> Image:
         if image := self._find(name):
             return image
-        job = Job(doing, _slug(name.removeprefix(f"{REPOSITORY}:")), self.host, self.cancelled)
+        slug = _slug(f"{name.removeprefix(f'{REPOSITORY}:')} {self.engine}")
+        job = Job(doing, slug, self.host, self.cancelled)
         with job.turn():
             if not self._find(name):
                 job.run(make)
