@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import pytest
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.expansion import Unplanned, planned, unreadable
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -21,16 +22,38 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
+class _Unreadable(pytest.Item):
+    def __init__(self, *, error: ReevalError, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.stash[unreadable] = Unplanned(error)
+        self.add_marker("reeval")
+
+    def runtest(self) -> None:
+        raise self.stash[unreadable].error
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
 class CaseFile(pytest.Module):
-    def __init__(self, *, projects: Projects, **arguments: Any) -> None:
+    def __init__(self, *, projects: Projects, broken: list[ReevalError], **arguments: Any) -> None:
+        """If the file cannot be read, the reason is added to `broken`."""
         super().__init__(**arguments)
         self._projects = projects
+        self._broken = broken
 
     def collect(self) -> Iterator[pytest.Item]:
         from pytest_reeval.cases.suite import Suite
 
-        project = self._projects.of(self.path)
-        self.suite = Suite(self.path, self._projects.shown(self.path), project)
+        try:
+            project = self._projects.of(self.path)
+            self.suite = Suite(self.path, self._projects.shown(self.path), project)
+        except ReevalError as error:
+            # An error of collection would stop the ordinary tests too.
+            self._broken.append(error)
+            self.obj = ModuleType(self.path.name)
+            yield _Unreadable.from_parent(self, name="cases", error=error)
+            return
         self.obj = self._as_module()
         first: Unplanned | None = None
         for item in super().collect():

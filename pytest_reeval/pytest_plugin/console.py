@@ -13,6 +13,7 @@ from typing import TextIO
 
 import pytest
 
+from pytest_reeval.pytest_plugin.routing import owned_by
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.text import clip, dollars, printable
 from pytest_reeval.spec.values import show_seconds
@@ -102,7 +103,7 @@ class Console:
             self._write(_ERASE)
 
     def _write(self, text: str) -> None:
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError), owned_by(None):
             self._stream.write(text)
             self._stream.flush()
 

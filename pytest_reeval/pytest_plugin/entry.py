@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from collections.abc import Generator, Iterator
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.pytest_plugin import heap, hookspecs, options, spare_from_rewriting
+from pytest_reeval.pytest_plugin import heap, hookspecs, options, spare_from_rewriting, vscode
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -44,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
     # Read before any file of the project has had the chance to set it.
-    early_config.stash[options.shell] = dict(os.environ)
+    early_config.stash[options.shell] = options.from_the_shell(early_config)
     try:
         return (yield)
     except Exception as error:
@@ -71,6 +70,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.pluginmanager.has_plugin(vscode.ADAPTER):
+        config.pluginmanager.register(vscode.VsCode(config))
     config.stash[_searched] = set()
     _register_tags(config, config.invocation_params.dir)
     # We bring pytest-asyncio, so its advice must not reach a user who never chose it.
@@ -119,12 +120,16 @@ def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
-    result = yield
-    if "c" in metafunc.fixturenames:
-        from pytest_reeval.pytest_plugin.internals import uses_fixture
+    if "c" not in metafunc.fixturenames:
+        return (yield)
+    from pytest_reeval.pytest_plugin.internals import drop_anyio_backend, uses_fixture
 
-        if uses_fixture(metafunc, "c", module=__name__):
-            _evals(metafunc.config).expand(metafunc)
+    if uses_fixture(metafunc, "c", module=__name__):
+        drop_anyio_backend(metafunc)
+    result = yield
+    # A parameter of that name has replaced the fixture by now.
+    if uses_fixture(metafunc, "c", module=__name__):
+        _evals(metafunc.config).expand(metafunc)
     return result
 
 

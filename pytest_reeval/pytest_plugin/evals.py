@@ -17,7 +17,7 @@ from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import flight, heap, internals, reports, routing
 from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.director import Director, Link
-from pytest_reeval.pytest_plugin.expansion import expand, planned
+from pytest_reeval.pytest_plugin.expansion import expand, planned, restore_rounds
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.rewrite import record_asserts
 from pytest_reeval.pytest_plugin.scheduler import Scheduler
@@ -37,6 +37,7 @@ class Evals:
         self._config = config
         self._projects = Projects(config)
         self._unplanned: list[ReevalError] = []
+        self._unreadable: list[ReevalError] = []
         self.selection = Selection()
         self._scheduler: Scheduler | None = None
         self._is_refused = False
@@ -57,16 +58,32 @@ class Evals:
         return plugin
 
     def collect(self, path: Path, parent: pytest.Collector) -> CaseFile:
-        return CaseFile.from_parent(parent, path=path, projects=self._projects)
+        return CaseFile.from_parent(
+            parent, path=path, projects=self._projects, broken=self._unreadable
+        )
 
     def expand(self, metafunc: pytest.Metafunc) -> None:
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """After pytest-randomly, and before pytest orders the items by their fixtures."""
+        restore_rounds(items)
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_collection_finish")
+    def pytest_collection_finish_beside_anyio(
+        self, session: pytest.Session
+    ) -> Generator[None, Any, Any]:
+        with internals.hidden_from_anyio(filter(planned, session.items)):
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Every other plugin has had its say by now, and xdist has yet to report the items."""
         earlier = next(iter(self._projects.earlier.values()), None)
-        self.selection = selection = select(session, session.items, self._unplanned, earlier)
+        self.selection = selection = select(
+            session, session.items, self._unplanned, self._unreadable, earlier
+        )
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection.brief, problems, selection.unasked)
@@ -78,6 +95,21 @@ class Evals:
         return (
             True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
         )
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtestloop")
+    def pytest_runtestloop_cut_short(self) -> Generator[None, Any, Any]:
+        """Another plugin, or a signal, can end pytest's loop between two items' turns."""
+        try:
+            return (yield)
+        except BaseException as error:
+            if self._scheduler:
+                self._scheduler.abort(str(error))
+            raise
+
+    @pytest.hookimpl(tryfirst=True, optionalhook=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """An eval's timer is set by its `TimeLimit`."""
+        return item in self.selection.slots or None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -146,7 +178,8 @@ class Evals:
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
         limits = selection.brief.max_concurrent
-        scheduler = Scheduler(selection.slots, run, concurrency, limits, self._hand_in)
+        routes = routing.Routing(config, redactor)
+        scheduler = Scheduler(selection.slots, run, routes, concurrency, limits, self._hand_in)
         engine.run(seat.begin([*notes, *scheduler.notes()]))
         return scheduler
 
@@ -175,7 +208,7 @@ class Evals:
             return (yield)
         self._is_setting_up_an_eval = True
         try:
-            with routing.routed(self._config, self._redactor):
+            with item.stash[flight.key].in_fixtures("setup"):
                 return (yield)
         finally:
             self._is_setting_up_an_eval = False
@@ -185,17 +218,17 @@ class Evals:
         __tracebackhide__ = True
         if flight.key not in item.stash:
             return (yield)
-        with routing.routed(self._config, self._redactor):
+        with item.stash[flight.key].in_fixtures("teardown"):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        with (
-            internals.on_session_loop(fixturedef.func)
-            if self._is_setting_up_an_eval
-            else nullcontext()
-        ):
+        if not self._is_setting_up_an_eval:
+            return (yield)
+        # What a wider fixture starts will outlive this attempt.
+        owner = nullcontext() if fixturedef.scope == "function" else routing.owned_by(None)
+        with internals.on_session_loop(fixturedef.func), owner:
             return (yield)
 
     @pytest.hookimpl(tryfirst=True)

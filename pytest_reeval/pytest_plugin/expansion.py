@@ -23,6 +23,8 @@ from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError
 
 _read = pytest.StashKey[Scope]()
+unreadable = pytest.StashKey["Unplanned"]()
+"""On the item that stands for a file of cases, if they cannot be read."""
 
 _OURS = {
     "reeval": "reeval(runs=5, ...)",
@@ -38,6 +40,9 @@ _NOT_TAGS = {
     "skipif",
     "xfail",
     "asyncio",
+    "anyio",
+    "timeout",
+    "flaky",
 }
 
 
@@ -51,7 +56,18 @@ class Unplanned:
 def planned(item: pytest.Item) -> Slot | Unplanned | None:
     """What an item is to do, or None for an ordinary test."""
     value = item.callspec.params.get("c") if hasattr(item, "callspec") else None
-    return value if isinstance(value, Slot | Unplanned) else None
+    return value if isinstance(value, Slot | Unplanned) else item.stash.get(unreadable, None)
+
+
+def restore_rounds(items: list[pytest.Item]) -> None:
+    """After a shuffle, each eval's attempts take the same places, but in whole rounds again."""
+    attempts = defaultdict(list)
+    for place, item in enumerate(items):
+        if isinstance(slot := planned(item), Slot):
+            attempts[item.parent, item.name.partition("[")[0]].append((slot.n, place, item))
+    for of_eval in attempts.values():
+        for (_, place, _), (_, _, item) in zip(of_eval, sorted(of_eval), strict=True):
+            items[place] = item
 
 
 def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalError]) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import copy
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -26,6 +26,8 @@ from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing
 from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.pytest_plugin.output import Output
+from pytest_reeval.pytest_plugin.time_limit import TimeLimit
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.questions import SHOWN_FILE
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -55,7 +57,9 @@ def attempt_for(request: pytest.FixtureRequest) -> Attempt:
 
 
 class Flight:
-    def __init__(self, item: pytest.Function, slot: Slot, run: Shared) -> None:
+    def __init__(
+        self, item: pytest.Function, slot: Slot, run: Shared, *, holds_output: bool
+    ) -> None:
         self.item = item
         self.reports: list[pytest.TestReport] = []
         self.errors: dict[str, BaseException] = {}
@@ -65,6 +69,8 @@ class Flight:
         self.task: asyncio.Task[BaseException | None] | None = None
         self._slot = slot
         self._run = run
+        self._output = Output() if holds_output else None
+        self._limit = TimeLimit.of(item)
         self._raised: BaseException | None = None
         self._cancelled: str | None = None
         item.stash[key] = self
@@ -77,12 +83,30 @@ class Flight:
     def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
         self.life = Life(self.item.nodeid, self._slot, self._run, loop)
+        if self._limit:
+            clock = self.life.calls.clock
+            clock.limit = min(clock.limit, self._limit.seconds)
         return self.life.c
 
+    @contextmanager
+    def in_fixtures(self, when: Literal["setup", "teardown"]) -> Iterator[None]:
+        limit = self._limit
+        timer = limit.armed() if limit and limit.covers_fixtures else nullcontext()
+        try:
+            with routing.owned_by(self._output), timer:
+                yield
+        finally:
+            if self._output:
+                self._output.add_to(self.item, when)
+
     def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
+        if self._output and when != "setup":
+            self._output.release_errors()
         self.reports.append(report := internals.run_phase(self.item, when, **arguments))
         if report.failed and (told := _without_traceback(self.errors.get(when))):
             report.longrepr = told
+        if self._output and when == "teardown":
+            self._output.close()
 
     def set_up(self) -> bool:
         self.phase("setup")
@@ -93,25 +117,27 @@ class Flight:
             self._body: Callable[[], Awaitable[object]] = partial(self.item.obj, **values)
         return self.reports[0].passed
 
-    def start(self, *, holds_output: bool) -> None:
+    def start(self) -> None:
         assert self.life
-        self._output = routing.Output() if holds_output else None
-        context = contextvars.copy_context()
-        context.run(routing.owner.set, self._output)
-        self.task = self._loop.create_task(self.life.run_body(self._body), context=context)
+        body, limit = self._body, self._limit
+        timed = (lambda: limit.armed_between_awaits(body())) if limit else body
+        with routing.owned_by(self._output):
+            self.task = self._loop.create_task(self.life.run_body(timed))
 
     def call(self) -> None:
         """The call phase's own work: raise what the eval fails with."""
         if self.task is None:
-            self.start(holds_output=False)
+            self.start()
         assert self.life
         assert self.task
         if not self.task.done():
-            with routing.routed(self.item.config, self._run.redactor):
-                self._loop.run_until_complete(self.task)
+            self._loop.run_until_complete(self.task)
         if self._output:
-            self._output.add_to(self.item)
+            self._output.add_to(self.item, "call")
         self._raised = self.task.result()
+        calls, limit = self.life.calls, self._limit
+        if isinstance(self._raised, TimedOut) and limit and limit.seconds == calls.clock.limit:
+            calls.fault = calls.fault or limit.fault()
         failed = any(check.failure and check.soft for check in self.life.checks.made)
         if failed and isinstance(self._raised, pytest.skip.Exception):
             self._raised = None  # A skip must not take a failure out of the rate.

@@ -8,16 +8,21 @@ from __future__ import annotations
 import ast
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 from _pytest.mark.expression import Expression
-from _pytest.runner import call_and_report
+from _pytest.runner import check_interactive_exception
 from _pytest.skipping import evaluate_skip_marks
+
+from pytest_reeval.pytest_plugin import vscode
+
+_ANYIO = "anyio_backend"
 
 
 def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
@@ -36,6 +41,28 @@ def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
         if name not in definition.argnames:
             break
     return False
+
+
+def drop_anyio_backend(metafunc: pytest.Metafunc) -> None:
+    """anyio adds it to async tests, and each of its values would run the agents again."""
+    definitions = (each for all in metafunc._arg2fixturedefs.values() for each in all)
+    askers = (metafunc.definition._fixtureinfo, *definitions)
+    if _ANYIO in metafunc.fixturenames and not any(_ANYIO in each.argnames for each in askers):
+        metafunc.fixturenames.remove(_ANYIO)
+        metafunc._arg2fixturedefs.pop(_ANYIO, None)
+
+
+@contextmanager
+def hidden_from_anyio(items: Iterable[pytest.Item]) -> Iterator[None]:
+    """As collection finishes, it replaces each item that has its marker and lacks its fixture."""
+    marked = [i for i in items if isinstance(i, pytest.Function) and i.get_closest_marker("anyio")]
+    for item in marked:
+        item.fixturenames.append(_ANYIO)
+    try:
+        yield
+    finally:
+        for item in marked:
+            item.fixturenames.pop()
 
 
 def parametrize_each_case(
@@ -71,7 +98,17 @@ def run_phase(
     item: pytest.Item, when: Literal["setup", "call", "teardown"], **arguments: object
 ) -> pytest.TestReport:
     """Run one of an item's phases through every plugin, and keep its report from being logged."""
-    return call_and_report(item, when, log=False, **arguments)
+    phase = partial(getattr(item.ihook, f"pytest_runtest_{when}"), item=item, **arguments)
+    reraise = (pytest.exit.Exception, *[KeyboardInterrupt] * (not item.config.option.usepdb))
+    call = pytest.CallInfo.from_call(phase, when, reraise)
+    report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
+    if check_interactive_exception(call, report):
+        plugins = item.config.pluginmanager
+        # Debuggers need this now. VS Code would show the report, before it is masked and ruled on.
+        left_out = [plugins.get_plugin(vscode.ADAPTER)]
+        interact = plugins.subset_hook_caller("pytest_exception_interact", left_out)
+        interact(node=item, call=call, report=report)
+    return report
 
 
 @contextmanager

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
+from pathlib import Path
+
 import pytest
 
 shell = pytest.StashKey[dict[str, str]]()
@@ -74,6 +78,16 @@ def expects_evals(config: pytest.Config) -> bool:
     """Whether a flag is given that would silently do nothing in a run of ordinary tests."""
     names = ("model", "judge-model", "base-url", "baseline", "min-delta")
     return any(config.getoption(f"--reeval-{name}") for name in names)
+
+
+def from_the_shell(config: pytest.Config) -> dict[str, str]:
+    """The variables that pytest was given, as long as no conftest has been loaded yet."""
+    if not re.search(r"(^| )-p ?(?! |no:)", " ".join(config.getini("addopts"))):
+        return dict(os.environ)
+    # A plugin that the project names has already run. Only Linux knows what there was before it.
+    at_start = Path("/proc/self/environ")
+    lines = os.fsdecode(at_start.read_bytes()).split("\0") if at_start.exists() else ()
+    return dict(line.partition("=")[::2] for line in lines)
 
 
 def allows_unsandboxed(config: pytest.Config) -> bool:

@@ -17,6 +17,7 @@ IS_TESTED = (8, 4) <= pytest.version_tuple[:2] < (9, 3)
 """Under any other version, attempts run one after another."""
 
 _SAFE = {"tmp_path", "_function_scoped_runner"}
+_CATCH_WARNINGS = {"warns", "deprecated_call", "catch_warnings"}
 
 
 class Parked:
@@ -72,14 +73,16 @@ def move_on(item: pytest.Function, nextitem: pytest.Function) -> bool:
     return True
 
 
-def unsafe_fixture(item: pytest.Function) -> str | None:
-    """A fixture that may patch the process for the length of the test, if it has one."""
+def what_may_patch(item: pytest.Function) -> str | None:
+    """Something that may patch the process while the test waits, if it uses any."""
     if "request" in item._fixtureinfo.argnames:
-        return "request"
+        return "the fixture request"
+    if catchers := _CATCH_WARNINGS.intersection(inspect.unwrap(item.function).__code__.co_names):
+        return f"{min(catchers)}()"
     for definition, scope in _fixtures(item).items():
         is_known = definition.argname in (*_SAFE, "c") or "c" in definition.argnames
         if scope == "function" and not is_known and _has_teardown(definition):
-            return definition.argname
+            return f"the fixture {definition.argname}"
     return None
 
 

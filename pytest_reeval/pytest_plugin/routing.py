@@ -1,57 +1,243 @@
-"""Giving each attempt its own output and logs, and masking what goes straight to the user."""
+"""Giving each attempt its own output, logs and warnings, and masking what goes to the terminal.
+
+pytest captures for the whole process, one test at a time. So while evals are running, everything
+that can print is made to ask whose it is: streams, loggers, threads and child processes.
+"""
 
 from __future__ import annotations
 
-import io
 import logging
+import os
+import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, TextIO
+from functools import partial, wraps
+from typing import Any, TextIO, TypeVar
 
 import pytest
 
+from pytest_reeval.pytest_plugin.internals import between_phases
+from pytest_reeval.pytest_plugin.output import STREAMS, Output, Spool
 from pytest_reeval.results.redaction import Redactor
 
-owner: ContextVar[Output | None] = ContextVar("output", default=None)
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+POLL = 0.05
+"""Seconds between looks at what child processes have written for the terminal."""
+
+_SYSTEM = os.system
+
+_owner: ContextVar[Output | None] = ContextVar("output", default=None)
 
 
-class Output:
-    """What one eval's body prints and logs while it runs beside others."""
-
-    def __init__(self) -> None:
-        self.held = {name: io.StringIO() for name in ("stdout", "stderr", "log")}
-
-    def add_to(self, item: pytest.Item) -> None:
-        for name, buffer in self.held.items():
-            item.add_report_section("call", name, buffer.getvalue())
+@contextmanager
+def owned_by(output: Output | None) -> Iterator[None]:
+    token = _owner.set(output)
+    try:
+        yield
+    finally:
+        _owner.reset(token)
 
 
-class _Stream:
-    def __init__(self, name: str, real: TextIO, redactor: Redactor, *, captures: bool) -> None:
-        self._name = name
-        self._real = real
+def _current() -> Output | None:
+    output = _owner.get()
+    return output if output and output.is_open else None
+
+
+class Routing:
+    def __init__(self, config: pytest.Config, redactor: Redactor) -> None:
+        self._config = config
         self._redactor = redactor
-        self._captures = captures
+        self._captures = config.getoption("capture") != "no"
+        self._undo: ExitStack | None = None
+        self._screens = {name: _Screen(name, redactor) for name in STREAMS}
+        for screen in self._screens.values():
+            config.add_cleanup(screen.close)
+        config.add_cleanup(self.stop)
+
+    def start(self) -> None:
+        """At the start of every item's turn, for which pytest sets up its warnings anew."""
+        if self._config.pluginmanager.has_plugin("warnings"):
+            warnings.showwarning = partial(_show_warning, warnings.showwarning)
+        if not self._undo:
+            self._undo = undo = ExitStack()
+            patch = undo.enter_context(pytest.MonkeyPatch.context())
+            self._route_streams(patch)
+            self._route_logs(patch, undo)
+            self._route_children(patch, undo)
+            _route_threads(patch)
+
+    def stop(self) -> None:
+        if self._undo:
+            self._undo.close()
+            self._undo = None
+            for screen in self._screens.values():
+                screen.spool.pass_on(whole_lines=False)
+
+    def _route_streams(self, patch: pytest.MonkeyPatch) -> None:
+        """The streams stay in place, as pytest swaps its own in and out while threads write."""
+        with between_phases(self._config):
+            captured = {name: getattr(sys, name) for name in STREAMS}
+        for name, screen in self._screens.items():
+            if (stream := captured[name]) is not screen.stream:
+                patch.setitem(vars(stream), "write", partial(_write, name, stream.write))
+            patch.setitem(vars(screen.stream), "write", partial(self._write_to_screen, name))
+
+    def _write_to_screen(self, name: str, text: str) -> int:
+        screen = self._screens[name]
+        # The main thread gets here on purpose, as for a debugger, and any other by bad timing.
+        if self._captures and threading.current_thread() is not threading.main_thread():
+            return _write(name, screen.write, text)
+        return screen.write(text)
+
+    def _route_logs(self, patch: pytest.MonkeyPatch, undo: ExitStack) -> None:
+        if not (plugin := self._config.pluginmanager.get_plugin("logging-plugin")):
+            return
+        root, handler = logging.getLogger(), _Logs(plugin.log_level or 0)
+        handler.setFormatter(plugin.formatter)
+        root.addHandler(handler)
+        undo.callback(root.removeHandler, handler)
+        if plugin.log_level is not None and plugin.log_level < root.level:
+            undo.callback(root.setLevel, root.level)
+            root.setLevel(plugin.log_level)
+        for others in (plugin.report_handler, plugin.caplog_handler):
+            patch.setattr(others, "filters", [*others.filters, lambda record: not _current()])
+        for live in (plugin.log_cli_handler, plugin.log_file_handler):
+            patch.setattr(live, "formatter", _Masking(live.formatter, self._redactor))
+            patch.setitem(vars(live), "emit", partial(_call_for, None, live.emit))
+
+    def _route_children(self, patch: pytest.MonkeyPatch, undo: ExitStack) -> None:
+        popen = subprocess.Popen.__init__
+
+        @wraps(popen)
+        def start(process: Any, *args: Any, **options: Any) -> None:
+            # Given by position, they are the fifth and sixth arguments.
+            for name in STREAMS if len(args) < 5 else ():
+                if options.get(name) in (None, sys.stdout, sys.stderr):
+                    options[name] = self._spool_for(name) or options.get(name)
+            popen(process, *args, **options)
+
+        patch.setattr(subprocess.Popen, "__init__", start)
+        _replace_system(_SYSTEM, _system)
+        undo.callback(_replace_system, _system, _SYSTEM)
+
+    def _spool_for(self, name: str) -> Spool | None:
+        if self._captures and (output := _current()):
+            return output.spools[name]
+        return self._screens[name].spool_for_child()
+
+
+class _Screen:
+    """One of the streams that reach the user."""
+
+    def __init__(self, name: str, redactor: Redactor) -> None:
+        self.stream: TextIO = getattr(sys, name)
+        self.spool = Spool(self._show)
+        self._write = self.stream.write
+        self._redactor = redactor
+        self._descriptor = STREAMS.index(name) + 1
+        self._file = os.fstat(self._descriptor)
+        self._closed = threading.Event()
+        self._follower: threading.Thread | None = None
 
     def write(self, text: str) -> int:
-        if self._captures and (output := owner.get()):
-            return output.held[self._name].write(text)
-        self._real.write(self._redactor.text(text))
+        self.spool.pass_on()
+        self._write(self._redactor.text(text))
         return len(text)
 
-    def writelines(self, lines: Iterable[str]) -> None:
-        self.write("".join(lines))
+    def spool_for_child(self) -> Spool | None:
+        """None while something captures the descriptor that a child would inherit."""
+        if not os.path.samestat(os.fstat(self._descriptor), self._file):
+            return None
+        if not self._follower:
+            self._follower = threading.Thread(target=self._follow, name="reeval", daemon=True)
+            self._follower.start()
+        return self.spool
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+    def close(self) -> None:
+        self._closed.set()
+        self.spool.close()
+
+    def _follow(self) -> None:
+        while not self._closed.wait(POLL):
+            self.spool.pass_on()
+
+    def _show(self, text: str) -> None:
+        self._write(self._redactor.text(text))
+        self.stream.flush()
+
+
+def _write(name: str, otherwise: Callable[[str], int], text: str) -> int:
+    output = _current()
+    return output.write(name, text) if output else otherwise(text)
+
+
+def _system(command: str) -> int:
+    code = subprocess.call(command, shell=True, close_fds=False)
+    return code << 8 if code >= 0 else -code
+
+
+def _replace_system(old: object, new: Any) -> None:
+    """A mock that a fixture has put there stays."""
+    if os.system is old:
+        os.system = new
+
+
+def _show_warning(otherwise: Callable[..., None], *details: Any) -> None:
+    if not (output := _current()):
+        return otherwise(*details)
+    output.warn(warnings.WarningMessage(*details))
+    # This changes no filter, but makes Python forget the warning, which another attempt may give.
+    return warnings.simplefilter("default", append=True)
+
+
+def _route_threads(patch: pytest.MonkeyPatch) -> None:
+    """A thread belongs to whoever starts it, and a pool's job to whoever submits it."""
+    start_thread, submit_job = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def start(thread: threading.Thread) -> None:
+        if output := _current():
+            run = thread.run
+
+            def run_owned() -> None:
+                _owner.set(output)  # For good, since the excepthook comes after `run`.
+                run()
+
+            thread.run = run_owned  # type: ignore[method-assign]
+        start_thread(thread)
+
+    def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> object:
+        return submit_job(pool, _call_for, _current(), partial(job, *args, **kwargs))
+
+    patch.setattr(threading.Thread, "start", start)
+    patch.setattr(ThreadPoolExecutor, "submit", submit)
+    for module, name in ((threading, "excepthook"), (sys, "unraisablehook")):
+        patch.setattr(module, name, partial(_hold_error, getattr(module, name)))
+
+
+def _call_for(output: Output | None, function: Callable[..., T], *args: object) -> T:
+    with owned_by(output):
+        return function(*args)
+
+
+def _hold_error(hook: Callable[[Any], object], details: object) -> None:
+    if output := _current():
+        output.hold_error(partial(hook, details))
+    else:
+        hook(details)
 
 
 class _Logs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if output := owner.get():
-            print(self.format(record), file=output.held["log"])
+        if output := _current():
+            output.write("log", f"{self.format(record)}\n")
 
 
 class _Masking(logging.Formatter):
@@ -61,39 +247,3 @@ class _Masking(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         return self._redactor.text(self._formatter.format(record))
-
-
-def _is_unowned(record: logging.LogRecord) -> bool:
-    return owner.get() is None
-
-
-@contextmanager
-def routed(config: pytest.Config, redactor: Redactor) -> Iterator[None]:
-    """Hold this wherever pytest's loop may turn, which is also during any async fixture."""
-    with ExitStack() as undo:
-        for name in ("stdout", "stderr"):
-            real = getattr(sys, name)
-            stream = _Stream(name, real, redactor, captures=config.getoption("capture") != "no")
-            setattr(sys, name, stream)
-            undo.callback(_restore, name, stream, real)
-        if plugin := config.pluginmanager.get_plugin("logging-plugin"):
-            root, handler = logging.getLogger(), _Logs(plugin.log_level or 0)
-            handler.setFormatter(plugin.formatter)
-            root.addHandler(handler)
-            undo.callback(root.removeHandler, handler)
-            if plugin.log_level is not None and plugin.log_level < root.level:
-                undo.callback(root.setLevel, root.level)
-                root.setLevel(plugin.log_level)
-            for others in (plugin.report_handler, plugin.caplog_handler):
-                others.addFilter(_is_unowned)
-                undo.callback(others.removeFilter, _is_unowned)
-            for live in (plugin.log_cli_handler, plugin.log_file_handler):
-                undo.callback(live.setFormatter, live.formatter)
-                live.setFormatter(_Masking(live.formatter, redactor))
-        yield
-
-
-def _restore(name: str, stream: _Stream, real: TextIO) -> None:
-    # A fixture such as capsys, or the debugger, may have put its own stream there since.
-    if getattr(sys, name) is stream:
-        setattr(sys, name, real)

@@ -17,9 +17,10 @@ import pytest
 from pytest_reeval.attempt.engine import GRACE
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.pytest_plugin import parking, routing
+from pytest_reeval.pytest_plugin import parking
 from pytest_reeval.pytest_plugin.flight import Flight
 from pytest_reeval.pytest_plugin.internals import between_phases, will_skip
+from pytest_reeval.pytest_plugin.routing import Routing
 
 MAX_QUEUED = 200
 """How many attempts may be set up and waiting for their harness, while others pass them."""
@@ -30,34 +31,38 @@ class Scheduler:
         self,
         slots: Mapping[pytest.Item, Slot],
         run: Shared,
+        routing: Routing,
         concurrency: int,
         max_concurrent: Mapping[str, int],
         hand_in: Callable[[Flight], None],
     ) -> None:
         self._slots = slots
         self._run = run
+        self._routing = routing
         self._concurrency = concurrency if parking.IS_TESTED else 1
         self._max_concurrent = max_concurrent
         self._hand_in = hand_in
         self._unsafe = {
-            item: fixture
+            item: culprit
             for item, slot in slots.items()
             if self._concurrency > 1
             and slot.eval.plan.options.concurrent is None
-            and (fixture := parking.unsafe_fixture(cast(pytest.Function, item)))
+            and (culprit := parking.what_may_patch(cast(pytest.Function, item)))
             and not will_skip(item)
         }
         self._flights: dict[Flight, parking.Parked | None] = {}
 
     def take_turn(self, item: pytest.Function, nextitem: pytest.Item | None) -> None:
-        flight, session = Flight(item, self._slots[item], self._run), item.session
+        shares, session = self._can_share(item), item.session
+        flight = Flight(item, self._slots[item], self._run, holds_output=shares)
         self._flights[flight] = None
         try:
+            self._routing.start()
             is_ready = flight.set_up()
-            if not self._can_share(item):
+            if not shares:
                 return self._land(flight, nextitem, is_last=True)
             if is_ready:
-                flight.start(holds_output=True)
+                flight.start()
             self._flights[flight] = parking.Parked(item)
             goes_on = (
                 isinstance(nextitem, pytest.Function)
@@ -68,20 +73,38 @@ class Scheduler:
             while landing := self._next_to_land(must=self._places_taken() > room):
                 self._land(landing, nextitem, is_last=not goes_on and len(self._flights) == 1)
                 if reason := session.shouldfail or session.shouldstop:
-                    self._abort(str(reason))
+                    self.abort(str(reason))
         except BaseException:
-            self._abort("the run was interrupted")
+            self.abort("the run was interrupted")
             raise
+        finally:
+            if not self._flights:
+                self._routing.stop()
+
+    def abort(self, reason: str) -> None:
+        """Stop what is running, and let it tear down. What has finished keeps its result."""
+        finished = {
+            flight for flight, parked in self._flights.items() if parked and flight.has_result
+        }
+        for flight in self._flights.keys() - finished:
+            flight.cancel(reason)
+        self._turn_loop(asyncio.ALL_COMPLETED, timeout=GRACE)
+        # One that was in the middle of a phase is on pytest's stack, and must come off it first.
+        for flight in sorted(self._flights, key=lambda flight: self._flights[flight] is not None):
+            with suppress(pytest.exit.Exception):
+                # With its parent for the next item, no wider scope is torn down yet.
+                parent = cast(pytest.Item, flight.item.parent)
+                self._land(flight, parent, is_last=False, calls=flight in finished)
 
     def notes(self) -> Iterator[str]:
-        """Which fixtures keep evals from running beside others."""
+        """What keeps evals from running beside others."""
         kept_apart = defaultdict(list)
-        for item, fixture in self._unsafe.items() if len(self._slots) > 1 else ():
-            kept_apart[fixture].append(self._slots[item].eval.group)
-        for fixture, (first, *rest) in kept_apart.items():
+        for item, culprit in self._unsafe.items() if len(self._slots) > 1 else ():
+            kept_apart[culprit].append(self._slots[item].eval.group)
+        for culprit, (first, *rest) in kept_apart.items():
             more = len(set(rest) - {first})
             yield (
-                f"{first}{f' and {more} more' * bool(more)} ran alone, as the fixture {fixture} "
+                f"{first}{f' and {more} more' * bool(more)} ran alone, as {culprit} "
                 "may patch the process. If it does not, set reeval(concurrent=True)."
             )
 
@@ -117,8 +140,7 @@ class Scheduler:
     def _turn_loop(self, until: str, timeout: float | None) -> None:
         if tasks := {flight.task: flight for flight in self._flights if flight.task}:
             task, flight = next(iter(tasks.items()))
-            config = flight.item.config
-            with between_phases(config), routing.routed(config, self._run.redactor):
+            with between_phases(flight.item.config):
                 waiting = asyncio.wait(tasks, timeout=timeout, return_when=until)
                 task.get_loop().run_until_complete(waiting)
 
@@ -133,18 +155,3 @@ class Scheduler:
         del self._flights[flight]
         parking.release(flight.item)
         self._hand_in(flight)
-
-    def _abort(self, reason: str) -> None:
-        """Stop what is running, and let it tear down. What has finished keeps its result."""
-        finished = {
-            flight for flight, parked in self._flights.items() if parked and flight.has_result
-        }
-        for flight in self._flights.keys() - finished:
-            flight.cancel(reason)
-        self._turn_loop(asyncio.ALL_COMPLETED, timeout=GRACE)
-        # One that was in the middle of a phase is on pytest's stack, and must come off it first.
-        for flight in sorted(self._flights, key=lambda flight: self._flights[flight] is not None):
-            with suppress(pytest.exit.Exception):
-                # With its parent for the next item, no wider scope is torn down yet.
-                parent = cast(pytest.Item, flight.item.parent)
-                self._land(flight, parent, is_last=False, calls=flight in finished)

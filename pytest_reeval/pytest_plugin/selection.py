@@ -24,6 +24,9 @@ from pytest_reeval.spec.errors import Code, ReevalError
 
 Slots = Mapping[pytest.Item, Slot]
 
+_COSTS_MONEY = "this eval costs money: ask for it with -m reeval"
+_NOT_ON_WINDOWS = "evals do not run on Windows. Run pytest in WSL, or on Linux or macOS."
+
 
 @dataclass
 class Selection:
@@ -47,22 +50,25 @@ def select(
     session: pytest.Session,
     items: list[pytest.Item],
     unplanned: Sequence[ReevalError],
+    unreadable: Sequence[ReevalError],
     earlier: Earlier | None,
 ) -> Selection:
+    """`unreadable` files stop every eval, as nobody can tell whether their cases are selected."""
     config, selection = session.config, Selection(earlier=earlier)
     # pytest finishes its collection even as it refuses a path, and will say so itself.
     if isinstance(sys.exception(), pytest.UsageError):
+        selection.problems = [*unreadable, *unplanned]
         return selection
     try:
         _deselect(config, items, earlier)
         if not items and not session.testsfailed:
-            selection.problems = list(unplanned) or [
+            selection.problems = [*unreadable, *unplanned] or [
                 earlier.nothing_left() if earlier else _nothing_to_run(config)
             ]
             return selection
         found = {item: plan for item in items if (plan := planned(item))}
         errors = (plan.error for plan in found.values() if isinstance(plan, Unplanned))
-        selection.problems = list(dict.fromkeys(errors))
+        selection.problems = list(dict.fromkeys([*unreadable, *errors])) if found else []
         if session.testsfailed and not config.option.continue_on_collection_errors:
             raise ReevalError(Code.BAD_EVAL, "no eval runs until every file can be collected.")
         if not selection.problems and not config.option.collectonly:
@@ -82,12 +88,16 @@ def _take_on(
             item.add_marker(pytest.mark.skip(reason=reason), append=False)
     skipped = set(filter(will_skip, slots))
     is_asked = _asked_for(config, [item for item in items if item not in slots])
-    unasked = {i for i, slot in slots.items() if slot.costs_money and not is_asked(i)} - skipped
+    cannot_run = sys.platform == "win32" and not config.option.reeval_dry_run
+    unasked = {i for i, s in slots.items() if (s.costs_money or cannot_run) and not is_asked(i)}
+    unasked -= skipped
     for item in unasked:
-        item.add_marker(pytest.mark.skip(reason="this eval costs money: ask for it with -m reeval"))
-    selection.unasked = len(unasked)
+        item.add_marker(pytest.mark.skip(reason=_NOT_ON_WINDOWS if cannot_run else _COSTS_MONEY))
+    selection.unasked = 0 if cannot_run else len(unasked)
     slots = {item: slot for item, slot in slots.items() if item not in unasked}
     to_run = [slot for item, slot in slots.items() if item not in skipped]
+    if cannot_run and to_run:
+        raise ReevalError(Code.UNSUPPORTED, _NOT_ON_WINDOWS)
     if earlier and not (slots if earlier.resumes else to_run):
         raise earlier.nothing_left()
     if not slots and options.expects_evals(config):
