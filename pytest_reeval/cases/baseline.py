@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_reeval.history.git import git
+from pytest_reeval.history.git import git, path_of
 from pytest_reeval.provision.skills import FRONT_MATTER, MANIFEST, declared_name
 from pytest_reeval.provision.tree import Item
 from pytest_reeval.spec.errors import ReevalError
@@ -39,11 +39,12 @@ def previous_version(folder: Path) -> Previous:
     try:
         return _search(folder)
     except ReevalError as error:
-        raise NoBaseline(error.message) from None
+        is_outside = "not a git repository" in error.message
+        raise NoBaseline("it is in no git repository." if is_outside else error.message) from None
 
 
 def _search(folder: Path) -> Previous:
-    top = Path(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
+    top = path_of(folder, "--show-toplevel")
     if not git(folder, "rev-list", "--ignore-missing", "-1", "HEAD", "--", MANIFEST):
         raise NoBaseline(f"{MANIFEST} has never been committed. Commit it.")
     # Only an exact move is followed: skills that merely start alike are not one another's past.

@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
-from pytest_reeval.spec.datafile import read_text, refusing_bad_yaml, screen
+from pytest_reeval.spec.datafile import read_text, refusing_bad_yaml, resolvers, screen
 from pytest_reeval.spec.declared import Origin, Unknown, field_path, validating
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line
@@ -22,22 +22,14 @@ PLACEHOLDER = "TODO(reeval)"
 Steps = Sequence[str | int]
 
 _UNFILLED = re.compile(r"TODO\((reeval|skill-lens)\)")
-_TAG = "tag:yaml.org,2002:"
 _ENTRIES: dict[object, str] = {"cases": "case", "tools": "tool"}
 
 
 # libyaml reads ten times as fast, and is in every wheel of PyYAML.
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """As in JSON, which these values are compared with, `no` and `2026-01-31` are text."""
+    """As in JSON, which these values are compared with, `no` and `on` are text."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [
-            (tag, re.compile("(true|True|TRUE|false|False|FALSE)$") if "bool" in tag else pattern)
-            for tag, pattern in resolvers
-            if tag not in (f"{_TAG}timestamp", f"{_TAG}value")
-        ]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    yaml_implicit_resolvers = resolvers(bool="(true|True|TRUE|false|False|FALSE)$")
 
 
 class Document:
@@ -45,7 +37,7 @@ class Document:
         self.path = path
         self.name = name
         self._text = read_text(path, name)
-        with refusing_bad_yaml(name):
+        with refusing_bad_yaml(name, self._text):
             screen(self._text, name, _Loader)
             self._check(self._root, ())
             self.data: object = self._root and _Loader("").construct_document(self._root)

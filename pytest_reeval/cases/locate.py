@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-_KEY = rb"""(?:^[ \t-]*|[{,][ \t]*)["']?(%s)["']?[ \t]*:"""
+_KEY = rb"""(?:(?:^|\r)[ \t-]*|[{,][ \t]*)["']?(%s)["']?[ \t]*:"""
 _SIGNS = (b"cases", b"task|sessions", b"assertions|trajectory|rubric|budget")
 _LOOKED_AT = 2**20
 

@@ -65,7 +65,7 @@ def _without_anchors(document: Document, model: type[Declared]) -> object:
 def _libraries(document: Document, entries: Texts) -> Iterator[Path]:
     for index, entry in enumerate(entries):
         path = Path(os.path.normpath(document.path.parent / entry))
-        found = sorted(path.glob("*.y*ml")) if os.path.isdir(path) else [path]
+        found = sorted(path.glob("[!.]*.y*ml")) if os.path.isdir(path) else [path]
         if not any(map(os.path.isfile, found)):
             problem = f'names "{entry}", where there is no YAML file. It is relative to this file.'
             raise document.mistake(["tool_libraries", index], problem)

@@ -38,7 +38,7 @@ def ancestors(root: Path, sha: str | None) -> list[str]:
 def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
     """A patch of all that differs from the commit, untracked files too. The repository is only
     read. Raises `LIMIT_EXCEEDED`."""
-    top = _path(root, "--show-toplevel")
+    top = path_of(root, "--show-toplevel")
     # pytest has only just written the bytecode, so it is no change of the user's.
     spec = [".", ":(exclude,glob)**/__pycache__/**"]
     if (history := leave_out.resolve()).is_relative_to(top) and history != top:
@@ -52,7 +52,7 @@ def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         alternates = Path(scratch, "info", "alternates")
         alternates.parent.mkdir()
-        alternates.write_bytes(bytes(_path(top, "--git-path", "objects")))
+        alternates.write_bytes(bytes(top / path_of(top, "--git-path", "objects")))
         env = {"GIT_OBJECT_DIRECTORY": scratch, "GIT_INDEX_FILE": f"{scratch}/index"}
         git(top, "read-tree", sha, env=env)
         update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
@@ -64,7 +64,6 @@ def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
 
 def check_out(root: Path, sha: str, patch: bytes | None, into: Path) -> Path:
     """Make a detached worktree, or nothing at all. Returns the project's folder in it."""
-    top = _path(root, "--show-toplevel")
     try:
         git(root, "cat-file", "-e", f"{sha}^{{commit}}")
     except ReevalError:
@@ -79,7 +78,7 @@ def check_out(root: Path, sha: str, patch: bytes | None, into: Path) -> Path:
         git(root, "worktree", "remove", "--force", str(into))
         message = f"the run's patch does not apply ({error}). For the commit alone, add --no-patch."
         raise ReevalError(Code.BAD_RECORD, message) from None
-    return into / root.resolve().relative_to(top)
+    return into / path_of(root, "--show-prefix")
 
 
 def _check_size(size: int) -> None:
@@ -92,8 +91,8 @@ def _size(path: Path) -> int:
     return path.lstat().st_size if os.path.lexists(path) else 0
 
 
-def _path(folder: Path, *question: str) -> Path:
-    return folder / os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n"))
+def path_of(folder: Path, *question: str) -> Path:
+    return Path(os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n")))
 
 
 def git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: bytes = b"") -> bytes:

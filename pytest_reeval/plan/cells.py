@@ -9,21 +9,19 @@ from functools import cache, cached_property
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.fake import FakeHarness
 from pytest_reeval.judge.questions import Question
+from pytest_reeval.plan.arms import arms_of, gate_of
 from pytest_reeval.plan.cascade import Level, Settings, cascade, narrow
-from pytest_reeval.plan.options import Compare, EvalOptions
+from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.record import PROOFS, Cell, Gate, Proof, Role, Skip
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
-from pytest_reeval.spec.environment import Environment, Layer
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.environment import Environment
+from pytest_reeval.spec.errors import Code, ReevalError, suggest, within
 from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.text import repeated
 
-EMPTY = "baseline"
-"""The name of the control when an eval has no environment."""
-
-_NO_ENVIRONMENT = Environment.model_construct(name=EMPTY)
 _DEFAULT_EGRESS = Egress.model_construct()
 
 
@@ -150,7 +148,7 @@ def _plan_proofs(project: Project, levels: Sequence[Level], where: str) -> CaseP
             replace(cell, role=proof, gate=gate, differences=())
             for cell in _cells(project, settings, where)
         ]
-    if twice := _repeated([cell.key for cell in cells]):
+    if twice := repeated([cell.key for cell in cells]):
         message = f'two scripted agents of {where} are named "{twice.partition("/")[0]}".'
         raise ReevalError(Code.BAD_EVAL, f"{message} Give each its own id.")
     if not cells:
@@ -184,7 +182,7 @@ def _scripted_agents(
 
 def _check_harnesses(settings: Settings, where: str) -> None:
     names = [harness.name for harness in settings.options.harness]
-    if twice := _repeated(names):
+    if twice := repeated(names):
         message = f'harness in {where} has two named "{twice}". Give each its own id.'
         raise ReevalError(Code.BAD_EVAL, message)
     for name in settings.compare.harness if settings.compare else ():
@@ -193,13 +191,9 @@ def _check_harnesses(settings: Settings, where: str) -> None:
             raise ReevalError(Code.BAD_COMPARE, f"{message} {suggest(name, names)}")
 
 
-def _repeated(names: Sequence[str]) -> str | None:
-    return next((name for n, name in enumerate(names) if name in names[:n]), None)
-
-
 def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPlan]:
     options, compare = settings.options, settings.compare
-    control, variants = _arms(options.environment, compare, where)
+    control, variants = arms_of(options.environment, compare, where)
     judge_route = options.judge.route(project.gateways)
     for harness in options.harness:
         compared = compare and (
@@ -226,7 +220,7 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
                     eval_files=project.eval_files,
                 ),
                 options=options,
-                gate=_gate(options, compare, role),
+                gate=gate_of(options, compare, role),
                 role=role,
                 differences=control.differences(environment) if role == "variant" else (),
                 judge_route=judge_route,
@@ -240,59 +234,18 @@ def _default_backend() -> Backend:
     return Docker.model_construct()
 
 
-def _arms(
-    control: Environment | None, compare: Compare | None, where: str
-) -> tuple[Environment, list[Environment]]:
-    declared = compare.variants if compare else ()
-    if control is None:
-        sandbox = declared[0].sandbox if declared else None
-        control = _NO_ENVIRONMENT.model_copy(update={"sandbox": sandbox})
-    variants = [control.with_layer(v) if isinstance(v, Layer) else v for v in declared]
-    if twice := _repeated([variant.name for variant in variants]):
-        message = f'compare in {where} has two variants named "{twice}". Rename one.'
-        raise ReevalError(Code.BAD_COMPARE, message)
-    for variant in variants:
-        if variant.name == control.name:
-            raise ReevalError(
-                Code.BAD_COMPARE,
-                f'compare in {where} lists a variant named "{control.name}", like its control. '
-                "Drop or rename that variant, or set another baseline.",
-            )
-        if _is_the_same_head(control, variant):
-            raise ReevalError(
-                Code.BAD_COMPARE,
-                f"compare in {where} runs {control.name} and {variant.name} on the same tree: "
-                "each sets only the same workspace, with no ref. Give each arm its own ref. "
-                "If a ref comes from a variable, set that variable.",
-            )
-    return control, variants
-
-
-def _is_the_same_head(control: Environment, variant: Environment) -> bool:
-    workspace = variant.layers[-1].workspace
-    return workspace is not None and workspace.ref is None and not control.differences(variant)
-
-
-def _gate(options: EvalOptions, compare: Compare | None, role: Role | None) -> Gate:
-    gated = not compare or compare.gate == "all" or (compare.gate, role) == ("variants", "variant")
-    rate = options.gate.pass_rate if options.gate and gated else None
-    gate = Gate(kind="none" if not gated else "pass_rate" if rate else "all", pass_rate=rate)
-    if compare and role == "variant":
-        gate.not_worse, gate.min_lift = compare.gate == "not_worse", compare.min_lift
-    return gate
-
-
 def _questions(
     project: Project, declared: Settings, settings: Settings, where: str
 ) -> tuple[list[Question], list[str]]:
-    def lacks_pairs(question: Question, within: Settings) -> str | None:
-        arms = 1 + len(within.compare.variants) if within.compare else 1
-        return question.lacks_pairs(harnesses=len(within.options.harness), environments=arms)
+    def lacks_pairs(question: Question, among: Settings) -> str | None:
+        arms = 1 + len(among.compare.variants) if among.compare else 1
+        return question.lacks_pairs(harnesses=len(among.options.harness), environments=arms)
 
     options = settings.options
     questions, notes = [], []
     for entry in options.questions:
-        question = entry.resolved(options.question, project.config.analysis, options.judge)
+        with within(where):
+            question = entry.resolved(options.question, project.config.analysis, options.judge)
         if problem := lacks_pairs(question, declared):
             raise ReevalError(Code.BAD_EVAL, f"{where}: {problem}")
         if lacks_pairs(question, settings):

@@ -50,6 +50,7 @@ class Profile(Declared):
     budget: Budget = Budget.model_construct()
     tags: Texts = ()
     gateway: Gateways | None = None
+    record: RecordMode | None = None
 
     hints: ClassVar[Mapping[str, str]] = {
         "runs": 'Put it under "defaults" to fill a gap, or under "limit" to cap every eval.',

@@ -1,4 +1,4 @@
-"""Finding the config files of a folder. Suites without evals run this too, so it imports little."""
+"""Finding a project's files. Suites without evals run this too, so it imports little."""
 
 from __future__ import annotations
 
@@ -14,3 +14,8 @@ def config_files(folder: Path) -> list[Path]:
     if pyproject.is_file() and _TABLE.search(pyproject.read_bytes().removeprefix(b"\xef\xbb\xbf")):
         found.append(pyproject)
     return found
+
+
+def is_below(path: Path, root: Path) -> bool:
+    """Also where a link leads to one of the two, as /tmp leads to /private/tmp on macOS."""
+    return path.is_relative_to(root) or path.resolve().is_relative_to(root.resolve())

@@ -14,6 +14,7 @@ from pytest_reeval.spec.backend import AnyBackend
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment, Layer
+from pytest_reeval.spec.parts import NOT_EMPTY
 from pytest_reeval.spec.secrets import Variables
 from pytest_reeval.spec.values import ONE_OR_MORE, Count, Duration, Flag, Text
 
@@ -27,12 +28,6 @@ def _one(thing: str, fix: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(validate)
-
-
-def _some(values: tuple[object, ...]) -> tuple[object, ...]:
-    if not values:
-        raise Invalid("must list at least one")
-    return values
 
 
 def _within_limit(runs: int) -> int:
@@ -53,7 +48,6 @@ class RateGate(Declared):
     pass_rate: Annotated[float, Field(strict=True, gt=0, le=1), must("be above 0 and at most 1")]
 
 
-SOME = AfterValidator(_some)
 Runs = Annotated[Count, AfterValidator(_within_limit)]
 Texts = Annotated[tuple[Text, ...], ONE_OR_MORE]
 Tag = Annotated[str, Field(pattern=r"^[^\W_][\w.+-]*$"), must("be a word, as a marker's name is")]
@@ -62,7 +56,7 @@ Tag = Annotated[str, Field(pattern=r"^[^\W_][\w.+-]*$"), must("be a word, as a m
 class Options(Cascading):
     """What can be set at every level."""
 
-    harness: Annotated[tuple[AnyHarness, ...], SOME, ONE_OR_MORE] = ()
+    harness: Annotated[tuple[AnyHarness, ...], NOT_EMPTY, ONE_OR_MORE] = ()
     sandbox: Annotated[
         AnyBackend | None,
         _one("sandbox", "Toolchains need checks of their own, so write an eval for each."),
@@ -92,6 +86,7 @@ class Options(Cascading):
         "tags": "Tags go on evals, as markers. A profile's tags pick the evals that it runs.",
         "include": "Evals are collected as tests are, so use pytest's testpaths.",
         "secrets": "A secret goes under env: {NAME: {kind: secret, hosts: [example.com]}}.",
+        "capture": "Pass its options to each c.capture().",
         "repeat": 'Did you mean "runs"?',
         "trials": 'Did you mean "runs"?',
         "model": "A model belongs to a harness or a judge: harness=claude_code(model=...).",
@@ -132,7 +127,7 @@ class Compare(Declared):
     baseline: Annotated[Environment | None, BeforeValidator(_an_environment)] = None
     variants: Annotated[
         tuple[Annotated[Environment | Layer, BeforeValidator(_environment_or_layer)], ...],
-        SOME,
+        NOT_EMPTY,
         ONE_OR_MORE,
     ]
     gate: Literal["variants", "all", "none", "not_worse"] = "variants"

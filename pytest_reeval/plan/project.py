@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +14,7 @@ from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.results.record import PROOFS
-from pytest_reeval.spec.datafile import read_text, read_toml, read_yaml
+from pytest_reeval.spec.datafile import read_config_data, read_text
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.gateways import ModelGateway
@@ -131,20 +132,21 @@ class Project:
 
     @property
     def records_itself(self) -> bool:
-        mode = self.config.record
+        mode = self.profile.record or self.config.record
         return self.flags.record or mode == "always" or (mode == "ci" and in_ci(self.variables))
 
     def relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self.root)).as_posix()
+        """A file's name in ids, which is the same in every checkout and on every system."""
+        root = self.root
+        if not path.is_relative_to(root):
+            path, root = path.resolve(), root.resolve()
+        # macOS may spell an accent as two characters, where git and Linux have one.
+        return unicodedata.normalize("NFC", Path(os.path.relpath(path, root)).as_posix())
 
 
 def read_config(path: Path, name: str) -> Config:
-    if path.suffix == ".toml":
-        data = read_toml(path, name).get("tool", {}).get("reeval")
-    else:
-        data = read_yaml(path, name)
     origin = Origin(name, path.parent, is_config_file=True)
-    return Config.from_data({} if data is None else data, origin)
+    return Config.from_data(read_config_data(path, name), origin)
 
 
 def read_variables(root: Path) -> dict[str, str]:

@@ -9,8 +9,9 @@ from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import check_needs
 from pytest_reeval.plan.overrides import refuse_unread
 from pytest_reeval.plan.project import Project, in_ci
+from pytest_reeval.plan.redefined import redefined
 from pytest_reeval.plan.slots import EvalPlan, Slot
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.errors import Code, ReevalError, within
 
 
 def distinct_cells(slots: Collection[Slot]) -> dict[CellPlan, EvalPlan]:
@@ -33,6 +34,7 @@ def vet(project: Project, slots: Collection[Slot]) -> list[str]:
     notes: list[str] = []
     cells = distinct_cells(slots)
     refuse_unread(project.flags, cells)
+    _refuse_redefined(project, slots)
     for cell, case in cells.items():
         where = case.plan.where
         if cell.options.only and in_ci(project.variables):
@@ -40,11 +42,11 @@ def vet(project: Project, slots: Collection[Slot]) -> list[str]:
             raise ReevalError(Code.BAD_EVAL, f"{message} Remove it.")
         for agent in cell.agents:
             require_isolation(project, agent, cell, where)
+            if agent.real and not cell.sandbox.isolated:
+                notes.append(f"{agent.name} runs on this machine, with no isolation")
         check_needs(case.needs, cell, where)
-        try:
+        with within(where):
             notes += [*(f"{where}: {note}" for note in case.plan.notes), *cell.recipe.check()]
-        except ReevalError as error:
-            raise ReevalError(error.code, f"{where}: {error}") from None
     limit = project.budget.attempts
     if limit and len(slots) > limit and not project.flags.force:
         profile = f" (profile {project.profile_name})" if project.profile_name else ""
@@ -54,3 +56,15 @@ def vet(project: Project, slots: Collection[Slot]) -> list[str]:
             "it with -m, -k or --reeval-runs, or raise the budget. --reeval-force runs it anyway.",
         )
     return list(dict.fromkeys(notes))
+
+
+def _refuse_redefined(project: Project, slots: Collection[Slot]) -> None:
+    selected = {slot.eval.plan.where.partition("[")[0] for slot in slots}
+    for path in project.eval_files:
+        for name, first, second in redefined(path):
+            if (where := f"{project.relative(path)}::{name}") in selected:
+                raise ReevalError(
+                    Code.BAD_EVAL,
+                    f"{where} is declared twice, at lines {first} and {second}, so the first "
+                    "would never run. Rename one.",
+                )

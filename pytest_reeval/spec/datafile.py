@@ -21,6 +21,28 @@ MAX_VALUES = 200_000
 MAX_DEPTH = 50
 
 _NEEDS_QUOTES = "a value starts with ! or with a * that names no anchor. Put quotes around it."
+_FALSE_SPACE = re.compile(r"^ *[\t\xa0]|[:-]\xa0", re.MULTILINE)
+
+_BARE = {
+    "int": r"-?(0|[1-9][0-9_]*)$",
+    "float": r"(-?[0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+][0-9]+)?$",
+    "timestamp": None,
+    "value": None,
+}
+"""What is not text. YAML 1.1 would take 01234 for 668, 22:22 for 1342 and 2026-01-31 for a date."""
+
+
+def resolvers(**patterns: str) -> dict[str | None, list[tuple[str, re.Pattern[str]]]]:
+    """A loader's `yaml_implicit_resolvers`: `patterns` say which bare values have a tag."""
+    changed = {f"tag:yaml.org,2002:{tag}": text for tag, text in (_BARE | patterns).items()}
+    return {
+        first: [
+            (tag, re.compile(pattern))
+            for tag, usual in found
+            if (pattern := changed.get(tag, usual))
+        ]
+        for first, found in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 def read_text(path: Path, name: str) -> str:
@@ -36,6 +58,12 @@ def read_text(path: Path, name: str) -> str:
         raise _refusal(name, f"cannot be read: {error.strerror}. Check the path.") from None
 
 
+def read_config_data(path: Path, name: str) -> object:
+    if path.suffix == ".toml":
+        return read_toml(path, name).get("tool", {}).get("reeval")
+    return read_yaml(path, name)
+
+
 def read_toml(path: Path, name: str) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, name))
@@ -45,13 +73,13 @@ def read_toml(path: Path, name: str) -> dict[str, Any]:
 
 def read_yaml(path: Path, name: str) -> object:
     text = read_text(path, name)
-    with refusing_bad_yaml(name):
+    with refusing_bad_yaml(name, text):
         screen(text, name, _Loader)
         return yaml.load(text, _Loader)
 
 
 @contextmanager
-def refusing_bad_yaml(name: str) -> Iterator[None]:
+def refusing_bad_yaml(name: str, text: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -60,6 +88,10 @@ def refusing_bad_yaml(name: str) -> Iterator[None]:
         # These would quote the value, which may be a password.
         if re.search(r"\b(tag|alias)\b", problem):
             problem = _NEEDS_QUOTES
+        elif found := _FALSE_SPACE.search(text):
+            number = text.count("\n", 0, found.end()) + 1
+            what = "a tab" if found[0].endswith("\t") else "a no-break space"
+            problem += f". Line {number} has {what}, where YAML needs spaces."
         raise _refusal(name, f"is not valid YAML{line}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise _refusal(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
@@ -75,6 +107,8 @@ class _Size:
 
 
 class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = resolvers()
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Exit(enum.IntEnum):
@@ -81,7 +82,7 @@ class WarningCode(enum.Enum):
     DAMAGED_RECORD = "A record that cannot be read was skipped."
     NEWER_RECORD = "A record from a newer release was skipped."
     INDEX_NOT_KEPT = "The index cannot be written, so each command reads every record."
-    RUN_INCOMPLETE = "The run is live, or was cut short."
+    RUN_INCOMPLETE = "The run is live, was cut short, or has infra errors to make again."
     PATCH_LEFT_OUT = "The run's uncommitted changes are not kept with it."
     NO_TRANSCRIPT = "An attempt's transcript was not kept, or cannot be read."
     ROWS_LEFT_OUT = "A query has more rows than its limit."
@@ -97,6 +98,15 @@ class ReevalError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+@contextmanager
+def within(where: str) -> Iterator[None]:
+    """Start the message of an error with `where`, which the code that raises it does not know."""
+    try:
+        yield
+    except ReevalError as error:
+        raise ReevalError(error.code, f"{where}: {error}") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema
 
-from pytest_reeval.spec.declared import Declared, Invalid, Unknown, current_origin
+from pytest_reeval.spec.declared import Declared, Invalid, Unknown
 from pytest_reeval.spec.errors import ReevalError, suggest
 from pytest_reeval.spec.globs import matcher
 from pytest_reeval.spec.values import ONE_OR_MORE, Text
@@ -57,7 +57,8 @@ def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> GetP
 def inner_path(path: str) -> str:
     """Tidy a relative path that stays inside its folder. Raises `Invalid`."""
     if "\\" in path:
-        raise Invalid("has a backslash", "Use forward slashes, as in docs/api.md.")
+        fix = "Use forward slashes, as in docs/api.md."
+        raise Invalid("has a backslash", fix, show_value=False)
     tidy = PurePosixPath(path)
     if tidy.is_absolute() or ".." in tidy.parts or "\0" in path:
         raise Invalid("must be a relative path that never uses ..")
@@ -74,10 +75,6 @@ def sandbox_path(path: str) -> str:
             show_value=False,
         )
     return inner_path(path)
-
-
-def beside_declaration(path: str) -> str:
-    return str((current_origin().folder / Path(path).expanduser()).resolve())
 
 
 def _glob(pattern: str) -> str:

@@ -10,9 +10,9 @@ from urllib.parse import unquote, urlsplit
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid
-from pytest_reeval.spec.parts import InnerPath, beside_declaration
+from pytest_reeval.spec.parts import InnerPath
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.values import Flag, Text
+from pytest_reeval.spec.values import Flag, Text, beside_declaration
 
 _URL = re.compile(r"(https?|ssh|git|file)://\S+|\w[\w.-]*@\w[\w.-]*:\S+")
 _GITHUB = re.compile(r"github:([\w.-]+/[\w.-]+)")
@@ -35,7 +35,7 @@ def locate_repository(repo: str) -> str:
         return repo
     if re.match(r"[\w+.-]+:", repo):
         raise Invalid("must be an https, ssh, git or file URL, github:owner/name, or a local path")
-    return beside_declaration(repo)
+    return str(beside_declaration(repo))
 
 
 def is_registry_package(spec: str) -> bool:
@@ -47,7 +47,7 @@ def _package(spec: str) -> str:
     if is_registry_package(spec):
         return spec
     if ":" not in path and (path.startswith((".", "/", "~")) or path.endswith(_TARBALLS)):
-        return beside_declaration(path)
+        return str(beside_declaration(path))
     fix = "For a repository, use the git source."
     raise Invalid("must be a name such as tools@1.2.0, or a ./path", fix, show_value=False)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,3 +60,7 @@ def listing(title: str, items: Iterable[str], most: int = 20) -> str:
     lines = [f"    {one_line(item, 160)}" for item in every[:most]]
     lines += [f"    and {len(every) - most:,} more"] * (len(every) > most)
     return "\n".join([f"{title}:", *lines]) if every else f"{title}: none"
+
+
+def repeated(names: Sequence[str]) -> str | None:
+    return next((name for n, name in enumerate(names) if name in names[:n]), None)

@@ -27,7 +27,7 @@ def seconds(value: object) -> float:
         case str() if parts := DURATION.fullmatch(value.strip()):
             length = float(parts[1]) * _UNITS[parts[2]]
         case int() | float() if not isinstance(value, bool):
-            if current_origin().is_config_file:
+            if value > 0 and current_origin().is_config_file:
                 raise Invalid("needs a unit", f'Write "{value}s" or "{value}m".')
             length = value
         case _:
@@ -54,8 +54,8 @@ def show_seconds(length: float) -> str:
     return " ".join(f"{count}{unit}" for count, unit in parts if count)
 
 
-def _beside_its_declaration(path: Path) -> Path:
-    return (current_origin().folder / path.expanduser()).resolve()
+def beside_declaration(path: str | Path) -> Path:
+    return (current_origin().folder / Path(path).expanduser()).resolve()
 
 
 def _with_a_valid_port(url: str) -> str:
@@ -79,7 +79,7 @@ def _listed(value: object, handler: Callable[[object], object]) -> object:
 Duration = Annotated[float, BeforeValidator(seconds)]
 """A length of time, held in seconds."""
 
-HostPath = Annotated[Path, must("be a path"), AfterValidator(_beside_its_declaration)]
+HostPath = Annotated[Path, must("be a path"), AfterValidator(beside_declaration)]
 """A path on the user's machine, relative to the file that declares it, held absolute."""
 
 Count = Annotated[int, Field(strict=True, ge=1), must("be a whole number of at least 1")]

@@ -81,7 +81,7 @@ def test_each_reason(commit, git, write, skill, tmp_path, monkeypatch):
         return str(raised.value)
 
     write(skill / "SKILL.md", manifest("a"))
-    assert "not a git repository" in reason()
+    assert "in no git repository" in reason()
     git("init", "-q")
     assert "never been committed" in reason()
     commit(manifest("a", "1"))

@@ -14,6 +14,7 @@ OURS = "cases:\n  - name: a\n    task: b\n"
         ("skill/evals/a.yaml", '{"cases": [{"name": "a", "task": "b"}]}', True),
         ("skill/evals/a.yaml", "case:\n  - task: a\n    assertions: []", True),
         ("skill/evals/a.yaml", "cases:\n  - prompt: a\n    trajectory: {}", True),
+        ("skill/evals/a.yaml", OURS.replace("\n", "\r").encode(), True),
         ("skill/a.eval.yaml", "cases: []", True),
         ("elsewhere/a.eval.yaml", OURS, True),
         ("elsewhere/a.eval.yaml", "cases:\n  - inputs: a\n    assertions: []", False),

@@ -178,11 +178,20 @@ def test_files_as_people_save_them(read, write):
     assert read(clean.replace("\n", "\r\n").encode("utf-8-sig")) == read(clean)
 
 
+def test_a_folder_of_libraries_may_have_hidden_files(read, write):
+    write("lib/a.yaml", LIBRARY)
+    write("lib/._a.yaml", b"\0\5\x16\7\xff")
+
+    (case,) = read("tool_libraries: [lib]\n" + case_with(f"{CHECK}\n    tools: [ref: lookup]"))
+
+    assert case.tools[0].description == "Finds."
+
+
 def test_values_are_read_as_json_has_them(read):
-    wanted = "{a: no, b: 2026-01-31, c: true, d: '1', e: 1, 2: =}"
+    wanted = "{a: no, b: 2026-01-31, c: true, d: '1', e: 1, 2: =, f: 010}"
     (case,) = read(case_with(f"trajectory: {{call_args: [{{tool: t, equals: {wanted}}}]}}"))
 
-    expected = {"a": "no", "b": "2026-01-31", "c": True, "d": "1", "e": 1, "2": "="}
+    expected = {"a": "no", "b": "2026-01-31", "c": True, "d": "1", "e": 1, "2": "=", "f": "010"}
     assert case.trajectory.call_args[0].equals == expected
 
 

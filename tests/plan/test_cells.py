@@ -1,7 +1,6 @@
 import pytest
 
-from pytest_reeval import Environment, Layer, claude_code, fake_harness, fake_sandbox, git
-from pytest_reeval.plan.slots import EvalPlan, check_gates
+from pytest_reeval import Environment, claude_code, fake_harness, fake_sandbox, git
 from pytest_reeval.spec.errors import Exit, ReevalError
 
 A, B = Environment("a", files={"a": "1"}), Environment("b", files={"b": "1"})
@@ -13,21 +12,15 @@ def keys(plan):
     return [cell.key.removesuffix("/fake") for cell in plan.cells]
 
 
-def test_an_environment_runs_as_itself_and_a_layer_goes_on_the_control(plan):
-    compare = {"variants": [B, Layer("more", files={"c": "1"})]}
-    control, itself, layered = plan({"compare": compare}, {"environment": A}).cells
-    assert [list(c.environment.files) for c in (control, itself, layered)] == [
-        ["a"],
-        ["b"],
-        ["a", "c"],
-    ]
-    assert layered.differences == ["files: c"]
-
-
-def test_the_control_is_the_baseline_or_the_environment_or_empty(plan):
-    assert keys(plan({"environment": Environment("e")}, {"compare": AB})) == ["fake/a", "fake/b"]
-    assert keys(plan({"environment": A, "compare": {"variants": B}})) == ["fake/a", "fake/b"]
-    assert keys(plan({"compare": {"variants": B}})) == ["fake/baseline", "fake/b"]
+PROVEN = {
+    "harness": REAL,
+    "runs": 5,
+    "compare": AB | {"gate": "not_worse"},
+    "profiles": {
+        "oracle": {"harness": fake_harness()},
+        "canary": {"harness": [fake_harness()] * 2},
+    },
+}
 
 
 def test_only_the_named_harnesses_get_the_variants(plan):
@@ -45,7 +38,7 @@ def test_only_the_named_harnesses_get_the_variants(plan):
         ({"sandbox": [fake_sandbox()]}, "takes one sandbox, not a list"),
         ({"sandbox": fake_sandbox}, "sandbox in test_e was never called. Write fake_sandbox(...)"),
         ({"harness": A}, "must be a mapping or a Harness (got Environment(...))"),
-        ({"harness": []}, "must list at least one"),
+        ({"harness": []}, "must not be empty"),
         ({"harness": [fake_harness()] * 2}, 'has two named "fake"'),
         ({"environment": [A, B]}, "To compare several, use compare("),
         ({"gate": "not_worse"}, "belongs in the compare marker"),
@@ -53,7 +46,7 @@ def test_only_the_named_harnesses_get_the_variants(plan):
         ({"compare": AB, "environment": A}, "environment and compare.baseline cannot both be set"),
         ({"compare": {}}, "variants in test_e is missing"),
         ({"compare": AB | {"baseline": "a"}}, 'must be an Environment (got "a")'),
-        ({"compare": AB | {"variants": []}}, "must list at least one"),
+        ({"compare": AB | {"variants": []}}, "must not be empty"),
         ({"compare": AB | {"variants": [A]}}, 'a variant named "a", like its control'),
         ({"compare": AB | {"variants": [B, B]}}, 'two variants named "b"'),
         ({"compare": {"variants": Environment("baseline")}}, "like its control"),
@@ -84,43 +77,6 @@ def test_a_question_that_a_limit_leaves_no_pairs_for_is_dropped_with_a_note(plan
     found = plan(options, config="profiles: {p: {limit: {compare: false}}}", profile="p")
     assert not found.questions
     assert "no pairs" in found.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("compare", "options", "cases", "flags", "told"),
-    [
-        ({"gate": "not_worse"}, {"runs": 3}, 1, {}, "at least 4: set reeval(runs=4)"),
-        ({"gate": "not_worse"}, {"runs": 4}, 1, {}, None),
-        ({"gate": "not_worse"}, {}, 6, {}, None),
-        ({"gate": "not_worse"}, {"pool": False}, 6, {}, "at least 4"),
-        ({"gate": "not_worse"}, {"runs": 9}, 1, {"runs": 1}, "pass --reeval-runs=4"),
-        ({"gate": "not_worse"}, {"runs": 9}, 1, {"profile": "p"}, 'pin=["runs"]'),
-        ({"min_lift": 0.5}, {"runs": 7}, 1, {}, "min_lift=0.5 in test_e could never be decided"),
-        ({"min_lift": 0.5}, {"runs": 8}, 1, {}, None),
-        ({"min_lift": 1}, {"runs": 99}, 1, {}, "can never be shown"),
-    ],
-)
-def test_a_gate_must_be_decidable(plan, compare, options, cases, flags, told):
-    config = "profiles: {p: {limit: {runs: 2}}}"
-    found = plan(options | {"compare": AB | compare}, config=config, **flags)
-    case = EvalPlan(plan.project, "test_e", None, found, (), plan.project.root, frozenset())
-    try:
-        check_gates([case.as_case(str(n)) for n in range(cases)])
-        refusal = None
-    except ReevalError as error:
-        refusal = error.message
-    assert told in refusal if told else refusal is None
-
-
-PROVEN = {
-    "harness": REAL,
-    "runs": 5,
-    "compare": AB | {"gate": "not_worse"},
-    "profiles": {
-        "oracle": {"harness": fake_harness()},
-        "canary": {"harness": [fake_harness()] * 2},
-    },
-}
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,15 @@ def test_each_change_is_named_and_nothing_else_is_one(project, tmp_path):
         assert [part for part in base if base[part] != found[name][part]] == parts, name
     project.root = shutil.copytree(project.root, tmp_path / "elsewhere")
     assert fingerprints(project.run(project.root)) == found
+
+
+def test_a_link_to_the_project_changes_no_id_and_no_fingerprint(project, tmp_path):
+    def measured(*arguments):
+        (case,) = project.run(*arguments).record["evals"]
+        return case["id"], case["cells"][0]["fingerprint"]
+
+    project.write("helpers.py", "def expected(): return 1")
+    project.evals(EVAL)
+    (tmp_path / "link").symlink_to(project.root)
+
+    assert measured(f"--reeval-config={tmp_path}/link/reeval.yaml") == measured()

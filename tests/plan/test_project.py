@@ -106,3 +106,14 @@ def test_variables_come_from_the_shell_then_env_local_then_env(tmp_path, monkeyp
     monkeypatch.setenv("B", "")
     variables = read_variables(tmp_path)
     assert [variables[name] for name in "ABCD"] == ["env", "local", "shell", "x${A}"]
+
+
+def test_a_profile_says_whether_its_runs_are_recorded(load):
+    config = "record: manual\nprofiles: {nightly: {record: always}, pr: {}}"
+
+    assert load(config, profile="nightly").records_itself
+    assert not load(config, profile="pr", variables={"CI": "1"}).records_itself
+
+
+def test_a_file_has_one_name_however_its_accents_are_stored(load, tmp_path):
+    assert load("").relative(tmp_path / "cafe\u0301/test_a.py") == "caf\xe9/test_a.py"

@@ -20,6 +20,15 @@ def test_a_file_saved_on_windows_reads_the_same(read):
     assert read("\ufeffa: é\r\nb: |\r\n  x\r\n  y\r\n") == {"a": "é", "b": "x\ny\n"}
 
 
+@pytest.mark.parametrize("text", ["01234", "22:22", "1:30.5", "0x1F", "+15550100", "2026-01-31"])
+def test_what_only_looks_like_a_number_stays_as_written(read, text):
+    assert read(f"a: {text}") == {"a": text}
+
+
+def test_numbers_are_numbers(read):
+    assert read("[0, -3, 50_000, 0.5, .5, -1.0e+3]") == [0, -3, 50_000, 0.5, 0.5, -1000]
+
+
 def test_anchors_and_merges_work(read):
     assert read("a: &a {x: 1, y: 1}\nb: {<<: *a, y: !!str 2}")["b"] == {"x": 1, "y": "2"}
 
@@ -32,12 +41,13 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
     [
         ("a: 1\na: 2", 'at line 2: the key "a" is set twice'),
         ("a: 1\n---\nb: 2", "expected a single document"),
-        ("a: 1\n\tb: 2", "at line 2"),
+        ("a:\n\tb: 2", "Line 2 has a tab"),
+        ("a:\xa01\nb: 2", "Line 1 has a no-break space"),
         ("tags: [!slow]", "Put quotes around it"),
         ("a: !hunter2 ", "Put quotes around it"),
         ("a: *hunter2", "Put quotes around it"),
         ("a: !!bool x", "Put quotes around it"),
-        ("a: 2024-13-45", "is not valid YAML"),
+        pytest.param("a: " + "1" * 5000, "is not valid YAML", id="digits"),
         ("a: 1".encode("utf-16"), "is not UTF-8"),
         ("&a [*a]", "has more than"),
         pytest.param(BOMB, "has more than 200,000 values", id="aliases"),
