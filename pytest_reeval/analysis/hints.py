@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from pytest_reeval.analysis.past import Past
+from pytest_reeval.history.rows import tally_checks
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.arms import groups
 from pytest_reeval.results.record import AttemptRecord, Eval, Hint
@@ -108,8 +108,8 @@ def _flaky_check(stored: StoredRun, past: Past) -> Iterator[_Finding]:
                 for attempt in old.attempts
                 if attempt.cell == cell.key
             ]
-            reached, failed = _tally([*now, *before])
-            for label in _tally(now)[1]:
+            reached, failed = tally_checks([*now, *before])
+            for label in tally_checks(now)[1]:
                 if FLAKY_ATTEMPTS <= reached[label] > failed[label]:
                     counts = f"{failed[label]:,} of {reached[label]:,} attempts"
                     yield (
@@ -140,23 +140,14 @@ def _check_never_fails(stored: StoredRun, past: Past) -> Iterator[_Finding]:
         if runs < NEVER_FAILS_RUNS:
             continue
         now = [attempt for case in cases for attempt in case.attempts]
-        reached, failed = _tally([*now, *(a for _, old in earlier for a in old.attempts)])
-        for label in _tally(now)[0]:
+        reached, failed = tally_checks([*now, *(a for _, old in earlier for a in old.attempts)])
+        for label in tally_checks(now)[0]:
             if reached[label] >= NEVER_FAILS_ATTEMPTS and not failed[label]:
                 counts = f"{reached[label]:,} attempts over {runs} runs"
                 text = f'the check "{one_line(label, 60)}" has not failed in {counts}'
                 fix = 'To show that it can, add a profile("canary") and run: reeval validate'
                 yield from ((case, text, fix) for case in cases)
                 break
-
-
-def _tally(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
-    """By a check's label: how many attempts reached it, and how many failed it."""
-    reached, failed = Counter[str](), Counter[str]()
-    for checks in (attempt.checks for attempt in attempts if attempt.counted):
-        reached.update({check.label: 1 for check in checks if check.status != "caught"})
-        failed.update({check.label: 1 for check in checks if check.status == "fail"})
-    return reached, failed
 
 
 _RULES = (

@@ -21,11 +21,11 @@ def next_steps(run: Run, state: State, store: Store, history: Path) -> Iterator[
         is_sound = all(case.outcome != "fail" for case in run.evals)
         yield "Next: reeval run" if is_sound else "Fix those checks, then: reeval validate"
     else:
-        is_first = min(records(store, history), default=run.run_id) == run.run_id
-        yield (
-            "Next: change what the evals test, then reeval run and reeval compare"
-            if is_first
-            else "Next: reeval compare, to see what changed, or reeval record, to keep it"
-        )
+        if min(records(store, history), default=run.run_id) == run.run_id:
+            yield "Next: change what the evals test, then reeval run and reeval compare"
+        elif (history / f"{run.run_id}.json").exists():
+            yield "Next: reeval compare, to see what changed"
+        else:
+            yield "Next: reeval compare, to see what changed, or reeval record, to keep it"
         if run.summary.fail:
             yield f"If a check is at fault, edit it, then: reeval run --regrade {run.run_id}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import shutil
 from contextlib import suppress
-from pathlib import Path
 
 import click
 
@@ -14,14 +13,13 @@ from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.attempt.shared import HubPurse
-from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.reader import Place, Reader, reads_runs
 from pytest_reeval.history.liveness import is_live
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.judge.options import provider_of
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import DEFAULT_USD, Config
-from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import Flags, Project, read_config, read_variables
 from pytest_reeval.results import commentary
 from pytest_reeval.results.record import Analysis, Run
@@ -56,7 +54,10 @@ def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
     if context:
         return _print_digest(digest, output)
 
-    analysis, analyst = stored.run.analysis, _analyst(_project(store.root), model, redactor, output)
+    analysis, analyst = (
+        stored.run.analysis,
+        _analyst(_project(reader.place), model, redactor, output),
+    )
     if analyst.options.model:
         may_keep = _is_ours_to_change(stored, store)
         analysis = asyncio.run(analyst.explain(digest, analysis))
@@ -91,9 +92,9 @@ def _print_digest(digest: Digest, output: Output) -> None:
         output.say("\nThe run is larger than a digest, so some of it is left out.")
 
 
-def _project(root: Path) -> Project:
-    named: Path | None = click.get_current_context().params["config"]
-    if file := named or next(iter(config_files(root)), None):
+def _project(place: Place) -> Project:
+    root = place.root
+    if file := place.config:
         config = read_config(file, shown(file))
         return Project(root, shown(file), config, Flags(), read_variables(root))
     # Only pytest can read a config that is a hook in a conftest.

@@ -1,8 +1,7 @@
-"""`reeval capabilities` and `reeval schema`: the contract for scripts and agents."""
+"""`reeval capabilities`: the contract for scripts and agents."""
 
 from __future__ import annotations
 
-import json
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 
 from pytest_reeval.cli.main import COMMANDS
 from pytest_reeval.cli.output import Output
+from pytest_reeval.results.record import SCHEMA_VERSION
 from pytest_reeval.spec.declared import registered
 from pytest_reeval.spec.errors import Code, WarningCode
 
@@ -27,8 +27,6 @@ EXIT_CODES = {
 @click.pass_obj
 def capabilities(output: Output) -> None:
     """List the commands, the exit codes, and the codes of errors and warnings."""
-    from pytest_reeval.results.record import SCHEMA_VERSION
-
     output.data = {
         "version": version("pytest-reeval"),
         "schemaVersion": SCHEMA_VERSION,
@@ -56,14 +54,3 @@ def capabilities(output: Output) -> None:
         output.say(title)
         for name, text in rows.items():
             output.say(f"  {name:<20} {text}")
-
-
-@click.command()
-@click.argument("of", type=click.Choice(["record", "config"]))
-@click.pass_obj
-def schema(output: Output, of: str) -> None:
-    """Print the JSON Schema of a run's record, or of reeval.yaml."""
-    from pytest_reeval.cli import schemas
-
-    output.data = schemas.of_record() if of == "record" else schemas.of_config()
-    output.say(json.dumps(output.data, indent=1))

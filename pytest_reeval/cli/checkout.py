@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history import git
 from pytest_reeval.history.stored import PATCH
 from pytest_reeval.spec.errors import Code, ReevalError

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.archive import find_project
+from pytest_reeval.cli.options import config_option
 from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.reader import Place
 from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.plan.config import Config
-from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_config
 from pytest_reeval.results.store import Store
 from pytest_reeval.sandbox import leftovers
@@ -23,14 +23,14 @@ from pytest_reeval.spec.text import plural, shown
 @click.command()
 @click.option("--keep", type=click.IntRange(0), help="Runs whose debug data stays [debug.keep].")
 @click.option("--images", is_flag=True, help="Also remove the images that no recent run used.")
-@click.option("--config", type=Path, metavar="PATH", help="The config, if not the nearest.")
+@config_option
 @click.pass_obj
 def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> None:
     """Remove old debug data, and what killed runs left in the container engine."""
-    root, history = find_project(config)
-    file = config or next(iter(config_files(root)), None)
+    place = Place.find(config)
+    file = place.config
     options = read_config(file, shown(file)) if file else Config.model_construct()
-    store = Store(root)
+    store = Store(place.root)
     pruned = store.prune_debug(options.debug.keep if keep is None else keep)
     output.say(f"Removed the debug data of {plural(len(pruned), 'run')}. Records are kept.")
     orphans: list[str] = []
@@ -42,7 +42,7 @@ def clean(output: Output, keep: int | None, images: bool, config: Path | None) -
         orphans = leftovers.sweep(client)
         output.say(f"Removed {plural(len(orphans), 'orphan')} from the container engine.")
         if images:
-            runs = recent_runs(store, root / history.dir, options.debug.keep)
+            runs = recent_runs(store, place.history, options.debug.keep)
             in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
             stale = leftovers.remove_stale_images(client, in_use)
             output.say(f"Removed {plural(len(stale), 'image')}. Each is built again when needed.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history import comparison
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.history.comparison_text import as_markdown, for_terminal

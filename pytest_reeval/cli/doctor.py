@@ -15,8 +15,10 @@ from typing import Literal
 
 import click
 
+from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.cli.planning import plan
+from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin.parking import IS_TESTED
@@ -40,7 +42,7 @@ class Finding:
 @config_option
 @profile_option
 @click.pass_obj
-def doctor(output: Output, config: str | None, profile: str | None) -> int:
+def doctor(output: Output, config: Path | None, profile: str | None) -> int:
     """Check the config, the evals, the keys and the sandboxes. It builds and spends nothing."""
     findings = list(examine(plan(config=config, profile=profile)))
     output.data = {"checks": [asdict(finding) for finding in findings]}
@@ -79,7 +81,7 @@ def examine(selection: Selection) -> Iterator[Finding]:
     yield from _keys(project, selection)
     for backend in dict.fromkeys(cell.sandbox for cell in distinct_cells(selection.to_run)):
         yield _attempt("sandbox", backend.name, backend.diagnose)
-    yield from _env_files(project.root)
+    yield from _env_files(project)
 
 
 def _keys(project: Project, selection: Selection) -> Iterator[Finding]:
@@ -101,14 +103,18 @@ def _keys(project: Project, selection: Selection) -> Iterator[Finding]:
         yield Finding("secret", "fail", f"{name} is not set", f"Add {name}=... to .env.local.")
 
 
-def _env_files(root: Path) -> Iterator[Finding]:
-    for name in (".env", ".env.local"):
-        if (root / name).is_file() and _git_sees(root / name):
-            status: Literal["warn", "fail"] = "fail" if name == ".env.local" else "warn"
-            fix = f"Add {name} to .gitignore. If it was committed, replace its keys."
-            yield Finding(
-                "ignores", status, f"git does not ignore {name}, where keys are kept", fix
-            )
+def _env_files(project: Project) -> Iterator[Finding]:
+    scanner = Scanner(project.variables, ())
+    for path in sorted(project.root.glob(".env*")):
+        if not path.is_file() or not _git_sees(path):
+            continue
+        if path.name in (".env", ".env.local"):
+            problem = f"git does not ignore {path.name}, where keys are kept"
+            fix = f"Add {path.name} to .gitignore. If it was committed, replace its keys."
+            yield Finding("ignores", "warn" if path.name == ".env" else "fail", problem, fix)
+        elif found := scanner.finding(path.name, path.read_bytes()):
+            fix = "Move it to .env.local. If it was committed, replace the key."
+            yield Finding("ignores", "warn", f"git does not ignore {found}", fix)
 
 
 def _git_sees(path: Path) -> bool:

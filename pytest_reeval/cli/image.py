@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
+from pytest_reeval.cli.options import Group, config_option, profile_option
 from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.cli.planning import plan
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.results.redaction import Redactor
@@ -18,7 +20,7 @@ from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.host import Host
 
 
-@click.group()
+@click.group(cls=Group)
 def image() -> None:
     """The images that sandboxes start from."""
 
@@ -28,7 +30,7 @@ def image() -> None:
 @config_option
 @profile_option
 @click.pass_obj
-def build(output: Output, paths: Sequence[str], config: str | None, profile: str | None) -> int:
+def build(output: Output, paths: Sequence[str], config: Path | None, profile: str | None) -> int:
     """Build the missing images of the evals in PATHS, and fetch their sources. It needs no key."""
     selection = plan(paths, config=config, profile=profile)
     if not (project := selection.project):

@@ -11,8 +11,9 @@ import click
 import pytest
 
 from pytest_reeval.cases.locate import skill_of
+from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.planning import config_option, plan, profile_option
+from pytest_reeval.cli.planning import plan
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.skills import MANIFEST
 from pytest_reeval.pytest_plugin.case_files import CaseFile
@@ -63,7 +64,7 @@ def _describe(item: pytest.Function) -> dict[str, Any]:
 @profile_option
 @click.pass_obj
 def list_evals(
-    output: Output, paths: Sequence[str], config: str | None, profile: str | None
+    output: Output, paths: Sequence[str], config: Path | None, profile: str | None
 ) -> int:
     """List the evals and cases in PATHS, and the skills that have none.
 

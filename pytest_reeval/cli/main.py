@@ -9,6 +9,7 @@ from importlib import import_module
 
 import click
 
+from pytest_reeval.cli.options import Group
 from pytest_reeval.cli.output import Output, stdout_to_stderr
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
@@ -20,7 +21,7 @@ COMMANDS = {
     "validate": ("run:validate", "Prove that each eval can pass, and can fail."),
     "show": ("show:show", "Print a run's summary again."),
     "status": ("show:status", "Say whether a run is live, and how far it has come."),
-    "history": ("show:history", "List the last runs, and how each eval did in them."),
+    "history": ("history:history", "List the last runs, and how each eval did in them."),
     "compare": ("compare:compare", "Say what regressed or was fixed between two runs."),
     "studio": ("studio:studio", "Read the runs in a browser, or write them as static pages."),
     "query": ("query:query", "Ask about all runs, in SQL or by a view."),
@@ -34,16 +35,13 @@ COMMANDS = {
     "clean": ("clean:clean", "Remove old debug data, orphans and stale images."),
     "report": ("report:report", "Bundle what a bug report needs, redacted."),
     "capabilities": ("capabilities:capabilities", "List the commands, exit codes and errors."),
-    "schema": ("capabilities:schema", "Print the JSON Schema of a record or of reeval.yaml."),
+    "schema": ("schemas:schema", "Print the JSON Schema of a record or of reeval.yaml."),
 }
 """By name: where the command is, below this package, and its line in the help."""
 
 
-class _Commands(click.Group):
+class _Commands(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
-            message = f'unknown command "{cmd_name}". {suggest(cmd_name, COMMANDS)}'
-            raise ReevalError(Code.UNKNOWN_OPTION, message)
         module, _, name = COMMANDS[cmd_name][0].partition(":")
         command: click.Command = getattr(import_module(f"{__package__}.{module}"), name)
         return command
@@ -74,8 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             code = reeval.main(words, "reeval", standalone_mode=False, obj=output) or 0
     except ReevalError as error:
         code = output.fail(error)
-    except click.ClickException as error:
-        code = output.fail(ReevalError(Code.INVALID_OPTION, error.format_message()))
+    except click.UsageError as error:
+        code = output.fail(_misuse(error))
     except click.Abort:
         code = 130
     except Exception as error:
@@ -84,3 +82,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         code = output.fail(internal_error(error))
     output.close(ok=code == 0)
     return code
+
+
+def _misuse(error: click.UsageError) -> ReevalError:
+    if not isinstance(error, click.NoSuchOption) or not error.ctx:
+        return ReevalError(Code.INVALID_OPTION, error.format_message())
+    known = [name for each in error.ctx.command.params for name in each.opts if name[0] == "-"]
+    fix = suggest(error.option_name, [*known, "--json"])
+    message = f'unknown option "{error.option_name}" in {error.ctx.command_path}. {fix}'
+    return ReevalError(Code.UNKNOWN_OPTION, message)

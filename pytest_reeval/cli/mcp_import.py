@@ -83,6 +83,7 @@ async def _ask(command: str) -> list[dict[str, Any]]:
         why = one_line(str(error)) or f"it gave no answer in {TIMEOUT} seconds."
         raise ReevalError(Code.BAD_PART, f"the server did not list its tools: {why}") from None
     finally:
-        with suppress(ProcessLookupError):
+        # macOS gives the second for a group whose processes have all exited.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(server.pid, signal.SIGKILL)
         await server.wait()

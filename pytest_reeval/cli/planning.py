@@ -8,16 +8,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import click
 import pytest
 
 from pytest_reeval.pytest_plugin.evals import Evals
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.spec.errors import Code, ReevalError
-
-config_option = click.option("--config", metavar="PATH", help="The config, if not the nearest.")
-profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
 
 
 def unreadable(report: pytest.CollectReport) -> ReevalError:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history.archive import VIEWS
 from pytest_reeval.history.index import SCHEMA, Table
 from pytest_reeval.spec.errors import WarningCode

@@ -7,7 +7,7 @@ from typing import get_args
 
 import click
 
-from pytest_reeval.cli.archive import Reader, reads_runs
+from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history import recording
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.scan import Scanner
@@ -42,7 +42,7 @@ def record(
         done = recording.record(
             stored,
             archive.history,
-            artifacts=artifacts or reader.options.artifacts,
+            artifacts=artifacts or reader.place.history_options.artifacts,
             scanner=None if skip_secret_scan else Scanner(variables, stored.run.secret_variables),
             allow_incomplete=allow_incomplete,
         )

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.archive import Reader, reads_runs
 from pytest_reeval.cli.doctor import examine
 from pytest_reeval.cli.planning import plan
+from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.redaction import Redactor
@@ -37,8 +37,7 @@ def report(reader: Reader, run: str | None, out: Path | None) -> None:
     archive, output = reader.archive, reader.output
     store = archive.store
     stored = archive.open(run or "latest") if run or archive.runs(1) else None
-    config = click.get_current_context().params["config"]
-    texts = {"machine.json": json.dumps(_machine(config), indent=1)}
+    texts = {"machine.json": json.dumps(_machine(reader.place.config), indent=1)}
     texts |= dict(_files(store, stored)) if stored else {}
     redactor = Redactor(read_variables(store.root), stored.run.secret_variables if stored else ())
     path = out or store.home / "reports" / f"{stored.id if stored else 'report'}.tar.gz"

@@ -15,7 +15,7 @@ from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import unreadable
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
 from pytest_reeval.spec.text import one_line
 
 _PASS_ON = {"ignore_unknown_options": True}
@@ -36,6 +36,8 @@ def run(output: Output, words: Sequence[str]) -> int:
         output.data = director.result() if director else None
         for problem in front.problems or (director.problems if director else ()):
             output.fail(problem)
+        if director and (coordinator := director.coordinator):
+            _warn_if_unfinished(output, coordinator)
     elif director and (coordinator := director.coordinator):
         _advise(output, coordinator)
     return 2 if code == pytest.ExitCode.USAGE_ERROR else int(code)
@@ -51,6 +53,13 @@ def validate(context: click.Context, words: Sequence[str]) -> int:
     """
     code: int = context.invoke(run, words=[*words, "--reeval-profile=validate"])
     return code
+
+
+def _warn_if_unfinished(output: Output, coordinator: Coordinator) -> None:
+    run = coordinator.run
+    if run and not run.regrade_of and (run.status != "complete" or run.summary.infra_error):
+        message = f"run {run.run_id} has attempts left to make: reeval run --resume {run.run_id}"
+        output.warn(WarningCode.RUN_INCOMPLETE, message)
 
 
 def _advise(output: Output, coordinator: Coordinator) -> None:
@@ -74,7 +83,8 @@ class _Front:
             return (yield)
         except pytest.UsageError as error:
             problem = str(error).rpartition("error: ")[2].splitlines()[0]
-            raise ReevalError(Code.INVALID_OPTION, f"{problem}. See reeval run --help.") from None
+            code = Code.UNKNOWN_OPTION if "unrecognized" in problem else Code.INVALID_OPTION
+            raise ReevalError(code, f"{problem}. See reeval run --help.") from None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:

@@ -1,12 +1,15 @@
-"""The JSON Schemas of a record and of `reeval.yaml`, made from the models that read them."""
+"""`reeval schema`: of a record and of `reeval.yaml`, made from the models that read them."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+import click
 from pydantic.alias_generators import to_camel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
+from pytest_reeval.cli.output import Output
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.config import Config
 from pytest_reeval.results.record import Run
@@ -17,6 +20,15 @@ from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.values import DURATION, ONE_OR_MORE, seconds
 
 _GROUPS = {Harness: "pytest_reeval.harnesses", Backend: "pytest_reeval.sandboxes"}
+
+
+@click.command()
+@click.argument("of", type=click.Choice(["record", "config"]))
+@click.pass_obj
+def schema(output: Output, of: str) -> None:
+    """Print the JSON Schema of a run's record, or of reeval.yaml."""
+    output.data = of_record() if of == "record" else of_config()
+    output.say(json.dumps(output.data, indent=1))
 
 
 def of_record() -> JsonSchemaValue:

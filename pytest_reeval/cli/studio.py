@@ -8,16 +8,17 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.archive import Reader, find_project, reads_runs
+from pytest_reeval.cli.options import Group, config_option
 from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.reader import Place, Reader, reads_runs
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import plural, shown
 
 
-@click.group(invoke_without_command=True)
+@click.group(cls=Group, invoke_without_command=True)
 @click.option("--port", default=0, type=click.IntRange(0, 65535), help="In place of a free one.")
 @click.option("--no-open", is_flag=True, help="Only print the link.")
-@click.option("--config", type=Path, metavar="PATH", help="The config, if not the nearest.")
+@config_option
 @click.pass_context
 def studio(context: click.Context, port: int, no_open: bool, config: Path | None) -> None:
     """Read the runs in a browser. The server listens on this machine only, until Ctrl-C."""
@@ -27,8 +28,8 @@ def studio(context: click.Context, port: int, no_open: bool, config: Path | None
     from pytest_reeval.studio.server import Server
 
     output: Output = context.obj
-    root, options = find_project(config)
-    with Server(root, root / options.dir, port) as server, suppress(KeyboardInterrupt):
+    place = Place.find(config)
+    with Server(place.root, place.history, port) as server, suppress(KeyboardInterrupt):
         output.data = {"url": server.url}
         # The envelope comes only at the end, and the link is needed now.
         click.echo(f"The studio is at {server.url}\nPress Ctrl-C to stop it.", err=output.as_json)

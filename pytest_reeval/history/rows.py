@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+
+from pydantic.alias_generators import to_camel
 
 from pytest_reeval.history.stored import StoredRun, Unreadable
-from pytest_reeval.results.record import Cell, Eval
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.spec.text import one_line
 
 Row = tuple[str, dict[str, object]]
@@ -49,6 +51,12 @@ def outline(stored: StoredRun) -> dict[str, object]:
         "skipped": summary.skipped,
         "cost_usd": summary.cost_usd,
     }
+
+
+def as_json(row: Mapping[str, object]) -> dict[str, object]:
+    """A row of `runs`, with the booleans that SQLite lacks and the keys of a record."""
+    flags = {key: bool(row[key]) for key in ("recorded", "git_dirty") if row.get(key) is not None}
+    return {to_camel(key): value for key, value in {**row, **flags}.items()}
 
 
 def _of_eval(case: Eval) -> Iterator[Row]:
@@ -127,11 +135,17 @@ def _attempts(case: Eval) -> Iterator[Row]:
 
 
 def _checks(case: Eval) -> Iterator[Row]:
-    reached: Counter[tuple[str, str]] = Counter()
-    failed: Counter[tuple[str, str]] = Counter()
-    for attempt in filter(lambda attempt: attempt.counted, case.attempts):
-        reached.update({(attempt.cell, c.label) for c in attempt.checks if c.status != "caught"})
-        failed.update({(attempt.cell, c.label) for c in attempt.checks if c.status == "fail"})
-    for (cell, label), counted in reached.items():
-        passed = counted - failed[cell, label]
-        yield "checks", {"cell": cell, "label": label, "passed": passed, "counted": counted}
+    for cell in case.cells:
+        reached, failed = tally_checks(each for each in case.attempts if each.cell == cell.key)
+        for label, counted in reached.items():
+            counts = {"passed": counted - failed[label], "counted": counted}
+            yield "checks", {"cell": cell.key, "label": label, **counts}
+
+
+def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
+    """By a check's label: how many attempts reached it, and how many failed it."""
+    reached, failed = Counter[str](), Counter[str]()
+    for checks in (attempt.checks for attempt in attempts if attempt.counted):
+        reached.update({check.label: 1 for check in checks if check.status != "caught"})
+        failed.update({check.label: 1 for check in checks if check.status == "fail"})
+    return reached, failed

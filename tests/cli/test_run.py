@@ -69,7 +69,7 @@ def test_it_runs_the_evals_that_are_picked_and_prints_one_envelope(reeval, words
     [
         (["greets", "nope"], "NOTHING_TO_RUN", 'the filter "nope" matches no eval'),
         (["--runs=0"], "INVALID_OPTION", "runs must be a whole number of at least 1 (got 0)"),
-        (["--rusn=2"], "INVALID_OPTION", "--rusn"),
+        (["--rusn=2"], "UNKNOWN_OPTION", "--rusn"),
         (["missing.py"], "INVALID_OPTION", "missing.py"),
     ],
 )
@@ -125,3 +125,16 @@ def test_the_canary_profile_passes_only_if_every_cheat_fails(project):
     caught = project.run("--reeval-profile=canary", "-k", "test_sound or test_bare")
     assert (caught.code, caught.outcomes["xfailed"], caught.outcomes["skipped"]) == (0, 1, 1)
     assert project.run("--reeval-profile=canary", "-k", "test_lax").code == 1
+
+
+def test_a_run_that_has_attempts_left_warns_of_it(project, ask):
+    project.config(
+        "sandbox: {kind: fake}\nharness: {kind: fake}\nenvironment: {name: a, setup: 'false'}"
+    )
+    project.evals("async def test_a(c): assert await c.exec('true')")
+
+    code, envelope = ask("run")
+
+    (warning,) = envelope["warnings"]
+    assert (code, warning["code"]) == (3, "RUN_INCOMPLETE")
+    assert warning["message"].endswith(f"--resume {envelope['data']['runId']}")

@@ -158,3 +158,15 @@ def page(_browser, server):
         page.goto(server.url)
         yield page
         assert complaints == []
+
+
+@pytest.fixture
+def expect(page):
+    from playwright.sync_api import expect
+
+    return expect
+
+
+@pytest.fixture
+def visit(page, server):
+    return lambda path: page.goto(server.top + path)

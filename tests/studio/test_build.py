@@ -58,3 +58,19 @@ def test_the_config_may_come_before_the_word_build(shop, monkeypatch):
 
     assert main(["studio", "--config", str(shop.root / "reeval.yaml"), "build"]) == 0
     assert (shop.root / ".reeval/studio/index.html").exists()
+
+
+def test_a_build_works_from_disk_under_the_same_policy(page, expect, shop):
+    assert main(["studio", "build"]) == 0
+    page.goto((shop.root / ".reeval/studio/index.html").as_uri())
+    page.get_by_role("button", name="Failed").click()
+    page.locator("tbody th a:visible").click()
+    page.locator(".grid .tile.bad").click()
+
+    expect(page.locator(".why")).to_contain_text("is clear")
+    expect(page.locator(".why")).to_have_css("border-radius", "8px")
+    assert page.complaints == []
+    page.evaluate("""document.body.append(
+        Object.assign(document.createElement("script"), {text: "window.ran = true"}))""")
+    assert page.evaluate("window.ran") is None
+    assert "Content Security Policy" in page.complaints.pop()

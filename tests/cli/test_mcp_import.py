@@ -1,5 +1,3 @@
-"""`reeval init` on a skill, `reeval list` and `reeval mcp-import`."""
-
 import json
 import re
 import shlex
@@ -8,7 +6,6 @@ import sys
 import pytest
 import yaml
 
-MANIFEST = "---\nname: house\ndescription: Greets.\n---\nSay Ahoy.\n"
 SCHEMA = {"type": "object", "properties": {"on": {"enum": ["no", "2026-01-31", "007"]}}}
 TOOLS = [{"name": "find", "description": "Trouvé.\nNote: #1", "inputSchema": SCHEMA}, {"name": "b"}]
 SERVER = """
@@ -22,44 +19,6 @@ def price(item: str, count: int = 1) -> str:
 
 server.run()
 """
-
-
-def test_a_scaffold_is_refused_until_it_is_filled_in(project, reeval):
-    (project.root / "reeval.yaml").unlink()
-    project.write("skills/house/SKILL.md", MANIFEST)
-    project.write("skills/bare/SKILL.md", MANIFEST)
-    cases = project.root / "skills/house/evals/house.eval.yaml"
-
-    assert reeval("init", "skills/house").returncode == 0
-    unfilled = reeval("list")
-    assert unfilled.returncode == 2
-    assert 'task in case "does its job" at skills/house/evals/house.eval.yaml:4' in unfilled.stderr
-
-    cases.write_text(filled := cases.read_text().replace("TODO(reeval) ", ""))
-    assert reeval("init", "skills/house/SKILL.md").returncode == 0
-    assert cases.read_text() == filled
-    assert project.run().outcomes == {"passed": 1, "failed": 2}
-
-    (project.root / "reeval.yaml").unlink()
-    listed = reeval("list")
-    assert (listed.returncode, listed.stderr) == (0, "")
-    assert listed.stdout.splitlines()[:2] == [
-        "skills/house/evals/house.eval.yaml (skill house)",
-        "     3  does its job  (loaded, smoke)",
-    ]
-    assert "skills/bare is a skill with no cases" in listed.stdout
-
-
-def test_list_has_python_evals_and_never_succeeds_with_nothing(project, reeval):
-    project.evals("@pytest.mark.reeval(runs=3)\nasync def test_a(c): pass\ndef test_b(): pass")
-    project.write("empty/README.md", "")
-
-    (found,) = json.loads(reeval("list", "--json").stdout)["data"]["evals"]
-    nothing = reeval("list", "empty")
-
-    assert (found["file"], found["name"], found["attempts"]) == ("test_e.py", "test_a", 3)
-    assert nothing.returncode == 2
-    assert "in empty" in nothing.stderr
 
 
 def test_an_imported_library_is_the_servers_own_once_filled_in(project, reeval):

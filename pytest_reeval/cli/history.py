@@ -1,0 +1,66 @@
+"""`reeval history`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.history.rows import as_json
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import dollars, one_line, plural
+
+_MARKS = {"pass": ".", "fail": "F", "infra_error": "E", "skipped": "s"}
+_TONES = {"pass": "good", "fail": "bad", "infra_error": "warning"}
+_LEGEND = ". pass   F fail   E infra error   s skipped   - not run   | its fingerprint changed"
+
+
+@click.command()
+@click.argument("filter", default="")
+@click.option("--limit", default=20, type=click.IntRange(1, 10**9), help="Runs to show (20).")
+@reads_runs
+def history(reader: Reader, filter: str, limit: int) -> None:
+    """List the last runs, and how each eval with FILTER in its id did in them."""
+    output, archive = reader.output, reader.archive
+    runs = archive.runs(limit, filter)
+    if filter and not runs:
+        message = f'no run has an eval with "{one_line(filter)}" in its id. See: reeval history'
+        raise ReevalError(Code.NO_SUCH_RUN, message)
+    evals = archive.outcomes(runs[-1]["run"], filter) if runs else {}
+    output.data = {
+        "runs": list(map(as_json, runs)),
+        "evals": [{"id": id, "runs": outcomes} for id, outcomes in evals.items()],
+    }
+    if not runs:
+        output.say(f"There is no run in {archive.store.root} yet. Make one with: reeval run")
+        return
+    for run in runs:
+        output.say(_line(run), "bad" if run["failed_evals"] else "plain")
+    output.say(f"\nOldest run first:   {_LEGEND}")
+    ids = [run["run"] for run in reversed(runs)]
+    drifted = {each["run"] for outcomes in evals.values() for each in outcomes if each["drift"]}
+    for id, outcomes in evals.items():
+        by_run = {each["run"]: each for each in outcomes}
+        strip = "".join(_mark(by_run.get(run), run in drifted) for run in ids)
+        output.say(f"{strip}  {one_line(id)}", _TONES.get(outcomes[-1]["outcome"], "plain"))
+    output.say("\nNext: reeval show RUN, or reeval compare BASE HEAD")
+
+
+def _line(run: dict[str, Any]) -> str:
+    facts = [
+        f"{run['passed']} of {run['planned']} passed",
+        f"{plural(run['failed_evals'], 'eval')} failed" if run["failed_evals"] else "",
+        plural(run["infra_errors"], "infra error") if run["infra_errors"] else "",
+        dollars(run["cost_usd"]) if run["cost_usd"] else "",
+        run["state"] if run["state"] != "complete" else "",
+        f"on {run['git_branch']}" if run["git_branch"] else "",
+        f"profile {run['profile']}" if run["profile"] else "",
+        "recorded" if run["recorded"] else "",
+    ]
+    return f"{run['run']}  {one_line(', '.join(fact for fact in facts if fact))}"
+
+
+def _mark(outcome: dict[str, Any] | None, leave_room: bool) -> str:
+    before = "|" if outcome and outcome["drift"] else " " * leave_room
+    return before + (_MARKS[outcome["outcome"]] if outcome else "-")

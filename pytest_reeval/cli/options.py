@@ -1,0 +1,24 @@
+"""What the command lines of several commands have in common."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from pytest_reeval.spec.errors import Code, ReevalError, suggest
+
+config_option = click.option(
+    "--config", type=Path, metavar="PATH", help="The config, if not the nearest."
+)
+profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
+
+
+class Group(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in (known := self.list_commands(ctx)):
+            message = f'unknown command "{args[0]}" in {ctx.command_path}.'
+            raise ReevalError(Code.UNKNOWN_OPTION, f"{message} {suggest(args[0], known)}")
+        return super().resolve_command(ctx, args)
