@@ -61,6 +61,7 @@ class Project:
     def __init__(self, pytester):
         self.pytester = pytester
         self.root = pytester.path
+        self.launch = pytester.runpytest_subprocess
         self.config(FAKES)
 
     def write(self, path, text):
@@ -83,7 +84,7 @@ class Project:
         """Also checks what holds for every run: the exit code and the JUnit file agree."""
         earlier, junit = self.records(), self.root / "junit.xml"
         junit.unlink(missing_ok=True)
-        ran = self.pytester.runpytest_subprocess(*args, f"--junitxml={junit}", timeout=300)
+        ran = self.launch(*args, f"--junitxml={junit}", timeout=300)
         written = [path for path in self.records() if path not in earlier]
         assert len(written) <= 1
         try:
@@ -101,6 +102,12 @@ class Project:
         if result.code in (0, 1, 3) and result.junit is not None:
             wrong = result.junit.findall(".//failure") + result.junit.findall(".//error")
             assert bool(wrong) == bool(result.code)
+        return result
+
+    def resume(self, *args):
+        result = self.run("--reeval-resume", *args)
+        (path,) = self.records()
+        result.record = json.loads(path.read_bytes())
         return result
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.history.stored import StoredRun
@@ -27,10 +28,16 @@ class Earlier:
     """Otherwise it is regraded."""
 
     @classmethod
-    def to_resume(cls, archive: Archive, name: str, *, is_ours: bool = False) -> Earlier:
-        """`is_ours` if it is live because this very run has resumed it."""
+    def find(cls, root: Path, history: str, resume: str, regrade: str | None) -> Earlier:
+        from pytest_reeval.history.archive import Archive
+
+        with Archive(root, root / history) as archive:
+            return cls._to_regrade(archive, regrade) if regrade else cls._to_resume(archive, resume)
+
+    @classmethod
+    def _to_resume(cls, archive: Archive, name: str) -> Earlier:
         stored = _newest_unfinished(archive) if name == "latest" else archive.open(name)
-        if stored.state == "live" and not is_ours:
+        if stored.state == "live":
             message = f"run {stored.id} is still going on. Wait for it, or stop it, then resume it."
             raise ReevalError(Code.RUN_LIVE, message)
         if _is_finished(stored) or stored.run.regrade_of:
@@ -43,7 +50,7 @@ class Earlier:
         return cls(stored, resumes=True)
 
     @classmethod
-    def to_regrade(cls, archive: Archive, name: str) -> Earlier:
+    def _to_regrade(cls, archive: Archive, name: str) -> Earlier:
         stored = archive.open(name)
         if stored.state == "live":
             message = f"run {stored.id} is still going on. Wait for it, then regrade it."

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin import reports
 from pytest_reeval.pytest_plugin.console import Console
+from pytest_reeval.pytest_plugin.link import Problems
 from pytest_reeval.pytest_plugin.signals import Signals
 from pytest_reeval.results.gates import measured_by_failed_gates
 from pytest_reeval.results.render import Line, for_terminal
@@ -24,32 +26,18 @@ from pytest_reeval.run.seat import Seat
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.text import plural, printable, shown
 
+if TYPE_CHECKING:
+    from pytest_reeval.pytest_plugin.selection import Selection
+    from pytest_reeval.run.preflight import Findings
+
 NAME = "reeval-director"
 
 _MARKUP = {"good": {"green": True}, "bad": {"red": True}, "warning": {"yellow": True}, "plain": {}}
 
 
-Problems = dict[str, str]
-"""Why no eval can run: each message, with the name of its code."""
-
-
-class Link(Protocol):
-    """How a process that runs evals reaches the one that reports them."""
-
-    @property
-    def engine(self) -> Engine: ...
-
-    @property
-    def seat(self) -> Seat: ...
-
-    def open(self, brief: Brief | None, problems: Problems, unasked: int) -> None: ...
-    def refuse(self, problems: Problems) -> None: ...
-    def say(self, text: str) -> None: ...
-    def show_step(self, id: str, text: str) -> None: ...
-    def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None: ...
-
-
 class Director:
+    is_apart = False
+
     def __init__(self, config: pytest.Config) -> None:
         self.coordinator: Coordinator | None = None
         self.signals: Signals | None = None
@@ -92,18 +80,30 @@ class Director:
             return run.model_dump(mode="json")
         return {"evals": [case.model_dump(mode="json") for case in self.coordinator.brief.evals]}
 
-    def open(self, brief: Brief | None, problems: Problems, unasked: int) -> None:
+    def variables(self, root: Path) -> dict[str, str]:
+        return read_variables(root)
+
+    def earlier(self, root: Path, history: str) -> Earlier:
+        option = self._config.option
+        return Earlier.find(root, history, option.reeval_resume, option.reeval_regrade)
+
+    def open(self, selection: Selection, problems: Problems) -> None:
+        self.take_on(selection.brief, problems, selection.unasked)
+
+    def take_on(self, brief: Brief | None, problems: Problems, unasked: int) -> None:
         self.refuse(problems)
         self._unasked = unasked
         if brief is None or self.coordinator:
             return
-        root = Path(os.path.normpath(self._config.rootpath / brief.root))
-        self.coordinator = Coordinator(brief, root, self.say)
+        self.coordinator = Coordinator(brief, self.say)
         if not self._config.getoption("reeval_dry_run"):
             self._console, self.signals = Console(self._config), Signals(self._config)
             asyncio.run_coroutine_threadsafe(
                 self._console.watch(self.coordinator), self.engine.loop
             )
+
+    async def agree(self, preflight: Awaitable[Findings]) -> list[str]:
+        return (await preflight)["notes"]
 
     def refuse(self, problems: Problems) -> None:
         self._problems |= problems
@@ -118,7 +118,7 @@ class Director:
 
     def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None:
         self.engine.run(self.seat.finish(record, files, packed))
-        self.announce(self._log)
+        self.announce(self.log)
 
     def announce(self, log: Callable[[list[pytest.TestReport]], None]) -> None:
         """Hand pytest the reports of the attempts that have been ruled on."""
@@ -131,7 +131,7 @@ class Director:
                 if restyled := reports.restyle(found, ruling, self._shown(folder)):
                     log(restyled)
 
-    def _log(self, found: list[pytest.TestReport]) -> None:
+    def log(self, found: list[pytest.TestReport]) -> None:
         hook, first = self._config.hook, found[0]
         hook.pytest_runtest_logstart(nodeid=first.nodeid, location=first.location)
         for report in found:
@@ -187,7 +187,7 @@ class Director:
         if workers := self._config.pluginmanager.get_plugin("reeval-workers"):
             workers.stop()
         self.engine.run(coordinator.conclude())
-        self.announce(self._log)
+        self.announce(self.log)
         if coordinator.brief.questions and coordinator.run and not coordinator.halted:
             from pytest_reeval.run.aftermath import ask_questions
 
@@ -205,10 +205,8 @@ class Director:
         if "engine" not in vars(self):
             return
         self.engine.run(self.engine.finish_chores())
-        if self.coordinator and self.coordinator.frozen:
-            from pytest_reeval.run.aftermath import discard_snapshots
-
-            self.engine.run(discard_snapshots(self.coordinator))
+        if self.coordinator:
+            self.engine.run(self.coordinator.snapshots.discard())
         self.engine.stop()
 
     def _exit_code(self, session: pytest.Session) -> int:

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.pytest_plugin import heap, hookspecs, options, spare_from_rewriting, vscode
+from pytest_reeval.pytest_plugin import (
+    heap,
+    hookspecs,
+    options,
+    spare_from_rewriting,
+    vscode,
+    workers,
+)
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -156,33 +163,21 @@ def _evals(config: pytest.Config) -> Evals:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    director = node.config.pluginmanager.get_plugin("reeval-director")
-    run = director and director.coordinator and director.coordinator.run
-    node.workerinput["reeval"] = {
-        "run": run and run.run_id,
-        "channel": node.gateway.newchannel(),
-        "allow_unsandboxed": options.allows_unsandboxed(node.config),
-    }
+    workers.equip(node)
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_node_collection_finished(node: Any) -> None:
-    """A worker that has met an eval says so before it reports its collection."""
-    channel = node.workerinput["reeval"]["channel"]
-    try:
-        greeting = channel.receive(timeout=0)
-    except (channel.TimeoutError, EOFError):
-        return
-    from pytest_reeval.pytest_plugin.workers import Workers
-
-    Workers.of(node.config).greet(node, channel, greeting)
+def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
+    workers.receive_greeting(node, len(ids))
 
 
 @pytest.fixture(scope="session")
 def _reeval_loop(request: pytest.FixtureRequest) -> Iterator[AbstractEventLoop]:
     from pytest_reeval.pytest_plugin.internals import session_loop
+    from pytest_reeval.pytest_plugin.signals import eval_loop
 
     with session_loop(request) as loop:
+        request.config.stash[eval_loop] = loop
         yield loop
 
 

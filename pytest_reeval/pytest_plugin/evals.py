@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import sys
 import warnings
 from collections.abc import Generator
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,15 @@ from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import flight, heap, internals, reports, routing
 from pytest_reeval.pytest_plugin.case_files import CaseFile
-from pytest_reeval.pytest_plugin.director import Director, Link
 from pytest_reeval.pytest_plugin.expansion import expand, planned, restore_rounds
+from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.rewrite import record_asserts
 from pytest_reeval.pytest_plugin.scheduler import Scheduler
 from pytest_reeval.pytest_plugin.selection import Selection, select
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.once import RunOnce
-from pytest_reeval.run.preflight import preflight
+from pytest_reeval.run.preflight import Findings, preflight
 from pytest_reeval.spec.errors import Exit, ReevalError
 from pytest_reeval.spec.host import Host
 
@@ -42,13 +44,7 @@ class Evals:
         self._scheduler: Scheduler | None = None
         self._is_refused = False
         self._is_setting_up_an_eval = False
-        self._link: Link
-        if hasattr(config, "workerinput"):
-            from pytest_reeval.pytest_plugin.workers import WorkerLink
-
-            self._link = WorkerLink(config)
-        else:
-            self._link = Director.of(config)
+        self._link = link_of(config)
 
     @classmethod
     def of(cls, config: pytest.Config) -> Evals:
@@ -86,12 +82,15 @@ class Evals:
         )
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
-        self._link.open(selection.brief, problems, selection.unasked)
+        self._link.open(selection, problems)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         # Progress is written past this buffer, and must come after what is in it.
         sys.stdout.flush()
+        if self._link.is_apart and self.selection.brief and not self._config.option.setuponly:
+            # The other workers wait for it, whenever this one comes to its own first eval.
+            asyncio.run_coroutine_threadsafe(self._preflight(self._run), self._link.engine.loop)
         return (
             True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
         )
@@ -129,44 +128,56 @@ class Evals:
             item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
         return None
 
-    def _start(self, session: pytest.Session) -> Scheduler:
-        """Preflight waits for the first eval, so that it holds up no ordinary test."""
-        selection, link, config = self.selection, self._link, self._config
-        project, earlier = selection.project, selection.earlier
-        assert project
-        assert selection.brief
-        cells = distinct_cells(selection.to_run)
+    @cached_property
+    def _redactor(self) -> Redactor:
+        assert self.selection.project
+        cells = distinct_cells(self.selection.to_run)
         secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
-        self._redactor = redactor = Redactor(project.variables, secrets)
-        engine, seat = link.engine, link.seat
+        return Redactor(self.selection.project.variables, secrets)
+
+    @cached_property
+    def _run(self) -> Shared:
+        project, earlier = self.selection.project, self.selection.earlier
+        link, redactor = self._link, self._redactor
+        assert project
         host = Host(
             root=project.root,
             variables=project.variables,
             say=lambda text: link.say(redactor.text(text)),
-            once=RunOnce(seat),
+            once=RunOnce(link.seat),
         )
-        run = Shared(
+        return Shared(
             project=project,
-            engine=engine,
+            engine=link.engine,
             host=host,
-            hub=seat,
+            hub=link.seat,
             redactor=redactor,
-            verbosity=config.get_verbosity(),
+            verbosity=self._config.get_verbosity(),
             show_step=link.show_step,
             regraded=earlier if earlier and not earlier.resumes else None,
         )
 
-        async def check() -> list[str]:
+    async def _preflight(self, run: Shared) -> list[str]:
+        selection, host = self.selection, run.host
+
+        async def check() -> Findings:
             try:
-                return await preflight(project, selection.to_run, host, earlier)
+                return await preflight(run.project, selection.to_run, host, selection.earlier)
             except ReevalError as error:
                 if error.code.exit is not Exit.USAGE:
                     host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")
-                raise
+                raise ReevalError(error.code, run.redactor.text(error.message)) from None
 
+        return await host.once("preflight", lambda: self._link.agree(check()))
+
+    def _start(self, session: pytest.Session) -> Scheduler:
+        """Preflight waits for the first eval, so that it holds up no ordinary test."""
+        selection, config, run = self.selection, self._config, self._run
+        project, engine, seat = run.project, run.engine, self._link.seat
+        assert selection.brief
         notes: list[str] = []
         try:
-            with engine.meanwhile(host.once("preflight", check)) as checked:
+            with engine.meanwhile(self._preflight(run)) as checked:
                 record_asserts(self._sources(), config)
                 if len(selection.slots) == session.testscollected:
                     heap.set_aside()
@@ -178,7 +189,7 @@ class Evals:
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
         limits = selection.brief.max_concurrent
-        routes = routing.Routing(config, redactor)
+        routes = routing.Routing(config, self._redactor)
         scheduler = Scheduler(selection.slots, run, routes, concurrency, limits, self._hand_in)
         engine.run(seat.begin([*notes, *scheduler.notes()]))
         return scheduler

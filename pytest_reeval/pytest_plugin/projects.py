@@ -16,7 +16,8 @@ from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.options import MAX_RUNS
-from pytest_reeval.plan.project import Flags, Project, in_ci, read_config, read_variables
+from pytest_reeval.plan.project import Flags, Project, in_ci, read_config
+from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.pytest_plugin.options import allows_unsandboxed
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
@@ -30,6 +31,7 @@ class Projects:
         """By a project's root, the run to resume or regrade."""
 
         self._config = config
+        self._link = link_of(config)
         self._found: dict[Path, Project | ReevalError] = {}
         self._redactors: list[Redactor] = []
 
@@ -67,7 +69,7 @@ class Projects:
     def _load(self, root: Path, sources: list[Path | pluggy.HookImpl]) -> Project | ReevalError:
         if root not in self._found:
             try:
-                variables = read_variables(root)
+                variables = self._link.variables(root)
                 self._redactors.append(Redactor(variables))
                 name, config = self._read(root, sources, variables)
                 flags = self._flags(variables)
@@ -101,16 +103,7 @@ class Projects:
         if resume and regrade:
             message = "--reeval-resume and --reeval-regrade cannot go together. Pass one of them."
             raise ReevalError(Code.INVALID_OPTION, message)
-        if not resume and not regrade:
-            return None
-        from pytest_reeval.history.archive import Archive
-
-        with Archive(root, root / config.history.dir) as archive:
-            if regrade:
-                return Earlier.to_regrade(archive, regrade)
-            # A worker that replaces a lost one finds the run live, as it is its own.
-            ours = getattr(self._config, "workerinput", {}).get("reeval", {}).get("run")
-            return Earlier.to_resume(archive, ours or resume, is_ours=bool(ours))
+        return self._link.earlier(root, config.history.dir) if resume or regrade else None
 
     def shown(self, path: Path) -> str:
         return shown(path, self._config.invocation_params.dir)

@@ -113,9 +113,8 @@ def _take_on(
             f"these evals are under several configs ({names}). Run one project at a time.",
         )
     notes = vet(project, to_run) + vet_baselines(project.flags, slots)
-    root = os.path.relpath(project.root, config.rootpath)
     by_id = {item.nodeid: slot for item, slot in slots.items()}
-    brief = Brief.of(project, root, by_id, notes, (item.nodeid for item in skipped))
+    brief = Brief.of(project, by_id, notes, (item.nodeid for item in skipped))
     if earlier or not project.flags.dry_run:
         add_fingerprints(brief.evals, _sources(slots), project.root)
     if earlier:

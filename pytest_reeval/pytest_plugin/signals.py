@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import signal
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
 
+eval_loop = pytest.StashKey[asyncio.AbstractEventLoop]()
+
 
 class Signals:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, *, heeds_sigterm: bool = True) -> None:
         self.received: int | None = None
+        self._config = config
         # A worker may be told twice: by the terminal, and by its controller.
         self._is_worker = hasattr(config, "workerinput")
         self._is_installed = threading.current_thread() is threading.main_thread()
-        for number in (signal.SIGINT, signal.SIGTERM) if self._is_installed else ():
+        numbers = (signal.SIGINT, signal.SIGTERM) if heeds_sigterm else (signal.SIGINT,)
+        for number in numbers if self._is_installed else ():
             previous = signal.signal(number, self._handle)
             config.add_cleanup(partial(_restore, number, previous or signal.SIG_DFL))
 
     def interrupt(self) -> None:
         """From any thread, act as Ctrl-C does."""
-        if self._is_installed and not self.received:
+        if self.received:
+            return
+        if self._is_installed:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        elif loop := self._config.stash.get(eval_loop, None):
+            # A socket server may run pytest on a thread that no signal reaches.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._handle, signal.SIGINT, None)
 
     def _handle(self, number: int, frame: object) -> None:
         if not self.received:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
-
-from pydantic import TypeAdapter
 
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import digest_of
@@ -20,8 +17,6 @@ from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import Asker
 from pytest_reeval.run.seat import Seat
-from pytest_reeval.spec.backend import AnyBackend, Backend
-from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Price
@@ -80,11 +75,3 @@ def _gateways(brief: Brief) -> list[ModelGateway]:
 
 def _prices(brief: Brief) -> dict[str, Price]:
     return {name: Price.model_validate(price) for name, price in brief.prices.items()}
-
-
-async def discard_snapshots(coordinator: Coordinator) -> None:
-    backends: TypeAdapter[Backend] = TypeAdapter(AnyBackend)
-    # The newest first, as each may be built on the one before.
-    for backend, image in reversed(coordinator.frozen):
-        with suppress(ReevalError):
-            await backends.validate_python(backend).discard(image)

@@ -19,7 +19,7 @@ class Brief(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     root: str
-    """The project's folder, relative to pytest's rootdir, which a remote worker has elsewhere."""
+    """The project's folder, on the coordinator's machine."""
 
     profile: str | None
     runs: int | None
@@ -67,7 +67,6 @@ class Brief(BaseModel):
     def of(
         cls,
         project: Project,
-        root: str,
         slots: Mapping[str, Slot],
         notes: Sequence[str],
         skipped: Iterable[str] = (),
@@ -79,7 +78,7 @@ class Brief(BaseModel):
         recipes = (cell.recipe for plan in plans for cell in plan.cells)
         budget, history = project.budget, project.config.history
         return cls(
-            root=root,
+            root=str(project.root),
             profile=project.profile_name,
             runs=project.flags.runs,
             flags=project.flags.recorded(),

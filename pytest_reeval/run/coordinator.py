@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
@@ -30,6 +29,7 @@ from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
 from pytest_reeval.run.scoreboard import Scoreboard
+from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
@@ -42,9 +42,9 @@ class Running:
 
 
 class Coordinator:
-    def __init__(self, brief: Brief, root: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, brief: Brief, say: Callable[[str], None]) -> None:
         self.brief = brief
-        self.store = Store(root)
+        self.store = Store(Path(brief.root))
         self.say = say
         self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd)
         self.board = Board()
@@ -53,7 +53,7 @@ class Coordinator:
         self.keeper: Keeper | None = None
         self.running: dict[str, Running] = {}
         self.ended: set[str] = set()
-        self.frozen: list[tuple[dict[str, Any], str]] = []
+        self.snapshots = Snapshots()
 
         self.rulings: deque[Ruling] = deque()
         """Those that pytest has yet to be told."""

@@ -64,8 +64,12 @@ async def wrap(work: Awaitable[object]) -> Result:
     try:
         return {"value": await work}
     except Exception as error:
-        known = error if isinstance(error, ReevalError) else internal_error(error)
-        return {"code": known.code.name, "message": known.message}
+        return failure(error)
+
+
+def failure(error: Exception) -> Result:
+    known = error if isinstance(error, ReevalError) else internal_error(error)
+    return {"code": known.code.name, "message": known.message}
 
 
 def unwrap(result: Result) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import TypedDict
 
 from pytest_reeval.egress.pricing import has_price
 from pytest_reeval.judge.agent import recipe_for
@@ -27,10 +28,17 @@ _IMAGE_FAILURES = Code.IMAGE_MISSING, Code.IMAGE_CONFIG, Code.IMAGE_TRANSIENT, C
 Cells = Mapping[CellPlan, EvalPlan]
 
 
+class Findings(TypedDict):
+    notes: list[str]
+
+    environments: dict[str, str]
+    """The digest of each cell's, by the cell's name."""
+
+
 async def preflight(
     project: Project, slots: Collection[Slot], host: Host, earlier: Earlier | None = None
-) -> list[str]:
-    """Raises what stops every eval, and returns notes. What fails only some attempts is told."""
+) -> Findings:
+    """Raises what stops every eval. What fails only some attempts is told."""
     cells = distinct_cells(slots)
     routes = routes_of(project, cells)
     check_keys(project, routes)
@@ -40,7 +48,10 @@ async def preflight(
     for slot in slots if earlier and earlier.resumes else ():
         if earlier and slot.cell in prepared:
             earlier.check_environment(slot, prepared[slot.cell].digest)
-    return [*notes, *dict.fromkeys(_same_trees(cells, prepared))]
+    return Findings(
+        notes=[*notes, *dict.fromkeys(_same_trees(cells, prepared))],
+        environments={f"{cells[cell].id} on {cell.key}": p.digest for cell, p in prepared.items()},
+    )
 
 
 def routes_of(project: Project, cells: Cells) -> dict[Route, str]:

@@ -43,7 +43,7 @@ class Seat:
         await self._coordinator.ledger.settle(ticket, tokens, usd)
 
     async def keep(self, backend: dict[str, Any], image: str) -> None:
-        self._coordinator.frozen.append((backend, image))
+        await self._coordinator.snapshots.keep(backend, image)
 
     async def finish(self, attempt: bytes, files: dict[str, bytes], reports: Any) -> None:
         record = AttemptRecord.model_validate_json(attempt)

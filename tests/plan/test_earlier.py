@@ -31,13 +31,6 @@ def ran(project):
     return (project.root / "ran").read_text().split()
 
 
-def resume(project, *args):
-    result = project.run("--reeval-resume", *args)
-    (path,) = project.records()
-    result.record = json.loads(path.read_bytes())
-    return result
-
-
 @pytest.fixture
 def interrupted(project):
     project.evals(COUNTED)
@@ -52,7 +45,7 @@ def interrupted(project):
 
 @pytest.mark.parametrize("args", [(), ("-n2",)])
 def test_resume_makes_only_what_is_missing_under_the_same_id(project, interrupted, args):
-    result = resume(project, *args)
+    result = project.resume(*args)
 
     assert sorted(ran(project)) == ["1", "2", "3", "3", "4"]
     assert (result.code, result.outcomes) == (0, {"passed": 3, "xfailed": 1})
@@ -62,14 +55,14 @@ def test_resume_makes_only_what_is_missing_under_the_same_id(project, interrupte
     )
     assert result.attempts[0] == interrupted.attempts[0]
     assert (project.folder(result, result.attempts[0]) / "transcript.jsonl").exists()
-    assert "no run to resume" in resume(project).out
-    assert "is complete" in resume(project, result.record["runId"]).out
+    assert "no run to resume" in project.resume().out
+    assert "is complete" in project.resume(result.record["runId"]).out
 
 
 def test_a_gate_counts_the_attempts_from_before(project, interrupted):
     project.write("miss4", "")
 
-    result = resume(project)
+    result = project.resume()
 
     assert (result.code, result.outcomes) == (1, {"passed": 2, "failed": 2})
 
@@ -88,7 +81,7 @@ def test_a_gate_counts_the_attempts_from_before(project, interrupted):
 def test_resume_refuses_evals_that_changed(project, interrupted, old, new, why):
     project.evals(COUNTED.replace(old, new))
 
-    result = resume(project)
+    result = project.resume()
 
     assert (result.code, ran(project)) == (2, ["1", "2", "3"])
     assert why in result.out
@@ -103,11 +96,11 @@ def test_resume_takes_comments_and_other_evals_but_no_other_environment(project)
     (project.root / "stop2").unlink()
 
     project.evals(source.replace("'one'", "'two'"))
-    assert "the environment of test_e.py::test_a has changed" in resume(project).out
-    assert resume(project, "--reeval-runs=2").code == 2
+    assert "the environment of test_e.py::test_a has changed" in project.resume().out
+    assert project.resume("--reeval-runs=2").code == 2
 
     project.evals(f"# A comment.\n{source}\nasync def test_new(c):\n    assert False\n")
-    assert resume(project).outcomes == {"passed": 3, "deselected": 3}
+    assert project.resume().outcomes == {"passed": 3, "deselected": 3}
 
 
 def test_resume_goes_on_after_a_budget_and_after_infra_errors(project):
@@ -124,10 +117,10 @@ def test_resume_goes_on_after_a_budget_and_after_infra_errors(project):
         """)
         assert project.run("--reeval-budget-usd=0.0001").record["status"] == "budget"
         model.fail(400, times=1)
-        assert resume(project).outcomes == {"passed": 1, "errors": 1}
+        assert project.resume().outcomes == {"passed": 1, "errors": 1}
         asked = len(model.requests)
 
-        result = resume(project)
+        result = project.resume()
 
     assert (result.code, result.record["summary"]["pass"]) == (0, 2)
     assert len(model.requests) == asked + 1
@@ -154,7 +147,7 @@ def test_a_run_that_is_killed_again_and_again_loses_no_finished_attempt(project)
         assert finished.items() <= now.items()
         finished, args = now, ["--reeval-resume"]
 
-    result = resume(project)
+    result = project.resume()
 
     assert (result.code, result.record["summary"]["pass"]) == (0, 24)
     assert all(attempt in result.attempts for attempt in finished.values())
@@ -302,7 +295,7 @@ def test_a_resume_that_another_has_overtaken_runs_nothing_again(project, interru
         """,
     )
 
-    result = resume(project)
+    result = project.resume()
 
     assert (result.code, sorted(ran(project))) == (2, ["1", "2", "3", "3", "4"])
     assert "resumed by another process" in result.out

@@ -54,23 +54,13 @@ def test_results_are_those_of_one_process(project):
         assert "\x1b" not in result.out
 
 
-def test_a_crashed_worker_is_an_infra_error(project):
-    project.evals("""
-        import os
+def test_no_attempt_is_made_on_every_worker(project):
+    project.evals("async def test_e(c):\n    assert 1\ndef test_ordinary(): ...")
 
-        async def test_crashes(c):
-            os._exit(1)
+    result = project.run("-n2", "--dist=each")
 
-        @pytest.mark.reeval(runs=3)
-        async def test_passes(c):
-            assert 1
-    """)
-
-    result = project.run("-n2")
-
-    assert (result.code, result.outcomes) == (3, {"passed": 3, "errors": 1})
-    assert result.of("test_crashes")["error"]["code"] == "WORKER_LOST"
-    assert result.record["status"] == "complete"
+    assert (result.code, result.record, result.outcomes["passed"]) == (2, None, 2)
+    assert "--dist each would make every attempt once on each worker" in result.out
 
 
 def test_x_exits_1(project):

@@ -1,0 +1,55 @@
+"""How a process that runs evals reaches the one that reports them, which may be itself."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import pytest
+
+    from pytest_reeval.attempt.engine import Engine
+    from pytest_reeval.plan.earlier import Earlier
+    from pytest_reeval.pytest_plugin.selection import Selection
+    from pytest_reeval.run.preflight import Findings
+    from pytest_reeval.run.seat import Seat
+
+Problems = dict[str, str]
+"""Why no eval can run: each message, with the name of its code."""
+
+
+class Link(Protocol):
+    is_apart: bool
+    """Whether some of the run's workers are on other machines."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def seat(self) -> Seat: ...
+
+    def variables(self, root: Path) -> dict[str, str]: ...
+
+    def earlier(self, root: Path, history: str) -> Earlier:
+        """The run that the flags say to resume or regrade."""
+
+    def open(self, selection: Selection, problems: Problems) -> None: ...
+
+    async def agree(self, preflight: Awaitable[Findings]) -> list[str]:
+        """The notes of every preflight of the run, once all have passed."""
+
+    def refuse(self, problems: Problems) -> None: ...
+    def say(self, text: str) -> None: ...
+    def show_step(self, id: str, text: str) -> None: ...
+    def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None: ...
+
+
+def link_of(config: pytest.Config) -> Link:
+    if hasattr(config, "workerinput"):
+        from pytest_reeval.pytest_plugin.workers.worker import WorkerLink
+
+        return WorkerLink.of(config)
+    from pytest_reeval.pytest_plugin.director import Director
+
+    return Director.of(config)

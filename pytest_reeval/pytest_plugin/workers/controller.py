@@ -1,0 +1,229 @@
+"""The controller's end of its channel to each worker."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import pytest
+
+from pytest_reeval.pytest_plugin.director import Director
+from pytest_reeval.pytest_plugin.workers import likeness
+from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
+from pytest_reeval.pytest_plugin.workers.losses import Losses
+from pytest_reeval.pytest_plugin.workers.worker import STOP
+from pytest_reeval.results.record import AttemptRecord, Problem
+from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.once import Result, wrap
+from pytest_reeval.run.roll_call import RollCall
+from pytest_reeval.run.seat import Seat
+from pytest_reeval.spec.errors import Code
+
+NAME = "reeval-workers"
+
+STOP_TIMEOUT = 10.0
+"""How long interrupted workers get to hand in what they were running."""
+
+_LEAVE = (None, "leave", ())
+
+
+@dataclass(eq=False)
+class _Worker:
+    node: Any
+    channel: Any
+    seat: Seat
+    line: Line | None = None
+    has_left: bool = False
+    requests: dict[asyncio.Task[None], str] = field(default_factory=dict)
+    """Those that are being answered, with their methods."""
+
+
+class Workers:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._director = Director.of(config)
+        self._dsession: Any = config.pluginmanager.get_plugin("dsession")
+        self._workers: dict[Any, _Worker] = {}
+        self._roll_call = RollCall()
+        self._told: dict[str, str] = {}
+        """Each problem, with the first worker that had it."""
+
+        self._first: likeness.Portrait | None = None
+        self._losses = Losses(self._dsession, take_over=self._take_over, on_desertion=self._give_up)
+        config.pluginmanager.register(self._losses)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Workers:
+        if not config.pluginmanager.has_plugin(NAME):
+            config.pluginmanager.register(cls(config), NAME)
+        return cast(Workers, config.pluginmanager.get_plugin(NAME))
+
+    def greet(self, node: Any, channel: Any, greeting: dict[str, Any], collected: int) -> None:
+        director, problems = self._director, greeting["problems"]
+        if node.workerinput["reeval"]["apart"]:
+            names = {text: self._told.setdefault(text, _name(node)) for text in problems}
+            problems = {f"on {names[text]}: {text}": code for text, code in problems.items()}
+        is_first = "brief" in greeting and not director.coordinator
+        brief = Brief.model_validate_json(greeting["brief"]) if is_first else None
+        director.take_on(brief, problems, greeting["unasked"])
+        if "brief" not in greeting:
+            return
+        assert director.coordinator
+        worker = _Worker(node, channel, Seat(director.coordinator, director.held))
+        self._workers[node] = worker
+        if len(director.coordinator.brief.slots) == collected:
+            # An attempt takes minutes, so none is to queue behind many while a worker is idle.
+            self._dsession.sched.maxschedchunk = self._config.option.maxschedchunk or 1
+        if self._config.option.dist == "each":
+            message = "--dist each would make every attempt once on each worker. Use --dist load."
+            director.refuse({message: Code.INVALID_OPTION.name})
+        if portrait := greeting.get("portrait"):
+            self._vet(worker, portrait)
+            worker.line = Line(channel, partial(self._abandon, node))
+        loop = director.engine.loop
+
+        def receive(message: Any) -> None:
+            if message != BEAT:
+                with suppress(RuntimeError):
+                    loop.call_soon_threadsafe(self._dispatch, worker, *message)
+
+        channel.setcallback(receive, endmarker=_LEAVE)
+
+    def stop(self) -> None:
+        """After an interruption, have the workers destroy their sandboxes and hand them in."""
+        coordinator, workers = self._director.coordinator, self._workers.values()
+        if not coordinator or not coordinator.halted:
+            return
+        for worker in workers:
+            with suppress(OSError):
+                worker.channel.send(STOP)
+        deadline = time.monotonic() + STOP_TIMEOUT
+        while coordinator.running and time.monotonic() < deadline:
+            if all(worker.has_left and not worker.requests for worker in workers):
+                return
+            time.sleep(0.02)
+
+    def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
+        director, name = self._director, _name(worker.node)
+        assert director.coordinator
+        self._first = self._first or portrait
+        root = director.coordinator.store.root
+        if how := next(likeness.differences(self._config, root, portrait, self._first), None):
+            director.refuse({f"{self._told.setdefault(how, name)} {how}": Code.WORKER_DIFFERS.name})
+        director.engine.loop.call_soon_threadsafe(self._roll_call.expect, worker)
+
+    def _dispatch(self, worker: _Worker, number: int | None, method: str, arguments: Any) -> None:
+        if method in ("refuse", "say", "show_step"):
+            getattr(self._director, method)(*arguments)
+            return
+
+        async def answer() -> None:
+            result = await wrap(self._serve(worker, method, *arguments))
+            self._director.announce(partial(_log, worker.node))
+            if number:
+                with suppress(OSError):
+                    worker.channel.send((number, result))
+
+        if method == "leave":
+            self._see_off(worker)
+        task = asyncio.ensure_future(answer())
+        worker.requests[task] = method
+        task.add_done_callback(worker.requests.pop)
+
+    async def _serve(self, worker: _Worker, method: str, *arguments: Any) -> object:
+        if method == "agree":
+            return await self._agree(worker, *arguments)
+        if method == "begin" and (problems := self._director.problems):
+            raise problems[0]
+        return await getattr(worker.seat, method)(*arguments)
+
+    async def _agree(self, worker: _Worker, preflight: Result) -> list[str]:
+        if problems := self._director.problems:
+            raise problems[0]
+        return await self._roll_call.answer(worker, _name(worker.node), preflight)
+
+    def _see_off(self, worker: _Worker) -> None:
+        worker.has_left = True
+        self._roll_call.excuse(worker)
+        if worker.line:
+            worker.line.close()
+        # What it was waiting for must not be granted now, but what it handed in is kept.
+        for task, method in worker.requests.items():
+            if method in ("claim", "admit", "reserve", "agree"):
+                task.cancel()
+
+    def _abandon(self, node: Any) -> None:
+        spec = node.gateway.spec
+        self._director.say(f"reeval: {_name(node)} does not answer, so the run goes on without it.")
+        self._losses.unreachable.add(str(spec))
+        cut(node.nodemanager.group[spec.via] if spec.via else node.gateway)
+
+    def _take_over(self, id: str, node: Any) -> bool:
+        coordinator, worker = self._director.coordinator, self._workers.get(node)
+        if not coordinator or not worker or id not in coordinator.brief.slots:
+            return False
+        self._enter_lost(id, worker, f"{_name(node)} was lost while it had this attempt")
+        return True
+
+    def _give_up(self) -> None:
+        coordinator = self._director.coordinator
+        if not coordinator or not coordinator.run or coordinator.halted:
+            return
+        if left := [id for id in coordinator.brief.slots if id not in coordinator.ended]:
+            # One error stands for them all, so that such a run never exits 0.
+            self._enter_lost(left[0], [*self._workers.values()][-1], "no worker is left to run it")
+            coordinator.halted = "no worker was left"
+
+    def _enter_lost(self, id: str, worker: _Worker, why: str) -> None:
+        """Unless it was handed in at the last moment, or made before the run was resumed."""
+        director, coordinator = self._director, self._director.coordinator
+        assert coordinator
+        _, cell, n = coordinator.brief.slots[id]
+        problem = Problem(kind="infra", message=why, code=Code.WORKER_LOST.name)
+        lost = AttemptRecord(id=id, cell=cell, n=n, outcome="infra_error", error=problem)
+        attempt = next((each for each in coordinator.brief.finished if each.id == id), lost)
+
+        async def enter() -> None:
+            self._see_off(worker)
+            await asyncio.gather(*worker.requests, return_exceptions=True)
+            if id not in coordinator.ended:
+                await coordinator.begin(())
+                director.held[id] = _reports_for(attempt, self._config)
+                await coordinator.finish(attempt, {})
+
+        director.engine.run(enter())
+        director.announce(director.log)
+
+
+def _name(node: Any) -> str:
+    """Not its whole spec, which may set a key."""
+    spec = node.gateway.spec
+    address = spec.via or spec.socket or (spec.ssh and spec.ssh.split()[-1])
+    return f"worker {address or node.gateway.id}"
+
+
+def _reports_for(attempt: AttemptRecord, config: pytest.Config) -> list[Any]:
+    """Blank ones, which the attempt's ruling then fills in."""
+    path = attempt.id.partition("::")[0]
+    place = path, None, attempt.id
+    reports = [
+        pytest.TestReport(attempt.id, place, {}, "passed", None, when)
+        for when in ("setup", "call", "teardown")
+    ]
+    if attempt.xfail and attempt.error:
+        call = reports[1]
+        call.outcome, call.longrepr, call.wasxfail = "skipped", attempt.error.message, ""
+    return [config.hook.pytest_report_to_serializable(config=config, report=r) for r in reports]
+
+
+def _log(node: Any, reports: list[pytest.TestReport]) -> None:
+    """Queue reports as if the worker had just sent them, for the controller's main thread."""
+    where = {"nodeid": reports[0].nodeid, "location": reports[0].location}
+    node.notify_inproc("logstart", node=node, **where)
+    for report in reports:
+        node.notify_inproc("testreport", node=node, rep=report)
+    node.notify_inproc("logfinish", node=node, **where)

@@ -1,0 +1,137 @@
+"""Whether a remote worker would run what the user asked for, on the files that the user has."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypedDict
+
+import pytest
+from pydantic import BaseModel
+
+from pytest_reeval.history import git
+from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.provision.cache import digest
+from pytest_reeval.provision.files import read_local
+from pytest_reeval.provision.tree import Item
+from pytest_reeval.pytest_plugin.selection import Selection
+from pytest_reeval.spec.text import shown
+
+_SELECTING = {"markexpr": "-m", "keyword": "-k", "deselect": "--deselect"}
+
+_imported: dict[Path, str | None] = {}
+"""A socket server keeps its modules from one run to the next, whatever their files say now."""
+
+
+class Portrait(TypedDict):
+    version: str
+    options: dict[str, object]
+    commit: str | None
+
+    files: dict[str, str | None]
+    """Digests, by the path that each file or folder has on the controller."""
+
+    plan: dict[str, str]
+
+
+def on_controller(path: Path, config: pytest.Config) -> str:
+    """Where the controller has what this worker has at `path`."""
+    given = config.workerinput["reeval"]  # type: ignore[attr-defined]
+    pairs = ((config.invocation_params.dir / Path(root).name, root) for root in given["synced"])
+    synced = ((copy, root) for copy, root in pairs if path.is_relative_to(copy))
+    here, there = next(synced, (config.rootpath, given["rootdir"]))
+    return os.path.normpath(os.path.join(there, os.path.relpath(path, here)))
+
+
+def portray(config: pytest.Config, selection: Selection) -> Portrait:
+    project, brief = selection.project, selection.brief
+    assert project
+    assert brief
+
+    def is_copied(path: Path) -> bool:
+        homes = config.invocation_params.dir, config.rootpath
+        return any(map(path.is_relative_to, homes)) and "site-packages" not in path.parts
+
+    cells = distinct_cells(selection.to_run)
+    declared = _paths_in([(cell.environment, cell.sandbox) for cell in cells])
+    read = {*config_files(project.root), *(item.path for item in selection.slots), *declared}
+    files = {path: _content(path) for path in filter(is_copied, read)}
+    for path in filter(is_copied, _module_files()):
+        files[path] = _imported.setdefault(path, _content(path))
+    plan = brief.model_dump(mode="json", exclude={"root", "concurrency", "notes", "skipped"})
+    return Portrait(
+        version=version("pytest-reeval"),
+        options=_options(config),
+        commit=git.head(project.root)[0],
+        files={on_controller(path, config): content for path, content in sorted(files.items())},
+        plan={part: digest(value) for part, value in plan.items()},
+    )
+
+
+def differences(
+    config: pytest.Config, root: Path, portrait: Portrait, first: Portrait
+) -> Iterator[str]:
+    """How a worker differs from the controller, or from the `first` worker, and the fix."""
+    if portrait["version"] != (own := version("pytest-reeval")):
+        yield f"has pytest-reeval {portrait['version']}. Install {own} there."
+    for name, value in _options(config).items():
+        if portrait["options"].get(name) != value:
+            yield f"was not given the same {name}. Pass it on the command line, not in a variable."
+    if config.getoption("lf", False):
+        yield "does not know what failed here, so --lf would run every eval. Use -k."
+    commit = git.head(root)[0]
+    if commit and portrait["commit"] not in (None, commit):
+        yield f"is not at commit {commit[:7]}. Check it out there."
+    for path, content in portrait["files"].items():
+        if content != _content(Path(path)):
+            name = shown(Path(path), config.invocation_params.dir)
+            yield (
+                f"has another {name} than this machine. Copy it there, with its dot files, "
+                "and restart a socket server that has run before."
+            )
+    for part, value in portrait["plan"].items():
+        if value != first["plan"].get(part):
+            yield (
+                f"plans other {part} than the first worker. "
+                "Give them the same values of the variables that the project reads."
+            )
+
+
+def _options(config: pytest.Config) -> dict[str, object]:
+    values = vars(config.option)
+    ours = {name: f"--{name}".replace("_", "-") for name in values if name.startswith("reeval_")}
+    # The first is granted by the controller, and the second is a path of each machine's own.
+    del ours["reeval_allow_unsandboxed"], ours["reeval_config"]
+    return {flag: values[name] for name, flag in (_SELECTING | ours).items()}
+
+
+def _content(path: Path) -> str | None:
+    if path.is_dir():
+        return digest(read_local(path))
+    return Item(path).digest() if path.is_file() else None
+
+
+def _paths_in(value: object) -> Iterator[Path]:
+    parts: Iterable[object] = ()
+    match value:
+        case Path():
+            yield value
+        case BaseModel():
+            parts = vars(value).values()
+        case Mapping():
+            parts = value.values()
+        case list() | tuple():
+            parts = value
+    for part in parts:
+        yield from _paths_in(part)
+
+
+def _module_files() -> Iterator[Path]:
+    for module in list(sys.modules.values()):
+        name = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(name, str) and name.endswith(".py"):
+            yield Path(name)

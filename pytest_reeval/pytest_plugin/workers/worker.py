@@ -1,0 +1,199 @@
+"""A worker's end of its channel to the controller."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import pytest
+
+from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.project import read_variables
+from pytest_reeval.pytest_plugin.link import Problems
+from pytest_reeval.pytest_plugin.signals import Signals
+from pytest_reeval.pytest_plugin.workers import likeness
+from pytest_reeval.pytest_plugin.workers.desk import Enquirer
+from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
+from pytest_reeval.run.once import Board, unwrap, wrap
+from pytest_reeval.run.preflight import Findings
+from pytest_reeval.run.seat import Seat
+from pytest_reeval.run.snapshots import Snapshots
+from pytest_reeval.spec.errors import Code, ReevalError
+
+if TYPE_CHECKING:
+    from pytest_reeval.pytest_plugin.selection import Selection
+
+NAME = "reeval-worker"
+STOP = "stop"
+_CLOSED = "closed"
+
+Ask = Callable[..., Awaitable[Any]]
+
+
+class WorkerLink:
+    def __init__(self, config: pytest.Config) -> None:
+        self._input = config.workerinput  # type: ignore[attr-defined]
+        self.is_apart: bool = self._input["reeval"]["apart"]
+        self._snapshots = Snapshots()
+        seat = _SeatApart(self._ask, self._snapshots) if self.is_apart else _Seat(self._ask)
+        self.seat = cast(Seat, seat)
+        self._config = config
+        self._channel = self._input["reeval"]["channel"]
+        self._desk = Enquirer(self._input["reeval"]["desk"])
+        self._numbers = itertools.count(1)
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._signals: Signals | None = None
+        self._line: Line | None = None
+        self._is_cut_off = False
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> WorkerLink:
+        if not config.pluginmanager.has_plugin(NAME):
+            config.pluginmanager.register(cls(config), NAME)
+        return cast(WorkerLink, config.pluginmanager.get_plugin(NAME))
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine()
+
+    def variables(self, root: Path) -> dict[str, str]:
+        steering = self._desk.steering(self._on_controller(root)) if self.is_apart else {}
+        return read_variables(root) | steering
+
+    def earlier(self, root: Path, history: str) -> Earlier:
+        return self._desk.earlier(self._on_controller(root), history)
+
+    def open(self, selection: Selection, problems: Problems) -> None:
+        greeting: dict[str, object] = {"problems": problems, "unasked": selection.unasked}
+        if brief := selection.brief:
+            brief.root = self._on_controller(Path(brief.root))
+            greeting["brief"] = brief.model_dump_json()
+            if self.is_apart:
+                greeting["portrait"] = likeness.portray(self._config, selection)
+        self._channel.send(greeting)
+        if brief:
+            # A remote machine that shuts down is a lost worker, and no reason to stop the run.
+            self._signals = Signals(self._config, heeds_sigterm=not self.is_apart)
+            self._channel.setcallback(self._receive, endmarker=_CLOSED)
+
+    async def agree(self, preflight: Awaitable[Findings]) -> list[str]:
+        if not self.is_apart:
+            return (await preflight)["notes"]
+        return list(await self._ask("agree", await wrap(preflight)))
+
+    def refuse(self, problems: Problems) -> None:
+        self._tell("refuse", problems)
+
+    def say(self, text: str) -> None:
+        self._tell("say", text.encode(errors="replace").decode())
+
+    def show_step(self, id: str, text: str) -> None:
+        self._tell("show_step", id, text)
+
+    def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None:
+        for report in packed:
+            report["worker_id"] = self._input["workerid"]
+        try:
+            self.engine.run(self.seat.finish(record, files, packed))
+        except ReevalError:
+            if not self._is_cut_off:
+                raise
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        self._signals = None
+        if "engine" in vars(self):
+            self.engine.run(self.engine.finish_chores())
+            self.engine.run(self._snapshots.discard())
+            self.engine.stop()
+        self._tell("leave")
+        if self._line:
+            self._line.close()
+
+    def _on_controller(self, path: Path) -> str:
+        return likeness.on_controller(path, self._config)
+
+    def _tell(self, method: str, *arguments: object) -> None:
+        with suppress(OSError):
+            self._send(None, method, arguments)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        number = next(self._numbers)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._send(number, method, arguments)
+            return unwrap(await answer)
+        except OSError:
+            self._is_cut_off = True
+            raise ReevalError(Code.WORKER_LOST, "the worker lost its controller") from None
+        finally:
+            del self._answers[number]
+
+    def _send(self, *message: object) -> None:
+        if self._is_cut_off:
+            raise BrokenPipeError
+        self._channel.send(message)
+
+    def _receive(self, message: Any) -> None:
+        """On execnet's own thread."""
+        if message == BEAT:
+            self._line = self._line or Line(self._channel, self._give_up)
+        elif message == _CLOSED:
+            self._lose_controller()
+        elif message == STOP:
+            self._interrupt()
+        else:
+            number, result = message
+            self._resolve(self._answers.get(number), result)
+
+    def _give_up(self) -> None:
+        self._lose_controller()
+        cut(self._channel.gateway)
+
+    def _lose_controller(self) -> None:
+        self._is_cut_off = True
+        self._interrupt()
+        for answer in list(self._answers.values()):
+            self._resolve(answer, BrokenPipeError())
+
+    def _interrupt(self) -> None:
+        if self._signals:
+            self._signals.interrupt()
+
+    def _resolve(self, answer: asyncio.Future[Any] | None, content: object) -> None:
+        def resolve() -> None:
+            if not answer or answer.done():
+                return
+            if isinstance(content, OSError):
+                answer.set_exception(content)
+            else:
+                answer.set_result(content)
+
+        if answer:
+            with suppress(RuntimeError):
+                answer.get_loop().call_soon_threadsafe(resolve)
+
+
+class _Seat:
+    """Stands in for the `Seat` that the controller keeps for this worker."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+
+    def __getattr__(self, method: str) -> Ask:
+        return partial(self._ask, method)
+
+
+class _SeatApart(_Seat):
+    """What this worker prepares is on its own disk and its own engine, and stays its own."""
+
+    def __init__(self, ask: Ask, snapshots: Snapshots) -> None:
+        super().__init__(ask)
+        board = Board()
+        self.claim, self.publish, self.keep = board.claim, board.publish, snapshots.keep

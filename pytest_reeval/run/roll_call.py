@@ -1,0 +1,49 @@
+"""Workers that are apart each have a preflight of their own, and none starts before all pass."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import cast
+
+from pytest_reeval.run.once import Result, unwrap
+from pytest_reeval.run.preflight import Findings
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+class RollCall:
+    def __init__(self) -> None:
+        self._missing: set[object] = set()
+        self._notes: dict[str, None] = {}
+        self._environments: dict[str, str] = {}
+        self._problem: ReevalError | None = None
+        self._is_over = asyncio.Event()
+
+    def expect(self, worker: object) -> None:
+        self._missing.add(worker)
+
+    def excuse(self, worker: object) -> None:
+        self._missing.discard(worker)
+        if self._problem or not self._missing:
+            self._is_over.set()
+
+    async def answer(self, worker: object, name: str, preflight: Result) -> list[str]:
+        """Wait for the others. Gives the notes of all, or raises the first problem of any."""
+        try:
+            self._enter(cast(Findings, unwrap(preflight)))
+        except ReevalError as error:
+            self._problem = self._problem or ReevalError(error.code, f"on {name}: {error}")
+        self.excuse(worker)
+        await self._is_over.wait()
+        if self._problem:
+            raise self._problem
+        return list(self._notes)
+
+    def _enter(self, findings: Findings) -> None:
+        self._notes |= dict.fromkeys(findings["notes"])
+        for cell, digest in findings["environments"].items():
+            if self._environments.setdefault(cell, digest) != digest:
+                raise ReevalError(
+                    Code.WORKER_DIFFERS,
+                    f"the environment of {cell} is not the same as on another worker. "
+                    "Pin what it fetches to a commit or a version.",
+                )

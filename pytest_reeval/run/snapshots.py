@@ -1,0 +1,27 @@
+"""The images that a run's setup steps leave, which go when the run ends."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pytest_reeval.spec.backend import AnyBackend, Backend
+from pytest_reeval.spec.errors import ReevalError
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._kept: list[tuple[dict[str, Any], str]] = []
+
+    async def keep(self, backend: dict[str, Any], image: str) -> None:
+        self._kept.append((backend, image))
+
+    async def discard(self) -> None:
+        # The newest first, as each may be built on the one before.
+        while self._kept:
+            data, image = self._kept.pop()
+            backend: Backend = TypeAdapter(AnyBackend).validate_python(data)
+            with suppress(ReevalError):
+                await backend.discard(image)

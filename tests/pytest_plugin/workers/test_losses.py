@@ -1,0 +1,155 @@
+"""Workers that die or fall silent."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+EVALS = """
+from pathlib import Path
+
+@pytest.mark.reeval(runs=8)
+async def test_e(c):
+    if Path("doomed").exists():
+        await c.exec("touch /mnt/hanging; sleep 600")
+    with open("ran", "a") as log:
+        print(c.n, file=log)
+    assert (await c.send("Greet.")).edited()
+"""
+
+IMPATIENT = """
+from pytest_reeval.pytest_plugin.workers import line
+
+line.BEAT_INTERVAL, line.PATIENCE = 0.25, 16
+"""
+
+
+@contextmanager
+def once_it_hangs(machine, strike):
+    def wait_and_strike():
+        while not (machine.disk / "hanging").exists() and not is_over.wait(0.05):
+            pass
+        strike()
+
+    is_over, thread = threading.Event(), threading.Thread(target=wait_and_strike)
+    (machine.disk / "doomed").touch()
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def made_on(machine):
+    return sorted(map(int, (machine.disk / "ran").read_text().split()))
+
+
+@pytest.mark.parametrize(
+    ("how", "fate", "other"),
+    [("ssh", "switch_off", "socket"), ("ssh", "unplug", "socket"), ("socket", "unplug", "ssh")],
+)
+def test_the_rest_carry_on_and_a_resume_finishes(project, network, how, fate, other):
+    project.evals(EVALS)
+    project.write("conftest.py", IMPATIENT)
+    doomed, spared = network.add(how), network.add(other)
+
+    with once_it_hangs(doomed, getattr(doomed, fate)):
+        first = project.run(*network.options)
+    network.workers.remove(doomed)
+    resumed = project.resume(*network.options)
+
+    assert (first.code, first.outcomes) == (3, {"passed": 7, "errors": 1})
+    (error,) = filter(None, (attempt["error"] for attempt in first.attempts))
+    assert (error["code"], doomed.address in error["message"]) == ("WORKER_LOST", True)
+    assert (resumed.code, resumed.outcomes) == (0, {"passed": 8})
+    assert made_on(spared) == [1, 2, 3, 4, 5, 6, 7, 8]
+    deadline = time.monotonic() + 120
+    while fate == "unplug" and doomed.run("pgrep -fx 'sleep 600' || true"):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_with_no_worker_left_the_run_can_be_resumed_here(project, network):
+    project.evals(EVALS)
+    only = network.add("socket")
+
+    with once_it_hangs(only, only.switch_off):
+        first = project.run(*network.options)
+    resumed = project.resume()
+
+    assert (first.code, first.record["status"]) == (3, "interrupted")
+    assert "no worker was left" in first.out
+    assert (resumed.code, resumed.outcomes) == (0, {"passed": 8})
+
+
+@pytest.mark.parametrize("ending", ["os._exit(1)", "os.kill(os.getpid(), 15)"])
+def test_a_worker_that_dies_is_replaced(project, ending):
+    project.evals(f"""
+        import os
+
+        async def test_dies(c):
+            {ending}
+
+        @pytest.mark.reeval(runs=3)
+        async def test_passes(c):
+            assert 1
+    """)
+    workers = "-n2" if "_exit" in ending else "--tx=popen//chdir=."
+
+    result = project.run("-d", workers)
+
+    assert (result.code, result.outcomes) == (3, {"passed": 3, "errors": 1})
+    assert result.of("test_dies")["error"]["code"] == "WORKER_LOST"
+    assert result.record["status"] == "complete"
+
+
+def test_an_attempt_that_was_handed_in_is_not_lost_with_its_worker(project):
+    project.evals("async def test_e(c):\n    assert 1")
+    project.write(
+        "conftest.py",
+        """
+        import os, pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_protocol():
+            yield
+            os._exit(1)
+        """,
+    )
+
+    result = project.run("-n1")
+
+    assert (result.code, result.outcomes, result.attempt["outcome"]) == (0, {"passed": 1}, "pass")
+    assert len(list(result.junit.iter("testcase"))) == 1
+
+
+def test_an_attempt_from_before_a_resume_is_not_lost_with_its_worker(project):
+    project.evals("""
+        import os
+
+        @pytest.mark.reeval(runs=2)
+        async def test_e(c):
+            if c.n == 2 and not os.path.exists("conftest.py"):
+                raise KeyboardInterrupt
+            assert 1
+    """)
+    project.run("--reeval-concurrency=1")
+    project.write(
+        "conftest.py",
+        """
+        import os, pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_protocol():
+            if os.environ["PYTEST_XDIST_WORKER"] == "gw0":
+                os._exit(1)
+            return (yield)
+        """,
+    )
+
+    result = project.resume("-n1")
+
+    assert (result.code, result.outcomes) == (0, {"passed": 2})
+    assert [attempt["outcome"] for attempt in result.attempts] == ["pass", "pass"]
