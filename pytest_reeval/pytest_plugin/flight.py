@@ -93,7 +93,7 @@ class Flight:
         limit = self._limit
         timer = limit.armed() if limit and limit.covers_fixtures else nullcontext()
         try:
-            with routing.owned_by(self._output), timer:
+            with timer:
                 yield
         finally:
             if self._output:
@@ -102,7 +102,8 @@ class Flight:
     def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
         if self._output and when != "setup":
             self._output.release_errors()
-        self.reports.append(report := internals.run_phase(self.item, when, **arguments))
+        with routing.owned_by(self._output):
+            self.reports.append(report := internals.run_phase(self.item, when, **arguments))
         if report.failed and (told := _without_traceback(self.errors.get(when))):
             report.longrepr = told
         if self._output and when == "teardown":

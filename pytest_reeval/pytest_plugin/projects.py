@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import traceback
 from collections.abc import Mapping
@@ -133,6 +134,8 @@ class Projects:
 
 
 def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> object:
+    if inspect.iscoroutinefunction(hook.function):
+        raise ReevalError(Code.BAD_CONFIG, f"{name} is async. Declare it with a plain def.")
     try:
         return hook.function(*(offered[arg] for arg in hook.argnames))
     except ReevalError:

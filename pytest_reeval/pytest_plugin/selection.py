@@ -194,4 +194,9 @@ def _nothing_to_run(config: pytest.Config) -> ReevalError:
     used = " and ".join(f'{name} "{value}"' for name, value in filters.items() if value)
     after = f" after {used}" if used else ""
     message = f"no eval is left to run in {', '.join(config.args)}{after}. Widen the selection."
+    if not used:
+        message += (
+            " Evals are in test_*.py and *.eval.yaml, and a folder that starts with a dot must be "
+            "named. To write a first one: reeval init"
+        )
     return ReevalError(Code.NOTHING_TO_RUN, message)

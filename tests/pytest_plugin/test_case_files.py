@@ -318,3 +318,21 @@ def test_a_broken_file_stops_every_eval_whatever_is_selected(skill):
     assert (result.code, result.record) == (2, None)
     assert 'reeval: unknown option "tag" in case "greets" at b.eval.yaml:4.' in result.out
     assert "Traceback" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "outcomes"),
+    [
+        (["-n1"], 2, {"passed": 1, "skipped": 1}),
+        (["-m", "not reeval"], 0, {"passed": 1, "deselected": 1}),
+        (["b.eval.yaml::cases[greets-fake-run1]"], 2, {}),
+    ],
+)
+def test_a_broken_file_stops_no_ordinary_test(project, args, code, outcomes):
+    project.write("b.eval.yaml", GREETS.replace("tags", "tag"))
+    project.write("test_ordinary.py", "def test_ordinary(): ...")
+
+    result = project.run(*args)
+
+    assert (result.code, result.outcomes) == (code, outcomes)
+    assert result.out.count('reeval: unknown option "tag"') == bool(code)

@@ -28,6 +28,18 @@ def test_fails():
     assert 0
 """
 
+WATCHED = """
+import os, sys, pytest
+
+def watch(event, arguments):
+    writes = event == "open" and arguments[2] & os.O_CREAT and arguments[0] != os.devnull
+    if writes or event.startswith(("socket.", "subprocess.", "os.mkdir", "os.posix_spawn")):
+        print(event, arguments, file=sys.__stderr__)
+
+sys.addaudithook(watch)
+sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider"]))
+"""
+
 PAIR = """
 async def test_good(c):
     assert await c.exec("true")
@@ -48,6 +60,18 @@ def test_a_suite_with_no_evals_is_left_alone(project, args):
     assert (result.code, result.outcomes) == (1, {"passed": 3, "failed": 1})
     assert "reeval" not in result.out
     assert not (project.root / ".reeval").exists()
+
+
+def test_a_suite_with_no_evals_sees_no_socket_process_thread_or_file(project):
+    project.write(
+        "test_ordinary.py", "import threading\ndef test_it(): assert threading.active_count() == 1"
+    )
+    project.write("watched.py", WATCHED)
+
+    ran = project.pytester.run(sys.executable, "-B", "watched.py")
+
+    assert (ran.ret, ran.errlines) == (0, [])
+    assert re.fullmatch(r"\. +\[100%\]\n1 passed in \S+", ran.stdout.str())
 
 
 @pytest.mark.parametrize(("args", "code"), [("-k nothing", 5), ("nowhere.py", 4)])

@@ -10,7 +10,7 @@ from pytest_reeval.testing import ScriptedModel
 SECRET = "plum-7Hq2Zx91LpT4vKw8"
 
 EVALS = r"""
-import logging, subprocess, sys, warnings
+import logging, os, subprocess, sys, warnings
 
 LEAKS = (
     'echo $WORD; echo $WORD > leak.txt; touch "named-$WORD"; printf %s $WORD | base64 | tee b64;'
@@ -37,6 +37,9 @@ async def test_prints(c, word, record_property):
     print("printed", word, turn.transcript)
     print(word[:9], word[9:], sep="")
     print(word, file=sys.stderr)
+    subprocess.run(["sh", "-c", 'printf %.5s "$0"; sleep 0.2; echo "${0#?????} in two"', word])
+    os.system(f"echo {word} >&2")
+    await asyncio.to_thread(subprocess.run, ["printf", f"unfinished {word}"])
     logging.error("logged %s", word)
     warnings.warn(word)
     record_property("word", word)
@@ -74,7 +77,8 @@ def test_a_secret_is_nowhere(project, monkeypatch, args):
         result = project.run(*everything.split(), *args.split())
 
     assert result.of("test_prints")["checks"][0]["status"] == "pass"
-    assert "printed [redacted]" in result.out.lower()
+    for line in ("printed [REDACTED]", "[REDACTED] in two", "unfinished [REDACTED]"):
+        assert line in result.out
     places = {path: path.read_bytes() for path in project.root.rglob("*") if path.is_file()}
     places["the judge"] = json.dumps(model.requests[0].body).encode()
     forms = [SECRET[:10], SECRET[-10:], base64.b64encode(SECRET.encode()).decode()[:20]]

@@ -30,8 +30,6 @@ def test_attempts_overlap_across_files_and_classes_and_keep_their_own_output(pro
             await meet("all", 4)
             print("err of", name, file=sys.stderr)
             await asyncio.to_thread(logging.warning, "log of %s", name)
-            # A thread's output is routed only while the loop turns, which a report interrupts.
-            await meet("done", 4)
             assert 0
 
         async def test_{0}1(c):

@@ -1,5 +1,7 @@
 """Which evals a run takes on."""
 
+import sys
+
 import pytest
 
 MIXED = """
@@ -86,12 +88,13 @@ def test_only_is_refused_in_ci(project, monkeypatch):
     assert "not allowed in CI" in result.out
 
 
-@pytest.mark.parametrize("args", [[], ["-n1"]])
-def test_no_file_of_the_project_can_put_a_real_agent_on_this_machine(project, args):
+@pytest.mark.parametrize(("plugin", "args"), [("", []), ("-p early", ["-n1"])])
+def test_no_file_of_the_project_can_put_a_real_agent_on_this_machine(project, plugin, args):
     project.evals(UNSANDBOXED)
     project.write(".env", "REEVAL_ALLOW_UNSANDBOXED=1")
-    project.write("pytest.ini", "[pytest]\naddopts = --reeval-allow-unsandboxed")
-    project.write("conftest.py", 'import os; os.environ["REEVAL_ALLOW_UNSANDBOXED"] = "1"')
+    project.write("pytest.ini", f"[pytest]\naddopts = --reeval-allow-unsandboxed {plugin}")
+    for name in ("conftest.py", "early.py"):
+        project.write(name, 'import os; os.environ["REEVAL_ALLOW_UNSANDBOXED"] = "1"')
 
     result = project.run(*args)
 
@@ -104,6 +107,8 @@ def test_whoever_runs_pytest_can(project, monkeypatch):
     assert project.run("--reeval-dry-run", "--reeval-allow-unsandboxed").code == 0
     monkeypatch.setenv("REEVAL_ALLOW_UNSANDBOXED", "1")
     assert project.run("--reeval-dry-run").code == 0
+    if sys.platform == "linux":
+        assert project.run("--reeval-dry-run", "-o", "addopts=-p pytester").code == 0
 
 
 @pytest.mark.parametrize("args", [["--reeval-runs=1", "nope.py"], ["test_e.py::nope"]])
