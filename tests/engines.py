@@ -40,7 +40,7 @@ class Dockerd:
             f"--data-root={folder}/data",
             f"--exec-root={folder}/exec",
             f"--pidfile={folder}/pid",
-            f"--containerd-namespace={folder.name}",
+            f"--containerd-namespace={folder.name.encode().hex()}",
         ]
         with (folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
@@ -94,6 +94,8 @@ def _running(docker_engine, require, *, tcp):
     require(shutil.which("dockerd") and os.geteuid() == 0, "starting dockerd needs it, and root")
     # Not under TMPDIR, which may be too long for the paths of sockets.
     with tempfile.TemporaryDirectory(prefix="engine", dir="/tmp") as folder:
+        # Deleting an image's files from a disk can take longer than the tests do.
+        subprocess.run(["mount", "-t", "tmpfs", "engine", folder], check=True)
         engine = Dockerd(Path(folder), tcp=tcp)
         try:
             engine.start()
@@ -101,11 +103,10 @@ def _running(docker_engine, require, *, tcp):
                 list(client.load_image(docker_engine.get_image(IMAGE)))
             yield engine
         finally:
-            # Only an engine that runs can end its containers and undo their mounts.
+            # Only an engine that runs can end its containers.
             engine.start()
             engine.stop()
-            left = [f"{folder}/data", f"{folder}/exec/netns/default"]
-            subprocess.run(["umount", *left], check=False, capture_output=True)
+            subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import uuid
 
 import pytest
@@ -25,6 +26,8 @@ from pytest_reeval.spec.errors import Code, ReevalError
         ({"memory": "4m"}, 'must be at least "64m"'),
         ({"cpus": 0}, "cpus in reeval.yaml must be a number of at least 0.1"),
         ({"pids": True}, "must be a whole number of at least 32"),
+        ({"host": []}, "host in reeval.yaml must be an engine's address, a Docker context's name"),
+        ({"host": ["a", 2375]}, "or a list of them"),
         ({"root": True}, "never run as root"),
     ],
 )
@@ -37,8 +40,15 @@ def test_a_mistake_gets_one_line(tmp_path, options, complaint):
 
 def test_a_declaration_survives_a_trip_through_json(tmp_path):
     (tmp_path / "Dockerfile").touch()
-    declared = Docker(dockerfile=tmp_path / "Dockerfile", memory="1.5GB", cpus=1)
+    declared = Docker(dockerfile=tmp_path / "Dockerfile", memory="1.5GB", host=["a", "b"])
     assert Docker.model_validate(declared.model_dump(mode="json")) == declared
+
+
+def test_each_engine_has_a_sandbox_with_a_single_host():
+    assert Docker(host=["a", "a"]).per_engine() == {"": Docker(host="a")}
+    assert Docker(host=["a", "b"], cpus=1).per_engine() == {
+        name: Docker(host=name, cpus=1) for name in "ab"
+    }
 
 
 @pytest.fixture
@@ -55,6 +65,22 @@ async def test_limits_are_set_and_cpus_capped(start, plain, inspect, docker_engi
     limits = (await inspect(await start(backend)))["HostConfig"]
     assert (limits["Memory"], limits["PidsLimit"]) == (3 << 29, 99)
     assert limits["NanoCpus"] == docker_engine.info()["NCPU"] * 10**9
+
+
+async def test_an_engine_that_cannot_limit_cpus_is_not_asked_to(
+    start, plain, inspect, docker_engine
+):
+    client = copy.copy(docker_engine)
+    vars(client).update(vars(docker_engine))
+    client.info = lambda: docker_engine.info() | {"CpuCfsQuota": False}
+
+    class Rootless(Docker):
+        def client(self):
+            return client
+
+    backend = Rootless(image=plain.image)
+    assert backend.diagnose().endswith("GB, cannot limit cpus")
+    assert (await inspect(await start(backend)))["HostConfig"]["NanoCpus"] == 0
 
 
 async def test_the_agent_has_no_privileges(container, sh):
