@@ -6,9 +6,19 @@ This module is loaded by every pytest run, so it imports the rest only for an ev
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
+import pytest
+
 from pytest_reeval.pytest_plugin import options
+
+
+def prepare(config: pytest.Config, specs: Sequence[Any]) -> None:
+    if any(map(_is_remote, specs)):
+        from pytest_reeval.pytest_plugin.workers.paths import pass_on_paths
+
+        pass_on_paths(config)
 
 
 def equip(node: Any) -> None:

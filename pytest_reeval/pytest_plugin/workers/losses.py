@@ -1,6 +1,6 @@
 """Carrying on without a worker. xdist gives up on a run when it cannot replace one.
 
-This is the only module that uses xdist's private state.
+It offers no hook for that, so this module uses its private state.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ def test_a_stale_copy_runs_nothing(project, copies, edited, named):
 
     out = refusal(project.run(*options), folders)
 
-    assert f"reeval: worker gw0 has another {named} than this machine" in out
+    assert out.count(f"has another {named} than this machine") == 1
 
 
 def test_a_key_that_one_worker_lacks_stops_them_all(project, copies):
@@ -87,13 +87,14 @@ def test_the_controller_chooses_the_profile(project, copies):
     _, options = copies()
     project.write(".env.local", "REEVAL_PROFILE=big")
 
-    result = project.run(*options)
+    result = project.run(*options, "test_e.py::test_e")
 
     assert (result.code, result.record["profile"], len(result.attempts)) == (0, "big", 3)
 
 
-def test_a_project_that_xdist_copies_has_its_record_here(project, copies, tmp_path):
-    result = project.run("-d", f"--tx=popen//chdir={tmp_path}", f"--rsyncdir={project.root}")
+@pytest.mark.parametrize("paths", [(), ("test_e.py",)])
+def test_a_project_that_xdist_copies_has_its_record_here(project, copies, tmp_path, paths):
+    result = project.run("-d", f"--tx=popen//chdir={tmp_path}", "--rsyncdir=.", *paths)
 
     assert (result.code, result.attempt["outcome"]) == (0, "pass")
     assert (tmp_path / "ran").exists()

@@ -90,7 +90,7 @@ def test_they_give_the_record_of_one_process_and_no_key(project, network, monkey
     assert spread.outcomes == {"passed": 6, "xfailed": 4, "failed": 1}
     assert essence(project, spread) == essence(project, alone)
     assert (regraded.code, regraded.outcomes) == (0, {"passed": 5, "xfailed": 4})
-    where = {each["observed"].get("machine") for each in spread.attempts}
+    where = {each["observations"].get("machine") for each in spread.attempts}
     assert where == {"machine1", "machine2", None}
     assert not any((machine.disk / ".reeval" / "runs").exists() for machine in machines)
     wire = (project.root / "wire").read_bytes()
