@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -25,7 +24,7 @@ from pytest_reeval.spec.text import plural, shown
 @click.option("--images", is_flag=True, help="Also remove the images that no recent run used.")
 @config_option
 @click.pass_obj
-def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> None:
+def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> int:
     """Remove old debug data, and what killed runs left in the container engine."""
     place = Place.find(config)
     file = place.config
@@ -35,15 +34,21 @@ def clean(output: Output, keep: int | None, images: bool, config: Path | None) -
     output.say(f"Removed the debug data of {plural(len(pruned), 'run')}. Records are kept.")
     orphans: list[str] = []
     stale: list[str] = []
-    backend = options.sandbox
-    # Without an engine there are no orphans, so that is an error only if images were asked for.
-    with suppress(*() if images else [ReevalError]):
-        client = (backend if isinstance(backend, Docker) else Docker()).client()
-        orphans = leftovers.sweep(client)
-        output.say(f"Removed {plural(len(orphans), 'orphan')} from the container engine.")
-        if images:
-            runs = recent_runs(store, place.history, options.debug.keep)
-            in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
-            stale = leftovers.remove_stale_images(client, in_use)
-            output.say(f"Removed {plural(len(stale), 'image')}. Each is built again when needed.")
     output.data = {"debug": pruned, "orphans": orphans, "images": stale}
+    runs = recent_runs(store, place.history, options.debug.keep) if images else ()
+    in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
+    backend = options.sandbox if isinstance(options.sandbox, Docker) else Docker()
+    code = 0
+    for engine, each in backend.per_engine().items():
+        try:
+            client = each.client()
+            orphans += (swept := leftovers.sweep(client))
+            output.say(f"Removed {plural(len(swept), 'orphan')} from {engine or 'the engine'}.")
+            if images:
+                stale += (gone := leftovers.remove_stale_images(client, in_use))
+                output.say(f"Removed {plural(len(gone), 'image')}. Each is built again at need.")
+        except ReevalError as error:
+            # Without an engine there are no orphans, so only a call for its images has failed.
+            if images:
+                code = output.fail(error)
+    return code

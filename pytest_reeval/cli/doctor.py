@@ -80,7 +80,9 @@ def examine(selection: Selection) -> Iterator[Finding]:
     yield from (Finding("evals", "warn", note) for note in selection.brief.notes)
     yield from _keys(project, selection)
     for backend in dict.fromkeys(cell.sandbox for cell in distinct_cells(selection.to_run)):
-        yield _attempt("sandbox", backend.name, backend.diagnose)
+        for engine, each in backend.per_engine().items():
+            name = f"{backend.name} on {engine}" if engine else backend.name
+            yield _attempt("sandbox", name, each.diagnose)
     yield from _env_files(project)
 
 

@@ -72,8 +72,7 @@ def _files(store: Store, stored: StoredRun) -> Iterator[tuple[str, str]]:
     yield "summary.md", as_markdown(stored.run)
     failed = [attempt for attempt in stored.run.attempts if attempt.error]
     failed.sort(key=lambda attempt: attempt.outcome != "infra_error")
-    # The debug folder has the run's own shape, and is read with the same care.
-    debug = StoredRun(stored.run, store.home / "debug" / f"{stored.id}.json", stored.state)
+    debug = stored.debug_data(store)
     for number, attempt in enumerate(failed[:MOST_ATTEMPTS], 1):
         for source, names in (stored, _LOGS), (debug, DEBUG_FILES):
             for name in names:

@@ -104,7 +104,7 @@ class _Front:
     ) -> Generator[None, Any, Any]:
         """Now that pytest has told options from arguments, those that are no paths are filters."""
         self.config, known = early_config, early_config.known_args_namespace
-        filters = [word for word in known.file_or_dir if not _is_path(word)]
+        filters = [word for word in known.file_or_dir if not os.path.exists(word.split("::")[0])]
         known.file_or_dir = [word for word in known.file_or_dir if word not in filters]
         args[:] = _as_options(args, filters)
         # xdist starts its workers from these.
@@ -124,8 +124,3 @@ def _as_options(args: Sequence[str], filters: Sequence[str]) -> tuple[str, ...]:
     for word in filters:
         del rest[len(rest) - 1 - rest[::-1].index(word)]
     return (*rest, *(f"--reeval-filter={word}" for word in filters))
-
-
-def _is_path(word: str) -> bool:
-    path = word.partition("::")[0]
-    return path.endswith(".py") or os.path.exists(path)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,6 +62,10 @@ class StoredRun:
     def folder(self) -> Path:
         """Read what is in it with `read`, which cannot be led out of it."""
         return self.path.with_suffix("")
+
+    def debug_data(self, store: Store) -> StoredRun:
+        """Its folder is laid out as the run's own is, and is read with the same care."""
+        return replace(self, path=store.home / "debug" / self.path.name)
 
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it has no such file inside its folder."""

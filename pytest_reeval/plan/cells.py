@@ -71,6 +71,7 @@ class CellPlan:
             harness=harness,
             environment=None if environment == "-" else environment,
             sandbox=sandbox,
+            limits=self.sandbox.model_dump(include={"memory", "cpus", "pids"}, exclude_none=True),
             role=self.role,
             gate=self.gate,
             runs=self.options.runs,

@@ -43,6 +43,7 @@ class Code(enum.Enum):
     BAD_QUERY = Exit.USAGE, False, "A query is invalid, would write, or takes too long."
     GIT_FAILED = Exit.USAGE, False, "Git is missing, or cannot give the run's commit."
     EXTRA_MISSING = Exit.USAGE, False, "A command needs an extra that is not installed."
+    WORKER_DIFFERS = Exit.USAGE, False, "A remote worker has other files, options or versions."
     CANNOT_WRITE = Exit.USAGE, False, "A file or folder cannot be written."
 
     IMAGE_CONFIG = Exit.INFRA, False, "An image build failed on one of its own steps."
@@ -62,7 +63,7 @@ class Code(enum.Enum):
     CAPTURE_FAILED = Exit.INFRA, True, "The browser could not be started."
     LIMIT_EXCEEDED = Exit.INFRA, False, "Something is larger than a stated limit."
     NOT_RESTORABLE = Exit.INFRA, False, "A recorded attempt cannot be restored as it was."
-    WORKER_LOST = Exit.INFRA, True, "The xdist worker that ran the attempt died."
+    WORKER_LOST = Exit.INFRA, True, "The xdist worker that had the attempt died or fell silent."
     INTERNAL = Exit.INFRA, False, "A fault in pytest-reeval or in a harness or sandbox plugin."
 
     MISUSE = Exit.FAILED, False, "The eval uses the API wrongly."

@@ -64,7 +64,7 @@ def _pairs(sample: Sample) -> list[tuple[AttemptRecord, AttemptRecord]]:
 @lru_cache(maxsize=2)
 def _subject(source: Source, run: str, place: str) -> Subject:
     stored = source.open(run)
-    debug = source.archive.store.home / "debug" if source.is_served else None
+    debug = stored.debug_data(source.archive.store) if source.is_served else None
     for case in stored.run.evals:
         if not place.startswith(f"{paths.slug(case.id)}/"):
             continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Protocol, TypeVar
@@ -114,8 +114,8 @@ class Subject:
     case: Eval
     cell: Cell
     attempt: AttemptRecord
-    debug: Path | None
-    """The folder of every run's debug data, if that is to be shown."""
+    debug: StoredRun | None
+    """The run's debug data, if that is to be shown."""
 
     _pages: dict[str, list[list[Item]]] = field(default_factory=dict)
 
@@ -128,13 +128,9 @@ class Subject:
         """What holds each file, by its name in the attempt's folder."""
         if not (below := self.attempt.folder):
             return {}
-        holders = [self.stored]
-        if self.debug:
-            # Debug data is laid out as the run's own folder is, and needs the same guard.
-            holders.append(replace(self.stored, path=self.debug / self.stored.path.name))
         return {
             name: holder
-            for holder in holders
+            for holder in filter(None, (self.stored, self.debug))
             for path in holder.files(below)
             if _PLAIN_NAME.fullmatch(name := str(PurePosixPath(path).relative_to(below)))
         }

@@ -52,6 +52,7 @@ def _evals(project):
     [
         (["-s"], 1, 4),
         (["greets", "house", "--runs", "2", "-n2"], 0, 4),
+        (["_e.py", "-k", "greets"], 0, 1),
         (["test_e.py", "--tag", "!smoke", "-k", "compares"], 0, 2),
     ],
 )
@@ -70,7 +71,8 @@ def test_it_runs_the_evals_that_are_picked_and_prints_one_envelope(reeval, words
         (["greets", "nope"], "NOTHING_TO_RUN", 'the filter "nope" matches no eval'),
         (["--runs=0"], "INVALID_OPTION", "runs must be a whole number of at least 1 (got 0)"),
         (["--rusn=2"], "UNKNOWN_OPTION", "--rusn"),
-        (["missing.py"], "INVALID_OPTION", "missing.py"),
+        (["missing.py"], "NOTHING_TO_RUN", "missing.py"),
+        (["test_e.py::nope"], "INVALID_OPTION", "nope"),
     ],
 )
 def test_a_mistake_is_in_the_envelope(reeval, words, code, told):

@@ -30,6 +30,7 @@ def test_each_eval_takes_the_nearest_config_and_one_project_runs_at_a_time(proje
     [
         ({"reeval.yml": ""}, [], "reeval.yaml and reeval.yml are in one folder"),
         ({}, ["--reeval-config=nope.yaml"], "nope.yaml cannot be read"),
+        ({"conftest.py": "async def pytest_reeval_config(): ..."}, [], "is async"),
         ({"reeval.yaml": ""}, [], "has no harness. Add this line to reeval.yaml: harness: {kind"),
         ({"reeval.yaml": "runs: 0"}, ["-n2"], "runs in reeval.yaml must be a whole number"),
         (
