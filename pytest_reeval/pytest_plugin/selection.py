@@ -88,7 +88,7 @@ def _take_on(
             item.add_marker(pytest.mark.skip(reason=reason), append=False)
     skipped = set(filter(will_skip, slots))
     is_asked = _asked_for(config, [item for item in items if item not in slots])
-    cannot_run = sys.platform == "win32" and not config.option.reeval_dry_run
+    cannot_run = sys.platform == "win32"
     unasked = {i for i, s in slots.items() if (s.costs_money or cannot_run) and not is_asked(i)}
     unasked -= skipped
     for item in unasked:
