@@ -20,7 +20,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.locate import is_below
+from pytest_reeval.plan.locate import path_in
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.results.record import Eval
 
@@ -44,7 +44,7 @@ def add_fingerprints(evals: Iterable[Eval], sources: Iterable[Source], root: Pat
     declared = functools.cache(_declared)
     for case, source in zip(evals, sources, strict=True):
         # A config that is named by a flag need not be above its evals.
-        home = root if is_below(source.case.folder, root) else source.case.folder
+        home = root if path_in(root, source.case.folder) else source.case.folder
         digests = [digest for function in source.functions if (digest := code(function, home))]
         written = _digest(digests, source.parameters)
         plans = {plan.key: plan for plan in source.case.plan.cells}
@@ -128,7 +128,7 @@ def _bound_by(statement: ast.stmt) -> list[str]:
 def _own_file(value: object, root: Path) -> Path | None:
     with suppress(TypeError, OSError):
         path = Path(inspect.getfile(value))  # type: ignore[arg-type]
-        if path.suffix == ".py" and "site-packages" not in path.parts and is_below(path, root):
+        if path.suffix == ".py" and "site-packages" not in path.parts and path_in(root, path):
             return path
     return None
 

@@ -16,6 +16,11 @@ def config_files(folder: Path) -> list[Path]:
     return found
 
 
-def is_below(path: Path, root: Path) -> bool:
-    """Also where a link leads to one of the two, as /tmp leads to /private/tmp on macOS."""
-    return path.is_relative_to(root) or path.resolve().is_relative_to(root.resolve())
+def path_in(root: Path, path: Path) -> Path | None:
+    """The way down from `root` to `path`, if there is one, however the two are spelled."""
+    if path.is_relative_to(root):
+        return path.relative_to(root)
+    # On macOS, /tmp is a link to /private/tmp, and a folder's name can be typed in any case.
+    path = path.resolve()
+    above = (folder for folder in (path, *path.parents) if folder.samefile(root))
+    return next((path.relative_to(folder) for folder in above), None)

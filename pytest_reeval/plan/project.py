@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
+from pytest_reeval.plan.locate import path_in
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.datafile import read_config_data, read_text
@@ -137,11 +138,9 @@ class Project:
 
     def relative(self, path: Path) -> str:
         """A file's name in ids, which is the same in every checkout and on every system."""
-        root = self.root
-        if not path.is_relative_to(root):
-            path, root = path.resolve(), root.resolve()
+        name = path_in(self.root, path) or Path(os.path.relpath(path, self.root))
         # macOS may spell an accent as two characters, where git and Linux have one.
-        return unicodedata.normalize("NFC", Path(os.path.relpath(path, root)).as_posix())
+        return unicodedata.normalize("NFC", name.as_posix())
 
 
 def read_config(path: Path, name: str) -> Config:

@@ -70,3 +70,14 @@ def test_a_link_to_the_project_changes_no_id_and_no_fingerprint(project, tmp_pat
     (tmp_path / "link").symlink_to(project.root)
 
     assert measured(f"--reeval-config={tmp_path}/link/reeval.yaml") == measured()
+
+
+def test_an_eval_outside_its_configs_folder_has_its_code_covered(project):
+    project.write("ci/reeval.yaml", (project.root / "reeval.yaml").read_text())
+    project.evals("async def test_a(c): assert c.n")
+    project.evals("async def test_a(c): assert c.cell", "test_f.py")
+    project.root /= "ci"
+
+    first, second = project.run("--reeval-config=ci/reeval.yaml").cells
+
+    assert first["fingerprint"]["eval"] != second["fingerprint"]["eval"]
