@@ -2,6 +2,7 @@ import pytest
 
 from pytest_reeval import acp, command_harness, function_harness, openrouter, skill
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.testing import ScriptedModel
 
 HOUSE = {"name": "house", "description": "Greets.", "content": "Say ahoy."}
 
@@ -88,3 +89,35 @@ def test_each_needs_isolation_even_with_no_model(project, harness):
     result = project.run()
 
     assert (result.code, "--reeval-allow-unsandboxed" in result.out) == (2, True)
+
+
+ASKS_AND_DIES = """
+import json, os, sys, urllib.request
+for answer in [{"protocolVersion": 1}, {"sessionId": "s"}] if sys.argv[1] == "Acp" else []:
+    print(json.dumps({"id": json.loads(input())["id"], "result": answer}), flush=True)
+body = {"model": "m", "messages": [{"role": "user", "content": "go"}],
+        "tools": [{"name": "run", "input_schema": {}}]}
+url, key = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", os.environ["ANTHROPIC_API_KEY"]
+input()
+request = urllib.request.Request(url, json.dumps(body).encode(), {"x-api-key": key})
+urllib.request.urlopen(request).read()
+sys.exit(143)
+"""
+
+
+@pytest.mark.parametrize("kind", [acp, command_harness])
+@pytest.mark.parametrize(
+    ("command", "is_its_own_doing"),
+    [("cd app\nkill 7", True), ("cat skill.md", False), ("echo 'child.kill()' > a.js", False)],
+)
+async def test_a_death_is_the_agents_doing_only_after_it_asked_for_a_kill(
+    start_agent, kind, command, is_its_own_doing
+):
+    argv = ["python3", "-c", ASKS_AND_DIES, kind.__name__]
+    with ScriptedModel([[{"tool": {"tool": "run", "input": {"cmd": command}}}]]) as model:
+        agent = await start_agent(kind(argv, model="anthropic/m", base_url=model.url))
+        if is_its_own_doing:
+            assert (await agent.send("go")).error == "the agent's own command killed it"
+        else:
+            with pytest.raises(ReevalError, match="exited with code 143"):
+                await agent.send("go")
