@@ -43,8 +43,9 @@ class Conversation:
             if (fresh or self.session is None) and not life.replay:
                 with life.calls.clock.paused():
                     self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
-            before, had_strays = await asyncio.gather(
-                site.sandbox.mark(), site.sandbox.has_strays()
+            # In this order, as strays are quickly ruled out while nothing at all runs.
+            had_strays, before = await asyncio.gather(
+                site.sandbox.has_strays(), site.sandbox.mark()
             )
             keep_raw = is_on(site.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
             transcript = Transcript(keep_raw=keep_raw)

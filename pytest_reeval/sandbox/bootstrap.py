@@ -12,7 +12,12 @@ MARSHAL_VERSION = 4
 SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 """Commands have none of these: they are lost with the change to the agent's user."""
 
-_MODULES = "wire clip loop place trees jobs ports files store scope unmarked marks changes main"
+PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
+
+_MODULES = """
+    terms wire clip loop place trees children jobs ports
+    files store scope unmarked marks changes functions main
+"""
 """Each after those that it imports."""
 
 _LOADER = """\
@@ -22,12 +27,19 @@ if sys.version_info < (3, 8):
 package = sys.modules["supervisor"] = type(sys)("supervisor")
 if not sys.stdin.buffer.peek():
     sys.exit()
-for name, source in marshal.load(sys.stdin.buffer):
+sources, bytecode = marshal.load(sys.stdin.buffer)
+version, _, compiled = bytecode.partition(b"\\0")
+if version == sys.version.encode():
+    modules, bytecode = marshal.loads(compiled), b""
+else:
+    modules = [(name, compile(source, name, "exec")) for name, source in sources]
+    bytecode = sys.version.encode() + b"\\0" + marshal.dumps(modules)
+for name, code in modules:
     module = sys.modules["supervisor." + name] = type(sys)("supervisor." + name)
     module.__package__ = "supervisor"
     setattr(package, name, module)
-    exec(compile(source, name, "exec"), vars(module))
-module.main(sys.argv[1])
+    exec(code, vars(module))
+module.main(sys.argv[1], bytecode)
 """
 
 
@@ -37,12 +49,19 @@ def supervisor_command(python: str = "python3", root: str = "/") -> list[str]:
     The supervisor keeps all of its folders under `root`. Where that is "/" it takes the machine for
     its own, and if it is started as the root user it runs commands as an unprivileged one.
     """
-    return [python, "-I", "-S", "-B", "-X", "utf8", "-c", _LOADER, root]
+    return [python, *PYTHON_OPTIONS, "-c", _LOADER, root]
+
+
+def supervisor_source(bytecode: bytes = b"") -> bytes:
+    """What that command expects first on its stdin.
+
+    Compiling is half of its start, so it takes what an earlier one made of the source, if that
+    had the same Python.
+    """
+    return marshal.dumps((_sources(), bytecode), MARSHAL_VERSION)
 
 
 @functools.cache
-def supervisor_source() -> bytes:
-    """What that command expects first on its stdin."""
+def _sources() -> list[tuple[str, bytes]]:
     folder = files("pytest_reeval.sandbox.supervisor")
-    modules = [(name, (folder / f"{name}.py").read_bytes()) for name in _MODULES.split()]
-    return marshal.dumps(modules, MARSHAL_VERSION)
+    return [(name, (folder / f"{name}.py").read_bytes()) for name in _MODULES.split()]

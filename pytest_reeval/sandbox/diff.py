@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_reeval.sandbox.supervisor.changes import TRUNCATED, WHOLE
+from pytest_reeval.sandbox.supervisor.terms import TRUNCATED, WHOLE
 
 Status = Literal["added", "modified", "deleted"]
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from pytest_reeval.sandbox import folder
-from pytest_reeval.sandbox.bootstrap import supervisor_command
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
@@ -36,11 +34,8 @@ class FakeSandbox(Backend):
         return _EMPTY
 
     async def launch(self, image: str, *, network: bool) -> Instance:
-        return await folder.Folder.launch(
-            None if image == _EMPTY else image,
-            lambda path: supervisor_command(sys.executable, path),
-            env={name: os.environ[name] for name in PASSED_ON if name in os.environ},
-        )
+        env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        return await folder.Folder.fork(None if image == _EMPTY else image, env)
 
     async def discard(self, image: str) -> None:
         if image != _EMPTY:

@@ -1,36 +1,34 @@
-"""A supervisor that is a process of this machine, with its files in a temporary folder.
-
-Shells of their own remove the folders, so that this happens even if the host is killed.
-"""
+"""A supervisor that is a process of this machine, with its files in a temporary folder."""
 
 from __future__ import annotations
 
 import asyncio
+import marshal
 import os
 import socket
 import subprocess
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 
-from pytest_reeval.sandbox import leftovers
+from pytest_reeval.sandbox import nursery, shells
 from pytest_reeval.sandbox.blocking import call
-from pytest_reeval.spec.errors import Code, ReevalError
-
-_REMOVE = 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
-_RUN_THEN_REMOVE = f'"$@"; {_REMOVE}'
-_REMOVE_AFTER_OWNER = f'(while [ -d "$0" ] && kill -0 "$1"; do sleep 1; done; {_REMOVE}) &'
-# The echo fails if the host has died during the copy.
-_COPY = f'trap "" PIPE; cp -RPp "$1/." "$0" && echo || {{ {_REMOVE}; exit 1; }}'
+from pytest_reeval.sandbox.supervisor.wire import WINDOW
 
 
-@dataclass
 class Folder:
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-    process: subprocess.Popen[bytes]
-    path: str
-    as_image: Callable[[str], str]
+    """A new folder, which is empty or a copy of `frozen`."""
+
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        as_image: Callable[[str], str],
+    ) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.path = ""
+        self._as_image = as_image
+        self._shell: subprocess.Popen[bytes] | None = None
 
     @classmethod
     async def launch(
@@ -40,72 +38,65 @@ class Folder:
         env: Mapping[str, str],
         as_image: Callable[[str], str] = str,
     ) -> Folder:
-        """Run `command(path)` on a new folder, which is empty or a copy of `frozen`."""
-        path = _new_folder("sandbox")
-        ours, theirs = socket.socketpair()
-        try:
-            if frozen:
-                await call(_copy, frozen, path)
-            # Not asyncio's subprocess, which can hang if it is cancelled as it starts.
-            process = subprocess.Popen(
-                ["/bin/sh", "-c", _RUN_THEN_REMOVE, path, *command(path)],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                env=env,
-                cwd="/",
-                start_new_session=True,
-            )
-        except BaseException:
-            ours.close()
-            await remove(path)
-            raise
-        finally:
-            theirs.close()
-        try:
-            return cls(*await asyncio.open_connection(sock=ours), process, path, as_image)
-        except BaseException:
-            ours.close()
-            await call(process.wait)
-            raise
+        """Run `command(path)`, which starts a supervisor."""
+        async with cls._starting(as_image) as (folder, stdio):
+            folder.path = path = shells.new_folder("reeval-sandbox-")
+            await folder._fill(frozen)
+            folder._shell = shells.run_then_remove(command(path), path, stdio, env)
+        return folder
+
+    @classmethod
+    async def fork(cls, frozen: str | None, env: Mapping[str, str]) -> Folder:
+        """Have the nursery fork a supervisor, which nothing isolates."""
+        async with cls._starting(str) as (folder, stdio):
+            await call(lambda: setattr(folder, "path", nursery.fork(stdio)))
+            await folder._fill(frozen)
+            folder.writer.write(marshal.dumps((folder.path, dict(env))))
+        return folder
 
     async def freeze(self) -> str:
-        frozen = _new_folder("frozen")
+        frozen = shells.new_folder("reeval-frozen-")
         try:
-            await call(_remove_after_owner, frozen)
-            await call(_copy, self.path, frozen)
+            await call(shells.remove_after_owner, frozen)
+            await call(shells.copy, self.path, frozen)
         except BaseException:
             await remove(frozen)
             raise
-        return self.as_image(frozen)
+        return self._as_image(frozen)
 
     async def stop(self) -> None:
-        self.writer.transport.abort()
-        await call(self.process.wait)
+        try:
+            with suppress(OSError):
+                self.writer.write_eof()
+                # The other end is closed once the processes and the folder are gone.
+                while await self.reader.read(WINDOW):
+                    pass
+        finally:
+            self.writer.transport.abort()
+        if self._shell:
+            await call(self._shell.wait)
+        if os.path.exists(self.path):  # Its supervisor was killed, or never started.
+            await remove(self.path)
+
+    @classmethod
+    @asynccontextmanager
+    async def _starting(
+        cls, as_image: Callable[[str], str]
+    ) -> AsyncIterator[tuple[Folder, socket.socket]]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            folder = cls(*await asyncio.open_connection(sock=ours), as_image)
+            try:
+                yield folder, theirs
+            except BaseException:
+                theirs.close()
+                await folder.stop()
+                raise
+
+    async def _fill(self, frozen: str | None) -> None:
+        if frozen:
+            await call(shells.copy, frozen, self.path)
 
 
 async def remove(path: str) -> None:
-    await call(subprocess.call, ["/bin/sh", "-c", _REMOVE, path])
-
-
-def _new_folder(purpose: str) -> str:
-    return os.path.realpath(tempfile.mkdtemp(prefix=f"reeval-{purpose}-"))
-
-
-def _copy(source: str, path: str) -> None:
-    copied = subprocess.run(
-        ["/bin/sh", "-c", _COPY, path, source], capture_output=True, start_new_session=True
-    )
-    if copied.returncode:
-        reason = copied.stderr.decode(errors="replace").partition("\n")[0]
-        raise ReevalError(Code.SANDBOX_FAILED, f"cannot copy the sandbox: {reason}")
-
-
-def _remove_after_owner(path: str) -> None:
-    subprocess.run(
-        ["/bin/sh", "-c", _REMOVE_AFTER_OWNER, path, str(leftovers.image_owner_pid())],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        start_new_session=True,
-    )
+    await call(shells.remove, path)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.supervisor.clip import Clip
-from pytest_reeval.sandbox.supervisor.trees import DEATH_TIMEOUT
+from pytest_reeval.sandbox.supervisor.terms import DEATH_TIMEOUT
 from pytest_reeval.sandbox.supervisor.wire import WINDOW, Stream
 from pytest_reeval.spec.errors import ReevalError
 

@@ -17,9 +17,14 @@ from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.diff import Diff, parse_diff, parse_path
 from pytest_reeval.sandbox.folder import Folder
 from pytest_reeval.sandbox.process import Completed, Process
-from pytest_reeval.sandbox.supervisor.files import FOUND
-from pytest_reeval.sandbox.supervisor.jobs import REFUSED
-from pytest_reeval.sandbox.supervisor.unmarked import MAX_PATHS
+from pytest_reeval.sandbox.supervisor.terms import (
+    DONE,
+    FOUND,
+    MAX_PATHS,
+    MAY_BE_QUICK,
+    QUICK_BYTES,
+    REFUSED,
+)
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
 from pytest_reeval.sandbox.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, Instance
@@ -36,6 +41,10 @@ MAX_ANSWER_SIZE = 256 << 20
 MAX_ARGUMENT_SIZE = 128 << 10
 """Linux's own limit on one argument or variable."""
 
+_IMAGES_REMEMBERED = 32
+_bytecode: dict[str, bytes] = {}
+"""The supervisor as each image compiled it, before any command ran. Only that image gets it."""
+
 
 class Sandbox:
     """Every call raises SANDBOX_FAILED if the sandbox has died.
@@ -49,10 +58,11 @@ class Sandbox:
     has_own_loopback: bool
     """False if its ports are the host's, and so are shared with other sandboxes."""
 
-    def __init__(self, instance: Instance, trace: Trace) -> None:
+    def __init__(self, backend: Backend, instance: Instance, trace: Trace) -> None:
         self.unmarked: list[str] = []
         """Some of the paths that no mark covers, and that changed between the last two marks."""
 
+        self._backend = backend
         self._instance = instance
         self._trace = trace
         self._channel = Channel(
@@ -67,26 +77,30 @@ class Sandbox:
     ) -> Sandbox:
         started = time.monotonic()
         instance = await backend.launch(image, network=network)
-        sandbox = cls(instance, trace)
+        sandbox = cls(backend, instance, trace)
         has_hosts_network = network and isinstance(instance, Folder)
         sandbox.has_own_loopback = backend.isolated and not has_hosts_network
         try:
-            await sandbox._boot()
+            await sandbox._boot(image)
         except BaseException:
             await sandbox.close()
             raise
         trace("container", f"{backend.name} started in {show_seconds(time.monotonic() - started)}")
         return sandbox
 
-    async def _boot(self) -> None:
-        self._instance.writer.write(supervisor_source())
+    async def _boot(self, image: str) -> None:
+        self._instance.writer.write(supervisor_source(_bytecode.get(image, b"")))
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 hello = await self._channel.hello()
         except TimeoutError:
             message = f"the sandbox did not start within {show_seconds(START_TIMEOUT)}"
             raise ReevalError(Code.SANDBOX_FAILED, message) from None
-        self.workspace, self.home, is_thawed = self._parse(_parse_hello, hello)
+        self.workspace, self.home, is_thawed, bytecode = self._parse(_parse_hello, hello)
+        if bytecode:
+            _bytecode[image] = bytecode
+            if len(_bytecode) > _IMAGES_REMEMBERED:
+                del _bytecode[next(iter(_bytecode))]
         if is_thawed:
             await self._call("after_thaw")
 
@@ -103,9 +117,15 @@ class Sandbox:
         process = self._start(command, env, cwd, clip=True)
 
         async def finish() -> Completed:
-            async with asyncio.timeout(timeout):
-                await _feed(process, stdin)
-                return await process.collect()
+            try:
+                async with asyncio.timeout(timeout):
+                    await _feed(process, stdin)
+                    return await process.collect()
+            except TimeoutError:
+                if self._backend.is_silent:
+                    message = "a command's time ran out while the engine was not answering"
+                    raise ReevalError(Code.SANDBOX_FAILED, message) from None
+                raise
 
         try:
             return await process.or_kill(finish())
@@ -205,6 +225,11 @@ class Sandbox:
 
     async def _call(self, function: str, stdin: Path | bytes = b"", **arguments: object) -> bytes:
         """Run one of the supervisor's functions, and return what it prints."""
+        if function in MAY_BE_QUICK and isinstance(stdin, bytes) and len(stdin) <= QUICK_BYTES:
+            request = self._channel.request("quick", function=function, stdin=stdin, **arguments)
+            await request.until(lambda: request.closed)
+            if request.farewell.startswith(DONE):
+                return request.farewell.removeprefix(DONE)
         job = self._channel.request_job("function", function=function, **arguments)
         process = Process(self._channel, *job)
         output = await process.or_kill(_converse(process, stdin))
@@ -232,10 +257,10 @@ class Sandbox:
             raise self._channel.reject(str(error)) from None
 
 
-def _parse_hello(hello: bytes) -> tuple[str, str, bool]:
-    if not (parts := re.fullmatch(r"(/[^\0]+)\0(/[^\0]+)\0(thawed)?", hello.decode())):
+def _parse_hello(hello: bytes) -> tuple[str, str, bool, bytes]:
+    if not (parts := re.fullmatch(rb"(?s)(/[^\0]+)\0(/[^\0]+)\0(thawed)?(?:\0(.+))?", hello)):
         raise ValueError("a hello that cannot be read")
-    return parts[1], parts[2], bool(parts[3])
+    return parts[1].decode(), parts[2].decode(), bool(parts[3]), parts[4] or b""
 
 
 def _parse_mark(output: bytes) -> tuple[str, list[str]]:

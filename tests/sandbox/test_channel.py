@@ -8,6 +8,7 @@ import pytest
 
 from pytest_reeval.sandbox import sandbox as sandbox_module
 from pytest_reeval.sandbox.bootstrap import supervisor_source
+from pytest_reeval.sandbox.supervisor.terms import DONE
 from pytest_reeval.sandbox.supervisor.wire import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -81,10 +82,10 @@ LIES = {
     "flood": (run, frame(DATA, 1, bytes(WINDOW + 1))),
     "exit code": (run, frame(CLOSE, 1) + frame(CLOSE, 3, b"zero")),
     "endless number": (lambda s: s.has_strays(), frame(CLOSE, 1, b"9" * 5000)),
-    "mark": (lambda s: s.mark(), job_prints(b"--output=/x")),
+    "mark": (lambda s: s.mark(), frame(CLOSE, 1, DONE + b"--output=/x")),
     "listed path": (lambda s: s.list_files(), job_prints(b"/etc/passwd\0")),
-    "changed path": (diff, job_prints(b":000000 100644 0 1 A\0a/../../x\0\0w")),
-    "diff": (diff, job_prints(b"")),
+    "changed path": (diff, frame(CLOSE, 1, DONE + b":000000 100644 0 1 A\0a/../../x\0\0w")),
+    "diff": (diff, frame(CLOSE, 1, DONE)),
 }
 
 

@@ -1,4 +1,6 @@
 import asyncio
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -42,3 +44,43 @@ async def test_a_cancelled_start_leaves_nothing(start, tmp_path, monkeypatch):
         starting.cancel()
         await asyncio.wait([starting])
         assert not any(tmp_path.iterdir())
+
+
+def parent_of(pid):
+    return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(pid)]))
+
+
+async def test_sandboxes_outlive_their_nursery_and_the_next_gets_a_new_one(start, sh, eventually):
+    first = await start(FakeSandbox())
+    nursery = parent_of(int(await sh(first, "echo kept > a; echo $PPID")))
+    os.kill(nursery, signal.SIGKILL)
+    await eventually(lambda: not is_running(str(nursery)))
+    assert await sh(await start(FakeSandbox()), "ls; echo new") == "new\n"
+    assert await first.read("a") == b"kept\n"
+
+
+async def test_a_killed_supervisor_leaves_no_folder(sandbox, sh):
+    os.kill(int(await sh(sandbox, "echo $PPID")), signal.SIGKILL)
+    with pytest.raises(ReevalError, match="the sandbox died"):
+        await sandbox.exec("true")
+    await sandbox.close()
+    assert not Path(sandbox.workspace).parents[1].exists()
+
+
+async def test_a_shell_removes_the_folders_once_every_python_is_killed(
+    start, sh, eventually, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    supervisor = int(await sh(await start(FakeSandbox()), "echo $PPID"))
+    assert any(tmp_path.iterdir())
+    for pid in (parent_of(supervisor), supervisor):
+        os.kill(pid, signal.SIGKILL)
+    await eventually(lambda: not any(tmp_path.iterdir()))
+
+
+async def test_each_sandbox_gets_the_variables_of_its_own_start(start, sh, monkeypatch):
+    monkeypatch.setenv("TZ", "UTC-3")
+    first = await start(FakeSandbox())
+    monkeypatch.delenv("TZ")
+    second = await start(FakeSandbox())
+    assert [await sh(each, "echo $TZ") for each in (first, second)] == ["UTC-3\n", "\n"]

@@ -1,4 +1,4 @@
-"""Jobs that read marks back: as a patch, or as a tar."""
+"""Functions that read marks back: as a patch, or as a tar."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from .files import chunks
 from .marks import TOO_LARGE
 from .place import Place
 from .store import build_tree, git, put, records
+from .terms import TRUNCATED, WHOLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,12 +17,11 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
 MAX_PATCH_SIZE = 16 << 20
-WHOLE, TRUNCATED = b"w", b"t"
 
 _DIFF = ("diff-tree", "-r", "-z", "--raw", "--no-renames")
 
 
-def diff(place: Place, out: BinaryIO, spans: list[tuple[bytes, bytes]]) -> None:
+def diff(place: Place, stdin: BinaryIO, out: BinaryIO, spans: list[tuple[bytes, bytes]]) -> None:
     """Print git's raw list of changes, a NUL, the patch, and then WHOLE or TRUNCATED."""
     os.umask(0o077)
     os.chdir(place.private)
@@ -76,12 +76,11 @@ def _combine(place: Place, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, byt
     return before, after
 
 
-def pack(place: Place, out: BinaryIO, mark: bytes) -> None:
+def pack(place: Place, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
     """Print a tar of the files and folders that stdin names, as they were at `mark`."""
     os.umask(0o077)
     os.chdir(place.private)
-    with open(0, "rb", closefd=False) as stdin:
-        wanted: set[bytes] = marshal.load(stdin)
+    wanted: set[bytes] = marshal.load(stdin)
     edits = []
     for record in records(git(place, "ls-tree", "-r", "-t", "-z", mark)):
         description, _, path = record.partition(b"\t")

@@ -1,4 +1,4 @@
-"""Jobs that read and write files, with the agent's rights and no more."""
+"""Functions that read and write files, with the agent's rights and no more."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import marshal
 import os
 import stat
 
-from .jobs import Refused
+from .children import Refused
 from .place import Place, unlock
+from .terms import FOUND
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,34 +19,30 @@ if TYPE_CHECKING:
 CACHE_FOLDERS = frozenset(b"__pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis".split())
 DEPENDENCY_FOLDERS = frozenset(b"node_modules .pnpm-store .venv venv .tox .nox .gradle".split())
 
-FOUND = b"+"
-"""Comes before a file's contents, which tells an empty file from none."""
 
-
-def read(place: Place, out: BinaryIO, path: str) -> None:
+def read(place: Place, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
     place.act_as_agent()
     if file := open_regular(path):
         out.write(FOUND)
         out.writelines(chunks(file))
 
 
-def write(place: Place, out: BinaryIO) -> None:
+def write(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     """Write the files that stdin holds."""
     place.act_as_agent()
-    with open(0, "rb") as stdin:
-        files: dict[str, bytes] = marshal.load(stdin)
+    files: dict[str, bytes] = marshal.load(stdin)
     with _Writer(place) as writer:
         for path, data in files.items():
             with writer.create(path, None) as file:
                 file.write(data)
 
 
-def unpack(place: Place, out: BinaryIO, into: str) -> None:
+def unpack(place: Place, stdin: BinaryIO, out: BinaryIO, into: str) -> None:
     """Unpack the tar on stdin. What is neither file, folder nor link is left out."""
     import tarfile
 
     place.act_as_agent()
-    with open(0, "rb") as stdin, tarfile.open(None, "r|*", stdin) as tar, _Writer(place) as writer:
+    with tarfile.open(None, "r|*", stdin) as tar, _Writer(place) as writer:
         writer.folder(into)
         for member in tar:
             path = _below(into, member.name)
@@ -62,7 +59,7 @@ def unpack(place: Place, out: BinaryIO, into: str) -> None:
                 os.utime(path, (member.mtime, member.mtime))
 
 
-def list_files(place: Place, out: BinaryIO, limit: int) -> None:
+def list_files(place: Place, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
     """Name the workspace's files, the shallowest first."""
     place.act_as_agent()
     os.chdir(place.workspace)
@@ -144,7 +141,7 @@ class _Writer:
         if stat.S_ISDIR(mode):
             if any(f"{folder}/".startswith(f"{path}/") for folder in self._fixed):
                 raise Refused(f"cannot write {path}: it is one of the sandbox's own folders")
-            _remove_folder(path)
+            remove_folder(path)
             self._ready = {"/"}
         elif mode:
             os.unlink(path)
@@ -168,7 +165,7 @@ class _Writer:
         return found.st_mode if path.startswith(self._root) and found.st_uid == os.geteuid() else 0
 
 
-def _remove_folder(top: str) -> None:
+def remove_folder(top: str) -> None:
     folders = [top]
     for folder in folders:
         unlock(folder)

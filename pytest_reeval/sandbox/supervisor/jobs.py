@@ -1,34 +1,25 @@
 """Child processes, with their stdio relayed to the host.
 
-A job is either a command or one of the supervisor's own functions. Those run in a fork as well,
-where they can block, and can drop their rights, without the supervisor doing so.
+A job is either a command or one of the supervisor's own functions.
 """
 
 from __future__ import annotations
 
 import os
-import sys
 import time
 
 from . import loop, trees
+from .children import Command, be_child
 from .clip import Clip
-from .place import Place, which
+from .place import Place
 from .wire import Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     from collections.abc import Callable
-    from typing import NoReturn
 else:
     import _signal as signal
-
-REFUSED = 64
-"""The exit code of a function that was asked for the impossible. Its stderr says why."""
-
-
-class Refused(Exception):
-    pass
 
 
 class Job:
@@ -45,11 +36,12 @@ class Job:
         self.tree = control.id
         self.exit_code: int | None = None
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
-        self.pid = fork()
+        theirs = stdin[0], stdout[1], stderr[1]
+        self.pid = (isinstance(work, Command) and work.spawn(self.tree, theirs)) or fork()
         if self.pid == 0:
-            _be_child(self.tree, (stdin[0], stdout[1], stderr[1]), work)
+            be_child(self.tree, theirs, work)
         trees.watch(self.tree, self.pid)
-        for fd in (stdin[0], stdout[1], stderr[1]):
+        for fd in theirs:
             os.close(fd)
         for fd in (stdin[1], stdout[0], stderr[0]):
             os.set_blocking(fd, False)
@@ -91,38 +83,6 @@ async def _discard(fd: int) -> None:
     os.close(fd)
 
 
-def _be_child(tree: int, stdio: tuple[int, int, int], work: Callable[[], None]) -> NoReturn:
-    exit_code = 1
-    try:
-        for target, fd in enumerate(stdio):
-            os.dup2(fd, target)
-        signal.set_wakeup_fd(-1)
-        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
-        trees.plant(tree)
-        work()
-        exit_code = 0
-    except Exception as error:
-        exit_code = REFUSED if isinstance(error, Refused) else 1
-        print(error, file=sys.stderr, flush=True)
-    finally:
-        os._exit(exit_code)
-
-
-def execute(place: Place, argv: list[str], env: dict[str, str], cwd: str) -> NoReturn:
-    """Become a command. One that cannot start exits as it would from a shell."""
-    place.become_agent()
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    env = {**place.env, **env}
-    try:
-        os.chdir(cwd)
-        program = argv[0] if "/" in argv[0] else which(argv[0], env["PATH"])
-        os.execve(program, argv, env)
-    except OSError as error:
-        print(f"{error.filename or argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
-
-
 class Jobs:
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -143,6 +103,9 @@ class Jobs:
     def kill(self, tree: int) -> None:
         self.terminate(tree)  # It may be so new that it has yet to join its tree.
         trees.kill(lambda other: other == tree)
+
+    def is_idle(self) -> bool:
+        return not self._running and not trees.living()
 
     def has_strays(self) -> bool:
         running = {job.tree for job in self._running.values()}

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 import marshal
 import os
 import sys
 
-from . import changes, files, loop, marks, ports, store, trees
-from .jobs import Jobs, execute
+from . import functions, loop, marks, ports, store, trees
+from .children import Command
+from .jobs import Jobs
 from .place import Place
+from .terms import DONE
 from .wire import Link, Stream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Callable
     from typing import Any
 else:
     import _signal as signal
 
 _PR_SET_DUMPABLE = 4
-
-_FUNCTIONS: tuple[Callable[..., None], ...] = (
-    files.read,
-    files.write,
-    files.unpack,
-    files.list_files,
-    marks.mark,
-    marks.before_freeze,
-    marks.after_thaw,
-    changes.diff,
-    changes.pack,
-)
 
 
 class Supervisor:
@@ -44,14 +32,14 @@ class Supervisor:
         self._outbox = bytearray()
         self._link = Link(2, self._outbox.extend, self._accept, loop.Bell)
 
-    async def serve(self) -> None:
+    async def serve(self, bytecode: bytes) -> None:
         os.set_blocking(0, False)
         os.set_blocking(1, False)
         loop.start(self._jobs.reap_forever())
         loop.start(self._flush_forever())
-        thawed = "thawed" if marks.exist(self._place) else ""
+        thawed = "thawed" if os.path.exists(marks.state_file(self._place)) else ""
         hello = "\0".join((self._place.workspace, self._place.home, thawed))
-        self._link.open(os.fsencode(hello)).close()
+        self._link.open(os.fsencode(hello) + (bytecode and b"\0" + bytecode)).close()
         while (data := loop.read_now(0)) != b"":
             self._link.receive(data or b"")
             await loop.readable(0)
@@ -69,17 +57,20 @@ class Supervisor:
             getattr(self, f"on_{name}")(stream, **arguments)
 
     def on_command(self, control: Stream, io: int, clip: bool, **command: Any) -> None:
-        self._jobs.start(
-            control, self._link.streams[io], lambda: execute(self._place, **command), clip
-        )
+        self._jobs.start(control, self._link.streams[io], Command(self._place, **command), clip)
 
     def on_function(self, control: Stream, io: int, function: str, **arguments: Any) -> None:
         def work() -> None:
-            gc.disable()  # It would look over every file's entry again and again, to free nothing.
-            with open(1, "wb") as out:
-                {f.__name__: f for f in _FUNCTIONS}[function](self._place, out, **arguments)
+            functions.run_in_fork(self._place, function, arguments)
 
         self._jobs.start(control, self._link.streams[io], work, clip=False)
+
+    def on_quick(self, request: Stream, function: str, stdin: bytes, **arguments: Any) -> None:
+        """Only while nothing runs that could be kept waiting, or make the work grow."""
+        output = None
+        if self._jobs.is_idle():
+            output = functions.run_if_quick(self._place, function, stdin, arguments)
+        request.close(b"" if output is None else DONE + output)
 
     def on_terminate(self, request: Stream, tree: int) -> None:
         self._jobs.terminate(tree)
@@ -114,7 +105,14 @@ def _keep_own_user_out() -> None:
         sys.exit("cannot protect the supervisor")
 
 
-def main(root: str) -> None:
+def main(root: str, bytecode: bytes) -> None:
+    supervise(root, bytecode, adopts_orphans=os.getpid() == 1)
+    os._exit(0)
+
+
+def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None:
+    """`bytecode` is for the host to send to the next sandbox of this image."""
+    trees.begin(adopts_orphans=adopts_orphans)
     place = Place(root)
     if os.getpid() == 1 and not place.has_own_user:
         _keep_own_user_out()
@@ -124,8 +122,7 @@ def main(root: str) -> None:
     if not os.listdir(place.private):
         store.create(place)
     try:
-        loop.run(Supervisor(place).serve())
+        loop.run(Supervisor(place).serve(bytecode))
     finally:
         if os.getpid() != 1:  # The kernel does this when a container's first process exits.
             trees.kill(lambda tree: True)
-    os._exit(0)

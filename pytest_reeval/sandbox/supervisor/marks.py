@@ -1,4 +1,4 @@
-"""Jobs that record the workspace as a git tree, reading only the files that changed.
+"""Functions that record the workspace as a git tree, reading only the files that changed.
 
 Git's own index will not do for that. It misses an edit that keeps a file's size and mtime within
 the second, and it takes every file of a frozen image for changed.
@@ -27,18 +27,19 @@ MAX_FILE_SIZE = 100 << 20
 TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
 
 
-def exist(place: Place) -> bool:
-    return os.path.exists(os.path.join(place.private, "state"))
+def state_file(place: Place) -> str:
+    return os.path.join(place.private, "state")
 
 
 class _State:
-    """The last mark, held under a lock until the job ends."""
+    """The last mark, held under a lock for as long as this object lasts."""
 
     def __init__(self, place: Place) -> None:
         os.umask(0o077)
         os.chdir(place.workspace)
-        self._path = os.path.join(place.private, "state")
-        lock = os.open(os.path.join(place.private, "lock"), os.O_CREAT | os.O_RDWR)
+        self._path = state_file(place)
+        self._lock = open(os.path.join(place.private, "lock"), "ab", buffering=0)  # noqa: SIM115
+        lock = self._lock.fileno()
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.utime(lock)
         self.now = os.fstat(lock).st_ctime_ns
@@ -72,7 +73,7 @@ def _sign_path(path: bytes) -> Signature | None:
         return None
 
 
-def mark(place: Place, out: BinaryIO) -> None:
+def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print the tree's id, then each path that changed outside it, with NULs between."""
     state = _State(place)
     files = state.scope.files()
@@ -126,7 +127,7 @@ def _file_contents(path: bytes, owner: int) -> bytes | None:
         return None
     with file:
         found = os.fstat(file.fileno())
-        # This job may read anything, so it checks that it was not led to someone else's file.
+        # This function may read anything, so it checks that it was not led to someone else's file.
         if found.st_uid != owner and not found.st_mode & stat.S_IROTH:
             return None
         if found.st_size > MAX_FILE_SIZE:
@@ -134,7 +135,7 @@ def _file_contents(path: bytes, owner: int) -> bytes | None:
         return file.read(found.st_size)
 
 
-def before_freeze(place: Place, out: BinaryIO) -> None:
+def before_freeze(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     """Keep only the signatures that still hold, so that `after_thaw` can believe them."""
     state = _State(place)
     state.signatures = {
@@ -143,7 +144,7 @@ def before_freeze(place: Place, out: BinaryIO) -> None:
     state.save()
 
 
-def after_thaw(place: Place, out: BinaryIO) -> None:
+def after_thaw(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     """Learn the inodes and times that copying gave the files, before any command has run."""
     state = _State(place)
     for path, old in state.signatures.items():

@@ -18,7 +18,7 @@ class Place:
         self.private = os.path.join(root, "reeval/private/store")
         self.home = os.path.join(root, "home", AGENT_NAME)
         self.tmp = os.path.join(root, "tmp")
-        self.has_own_user = root == "/" and os.getuid() == 0
+        self.has_own_user = root == "/" and hasattr(os, "getuid") and os.getuid() == 0
         self.env = {"PATH": os.defpath, "LANG": "C.UTF-8", **os.environ}
         self.env.update(HOME=self.home, USER=AGENT_NAME, LOGNAME=AGENT_NAME, TMPDIR=self.tmp)
         # Found before the agent runs, since the PATH may hold a folder that it can write to.

@@ -13,6 +13,7 @@ import sys
 import time
 
 from .place import contents
+from .terms import DEATH_TIMEOUT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,21 +23,33 @@ else:
     import _signal as signal
 
 RLIMIT_LOCKS = 10
-DEATH_TIMEOUT = 5.0
-"""How long to wait for killed processes. One that is stuck in the kernel may never go."""
 
 _ON_LINUX = sys.platform == "linux"
-_OURS = int.from_bytes(os.urandom(4), "big") >> 2 | 1 << 29
+
+_ours = 0
 """The upper half of each tag, which tells this sandbox from others on the same machine."""
 
+_adopts_orphans = False
 _groups: dict[int, int] = {}
+
+
+def begin(*, adopts_orphans: bool) -> None:
+    global _ours, _adopts_orphans
+    _ours = int.from_bytes(os.urandom(4), "big") >> 2 | 1 << 29
+    _adopts_orphans = adopts_orphans
 
 
 def plant(tree: int) -> None:
     """Make the calling process the root of a tree."""
     os.setsid()
+    tag(tree)
+
+
+def tag(tree: int | None) -> None:
+    """Put the calling process, and what it starts from now on, in a tree or in none."""
     if _ON_LINUX:
-        resource.setrlimit(RLIMIT_LOCKS, (_OURS << 32 | tree, resource.RLIM_INFINITY))
+        limit = resource.RLIM_INFINITY if tree is None else _ours << 32 | tree
+        resource.setrlimit(RLIMIT_LOCKS, (limit, resource.RLIM_INFINITY))
 
 
 def watch(tree: int, pid: int) -> None:
@@ -50,12 +63,22 @@ def living() -> dict[int, int]:
         for group in [group for group in _groups if not send(group, 0)]:
             del _groups[group]
         return dict(_groups)
+    if _adopts_orphans and not _has_children():
+        return {}  # Which spares a look at every process of the machine.
     found = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         tag = contents(f"/proc/{pid}/limits").partition(b"Max file locks")[2].split()[:1]
-        if tag and tag[0].isdigit() and int(tag[0]) >> 32 == _OURS and _is_running(pid):
+        if tag and tag[0].isdigit() and int(tag[0]) >> 32 == _ours and _is_running(pid):
             found[int(pid)] = int(tag[0]) & 0xFFFFFFFF
     return found
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _is_running(pid: str) -> bool:

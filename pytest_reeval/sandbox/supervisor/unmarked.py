@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 
 from .files import CACHE_FOLDERS, entries
+from .terms import MAX_PATHS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
-MAX_PATHS = 20
 MAX_ENTRIES = 1000
 """How much of one folder is looked at, the shallowest first."""
 

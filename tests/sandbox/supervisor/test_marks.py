@@ -17,6 +17,14 @@ def listed(diff):
     return " ".join(f"{change.status[0].upper()}:{change.path}" for change in diff.files)
 
 
+@pytest.fixture(params=["idle", "busy"])
+async def sandbox(sandbox, request):
+    """While anything runs, the supervisor leaves even small work to a fork."""
+    if request.param == "busy":
+        await sandbox.spawn("sleep 600")
+    return sandbox
+
+
 @pytest.fixture
 def changes(sandbox, sh):
     async def changes(setup, agent):

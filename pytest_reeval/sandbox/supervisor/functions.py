@@ -1,0 +1,102 @@
+"""The supervisor's own work, which it does in a fork or, when that is quick, itself.
+
+A fork can block, be killed and run out of memory while the supervisor goes on. But it costs more
+than reading or marking a few files does. Every function can be cut off anywhere and run again.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+
+from . import changes, files, marks
+from .place import Place
+from .terms import QUICK_BYTES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+QUICK_ENTRIES = 200
+
+_ALL: tuple[Callable[..., None], ...] = (
+    files.read,
+    files.write,
+    files.unpack,
+    files.list_files,
+    marks.mark,
+    marks.before_freeze,
+    marks.after_thaw,
+    changes.diff,
+    changes.pack,
+)
+_BY_NAME = {function.__name__: function for function in _ALL}
+
+
+def run_in_fork(place: Place, name: str, arguments: dict[str, Any]) -> None:
+    gc.disable()  # It would look over every file's entry again and again, to free nothing.
+    with open(0, "rb") as stdin, open(1, "wb") as out:
+        _BY_NAME[name](place, stdin, out, **arguments)
+
+
+def run_if_quick(place: Place, name: str, stdin: bytes, arguments: dict[str, Any]) -> bytes | None:
+    """What the function prints. None if it might be slow, or fails: a fork will then tell why."""
+    out, ids, stderr = _Output(), (os.geteuid(), os.getegid()), os.dup(2)
+    try:
+        with open(os.devnull, "wb", buffering=0) as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        place.repair()
+        if not _is_quick(place, name, arguments):
+            return None
+        _BY_NAME[name](place, io.BytesIO(stdin), out, **arguments)
+        return out.getvalue()
+    except Exception:
+        return None
+    finally:
+        os.seteuid(ids[0])
+        os.setegid(ids[1])
+        os.umask(0o022)
+        os.chdir("/")
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def _is_quick(place: Place, name: str, arguments: dict[str, Any]) -> bool:
+    if name == "read":
+        # In /proc, or by a link to it, the supervisor would see of itself what the agent may not.
+        path: str = arguments["path"]
+        return not path.startswith("/proc/") and os.path.realpath(path) == path
+    if name == "mark":
+        return _is_small(place.workspace, marks.state_file(place))
+    if name == "diff":
+        return _is_small(os.path.join(place.private, "objects/pack"))
+    return True
+
+
+def _is_small(folder: str, *others: str) -> bool:
+    folders, count = [folder], 0
+    size = sum(os.path.getsize(path) for path in others if os.path.exists(path))
+    for folder in folders:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                count += 1
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    size += entry.stat(follow_symlinks=False).st_size
+                if count > QUICK_ENTRIES or size > QUICK_BYTES:
+                    return False
+    return size <= QUICK_BYTES
+
+
+class _Output(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > QUICK_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+    def writelines(self, lines: Any) -> None:
+        for line in lines:
+            self.write(line)
