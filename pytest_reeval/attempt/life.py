@@ -140,6 +140,7 @@ class Life:
             trace=self.trace,
             log=self.journal.setup_log.append,
             keep=lambda image: run.hub.keep(recipe.backend.model_dump(mode="json"), image),
+            turn=run.case_numbers.get(self.slot.eval, 0) + self.n - 1,
         )
         self.sites.append(site)
         self.beside(self._watch())
@@ -160,7 +161,9 @@ class Life:
             self._body.cancel()
 
     def _is_held_up(self) -> bool:
-        """Whether it waits only for pytest's loop, which something else is blocking."""
+        """Whether its engine is silent, or it waits only for pytest's loop, which is blocked."""
+        if any(site.backend.is_silent for site in self.sites):
+            return True
         if self.calls.running:
             return False
         if self._loop_answered:

@@ -56,7 +56,8 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
         record.changed_files = [ChangedFile(**asdict(change)) for change in changes]
         record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
-        record.usage = Tokens.of(total_usage(turn.usage for turn in turns))
+        metered = total_usage(call.usage for call in life.agent_meter.calls)
+        record.usage = Tokens.of(total_usage(turn.usage for turn in turns) or metered)
     if session := life.conversation.session:
         record.agent_version = session.version
     elif life.replay:
@@ -69,6 +70,9 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
     if life.prepared:
         record.image, record.environment_digest = life.prepared.image, life.prepared.digest
     if life.sites:
+        if engine := life.sites[0].engine:
+            record.engine, record.first_engine_image = engine, record.image
+            record.image = life.sites[0].image
         policy, gateways = life.cell.recipe.egress, [site.gateway for site in life.sites]
         record.egress = Traffic(
             policy=policy.mode,
@@ -116,7 +120,7 @@ def as_json(value: object, redactor: Redactor, indent: int | None = None) -> byt
 def as_record(record: AttemptRecord, redactor: Redactor) -> bytes:
     """The coordinator knows an attempt by its id and cell, so these are never masked."""
     names = {"id", "cell"}
-    masked = redactor.json(record.model_dump(exclude=names, warnings=False))
+    masked = redactor.json(record.model_dump(exclude=names, exclude_defaults=True, warnings=False))
     return _encoded(
         json.dumps(record.model_dump(include=names) | masked, ensure_ascii=False, default=str)
     )

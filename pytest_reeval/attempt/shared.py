@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pytest_reeval.attempt.engine import Engine
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
+from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.host import Host
@@ -48,6 +49,9 @@ class Shared:
 
     show_step: Callable[[str, str], None]
     """Tells the live view or the heartbeat what an attempt is doing."""
+
+    case_numbers: Mapping[EvalPlan, int] = field(default_factory=dict)
+    """With an attempt's own number, this picks its engine: the same one for every arm."""
 
     regraded: Earlier | None = None
     """The run whose recorded work stands in for the agents."""

@@ -156,7 +156,13 @@ class AttemptRecord(Recorded):
     """The same, of all that it had."""
 
     egress: Traffic | None = None
+    engine: str | None = None
+    """The one that it ran on, if its sandbox has several."""
+
     image: str | None = None
+    first_engine_image: str | None = None
+    """Each engine builds an image of its own. This one stands for them all in a fingerprint."""
+
     environment_digest: str | None = None
     agent_version: str | None = None
 
@@ -243,6 +249,9 @@ class Cell(Counts):
     harness: str
     environment: str | None
     sandbox: str
+    limits: dict[str, str | int | float] = {}
+    """The sandbox's `memory`, `cpus` and `pids`, where it has them. They can move a score."""
+
     role: Role | None = None
     gate: Gate
     runs: int

@@ -117,7 +117,8 @@ def _as_found(attempts: Sequence[AttemptRecord]) -> dict[str, str]:
     """The parts of a fingerprint that only an attempt can tell."""
     parts: dict[str, str] = {}
     for attempt in attempts:
-        digests = {"environment": attempt.environment_digest, "image": attempt.image}
+        image = attempt.first_engine_image or attempt.image
+        digests = {"environment": attempt.environment_digest, "image": image}
         parts |= {name: value.rpartition(":")[2][:12] for name, value in digests.items() if value}
         parts |= {"agentVersion": attempt.agent_version} if attempt.agent_version else {}
     return parts
