@@ -6,10 +6,11 @@ It has a loop of its own, so that an eval that blocks pytest's loop stalls nobod
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 __tracebackhide__ = True
@@ -19,11 +20,15 @@ T = TypeVar("T")
 MAX_THREADS = 256
 """For blocking calls, which mostly wait on a container engine. They start as they are needed."""
 
+OPEN_FILES = 10240
+"""Each sandbox and each of its connections takes some, and macOS starts a process with 256."""
+
 GRACE = 30.0
 
 
 class Engine:
     def __init__(self) -> None:
+        _allow_open_files()
         self.loop = asyncio.new_event_loop()
         self._threads = ThreadPoolExecutor(MAX_THREADS, "reeval")
         self.loop.set_default_executor(self._threads)
@@ -72,3 +77,15 @@ class Engine:
                 task.cancel()
             await asyncio.wait(rest, timeout=GRACE)
         await self.loop.shutdown_asyncgens()
+
+
+def _allow_open_files() -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

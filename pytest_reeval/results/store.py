@@ -69,12 +69,14 @@ class Store:
         if files:
             # A resumed run makes an attempt again after an infra error.
             shutil.rmtree(folder, ignore_errors=True)
-        for name, content in files.items():
-            parent = (
-                self.home / "debug" / run_id / attempt.folder if name in DEBUG_FILES else folder
-            )
-            (parent / name).parent.mkdir(parents=True, exist_ok=True)
-            (parent / name).write_bytes(content)
+        debug = self.home / "debug" / run_id / attempt.folder
+        # As strings, since pathlib would take longer than the writing.
+        paths = {f"{debug if name in DEBUG_FILES else folder}/{name}": name for name in files}
+        for parent in set(map(os.path.dirname, paths)):
+            os.makedirs(parent, exist_ok=True)
+        for path, name in paths.items():
+            with open(path, "wb") as file:
+                file.write(files[name])
         # Last, so that whoever finds it after a kill also finds the files.
         _write_whole(folder / "attempt.json", attempt.model_dump_json(indent=1))
 

@@ -48,9 +48,17 @@ class Redactor:
     def json(self, value: T) -> T:
         """A masked copy. Strings under one key are read as one text, as a stream's chunks are."""
         streams: dict[object, list[bytes]] = defaultdict(list)
-        _map_strings(value, lambda key, s: streams[key].append(encode(s)))
-        masked = {key: iter(self._mask(pieces)) for key, pieces in streams.items()}
-        return cast(T, _map_strings(value, lambda key, _: _decode(next(masked[key]))))
+
+        def note(key: object, s: str) -> str:
+            streams[key].append(encode(s))
+            return s
+
+        copy = _map_strings(value, note)
+        masked = {key: self._mask(pieces) for key, pieces in streams.items()}
+        if masked != streams:
+            rest = {key: iter(pieces) for key, pieces in masked.items()}
+            copy = _map_strings(value, lambda key, _: _decode(next(rest[key])))
+        return cast(T, copy)
 
     def patch(self, raw: bytes) -> bytes:
         """A patch that is still well formed. A note replaces a binary file that holds a secret."""
@@ -77,7 +85,7 @@ class Redactor:
         spans = [match.span() for match in TOKEN_SHAPES.finditer(data)]
         for search in _searches(self._values):
             spans += search.find(data)
-        return merge(sorted(spans))
+        return spans and merge(sorted(spans))
 
     def _mask(self, pieces: Sequence[bytes]) -> Sequence[bytes]:
         """Search the pieces as the lines of one text, and mask each one's share of a secret."""
