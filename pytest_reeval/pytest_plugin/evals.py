@@ -16,9 +16,9 @@ import pytest
 
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.pytest_plugin import flight, heap, internals, reports, routing
+from pytest_reeval.pytest_plugin import flight, heap, internals, other_plugins, reports, routing
 from pytest_reeval.pytest_plugin.case_files import CaseFile
-from pytest_reeval.pytest_plugin.expansion import expand, planned, restore_rounds
+from pytest_reeval.pytest_plugin.expansion import expand, planned
 from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.rewrite import record_asserts
@@ -50,6 +50,7 @@ class Evals:
     def of(cls, config: pytest.Config) -> Evals:
         if not config.pluginmanager.has_plugin(NAME):
             config.pluginmanager.register(cls(config), NAME)
+            config.pluginmanager.register(other_plugins)
         plugin: Evals = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
         return plugin
 
@@ -60,18 +61,6 @@ class Evals:
 
     def expand(self, metafunc: pytest.Metafunc) -> None:
         expand(metafunc, self._projects, self._unplanned)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """After pytest-randomly, and before pytest orders the items by their fixtures."""
-        restore_rounds(items)
-
-    @pytest.hookimpl(wrapper=True, specname="pytest_collection_finish")
-    def pytest_collection_finish_beside_anyio(
-        self, session: pytest.Session
-    ) -> Generator[None, Any, Any]:
-        with internals.hidden_from_anyio(filter(planned, session.items)):
-            return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -104,11 +93,6 @@ class Evals:
             if self._scheduler:
                 self._scheduler.abort(str(error))
             raise
-
-    @pytest.hookimpl(tryfirst=True, optionalhook=True)
-    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        """An eval's timer is set by its `TimeLimit`."""
-        return item in self.selection.slots or None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -146,6 +130,7 @@ class Evals:
             say=lambda text: link.say(redactor.text(text)),
             once=RunOnce(link.seat),
         )
+        cases = dict.fromkeys(slot.eval for slot in self.selection.slots.values())
         return Shared(
             project=project,
             engine=link.engine,
@@ -154,6 +139,7 @@ class Evals:
             redactor=redactor,
             verbosity=self._config.get_verbosity(),
             show_step=link.show_step,
+            case_numbers={case: number for number, case in enumerate(cases)},
             regraded=earlier if earlier and not earlier.resumes else None,
         )
 

@@ -59,17 +59,6 @@ def planned(item: pytest.Item) -> Slot | Unplanned | None:
     return value if isinstance(value, Slot | Unplanned) else item.stash.get(unreadable, None)
 
 
-def restore_rounds(items: list[pytest.Item]) -> None:
-    """After a shuffle, each eval's attempts take the same places, but in whole rounds again."""
-    attempts = defaultdict(list)
-    for place, item in enumerate(items):
-        if isinstance(slot := planned(item), Slot):
-            attempts[item.parent, item.name.partition("[")[0]].append((slot.n, place, item))
-    for of_eval in attempts.values():
-        for (_, place, _), (_, _, item) in zip(of_eval, sorted(of_eval), strict=True):
-            items[place] = item
-
-
 def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalError]) -> None:
     """Parametrize an eval. What is wrong with it is added to `problems`."""
     cases = _Cases(metafunc, projects)

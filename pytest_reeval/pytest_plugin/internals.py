@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -22,7 +22,7 @@ from _pytest.skipping import evaluate_skip_marks
 
 from pytest_reeval.pytest_plugin import vscode
 
-_ANYIO = "anyio_backend"
+ANYIO_FIXTURE = "anyio_backend"
 
 
 def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
@@ -45,24 +45,12 @@ def uses_fixture(metafunc: pytest.Metafunc, name: str, *, module: str) -> bool:
 
 def drop_anyio_backend(metafunc: pytest.Metafunc) -> None:
     """anyio adds it to async tests, and each of its values would run the agents again."""
-    definitions = (each for all in metafunc._arg2fixturedefs.values() for each in all)
-    askers = (metafunc.definition._fixtureinfo, *definitions)
-    if _ANYIO in metafunc.fixturenames and not any(_ANYIO in each.argnames for each in askers):
-        metafunc.fixturenames.remove(_ANYIO)
-        metafunc._arg2fixturedefs.pop(_ANYIO, None)
-
-
-@contextmanager
-def hidden_from_anyio(items: Iterable[pytest.Item]) -> Iterator[None]:
-    """As collection finishes, it replaces each item that has its marker and lacks its fixture."""
-    marked = [i for i in items if isinstance(i, pytest.Function) and i.get_closest_marker("anyio")]
-    for item in marked:
-        item.fixturenames.append(_ANYIO)
-    try:
-        yield
-    finally:
-        for item in marked:
-            item.fixturenames.pop()
+    fixtures = metafunc._arg2fixturedefs
+    asked_for = {name for all in fixtures.values() for each in all for name in each.argnames}
+    asked_for.update(argument_names(metafunc.definition))
+    if ANYIO_FIXTURE in metafunc.fixturenames and ANYIO_FIXTURE not in asked_for:
+        metafunc.fixturenames.remove(ANYIO_FIXTURE)
+        fixtures.pop(ANYIO_FIXTURE, None)
 
 
 def parametrize_each_case(

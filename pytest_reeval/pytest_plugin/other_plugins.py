@@ -1,0 +1,51 @@
+"""Keeping plugins that are meant for ordinary tests from changing what an eval measures.
+
+pytest-rerunfailures needs nothing here: an eval's turn is taken before its hook is asked.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_reeval.plan.slots import Slot
+from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.pytest_plugin.internals import ANYIO_FIXTURE
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """After pytest-randomly, each eval's attempts keep their places, but go in rounds again."""
+    attempts = defaultdict(list)
+    for place, item in enumerate(items):
+        if isinstance(slot := planned(item), Slot):
+            attempts[item.parent, item.name.partition("[")[0]].append((slot.n, place, item))
+    for of_eval in attempts.values():
+        for (_, place, _), (_, _, item) in zip(of_eval, sorted(of_eval), strict=True):
+            items[place] = item
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_finish(session: pytest.Session) -> Generator[None, Any, Any]:
+    """anyio would replace each item that has its marker and lacks its fixture."""
+    marked = [
+        item
+        for item in session.items
+        if isinstance(item, pytest.Function) and planned(item) and item.get_closest_marker("anyio")
+    ]
+    for item in marked:
+        item.fixturenames.append(ANYIO_FIXTURE)
+    try:
+        return (yield)
+    finally:
+        for item in marked:
+            item.fixturenames.pop()
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
+    """An eval's timer is set by its `TimeLimit`."""
+    return True if planned(item) else None
