@@ -1,9 +1,18 @@
-"""Each Python and YAML block of the docs is run, and each link leads somewhere."""
+"""Each block of the docs is run, or else checked against the product, and each link leads on."""
 
+import json
+import os
 import re
+import shlex
 import shutil
+import subprocess
+import sys
+import textwrap
+import tomllib
+from importlib.metadata import entry_points
 from pathlib import Path
 
+import execnet
 import jsonschema
 import pytest
 import yaml
@@ -12,18 +21,60 @@ from pytest_reeval.cases.document import Document
 from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cli import schemas
 from pytest_reeval.plan.project import read_config
+from pytest_reeval.sandbox.images.workbench import LABEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```|(?<=\n\n)((?: {4}[^\n]*\n|\n(?= {4}))+)", re.M | re.S)
+UNLABELLED = {
+    "console": r"(\$ )?([A-Z_]+=\S+ )*(pytest|reeval|python|pip|tox|docker|\.ci/\S+)\s",
+    "summary": r"test_\w+\.py::",
+    "mistake": r"reeval: ",
+    "layout": r"\.reeval/\n",
+    "formula": r"\w = ",
+}
 
 
-def blocks(language):
-    return [
-        pytest.param(found[1], id=f"{page.name}:{text[: found.start()].count(chr(10)) + 1}")
-        for page in PAGES
-        for text in [page.read_text(encoding="utf-8")]
-        for found in re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    ]
+def read_blocks():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for found in BLOCK.finditer(text):
+            kind, body = found[1], textwrap.dedent(found[2] or found[3])
+            if kind in (None, "", "text", "sh"):
+                kind = next((k for k, start in UNLABELLED.items() if re.match(start, body)), None)
+            line = text[: found.start()].count("\n") + 1
+            yield kind, pytest.param(body, id=f"{page.name}:{line}")
+
+
+def blocks(kind):
+    return [block for its_kind, block in read_blocks() if its_kind == kind]
+
+
+def commands(*, of_users):
+    """Those for a user's project, or those that install, or need a checkout or other machines."""
+    for block in blocks("console"):
+        lines = re.split(r"\n| && ", block.values[0].replace("\\\n", "").strip())
+        lines = [line.removeprefix("$ ") for line in lines]
+        is_users = all(
+            re.match(r"(pytest|reeval) (?!.*(tests/|examples/|benchmarks/|--tx))", line)
+            for line in lines
+        )
+        if is_users == of_users:
+            yield pytest.param(lines, id=block.id)
+
+
+@pytest.fixture
+def shell(project, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    return lambda line: subprocess.run(line, shell=True, capture_output=True, text=True)
+
+
+def test_every_block_is_of_a_kind_that_is_tested_here():
+    tested = {*UNLABELLED, "python", "yaml", "json", "toml", "dockerfile"}
+
+    assert [block.id for kind, block in read_blocks() if kind not in tested] == []
 
 
 def test_python_runs_and_its_evals_can_be_planned(project):
@@ -63,13 +114,152 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in slugs, f"{target}#{anchor}"
 
 
-def test_the_readme_shows_the_quickstart_and_what_it_prints(project):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    ignored = shutil.ignore_patterns(".reeval", "__pycache__")
-    shutil.copytree(ROOT / "examples/quickstart", project.root, ignore=ignored, dirs_exist_ok=True)
+EVAL = """
+import os
 
-    result = project.run()
+@pytest.fixture
+def service(c):
+    assert "DOWN" not in os.environ
 
-    assert result.code == 0
-    assert (project.root / "test_greet.py").read_text() in readme
-    assert re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1] in result.out
+@pytest.mark.smoke
+async def test_greets(c, service):
+    await c.send("Greet.")
+    assert await c.has_file("greet.txt")
+"""
+
+SERVER = """
+const tools = [{name: "lookup_order", inputSchema: {type: "object"}}];
+require("readline").createInterface(process.stdin).on("line", (line) => {
+  const {id, params} = JSON.parse(line);
+  const result = {tools, protocolVersion: params?.protocolVersion, capabilities: {tools: {}}};
+  if (id !== undefined) console.log(JSON.stringify({jsonrpc: "2.0", id, result}));
+});
+"""
+
+CASES = "cases: [{name: greets, task: Greet., assertions: [{kind: not_contains, value: Ahoy}]}]"
+
+
+@pytest.mark.parametrize("lines", list(commands(of_users=True)))
+def test_a_users_commands_succeed(project, shell, require, lines):
+    project.evals(EVAL)
+    project.write("server.js", SERVER)
+    project.write("saved-tools-list.json", '{"tools": [{"name": "a", "inputSchema": {}}]}')
+    manifest = "---\nname: order-support\ndescription: Orders.\n---\n"
+    project.write("skills/order-support/SKILL.md", manifest)
+
+    for line in lines:
+        require("node " not in line or shutil.which("node"), "Node is not installed")
+        if "resume" in line:
+            shell("DOWN=1 pytest")
+        elif not project.records() and re.search("query|latest", line):
+            shell("pytest")
+        if project.records():
+            line = re.sub(r"\d{8}T\w*", project.records()[-1].stem, line)
+        done = shell(line)
+        assert done.returncode == 0, (line, done.stdout, done.stderr)
+        for to_fill_in in project.root.glob("skills/*/evals/*.yaml"):
+            to_fill_in.write_text(CASES)
+
+
+@pytest.mark.parametrize("lines", list(commands(of_users=False)))
+def test_other_commands_name_only_what_exists(pytester, lines):
+    for line in lines:
+        words = shlex.split(line, comments=True)
+        for path in re.findall(r"(?<!\S)(?:\.ci|tests|benchmarks|examples)/[\w./-]*", line):
+            assert (ROOT / path).exists()
+        for extra in re.findall(r"pytest-reeval\[(\w+)\]", line):
+            assert extra in PYPROJECT["project"]["optional-dependencies"]
+        for label in re.findall(r"label=(\S+)", line):
+            assert label == LABEL
+        for variable in re.findall(r"\b(REEVAL_\w+)=", line):
+            sources = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("pytest_reeval/**/*.py")]
+            assert any(variable in path.read_text(encoding="utf-8") for path in sources)
+        if "pytest" in words:
+            config = pytester.parseconfig(*words[words.index("pytest") + 1 :])
+            assert all(each.ssh or each.socket for each in map(spec_of, config.option.tx))
+
+
+def spec_of(text):
+    return execnet.XSpec(text.rpartition("*")[2])
+
+
+@pytest.mark.parametrize("text", blocks("summary"))
+def test_a_summary_is_what_its_example_prints(project, shell, text):
+    file, name = text.split()[0].split("::")
+    found = (path for path in ROOT.glob(f"examples/*/{file}") if name in path.read_text())
+    source = max(found, key=lambda path: path.parent.name == "quickstart")
+    ignored = shutil.ignore_patterns(".reeval", "demo", "__pycache__")
+    (project.root / "reeval.yaml").unlink()
+    shutil.copytree(source.parent, project.root, ignore=ignored, dirs_exist_ok=True)
+    if (project.root / "make_demo.sh").exists():
+        shell("sh make_demo.sh")
+
+    out = project.run().out
+    if text.partition("\n")[0].endswith("attempts"):
+        out = project.run("--reeval-dry-run").out
+
+    def without_times(text):
+        return re.sub(r"[\d.]+m?s\b", "", text)
+
+    assert without_times(text) in without_times(out)
+
+
+def test_the_readme_shows_the_quickstart():
+    source = (ROOT / "examples/quickstart/test_greet.py").read_text(encoding="utf-8")
+
+    assert source in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_mistakes_that_are_quoted_can_be_made(project):
+    project.evals(
+        '@pytest.mark.reeval(judge={"threshold": 2})\nasync def test_e(c): ...', "evals/test_a.py"
+    )
+    project.write("SKILL.md", "---\nname: a\ndescription: A.\n---\n")
+    project.write("evals/a.yaml", "cases:\n- name: greets\n  task: Greet.\n  assertion: []")
+    project.write("other/reeval.yaml", "harnesses: []")
+    project.evals("async def test_e(c): ...", "other/test_b.py")
+
+    told = project.run().out.replace("other/", "").splitlines()
+
+    quoted = [line for block in blocks("mistake") for line in block.values[0].splitlines()]
+    assert [line for line in quoted if line not in told] == []
+
+
+@pytest.mark.parametrize("text", blocks("layout"))
+def test_a_run_is_laid_out_as_shown(project, text):
+    project.evals(EVAL)
+    project.run()
+
+    paths = {re.sub("<.*?>", "*", line.split()[0]) for line in text.splitlines()[1:]}
+    unused = {path for path in paths if not any(project.root.glob(f".reeval/{path}"))}
+    assert unused <= {"cache/"}, "nothing was fetched or built"
+
+
+@pytest.mark.parametrize("text", blocks("json"))
+def test_json_is_a_server_that_starts_or_an_envelope(shell, text):
+    data = json.loads(text)
+    if servers := data.get("mcpServers"):
+        for server in servers.values():
+            assert shell(shlex.join([server["command"], *server["args"], "--help"])).returncode == 0
+    else:
+        real = json.loads(shell("reeval status --json").stdout)
+        assert (data.keys(), data["errors"][0].keys()) == (real.keys(), real["errors"][0].keys())
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_toml_is_a_config_or_an_entry_point(text, tmp_path):
+    if "tool" in (data := tomllib.loads(text)):
+        (tmp_path / "pyproject.toml").write_text(text, encoding="utf-8")
+        read_config(tmp_path / "pyproject.toml", "pyproject.toml")
+    else:
+        assert data["project"]["entry-points"].keys() <= entry_points().groups
+
+
+@pytest.mark.parametrize("text", blocks("dockerfile"))
+def test_a_dockerfile_builds_a_sandbox(project, docker_engine, text):
+    project.config("harness: {kind: fake}\nsandbox: {kind: docker, dockerfile: Dockerfile}")
+    project.write("Dockerfile", text)
+    project.write("requirements.txt", "")
+    project.evals("async def test_e(c): assert await c.exec('true')")
+
+    assert project.run().code == 0
