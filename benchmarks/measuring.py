@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from dataclasses import dataclass
 
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
-REEVAL = [sys.executable, "-c", "from pytest_reeval.cli.main import main; main()"]
+REEVAL = [os.path.join(sysconfig.get_path("scripts"), "reeval")]
 
 
 @dataclass(frozen=True, order=True)

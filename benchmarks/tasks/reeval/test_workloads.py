@@ -1,5 +1,6 @@
 """The workloads as evals."""
 
+import asyncio
 import json
 import os
 import time
@@ -23,6 +24,16 @@ async def test_join(c):
 
     assert await c.exec(os.environ["BENCHMARK_CHECKS"])
     assert await c.read_file("all.txt") == "a\nb\nc\n"
+
+
+@pytest.fixture(scope="module")
+def everyone(pytestconfig):
+    return asyncio.Barrier(int(pytestconfig.getoption("reeval_runs")))
+
+
+async def test_together(c, everyone):
+    await everyone.wait()  # An eval's body starts once its sandbox is up.
+    await test_join(c)
 
 
 async def test_commands(c):
