@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import hashlib
 import os
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_reeval.spec.declared import registered
@@ -36,7 +38,7 @@ def owner(pid: int) -> str:
 
 
 def image_owner_pid() -> int:
-    return _image_owner or (os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid())
+    return _image_owner or os.getpid()
 
 
 def hand_images_to(pid: int) -> None:
@@ -47,9 +49,12 @@ def hand_images_to(pid: int) -> None:
 
 @functools.cache
 def _machine() -> str:
-    """Where a pid has its meaning. Machines and containers may share an engine."""
-    namespace = "/proc/self/ns/pid"
-    return f"{socket.gethostname()}/{os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
+    """Where a pid has its meaning. Machines and containers may share an engine, and a name."""
+    traits: list[object] = []
+    with suppress(OSError):
+        traits.append(os.stat("/proc/self/ns/pid").st_ino)
+        traits.append(Path("/etc/machine-id").read_bytes())
+    return f"{socket.gethostname()}/{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
 
 
 def is_dead(name: str) -> bool:

@@ -89,7 +89,6 @@ def eventually():
 def killed_host(tmp_path, monkeypatch, eventually):
     """Kills a host that has a sandbox, a snapshot and a stray, and waits for all three to go."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     stray = uuid.uuid4().hex
 
     def is_running():

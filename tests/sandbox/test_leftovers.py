@@ -12,8 +12,8 @@ from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.leftovers import OWNER_LABEL
 
 HOST = """
-import asyncio, sys
-from pytest_reeval.sandbox import container
+import asyncio, os, sys
+from pytest_reeval.sandbox import container, leftovers
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.sandbox import Sandbox
 
@@ -22,6 +22,8 @@ async def pause(*args):
     await asyncio.sleep(600)
 
 async def main(moment):
+    if moment == "outliving":
+        leftovers.hand_images_to(os.getppid())
     if moment == "created":
         container.attach = pause
     sandbox = await Sandbox.start(Docker(), "reeval-test-plain", trace=lambda *_: None)
@@ -61,8 +63,7 @@ def owned_by(docker_engine):
         ("frozen", signal.SIGKILL),
     ],
 )
-async def test_a_signal_leaves_nothing(owned_by, eventually, monkeypatch, moment, number):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+async def test_a_signal_leaves_nothing(owned_by, eventually, moment, number):
     host = await asyncio.create_subprocess_exec(
         sys.executable, "-c", HOST, moment, stdout=subprocess.PIPE
     )
@@ -73,8 +74,7 @@ async def test_a_signal_leaves_nothing(owned_by, eventually, monkeypatch, moment
     await eventually(lambda: not owned_by(host.pid))
 
 
-async def test_a_worker_sweeps_after_a_killed_controller(owned_by, eventually, monkeypatch):
-    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
+async def test_a_worker_sweeps_after_a_killed_controller(owned_by, eventually):
     command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", HOST, "outliving"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as controller:
         controller.stdout.readline()
