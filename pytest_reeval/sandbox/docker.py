@@ -32,9 +32,6 @@ if TYPE_CHECKING:
 MIN_MEMORY = 64 << 20
 MIN_PIDS = 32
 
-_LIMITS = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
-"""Where the engine's `info` says whether it can enforce each option."""
-
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
 
 
@@ -146,8 +143,7 @@ class Docker(Backend):
                 raise ReevalError(Code.IMAGE_MISSING, message)
         memory = f"{info['MemTotal'] / 2**30:.0f} GB"
         facts = [f"version {info['ServerVersion']}", f"{info['NCPU']} CPUs", memory]
-        lacking = [option for option, key in _LIMITS.items() if not info.get(key, True)]
-        return ", ".join([*facts, *(f"cannot limit {option}" for option in lacking)])
+        return ", ".join([*facts, *(f"cannot limit {option}" for option in _unenforced(info))])
 
     async def reach(self) -> None:
         await _lifeline(self).reach()
@@ -226,8 +222,9 @@ _first_use: defaultdict[APIClient, threading.Lock] = defaultdict(threading.Lock)
 
 
 def _lifeline(backend: Docker) -> Lifeline:
-    # A subclass may find its engine by any of its options, and need not be hashable.
-    if (key := repr(backend)) not in _lifelines:
+    # A subclass may find its engine by options of its own.
+    own = {name: value for name, value in backend if name not in Docker.model_fields}
+    if (key := repr((type(backend), backend.address, own))) not in _lifelines:
         name = f"the engine {backend.address}" if backend.address else "the engine"
         _lifelines[key] = Lifeline(backend.client, name)
     return _lifelines[key]
@@ -237,7 +234,13 @@ def _lifeline(backend: Docker) -> Lifeline:
 def _most_cpus(client: APIClient) -> int:
     """0, for no limit, where the engine would refuse one, as a rootless engine often does."""
     info = client.info()
-    return int(info["NCPU"]) if info.get(_LIMITS["cpus"], True) else 0
+    return 0 if "cpus" in _unenforced(info) else int(info["NCPU"])
+
+
+def _unenforced(info: Mapping[str, Any]) -> list[str]:
+    """Only where the engine warns too, as Docker does. Others may not fill in the flags."""
+    flags = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
+    return [option for option, flag in flags.items() if info.get("Warnings") and not info[flag]]
 
 
 @functools.cache

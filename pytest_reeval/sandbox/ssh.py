@@ -22,6 +22,7 @@ _OPTIONS = (
     # What the user's own settings are meant for is a shell there.
     *("ControlPath=none", "RemoteCommand=none", "ForwardAgent=no", "ForwardX11=no"),
 )
+_THEN_REMOVE = 'trap : TERM; "$@"; code=$?; command -p rm -r "$0"; exit $code'
 _SSH_FAILED = 255
 _NO_SSH = 127
 
@@ -46,13 +47,7 @@ def _open(address: str) -> None:
     command = [*_ssh(address, "-L", f"{local}:{remote}"), "echo ready; cat"]
     with tempfile.TemporaryFile() as stderr:
         tunnel = subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                'trap : TERM; "$@"; code=$?; rm -r "$0"; exit $code',
-                folder,
-                *command,
-            ],
+            ["/bin/sh", "-c", _THEN_REMOVE, folder, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,

@@ -72,7 +72,8 @@ async def test_an_engine_that_cannot_limit_cpus_is_not_asked_to(
 ):
     client = copy.copy(docker_engine)
     vars(client).update(vars(docker_engine))
-    client.info = lambda: docker_engine.info() | {"CpuCfsQuota": False}
+    lack = {"CpuCfsQuota": False, "Warnings": ["WARNING: No cpu cfs quota support"]}
+    client.info = lambda: docker_engine.info() | lack
 
     class Rootless(Docker):
         def client(self):
