@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_reeval.provision.evals import without_evals
@@ -60,8 +59,8 @@ def _read(directory: Directory, eval_files: Sequence[Path]) -> Tree:
     tree = (
         read_local(directory.path) if directory.default_ignores else read_local(directory.path, ())
     )
-    if known := [path for path in eval_files if path.resolve().is_relative_to(directory.path)]:
-        tree = without_evals(tree, (os.path.relpath(p.resolve(), directory.path) for p in known))
+    if known := list(_within(directory.path, eval_files)):
+        tree = without_evals(tree, known)
     if directory.glob:
         wanted = matcher(directory.glob)
         tree = {path: item for path, item in tree.items() if wanted(path)}
@@ -69,6 +68,14 @@ def _read(directory: Directory, eval_files: Sequence[Path]) -> Tree:
         matching = f" that matches {', '.join(directory.glob)}" if directory.glob else " to copy"
         raise ReevalError(Code.BAD_PART, f"{what} has no file{matching}")
     return self_contained(tree, what)
+
+
+def _within(folder: Path, files: Sequence[Path]) -> Iterator[str]:
+    """By identity, since on macOS a folder may be declared in another case than it has."""
+    for file in map(Path.resolve, files):
+        for parent in file.parents:
+            if parent.name.casefold() == folder.name.casefold() and parent.samefile(folder):
+                yield file.relative_to(parent).as_posix()
 
 
 def refuse_clashes(tree: Tree) -> None:

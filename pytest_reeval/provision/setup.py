@@ -14,6 +14,7 @@ from pytest_reeval.spec.environment import Setup
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.secrets import Secret
+from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import show_seconds
 
 _TAIL_LINES = 20
@@ -42,8 +43,9 @@ class Step:
 
 def steps_of(recipe: Recipe) -> list[Step]:
     declared = [(step, layer.name) for layer in recipe.environment.layers for step in layer.setup]
+    total = len(declared)
     return [
-        Step(step, f'setup step {n}/{len(declared)} "{_one_line(step.run)}" in environment {name}')
+        Step(step, f'setup step {n}/{total} "{one_line(step.run, 100)}" in environment {name}')
         for n, (step, name) in enumerate(declared, 1)
     ]
 
@@ -106,8 +108,3 @@ def tail_of(done: Completed) -> str:
     """The end of a command's output, to follow a sentence about it."""
     lines = output_of(done)[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
     return "".join([":", *(f"\n  {line}" for line in lines)]) if lines else ""
-
-
-def _one_line(command: str) -> str:
-    line = " ".join(command.split())
-    return line if len(line) <= 100 else f"{line[:97]}..."

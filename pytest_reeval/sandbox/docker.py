@@ -152,6 +152,8 @@ class Docker(Backend):
         engine = _lifeline(self)
         client = await engine.reach()
         _sweep_once(client)
+        if lacking := _unenforced(await engine.call(_info, client)):
+            host.say(f"warning: the engine lacks the cgroups to limit {', '.join(lacking)}")
         building = prepare_image(
             client,
             image=self.image,
@@ -166,9 +168,11 @@ class Docker(Backend):
 
     async def launch(self, image: str, *, network: bool) -> Instance:
         engine = _lifeline(self)
-        cpus = await engine.call(self._get_ready, await engine.reach())
+        info = await engine.call(self._get_ready, await engine.reach())
+        # An engine ignores the other limits that it cannot enforce, but refuses this one.
+        cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
         container = Container(engine)
-        await container.start(self.container_config(image, network, min(self.cpus, cpus)))
+        await container.start(self.container_config(image, network, cpus))
         return container
 
     async def discard(self, image: str) -> None:
@@ -211,10 +215,10 @@ class Docker(Backend):
             },
         }
 
-    def _get_ready(self, client: APIClient) -> int:
-        with _first_use[client], failing_as("the sandbox did not start"):
+    def _get_ready(self, client: APIClient) -> Mapping[str, Any]:
+        with _first_use[client]:
             leftovers.sweep_if_killed(self.kind, self.address)
-            return _most_cpus(client)
+            return _info(client)
 
 
 _lifelines: dict[str, Lifeline] = {}
@@ -231,10 +235,9 @@ def _lifeline(backend: Docker) -> Lifeline:
 
 
 @functools.cache
-def _most_cpus(client: APIClient) -> int:
-    """0, for no limit, where the engine would refuse one, as a rootless engine often does."""
-    info = client.info()
-    return 0 if "cpus" in _unenforced(info) else int(info["NCPU"])
+def _info(client: APIClient) -> Mapping[str, Any]:
+    with failing_as("the engine did not answer"):
+        return dict(client.info())
 
 
 def _unenforced(info: Mapping[str, Any]) -> list[str]:

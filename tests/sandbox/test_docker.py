@@ -68,7 +68,7 @@ async def test_limits_are_set_and_cpus_capped(start, plain, inspect, docker_engi
 
 
 async def test_an_engine_that_cannot_limit_cpus_is_not_asked_to(
-    start, plain, inspect, docker_engine
+    start, plain, inspect, docker_engine, said
 ):
     client = copy.copy(docker_engine)
     vars(client).update(vars(docker_engine))
@@ -82,6 +82,7 @@ async def test_an_engine_that_cannot_limit_cpus_is_not_asked_to(
     backend = Rootless(image=plain.image)
     assert backend.diagnose().endswith("GB, cannot limit cpus")
     assert (await inspect(await start(backend)))["HostConfig"]["NanoCpus"] == 0
+    assert said == ["warning: the engine lacks the cgroups to limit cpus"]
 
 
 async def test_the_agent_has_no_privileges(container, sh):

@@ -16,9 +16,10 @@ from pytest_reeval.sandbox.images.context import archive
 from pytest_reeval.sandbox.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.host_settings import FOLDER
-from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job, shorten
+from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
 from pytest_reeval.sandbox.images.streams import events, long_call
 from pytest_reeval.sandbox.images.workbench import NETWORK, commit, container, inspect, workbench
+from pytest_reeval.spec.text import clip
 
 _NAME_IN_CONTEXT = ".reeval-dockerfile"
 _DRAFT_LABEL = "pytest-reeval.draft"
@@ -112,7 +113,7 @@ def _watch(job: Job, progress: Iterable[dict[str, Any]]) -> str | None:
         if "error" in event:
             problem = f"{where}{event['error']}"
         elif step := _STEP.match(output):
-            where = f"`{shorten(step[1], 200)}`: "
+            where = f"`{clip(step[1], 200)}`: "
             job.begin(step[1])
         elif not output.startswith(_CHATTER):
             job.write(output.encode(errors="replace"))

@@ -18,6 +18,7 @@ from pytest_reeval.sandbox.images.failures import StepFailed, classify
 from pytest_reeval.sandbox.images.host_settings import HostSettings
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.text import clip
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")
@@ -37,10 +38,6 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 class Cancelled(Exception):
     """Unwinds the building thread once nobody waits for it."""
-
-
-def shorten(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 class Job:
@@ -137,7 +134,7 @@ class Job:
         for line in lines:
             if text := self._clean(line.decode(errors="replace")).rstrip():
                 self._log.write(f"{text}\n")
-                self._tail.append(shorten(text, 400))
+                self._tail.append(clip(text, 400))
 
     def _attempt(self, work: Callable[[Job], None]) -> ReevalError | None:
         self._tick("")
@@ -163,7 +160,7 @@ class Job:
         if self._cancelled.is_set():
             raise Cancelled
         if time.monotonic() - self._last_said > HEARTBEAT:
-            self._say(f"{self._doing} ({self._elapsed()}) {shorten(status, 60)}".rstrip())
+            self._say(f"{self._doing} ({self._elapsed()}) {clip(status, 60)}".rstrip())
 
     def _say(self, line: str) -> None:
         self._last_said = time.monotonic()

@@ -16,8 +16,9 @@ from docker.errors import APIError
 from pytest_reeval.sandbox.images.context import archive
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.host_settings import REMOVE_TRACES
-from pytest_reeval.sandbox.images.job import Job, shorten
+from pytest_reeval.sandbox.images.job import Job
 from pytest_reeval.sandbox.images.streams import long_call, output
+from pytest_reeval.spec.text import one_line
 
 NETWORK = "host"
 """A build reaches what the user's own package managers do: a VPN, or a proxy on loopback."""
@@ -45,7 +46,7 @@ class Workbench:
 
     def run(self, command: str, *, fix: str, called: str = "", path: str = "") -> None:
         """Run a shell command as root. Errors quote it, unless it is `called` something."""
-        name = called or f"`{shorten(' '.join(command.split()), 200)}`"
+        name = called or f"`{one_line(command)}`"
         self.job.begin(called or command)
         settings = self.job.settings
         variables = {**_UNATTENDED, **settings.proxies, **settings.variables}
