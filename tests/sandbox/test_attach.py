@@ -1,7 +1,9 @@
 import asyncio
 import datetime
+import shutil
 import ssl
 import struct
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -91,3 +93,19 @@ async def test_a_remote_engine_works_as_a_local_one(engine_over_tls, start, plai
     sandbox = await start(Docker(image=plain.image, host=engine_over_tls))
     data = bytes(range(256)) * 8000
     assert (await sandbox.exec("cat", stdin=data)).stdout == data
+
+
+async def test_a_context_brings_its_own_certificates(
+    engine_over_tls, start, plain, require, tmp_path, monkeypatch
+):
+    require(shutil.which("docker"), "needs the docker command")
+    for variable in ("DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY"):
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "config"))
+    settings = f"host={engine_over_tls},ca=ca.pem,cert=cert.pem,key=key.pem"
+    create = ["docker", "context", "create", "secure", "--docker", settings]
+    subprocess.run(create, cwd=tmp_path, check=True, capture_output=True)
+
+    sandbox = await start(Docker(image=plain.image, host="secure"))
+
+    assert (await sandbox.exec("true")).exit_code == 0
