@@ -1,6 +1,7 @@
 """The pytest side: options, collection, scheduling and reporting."""
 
 import sys
+from types import ModuleType
 
 
 def spare_from_rewriting() -> None:
@@ -14,6 +15,16 @@ def spare_from_rewriting() -> None:
         if "pytest_reeval" in marked:
             marked.remove("pytest_reeval")
             marked.add("pytest_reeval.testing")
+
+
+def forget_unloaded() -> None:
+    """pytester unloads what an in-process run imported, but leaves it among this package's names.
+
+    The next run would then use two copies of a module.
+    """
+    for name, value in list(globals().items()):
+        if isinstance(value, ModuleType) and value.__name__ not in sys.modules:
+            del globals()[name]
 
 
 spare_from_rewriting()

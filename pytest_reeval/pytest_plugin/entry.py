@@ -12,6 +12,7 @@ import pytest
 
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.pytest_plugin import (
+    forget_unloaded,
     heap,
     hookspecs,
     options,
@@ -41,6 +42,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
     # Again, for the `reeval` command, which imports this package before pytest has marked it.
     spare_from_rewriting()
+    forget_unloaded()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import os
 import tempfile
@@ -16,22 +17,25 @@ STREAMS = ("stdout", "stderr")
 
 
 class Spool:
-    """A file for child processes to write to. Unlike a pipe, it never blocks or kills one."""
+    """A file for child processes to write to, which needs no thread to empty it as a pipe would."""
 
-    def __init__(self, write: Callable[[str], object]) -> None:
-        self._write = write
+    def __init__(self, sink: io.StringIO) -> None:
+        self._sink = sink
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._file: IO[bytes] | None = None
         self._offset = 0
-        self._unfinished = bytearray()
         self._lock = threading.RLock()
 
-    def fileno(self) -> int:
+    def descriptor(self) -> int:
+        import fcntl  # Windows imports this module too.
+
         with self._lock:
-            self._file = self._file or tempfile.TemporaryFile("a+b")  # noqa: SIM115
+            if not self._file:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
             return self._file.fileno()
 
-    def pass_on(self, *, whole_lines: bool = True) -> None:
-        """Write what is new. Half a line waits, since it may end in half a secret."""
+    def pass_on(self) -> None:
         with self._lock:
             if not self._file:
                 return
@@ -40,27 +44,27 @@ class Spool:
                 self._offset = 0
             new = os.pread(self._file.fileno(), size - self._offset, self._offset)
             self._offset += len(new)
-            end = max(new.rfind(b"\n"), new.rfind(b"\r")) + 1 if whole_lines else len(new)
-            if end or not whole_lines:
-                self._write((self._unfinished + new[:end]).decode(errors="replace"))
-                self._unfinished.clear()
-            self._unfinished += new[end:]
+            self._sink.write(self._decoder.decode(new))
 
     def close(self) -> None:
         with self._lock:
-            self.pass_on(whole_lines=False)
             if self._file:
                 self._file.close()
-            self._file, self._offset = None, 0
+            self._file = None
 
 
 class Output:
     def __init__(self) -> None:
-        self.is_open = True
+        self._pid: int | None = os.getpid()
         self._held = {name: io.StringIO() for name in (*STREAMS, "log")}
-        self.spools = {name: Spool(self._held[name].write) for name in STREAMS}
+        self.spools = {name: Spool(self._held[name]) for name in STREAMS}
         self._warnings: dict[str, warnings.WarningMessage] = {}
         self._stray_errors: list[Callable[[], object]] | None = []
+
+    @property
+    def is_open(self) -> bool:
+        """Not in a forked child, whose copy nobody would read."""
+        return self._pid == os.getpid()
 
     def write(self, name: str, text: str) -> int:
         if spool := self.spools.get(name):
@@ -86,7 +90,7 @@ class Output:
     def add_to(self, item: pytest.Item, when: str) -> None:
         """Hand over what has come since the last phase."""
         for spool in self.spools.values():
-            spool.pass_on(whole_lines=False)
+            spool.pass_on()
         for name, buffer in self._held.items():
             item.add_report_section(when, name, buffer.getvalue())
             buffer.seek(0)
@@ -97,6 +101,6 @@ class Output:
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments | {"location": None})
 
     def close(self) -> None:
-        self.is_open = False
+        self._pid = None
         for spool in self.spools.values():
             spool.close()

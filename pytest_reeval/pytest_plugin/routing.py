@@ -17,20 +17,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, TextIO, TypeVar
+from typing import Any, TypeVar
 
 import pytest
 
 from pytest_reeval.pytest_plugin.internals import between_phases
-from pytest_reeval.pytest_plugin.output import STREAMS, Output, Spool
+from pytest_reeval.pytest_plugin.output import STREAMS, Output
+from pytest_reeval.pytest_plugin.screen import Screen
 from pytest_reeval.results.redaction import Redactor
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
-
-POLL = 0.05
-"""Seconds between looks at what child processes have written for the terminal."""
 
 _SYSTEM = os.system
 
@@ -57,7 +55,10 @@ class Routing:
         self._redactor = redactor
         self._captures = config.getoption("capture") != "no"
         self._undo: ExitStack | None = None
-        self._screens = {name: _Screen(name, redactor) for name in STREAMS}
+        self._screens = {
+            name: Screen(getattr(sys, name), descriptor, redactor)
+            for descriptor, name in enumerate(STREAMS, 1)
+        }
         for screen in self._screens.values():
             config.add_cleanup(screen.close)
         config.add_cleanup(self.stop)
@@ -79,7 +80,7 @@ class Routing:
             self._undo.close()
             self._undo = None
             for screen in self._screens.values():
-                screen.spool.pass_on(whole_lines=False)
+                screen.catch_up(whole_lines=False)
 
     def _route_streams(self, patch: pytest.MonkeyPatch) -> None:
         """The streams stay in place, as pytest swaps its own in and out while threads write."""
@@ -89,6 +90,12 @@ class Routing:
             if (stream := captured[name]) is not screen.stream:
                 patch.setitem(vars(stream), "write", partial(_write, name, stream.write))
             patch.setitem(vars(screen.stream), "write", partial(self._write_to_screen, name))
+            if buffer := getattr(screen.stream, "buffer", None):
+                patch.setitem(vars(buffer), "write", partial(self._write_bytes, buffer.write))
+
+    def _write_bytes(self, write: Callable[[bytes], int], data: bytes) -> int:
+        write(self._redactor.data(bytes(data)))
+        return len(data)
 
     def _write_to_screen(self, name: str, text: str) -> int:
         screen = self._screens[name]
@@ -121,57 +128,17 @@ class Routing:
             # Given by position, they are the fifth and sixth arguments.
             for name in STREAMS if len(args) < 5 else ():
                 if options.get(name) in (None, sys.stdout, sys.stderr):
-                    options[name] = self._spool_for(name) or options.get(name)
+                    options[name] = self._descriptor_for(name) or options.get(name)
             popen(process, *args, **options)
 
         patch.setattr(subprocess.Popen, "__init__", start)
         _replace_system(_SYSTEM, _system)
         undo.callback(_replace_system, _system, _SYSTEM)
 
-    def _spool_for(self, name: str) -> Spool | None:
+    def _descriptor_for(self, name: str) -> int | None:
         if self._captures and (output := _current()):
-            return output.spools[name]
-        return self._screens[name].spool_for_child()
-
-
-class _Screen:
-    """One of the streams that reach the user."""
-
-    def __init__(self, name: str, redactor: Redactor) -> None:
-        self.stream: TextIO = getattr(sys, name)
-        self.spool = Spool(self._show)
-        self._write = self.stream.write
-        self._redactor = redactor
-        self._descriptor = STREAMS.index(name) + 1
-        self._file = os.fstat(self._descriptor)
-        self._closed = threading.Event()
-        self._follower: threading.Thread | None = None
-
-    def write(self, text: str) -> int:
-        self.spool.pass_on()
-        self._write(self._redactor.text(text))
-        return len(text)
-
-    def spool_for_child(self) -> Spool | None:
-        """None while something captures the descriptor that a child would inherit."""
-        if not os.path.samestat(os.fstat(self._descriptor), self._file):
-            return None
-        if not self._follower:
-            self._follower = threading.Thread(target=self._follow, name="reeval", daemon=True)
-            self._follower.start()
-        return self.spool
-
-    def close(self) -> None:
-        self._closed.set()
-        self.spool.close()
-
-    def _follow(self) -> None:
-        while not self._closed.wait(POLL):
-            self.spool.pass_on()
-
-    def _show(self, text: str) -> None:
-        self._write(self._redactor.text(text))
-        self.stream.flush()
+            return output.spools[name].descriptor()
+        return self._screens[name].pipe_for_child()
 
 
 def _write(name: str, otherwise: Callable[[str], int], text: str) -> int:

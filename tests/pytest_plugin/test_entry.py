@@ -160,3 +160,17 @@ def test_a_sync_eval_is_refused_and_ordinary_tests_go_on(project):
 
     assert (result.code, result.outcomes) == (2, {"passed": 1, "skipped": 3})
     assert result.out.count("Declare it with async def.") == 1
+
+
+def test_a_users_own_pytester_can_run_evals_twice_in_one_process(project):
+    project.evals(PAIR, "pair.py")
+    project.write(
+        "test_outer.py",
+        f"""
+        def test_twice(pytester):
+            for _ in range(2):
+                pytester.runpytest({str(project.root / "pair.py")!r}).assert_outcomes(1, failed=1)
+        """,
+    )
+
+    assert project.pytester.runpytest_subprocess("-p", "pytester").ret == 0

@@ -38,7 +38,8 @@ async def test_prints(c, word, record_property):
     print(word[:9], word[9:], sep="")
     print(word, file=sys.stderr)
     subprocess.run(["sh", "-c", 'printf %.5s "$0"; sleep 0.2; echo "${0#?????} in two"', word])
-    os.system(f"echo {word} >&2")
+    os.system(f"echo {word} > /dev/stderr; echo {word} again >&2")
+    sys.stdout.buffer.write(word.encode())
     await asyncio.to_thread(subprocess.run, ["printf", f"unfinished {word}"])
     logging.error("logged %s", word)
     warnings.warn(word)
@@ -77,7 +78,12 @@ def test_a_secret_is_nowhere(project, monkeypatch, args):
         result = project.run(*everything.split(), *args.split())
 
     assert result.of("test_prints")["checks"][0]["status"] == "pass"
-    for line in ("printed [REDACTED]", "[REDACTED] in two", "unfinished [REDACTED]"):
+    for line in (
+        "printed [REDACTED]",
+        "[REDACTED] in two",
+        "unfinished [REDACTED]",
+        "[REDACTED]\n[REDACTED] again",
+    ):
         assert line in result.out
     places = {path: path.read_bytes() for path in project.root.rglob("*") if path.is_file()}
     places["the judge"] = json.dumps(model.requests[0].body).encode()
