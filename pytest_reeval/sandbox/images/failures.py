@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 
+from pytest_reeval.sandbox.docker_engine import root_cause
 from pytest_reeval.spec.errors import Code, ReevalError
 
 _SIGNS = (
@@ -72,5 +73,6 @@ def explain_os_error(error: OSError) -> ReevalError:
     if error.filename:
         message = f"cannot use {error.filename} for an image ({error.strerror}). Check that path."
         return ReevalError(Code.IMAGE_CONFIG, message)
-    message = f"the engine stopped answering while preparing an image ({error}). Restart it."
+    cause = root_cause(error)
+    message = f"the engine stopped answering while preparing an image ({cause}). Restart it."
     return ReevalError(Code.ENGINE_UNAVAILABLE, message)
