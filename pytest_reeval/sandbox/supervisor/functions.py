@@ -69,14 +69,14 @@ def _is_quick(place: Place, name: str, arguments: dict[str, Any]) -> bool:
         path: str = arguments["path"]
         return not path.startswith("/proc/") and os.path.realpath(path) == path
     if name == "mark":
-        return _is_small(place.workspace, marks.state_file(place))
+        return _is_small([place.workspace, place.home, place.tmp], marks.state_file(place))
     if name == "diff":
-        return _is_small(os.path.join(place.private, "objects/pack"))
+        return _is_small([os.path.join(place.private, "objects/pack")])
     return True
 
 
-def _is_small(folder: str, *others: str) -> bool:
-    folders, count = [folder], 0
+def _is_small(folders: list[str], *others: str) -> bool:
+    count = 0
     size = sum(os.path.getsize(path) for path in others if os.path.exists(path))
     for folder in folders:
         with os.scandir(folder) as entries:

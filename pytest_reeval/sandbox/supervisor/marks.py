@@ -94,7 +94,7 @@ def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
 
     if gone or changed:
         state.tree = store.build_tree(place, edits(), state.tree)
-    earlier, state.glance = state.glance, unmarked.glance(state.scope.left_out(), files)
+    earlier, state.glance = state.glance, unmarked.glance(place, state.scope.left_out(), files)
     state.save()
     paths = [] if earlier is None else unmarked.changed(earlier, state.glance)
     out.write(b"\0".join((state.tree, *paths)))

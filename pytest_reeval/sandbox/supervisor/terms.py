@@ -15,6 +15,9 @@ DEATH_TIMEOUT = 5.0
 MAX_PATHS = 20
 """How many changed paths that no diff shows are named."""
 
+IN_TMP = "$TMPDIR/"
+"""Starts such a path in the temporary folder, as "~/" does one in the home folder."""
+
 MAY_BE_QUICK = ("read", "write", "mark", "diff")
 QUICK_BYTES = 1 << 18
 """The most that a function takes in, reads or prints without a fork."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from .files import CACHE_FOLDERS, entries
-from .terms import MAX_PATHS
+from .place import Place
+from .terms import IN_TMP, MAX_PATHS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,16 +15,44 @@ if TYPE_CHECKING:
 MAX_ENTRIES = 1000
 """How much of one folder is looked at, the shallowest first."""
 
+MAX_OUTSIDE = 200
+"""How many names of the home folder are looked at, and of the temporary one."""
 
-def glance(left_out: Iterable[bytes], covered: Container[bytes]) -> dict[bytes, int]:
+_SHARED_IN_HOME = (b".config", b".local", b".local/share", b".local/state")
+_OF_NO_ACCOUNT = b"""
+    cache .npm .reeval
+    antigravity claude codex copilot cursor gemini goose grok grove opencode .pi
+""".split()
+"""In the names of caches, and of what agents keep for themselves, which every turn changes."""
+
+
+def glance(place: Place, left_out: Iterable[bytes], covered: Container[bytes]) -> dict[bytes, int]:
     """A number for how each path looks now. A folder's path ends with a slash."""
     looks = {path.rstrip(b"/"): tuple(_look(path, covered)) for path in left_out}
     looks[b".git"] = tuple(_look_at_repository())
+    for shown, folder in ((b"~/", place.home), (IN_TMP.encode(), place.tmp)):
+        top = os.fsencode(folder) + b"/"
+        for name in _names_in(top, b""):
+            looks[shown + name.rstrip(b"/")] = tuple(_look(top + name, ()))
     return {path: hash(look) for path, look in looks.items() if look}
 
 
 def changed(before: dict[bytes, int], after: dict[bytes, int]) -> list[bytes]:
-    return sorted({path for path, _ in before.items() ^ after.items()})[:MAX_PATHS]
+    paths = {path for path, _ in before.items() ^ after.items()}
+    return sorted(paths, key=lambda path: (path.startswith(IN_TMP.encode()), path))[:MAX_PATHS]
+
+
+def _names_in(top: bytes, folder: bytes) -> Iterator[bytes]:
+    for entry in sorted(entries(top + folder), key=lambda entry: entry.name)[:MAX_OUTSIDE]:
+        name = folder + entry.name
+        if any(part in entry.name for part in _OF_NO_ACCOUNT):
+            continue
+        if not entry.is_dir(follow_symlinks=False):
+            yield name
+        elif name in _SHARED_IN_HOME:
+            yield from _names_in(top, name + b"/")
+        else:
+            yield name + b"/"
 
 
 def _look(top: bytes, covered: Container[bytes]) -> Iterator[int]:

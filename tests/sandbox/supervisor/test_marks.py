@@ -213,3 +213,18 @@ async def test_a_thawed_sandbox_takes_its_own_ignore_rules(sandbox, start, sh):
     diff = await thawed.diff([(before, await thawed.mark())])
     assert listed(diff) == "M:a M:c"
     assert "-2\n+3\n" in diff.patch
+
+
+async def test_a_mark_names_what_changed_at_home_and_in_tmp_but_not_an_agents_own(sandbox, sh):
+    await sh(sandbox, "cd; mkdir -p bin .local/share/kept; touch bin/tool .local/share/kept/a")
+    await sandbox.mark()
+    await sh(
+        sandbox,
+        """
+        cd; mkdir -p .local/lib/site .local/share/opencode .claude .cache/pip
+        touch .local/lib/site/a .local/share/opencode/a .claude/a .claude.json .cache/pip/a
+        rm bin/tool; touch .gitconfig $TMPDIR/out.txt
+        """,
+    )
+    await sandbox.mark()
+    assert sandbox.unmarked == ["~/.gitconfig", "~/.local/lib", "~/bin", "$TMPDIR/out.txt"]
