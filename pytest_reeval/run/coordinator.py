@@ -67,6 +67,7 @@ class Coordinator:
         self._over_budget: str | None = None
         self._first_start: float | None = None
         self._room = asyncio.Condition()
+        self._filing: set[asyncio.Task[None]] = set()
 
     async def begin(self, notes: Iterable[str]) -> None:
         """Preflight is over, so there will be a record."""
@@ -143,10 +144,16 @@ class Coordinator:
         return None
 
     async def finish(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
-        assert self.run
         if attempt.id in self.ended:
             return
         self.ended.add(attempt.id)
+        # Ctrl-C cancels the caller, and an attempt that reaches the disk must reach the record.
+        self._filing.add(filing := asyncio.create_task(self._file(attempt, files)))
+        filing.add_done_callback(self._filing.discard)
+        await asyncio.shield(filing)
+
+    async def _file(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+        assert self.run
         attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
         with self._saving():
             await asyncio.to_thread(self.store.save_attempt, self.run.run_id, attempt, files)
@@ -165,6 +172,7 @@ class Coordinator:
         """Make the last rulings, and write the record."""
         if not (run := self.run):
             return
+        await asyncio.gather(*self._filing)
         # A resumed run that is cut short again may not have come to all that it had finished.
         for attempt in self.brief.finished:
             await self.finish(attempt, {})
