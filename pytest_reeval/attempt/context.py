@@ -134,7 +134,7 @@ class Attempt(Matchers, Workspace):
 
         _require_text("serve() needs a command", cmd)
         limit = self._life.arguments(_Waiting, "serve()", {"timeout": timeout}).timeout
-        served = await serve(await self._site(), cmd, port, timeout=limit)
+        served = await serve(await self._site(command=cmd), cmd, port, timeout=limit)
         server = Server(self._life, cmd, served.process, served.completed)
         server.port = served.port
         return server

@@ -11,6 +11,7 @@ from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import TurnRecord
+from pytest_reeval.sandbox.supervisor.terms import IN_TMP
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.usage import Usage
@@ -38,7 +39,7 @@ class Replay:
         if error and error.code in (Code.OUT_OF_MEMORY.name, Code.SANDBOX_FAILED.name):
             raise _unfaithful("its sandbox had failed")
 
-    def check_access(self, site: Site, path: str | None) -> None:
+    def check_access(self, site: Site, path: str | None, command: str) -> None:
         """Refuse to use a path or, with none, to run a command, if that could miss some work."""
         turns = self.recorded.turns[: len(self._life.conversation.turns)]
         workspace = site.sandbox.workspace
@@ -48,7 +49,12 @@ class Replay:
                 f"{one_line(str(path))} is outside the workspace, which alone is kept"
             )
         for missing in (each.rstrip("/") for turn in turns for each in turn.unrecorded):
-            if not inner or f"{inner}/".startswith(f"{missing}/"):
+            if missing.startswith(IN_TMP):
+                # Nearly every agent leaves scratch files, on which nothing depends by chance.
+                is_needed = f"/{missing.removeprefix(IN_TMP)}" in command
+            else:
+                is_needed = not inner or f"{inner}/".startswith(f"{missing}/")
+            if is_needed:
                 raise _unfaithful(f"the agent also left {one_line(missing)}, which no patch holds")
 
     async def take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:

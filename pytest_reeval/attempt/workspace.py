@@ -80,11 +80,11 @@ class Workspace:
     def _calls(self) -> Calls:
         return self._life.calls
 
-    async def _site(self, path: str | None = None) -> Site:
+    async def _site(self, path: str | None = None, *, command: str = "") -> Site:
         """The sandbox, in order to use one path of it or else to run anything there."""
         site = await self._life.site()
         if replay := self._life.replay:
-            replay.check_access(site, path)
+            replay.check_access(site, path, command)
         return site
 
     @overload
@@ -117,7 +117,7 @@ class Workspace:
         if background and (retries or timeout):
             message = "exec() cannot retry or time a background command. Drop one or the other."
             raise ReevalError(Code.MISUSE, message)
-        site = await self._site()
+        site = await self._site(command=cmd)
         variables, folder = site.check_env | command.env, _path(cwd or ".")
         if background:
             process = await site.sandbox.spawn(cmd, env=variables, cwd=folder)
@@ -180,7 +180,7 @@ class Sealed(Workspace):
         self._life = life
         self._sealed = site
 
-    async def _site(self, path: str | None = None) -> Site:
+    async def _site(self, path: str | None = None, *, command: str = "") -> Site:
         return self._sealed
 
     def __repr__(self) -> str:
