@@ -52,7 +52,9 @@ class Scoreboard:
         case.attempts.append(attempt)
         self._left[group] -= 1
         self._left_in_round[group, attempt.n] -= 1
-        if self._brief.early_stop and not self._left_in_round[group, attempt.n]:
+        # A look goes over every round so far, so late ones are spaced out. That moves no verdict.
+        is_due = attempt.n % max(1, attempt.n // 100) == 0
+        if self._brief.early_stop and is_due and not self._left_in_round[group, attempt.n]:
             self._look(self._groups[group])
         if cell and attempt.counted and is_late(cell):
             self._held.setdefault(group, set()).add(attempt.id)
