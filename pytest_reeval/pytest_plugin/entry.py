@@ -119,11 +119,11 @@ def _register_tags(config: pytest.Config, path: Path) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
-    if options.any_given(session.config) and not session.config.pluginmanager.has_plugin(
-        "dsession"
-    ):
-        _evals(session.config)
+    config = session.config
     with heap.thresholds_restored():
+        if options.any_given(config) and not config.pluginmanager.has_plugin("dsession"):
+            heap.collect_seldom()
+            _evals(config)
         return (yield)
 
 

@@ -72,6 +72,8 @@ class Evals:
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection, problems)
+        if selection.slots and len(selection.slots) == len(session.items):
+            heap.set_aside()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
