@@ -10,13 +10,13 @@ import asyncio
 import contextlib
 import io
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from measuring import PYTEST, timed
 
 from pytest_reeval import Environment, docker
 from pytest_reeval.harness.cli import Setting
@@ -71,12 +71,7 @@ async def bare(harness, folder):
 
 
 def through_pytest(folder, runs):
-    options = [f"--reeval-runs={runs}", "--reeval-concurrency=1"]
-    started = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "pytest", *options], cwd=folder, check=True, capture_output=True
-    )
-    return time.perf_counter() - started
+    return timed([*PYTEST, f"--reeval-runs={runs}", "--reeval-concurrency=1"], folder).seconds
 
 
 def main():

@@ -3,13 +3,12 @@
 python benchmarks/environments.py
 """
 
-import os
 import statistics
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import PYTEST, timed
 
 FILES = 20_000
 
@@ -44,14 +43,8 @@ def make_repository(folder: Path) -> None:
 
 
 def seconds(project: Path, name: str, runs: int, concurrency: int) -> float:
-    command = [sys.executable, "-m", "pytest", "-q", f"test_it.py::{name}"]
-    command += [f"--reeval-runs={runs}", f"--reeval-concurrency={concurrency}"]
-    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    started = time.perf_counter()
-    ran = subprocess.run(command, cwd=project, env=variables, capture_output=True, text=True)
-    if ran.returncode:
-        sys.exit(ran.stdout + ran.stderr)
-    return time.perf_counter() - started
+    options = [f"--reeval-runs={runs}", f"--reeval-concurrency={concurrency}"]
+    return timed([*PYTEST, f"test_it.py::{name}", *options], project).seconds
 
 
 def report(title: str, figure: float, unit: str = "s") -> None:

@@ -19,6 +19,9 @@ class Cost:
     megabytes: float
     """The peak RSS of the largest process."""
 
+    processor_seconds: float
+    """Of the process, and of the children that it waited for."""
+
 
 def timed(command, folder, env=None, codes=(0,)):
     """Run a command, which must exit with one of `codes`."""
@@ -35,7 +38,12 @@ def timed(command, folder, env=None, codes=(0,)):
         if process.returncode not in codes:
             output.seek(0)
             sys.exit(f"{output.read()[-5000:]}\n{command} exited with {process.returncode}")
-    return Cost(seconds, usage.ru_maxrss / (1024**2 if sys.platform == "darwin" else 1024))
+    megabytes = usage.ru_maxrss / (1024**2 if sys.platform == "darwin" else 1024)
+    return Cost(seconds, megabytes, usage.ru_utime + usage.ru_stime)
+
+
+def least_processor_time(command, folder, repeats=3):
+    return min(timed(command, folder).processor_seconds for _ in range(repeats))
 
 
 def heading(*titles):

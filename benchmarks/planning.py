@@ -7,15 +7,12 @@ collecting bare tests, and against collecting the ordinary tests that are most l
 with a parametrized fixture. The figures are processor time, the least of several runs.
 """
 
-import os
-import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from measuring import PYTEST, least_processor_time
+
 ITEMS = 10_000
-REPEATS = 3
 
 CONFIG = "sandbox: {kind: fake}\nharness: {kind: fake}\n"
 PRELUDE = "import pytest\n@pytest.fixture\ndef own(): pass\n"
@@ -51,19 +48,7 @@ def seconds(source: str, *arguments: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "reeval.yaml").write_text(CONFIG)
         Path(folder, "test_many.py").write_text(PRELUDE + source)
-        command = [sys.executable, "-m", "pytest", "-qqq", *arguments]
-        variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-        times = []
-        for _ in range(REPEATS):
-            before = processor_time()
-            subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True)
-            times.append(processor_time() - before)
-        return min(times)
-
-
-def processor_time() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+        return least_processor_time([*PYTEST, "-qq", *arguments], folder)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,12 @@ Each case has two mock tools, a workspace and five checks. The figures are proce
 least of several runs.
 """
 
-import os
-import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from measuring import PYTEST, least_processor_time
+
 CASES = 1000
-REPEATS = 3
 
 LIBRARY = "tools: [{name: refund, parameters: {id: string}, returns: done}]"
 CASE = """
@@ -62,14 +59,7 @@ def seconds(files: int, *arguments: str) -> float:
         write_project(Path(folder), files)
         # Only the plugins that installing this package brings.
         plugins = ["--disable-plugin-autoload", "-p", "reeval", "-p", "asyncio", "-p", "xdist"]
-        command = [sys.executable, "-m", "pytest", "-q", *plugins, *arguments]
-        variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-        times = []
-        for _ in range(REPEATS):
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True)
-            times.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-        return min(times)
+        return least_processor_time([*PYTEST, *plugins, *arguments], folder)
 
 
 if __name__ == "__main__":
