@@ -32,7 +32,7 @@ version, _, compiled = bytecode.partition(b"\\0")
 if version == sys.version.encode():
     modules, bytecode = marshal.loads(compiled), b""
 else:
-    modules = [(name, compile(source, name, "exec")) for name, source in sources]
+    modules = [(name, compile(source, name, "exec")) for name, source in marshal.loads(sources)]
     bytecode = sys.version.encode() + b"\\0" + marshal.dumps(modules)
 for name, code in modules:
     module = sys.modules["supervisor." + name] = type(sys)("supervisor." + name)
@@ -62,6 +62,7 @@ def supervisor_source(bytecode: bytes = b"") -> bytes:
 
 
 @functools.cache
-def _sources() -> list[tuple[str, bytes]]:
+def _sources() -> bytes:
     folder = files("pytest_reeval.sandbox.supervisor")
-    return [(name, (folder / f"{name}.py").read_bytes()) for name in _MODULES.split()]
+    modules = [(name, (folder / f"{name}.py").read_bytes()) for name in _MODULES.split()]
+    return marshal.dumps(modules, MARSHAL_VERSION)

@@ -49,7 +49,7 @@ class Folder:
     async def fork(cls, frozen: str | None, env: Mapping[str, str]) -> Folder:
         """Have the nursery fork a supervisor, which nothing isolates."""
         async with cls._starting(str) as (folder, stdio):
-            await call(lambda: setattr(folder, "path", nursery.fork(stdio)))
+            await call(folder._ask_nursery, stdio)
             await folder._fill(frozen)
             folder.writer.write(marshal.dumps((folder.path, dict(env))))
         return folder
@@ -92,6 +92,9 @@ class Folder:
                 theirs.close()
                 await folder.stop()
                 raise
+
+    def _ask_nursery(self, stdio: socket.socket) -> None:
+        self.path = nursery.fork(stdio)  # Not returned, since a cancelled call drops its result.
 
     async def _fill(self, frozen: str | None) -> None:
         if frozen:

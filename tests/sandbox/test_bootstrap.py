@@ -8,7 +8,7 @@ from pytest_reeval.sandbox.supervisor.wire import HEADER
 
 
 def test_the_supervisor_is_written_for_python_3_8():
-    for name, source in marshal.loads(supervisor_source())[0]:
+    for name, source in marshal.loads(marshal.loads(supervisor_source())[0]):
         ast.parse(source, name, feature_version=(3, 8))
 
 
