@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,8 +24,11 @@ MAX_CHECKS = 100_000
 MAX_EXHIBITS = 5
 MAX_LABEL = 200
 
-current: ContextVar[Checks | None] = ContextVar("checks", default=None)
-"""Set for an eval's body and for the tasks that it starts. Elsewhere an assert is only that."""
+current: ContextVar[Callable[[], Checks | None]] = ContextVar("checks", default=lambda: None)
+"""Set for an eval's body and for the tasks that it starts. Elsewhere an assert is only that.
+
+The reference is weak, since asyncio keeps cancelled timers and their contexts for a long while.
+"""
 
 _soft: ContextVar[bool] = ContextVar("soft", default=False)
 
@@ -123,7 +126,7 @@ class Statement:
         self._names = names
         self._operands = operands
         self._catchable = catchable
-        self._checks = current.get()
+        self._checks = current.get()()
         self._evidence: list[Evidence] = []
 
     def __enter__(self) -> Statement:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -78,7 +79,7 @@ class Life:
 
     async def run_body(self, body: Callable[[], Awaitable[object]]) -> BaseException | None:
         """Run an eval's body in the caller's task, and return what it raised."""
-        checks.current.set(self.checks)
+        checks.current.set(weakref.ref(self.checks))
         self._body = asyncio.current_task()
         raised = None
         try:

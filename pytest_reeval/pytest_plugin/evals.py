@@ -42,6 +42,7 @@ class Evals:
         self._unreadable: list[ReevalError] = []
         self.selection = Selection()
         self._scheduler: Scheduler | None = None
+        self._garbage = heap.Garbage()
         self._is_refused = False
         self._is_setting_up_an_eval = False
         self._link = link_of(config)
@@ -199,6 +200,7 @@ class Evals:
         finished = earlier and earlier.finished(slot)
         record, files = (landed.stand_for(finished), {}) if finished else landed.hand_in()
         self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))
+        self._garbage.add(sum(map(len, files.values())))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SELDOM = 500_000
+_MOST_GARBAGE = 8 << 20
 
 
 @contextmanager
@@ -40,3 +41,16 @@ def collect_seldom() -> None:
 def set_aside() -> None:
     """Only for a run of evals alone, since an ordinary test may look at the heap."""
     gc.freeze()
+
+
+class Garbage:
+    """The collector counts objects, and so would let large patches and transcripts pile up."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def add(self, size: int) -> None:
+        self._size += size
+        if self._size > _MOST_GARBAGE:
+            self._size = 0
+            gc.collect()

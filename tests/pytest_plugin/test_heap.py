@@ -32,3 +32,19 @@ def test_a_finalizer_that_parses_source_does_not_crash_a_report(project):
     result = project.run()
 
     assert (result.code, result.attempt["error"]["kind"]) == (1, "assertion")
+
+
+def test_attempts_with_large_files_are_freed_as_the_run_goes_on(project):
+    project.evals("""
+        import gc, weakref
+
+        gc.disable()
+        attempts = weakref.WeakSet()
+
+        @pytest.mark.reeval(runs=12, harness=fake_harness(files={"a": "-" * 1_000_000}))
+        async def test_large(c):
+            attempts.add(c)
+            await c.send("Go.")
+            assert len(attempts) <= 6
+    """)
+    assert project.run("--reeval-concurrency=1").outcomes == {"passed": 12}

@@ -38,6 +38,7 @@ class Redactor:
             [value for value in stated if len(value) >= SHORTEST_DECLARED]
             + [v for v in guessed if len(v) >= SHORTEST_UNDECLARED and not _is_path(v)]
         )
+        self._last_patch = b"", b""
 
     def text(self, s: str) -> str:
         return _decode(self.data(encode(s)))
@@ -62,6 +63,12 @@ class Redactor:
 
     def patch(self, raw: bytes) -> bytes:
         """A patch that is still well formed. A note replaces a binary file that holds a secret."""
+        # A single turn's patch is also its attempt's, and is asked for three times in a row.
+        if (last := self._last_patch)[0] != raw:
+            last = self._last_patch = raw, self._mask_patch(raw)
+        return last[1]
+
+    def _mask_patch(self, raw: bytes) -> bytes:
         files = []
         for text, binary in git_patch.split_files(raw):
             parts = git_patch.split_syntax(text)
