@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import platform
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from subprocess import DEVNULL, run
 from typing import Literal
 
 import click
@@ -18,6 +16,7 @@ import click
 from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import plan
+from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.vetting import distinct_cells
@@ -108,7 +107,7 @@ def _keys(project: Project, selection: Selection) -> Iterator[Finding]:
 def _env_files(project: Project) -> Iterator[Finding]:
     scanner = Scanner(project.variables, ())
     for path in sorted(project.root.glob(".env*")):
-        if not path.is_file() or not _git_sees(path):
+        if not path.is_file() or not git.would_track(path):
             continue
         if path.name in (".env", ".env.local"):
             problem = f"git does not ignore {path.name}, where keys are kept"
@@ -117,14 +116,6 @@ def _env_files(project: Project) -> Iterator[Finding]:
         elif found := scanner.finding(path.name, path.read_bytes()):
             fix = "Move it to .env.local. If it was committed, replace the key."
             yield Finding("ignores", "warn", f"git does not ignore {found}", fix)
-
-
-def _git_sees(path: Path) -> bool:
-    command = ["git", "check-ignore", "--quiet", path.name]
-    # It exits 0 for an ignored file, and 128 outside a repository.
-    return (
-        bool(shutil.which("git")) and run(command, cwd=path.parent, stderr=DEVNULL).returncode == 1
-    )
 
 
 def _attempt(check: str, subject: str, work: Callable[[], object]) -> Finding:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,15 @@ MAX_PATCH_BYTES = 16 * 2**20
 """Of the uncommitted files together, and of their patch."""
 
 MAX_ANCESTORS = 10_000
+
+_OF_ONE_REPOSITORY = re.compile(
+    r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|NAMESPACE|\w*OBJECT_DIRECTOR\w+)"
+)
+
+
+def outside_a_hook(variables: Mapping[str, str]) -> dict[str, str]:
+    """A git hook sets variables with which git would take any folder for its repository's top."""
+    return {k: v for k, v in variables.items() if not _OF_ONE_REPOSITORY.fullmatch(k)}
 
 
 def head(root: Path) -> tuple[str | None, str | None]:
@@ -33,6 +44,14 @@ def ancestors(root: Path, sha: str | None) -> list[str]:
             found = git(root, "rev-list", "--date-order", f"-{MAX_ANCESTORS}", sha, "--")
             return found.decode().split()
     return []
+
+
+def would_track(path: Path) -> bool:
+    """Whether the file is in a repository, and is committed already or is not ignored."""
+    with suppress(ReevalError):
+        listing = ("ls-files", "--cached", "--others", "--exclude-standard")
+        return bool(git(path.parent, *listing, "--", f":(literal){path.name}"))
+    return False
 
 
 def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
@@ -100,7 +119,7 @@ def git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: byt
         done = subprocess.run(
             ["git", "--no-optional-locks", "-c", "core.splitIndex=false", *words],
             cwd=folder,
-            env=os.environ | (env or {}),
+            env=outside_a_hook(os.environ) | (env or {}),
             input=stdin,
             capture_output=True,
         )

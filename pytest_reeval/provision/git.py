@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from pytest_reeval.history.git import outside_a_hook
 from pytest_reeval.provision import programs
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.tree import Item, Mode, checked_path, listing, parents
@@ -35,10 +36,6 @@ _TRANSIENT = re.compile(
 )
 _MODES: dict[str, Mode] = {"100755": "executable", "120000": "symlink"}
 
-# Set when pytest runs in a git hook, where they would point every command at that repository.
-_OF_ONE_REPOSITORY = re.compile(
-    r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|NAMESPACE|\w*OBJECT_DIRECTOR\w+)"
-)
 _SETTINGS = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ASKPASS": "",
@@ -59,9 +56,8 @@ class Repository:
 
     @property
     def _env(self) -> dict[str, str]:
-        variables = self.host.variables.items()
-        env = {name: value for name, value in variables if not _OF_ONE_REPOSITORY.fullmatch(name)}
-        return env | _SETTINGS | ({"GIT_DIR": str(self.folder)} if self.bare else {})
+        env = outside_a_hook(self.host.variables) | _SETTINGS
+        return env | ({"GIT_DIR": str(self.folder)} if self.bare else {})
 
     async def run(self, *arguments: str) -> programs.Output:
         return await programs.run(["git", *arguments], self._env, self.folder)

@@ -136,3 +136,12 @@ def test_a_submodule_that_moved_does_not_spoil_the_patch(root, git, commit, star
     start_run()
     assert reeval("checkout", "latest", "../copy").code == 0
     assert (root.parent / "copy/new").exists()
+
+
+def test_in_a_git_hook_a_project_in_a_subfolder_has_no_false_changes(root, commit, monkeypatch):
+    Path("app").mkdir()
+    Path("app/a.txt").write_text("a\n")
+    sha = commit()
+    monkeypatch.setenv("GIT_DIR", str(root / ".git"))
+
+    assert repository.uncommitted(root / "app", sha, root / "app/history") == b""
