@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_reeval.history.git import git, path_of
-from pytest_reeval.provision.skills import FRONT_MATTER, MANIFEST, declared_name
-from pytest_reeval.provision.tree import Item
+from pytest_reeval.provision.skills import MANIFEST, front_matter, name_of
 from pytest_reeval.spec.errors import ReevalError
 
 MAX_COMMITS = 50
@@ -30,10 +29,6 @@ class Previous:
     name: str
 
 
-def name_of(manifest: bytes, folder: str) -> str:
-    return declared_name({MANIFEST: Item(manifest)}) or folder
-
-
 def previous_version(folder: Path) -> Previous:
     """The newest commit whose SKILL.md has another `version` or, if it has none, another text."""
     try:
@@ -48,23 +43,14 @@ def _search(folder: Path) -> Previous:
     if not git(folder, "rev-list", "--ignore-missing", "-1", "HEAD", "--", MANIFEST):
         raise NoBaseline(f"{MANIFEST} has never been committed. Commit it.")
     # Only an exact move is followed: skills that merely start alike are not one another's past.
-    options = ("--follow", "-M100%", "--diff-filter=d", "--name-only", "--no-show-signature")
-    log = git(
-        folder,
-        "log",
-        *options,
-        "--no-relative",
-        "-z",
-        "--format=%H",
-        f"-{MAX_COMMITS}",
-        "--",
-        MANIFEST,
-    )
-    now = _text((folder / MANIFEST).read_bytes())
+    follow = ("--follow", "-M100%", "--diff-filter=d", f"-{MAX_COMMITS}")
+    layout = ("--format=%H", "--name-only", "--no-relative", "--no-show-signature", "-z")
+    log = git(folder, "log", *follow, *layout, "--", MANIFEST)
+    now = (folder / MANIFEST).read_bytes()
+    edition = _version if _version(now) else _text
     for commit, path in re.findall(r"([0-9a-f]{40,})\0\n([^\0]+)\0", os.fsdecode(log)):
         manifest = git(top, "cat-file", "blob", f"{commit}:{path}")
-        then = _text(manifest)
-        if (_version(then) != _version(now)) if _version(now) else (then != now):
+        if edition(manifest) != edition(now):
             home = posixpath.dirname(path) or "."
             return Previous(top, commit, home, name_of(manifest, (top / home).name))
     if git(top, "rev-parse", "--is-shallow-repository").strip() == b"true":
@@ -77,6 +63,6 @@ def _text(manifest: bytes) -> str:
     return manifest.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
-def _version(text: str) -> str | None:
-    front = FRONT_MATTER.match(text)
-    return found[1] if front and (found := _VERSION.search(front[1])) else None
+def _version(manifest: bytes) -> str | None:
+    found = _VERSION.search(front_matter(manifest))
+    return found[1] if found else None

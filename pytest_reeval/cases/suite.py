@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_reeval.attempt.context import Attempt
-from pytest_reeval.cases.baseline import NoBaseline, Previous, name_of, previous_version
+from pytest_reeval.cases.baseline import NoBaseline, Previous, previous_version
 from pytest_reeval.cases.case import Case
 from pytest_reeval.cases.checks import run_case
 from pytest_reeval.cases.document import Document, Steps
@@ -17,7 +17,7 @@ from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cases.uses import SERVER
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
-from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.provision.skills import MANIFEST, name_of
 from pytest_reeval.spec.datafile import read_text
 from pytest_reeval.spec.environment import Environment, Layer
 from pytest_reeval.spec.errors import Code, ReevalError

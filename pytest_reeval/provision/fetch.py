@@ -16,12 +16,13 @@ from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.git import check_out
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.tree import Item, Tree, inside, listing, read_archive, write_archive
+from pytest_reeval.provision.tree import Item, Tree, inside, read_archive, write_archive
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.skills import GitSkill, NpmSkill
 from pytest_reeval.spec.sources import GitSource, NpmSource
+from pytest_reeval.spec.text import comma_separated
 
 Remote = GitSkill | NpmSkill | GitPlugin | NpmPlugin | MarketplacePlugin
 
@@ -99,5 +100,5 @@ async def _read(archive: str) -> Tree:
 def _folder(path: str, tree: Tree) -> Tree:
     if files := inside(path, tree):
         return files
-    has = listing(name.partition("/")[0] for name in tree)
+    has = comma_separated(name.partition("/")[0] for name in tree)
     raise ReevalError(Code.FETCH_FAILED, f'it has no directory "{path}"; its root has: {has}')

@@ -16,10 +16,11 @@ from urllib.parse import urlsplit
 from pytest_reeval.history.git import outside_a_hook
 from pytest_reeval.provision import programs
 from pytest_reeval.provision.cache import digest
-from pytest_reeval.provision.tree import Item, Mode, checked_path, listing, parents
+from pytest_reeval.provision.tree import Item, Mode, checked_path, parents
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.sources import GitSource
+from pytest_reeval.spec.text import comma_separated
 
 RETRY_AFTER: tuple[float, ...] = (1, 4)
 
@@ -136,7 +137,7 @@ async def _no_such_folder(repository: Repository, commit: str, folder: str) -> s
         )
         if listed.ok:
             break
-    has = listing(f"{name}/" for name in listed.stdout.split("\0") if name)
+    has = comma_separated(f"{name}/" for name in listed.stdout.split("\0") if name)
     return f'commit {commit[:7]} has no directory "{folder}"; {parent or "its root"} has: {has}'
 
 

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from pytest_reeval.provision.plugins import DEFAULT_PLACES, read_json
-from pytest_reeval.provision.tree import Tree, listing
+from pytest_reeval.provision.tree import Tree
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.parts import inner_path
@@ -19,6 +19,7 @@ from pytest_reeval.spec.sources import (
     is_registry_package,
     locate_repository,
 )
+from pytest_reeval.spec.text import comma_separated
 
 CATALOG = ".claude-plugin/marketplace.json"
 _NAME_IT = "Name the plugin's own source with plugin.git, plugin.npm or plugin.local."
@@ -38,7 +39,7 @@ def find(name: str, marketplace: GitSource, files: Tree) -> str | GitSource | Np
         if isinstance(entry, dict)
     }
     if name not in entries:
-        problem = f'{title} has no plugin "{name}"; it lists {listing(entries)}'
+        problem = f'{title} has no plugin "{name}"; it lists {comma_separated(entries)}'
         raise ReevalError(Code.FETCH_FAILED, f"{problem}. {suggest(name, entries)}")
     try:
         return _source(entries[name], catalog, marketplace)

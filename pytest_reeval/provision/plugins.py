@@ -11,10 +11,11 @@ from typing import Any
 from pytest_reeval.provision.evals import without_evals
 from pytest_reeval.provision.files import refuse_clashes
 from pytest_reeval.provision.skills import named_skills, skill_folders
-from pytest_reeval.provision.tree import Item, Tree, inside, listing, self_contained
+from pytest_reeval.provision.tree import Item, Tree, inside, self_contained
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Layout, PluginPart, Server
 from pytest_reeval.spec.plugins import AnyPlugin, Build
+from pytest_reeval.spec.text import comma_separated
 
 MANIFEST = ".claude-plugin/plugin.json"
 ROOT_VARIABLE = "CLAUDE_PLUGIN_ROOT"
@@ -71,7 +72,9 @@ def read_plugin(declared: AnyPlugin, tree: Tree) -> Plugin:
     ]
     for part in declared.only or ():
         if part not in has:
-            raise _bad(f"{title} has no {part}, so only cannot name it (it has {listing(has)})")
+            raise _bad(
+                f"{title} has no {part}, so only cannot name it (it has {comma_separated(has)})"
+            )
     parts = tuple(part for part in has if part in (declared.only or has))
     dropped = tuple(DEFAULT_PLACES[part] for part in has if part not in parts)
     files = {p: i for p, i in tree.items() if not p.startswith(dropped) and not _OWN_EVALS.match(p)}

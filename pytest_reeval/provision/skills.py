@@ -10,10 +10,11 @@ from pathlib import Path
 
 from pytest_reeval.provision.evals import without_evals
 from pytest_reeval.provision.files import expand, read_local
-from pytest_reeval.provision.tree import Item, Tree, inside, listing, self_contained, under
+from pytest_reeval.provision.tree import Item, Tree, inside, self_contained, under
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.globs import matcher
 from pytest_reeval.spec.skills import SKILL_NAME, GitSkill, InlineSkill, LocalSkill, NpmSkill
+from pytest_reeval.spec.text import comma_separated
 
 MANIFEST = "SKILL.md"
 
@@ -46,10 +47,10 @@ def chosen_skills(skill: LocalSkill | GitSkill | NpmSkill, tree: Tree) -> dict[s
     else:
         folders = skill_folders(tree) or skill_folders(inside("skills", tree))
     if not folders:
-        has = listing(path.partition("/")[0] for path in tree)
+        has = comma_separated(path.partition("/")[0] for path in tree)
         problem = f"{what} has no {MANIFEST}, nor folders that have one (it has {has})"
         raise ReevalError(Code.BAD_PART, problem)
-    names = {folder: declared_name(files) or folder for folder, files in folders.items()}
+    names = {folder: name_of(files[MANIFEST].read(), folder) for folder, files in folders.items()}
     for name in skill.only or ():
         if name not in names.values():
             problem = f'{what} has no skill "{name}". {suggest(name, names.values())}'
@@ -78,9 +79,10 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
     """Skills by the name that an agent knows them under, checked, and without their evals."""
     skills: dict[str, Tree] = {}
     for folder, files in folders.items():
-        name = declared_name(files) or folder
+        manifest = files[MANIFEST].read().removeprefix(codecs.BOM_UTF8)
+        name = name_of(manifest, folder)
         where = f"{posixpath.join(folder, MANIFEST)} in {what}"
-        if not _DESCRIPTION.search(_front_matter(files)):
+        if not _DESCRIPTION.search(front_matter(manifest)):
             problem = "has no description in its front matter, so no agent would pick the skill"
             raise ReevalError(Code.BAD_PART, f"{where} {problem}")
         if not re.fullmatch(SKILL_NAME, name):
@@ -88,8 +90,7 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
             raise ReevalError(Code.BAD_PART, f"{where} {problem}")
         if name in skills:
             raise ReevalError(Code.BAD_PART, f'{what} has two skills named "{name}". Rename one.')
-        manifest = Item(files[MANIFEST].read().removeprefix(codecs.BOM_UTF8))
-        skills[name] = without_evals(self_contained(files, where)) | {MANIFEST: manifest}
+        skills[name] = without_evals(self_contained(files, where)) | {MANIFEST: Item(manifest)}
     return skills
 
 
@@ -101,11 +102,11 @@ def instructions(name: str, folder: str, files: Tree) -> Item:
     return Item(f"{lead}\n\n{body.strip()}\n".encode())
 
 
-def _front_matter(files: Tree) -> str:
-    found = FRONT_MATTER.match(files[MANIFEST].read().decode("utf-8-sig", errors="replace"))
+def front_matter(manifest: bytes) -> str:
+    found = FRONT_MATTER.match(manifest.decode("utf-8-sig", errors="replace"))
     return found[1] if found else ""
 
 
-def declared_name(files: Tree) -> str | None:
-    found = _NAME.search(_front_matter(files))
-    return found[1].strip() if found else None
+def name_of(manifest: bytes, folder: str) -> str:
+    found = _NAME.search(front_matter(manifest))
+    return (found and found[1].strip()) or folder

@@ -9,6 +9,7 @@ import posixpath
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal
 
@@ -36,18 +37,17 @@ class Item:
     def size(self) -> int:
         return len(self.source) if isinstance(self.source, bytes) else self.source.stat().st_size
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> io.BufferedIOBase:
         return io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source.open("rb")
 
     def read(self) -> bytes:
         return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
 
     def digest(self) -> str:
-        content = hashlib.sha256(self.mode.encode())
         with self.open() as stream:
-            while chunk := stream.read(2**20):
-                content.update(chunk)
-        return content.hexdigest()
+            return hashlib.file_digest(
+                stream, partial(hashlib.sha256, self.mode.encode())
+            ).hexdigest()
 
 
 Tree = dict[str, Item]
@@ -161,9 +161,3 @@ def self_contained(tree: Tree, what: str) -> Tree:
                 "Replace it with what it points to, or leave it out.",
             )
     return tree
-
-
-def listing(names: Iterable[str], limit: int = 20) -> str:
-    every = sorted(set(names))
-    more = f" and {len(every) - limit} more" if len(every) > limit else ""
-    return ", ".join(every[:limit]) + more or "nothing"

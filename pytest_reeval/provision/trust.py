@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_reeval.sandbox.certificates import BUNDLE_VARIABLES, NODE_VARIABLE, certificates_in
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.host import Host
 
 _FOLDER = ".reeval/certificates"
-_BUNDLE_VARIABLES = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-)
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/cert.pem",
 )
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 # By image and the host's bundles: the image's own certificates, and those that only the host has.
 _known: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
@@ -38,7 +30,7 @@ class Trust:
 
 async def trust(sandbox: Sandbox, image: str, host: Host, gateway: bytes | None) -> Trust:
     """Empty unless the sandbox, which was made from `image`, lacks a certificate that it needs."""
-    names = (*_BUNDLE_VARIABLES, "NODE_EXTRA_CA_CERTS")
+    names = (*BUNDLE_VARIABLES, NODE_VARIABLE)
     bundles = sorted({path for name in names if (path := host.variables.get(name))})
     if not bundles and not gateway:
         return Trust()
@@ -53,8 +45,8 @@ async def trust(sandbox: Sandbox, image: str, host: Host, gateway: bytes | None)
     folder = f"{sandbox.home}/{_FOLDER}"
     return Trust(
         files={f"{folder}/all.pem": b"%s\n%s" % (own, extra), f"{folder}/extra.pem": extra},
-        variables=dict.fromkeys(_BUNDLE_VARIABLES, f"{folder}/all.pem")
-        | {"NODE_EXTRA_CA_CERTS": f"{folder}/extra.pem"},
+        variables=dict.fromkeys(BUNDLE_VARIABLES, f"{folder}/all.pem")
+        | {NODE_VARIABLE: f"{folder}/extra.pem"},
     )
 
 
@@ -68,14 +60,13 @@ async def _system_bundle(sandbox: Sandbox) -> bytes:
 
 
 def _missing_from(bundle: bytes, paths: list[str]) -> bytes:
-    """Only certificates are copied, never a private key that shares their file."""
-    missing: dict[bytes, bytes] = {}
+    missing: dict[str, str] = {}
     for path in paths:
         with suppress(OSError):
             missing |= _certificates(Path(path).read_bytes())
     present = _certificates(bundle)
-    return b"".join(pem + b"\n" for body, pem in missing.items() if body not in present)
+    return "".join(f"{pem}\n" for body, pem in missing.items() if body not in present).encode()
 
 
-def _certificates(bundle: bytes) -> dict[bytes, bytes]:
-    return {b"".join(pem.split()): pem for pem in _CERTIFICATE.findall(bundle)}
+def _certificates(bundle: bytes) -> dict[str, str]:
+    return {"".join(pem.split()): pem for pem in certificates_in(bundle.decode(errors="replace"))}

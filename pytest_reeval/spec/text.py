@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+MOST_LISTED = 20
+TAIL_LINES = 20
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,11 +31,11 @@ def one_line(text: str, width: int = 200) -> str:
     return clip(printable(" ".join(text[: 4 * width].split())), width)
 
 
-def tail(text: str, lines: int = 20) -> str:
+def tail(text: str) -> str:
     """The last lines, indented, for a message."""
-    every = text.rstrip().rsplit("\n", lines)
-    shown = ["..."] * (len(every) > lines) + every[-lines:]
-    return "\n".join(f"    {printable(clip(line.rstrip(), 300))}" for line in shown)
+    every = text.rstrip().rsplit("\n", TAIL_LINES)
+    kept = ["..."] * (len(every) > TAIL_LINES) + every[-TAIL_LINES:]
+    return "\n".join(f"    {printable(clip(line.rstrip(), 300))}" for line in kept)
 
 
 def plural(count: int, noun: str) -> str:
@@ -55,11 +58,17 @@ def shorten(text: str, size: int) -> str:
     return f"{text[: size // 2]}\n[{len(text) - size:,} characters left out]\n{text[-size // 2 :]}"
 
 
-def listing(title: str, items: Iterable[str], most: int = 20) -> str:
+def listing(title: str, items: Iterable[str]) -> str:
     every = list(items)
-    lines = [f"    {one_line(item, 160)}" for item in every[:most]]
-    lines += [f"    and {len(every) - most:,} more"] * (len(every) > most)
+    lines = [f"    {one_line(item, 160)}" for item in every[:MOST_LISTED]]
+    lines += [f"    and {len(every) - MOST_LISTED:,} more"] * (len(every) > MOST_LISTED)
     return "\n".join([f"{title}:", *lines]) if every else f"{title}: none"
+
+
+def comma_separated(names: Iterable[str]) -> str:
+    every = sorted(set(names))
+    more = f" and {len(every) - MOST_LISTED} more" if len(every) > MOST_LISTED else ""
+    return ", ".join(every[:MOST_LISTED]) + more or "nothing"
 
 
 def repeated(names: Sequence[str]) -> str | None:

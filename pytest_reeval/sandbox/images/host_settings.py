@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 import certifi
 
+from pytest_reeval.sandbox.certificates import BUNDLE_VARIABLES, NODE_VARIABLE, certificates_in
+
 FOLDER = "/reeval-host"
 """Where the files are while a build runs."""
 
@@ -19,15 +21,7 @@ REMOVE_TRACES = f"rm -rf {FOLDER} /root/.npm /root/.cache/pip /root/.cache/uv"
 
 _NPMRC, _CA, _APT_CONF = f"{FOLDER}/npmrc", f"{FOLDER}/ca.pem", f"{FOLDER}/apt.conf"
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
-_BUNDLES = (
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-)
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_BUNDLES = (*BUNDLE_VARIABLES, NODE_VARIABLE)
 _NPM_SETTING = re.compile(r"(@[^:]+:)?registry|(https-|no)?proxy|strict-ssl")
 _USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _SHORTEST_CREDENTIAL = 6
@@ -145,10 +139,9 @@ def _pip_variables(pip: Mapping[str, str]) -> dict[str, str]:
 
 
 def _bundle(paths: Iterable[str | None]) -> str:
-    """The certificates in `paths`, and no private key that shares a file with them."""
-    own = _CERTIFICATE.findall("".join(map(_text, dict.fromkeys(filter(None, paths)))))
+    own = certificates_in("".join(map(_text, dict.fromkeys(filter(None, paths)))))
     if not own:
         return ""
     # NODE_EXTRA_CA_CERTS holds a company's CA alone, and other tools replace their list with it.
-    public = _CERTIFICATE.findall(_text(certifi.where()))
+    public = certificates_in(_text(certifi.where()))
     return "\n".join(dict.fromkeys(own + public)) + "\n"
