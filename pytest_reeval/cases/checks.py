@@ -14,7 +14,8 @@ from pytest_reeval.cases.assertions import Assertion, FileGlob, is_globbed
 from pytest_reeval.cases.case import Budget, CallArgs, Case, Judge
 from pytest_reeval.cases.document import Steps
 from pytest_reeval.cases.uses import Use, uses_of
-from pytest_reeval.harness.transcript import Failure, ToolCall
+from pytest_reeval.harness.activity import tool_calls
+from pytest_reeval.harness.transcript import Failure
 from pytest_reeval.spec.subset import is_subset
 from pytest_reeval.spec.text import listing, plural, tail
 
@@ -81,7 +82,7 @@ async def _one_file(c: Attempt, glob: FileGlob) -> str | Match:
 
 def _trajectory(c: Attempt, case: Case, skill: str) -> Iterator[_Check]:
     wanted, mocks = case.trajectory, {tool.name for tool in case.tools}
-    calls = [e for turn in c.turns for e in turn.transcript if isinstance(e, ToolCall)]
+    calls = [call for turn in c.turns for call in tool_calls(turn.transcript)]
     uses = [use for call in calls for use in uses_of(call, mocks)]
     names = [name for name, _ in uses]
 

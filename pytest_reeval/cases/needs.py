@@ -8,16 +8,11 @@ from pytest_reeval.cases.case import BUILT_IN, Case
 from pytest_reeval.cases.document import Steps
 from pytest_reeval.cases.uses import SERVER
 from pytest_reeval.egress.pricing import has_price
-from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
-
-CANONICAL = {
-    *("shell", "read", "write", "edit", "glob", "grep"),
-    *("skill", "web_search", "web_fetch", "agent", "todo"),
-}
 
 
 def check_case(
@@ -57,7 +52,7 @@ def _unknown(name: str, case: Case, cell: CellPlan) -> str | None:
     harness, mocks = cell.harness, {tool.name for tool in case.tools}
     if not harness.reports("*" if name in mocks else name):
         return f'names "{name}", whose use {harness.name} cannot report. Use another harness.'
-    known = mocks | CANONICAL | {mcp_tool(SERVER, mock) for mock in mocks}
+    known = mocks | CANONICAL_TOOLS | {mcp_tool(SERVER, mock) for mock in mocks}
     known |= set(BUILT_IN if case.workspace else ())
     known |= set(harness.reader.tools if isinstance(harness, CliHarness) else ())
     servers = tuple(mcp_tool(server, "") for server in cell.environment.mcp if server != SERVER)

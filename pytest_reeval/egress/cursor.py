@@ -14,10 +14,11 @@ from dataclasses import replace
 import h11
 
 from pytest_reeval.egress.log import Line
+from pytest_reeval.egress.loose_json import dig, load
 from pytest_reeval.egress.network import Origin
 from pytest_reeval.egress.peers import Client, Failed, Headers, Refused, Server, end_to_end, without
 from pytest_reeval.egress.relay import Relay
-from pytest_reeval.egress.replies import MAX_MESSAGE_LENGTH, dig, load
+from pytest_reeval.egress.replies import MAX_MESSAGE_LENGTH
 from pytest_reeval.egress.swap import Swapper, masks
 from pytest_reeval.egress.upstream import auth_headers, rejected_key
 from pytest_reeval.spec.gateways import PROVIDERS

@@ -39,7 +39,6 @@ from pytest_reeval.spec.models import Route
 if TYPE_CHECKING:
     from pytest_reeval.egress.authority import Authority
 
-__all__ = ["Endpoint", "Gateway"]
 
 MAX_CONNECTIONS = 256
 MAX_CERTIFICATES = 256

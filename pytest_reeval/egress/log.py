@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pytest_reeval.egress.network import Origin
 from pytest_reeval.egress.peers import Problem, Refused
 from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.text import timestamp
 
 MAX_LINES = 10_000
 MAX_HOSTS = 1_000
@@ -33,7 +34,7 @@ class RequestLog:
         """Add a line at once, so that a request that never ends is there too, and fill it in."""
         started = time.monotonic()
         line: Line = {
-            "at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "at": timestamp(datetime.now(UTC)),
             "method": self._clean(method),
             # Queries are left out: they carry signatures and tokens that no redactor knows.
             "url": self._clean(origin.url + target.partition("?")[0]),

@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from pytest_reeval.egress.loose_json import dig, items, load
 from pytest_reeval.egress.peers import HungUp
 from pytest_reeval.egress.pricing import cost, load_prices
-from pytest_reeval.egress.replies import REPLIES, dig, items, load
+from pytest_reeval.egress.replies import REPLIES
 from pytest_reeval.egress.upstream import rejected_key
 from pytest_reeval.egress.worst_case import WorstCase
 from pytest_reeval.spec.errors import Code, ReevalError

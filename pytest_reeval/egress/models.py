@@ -16,11 +16,11 @@ import h11
 
 from pytest_reeval.egress import cursor
 from pytest_reeval.egress.log import Line, RequestLog
+from pytest_reeval.egress.loose_json import load
 from pytest_reeval.egress.meter import Meter, ModelCall
 from pytest_reeval.egress.network import Origin
 from pytest_reeval.egress.peers import Client, Headers, Refused, end_to_end, header, without
 from pytest_reeval.egress.relay import Relay
-from pytest_reeval.egress.replies import load
 from pytest_reeval.egress.streams import run_until
 from pytest_reeval.egress.swap import Swapper, masks
 from pytest_reeval.egress.upstream import auth_headers

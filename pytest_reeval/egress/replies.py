@@ -6,6 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from pytest_reeval.egress.loose_json import count, dig, items, load
 from pytest_reeval.egress.sse import EventParser
 from pytest_reeval.spec.models import Api
 from pytest_reeval.spec.usage import Usage
@@ -17,30 +18,6 @@ MAX_MESSAGE_LENGTH = 500
 MAX_TOOL_INPUT = 64 * 1024
 
 _PARTS_OF_A_REPLY = {"content", "choices", "output", "candidates", "answers", "usage"}
-
-
-def load(data: bytes | bytearray) -> Any:
-    """JSON, or None if it is not."""
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError):
-        return None
-
-
-def dig(data: object, *path: str) -> Any:
-    for key in path:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data
-
-
-def count(data: object, *path: str) -> int:
-    value = dig(data, *path)
-    return int(value) if type(value) in (int, float) and 0 < value < 2**53 else 0
-
-
-def items(data: object, key: str) -> list[Any]:
-    value = dig(data, key)
-    return value if isinstance(value, list) else []
 
 
 class Reply(ABC):

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from pytest_reeval.egress.loose_json import count, dig
 from pytest_reeval.egress.pricing import cost
-from pytest_reeval.egress.replies import count, dig, tier_of
+from pytest_reeval.egress.replies import tier_of
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
 

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from pytest_reeval.harness.acp_reader import AcpReader
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.cli import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables, cut_off
+from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
 from pytest_reeval.harness.reader import Json
 from pytest_reeval.harness.transcript import Other, Retry, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError

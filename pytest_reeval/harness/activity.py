@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from pytest_reeval.harness.transcript import Event, ToolCall
+
+CANONICAL_TOOLS = {
+    *("shell", "read", "write", "edit", "glob", "grep"),
+    *("skill", "web_search", "web_fetch", "agent", "todo"),
+}
+"""The names that are the same for every harness, besides those of `mcp_tool`."""
 
 _SKILL_FILE = re.compile(r"(?<![\w.-])skills/([\w.@+-]+)/")
 _MCP_TOOL = re.compile(r"mcp__(.+?)__.+")
@@ -16,6 +22,10 @@ _COMMAND_SEPARATOR = re.compile(r"&&|\|\||[;\n|]")
 def mcp_tool(server: str, tool: str) -> str:
     """The canonical name of an MCP server's tool."""
     return f"mcp__{server}__{tool}"
+
+
+def tool_calls(events: Iterable[Event]) -> list[ToolCall]:
+    return [event for event in events if isinstance(event, ToolCall)]
 
 
 def is_tool(call: ToolCall, name: str | re.Pattern[str]) -> bool:
@@ -30,7 +40,7 @@ def skills_used(events: Iterable[Event]) -> set[str]:
     A plugin's skill is there under both of its names: "review:lint" and "lint".
     """
     used: set[str] = set()
-    for call in _calls(events):
+    for call in tool_calls(events):
         # A command can read the skill and then fail at something else.
         if call.tool == "shell":
             for command in _COMMAND_SEPARATOR.split(str(call.input.get("command", ""))):
@@ -47,8 +57,4 @@ def skills_used(events: Iterable[Event]) -> set[str]:
 
 def servers_used(events: Iterable[Event]) -> set[str]:
     """The MCP servers that were called."""
-    return {named[1] for call in _calls(events) if (named := _MCP_TOOL.fullmatch(call.tool))}
-
-
-def _calls(events: Iterable[Event]) -> Iterator[ToolCall]:
-    return (event for event in events if isinstance(event, ToolCall))
+    return {named[1] for call in tool_calls(events) if (named := _MCP_TOOL.fullmatch(call.tool))}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import shlex
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, ClassVar
@@ -16,13 +15,19 @@ from pydantic import Field
 
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.json_lines import Lines
+from pytest_reeval.harness.process import (
+    CHARACTERS_SHOWN,
+    KILLED_ITSELF,
+    failure,
+    feeding,
+    was_killing,
+)
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
-from pytest_reeval.harness.transcript import Retry, ToolCall, Transcript
+from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, own_first, route_to
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Api, Route
@@ -33,10 +38,7 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
     from pytest_reeval.sandbox.process import Process
 
-CHARACTERS_SHOWN = 2000
 _NOT_FOUND = 127
-KILLED_ITSELF = "the agent's own command killed it"
-_KILLS = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
 
 Version = Annotated[
     str,
@@ -226,12 +228,8 @@ class CliSession:
         )
 
     async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:
-        feeding = asyncio.create_task(feed(process, prompt))
-        try:
+        async with feeding(process, prompt):
             await self._read(process, reader)
-        finally:
-            feeding.cancel()
-            await asyncio.gather(feeding, return_exceptions=True)
         exit_code = await process.wait()
         self._trace("harness", f"{self._harness.kind} exited with code {exit_code}")
         return exit_code
@@ -268,33 +266,3 @@ class CliSession:
             await reader.look_back(self._site.sandbox)
         except ANOTHER_SHAPE as error:
             reader.keep(f"the files of {self._harness.kind} could not be read: {error!r}")
-
-
-def was_killing(site: Site, transcript: Transcript) -> bool:
-    """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
-
-    Some CLIs die before they report the command, but the gateway saw the model ask for it.
-    """
-    running = (
-        str(event.input.get("command"))
-        for event in transcript.events
-        if isinstance(event, ToolCall) and event.tool == "shell" and event.ok is None
-    )
-    return any(map(_KILLS.search, (*running, site.gateway.last_tool_input)))
-
-
-def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:
-    """A gateway that translates between formats loses some things, such as prompt caching."""
-    own = PROVIDERS[provider].api if provider in PROVIDERS else None
-    return sorted(apis, key=lambda api: api != own)
-
-
-def failure(harness: Harness, problem: str, process: Process) -> ReevalError:
-    stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
-    ending = f" Its stderr ends:\n{stderr}" if stderr else ""
-    return ReevalError(Code.HARNESS_FAILED, f"{harness.name} {problem}{ending}")
-
-
-async def feed(process: Process, prompt: str) -> None:
-    await process.write(prompt.encode(errors="replace"))
-    await process.close_stdin()

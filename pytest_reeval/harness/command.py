@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import uuid
 from typing import TYPE_CHECKING, Literal
 
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.cli import KILLED_ITSELF, failure, feed, was_killing
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables
+from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_killing
 from pytest_reeval.harness.transcript import Message, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Trace
@@ -68,14 +67,10 @@ class _CommandSession:
 
 
 async def _converse(process: Process, prompt: str, printed: bytearray) -> int:
-    feeding = asyncio.create_task(feed(process, prompt))
-    try:
+    async with feeding(process, prompt):
         while data := await process.stdout.read(MAX_REPLY_BYTES):
             printed += data
             if len(printed) > MAX_REPLY_BYTES:
                 limit = f"more than {MAX_REPLY_BYTES >> 20} MB. Send its logs to stderr."
                 raise ReevalError(Code.LIMIT_EXCEEDED, f"the agent printed a reply of {limit}")
         return await process.wait()
-    finally:
-        feeding.cancel()
-        await asyncio.gather(feeding, return_exceptions=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from typing import Any
 
+from pytest_reeval.egress.loose_json import load
 from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_LINE_BYTES = 32 * 1024 * 1024
@@ -43,8 +43,4 @@ class Lines:
 
 def parse_object(line: str) -> dict[str, Any] | None:
     """The object on a line, or None if it holds anything else."""
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+    return value if isinstance(value := load(line), dict) else None

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
+from pytest_reeval.harness.apply_patch import changes
 from pytest_reeval.harness.cli import Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
-from pytest_reeval.harness.patch import changes
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Layout, Server

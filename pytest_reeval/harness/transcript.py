@@ -13,6 +13,7 @@ from types import UnionType
 from typing import Any, ClassVar, Literal, get_args
 
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import timestamp
 
 MAX_EVENTS = 100_000
 MAX_CHARACTERS = 64 * 1024 * 1024
@@ -211,8 +212,7 @@ class Transcript:
     def lines(self, turn: int) -> Iterator[dict[str, Any]]:
         """The lines of transcript.jsonl. Turns count from 0."""
         for index, (event, offset) in enumerate(zip(self.events, self._offsets, strict=True)):
-            moment = self._started_at + timedelta(seconds=offset)
-            stamp = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            stamp = timestamp(self._started_at + timedelta(seconds=offset))
             line = {"ts": stamp, "atMs": _milliseconds(offset), "turn": turn, **to_json(event)}
             if isinstance(event, ToolCall):
                 duration = self._durations[index]

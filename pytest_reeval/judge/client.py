@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_reeval.egress.meter import Meter, ModelCall
 from pytest_reeval.egress.upstream import auth_headers, proxy_for, tls_context
 from pytest_reeval.judge import retry
-from pytest_reeval.judge.prompt import Prompt, clip
+from pytest_reeval.judge.prompt import Prompt, abridged
 from pytest_reeval.judge.wire import Json, Unusable, answer_in, request_for
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host, Trace
@@ -152,5 +152,5 @@ def _raise_if_the_user_can_fix(
 
 def _quoted(text: str) -> str:
     """On one line, and safe for a terminal."""
-    line = clip(" ".join(text.split()), MAX_QUOTED_CHARACTERS)
+    line = abridged(" ".join(text.split()), MAX_QUOTED_CHARACTERS)
     return "".join(c if c.isprintable() else "\ufffd" for c in line)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_reeval.harness.transcript import Event, Failure, Message, Reasoning, ToolCall
 from pytest_reeval.judge.options import Shown, State
 from pytest_reeval.judge.patch import show_files, show_patch
-from pytest_reeval.judge.prompt import MAX_CHARACTERS, clip
+from pytest_reeval.judge.prompt import MAX_CHARACTERS, abridged
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.globs import matcher
 
@@ -116,7 +116,7 @@ def _show_events(events: Sequence[Event], detail: bool | str) -> Iterator[Shown]
                 if detail == "full":
                     call["output"] = event.output
                 elif detail != "tools":
-                    call["output"] = clip(event.output, MAX_TOOL_OUTPUT)
+                    call["output"] = abridged(event.output, MAX_TOOL_OUTPUT)
                 yield call
             case Message() if detail != "tools":
                 yield {"type": event.type, "text": event.text}

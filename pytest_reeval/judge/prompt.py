@@ -85,7 +85,8 @@ class Prompt:
         }
 
 
-def clip(text: str, limit: int) -> str:
+def abridged(text: str, limit: int) -> str:
+    """Its start, and how much more there is."""
     rest = len(text) - limit
     return f"{text[:limit]}[{rest:,} more characters]" if rest > 0 else text
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -171,6 +171,12 @@ def route_to(
     raise ReevalError(
         Code.UNSUPPORTED, f'{pinned or listed} cannot serve "{provider}/{model}" {problem}'
     )
+
+
+def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:
+    """A gateway that translates between formats loses some things, such as prompt caching."""
+    own = PROVIDERS[provider].api if provider in PROVIDERS else None
+    return sorted(apis, key=lambda api: api != own)
 
 
 def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, str]) -> str:

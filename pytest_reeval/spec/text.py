@@ -1,10 +1,11 @@
-"""Putting other people's text into messages."""
+"""Putting numbers, paths and other people's text into messages."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 
 MOST_LISTED = 20
@@ -49,6 +50,11 @@ def dollars(amount: float) -> str:
 def percent(fraction: float) -> str:
     """Never 0% or 100% by rounding alone."""
     return f"{min(max(fraction, 0.01), 0.99) if 0 < fraction < 1 else fraction:.0%}"
+
+
+def timestamp(moment: datetime) -> str:
+    """Of a moment in UTC, as the logs and transcripts have it."""
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def shorten(text: str, size: int) -> str:

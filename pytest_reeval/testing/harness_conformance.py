@@ -28,13 +28,8 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mcp import Http, Sse, mcp
 from pytest_reeval.spec.skills import skill
 from pytest_reeval.spec.usage import total_usage
-from pytest_reeval.testing.conversation import (
-    ECHO_SERVER,
-    REAL_KEY,
-    REMOTE_SERVER,
-    Conversation,
-    converse,
-)
+from pytest_reeval.testing.conversation import REAL_KEY, Conversation, converse
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER, REMOTE_SERVER
 from pytest_reeval.testing.scripted.model import ScriptedModel
 
 MakeHarness = Callable[[str], Harness]

@@ -14,7 +14,6 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TypeVar
 
 import pytest
 import pytest_asyncio
@@ -25,8 +24,8 @@ from pytest_reeval.sandbox.supervisor.clip import GAP, OUTPUT_LIMIT
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
+from pytest_reeval.testing.conversation import every_time
 
-T = TypeVar("T")
 Start = Callable[[str], Awaitable[Sandbox]]
 
 _NOISE = random.Random(0).randbytes(3 << 20)
@@ -56,15 +55,11 @@ async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         await writer.drain()
 
 
-async def _once(key: str, work: Callable[[], Awaitable[T]]) -> T:
-    return await work()
-
-
 @pytest.mark.asyncio
 class SandboxConformance:
     @pytest_asyncio.fixture
     async def image(self, backend: Backend, tmp_path: Path) -> str:
-        host = Host(root=tmp_path, variables=os.environ, say=print, once=_once)
+        host = Host(root=tmp_path, variables=os.environ, say=print, once=every_time)
         return await backend.prepare([], host)
 
     @pytest_asyncio.fixture

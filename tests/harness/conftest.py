@@ -7,7 +7,8 @@ import pytest
 
 from pytest_reeval import Environment, docker, fake_sandbox, openrouter, plugin
 from pytest_reeval.harness.transcript import Transcript
-from pytest_reeval.testing.conversation import ECHO_SERVER, converse
+from pytest_reeval.testing.conversation import converse
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 
 @pytest.fixture

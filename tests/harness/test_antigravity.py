@@ -9,8 +9,8 @@ from pytest_reeval import antigravity, docker, plugin, skill
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.testing import ScriptedModel
-from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 MODEL = "gemini-3.8-flash"
 

@@ -12,8 +12,8 @@ from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
-from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 
 class TestConformance(HarnessConformance):

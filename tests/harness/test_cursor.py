@@ -11,7 +11,8 @@ from pytest_reeval.harness.cursor import CursorReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.usage import Usage
-from pytest_reeval.testing.conversation import ECHO_SERVER, REAL_KEY
+from pytest_reeval.testing.conversation import REAL_KEY
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 TOKEN = "token-that-only-the-host-may-know"
 EFFORTS = {"id": "reasoning", "values": [{"value": "low"}, {"value": "high"}]}

@@ -14,8 +14,8 @@ from pytest_reeval import function_harness, mcp, skill
 from pytest_reeval.harness.agent_tools import ToolResult
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
-from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "python_agent"
 

@@ -9,8 +9,8 @@ from pytest_reeval.harness.goose import GooseReader
 from pytest_reeval.harness.transcript import Message, Reasoning
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.testing import ScriptedModel
-from pytest_reeval.testing.conversation import ECHO_SERVER
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 
 class TestConformance(HarnessConformance):

@@ -1,4 +1,4 @@
-from pytest_reeval.harness.patch import changes
+from pytest_reeval.harness.apply_patch import changes
 
 PATCH = """\
 *** Begin Patch

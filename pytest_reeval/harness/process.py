@@ -1,0 +1,58 @@
+"""An agent that is a process in the sandbox: giving it its prompt, and telling why it died."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from pytest_reeval.harness.activity import tool_calls
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.harness.transcript import Transcript
+from pytest_reeval.spec.errors import Code, ReevalError
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+    from pytest_reeval.sandbox.process import Process
+
+CHARACTERS_SHOWN = 2000
+KILLED_ITSELF = "the agent's own command killed it"
+
+_KILLS = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
+
+
+@asynccontextmanager
+async def feeding(process: Process, prompt: str) -> AsyncIterator[None]:
+    """Write the prompt while the block reads, since either pipe may fill."""
+
+    async def feed() -> None:
+        await process.write(prompt.encode(errors="replace"))
+        await process.close_stdin()
+
+    task = asyncio.create_task(feed())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+
+def was_killing(site: Site, transcript: Transcript) -> bool:
+    """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
+
+    Some CLIs die before they report the command, but the gateway saw the model ask for it.
+    """
+    running = (
+        str(call.input.get("command"))
+        for call in tool_calls(transcript.events)
+        if call.tool == "shell" and call.ok is None
+    )
+    return any(map(_KILLS.search, (*running, site.gateway.last_tool_input)))
+
+
+def failure(harness: Harness, problem: str, process: Process) -> ReevalError:
+    stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
+    ending = f" Its stderr ends:\n{stderr}" if stderr else ""
+    return ReevalError(Code.HARNESS_FAILED, f"{harness.name} {problem}{ending}")
