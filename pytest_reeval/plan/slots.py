@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_reeval.plan.cells import CasePlan, CellPlan
 from pytest_reeval.plan.needs import Need
 from pytest_reeval.plan.project import Project
-from pytest_reeval.results.gates import runs_needed
 from pytest_reeval.results.record import PROOFS, Eval
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import plural
 
 NO_CELL = "-"
 
@@ -75,45 +73,6 @@ class Slot:
         )
         is_real = any(agent.real for agent in self.cell.agents)
         return is_real or self.cell.judge_route is not None or asks_a_model
-
-
-def check_gates(cases: Sequence[EvalPlan]) -> None:
-    """Refuse a gate on the lift that the runs of an eval's cases could never decide."""
-    plans = Counter(case.plan for case in cases)
-    pooled: Counter[tuple[str, str]] = Counter()
-    for plan, count in plans.items():
-        for cell in plan.cells if plan.options.pool else ():
-            pooled[cell.harness.name, cell.environment.name] += count
-    for plan in plans:
-        for cell in filter(lambda cell: cell.gate.on_lift, plan.cells):
-            count = pooled[cell.harness.name, cell.environment.name] if plan.options.pool else 1
-            gate, runs = cell.gate, cell.options.runs
-            needed = runs_needed(gate, count, plan.comparisons)
-            if needed is None:
-                problem = "can never be shown, as no interval's lower end reaches 1. Lower it."
-            elif needed > runs:
-                problem = (
-                    f"could never be decided by {plural(runs, 'run')} of each arm. "
-                    f"It needs at least {needed}: {_more_runs(cases[0].project, runs, needed)}."
-                )
-            else:
-                continue
-            named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift:g}"
-            subject = f"compare's {named} in {plan.where}"
-            if (delta := cases[0].project.flags.min_delta) is not None and delta == gate.min_lift:
-                subject = f"--reeval-min-delta={delta:g} on {cases[0].group}"
-            raise ReevalError(Code.BAD_COMPARE, f"{subject} {problem}")
-
-
-def _more_runs(project: Project, runs: int, needed: int) -> str:
-    if project.flags.runs or project.flags.min_delta is not None:
-        return f"pass --reeval-runs={needed}"
-    if project.profile.limit.runs == runs:
-        return (
-            f"the profile {project.profile_name} limits runs, "
-            f'so set reeval(runs={needed}, pin=["runs"])'
-        )
-    return f"set reeval(runs={needed}), or add cases"
 
 
 def outline(slots: Mapping[str, Slot]) -> list[Eval]:

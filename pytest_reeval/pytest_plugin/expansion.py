@@ -15,7 +15,8 @@ from pytest_reeval.plan.cascade import Level
 from pytest_reeval.plan.needs import read_needs
 from pytest_reeval.plan.options import Compare, EvalOptions
 from pytest_reeval.plan.scope import Scope
-from pytest_reeval.plan.slots import EvalPlan, Slot, check_gates
+from pytest_reeval.plan.slots import EvalPlan, Slot
+from pytest_reeval.plan.vetting import check_gates
 from pytest_reeval.pytest_plugin.internals import parametrize_each_case, sort_calls
 from pytest_reeval.pytest_plugin.options import register_marker
 from pytest_reeval.pytest_plugin.projects import Projects

@@ -6,9 +6,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import pluggy
 import pytest
@@ -16,10 +14,9 @@ import pytest
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.plan.options import MAX_RUNS
-from pytest_reeval.plan.project import Flags, Project, in_ci, read_config
+from pytest_reeval.plan.project import Project, in_ci, read_config
+from pytest_reeval.pytest_plugin.flags import read_flags
 from pytest_reeval.pytest_plugin.link import link_of
-from pytest_reeval.pytest_plugin.options import allows_unsandboxed
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -73,7 +70,7 @@ class Projects:
                 variables = self._link.variables(root)
                 self._redactors.append(Redactor(variables))
                 name, config = self._read(root, sources, variables)
-                flags = self._flags(variables)
+                flags = read_flags(self._config, variables)
                 if earlier := self._earlier(root, config):
                     self.earlier[root], flags = earlier, earlier.flags(flags)
                 self._found[root] = Project(root, name, config, flags, variables)
@@ -109,29 +106,6 @@ class Projects:
     def shown(self, path: Path) -> str:
         return shown(path, self._config.invocation_params.dir)
 
-    def _flags(self, variables: Mapping[str, str]) -> Flags:
-        option = self._config.option
-        flags: dict[str, Any] = {
-            "profile": option.reeval_profile,
-            "tags": tuple(option.reeval_tag or ()),
-            "filters": tuple(option.reeval_filter or ()),
-            "model": option.reeval_model,
-            "judge_model": option.reeval_judge_model,
-            "base_url": option.reeval_base_url,
-            "baseline": _baseline(option.reeval_baseline),
-            "min_delta": _min_delta(option.reeval_min_delta, option.reeval_baseline),
-            "dry_run": option.reeval_dry_run,
-            "force": option.reeval_force,
-            "early_stop": option.reeval_early_stop,
-            "record": option.reeval_record,
-            "allow_unsandboxed": allows_unsandboxed(self._config),
-            "runs": _number("--reeval-runs", option.reeval_runs, int, MAX_RUNS),
-            "usd": _number("--reeval-budget-usd", option.reeval_budget_usd, float, 10**9),
-            "concurrency": _number("--reeval-concurrency", option.reeval_concurrency, int, 10**4)
-            or _number("REEVAL_CONCURRENCY", variables.get("REEVAL_CONCURRENCY"), int, 10**4),
-        }
-        return Flags(**flags)
-
 
 def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> object:
     if inspect.iscoroutinefunction(hook.function):
@@ -145,37 +119,3 @@ def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> obj
         _, frame, *_ = traceback.extract_tb(error.__traceback__)
         message = f"{name} raised {type(error).__name__} at line {frame.lineno}: {error}"
         raise ReevalError(Code.BAD_CONFIG, message) from None
-
-
-def _baseline(text: str | None) -> str | None:
-    if text not in (None, "none", "previous"):
-        message = f'--reeval-baseline must be none or previous (got "{text}")'
-        raise ReevalError(Code.INVALID_OPTION, message)
-    return text
-
-
-def _min_delta(text: str | None, baseline: str | None) -> float | None:
-    if text is None:
-        return None
-    if not baseline:
-        message = "--reeval-min-delta has no baseline. Add --reeval-baseline=none or previous."
-        raise ReevalError(Code.INVALID_OPTION, message)
-    with suppress(ValueError):
-        if -1 <= (fraction := float(text)) <= 1:
-            return fraction
-    requirement = "a fraction between -1 and 1, such as 0.1 for ten points"
-    raise ReevalError(
-        Code.INVALID_OPTION, f'--reeval-min-delta must be {requirement} (got "{text}")'
-    )
-
-
-def _number(name: str, text: str | None, kind: type[int | float], most: int) -> float | None:
-    if text is None:
-        return None
-    with suppress(ValueError):
-        if 0 < (number := kind(text)) <= most:
-            return number
-    what = "a whole number of at least 1" if kind is int else "a number above 0"
-    shown = text if text.replace(".", "").lstrip("-").isdigit() else f'"{text}"'
-    limit = f" and at most {most:,}" if text.isdigit() and int(text) > most else ""
-    raise ReevalError(Code.INVALID_OPTION, f"{name} must be {what}{limit} (got {shown})")

@@ -1,0 +1,76 @@
+"""From the text of the `--reeval` options to values that have been checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+import pytest
+
+from pytest_reeval.plan.options import MAX_RUNS
+from pytest_reeval.plan.project import Flags
+from pytest_reeval.pytest_plugin.options import allows_unsandboxed
+from pytest_reeval.spec.errors import Code, ReevalError
+
+N = TypeVar("N", int, float)
+
+MAX_USD = 10**9
+MAX_CONCURRENCY = 10_000
+
+
+def read_flags(config: pytest.Config, variables: Mapping[str, str]) -> Flags:
+    option, concurrency = config.option, variables.get("REEVAL_CONCURRENCY")
+    return Flags(
+        profile=option.reeval_profile,
+        tags=tuple(option.reeval_tag or ()),
+        filters=tuple(option.reeval_filter or ()),
+        model=option.reeval_model,
+        judge_model=option.reeval_judge_model,
+        base_url=option.reeval_base_url,
+        baseline=_baseline(option.reeval_baseline),
+        min_delta=_min_delta(option.reeval_min_delta, option.reeval_baseline),
+        dry_run=option.reeval_dry_run,
+        force=option.reeval_force,
+        early_stop=option.reeval_early_stop,
+        record=option.reeval_record,
+        allow_unsandboxed=allows_unsandboxed(config),
+        runs=_number("--reeval-runs", option.reeval_runs, int, MAX_RUNS),
+        usd=_number("--reeval-budget-usd", option.reeval_budget_usd, float, MAX_USD),
+        concurrency=_number("--reeval-concurrency", option.reeval_concurrency, int, MAX_CONCURRENCY)
+        or _number("REEVAL_CONCURRENCY", concurrency, int, MAX_CONCURRENCY),
+    )
+
+
+def _baseline(text: str | None) -> str | None:
+    if text not in (None, "none", "previous"):
+        message = f'--reeval-baseline must be none or previous (got "{text}")'
+        raise ReevalError(Code.INVALID_OPTION, message)
+    return text
+
+
+def _min_delta(text: str | None, baseline: str | None) -> float | None:
+    if text is None:
+        return None
+    if not baseline:
+        message = "--reeval-min-delta has no baseline. Add --reeval-baseline=none or previous."
+        raise ReevalError(Code.INVALID_OPTION, message)
+    with suppress(ValueError):
+        if -1 <= (fraction := float(text)) <= 1:
+            return fraction
+    requirement = "a fraction between -1 and 1, such as 0.1 for ten points"
+    raise ReevalError(
+        Code.INVALID_OPTION, f'--reeval-min-delta must be {requirement} (got "{text}")'
+    )
+
+
+def _number(name: str, text: str | None, kind: type[N], most: int) -> N | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if 0 < (number := kind(text)) <= most:
+            return number
+    what = "a whole number of at least 1" if kind is int else "a number above 0"
+    shown = text if text.replace(".", "").lstrip("-").isdigit() else f'"{text}"'
+    limit = f" and at most {most:,}" if text.isdigit() and int(text) > most else ""
+    raise ReevalError(Code.INVALID_OPTION, f"{name} must be {what}{limit} (got {shown})")
