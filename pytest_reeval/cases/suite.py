@@ -134,13 +134,12 @@ class Suite:
     def _environment(
         self, case: Case, name: str, skill: LocalSkill | GitSkill | None
     ) -> Environment:
+        skills = (skill.model_copy(update={"preload": case.mode == "loaded"}),) if skill else ()
         parts: dict[str, Any] = {
             "name": name,
             "files": case.workspace.files if case.workspace else {},
             "mcp": {SERVER: Mock.model_construct(tools=case.tools)} if case.tools else {},
-            "skills": (skill.model_copy(update={"preload": case.mode == "loaded"}),)
-            if skill
-            else (),
+            "skills": skills,
         }
         if self._base:
             return self._base.with_layer(Layer.model_construct(**parts))

@@ -33,9 +33,8 @@ def uses_of(call: ToolCall, mocks: Collection[str]) -> list[Use]:
     built_in = list(_built_in(call))
     # Some agents have a read_file of their own, which must not count twice, or for a skill's file.
     hidden = {"read_file", "write_file", "list_files"} if built_in else set()
-    return [
-        use for use in (*(u for u in own if u[0] not in hidden), *built_in) if use[0] not in mocks
-    ]
+    uses = [*(use for use in own if use[0] not in hidden), *built_in]
+    return [use for use in uses if use[0] not in mocks]
 
 
 def _built_in(call: ToolCall) -> Iterator[Use]:
@@ -43,10 +42,7 @@ def _built_in(call: ToolCall) -> Iterator[Use]:
     if call.tool == "read":
         yield _read(path)
     elif call.tool in ("write", "edit"):
-        yield (
-            "write_file",
-            {key: call.input[key] for key in ("path", "content") if key in call.input},
-        )
+        yield "write_file", {k: v for k, v in call.input.items() if k in ("path", "content")}
     elif call.tool.lower() in _LISTING_TOOLS:
         yield _list(*map(str, call.input.values()))
     elif call.tool == "shell":
@@ -97,7 +93,7 @@ def _script(words: list[str], paths: list[str]) -> Iterator[Use]:
 
 def _commands(line: str) -> Iterator[tuple[list[str], list[str]]]:
     """Each command's words, and the files that its output goes to."""
-    line = re.sub(r"<<-?\s*['\"]?(\w+)['\"]?(.*)\n(?s:.*?)^\s*\1$", r"\2", line, flags=re.M)
+    line = re.sub(r"<<-?\s*['\"]?(\w+)['\"]?(.*)\n(?s:.*?)^\s*\1$", r"\2", line, flags=re.MULTILINE)
     lexer = shlex.shlex(re.sub(r"(?<!\S)\d(?=>)|\\\n", "", line), None, True, _OPERATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     try:

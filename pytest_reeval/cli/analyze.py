@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
 from contextlib import suppress
 
 import click
@@ -13,7 +12,7 @@ from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.attempt.shared import HubPurse
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import Output, terminal_width
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
 from pytest_reeval.history.liveness import is_live
 from pytest_reeval.history.stored import StoredRun
@@ -52,12 +51,11 @@ def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
     redactor = Redactor(read_variables(store.root), stored.run.secret_variables)
     digest = digest_of(stored, past, redactor)
     if context:
-        return _print_digest(digest, output)
+        _print_digest(digest, output)
+        return
 
-    analysis, analyst = (
-        stored.run.analysis,
-        _analyst(_project(reader.place), model, redactor, output),
-    )
+    analysis = stored.run.analysis
+    analyst = _analyst(_project(reader.place), model, redactor, output)
     if analyst.options.model:
         may_keep = _is_ours_to_change(stored, store)
         analysis = asyncio.run(analyst.explain(digest, analysis))
@@ -74,11 +72,10 @@ def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
     said = [*commentary.in_full(analysis)] if analysis else []
     said += [*commentary.of_hints(found)] or [Remark("No rule has a hint for this run.")]
     said += [] if analyst.options.model else [Remark(_NO_MODEL)]
-    page = Page(max(40, shutil.get_terminal_size().columns))
+    page = Page(terminal_width())
     output.say(f"Run {stored.id}")
     for remark in said:
         output.lines([("", "plain"), *page.remark(remark)])
-    return None
 
 
 def _print_digest(digest: Digest, output: Output) -> None:

@@ -11,6 +11,15 @@ from pytest_reeval.history.comparison_text import as_markdown, for_terminal
 from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
 
+_REFUSALS = {"incomplete": Code.RUN_INCOMPLETE, "nothing compared": Code.NOTHING_COMPARED}
+_NEXT_STEPS = {
+    "pass": "To make the head a base for others: reeval record {head}",
+    "fail": "To see why: reeval show {head}",
+    "infra error": "To see why: reeval show {head}",
+    "incomplete": "To see how far it came: reeval status {head}",
+    "nothing compared": "Name two runs of the same evals and harness: see reeval history",
+}
+
 
 @click.command()
 @click.argument("base", required=False)
@@ -61,13 +70,3 @@ def _latest_measurement(archive: Archive) -> str:
     """A run of oracles and canaries says nothing of the agent, so it must not stand in for one."""
     runs = archive.select("SELECT run, profile FROM runs ORDER BY run DESC")
     return next((row["run"] for row in runs if row["profile"] not in PROOFS), "latest")
-
-
-_REFUSALS = {"incomplete": Code.RUN_INCOMPLETE, "nothing compared": Code.NOTHING_COMPARED}
-_NEXT_STEPS = {
-    "pass": "To make the head a base for others: reeval record {head}",
-    "fail": "To see why: reeval show {head}",
-    "infra error": "To see why: reeval show {head}",
-    "incomplete": "To see how far it came: reeval status {head}",
-    "nothing compared": "Name two runs of the same evals and harness: see reeval history",
-}

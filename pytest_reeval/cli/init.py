@@ -51,21 +51,22 @@ def init(output: Output, folder: Path, harness: str | None) -> None:
     If FOLDER is a skill, the eval is a file of cases for it.
     """
     folder = folder.parent if folder.name == "SKILL.md" else folder
-    if skill := folder if (folder / "SKILL.md").is_file() else None:
+    skill = folder if (folder / "SKILL.md").is_file() else None
+    if skill:
         folder = _project_of(skill)
     variables = read_variables(folder)
     harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
-    has_config = bool(config_files(folder))
-    config = config_files(folder)[0] if has_config else folder / "reeval.yaml"
+    existing = config_files(folder)
+    config = existing[0] if existing else folder / "reeval.yaml"
     first, text = _first_eval(folder, skill)
-    wanted = {config: config_for(harness), first: text}
-    output.data = done = write_project(output, folder, wanted)
+    wanted = {config: _config_for(harness), first: text}
+    chosen = None if existing else harness
+    output.data = _write(output, folder, wanted) | {"harness": chosen}
     output.say("\nNext:")
     if skill:
         output.say(f"  fill in each TODO in {first}")
-    for step in _next_steps(folder, None if has_config else harness, variables):
+    for step in _next_steps(folder, chosen, variables):
         output.say(f"  {step}")
-    done["harness"] = None if has_config else harness
 
 
 def _project_of(skill: Path) -> Path:
@@ -82,13 +83,13 @@ def _first_eval(folder: Path, skill: Path | None) -> tuple[Path, str]:
     return path, files(__package__).joinpath("starter", starter).read_text(encoding="utf-8")
 
 
-def config_for(harness: str) -> str:
+def _config_for(harness: str) -> str:
     if harness == "fake":
         return _FAKES + _BUDGET
     return f"harness: {{kind: {harness}, model: {AGENTS[harness][0]}}}\n{_BUDGET}"
 
 
-def write_project(output: Output, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
+def _write(output: Output, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
     kept = [path for path in wanted if os.path.lexists(path)]
     created = [path for path in wanted if path not in kept]
     try:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from pytest_reeval.cli.planning import plan
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.skills import MANIFEST
 from pytest_reeval.pytest_plugin.case_files import CaseFile
-from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.text import plural
 
@@ -39,23 +41,22 @@ class _Finder:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            if isinstance(item, pytest.Function) and planned(item):
-                found = _describe(item)
+            if isinstance(item, pytest.Function) and (slot := planned(item)):
+                found = _describe(item, slot)
                 entry = self.evals.setdefault((item.path, found["name"]), found | {"attempts": 0})
-                slot = planned(item)
                 entry["attempts"] += isinstance(slot, Slot) and slot.cell is not None
 
 
-def _describe(item: pytest.Function) -> dict[str, Any]:
+def _describe(item: pytest.Function, slot: Slot | Unplanned) -> dict[str, Any]:
     place = {"file": os.path.relpath(item.path), "line": (item.location[1] or 0) + 1}
     if isinstance(item.parent, CaseFile):
         case: Any = item.callspec.params["case"]
         about = {"skill": item.parent.suite.skill, "mode": case.mode, "tags": list(case.tags)}
         return place | {"name": case.name} | about
-    slot = planned(item)
-    name = slot.eval.id.partition("::")[2] or slot.eval.id if isinstance(slot, Slot) else None
-    tags = list(slot.eval.tags) if isinstance(slot, Slot) else []
-    return place | {"name": name or item.name, "skill": None, "mode": None, "tags": tags}
+    name, tags = item.name, []
+    if isinstance(slot, Slot):
+        name, tags = slot.eval.id.partition("::")[2] or slot.eval.id, list(slot.eval.tags)
+    return place | {"name": name, "skill": None, "mode": None, "tags": tags}
 
 
 @click.command()
@@ -75,16 +76,12 @@ def list_evals(
     evals = list(finder.evals.values())
     bare = [os.path.relpath(path) for path, has in finder.skills.items() if path and not has]
     output.data = {"evals": evals, "skillsWithoutCases": bare}
-    file = None
-    for each in evals:
-        if file != (file := each["file"]):
-            output.say(f"{file} (skill {each['skill']})" if each["skill"] else file)
-        notes = [
-            each["mode"],
-            *each["tags"],
-            each["attempts"] and plural(each["attempts"], "attempt"),
-        ]
-        output.say(f"  {each['line']:>4}  {each['name']}  ({', '.join(filter(None, notes))})")
+    for (file, skill), of_file in groupby(evals, itemgetter("file", "skill")):
+        output.say(f"{file} (skill {skill})" if skill else file)
+        for each in of_file:
+            attempts = each["attempts"] and plural(each["attempts"], "attempt")
+            notes = ", ".join(filter(None, [each["mode"], *each["tags"], attempts]))
+            output.say(f"  {each['line']:>4}  {each['name']}  ({notes})")
     for folder in bare:
         output.say(f"{folder} is a skill with no cases. Start some with: reeval init {folder}")
     if evals:

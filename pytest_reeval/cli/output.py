@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -50,6 +51,10 @@ class Output:
         if self.as_json:
             envelope = {"data": self.data, "errors": self._errors, "warnings": self._warnings}
             click.echo(json.dumps({"ok": ok} | envelope, default=str))
+
+
+def terminal_width() -> int:
+    return max(40, shutil.get_terminal_size().columns)
 
 
 @contextmanager

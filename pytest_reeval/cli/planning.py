@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +43,11 @@ class _Listener:
 
 def plan(paths: Sequence[str] = (), plugins: Sequence[object] = (), **options: Any) -> Selection:
     """Collect as a dry run does. `options` are those of `reeval run` that take a value."""
+    always = ["--reeval-dry-run", "--reeval-evals-only", "--reeval-force"]
     named = [f"--reeval-{name}={value}" for name, value in options.items() if value]
     listener, printed = _Listener(), io.StringIO()
-    with redirect_stdout(printed), redirect_stderr(printed):
-        try:
-            always = ["--reeval-dry-run", "--reeval-evals-only", "--reeval-force"]
-            pytest.main([*always, *named, *paths], [listener, *plugins])
-        except SystemExit:
-            pass
+    with redirect_stdout(printed), redirect_stderr(printed), suppress(SystemExit):
+        pytest.main([*always, *named, *paths], [listener, *plugins])
     if listener.selection is None:
         cause = printed.getvalue().strip().splitlines()[-1:]
         message = f"pytest cannot collect here: {''.join(cause)}"

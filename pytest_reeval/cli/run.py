@@ -15,7 +15,7 @@ from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import unreadable
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
+from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.spec.text import one_line
 
 _PASS_ON = {"ignore_unknown_options": True}
@@ -32,15 +32,16 @@ def run(output: Output, words: Sequence[str]) -> int:
     front = _Front()
     code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
     director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
+    coordinator = director and director.coordinator
     if output.as_json:
         output.data = director.result() if director else None
         for problem in front.problems or (director.problems if director else ()):
             output.fail(problem)
-        if director and (coordinator := director.coordinator):
+        if coordinator:
             _warn_if_unfinished(output, coordinator)
-    elif director and (coordinator := director.coordinator):
+    elif coordinator:
         _advise(output, coordinator)
-    return 2 if code == pytest.ExitCode.USAGE_ERROR else int(code)
+    return Exit.USAGE if code == pytest.ExitCode.USAGE_ERROR else int(code)
 
 
 @click.command(context_settings=_PASS_ON)

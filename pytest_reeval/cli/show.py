@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 from datetime import UTC, datetime
 
 import click
 
 from pytest_reeval.cli.advice import next_steps
+from pytest_reeval.cli.output import terminal_width
 from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.history.rows import as_json, outline
 from pytest_reeval.history.stored import StoredRun
@@ -38,8 +38,7 @@ def show(reader: Reader, run: str, md: bool, verbose: bool) -> None:
         output.say(as_markdown(stored.run))
     else:
         output.say(f"{_heading(stored)}\n")
-        width = max(40, shutil.get_terminal_size().columns)
-        output.lines(for_terminal(stored.run, width, in_full=verbose))
+        output.lines(for_terminal(stored.run, terminal_width(), in_full=verbose))
         output.say(f"Its files are in {shown(stored.folder)}\n{_next_steps(reader, stored)}")
 
 

@@ -11,7 +11,6 @@ import click
 from pytest_reeval.cli.options import Group, config_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import plural, shown
 
 
@@ -49,8 +48,7 @@ def build(reader: Reader, out: Path | None, limit: int) -> None:
 
     output, archive = reader.output, reader.archive
     if not (runs := archive.runs(limit)):
-        message = f"there is no run in {archive.store.root} yet. Make one with: reeval run"
-        raise ReevalError(Code.NO_SUCH_RUN, message)
+        raise archive.no_run_yet()
     folder = out or archive.store.home / "studio"
     source = Source(archive.store.root, archive.history, is_served=False)
     source.since = runs[-1]["run"]

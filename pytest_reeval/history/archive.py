@@ -46,6 +46,9 @@ class Archive:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._index:
             self._index.close()
             self._index = None
@@ -114,16 +117,19 @@ class Archive:
         """The rows of a statement that is the caller's own. Others' go to `query`."""
         return self._ask(lambda index: index.select(sql, **values))
 
+    def no_run_yet(self) -> ReevalError:
+        message = f"there is no run in {self.store.root} yet. Make one with: reeval run"
+        return ReevalError(Code.NO_SUCH_RUN, message)
+
     def forget_index(self) -> None:
-        self.__exit__()
+        self.close()
         with suppress(OSError):
             self._database.unlink()
 
     def _resolve(self, name: str) -> str:
         ids = [row["run"] for row in self.select("SELECT run FROM runs ORDER BY run DESC")]
         if not ids and not self._sources:
-            message = f"there is no run in {self.store.root} yet. Make one with: reeval run"
-            raise ReevalError(Code.NO_SUCH_RUN, message)
+            raise self.no_run_yet()
         if latest := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
             found = ids[int(latest[1] or 0) :][:1]
         else:
@@ -171,7 +177,7 @@ class Archive:
                 self.store.create()
             index = update(self._database if stamps else None)
         except (OSError, ReevalError, sqlite3.OperationalError) as error:
-            self.__exit__()
+            self.close()
             message = f"{shown(self._database)} cannot be written ({error}), so this is slow."
             self._warn(WarningCode.INDEX_NOT_KEPT, message)
             index = update(None)

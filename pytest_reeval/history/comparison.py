@@ -73,15 +73,15 @@ def _samples(run: Run) -> dict[Key, Sample]:
 
 def _change(key: Key, old: Sample | None, new: Sample | None, drops: dict[Key, str]) -> Change:
     status, reason = _status(old, new, drops.get(key))
-    is_failing = new is not None and new.cell.outcome == "fail"
-    if is_failing and status in ("new", "can't compare"):
+    fails_alone = bool(new and new.cell.outcome == "fail" and status in ("new", "can't compare"))
+    if fails_alone:
         reason = f"{reason}, and it fails its gate" if reason else "it fails its gate"
     return Change(
         eval=key[0],
         cell=key[1],
         status=status,
         reason=reason,
-        fails=status == "regressed" or (is_failing and status in ("new", "can't compare")),
+        fails=status == "regressed" or fails_alone,
         base=_count(old),
         head=_count(new),
         drift=_drift(old, new) if old and new else [],
@@ -107,10 +107,8 @@ def _status(old: Sample | None, new: Sample | None, drop: str | None) -> tuple[S
         return "regressed", drop
     if was_failing:
         return ("same", "it still fails") if is_failing else ("fixed", None)
-    return (
-        "not gated" if new.cell.gate.kind == "none" and not new.cell.gate.on_lift else "same",
-        None,
-    )
+    is_gated = new.cell.gate.kind != "none" or new.cell.gate.on_lift
+    return "same" if is_gated else "not gated", None
 
 
 def _obstacle(old: Sample, new: Sample) -> str | None:

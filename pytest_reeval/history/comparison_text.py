@@ -9,7 +9,7 @@ from typing import get_args
 
 from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
 from pytest_reeval.results.record import Count
-from pytest_reeval.results.remarks import Tone
+from pytest_reeval.results.remarks import Tone, headline
 from pytest_reeval.results.render import Line, escaped
 from pytest_reeval.spec.text import one_line, plural
 
@@ -81,7 +81,7 @@ def _rate(count: Count | None) -> str:
 
 def notes(change: Change) -> Iterator[str]:
     if change.reason:
-        yield one_line(change.reason.strip().partition("\n")[0], 300)
+        yield headline(change.reason)
     if change.drift:
         yield f"changed: {', '.join(map(_drift, change.drift))}"
 

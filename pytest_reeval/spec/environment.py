@@ -87,19 +87,19 @@ class Layer(Parts):
         def __init__(self, name: str, **fields: Any) -> None: ...
 
 
-class _Lineage(Declared):
-    """An environment written as the layers that it is made of, the root first."""
-
-    kind: Literal["environment"] = "environment"
-    name: Name
-    layers: tuple[Annotated[Layer, BeforeValidator(lambda v: _without_spec(v))], ...]
-
-
 def _without_spec(layer: object) -> object:
     match layer:
         case {"spec": {**spec}, **rest}:
             return spec | rest
     return layer
+
+
+class _Lineage(Declared):
+    """An environment written as the layers that it is made of, the root first."""
+
+    kind: Literal["environment"] = "environment"
+    name: Name
+    layers: tuple[Annotated[Layer, BeforeValidator(_without_spec)], ...]
 
 
 class Environment(Parts):
