@@ -71,13 +71,15 @@ class Coordinator:
 
     async def begin(self, notes: Iterable[str]) -> None:
         """Preflight is over, so there will be a record."""
-        if self.run:
-            return
+        run = self.run or self._open_record()
+        run.notes = list(dict.fromkeys([*run.notes, *notes]))
+
+    def _open_record(self) -> Run:
         brief, root = self.brief, self.store.root
         run = brief.resumes or self._new_run()
         run.status, run.stop_reason, run.ended_at = "interrupted", None, None
         run.hints, run.analysis = [], None
-        run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes, *notes]))
+        run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes]))
         self.store.create()
         with writing(self.store.home):
             keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
@@ -88,6 +90,7 @@ class Coordinator:
         self.run, self.keeper = run, keeper
         if not brief.resumes:
             keeper.note_uncommitted_changes()
+        return run
 
     def _check_not_overtaken(self, run_id: str) -> None:
         """The run was read before it was locked, and preflight may have taken minutes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from typing import cast
 
 from pytest_reeval.run.once import Result, unwrap
@@ -11,15 +12,12 @@ from pytest_reeval.spec.errors import Code, ReevalError
 
 
 class RollCall:
-    def __init__(self) -> None:
-        self._missing: set[object] = set()
+    def __init__(self, workers: Iterable[object]) -> None:
+        self._missing = set(workers)
         self._notes: dict[str, None] = {}
         self._environments: dict[str, str] = {}
         self._problem: ReevalError | None = None
         self._is_over = asyncio.Event()
-
-    def expect(self, worker: object) -> None:
-        self._missing.add(worker)
 
     def excuse(self, worker: object) -> None:
         self._missing.discard(worker)

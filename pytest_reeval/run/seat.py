@@ -47,7 +47,8 @@ class Seat:
 
     async def finish(self, attempt: bytes, files: dict[str, bytes], reports: Any) -> None:
         record = AttemptRecord.model_validate_json(attempt)
-        self._reports[record.id] = reports
+        # Some of xdist's schedulers give a lost worker's last item to another worker.
+        self._reports.setdefault(record.id, reports)
         await self._coordinator.finish(record, files)
 
     async def leave(self) -> None:

@@ -14,11 +14,11 @@ import pytest
 from pytest_reeval.pytest_plugin.director import Director
 from pytest_reeval.pytest_plugin.workers import likeness
 from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
-from pytest_reeval.pytest_plugin.workers.losses import Losses
+from pytest_reeval.pytest_plugin.workers.losses import DESERTED, Losses
 from pytest_reeval.pytest_plugin.workers.worker import STOP
 from pytest_reeval.results.record import AttemptRecord, Problem
 from pytest_reeval.run.brief import Brief
-from pytest_reeval.run.once import Result, wrap
+from pytest_reeval.run.once import wrap
 from pytest_reeval.run.roll_call import RollCall
 from pytest_reeval.run.seat import Seat
 from pytest_reeval.spec.errors import Code
@@ -48,13 +48,13 @@ class Workers:
         self._director = Director.of(config)
         self._dsession: Any = config.pluginmanager.get_plugin("dsession")
         self._workers: dict[Any, _Worker] = {}
-        self._roll_call = RollCall()
         self._told: dict[str, str] = {}
         """Each problem, with the first worker that had it."""
 
         self._first: likeness.Portrait | None = None
         self._losses = Losses(self._dsession, take_over=self._take_over, on_desertion=self._give_up)
         config.pluginmanager.register(self._losses)
+        self._roll_call = RollCall(self._losses.survivors)
 
     @classmethod
     def of(cls, config: pytest.Config) -> Workers:
@@ -82,7 +82,7 @@ class Workers:
             message = "--dist each would make every attempt once on each worker. Use --dist load."
             director.refuse({message: Code.INVALID_OPTION.name})
         if portrait := greeting.get("portrait"):
-            self._vet(worker, portrait)
+            self._vet(_name(node), portrait)
             worker.line = Line(channel, partial(self._abandon, node))
         loop = director.engine.loop
 
@@ -107,14 +107,17 @@ class Workers:
                 return
             time.sleep(0.02)
 
-    def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
-        director, name = self._director, _name(worker.node)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._director.engine.loop.call_soon_threadsafe(self._roll_call.excuse, node)
+
+    def _vet(self, name: str, portrait: likeness.Portrait) -> None:
+        director = self._director
         assert director.coordinator
         self._first = self._first or portrait
         root = director.coordinator.store.root
         if how := next(likeness.differences(self._config, root, portrait, self._first), None):
             director.refuse({f"{self._told.setdefault(how, name)} {how}": Code.WORKER_DIFFERS.name})
-        director.engine.loop.call_soon_threadsafe(self._roll_call.expect, worker)
 
     def _dispatch(self, worker: _Worker, number: int | None, method: str, arguments: Any) -> None:
         if method in ("refuse", "say", "show_step"):
@@ -135,20 +138,15 @@ class Workers:
         task.add_done_callback(worker.requests.pop)
 
     async def _serve(self, worker: _Worker, method: str, *arguments: Any) -> object:
+        if method in ("agree", "begin") and (problems := self._director.problems):
+            self._roll_call.excuse(worker.node)
+            raise problems[0]
         if method == "agree":
-            return await self._agree(worker, *arguments)
-        if method == "begin" and (problems := self._director.problems):
-            raise problems[0]
+            return await self._roll_call.answer(worker.node, _name(worker.node), *arguments)
         return await getattr(worker.seat, method)(*arguments)
-
-    async def _agree(self, worker: _Worker, preflight: Result) -> list[str]:
-        if problems := self._director.problems:
-            raise problems[0]
-        return await self._roll_call.answer(worker, _name(worker.node), preflight)
 
     def _see_off(self, worker: _Worker) -> None:
         worker.has_left = True
-        self._roll_call.excuse(worker)
         if worker.line:
             worker.line.close()
         # What it was waiting for must not be granted now, but what it handed in is kept.
@@ -173,10 +171,11 @@ class Workers:
         coordinator = self._director.coordinator
         if not coordinator or not coordinator.run or coordinator.halted:
             return
-        if left := [id for id in coordinator.brief.slots if id not in coordinator.ended]:
-            # One error stands for them all, so that such a run never exits 0.
+        made = coordinator.ended | {attempt.id for attempt in coordinator.brief.finished}
+        if left := [id for id in coordinator.brief.slots if id not in made]:
+            # One error stands for them all, in the exit code and in JUnit.
             self._enter_lost(left[0], [*self._workers.values()][-1], "no worker is left to run it")
-            coordinator.halted = "no worker was left"
+            coordinator.halted = DESERTED
 
     def _enter_lost(self, id: str, worker: _Worker, why: str) -> None:
         """Unless it was handed in at the last moment, or made before the run was resumed."""

@@ -22,6 +22,7 @@ from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.spec.text import shown
 
 _SELECTING = {"markexpr": "-m", "keyword": "-k", "deselect": "--deselect"}
+_STANDARD_LIBRARY = Path(os.__file__).parent
 
 _imported: dict[Path, str | None] = {}
 """A socket server keeps its modules from one run to the next, whatever their files say now."""
@@ -54,7 +55,9 @@ def portray(config: pytest.Config, selection: Selection) -> Portrait:
 
     def is_copied(path: Path) -> bool:
         homes = config.invocation_params.dir, config.rootpath
-        return any(map(path.is_relative_to, homes)) and "site-packages" not in path.parts
+        # A conda or pixi environment in the project has a standard library of its own.
+        is_installed = "site-packages" in path.parts or path.is_relative_to(_STANDARD_LIBRARY)
+        return any(map(path.is_relative_to, homes)) and not is_installed
 
     cells = distinct_cells(selection.to_run)
     declared = _paths_in([(cell.environment, cell.sandbox) for cell in cells])

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+from execnet import RemoteError
 from execnet.gateway_bootstrap import HostNotFound
+
+DESERTED = "no worker was left"
 
 
 class Losses:
@@ -33,6 +36,10 @@ class Losses:
         self._report, dsession.handle_crashitem = dsession.handle_crashitem, self._report_crash
         self._handle_event, dsession.loop_once = dsession.loop_once, self._loop_once
 
+    @property
+    def survivors(self) -> set[Any]:
+        return set(self._dsession._active_nodes)
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error:
@@ -50,9 +57,12 @@ class Losses:
             if spec not in self.unreachable:
                 self._clone(node)
                 return True
-        except (OSError, EOFError, HostNotFound):
+        except (OSError, EOFError, HostNotFound, RemoteError):
             self.unreachable.add(spec)
         self._dsession.report_line(f"worker {node.gateway.id} cannot be started again")
+        if not self._dsession.sched.collection_is_completed:
+            # The scheduler would wait for this worker's collection for ever.
+            self._dsession.triggershutdown()
         return False
 
     def _loop_once(self) -> None:
@@ -66,6 +76,10 @@ class Losses:
             getattr(dsession, f"worker_{event}")(**arguments)
         dsession.triggershutdown()
         self._on_desertion()
+        is_unfinished = dsession.sched.has_pending or not dsession.sched.collection_is_completed
+        if is_unfinished and not dsession._session.testsfailed:
+            # xdist would exit 0.
+            dsession.shouldstop = dsession.shouldstop or DESERTED
 
     def _recall(self) -> bool:
         """Bring back a worker that was told to finish before a lost one's items were returned."""

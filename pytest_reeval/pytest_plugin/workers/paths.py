@@ -10,15 +10,10 @@ from pathlib import Path
 import pytest
 from xdist import workermanage
 
-from pytest_reeval.plan.locate import config_files
-
 
 def pass_on_paths(config: pytest.Config) -> None:
-    """Only where the paths have a config, since a suite with no evals is left as it is."""
-    here, as_copied = config.invocation_params.dir, workermanage.make_reltoroot
-    paths = (here / arg.partition("::")[0] for arg in config.args)
-    if not any(config_files(folder) for path in paths for folder in (path, *path.parents)):
-        return
+    """In any suite, as only the workers know if it has evals. What did not crash is unchanged."""
+    as_copied = workermanage.make_reltoroot
 
     def for_worker(roots: Sequence[Path], arg: str) -> str:
         path, marks, names = arg.partition("::")

@@ -13,6 +13,17 @@ async def test_e(c):
     open("ran", "w").close()
     assert GREETING
 """
+# The first worker has passed its preflight before the second is heard of.
+LATECOMER = """
+import os, time, pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_finish():
+    is_late = os.environ["PYTEST_XDIST_WORKER"] == "gw1"
+    time.sleep(is_late * 1.5)
+    yield
+    time.sleep(is_late * 1.5)
+"""
 SKILL = "---\nname: house\ndescription: Greets.\n---\nSay Ahoy.\n"
 
 
@@ -52,6 +63,7 @@ def test_a_stale_copy_runs_nothing(project, copies, edited, named):
 def test_a_key_that_one_worker_lacks_stops_them_all(project, copies):
     project.config("sandbox: {kind: fake}\nharness: {kind: fake}\njudge: {model: anthropic/x}")
     project.evals(f"{EVALS}    assert await c.judge('Fine?')")
+    project.write("conftest.py", LATECOMER)
     folders, options = copies()
     (folders[0] / ".env").write_text("ANTHROPIC_API_KEY=sk-ant-0123456789")
 

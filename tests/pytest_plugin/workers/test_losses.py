@@ -1,5 +1,6 @@
 """Workers that die or fall silent."""
 
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -129,9 +130,9 @@ def test_an_attempt_from_before_a_resume_is_not_lost_with_its_worker(project):
     project.evals("""
         import os
 
-        @pytest.mark.reeval(runs=2)
+        @pytest.mark.reeval(runs=3)
         async def test_e(c):
-            if c.n == 2 and not os.path.exists("conftest.py"):
+            if c.n == 3 and not os.path.exists("conftest.py"):
                 raise KeyboardInterrupt
             assert 1
     """)
@@ -149,7 +150,35 @@ def test_an_attempt_from_before_a_resume_is_not_lost_with_its_worker(project):
         """,
     )
 
+    deserted = project.resume("-n1", "--max-worker-restart=0")
     result = project.resume("-n1")
 
-    assert (result.code, result.outcomes) == (0, {"passed": 2})
-    assert [attempt["outcome"] for attempt in result.attempts] == ["pass", "pass"]
+    assert deserted.code == 3
+    assert (result.code, result.outcomes) == (0, {"passed": 3})
+    assert [attempt["outcome"] for attempt in result.attempts] == ["pass"] * 3
+
+
+def test_a_worker_that_is_lost_for_good_as_it_collects_ends_the_run(project, tmp_path):
+    project.evals("""
+        import os, time
+
+        if os.environ["PYTEST_XDIST_WORKER"] == "gw1":
+            while not os.path.exists("collected"):
+                time.sleep(0.02)
+            os.remove(os.environ["PYTHON"])
+            os._exit(1)
+
+        async def test_e(c):
+            assert 1
+    """)
+    project.write(
+        "conftest.py", "def pytest_xdist_node_collection_finished(): open('collected', 'w').close()"
+    )
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"')
+    python.chmod(0o755)
+
+    result = project.run("-d", "--tx=popen", f"--tx=popen//python={python}//env:PYTHON={python}")
+
+    assert (result.code, result.record) == (2, None)
+    assert "no worker was left" in result.out
