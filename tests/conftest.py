@@ -1,14 +1,17 @@
 """A project on disk, and pytest run on it as its user would run it."""
 
+import asyncio
 import json
 import os
 import textwrap
+from contextlib import ExitStack
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import pytest
 
 from .engines import tcp_dockerd, tcp_engine, unix_dockerd, unix_engine  # noqa: F401
+from .support import PATIENCE, serving
 
 FAKES = """
 sandbox: {kind: fake}
@@ -144,3 +147,22 @@ def shared_run(project, _shared_runs):
         return _shared_runs[source, args]
 
     return run
+
+
+@pytest.fixture
+def eventually():
+    """`await eventually(condition)` waits until it holds."""
+
+    async def eventually(condition):
+        async with asyncio.timeout(PATIENCE):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    return eventually
+
+
+@pytest.fixture
+def http_server():
+    """`http_server(Handler)` is a server on loopback, until the test ends."""
+    with ExitStack() as servers:
+        yield lambda handler, tls=None: servers.enter_context(serving(handler, tls))

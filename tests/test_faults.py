@@ -10,7 +10,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from pytest_reeval.testing.scripted.exchange import Response
 from pytest_reeval.testing.scripted.model import _Fault
 
 from .engines import IMAGE
+from .support import wait_until
 
 CASES, RUNS = 100, 3
 
@@ -184,13 +184,6 @@ SESSIONS = [
 """For each pytest in turn: what happens after how many of its agents' requests, and its end."""
 
 REQUESTS_BEFORE_A_SIGNAL = 30
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Ordeal:

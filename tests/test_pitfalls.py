@@ -4,9 +4,8 @@ import ast
 import json
 import re
 import sys
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -31,7 +30,7 @@ def test_each_pitfall_names_tests_that_exist():
 
 
 @pytest.fixture
-def serve():
+def serve(http_server):
     """`serve()` starts a server on loopback that has nothing, and keeps the paths in `asked`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -41,16 +40,11 @@ def serve():
             self.end_headers()
 
     def serve():
-        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server = http_server(Handler)
         server.asked = []
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         return server
 
-    servers = []
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    return serve
 
 
 SCORES = r"""

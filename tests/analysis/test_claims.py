@@ -1,9 +1,11 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.analysis.claims import MOST_CLAIMS, supported
 from pytest_reeval.analysis.digest import Digest, Entry
+
+from ..seeded import seeded
 
 DIGEST = Digest(
     run="r",
@@ -75,7 +77,7 @@ def test_claims_are_few_in_order_and_lead_to_their_attempt():
     assert (len(kept), kept[0].text, kept[-1].cites[0].attempt) == (MOST_CLAIMS, "What.", "a[1]")
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@seeded()
 @given(st.text(), st.integers(0, 30), st.integers(8, 30), st.text(max_size=2))
 def test_whatever_is_kept_quotes_its_entry(text, start, length, extra):
     whole = str(DIGEST.facts[0])

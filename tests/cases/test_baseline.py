@@ -1,8 +1,8 @@
-import subprocess
-
 import pytest
 
 from pytest_reeval.cases.baseline import NoBaseline, previous_version
+
+from ..support import commit_all, git
 
 
 def manifest(text, version=None):
@@ -11,24 +11,13 @@ def manifest(text, version=None):
 
 
 @pytest.fixture
-def git(tmp_path, monkeypatch):
+def commit(write, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    monkeypatch.chdir(tmp_path)
 
-    def git(*words):
-        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *words]
-        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
-
-    return git
-
-
-@pytest.fixture
-def commit(git, write):
     def commit(text, folder="my skills/é"):
-        git("init", "-q")
         write(f"{folder}/SKILL.md", text)
-        git("add", "-A")
-        git("commit", "-qm", "Change")
-        return git("rev-parse", "HEAD")
+        return commit_all()
 
     return commit
 
@@ -55,7 +44,7 @@ def test_a_version_is_compared_as_text(commit, skill):
     assert previous_version(skill).commit == wanted
 
 
-def test_it_follows_a_move(commit, git, skill):
+def test_it_follows_a_move(commit, skill):
     wanted = commit(manifest("a").replace("house", "home"), "old")
     commit(manifest("b"), "old")
     git("rm", "-r", "old")
@@ -74,7 +63,7 @@ def test_a_skill_that_started_as_a_near_copy_has_no_past(commit, skill):
         previous_version(skill)
 
 
-def test_each_reason(commit, git, write, skill, tmp_path, monkeypatch):
+def test_each_reason(commit, write, skill, tmp_path, monkeypatch):
     def reason(folder=skill):
         with pytest.raises(NoBaseline) as raised:
             previous_version(folder)

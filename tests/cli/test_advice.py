@@ -1,7 +1,8 @@
 """A new user's first hour, in an empty repository, doing what each step says to do next."""
 
 import re
-import subprocess
+
+from ..support import git
 
 # Ctrl-C, as the second attempt is about to start.
 INTERRUPT = """
@@ -11,11 +12,6 @@ def pytest_runtest_setup(item):
     if "run2" in item.name:
         signal.raise_signal(signal.SIGINT)
 """
-
-
-def git(*words):
-    who = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
-    subprocess.run(["git", *who, *words], check=True, capture_output=True)
 
 
 def edit(path, old, new):

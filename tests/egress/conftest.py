@@ -224,16 +224,6 @@ async def start_gateway(internet, stack):
     return start
 
 
-@pytest.fixture
-def until():
-    async def until(condition):
-        async with asyncio.timeout(60):
-            while not condition():
-                await asyncio.sleep(0.005)
-
-    return until
-
-
 class Purse:
     def __init__(self):
         self.reserved = []

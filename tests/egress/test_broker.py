@@ -157,11 +157,11 @@ async def test_a_wildcard_lends_to_each_host_with_its_own_certificate(internet, 
     assert [server.seen[0].headers["x-key"] for server in servers] == ["wide-value"] * 2
 
 
-async def test_a_client_that_does_not_trust_the_gateway_is_recorded(internet, gateway, until):
+async def test_a_client_that_does_not_trust_the_gateway_is_recorded(internet, gateway, eventually):
     client = gateway.client(verify=ssl.create_default_context(cafile=internet.bundle))
     with pytest.raises(httpx.ConnectError):
         await client.get("https://api.test/")
-    await until(lambda: gateway.requests)
+    await eventually(lambda: gateway.requests)
     assert "trust the gateway's authority" in gateway.requests[0]["reason"]
 
 

@@ -281,26 +281,28 @@ async def test_a_stalled_provider_is_at_fault(internet, lend, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["hang up", "close"])
-async def test_giving_up_stops_the_provider_and_is_no_fault(internet, lend, purse, until, ending):
+async def test_giving_up_stops_the_provider_and_is_no_fault(
+    internet, lend, purse, eventually, ending
+):
     provider = await internet.serve(lambda it: it.reader.read())
     gateway = await lend(provider.url, purse=purse)
     asking = asyncio.create_task(gateway.agent.post("/v1/messages", json={}))
-    await until(lambda: provider.seen)
+    await eventually(lambda: provider.seen)
     if ending == "close":
         await gateway.close()
         assert purse.settled
     asking.cancel()
     await asyncio.gather(asking, return_exceptions=True)
-    await until(lambda: provider.seen[0].reader.at_eof() and purse.settled)
+    await eventually(lambda: provider.seen[0].reader.at_eof() and purse.settled)
     assert [call.error for call in gateway.meter.calls] == [None]
     assert purse.settled == purse.reserved
 
 
-async def test_nothing_is_sent_until_the_budget_has_room(internet, lend, purse, until):
+async def test_nothing_is_sent_until_the_budget_has_room(internet, lend, purse, eventually):
     gateway = await lend((await internet.serve()).url, purse=purse)
     purse.has_room.clear()
     asking = asyncio.create_task(gateway.agent.post("/v1/messages", json={}))
-    await until(lambda: purse.reserved)
+    await eventually(lambda: purse.reserved)
     assert internet.dialled == []
     purse.has_room.set()
     assert (await asking).is_success

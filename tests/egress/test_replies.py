@@ -4,7 +4,7 @@ from dataclasses import astuple
 import pytest
 from anthropic.types import Message, RawMessageDeltaEvent, RawMessageStartEvent
 from google.genai.types import GenerateContentResponse
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseCompletedEvent
@@ -12,6 +12,8 @@ from openai.types.responses import Response, ResponseCompletedEvent
 from pytest_reeval.egress import replies
 from pytest_reeval.egress.replies import REPLIES
 from pytest_reeval.spec.usage import Usage
+
+from ..seeded import seeded
 
 
 def valid(sdk_type, data):
@@ -157,7 +159,7 @@ def test_whole_replies_are_counted_one_way(api, whole, usage):
     assert (reply.usage, reply.model, reply.complete, reply.error) == (usage, "served", True, None)
 
 
-@settings(derandomize=True, deadline=None)
+@seeded()
 @given(st.sampled_from(STREAMS), st.integers(1, 300))
 def test_streams_are_counted_the_same_however_they_are_cut(stream, size):
     api, events, usage = stream
@@ -232,7 +234,7 @@ def damaged(value):
     return st.tuples(*map(damaged, value)) if isinstance(value, list) else st.just(value)
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@seeded(200)
 @given(st.one_of(st.tuples(st.just(api), damaged(events)) for api, events, _ in STREAMS))
 def test_odd_replies_never_give_impossible_counts(stream):
     usage = read_events(*stream).usage or Usage()

@@ -1,12 +1,14 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.egress.sse import EventParser
 
+from ..seeded import seeded
+
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n")).map(str.encode)
 
 
-@settings(derandomize=True, deadline=None)
+@seeded()
 @given(
     events=st.lists(st.lists(lines, min_size=1, max_size=3), max_size=5),
     newline=st.sampled_from([b"\n", b"\r\n", b"\r"]),

@@ -1,7 +1,9 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.egress.swap import Swapper, masks
+
+from ..seeded import seeded
 
 
 def words(**sizes):
@@ -17,7 +19,7 @@ def one_byte_at_a_time(data, swaps):
     return swapped
 
 
-@settings(derandomize=True, deadline=None, max_examples=500)
+@seeded(500)
 @given(st.dictionaries(words(min_size=1, max_size=5), words(), max_size=4), st.lists(words()))
 def test_where_the_chunks_are_cut_makes_no_difference(swaps, chunks):
     swapper = Swapper(swaps)

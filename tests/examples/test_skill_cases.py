@@ -1,8 +1,8 @@
 """The example skill, on the real Claude Code and Copilot, against both baselines."""
 
-import subprocess
-
 import pytest
+
+from ..support import commit_all
 
 pytestmark = pytest.mark.usefixtures("docker_engine")
 
@@ -39,9 +39,7 @@ def test_against_the_previous_version(example):
     manifest = project.root / "skills/order-support/SKILL.md"
     current = manifest.read_text()
     manifest.write_text(current.replace("2.0.0", "1.0.0").replace("30 days", "90 days"))
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "Allow 90 days"]):
-        subprocess.run([*git, *words], cwd=project.root, check=True)
+    commit_all(project.root)
     manifest.write_text(current)
 
     result = project.run("--reeval-baseline=previous", "--reeval-concurrency=4", "-k", "not stays")

@@ -60,20 +60,22 @@ def replay():
 
 @pytest.fixture
 def review_plugin(tmp_path):
-    """`review_plugin(*parts)` is a plugin written for Claude Code, narrowed to those parts."""
+    """`review_plugin(*parts)` is a plugin written for Claude Code, narrowed to any `parts`."""
     server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
+    hook = {"type": "command", "command": "touch /reeval/workspace/hooked"}
     own = "model: sonnet\ntools: Read, Grep"
     for path, text in {
         ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
         "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints prose.\n---\nMind the commas.",
         "commands/check.md": f"---\ndescription: Checks.\n{own}\n---\nCheck $ARGUMENTS twice.",
         "agents/critic.md": f"---\nname: critic\ndescription: >\n  Carps.\n{own}\n---\nBe harsh.",
+        "hooks/hooks.json": json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}),
         ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
         "echo.py": ECHO_SERVER,
     }.items():
         (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "review" / path).write_text(text)
-    return lambda *parts: plugin.local(tmp_path / "review", only=parts)
+    return lambda *parts: plugin.local(tmp_path / "review", only=parts or None)
 
 
 @pytest.fixture

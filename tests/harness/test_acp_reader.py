@@ -1,12 +1,14 @@
 """The shapes are those that goose, OpenCode, Gemini CLI and Copilot CLI send."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.harness.acp_reader import AcpReader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Loadout, Server
+
+from ..seeded import seeded
 
 LOADOUT = Loadout(skills=("house",), servers={"my-docs": Server(transport="stdio")})
 CALL = {"sessionUpdate": "tool_call", "toolCallId": "1"}
@@ -79,7 +81,7 @@ JSON = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@seeded(100)
 @given(st.lists(st.dictionaries(st.sampled_from(FIELDS), JSON), min_size=1, max_size=3))
 def test_a_call_of_any_shape_is_one_call(updates):
     events = read(*(UPDATE | update for update in updates)).transcript.events

@@ -1,16 +1,12 @@
 """The real Antigravity SDK, in Docker."""
 
-import json
-from contextlib import ExitStack
-
 import pytest
 
-from pytest_reeval import antigravity, docker, plugin, skill
+from pytest_reeval import antigravity, skill
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
-from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 MODEL = "gemini-3.8-flash"
 
@@ -24,14 +20,8 @@ class TestConformance(HarnessConformance):
 
 
 @pytest.fixture
-def start(docker_engine, start_agent):
-    with ExitStack() as serving:
-
-        def start(model, effort=None, **parts):
-            harness = antigravity(MODEL, effort=effort, base_url=serving.enter_context(model).url)
-            return start_agent(harness, docker(), **parts)
-
-        yield start
+def start(start_cli):
+    return lambda model, name=MODEL, **options: start_cli(antigravity, model, name, **options)
 
 
 def native(tool, **input):
@@ -78,21 +68,12 @@ async def test_it_asks_at_its_effort_tries_again_and_calls_nobody_else(start):
     assert agent.site.gateway.blocked == set()
 
 
-async def test_a_plugin_and_a_skill_in_the_workspace(start, tmp_path):
-    server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
-    for path, text in {
-        ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
-        "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints.\n---\nMind the commas.",
-        ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
-        "echo.py": ECHO_SERVER,
-    }.items():
-        (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "review" / path).write_text(text)
+async def test_a_plugin_and_a_skill_in_the_workspace(start, review_plugin):
     house = skill.inline(
         name="house", description="Greets.", content="Ahoy.", placement="workspace"
     )
     model = ScriptedModel([[{"skill": "lint"}, {"skill": "house"}, {"mcp": "review_docs/echo"}]])
-    agent = await start(model, plugins=[plugin.local(tmp_path / "review")], skills=[house])
+    agent = await start(model, plugins=[review_plugin("skills", "mcp")], skills=[house])
 
     await agent.send("go")
 

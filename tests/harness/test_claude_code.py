@@ -6,14 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from pytest_reeval import claude_code, docker, plugin, skill
+from pytest_reeval import claude_code, docker, skill
 from pytest_reeval.harness import claude_code as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
-from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 
 class TestConformance(HarnessConformance):
@@ -139,20 +138,7 @@ async def test_a_skill_in_the_workspace(start):
     assert "Say ahoy." in model.requests[-1].text
 
 
-async def test_every_part_of_a_plugin(start, tmp_path):
-    hook = {"type": "command", "command": "touch hooked"}
-    server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
-    for path, text in {
-        ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
-        "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints.\n---\nMind the commas.",
-        "commands/check.md": "---\ndescription: Checks.\n---\nCheck $ARGUMENTS twice.",
-        "agents/critic.md": "---\nname: critic\ndescription: Finds fault.\n---\nBe harsh.",
-        "hooks/hooks.json": json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}),
-        ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
-        "echo.py": ECHO_SERVER,
-    }.items():
-        (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "review" / path).write_text(text)
+async def test_every_part_of_a_plugin(start, review_plugin):
     critic = {"description": "Judge", "prompt": "find fault", "subagent_type": "review:critic"}
     steps = [
         {"skill": "review:lint"},
@@ -160,7 +146,7 @@ async def test_every_part_of_a_plugin(start, tmp_path):
         {"tool": {"tool": "Agent", "input": critic}},
     ]
     model = ScriptedModel([steps], when={"find fault": []})
-    agent = await start(model, plugins=[plugin.local(tmp_path / "review")])
+    agent = await start(model, plugins=[review_plugin()])
 
     await agent.send("/review:check the sums")
 

@@ -4,38 +4,19 @@ import json
 
 import pytest
 
-from pytest_reeval import ReevalError, copilot, direct, mcp, plugin, skill, vercel
+from pytest_reeval import ReevalError, copilot, direct, mcp, skill, vercel
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.copilot import CopilotReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
-from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 
 class TestConformance(HarnessConformance):
     @pytest.fixture
     def make_harness(self, docker_engine):
         return lambda base_url: copilot("anthropic/claude-sonnet-4-5", base_url=base_url)
-
-
-@pytest.fixture
-def review(tmp_path):
-    hook = {"type": "command", "command": "touch /reeval/workspace/hooked"}
-    server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
-    for path, text in {
-        ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
-        "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints.\n---\nMind the commas.",
-        "commands/check.md": "---\ndescription: Checks.\n---\nCheck it twice.",
-        "agents/critic.md": "---\nname: critic\ndescription: Finds fault.\n---\nBe harsh.",
-        "hooks/hooks.json": json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}),
-        ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
-        "echo.py": ECHO_SERVER,
-    }.items():
-        (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "review" / path).write_text(text)
-    return plugin.local(tmp_path / "review")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +59,7 @@ async def test_effort_reasoning_parallel_calls_and_a_subagent(start_cli, name, p
     assert agent.site.gateway.blocked == set()
 
 
-async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, review):
+async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, review_plugin):
     critic = {
         "name": "c",
         "description": "c",
@@ -92,14 +73,16 @@ async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, re
     ]
     model = ScriptedModel([steps], when={"find fault": []})
     house = skill.inline("house", description="Greets.", content="Say ahoy.", placement="workspace")
-    agent = await start_cli(copilot, model, "qwen3-coder", plugins=[review], skills=[house])
+    agent = await start_cli(
+        copilot, model, "qwen3-coder", plugins=[review_plugin()], skills=[house]
+    )
     sandbox = agent.site.sandbox
     unpacked = await sandbox.exec("ls ~/.cache/copilot/pkg/*/1.0.102/.extraction-complete")
 
     await agent.send("go")
 
     shown = "\n".join(request.text for request in model.requests)
-    for text in ("Mind the commas.", "Check it twice.", "Say ahoy.", "Be harsh.", "echo: hi"):
+    for text in ("Mind the commas.", "twice.", "Say ahoy.", "Be harsh.", "echo: hi"):
         assert text in shown
     assert await sandbox.read("hooked") == b""
     assert skills_used(agent.transcript.events) == {"lint", "check", "house"}
@@ -116,10 +99,10 @@ async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, re
     ],
 )
 async def test_a_plugins_part_with_the_name_of_another_is_refused(
-    start_agent, review, parts, named
+    start_agent, review_plugin, parts, named
 ):
     with pytest.raises(ReevalError, match=f"only one of the review plugin's {named}") as raised:
-        await start_agent(copilot("openai/gpt-5.4"), plugins=[review], **parts)
+        await start_agent(copilot("openai/gpt-5.4"), plugins=[review_plugin()], **parts)
     assert raised.value.code is Code.BAD_PART
 
 

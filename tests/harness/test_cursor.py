@@ -2,7 +2,7 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -62,12 +62,10 @@ class StandIn(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def service():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.seen, server.key, server.prompts = [], REAL_KEY, threading.Semaphore(0)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def service(http_server):
+    server = http_server(StandIn)
+    server.seen, server.key, server.prompts = [], REAL_KEY, threading.Semaphore(0)
+    return server
 
 
 @pytest.fixture

@@ -1,11 +1,10 @@
 """The real Grok Build CLI, in Docker."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 
-from pytest_reeval import docker, grok_build, mcp, plugin
+from pytest_reeval import grok_build, mcp
 from pytest_reeval.harness import grok_build as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning
@@ -25,29 +24,8 @@ class TestConformance(HarnessConformance):
 
 
 @pytest.fixture
-def start(docker_engine, start_agent):
-    with ExitStack() as serving:
-
-        def start(model, options=(), **parts):
-            defaults = {"model": "grok-4.6", "base_url": serving.enter_context(model).url}
-            return start_agent(grok_build(**defaults | dict(options)), docker(), **parts)
-
-        yield start
-
-
-@pytest.fixture
-def review(tmp_path):
-    server = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/echo.py"]}
-    for path, text in {
-        ".claude-plugin/plugin.json": json.dumps({"name": "review"}),
-        "skills/lint/SKILL.md": "---\nname: lint\ndescription: Lints.\n---\nMind the commas.",
-        "commands/check.md": "---\ndescription: Checks.\n---\nCheck $ARGUMENTS twice.",
-        ".mcp.json": json.dumps({"mcpServers": {"docs": server}}),
-        "echo.py": ECHO_SERVER,
-    }.items():
-        (tmp_path / "review" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "review" / path).write_text(text)
-    return plugin.local(tmp_path / "review")
+def start(start_cli):
+    return lambda model, name="grok-4.6", **options: start_cli(grok_build, model, name, **options)
 
 
 async def test_reasoning_parallel_calls_and_a_subagent(start):
@@ -79,7 +57,7 @@ async def test_reasoning_parallel_calls_and_a_subagent(start):
 @pytest.mark.parametrize("name", ["grok-4.6", "grok-not-in-its-catalogue"])
 async def test_it_asks_for_its_model_at_its_effort_and_calls_nobody_else(start, name):
     model = ScriptedModel()
-    agent = await start(model, {"model": name, "effort": "low"})
+    agent = await start(model, name, effort="low")
 
     await agent.send("--" + "long " * 2000)
 
@@ -127,10 +105,10 @@ async def test_an_mcp_call_that_fails_or_is_made_from_a_file(start):
     assert outcomes == [(False, "echo: None"), (True, "echo: filed")]
 
 
-async def test_the_skills_commands_and_servers_of_a_plugin(start, review):
+async def test_the_skills_commands_and_servers_of_a_plugin(start, review_plugin):
     steps = [{"skill": "lint"}, {"mcp": {"tool": "docs/echo", "input": {"text": "hi"}}}]
     model = ScriptedModel([steps])
-    agent = await start(model, plugins=[review])
+    agent = await start(model, plugins=[review_plugin("skills", "commands", "mcp")])
 
     await agent.send("/check the sums")
 
@@ -141,9 +119,13 @@ async def test_the_skills_commands_and_servers_of_a_plugin(start, review):
     assert servers_used(agent.transcript.events) == {"review:docs"}
 
 
-async def test_two_servers_that_it_would_take_for_one_are_refused(start, review):
+async def test_two_servers_that_it_would_take_for_one_are_refused(start, review_plugin):
     with pytest.raises(ReevalError, match='review plugin\'s MCP server "docs"') as raised:
-        await start(ScriptedModel(), plugins=[review], mcp={"docs": DEMO})
+        await start(
+            ScriptedModel(),
+            plugins=[review_plugin("skills", "commands", "mcp")],
+            mcp={"docs": DEMO},
+        )
     assert raised.value.code is Code.BAD_PART
 
 

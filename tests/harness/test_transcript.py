@@ -2,7 +2,7 @@ import json
 from datetime import datetime
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.harness import transcript as module
@@ -15,6 +15,8 @@ from pytest_reeval.harness.transcript import (
     Transcript,
 )
 from pytest_reeval.spec.errors import Code, ReevalError
+
+from ..seeded import seeded
 
 
 def call(id, **more):
@@ -103,7 +105,7 @@ any_json = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@seeded(50)
 @given(any_text, any_json)
 def test_whatever_goes_in_comes_out_as_strict_json(text, value):
     transcript = Transcript()

@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-import subprocess
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -24,6 +23,8 @@ from pytest_reeval.results.record import (
 )
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store, attempt_folder, new_run_id
+
+from ..support import commit_all
 
 KEY = "fake/-/fake"
 OUTCOMES = {
@@ -143,36 +144,16 @@ def reeval(capsys):
 
 
 @pytest.fixture
-def git(monkeypatch):
-    """Git in the working directory, with none of this machine's settings."""
-    for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"):
-        monkeypatch.setenv(name, os.devnull)
-    for who in ("AUTHOR", "COMMITTER"):
-        monkeypatch.setenv(f"GIT_{who}_NAME", "test")
-        monkeypatch.setenv(f"GIT_{who}_EMAIL", "test@example.com")
-
-    def git(*words):
-        done = subprocess.run(["git", *words], check=True, capture_output=True, text=True)
-        return done.stdout.strip()
-
-    return git
-
-
-@pytest.fixture
-def commit(git):
-    def commit():
-        if not os.path.exists(".git"):
-            git("init", "--quiet", "--initial-branch=main")
-        git("add", "--all")
-        git("commit", "--quiet", "--allow-empty", "--message=change")
-        return git("rev-parse", "HEAD")
-
-    return commit
-
-
-@pytest.fixture
 def version_1(root):
     """The path of a record that the first release made, in this project's history."""
     shutil.copytree(Path(__file__).parent / "version_1", root / "evals/.history")
     (path,) = (root / "evals/.history").glob("*.json")
     return path
+
+
+@pytest.fixture
+def commit(monkeypatch):
+    """Commits the working directory. This machine's settings are kept from the product too."""
+    for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"):
+        monkeypatch.setenv(name, os.devnull)
+    return commit_all

@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from ..support import git
+
 
 def test_names(save, case, reeval):
     first, second, third = (save(case("a", "."), sha=c * 40) for c in "aab")
@@ -96,7 +98,7 @@ def test_history_shows_outcomes_and_drift(save, case, reeval):
     assert reeval("history", "nothing").code == 2
 
 
-def test_the_default_base_is_recorded_on_the_nearest_ancestor(save, case, reeval, git, commit):
+def test_the_default_base_is_recorded_on_the_nearest_ancestor(save, case, reeval, commit):
     def base():
         return reeval("compare", "--json").data["base"]
 

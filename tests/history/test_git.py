@@ -6,6 +6,8 @@ import pytest
 from pytest_reeval.history import git as repository
 from pytest_reeval.spec.errors import ReevalError
 
+from ..support import git
+
 
 def contents(folder):
     return {
@@ -27,7 +29,7 @@ def start_run(root, store, save, case):
     return start_run
 
 
-def test_head(root, git, commit, monkeypatch):
+def test_head(root, commit, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(root.parent))
     assert repository.head(root) == (None, None)
     git("init", "--quiet", "--initial-branch=feature/é")
@@ -40,7 +42,7 @@ def test_head(root, git, commit, monkeypatch):
     assert repository.head(root) == (None, None)
 
 
-def test_a_checkout_has_every_kind_of_change(root, git, commit, start_run, reeval):
+def test_a_checkout_has_every_kind_of_change(root, commit, start_run, reeval):
     for name in ("edited", "staged", "deleted", "moved", "script", "to folder"):
         Path(name).write_text(f"{name}\n")
     commit()
@@ -64,7 +66,7 @@ def test_a_checkout_has_every_kind_of_change(root, git, commit, start_run, reeva
     assert contents(root.parent / "copy") == expected
 
 
-def test_what_is_no_change(root, git, commit):
+def test_what_is_no_change(root, commit):
     Path(".gitignore").write_text("ignored\n")
     sha = commit()
     for name in ("ignored", "evals/.history/a.json", "__pycache__/a.pyc", "a/__pycache__/a.pyc"):
@@ -84,7 +86,7 @@ def test_a_large_file_is_refused_unread(root, commit):
     Path("large").unlink()
 
 
-def test_a_project_below_the_top(root, git, commit, start_run, reeval, monkeypatch):
+def test_a_project_below_the_top(root, commit, start_run, reeval, monkeypatch):
     monkeypatch.chdir(root.parent)
     commit()
     Path("beside").write_text("x")
@@ -99,7 +101,7 @@ def test_a_project_below_the_top(root, git, commit, start_run, reeval, monkeypat
     [None, "not a patch", "--- /dev/null\n+++ b/../escaped\n@@ -0,0 +1 @@\n+x\n"],
     ids=["missing", "damaged", "leads outside"],
 )
-def test_no_worktree_is_made_without_its_patch(root, git, commit, start_run, reeval, patch):
+def test_no_worktree_is_made_without_its_patch(root, commit, start_run, reeval, patch):
     commit()
     Path("new").write_text("x")
     path = start_run()
@@ -127,7 +129,7 @@ def test_a_commit_that_is_not_here(save, case, commit, reeval):
     assert "git fetch origin aaaa" in reeval("checkout", "latest~1").err
 
 
-def test_a_submodule_that_moved_does_not_spoil_the_patch(root, git, commit, start_run, reeval):
+def test_a_submodule_that_moved_does_not_spoil_the_patch(root, commit, start_run, reeval):
     git("init", "--quiet", "inner")
     git("-C", "inner", "commit", "--allow-empty", "--message=one")
     commit()

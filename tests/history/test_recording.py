@@ -6,6 +6,8 @@ import pytest
 
 from pytest_reeval.history.liveness import hold
 
+from ..support import git
+
 HISTORY = Path("evals/.history")
 FILES = {"transcript.jsonl": b"{}\r\n", "checks/1.log": b"ok\n"}
 VALUE = "q7Zp2Lx9Vw4Rt8Km"
@@ -90,7 +92,7 @@ def test_a_history_that_cannot_be_written(root, save, case, reeval):
     assert reeval("record", "--json").codes == ["CANNOT_WRITE"]
 
 
-def test_two_branches_merge_with_every_file_intact(root, save, case, reeval, git, commit):
+def test_two_branches_merge_with_every_file_intact(root, save, case, reeval, commit):
     (root / ".gitignore").write_text("*.log\nchecks/\n")
     start = commit()
     git("config", "core.autocrlf", "input")

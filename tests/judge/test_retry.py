@@ -2,13 +2,14 @@ from datetime import UTC, datetime, timedelta, timezone
 from email.utils import format_datetime
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pytest_reeval.judge.retry import MAX_RETRIES, MAX_WAIT, asked_wait, backoff
 
+from ..seeded import seeded
+
 NOW = datetime(2026, 11, 6, 8, 49, 30, tzinfo=UTC)
-quick = settings(derandomize=True, deadline=None, database=None)
 
 
 def wait(value):
@@ -33,7 +34,7 @@ def test_each_form_of_retry_after(value, seconds):
     assert wait(value) == seconds
 
 
-@quick
+@seeded()
 @given(st.integers(-200, 200), st.integers(-12, 12))
 def test_a_date_in_any_zone_waits_until_then(seconds, zone):
     moment = (NOW + timedelta(seconds=seconds)).astimezone(timezone(timedelta(hours=zone)))
@@ -43,7 +44,7 @@ def test_a_date_in_any_zone_waits_until_then(seconds, zone):
 WORDS = "Fri, 06 Nov 2026 99 0 08:49:37 8.49 25:61 GMT +0100 -9999 , - : 99999999999999999999"
 
 
-@quick
+@seeded()
 @given(st.text() | st.lists(st.sampled_from(WORDS.split())).map(" ".join))
 @example("9" * 400)
 @example("06 Nov 99999999999999999999 08:49:37 GMT")

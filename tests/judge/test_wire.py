@@ -4,19 +4,20 @@ import json
 from collections.abc import Iterator
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from pytest_reeval.judge.prompt import Prompt
 from pytest_reeval.judge.wire import Unusable, answer_in
 
+from ..seeded import seeded
+
 PNG = b"\x89PNG\r\n\x1a\n\xff\xfe\xfb"
 GOOD = {"reason": "It adds.", "score": 0.9}
 PROMPT = Prompt(
     role="", question="?", shown={}, images={}, reply_fields={"score": {"type": "number"}}
 )
-quick = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
 
 def as_typed(params, body):
@@ -150,7 +151,7 @@ def read(text):
     return answer_in(json.dumps({"choices": [{"message": {"content": text}}]}), PROMPT, "openai")
 
 
-@quick
+@seeded(150)
 @given(
     st.fixed_dictionaries({"reason": st.text(), "score": st.floats(0, 1) | st.integers(0, 1)}),
     st.sampled_from(["%s", "\n %s\n", "```json\n%s\n```", '<think>{"score": 1}</think>\n%s']),
@@ -159,7 +160,7 @@ def test_any_valid_answer_is_read_back(answer, wrapping):
     assert read(wrapping % json.dumps(answer)) == answer
 
 
-@quick
+@seeded(150)
 @given(st.text(), st.data())
 def test_no_part_of_an_answer_is_an_answer(reason, data):
     text = json.dumps({"reason": reason, "score": 0.95})
@@ -199,7 +200,7 @@ SHAPES = [
 ]
 
 
-@quick
+@seeded(150)
 @given(JSON)
 def test_any_json_is_a_probability_or_unusable(value):
     for api, shape in SHAPES:

@@ -10,6 +10,8 @@ import pytest
 
 from pytest_reeval.testing import ScriptedModel
 
+from ..support import commit_all
+
 # Each attempt that really runs leaves a line, and the files beside it say how it is to go.
 COUNTED = """
 from pathlib import Path
@@ -304,9 +306,7 @@ def test_a_resume_that_another_has_overtaken_runs_nothing_again(project, interru
 
 def test_regrade_restores_work_for_a_seal_and_in_a_workspace_with_its_own_repository(project):
     project.write("app/a.txt", "old")
-    git = ["git", "-C", "app", "-c", "user.name=a", "-c", "user.email=a@example.com"]
-    for words in (["init"], ["add", "."], ["commit", "-ma"]):
-        subprocess.run([*git, *words], check=True)
+    commit_all(project.root / "app")
     project.evals("""
         def after(command):
             return pytest.mark.reeval(

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import threading
-from http.server import ThreadingHTTPServer
 from typing import get_args
 
 import pytest
@@ -14,6 +10,8 @@ from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
+
+from ..support import commit_all, git
 
 LAYOUT = {
     "rules": "AGENTS.md",
@@ -125,46 +123,13 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def run_git():
-    def run_git(repo, *arguments):
-        settings = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
-        env = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
-        return subprocess.check_output(
-            ["git", *settings, *arguments], cwd=repo, env=env, text=True
-        ).strip()
-
-    return run_git
-
-
-@pytest.fixture
-def commit(folder, tmp_path, run_git):
+def commit(folder):
     """Commit files to the repository `name`, which is made if need be, and give the SHA."""
 
     def commit(name, files):
         repo = folder(name, files)
-        run_git(repo, "init", "--quiet", "--initial-branch=main")
-        run_git(repo, "add", "--all", "--force")
-        run_git(repo, "commit", "--quiet", "--message=change")
-        return run_git(repo, "rev-parse", "HEAD")
+        git("init", "--quiet", "--initial-branch=main", cwd=repo)
+        git("add", "--all", "--force", cwd=repo)
+        return commit_all(repo)
 
     return commit
-
-
-@pytest.fixture
-def http_server():
-    """Serve a handler class on loopback, and give its port."""
-    servers = []
-
-    def http_server(handler, tls=None):
-        handler.log_message = lambda *_: None
-        server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        servers.append(server)
-        return server.server_port
-
-    yield http_server
-    for server in servers:
-        server.shutdown()
-        server.server_close()

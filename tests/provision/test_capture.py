@@ -32,7 +32,7 @@ def witness(http_server):
                 asked.append(self.path)
                 self.send_error(404)
 
-        return http_server(Handler), asked
+        return http_server(Handler).server_port, asked
 
     return witness
 

@@ -140,12 +140,13 @@ async def test_the_fake_sandbox_reruns_a_step_that_depends_on_its_place(open_sit
     assert [await sh(site, check) for site in sites] == [site.sandbox.workspace for site in sites]
 
 
-async def test_a_sandbox_that_dies_in_setup_takes_no_other_attempt_with_it(open_site, tmp_path):
+async def test_a_sandbox_that_dies_in_setup_takes_no_other_attempt_with_it(
+    open_site, tmp_path, eventually
+):
     first = tmp_path / "first"
     environment = Environment("e", setup=f"if mkdir '{first}'; then sleep 600; fi; touch ready")
     cancelled = asyncio.create_task(open_site(environment))
-    while not first.exists():
-        await asyncio.sleep(0.01)
+    await eventually(first.exists)
     other = asyncio.create_task(open_site(environment))
     cancelled.cancel()
     assert await (await other).sandbox.read("ready") == b""

@@ -89,7 +89,7 @@ async def test_a_big_workspace_is_unpacked_once(open_site, backend, folder, snap
     assert [change.path for change in diff.files] == ["a.txt"]
 
 
-async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tmp_path):
+async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tmp_path, eventually):
     where = tmp_path / "where"
     with pytest.raises(ReevalError) as caught:
         await open_site(setup=f"pwd > '{where}'; false")
@@ -98,8 +98,7 @@ async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tm
 
     where.write_text("")
     opening = asyncio.create_task(open_site(setup=f"pwd > '{where}'; sleep 600"))
-    while not where.read_text():
-        await asyncio.sleep(0.01)
+    await eventually(where.read_text)
     opening.cancel()
     with pytest.raises(asyncio.CancelledError):
         await opening

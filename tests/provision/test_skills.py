@@ -48,7 +48,7 @@ def registry(npm, host, http_server):
             self.end_headers()
             self.wfile.write(body.getvalue())
 
-    host.variables["npm_config_registry"] = f"http://127.0.0.1:{http_server(Handler)}"
+    host.variables["npm_config_registry"] = f"http://127.0.0.1:{http_server(Handler).server_port}"
     host.variables["npm_config_noproxy"] = "127.0.0.1"
     return members
 

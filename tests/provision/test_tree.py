@@ -3,7 +3,7 @@ import os
 import tarfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval import ReevalError
@@ -13,7 +13,8 @@ from pytest_reeval.provision.tree import Item, read_archive, write_archive
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.parts import sandbox_path
 
-seeded = settings(derandomize=True, database=None, deadline=None)
+from ..seeded import seeded
+
 names = st.text("aé -\n~", min_size=1, max_size=80)
 items = st.builds(Item, st.binary(), st.sampled_from(["file", "executable"])) | st.builds(
     Item, names.map(str.encode), st.just("symlink")
@@ -27,13 +28,13 @@ def archive(files):
     return out
 
 
-@seeded
+@seeded()
 @given(st.dictionaries(st.lists(names, min_size=1, max_size=4).map("/".join), items, max_size=5))
 def test_a_tree_survives_an_archive(files):
     assert read_archive(archive(files), "it") == files
 
 
-@seeded
+@seeded()
 @given(st.lists(st.sampled_from(["a", ".", "..", "/", "~", "\\"]), max_size=8).map("".join))
 def test_a_path_that_is_accepted_stays_inside(path):
     try:

@@ -30,7 +30,7 @@ def api(host, http_server, tmp_path):
             self.send_header("Content-Length", "0")
             self.end_headers()
 
-    address = f"host.reeval.internal:{http_server(Handler, tls)}"
+    address = f"host.reeval.internal:{http_server(Handler, tls).server_port}"
     host.variables.update(SSL_CERT_FILE=str(pem), API_TOKEN=VALUE)
     return SimpleNamespace(address=address, url=f"https://{address}/", seen=seen)
 

@@ -13,6 +13,8 @@ from pytest_reeval.provision import git as fetching
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.spec.errors import Code
 
+from .. import support
+
 TOKEN = "t0ken with $pecial 'characters'"
 AN_EVAL = "async def test_it(c):\n    await c.send('x')\n"
 
@@ -57,7 +59,7 @@ def remote(tmp_path, http_server, monkeypatch):
 
         do_GET = do_POST = answer
 
-    remote.start = lambda: http_server(Handler)
+    remote.start = lambda: http_server(Handler).server_port
     remote.url = f"http://127.0.0.1:{remote.start()}/app"
     return remote
 
@@ -69,10 +71,10 @@ def next_run(host):
     return dataclasses.replace(host, once=once)
 
 
-async def test_no_later_commit_is_reachable(open_site, backend, commit, tmp_path, run_git, sh, ls):
+async def test_no_later_commit_is_reachable(open_site, backend, commit, tmp_path, sh, ls):
     old = commit("app", {"a.py": "bug", "ignored": "", ".gitignore": "ignored"})
     commit("app", {"a.py": "fixed", "new.py": ""})
-    fix = run_git(tmp_path / "app", "rev-parse", "HEAD:a.py")
+    fix = support.git("rev-parse", "HEAD:a.py", cwd=tmp_path / "app")
     (tmp_path / "app/uncommitted").touch()
 
     plain = await open_site(sandbox=backend, workspace=git(tmp_path / "app", ref=old))
@@ -138,14 +140,14 @@ async def test_the_projects_own_evals_and_history_stay_out(open_site, commit, tm
 
 
 async def test_a_pinned_commit_is_fetched_once_and_reruns_offline(
-    recipe, host, commit, remote, said, tmp_path, run_git
+    recipe, host, commit, remote, said, tmp_path
 ):
     old = commit("app", {"a": "1"})
     commit("app", {"a": "2"})
     pinned = recipe(workspace=git(remote.url, ref=old))
     runs = await asyncio.gather(*(prepare(pinned, next_run(host)) for _ in range(3)))
     assert {run.trees for run in runs} == {
-        run_git(tmp_path / "app", "rev-parse", f"{old}^{{tree}}")
+        support.git("rev-parse", f"{old}^{{tree}}", cwd=tmp_path / "app")
     }
     assert len(said) == 1
 
@@ -154,10 +156,10 @@ async def test_a_pinned_commit_is_fetched_once_and_reruns_offline(
 
 
 async def test_a_branch_is_fetched_anew_with_a_warning_and_a_tag_without(
-    recipe, host, commit, remote, said, tmp_path, run_git
+    recipe, host, commit, remote, said, tmp_path
 ):
     commit("app", {"a": "1"})
-    run_git(tmp_path / "app", "tag", "--message=v1", "v1")
+    support.git("tag", "--message=v1", "v1", cwd=tmp_path / "app")
     tagged = await prepare(recipe(workspace=git(remote.url, ref="v1")), host)
     assert not [line for line in said if "warning" in line]
 
@@ -231,12 +233,12 @@ async def test_a_private_repository_never_prompts(recipe, host, folder, remote, 
         ("{tmp}", {}, "For files outside git, use directory()"),
     ],
 )
-async def test_what_cannot_be_fetched(
-    recipe, host, commit, remote, tmp_path, run_git, repo, options, told
-):
+async def test_what_cannot_be_fetched(recipe, host, commit, remote, tmp_path, repo, options, told):
     commit("app", {"web/vue/a": "", "web/react/a": ""})
     commit("app", {"b": ""})
-    run_git(tmp_path, "clone", "--quiet", "--depth=1", (tmp_path / "app").as_uri(), "shallow")
+    support.git(
+        "clone", "--quiet", "--depth=1", (tmp_path / "app").as_uri(), "shallow", cwd=tmp_path
+    )
     made = recipe(workspace=git(repo.format(url=remote.url, tmp=tmp_path), **options))
     assert made.check() == []
     with pytest.raises(ReevalError) as caught:

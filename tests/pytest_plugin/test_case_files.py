@@ -1,11 +1,12 @@
 """YAML cases, as pytest runs them."""
 
 import json
-import subprocess
 
 import pytest
 
 from pytest_reeval.testing import ScriptedModel
+
+from ..support import commit_all
 
 FILE = "skills/house/evals/a.yaml"
 MANIFEST = "---\nname: house\ndescription: Greets.\n---\nSay Ahoy.\n"
@@ -152,9 +153,7 @@ def test_the_previous_version_comes_with_its_own_files(skill):
     )
     skill.write("skills/house/SKILL.md", MANIFEST.replace("house", "home"))
     skill.write("skills/house/word", "Hello")
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for words in (["init"], ["add", "."], ["commit", "-m", "Start"]):
-        subprocess.run([*git, *words], cwd=skill.root, check=True)
+    commit_all(skill.root)
     skill.write("skills/house/SKILL.md", MANIFEST)
     skill.write("skills/house/word", "Ahoy")
 

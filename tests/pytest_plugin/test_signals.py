@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from pytest_reeval.sandbox.leftovers import OWNER_LABEL, owner
+
+from ..support import wait_until
 
 EVALS = """
 import os
@@ -30,13 +31,6 @@ ENDINGS = [
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
     for args in ([], ["-n1"])
 ]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def end(project, number, args):

@@ -76,16 +76,6 @@ def sh():
 
 
 @pytest.fixture
-def eventually():
-    async def eventually(condition):
-        async with asyncio.timeout(90):
-            while not condition():
-                await asyncio.sleep(0.02)
-
-    return eventually
-
-
-@pytest.fixture
 def killed_host(tmp_path, monkeypatch, eventually):
     """Kills a host that has a sandbox, a snapshot and a stray, and waits for all three to go."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -10,16 +10,18 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.sandbox.attach import Demultiplexer
 from pytest_reeval.sandbox.docker import Docker
 
+from ..seeded import seeded
+
 pieces = st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(max_size=40)), max_size=8)
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@seeded()
 @given(pieces, st.integers(1, 50))
 def test_stdout_is_picked_out_however_it_is_cut(pieces, size):
     data = b"HTTP/1.1 101 UPGRADED\r\n\r\n"

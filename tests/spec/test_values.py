@@ -3,17 +3,18 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.spec.declared import Invalid, Origin, validating
 from pytest_reeval.spec.values import MAX_HOURS, seconds, show_seconds
 
-seeded = settings(derandomize=True, deadline=None, database=None)
+from ..seeded import seeded
+
 UNITS = {"ms": "milliseconds", "s": "seconds", "m": "minutes", "h": "hours"}
 
 
-@seeded
+@seeded()
 @given(
     st.decimals("0.01", "1000", places=2), st.sampled_from(list(UNITS)), st.sampled_from(["", " "])
 )
@@ -22,7 +23,7 @@ def test_a_duration_means_what_a_timedelta_does(amount, unit, gap):
     assert seconds(f"{amount}{gap}{unit}") == pytest.approx(seconds(same))
 
 
-@seeded
+@seeded()
 @given(st.text("0123456789.-+e smhM٣") | st.floats() | st.integers() | st.timedeltas() | st.none())
 def test_anything_is_a_usable_duration_or_is_refused(value):
     try:
@@ -32,7 +33,7 @@ def test_anything_is_a_usable_duration_or_is_refused(value):
     assert 0 < length <= MAX_HOURS * 3600
 
 
-@seeded
+@seeded()
 @given(st.floats(0.01, MAX_HOURS * 3600))
 def test_a_duration_is_shown_close_to_what_it_is(length):
     assert sum(map(seconds, show_seconds(length).split())) == pytest.approx(length, rel=0.06)

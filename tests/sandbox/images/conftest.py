@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import http.server
 import os
-import threading
 import uuid
 
 import pytest
@@ -66,9 +65,8 @@ def sh(docker_engine):
 
 
 @pytest.fixture
-def serve():
+def serve(http_server):
     """Start a server on loopback that answers with `respond(request) -> (status, body)`."""
-    servers = []
 
     def serve(respond, tls=None, content_type="application/json"):
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -80,17 +78,6 @@ def serve():
                 self.end_headers()
                 self.wfile.write(body)
 
-            def log_message(self, *_):
-                pass
+        return f"127.0.0.1:{http_server(Handler, tls).server_port}"
 
-        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        servers.append(server)
-        return f"127.0.0.1:{server.server_port}"
-
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    return serve

@@ -24,15 +24,8 @@ def prepare_elsewhere(root, *install):
     return asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
 
 
-async def eventually(condition):
-    async with asyncio.timeout(120):
-        while not (result := condition()):
-            await asyncio.sleep(0.05)
-    return result
-
-
 @pytest.fixture
-def stuck(docker_engine, serve):
+def stuck(docker_engine, serve, eventually):
     """A command that never ends, a wait for it to start, and whether its container is left."""
     names = []
     server = serve(lambda request: (names.append(request.path[1:]), (200, b""))[1])
@@ -116,7 +109,7 @@ async def test_a_layer_is_built_once_across_processes(prepare, host, serve, tmp_
     assert len(builds) == 1
 
 
-async def test_cancelling_removes_the_container(prepare, stuck):
+async def test_cancelling_removes_the_container(prepare, stuck, eventually):
     building = asyncio.ensure_future(prepare(install=[stuck.command]))
     await stuck.started()
     building.cancel()
@@ -125,7 +118,7 @@ async def test_cancelling_removes_the_container(prepare, stuck):
     await eventually(lambda: not stuck.is_left())
 
 
-async def test_cancelling_stops_a_dockerfile(prepare, stuck, plain_host, tmp_path):
+async def test_cancelling_stops_a_dockerfile(prepare, stuck, plain_host, tmp_path, eventually):
     (tmp_path / "Dockerfile").write_text(f"FROM reeval-test-plain\nRUN {stuck.command}")
     building = asyncio.ensure_future(prepare(dockerfile=tmp_path / "Dockerfile"))
     await stuck.started()
@@ -136,7 +129,7 @@ async def test_cancelling_stops_a_dockerfile(prepare, stuck, plain_host, tmp_pat
 
 
 @pytest.mark.parametrize("signal", [2, 9], ids=["SIGINT", "SIGKILL"])
-async def test_a_signal_leaves_no_container(default_image, stuck, tmp_path, signal):
+async def test_a_signal_leaves_no_container(default_image, stuck, tmp_path, signal, eventually):
     process = await prepare_elsewhere(tmp_path, stuck.command)
     await stuck.started()
     process.send_signal(signal)
