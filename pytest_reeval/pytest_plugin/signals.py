@@ -11,6 +11,8 @@ from functools import partial
 
 import pytest
 
+from pytest_reeval.sandbox import lifeline
+
 eval_loop = pytest.StashKey[asyncio.AbstractEventLoop]()
 
 
@@ -18,6 +20,7 @@ class Signals:
     def __init__(self, config: pytest.Config, *, heeds_sigterm: bool = True) -> None:
         self.received: int | None = None
         self._config = config
+        config.add_cleanup(lifeline.hurry.clear)
         # A worker may be told twice: by the terminal, and by its controller.
         self._is_worker = hasattr(config, "workerinput")
         self._is_installed = threading.current_thread() is threading.main_thread()
@@ -40,6 +43,7 @@ class Signals:
     def _handle(self, number: int, frame: object) -> None:
         if not self.received:
             self.received = number
+            lifeline.hurry.set()
             raise KeyboardInterrupt(signal.Signals(number).name)
         if not self._is_worker:
             # Each sandbox ends itself when its channel closes.

@@ -7,7 +7,7 @@ import functools
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -25,7 +25,11 @@ PULSE = 1.0
 """Seconds between pings, and how long an answer may take before the engine counts as silent."""
 
 LOST_AFTER = 30.0
+LOST_AFTER_IN_A_HURRY = 3.0
 LONGEST_PAUSE = 60.0
+
+hurry = threading.Event()
+"""Set once the user has interrupted the run, and is waiting for it to end."""
 
 
 class Lifeline:
@@ -115,8 +119,10 @@ class Lifeline:
     def _ping(self) -> None:
         self._unanswered_since = self._unanswered_since or time.monotonic()
         try:
-            self.client = self._connect()
-            ping(self.client).raise_for_status()
+            answer = in_daemon_thread(self._ask)
+            while wait([answer], PULSE).not_done:
+                self._give_up_if_overdue()
+            answer.result()
         except ReevalError as error:
             self._trouble = error
         except Exception as error:
@@ -126,10 +132,16 @@ class Lifeline:
             self._is_lost, self._trouble, self._unanswered_since = False, None, None
         if not self._first_ping.done():
             self._first_ping.set_result(None)
-        if self._unanswered_for() >= LOST_AFTER and not self._is_lost:
-            self._give_up()
+        self._give_up_if_overdue()
 
-    def _give_up(self) -> None:
+    def _ask(self) -> None:
+        self.client = self._connect()
+        ping(self.client).raise_for_status()
+
+    def _give_up_if_overdue(self) -> None:
+        patience = LOST_AFTER_IN_A_HURRY if hurry.is_set() else LOST_AFTER
+        if self._is_lost or self._unanswered_for() < patience:
+            return
         self._is_lost = True
         # The abandoned calls may never give their room back.
         self._room = threading.Semaphore(MAX_CALLS)

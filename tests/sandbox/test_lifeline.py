@@ -53,6 +53,18 @@ async def test_a_short_silence_loses_nothing(engine, eventually):
     assert await engine.call(len, "ok") == 2
 
 
+async def test_after_ctrl_c_no_ping_is_waited_out(engine, monkeypatch):
+    client = await engine.reach()
+    monkeypatch.setattr(docker_engine, "PING_TIMEOUT", 3600)
+    monkeypatch.setattr(lifeline, "LOST_AFTER_IN_A_HURRY", 0.1)
+    monkeypatch.setattr(lifeline, "hurry", threading.Event())
+    engine.is_awake.clear()
+    lifeline.hurry.set()
+
+    with pytest.raises(ReevalError, match="the engine has stopped answering"):
+        await asyncio.wait_for(engine.call(client.info), 20)
+
+
 async def test_calls_that_hang_hold_up_nothing_once_the_engine_is_lost(
     engine, eventually, monkeypatch
 ):
