@@ -79,6 +79,11 @@ async def on_any(recipe: Recipe, host: Host, turn: int, work: Callable[[str], Aw
         await asyncio.sleep(_POLL)
 
 
+def has_run_out() -> bool:
+    """Whether some sandbox's attempts now fail at once, for want of an engine."""
+    return any(time.monotonic() - since >= PATIENCE for since in [*_without_engines_since.values()])
+
+
 async def once_it_answers(host: Host, key: str, work: Callable[[], Awaitable[T]]) -> T:
     """As `host.once`, but work that another caller lost with its engine is done again."""
     tries, is_mine = itertools.count(), False

@@ -19,6 +19,10 @@ class RollCall:
         self._problem: ReevalError | None = None
         self._is_over = asyncio.Event()
 
+    @property
+    def has_passed(self) -> bool:
+        return self._is_over.is_set() and not self._problem
+
     def excuse(self, worker: object) -> None:
         self._missing.discard(worker)
         if self._problem or not self._missing:
@@ -27,7 +31,7 @@ class RollCall:
     async def answer(self, worker: object, name: str, preflight: Result) -> list[str]:
         """Wait for the others. Gives the notes of all, or raises the first problem of any."""
         try:
-            self._enter(cast(Findings, unwrap(preflight)))
+            self.enter(preflight)
         except ReevalError as error:
             self._problem = self._problem or ReevalError(error.code, f"on {name}: {error}")
         self.excuse(worker)
@@ -36,7 +40,9 @@ class RollCall:
             raise self._problem
         return list(self._notes)
 
-    def _enter(self, findings: Findings) -> None:
+    def enter(self, preflight: Result) -> None:
+        """Raises if it failed, or if it found other environments than those before it."""
+        findings = cast(Findings, unwrap(preflight))
         self._notes |= dict.fromkeys(findings["notes"])
         for cell, digest in findings["environments"].items():
             if self._environments.setdefault(cell, digest) != digest:

@@ -18,10 +18,10 @@ from pytest_reeval.pytest_plugin.workers.losses import DESERTED, Losses
 from pytest_reeval.pytest_plugin.workers.worker import STOP
 from pytest_reeval.results.record import AttemptRecord, Problem
 from pytest_reeval.run.brief import Brief
-from pytest_reeval.run.once import wrap
+from pytest_reeval.run.once import Result, wrap
 from pytest_reeval.run.roll_call import RollCall
 from pytest_reeval.run.seat import Seat
-from pytest_reeval.spec.errors import Code
+from pytest_reeval.spec.errors import Code, ReevalError
 
 NAME = "reeval-workers"
 
@@ -38,6 +38,9 @@ class _Worker:
     seat: Seat
     line: Line | None = None
     has_left: bool = False
+    flaw: str | None = None
+    """What would have stopped the run, had this worker not come late to replace another."""
+
     requests: dict[asyncio.Task[None], str] = field(default_factory=dict)
     """Those that are being answered, with their methods."""
 
@@ -82,7 +85,7 @@ class Workers:
             message = "--dist each would make every attempt once on each worker. Use --dist load."
             director.refuse({message: Code.INVALID_OPTION.name})
         if portrait := greeting.get("portrait"):
-            self._vet(_name(node), portrait)
+            self._vet(worker, portrait)
             worker.line = Line(channel, partial(self._abandon, node))
         loop = director.engine.loop
 
@@ -111,12 +114,15 @@ class Workers:
     def pytest_testnodedown(self, node: Any) -> None:
         self._director.engine.loop.call_soon_threadsafe(self._roll_call.excuse, node)
 
-    def _vet(self, name: str, portrait: likeness.Portrait) -> None:
-        director = self._director
+    def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
+        director, name = self._director, _name(worker.node)
         assert director.coordinator
         self._first = self._first or portrait
         root = director.coordinator.store.root
-        if how := next(likeness.differences(self._config, root, portrait, self._first), None):
+        how = next(likeness.differences(self._config, root, portrait, self._first), None)
+        if self._roll_call.has_passed:
+            worker.flaw = how
+        elif how:
             director.refuse({f"{self._told.setdefault(how, name)} {how}": Code.WORKER_DIFFERS.name})
 
     def _dispatch(self, worker: _Worker, number: int | None, method: str, arguments: Any) -> None:
@@ -142,8 +148,21 @@ class Workers:
             self._roll_call.excuse(worker.node)
             raise problems[0]
         if method == "agree":
-            return await self._roll_call.answer(worker.node, _name(worker.node), *arguments)
+            return await self._agree(worker, *arguments)
+        if method == "resign":
+            return self._dismiss(worker.node, *arguments)
+        if method == "begin" and worker.flaw:
+            return self._dismiss(worker.node, worker.flaw)
         return await getattr(worker.seat, method)(*arguments)
+
+    async def _agree(self, worker: _Worker, preflight: Result) -> list[str]:
+        if not self._roll_call.has_passed:
+            return await self._roll_call.answer(worker.node, _name(worker.node), preflight)
+        try:
+            self._roll_call.enter(preflight)
+        except ReevalError as error:
+            worker.flaw = f"failed its preflight: {error}"
+        return []
 
     def _see_off(self, worker: _Worker) -> None:
         worker.has_left = True
@@ -154,11 +173,18 @@ class Workers:
             if method in ("claim", "admit", "reserve", "agree"):
                 task.cancel()
 
+    def _dismiss(self, node: Any, why: str) -> None:
+        self._write_off(node, why)
+        node.ensure_teardown()
+
     def _abandon(self, node: Any) -> None:
         spec = node.gateway.spec
-        self._director.say(f"reeval: {_name(node)} does not answer, so the run goes on without it.")
-        self._losses.unreachable.add(str(spec))
+        self._write_off(node, "does not answer.")
         cut(node.nodemanager.group[spec.via] if spec.via else node.gateway)
+
+    def _write_off(self, node: Any, why: str) -> None:
+        self._director.say(f"reeval: {_name(node)} {why}\nThe run goes on without it.")
+        self._losses.unreachable.add(str(node.gateway.spec))
 
     def _take_over(self, id: str, node: Any) -> bool:
         coordinator, worker = self._director.coordinator, self._workers.get(node)

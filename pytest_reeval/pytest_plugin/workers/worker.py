@@ -15,6 +15,7 @@ import pytest
 from pytest_reeval.attempt.engine import Engine
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
+from pytest_reeval.provision import engines
 from pytest_reeval.pytest_plugin.link import Problems
 from pytest_reeval.pytest_plugin.signals import Signals
 from pytest_reeval.pytest_plugin.workers import likeness
@@ -105,6 +106,9 @@ class WorkerLink:
             report["worker_id"] = self._input["workerid"]
         try:
             self.engine.run(self.seat.finish(record, files, packed))
+            if self.is_apart and engines.has_run_out():
+                # Failing at once, it would go through the whole queue ahead of the others.
+                self.engine.run(self._ask("resign", "has lost its engine."))
         except ReevalError:
             if not self._is_cut_off:
                 raise

@@ -1,5 +1,6 @@
 """Workers that die or fall silent."""
 
+import shutil
 import sys
 import threading
 import time
@@ -182,3 +183,57 @@ def test_a_worker_that_is_lost_for_good_as_it_collects_ends_the_run(project, tmp
 
     assert (result.code, result.record) == (2, None)
     assert "no worker was left" in result.out
+
+
+def test_a_worker_without_its_engine_leaves_the_rest_to_the_others(
+    project, unix_engine, tcp_engine
+):
+    project.config("sandbox: {kind: docker, image: reeval-test-plain}\nharness: {kind: fake}")
+    project.write(
+        "conftest.py", "from pytest_reeval.provision import engines\nengines.PATIENCE = 0"
+    )
+    project.evals(f"""
+        import os
+
+        @pytest.mark.reeval(runs=7)
+        async def test_e(c):
+            if os.environ["PYTEST_XDIST_WORKER"] == "gw1":
+                os.kill(int(open("{tcp_engine.folder}/pid").read()), 9)
+            assert await c.exec("true")
+    """)
+    sockets = (engine.socket for engine in (unix_engine, tcp_engine))
+
+    result = project.run("-d", *(f"--tx=popen//chdir=.//env:DOCKER_HOST=unix:{s}" for s in sockets))
+
+    assert (result.code, result.outcomes) == (3, {"passed": 5, "errors": 2})
+    assert "worker gw1 has lost its engine" in result.out
+
+
+@pytest.mark.parametrize("damage", [".env", "reeval.yaml"])
+def test_a_replacement_that_is_unfit_leaves_the_rest_to_the_others(project, tmp_path, damage):
+    project.config("sandbox: {kind: fake}\nharness: {kind: fake}\njudge: {model: anthropic/x}")
+    project.write(".env", "ANTHROPIC_API_KEY=sk-ant-0123456789")
+    project.evals(f"""
+        import os
+
+        @pytest.mark.reeval(runs=8)
+        async def test_e(c):
+            if os.environ["PYTEST_XDIST_WORKER"] == "gw1":
+                with open("{damage}", "a") as file:
+                    file.write("\\nANTHROPIC_API_KEY=" if "env" in file.name else "\\n# More.")
+                os._exit(1)
+            while not os.path.exists("{project.root}/gw2-is-down"):
+                await asyncio.sleep(0.02)
+            assert c.n or await c.judge("Fine?")
+    """)
+    project.write(
+        "conftest.py",
+        "def pytest_testnodedown(node): open(f'{node.gateway.id}-is-down', 'w').close()",
+    )
+    copies = (shutil.copytree(project.root, tmp_path / name) for name in ("one", "two"))
+
+    result = project.run("-d", *(f"--tx=popen//chdir={copy}" for copy in copies))
+
+    assert (result.code, result.record["status"]) == (3, "complete")
+    assert result.outcomes["passed"] >= 6
+    assert "The run goes on without it." in result.out
