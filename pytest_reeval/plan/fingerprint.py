@@ -12,6 +12,7 @@ import hashlib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -128,9 +129,16 @@ def _bound_by(statement: ast.stmt) -> list[str]:
 def _own_file(value: object, root: Path) -> Path | None:
     with suppress(TypeError, OSError):
         path = Path(inspect.getfile(value))  # type: ignore[arg-type]
-        if path.suffix == ".py" and "site-packages" not in path.parts and path_in(root, path):
+        if path.suffix == ".py" and not is_library(path) and path_in(root, path):
             return path
     return None
+
+
+def is_library(path: Path) -> bool:
+    """A project may hold a conda environment, and xdist copies pytest into a remote worker's."""
+    modules = filter(None, map(sys.modules.get, ("os", "pytest", "_pytest")))
+    folders = (Path(inspect.getfile(module)).parent for module in modules)
+    return "site-packages" in path.parts or any(map(path.is_relative_to, folders))
 
 
 def _digest(*values: object) -> str:

@@ -149,10 +149,9 @@ class Workers:
             raise problems[0]
         if method == "agree":
             return await self._agree(worker, *arguments)
-        if method == "resign":
-            return self._dismiss(worker.node, *arguments)
-        if method == "begin" and worker.flaw:
-            return self._dismiss(worker.node, worker.flaw)
+        if method == "resign" or (method == "begin" and worker.flaw):
+            self._write_off(worker.node, worker.flaw or "has lost its engine.")
+            return worker.node.ensure_teardown()
         return await getattr(worker.seat, method)(*arguments)
 
     async def _agree(self, worker: _Worker, preflight: Result) -> list[str]:
@@ -172,10 +171,6 @@ class Workers:
         for task, method in worker.requests.items():
             if method in ("claim", "admit", "reserve", "agree"):
                 task.cancel()
-
-    def _dismiss(self, node: Any, why: str) -> None:
-        self._write_off(node, why)
-        node.ensure_teardown()
 
     def _abandon(self, node: Any) -> None:
         spec = node.gateway.spec

@@ -13,6 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 from pytest_reeval.history import git
+from pytest_reeval.plan.fingerprint import is_library
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.provision.cache import digest
@@ -22,7 +23,6 @@ from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.spec.text import shown
 
 _SELECTING = {"markexpr": "-m", "keyword": "-k", "deselect": "--deselect"}
-_STANDARD_LIBRARY = Path(os.__file__).parent
 
 _imported: dict[Path, str | None] = {}
 """A socket server keeps its modules from one run to the next, whatever their files say now."""
@@ -55,9 +55,7 @@ def portray(config: pytest.Config, selection: Selection) -> Portrait:
 
     def is_copied(path: Path) -> bool:
         homes = config.invocation_params.dir, config.rootpath
-        # A conda or pixi environment in the project has a standard library of its own.
-        is_installed = "site-packages" in path.parts or path.is_relative_to(_STANDARD_LIBRARY)
-        return any(map(path.is_relative_to, homes)) and not is_installed
+        return any(map(path.is_relative_to, homes)) and not is_library(path)
 
     cells = distinct_cells(selection.to_run)
     declared = _paths_in([(cell.environment, cell.sandbox) for cell in cells])

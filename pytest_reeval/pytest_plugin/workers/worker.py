@@ -108,7 +108,7 @@ class WorkerLink:
             self.engine.run(self.seat.finish(record, files, packed))
             if self.is_apart and engines.has_run_out():
                 # Failing at once, it would go through the whole queue ahead of the others.
-                self.engine.run(self._ask("resign", "has lost its engine."))
+                self.engine.run(self._ask("resign"))
         except ReevalError:
             if not self._is_cut_off:
                 raise

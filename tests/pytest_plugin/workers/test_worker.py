@@ -46,8 +46,9 @@ async def test_lift(c):
     assert await c.has_file("style.txt")
 
 @pytest.mark.reeval(harness=fake_harness(script=[[{"exec": "seq 80000 > long.txt"}]]))
-async def test_large(c):
-    assert (await c.send("Count.")).changed("long.txt")
+@pytest.mark.parametrize("name", ["long.txt"])
+async def test_large(c, name):
+    assert (await c.send("Count.")).changed(name)
 
 async def test_tells_its_key(c):
     key = os.environ["ANTHROPIC_API_KEY"]
