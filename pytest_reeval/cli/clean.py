@@ -48,7 +48,7 @@ def clean(output: Output, keep: int | None, images: bool, config: Path | None) -
                 stale += (gone := leftovers.remove_stale_images(client, in_use))
                 output.say(f"Removed {plural(len(gone), 'image')}. Each is built again at need.")
         except ReevalError as error:
-            # Without an engine there are no orphans, so only a call for its images has failed.
-            if images:
+            # A machine without an engine has no orphans, but one of a list of engines may.
+            if images or engine:
                 code = output.fail(error)
     return code

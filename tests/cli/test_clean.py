@@ -12,3 +12,13 @@ def test_clean_removes_debug_data_and_never_a_record(project, ask, monkeypatch):
     assert [path.name for path in project.root.glob(".reeval/debug/*")] == [second]
     assert len(project.records()) == 2
     assert ask("clean", "--images")[1]["errors"][0]["code"] == "ENGINE_UNAVAILABLE"
+
+
+def test_a_listed_engine_that_is_down_is_not_taken_for_swept(project, ask):
+    hosts = [f"unix://{project.root}/{name}.sock" for name in "ab"]
+    project.config(f"sandbox: {{kind: docker, host: {hosts}}}")
+
+    code, answer = ask("clean")
+
+    assert code == 2
+    assert [error["code"] for error in answer["errors"]] == ["ENGINE_UNAVAILABLE"] * 2
