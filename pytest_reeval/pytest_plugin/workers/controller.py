@@ -12,6 +12,7 @@ from typing import Any, cast
 import pytest
 
 from pytest_reeval.pytest_plugin.director import Director
+from pytest_reeval.pytest_plugin.link import Problems
 from pytest_reeval.pytest_plugin.workers import likeness
 from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
 from pytest_reeval.pytest_plugin.workers.losses import DESERTED, Losses
@@ -54,6 +55,7 @@ class Workers:
         self._told: dict[str, str] = {}
         """Each problem, with the first worker that had it."""
 
+        self._without_evals: str | None = None
         self._first: likeness.Portrait | None = None
         self._losses = Losses(self._dsession, take_over=self._take_over, on_desertion=self._give_up)
         config.pluginmanager.register(self._losses)
@@ -66,13 +68,15 @@ class Workers:
         return cast(Workers, config.pluginmanager.get_plugin(NAME))
 
     def greet(self, node: Any, channel: Any, greeting: dict[str, Any], collected: int) -> None:
-        director, problems = self._director, greeting["problems"]
-        if node.workerinput["reeval"]["apart"]:
-            names = {text: self._told.setdefault(text, _name(node)) for text in problems}
-            problems = {f"on {names[text]}: {text}": code for text, code in problems.items()}
+        director, problems = self._director, self._attribute(node, greeting["problems"])
         is_first = "brief" in greeting and not director.coordinator
         brief = Brief.model_validate_json(greeting["brief"]) if is_first else None
         director.take_on(brief, problems, greeting["unasked"])
+        if "brief" not in greeting and not problems:
+            self._without_evals = _name(node)
+        if self._without_evals and director.coordinator:
+            message = f"{self._without_evals} would skip every eval, unlike another worker."
+            director.refuse({f"{message} {likeness.SAME_VARIABLES}": Code.WORKER_DIFFERS.name})
         if "brief" not in greeting:
             return
         assert director.coordinator
@@ -114,6 +118,12 @@ class Workers:
     def pytest_testnodedown(self, node: Any) -> None:
         self._director.engine.loop.call_soon_threadsafe(self._roll_call.excuse, node)
 
+    def _attribute(self, node: Any, problems: Problems) -> Problems:
+        if not node.workerinput["reeval"]["apart"]:
+            return problems
+        names = {text: self._told.setdefault(text, _name(node)) for text in problems}
+        return {f"on {names[text]}: {text}": code for text, code in problems.items()}
+
     def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
         director, name = self._director, _name(worker.node)
         assert director.coordinator
@@ -151,6 +161,7 @@ class Workers:
             return await self._agree(worker, *arguments)
         if method == "resign" or (method == "begin" and worker.flaw):
             self._write_off(worker.node, worker.flaw or "has lost its engine.")
+            # To xdist this is a crash, so it gives the worker's items to the others.
             return worker.node.ensure_teardown()
         return await getattr(worker.seat, method)(*arguments)
 

@@ -22,6 +22,8 @@ from pytest_reeval.provision.tree import Item
 from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.spec.text import shown
 
+SAME_VARIABLES = "Give them the same values of the variables that the project reads."
+
 _SELECTING = {"markexpr": "-m", "keyword": "-k", "deselect": "--deselect"}
 
 _imported: dict[Path, str | None] = {}
@@ -63,7 +65,8 @@ def portray(config: pytest.Config, selection: Selection) -> Portrait:
     files = {path: _content(path) for path in filter(is_copied, read)}
     for path in filter(is_copied, _module_files()):
         files[path] = _imported.setdefault(path, _content(path))
-    plan = brief.model_dump(mode="json", exclude={"root", "concurrency", "notes", "skipped"})
+    plan = brief.model_dump(mode="json", exclude={"root", "concurrency", "notes"})
+    plan["skips"] = sorted(plan.pop("skipped"))
     return Portrait(
         version=version("pytest-reeval"),
         options=_options(config),
@@ -96,10 +99,7 @@ def differences(
             )
     for part, value in portrait["plan"].items():
         if value != first["plan"].get(part):
-            yield (
-                f"plans other {part} than the first worker. "
-                "Give them the same values of the variables that the project reads."
-            )
+            yield f"plans other {part} than the first worker. {SAME_VARIABLES}"
 
 
 def _options(config: pytest.Config) -> dict[str, object]:

@@ -90,6 +90,17 @@ def test_workers_that_plan_differently_run_nothing(project, copies):
     assert "plans other evals than the first worker" in out
 
 
+@pytest.mark.parametrize(
+    ("beside", "told"), [("", "plans other skips"), ("def test_o(): ...", "would skip every eval")]
+)
+def test_a_worker_that_would_skip_its_share_runs_nothing(project, copies, beside, told):
+    project.evals(f"{EVALS}\npytestmark = pytest.mark.skipif('NO' in os.environ, reason='No.')")
+    project.write("test_o.py", beside)
+    folders, (dist, one, two) = copies()
+
+    assert told in refusal(project.run(dist, one, f"{two}//env:NO=1"), folders)
+
+
 def test_the_controller_chooses_the_profile(project, copies):
     project.config("""
         sandbox: {kind: fake}
