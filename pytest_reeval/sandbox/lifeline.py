@@ -57,8 +57,7 @@ class Lifeline:
     async def reach(self) -> APIClient:
         """Raises ENGINE_UNAVAILABLE if the last ping failed."""
         if not self._first_ping.done():
-            self._start_pinging()
-            await asyncio.wrap_future(self._first_ping)
+            await self.unless_lost(asyncio.wrap_future(self._first_ping))
         if trouble := self._trouble:
             raise ReevalError(trouble.code, trouble.message)
         return self.client
