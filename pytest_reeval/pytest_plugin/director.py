@@ -187,6 +187,8 @@ class Director:
         if workers := self._config.pluginmanager.get_plugin("reeval-workers"):
             workers.stop()
         self.engine.run(coordinator.conclude())
+        if workers:
+            workers.log_the_rest()
         self.announce(self.log)
         if coordinator.brief.questions and coordinator.run and not coordinator.halted:
             from pytest_reeval.run.aftermath import ask_questions

@@ -197,22 +197,25 @@ def test_a_question_with_no_model_stops_the_run_before_it_starts(project):
     assert "needs a language model" in result.out
 
 
-def test_an_attempt_that_is_being_saved_at_ctrl_c_is_in_the_record(project):
-    project.evals("""
-        import signal, threading, time
-        from pytest_reeval.results.store import Store
+SLOW_DISK = """
+import signal, threading, time
+from pytest_reeval.results.store import Store
 
-        def save_slowly(*args, save=Store.save_attempt):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.3)
-            save(*args)
+def save_slowly(*args, save=Store.save_attempt):
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    time.sleep(0.3)
+    save(*args)
 
-        Store.save_attempt = save_slowly
+Store.save_attempt = save_slowly
+"""
 
-        async def test_e(c):
-            assert 1
-    """)
 
-    result = project.run()
+@pytest.mark.parametrize("processes", ["-n0", "-n1"])
+def test_an_attempt_that_is_being_saved_at_ctrl_c_is_recorded_and_reported(project, processes):
+    project.write("conftest.py", SLOW_DISK)
+    project.evals("async def test_e(c):\n    assert 1")
+
+    result = project.run(processes)
 
     assert (result.code, [attempt["outcome"] for attempt in result.attempts]) == (130, ["pass"])
+    assert result.outcomes == {"passed": 1}

@@ -114,6 +114,15 @@ class Workers:
                 return
             time.sleep(0.02)
 
+    def log_the_rest(self) -> None:
+        """xdist stops reading its queue when it is interrupted, and attempts end after that."""
+        coordinator, queue = self._director.coordinator, self._dsession.queue
+        assert coordinator
+        while not queue.empty():
+            event, details = queue.get()
+            if event == "testreport" and details["rep"].nodeid in coordinator.brief.slots:
+                self._dsession.worker_testreport(**details)
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._director.engine.loop.call_soon_threadsafe(self._roll_call.excuse, node)
