@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_reeval.pytest_plugin import options
+from pytest_reeval.pytest_plugin import heap, options
 
 
 def prepare(config: pytest.Config, specs: Sequence[Any]) -> None:
@@ -56,6 +56,8 @@ def receive_greeting(node: Any, collected: int) -> None:
         greeting = channel.receive(timeout=0)
     except (channel.TimeoutError, EOFError):
         return
-    from pytest_reeval.pytest_plugin.workers.controller import Workers
+    with heap.paused():
+        from pytest_reeval.pytest_plugin.workers.controller import Workers
 
-    Workers.of(node.config).greet(node, channel, greeting, collected)
+        Workers.of(node.config).greet(node, channel, greeting, collected)
+        heap.set_aside()  # The controller runs no test that could mind.
