@@ -34,7 +34,7 @@ async def ask_questions(coordinator: Coordinator) -> None:
         gateways=_gateways(brief),
         slots=asyncio.Semaphore(brief.concurrency),
     )
-    redactor = Redactor(variables)
+    redactor = Redactor(variables, run.secret_variables)
 
     async def ask(case: Eval) -> None:
         for question in brief.questions.get(case.id, ()):
