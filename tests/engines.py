@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from .support import free_port
+
 IMAGE = "reeval-test-plain"
 
 _NO_NETWORK = "--bridge=none --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false"
@@ -82,11 +84,6 @@ class Dockerd:
         with suppress(OSError), self.client() as client:
             return client.ping()
         return False
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextmanager

@@ -1,12 +1,14 @@
-"""What tests of several packages need: patience, a git repository, and a server."""
+"""What tests of several packages need: patience, a git repository, and servers."""
 
 import os
+import socket
 import subprocess
 import threading
 import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
+SSHD = "/usr/sbin/sshd"
 PATIENCE = 300
 """Seconds. Only a test that is going to fail waits so long, however busy the machine."""
 
@@ -46,3 +48,12 @@ def serving(handler, tls=None):
             yield server
         finally:
             server.shutdown()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def ssh_key(path):
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path], check=True)

@@ -36,7 +36,7 @@ class Prepared:
     digest: str
     """Of the environment's content: not of where the host keeps it, nor of secrets' values."""
 
-    trees: str | None
+    tree: str | None
     """The id of the workspace's git tree."""
 
     parcel: Parcel
@@ -109,7 +109,7 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
     return Prepared(
         image=image,
         digest=content_digest,
-        trees=tree,
+        tree=tree,
         parcel=parcel,
         skills=list(contents.skills),
         preloaded=sorted(contents.preloaded),

@@ -24,17 +24,18 @@ from pytest_reeval.spec.usage import total_cost
 
 
 async def ask_questions(coordinator: Coordinator) -> None:
-    brief, run, root = coordinator.brief, coordinator.run, coordinator.store.root
+    brief, run = coordinator.brief, coordinator.run
     assert run
-    seat, variables = Seat(coordinator, {}), read_variables(root)
+    seat = Seat(coordinator, {})
+    host = _host(coordinator, seat)
     asker = Asker(
         folder=coordinator.store.folder(run.run_id),
-        host=Host(root=root, variables=variables, say=coordinator.say, once=RunOnce(seat)),
+        host=host,
         meter=Meter(HubPurse(seat), _prices(brief)),
         gateways=_gateways(brief),
         slots=asyncio.Semaphore(brief.concurrency),
     )
-    redactor = Redactor(variables, run.secret_variables)
+    redactor = Redactor(host.variables, run.secret_variables)
 
     async def ask(case: Eval) -> None:
         for question in brief.questions.get(case.id, ()):
@@ -50,16 +51,17 @@ async def ask_questions(coordinator: Coordinator) -> None:
 
 
 async def explain(coordinator: Coordinator) -> None:
-    brief, run, root = coordinator.brief, coordinator.run, coordinator.store.root
+    brief, run = coordinator.brief, coordinator.run
     assert run
     if run.summary.skipped == run.summary.attempts:
         return
-    seat, variables = Seat(coordinator, {}), read_variables(root)
+    seat = Seat(coordinator, {})
+    host = _host(coordinator, seat)
     analyst = Analyst(
         options=AnalysisOptions.model_validate(brief.analysis),
         gateways=_gateways(brief),
-        host=Host(root=root, variables=variables, say=coordinator.say, once=RunOnce(seat)),
-        redactor=Redactor(variables, run.secret_variables),
+        host=host,
+        redactor=Redactor(host.variables, run.secret_variables),
         purse=HubPurse(seat),
         prices=_prices(brief),
         needs_price=brief.usd_is_stated,
@@ -67,6 +69,11 @@ async def explain(coordinator: Coordinator) -> None:
     run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
     run.summary.cost_usd = total_cost([run.summary.cost_usd, run.analysis.cost_usd])
     coordinator.save()
+
+
+def _host(coordinator: Coordinator, seat: Seat) -> Host:
+    root = coordinator.store.root
+    return Host(root=root, variables=read_variables(root), say=coordinator.say, once=RunOnce(seat))
 
 
 def _gateways(brief: Brief) -> list[ModelGateway]:

@@ -146,12 +146,12 @@ async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellP
 
 def _same_trees(cells: Cells, prepared: Mapping[CellPlan, Prepared]) -> Iterator[str]:
     for variant, case in cells.items():
-        tree = prepared[variant].trees if variant in prepared else None
+        tree = prepared[variant].tree if variant in prepared else None
         for control in case.plan.cells if tree and variant.role == "variant" else ():
             before, after = control.environment, variant.environment
             if control.role != "control" or before.workspace == after.workspace:
                 continue
-            if control in prepared and prepared[control].trees == tree:
+            if control in prepared and prepared[control].tree == tree:
                 yield (
                     f"compare in {case.plan.where}: {before.name} and {after.name} start from the "
                     f"same tree ({str(tree)[:12]}), so the lift cannot show a change to the "

@@ -25,6 +25,7 @@ from pytest_reeval.sandbox.supervisor.place import AGENT_ID
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
+from pytest_reeval.spec.text import last_line
 
 _NODE = ("node", "npm", "npx")
 _NO_LIMITS = "bubblewrap() sets no limits. Use docker() for them."
@@ -105,7 +106,7 @@ class Bubblewrap(Backend):
             raise ReevalError(
                 Code.UNSUPPORTED,
                 f"{shutil.which(layer.program)} does not run in bubblewrap(): "
-                f"{_last_line(done.stderr) or f'exit code {done.exit_code}'}. It and node must be "
+                f"{_reason(done.stderr) or f'exit code {done.exit_code}'}. It and node must be "
                 "real installations that any user may run, not a version manager's shims. "
                 "Put the folder of one first on the PATH, or use docker().",
             )
@@ -140,7 +141,7 @@ def _probe() -> None:
         command = _command(_Image(), path, network=False)
         done = subprocess.run(command, input=supervisor_source(), capture_output=True, env={})
     if done.returncode:
-        reason = _last_line(done.stderr) or f"exit code {done.returncode}"
+        reason = _reason(done.stderr) or f"exit code {done.returncode}"
         fix = next((fix for sign, fix in _FIXES.items() if sign in reason), _ALLOW_NAMESPACES)
         message = f"bubblewrap() cannot start a sandbox here ({reason}). {fix}, or use docker()."
         raise ReevalError(Code.ENGINE_UNAVAILABLE, message)
@@ -172,5 +173,5 @@ def _rights() -> list[str]:
     return ["--unshare-user", "--uid", str(AGENT_ID), "--gid", str(AGENT_ID), "--remount-ro", "/"]
 
 
-def _last_line(stderr: bytes) -> str:
-    return stderr.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")[:300]
+def _reason(stderr: bytes) -> str:
+    return last_line(stderr).rstrip(".")[:300]

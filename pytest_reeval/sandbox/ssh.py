@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 from pytest_reeval.sandbox.endpoint import DEFAULT_ADDRESS
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import last_line
 
 _OPTIONS = (
     *("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "RequestTTY=no"),
@@ -84,7 +85,7 @@ def _remote_socket(address: str) -> str:
         raise _failure(address, b"", _NO_SSH) from None
     if done.returncode == _SSH_FAILED:
         raise _failure(address, done.stderr, done.returncode)
-    answer = _last_line(done.stdout)
+    answer = last_line(done.stdout)
     return (answer if answer.startswith("unix://") else DEFAULT_ADDRESS).removeprefix("unix://")
 
 
@@ -105,11 +106,7 @@ def _failure(address: str, stderr: bytes, exit_code: int) -> ReevalError:
         message = f"{address} needs the ssh command. Install OpenSSH's client."
     else:
         message = (
-            f"cannot log in to {address} ({_last_line(stderr).rstrip('.')}). Check that ssh gets "
+            f"cannot log in to {address} ({last_line(stderr).rstrip('.')}). Check that ssh gets "
             "there without a question: with a key in its agent, and the host in known_hosts."
         )
     return ReevalError(Code.ENGINE_UNAVAILABLE, message)
-
-
-def _last_line(output: bytes) -> str:
-    return output.decode(errors="replace").strip().rpartition("\n")[2]

@@ -39,6 +39,10 @@ def tail(text: str) -> str:
     return "\n".join(f"    {printable(clip(line.rstrip(), 300))}" for line in kept)
 
 
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -146,7 +146,7 @@ async def test_a_pinned_commit_is_fetched_once_and_reruns_offline(
     commit("app", {"a": "2"})
     pinned = recipe(workspace=git(remote.url, ref=old))
     runs = await asyncio.gather(*(prepare(pinned, next_run(host)) for _ in range(3)))
-    assert {run.trees for run in runs} == {
+    assert {run.tree for run in runs} == {
         support.git("rev-parse", f"{old}^{{tree}}", cwd=tmp_path / "app")
     }
     assert len(said) == 1
@@ -177,14 +177,14 @@ async def test_a_fault_of_the_network_is_retried_twice(recipe, host, commit, rem
         await prepare(recipe(workspace=git(remote.url)), next_run(host))
     assert (caught.value.code, remote.requests) == (Code.FETCH_TRANSIENT, 3)
     remote.failures = 2
-    assert (await prepare(recipe(workspace=git(remote.url)), host)).trees
+    assert (await prepare(recipe(workspace=git(remote.url)), host)).tree
 
 
 async def test_a_token_is_sent_and_kept_nowhere(recipe, host, commit, remote):
     commit("app", {"a": "1"})
     remote.token = host.variables["GIT_TOKEN"] = TOKEN
     private = recipe(workspace=git(remote.url, token="GIT_TOKEN"))
-    assert (await prepare(private, host)).trees
+    assert (await prepare(private, host)).tree
     stored = [path.read_bytes() for path in host.cache.rglob("*") if path.is_file()]
     assert not [data for data in stored if TOKEN.encode() in data]
     assert [secret.variable for secret in private.secrets()] == ["GIT_TOKEN"]

@@ -10,6 +10,8 @@ from pytest_reeval.sandbox.lifeline import Lifeline
 from pytest_reeval.sandbox.sdk_client import new_client
 from pytest_reeval.spec.errors import Code, ReevalError
 
+from ..support import serving
+
 
 @pytest.fixture
 async def engine(monkeypatch, eventually):
@@ -24,19 +26,14 @@ async def engine(monkeypatch, eventually):
             self.send_response(200)
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler) as server:
         server.handle_error = lambda *_: None
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         with new_client(f"tcp://127.0.0.1:{server.server_port}", None, "1.41") as client:
             engine = Lifeline(lambda: client, "the engine")
             engine.is_awake = is_awake
             yield engine
             is_awake.set()
             await eventually(lambda: not engine._is_pinging)
-        server.shutdown()
 
 
 async def test_a_short_silence_loses_nothing(engine, eventually):

@@ -5,10 +5,8 @@ import getpass
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -18,7 +16,7 @@ from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.docker_engine import connect, socket_path
 from pytest_reeval.spec.errors import Code, ReevalError
 
-SSHD = "/usr/sbin/sshd"
+from ..support import SSHD, free_port, ssh_key, wait_until
 
 
 @pytest.fixture
@@ -27,9 +25,8 @@ def sshd(require, docker_engine, tmp_path, monkeypatch):
     engine = socket_path(docker_engine)
     require(os.path.exists(SSHD) and engine, "needs sshd, and an engine at a unix:// address")
     for key in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", tmp_path / key], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        ssh_key(tmp_path / key)
+    port = free_port()
     (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "ssh").write_text(
         f"#!/bin/sh\nexec {shutil.which('ssh')} -F none -i {tmp_path}/user -oIdentitiesOnly=yes "
@@ -93,10 +90,7 @@ def test_a_killed_process_leaves_no_connection(sshd, docker_engine):
         assert path.is_socket()
         assert path.parent.stat().st_mode & 0o777 == 0o700
         host.kill()
-    deadline = time.monotonic() + 90
-    while path.parent.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: not path.parent.exists())
 
 
 def test_what_goes_wrong_is_told(sshd, tmp_path, monkeypatch):

@@ -5,22 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from ...support import SSHD, ssh_key, wait_until
+
 CHECKOUT = "/mnt"
-SSHD = "/usr/sbin/sshd"
 PORT = 2222
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Machine:
@@ -97,7 +90,7 @@ class Network:
     def _by_ssh(self, machine, variables):
         key, config = self._folder / "key", self._folder / "ssh_config"
         if not key.exists():
-            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+            ssh_key(key)
             config.write_text(
                 f"Port {PORT}\nIdentityFile {key}\nBatchMode yes\nLogLevel error\n"
                 "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"

@@ -3,10 +3,11 @@
 import shutil
 import sys
 import threading
-import time
 from contextlib import contextmanager
 
 import pytest
+
+from ...support import wait_until
 
 EVALS = """
 from pathlib import Path
@@ -67,10 +68,8 @@ def test_the_rest_carry_on_and_a_resume_finishes(project, network, how, fate, ot
     assert (error["code"], doomed.address in error["message"]) == ("WORKER_LOST", True)
     assert (resumed.code, resumed.outcomes) == (0, {"passed": 8})
     assert made_on(spared) == [1, 2, 3, 4, 5, 6, 7, 8]
-    deadline = time.monotonic() + 120
-    while fate == "unplug" and doomed.run("pgrep -fx 'sleep 600' || true"):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    if fate == "unplug":
+        wait_until(lambda: not doomed.run("pgrep -fx 'sleep 600' || true"))
 
 
 def test_with_no_worker_left_the_run_can_be_resumed_here(project, network):

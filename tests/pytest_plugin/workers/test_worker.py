@@ -2,7 +2,8 @@
 
 import signal
 import subprocess
-import time
+
+from ...support import wait_until
 
 KEY = "sk-ant-9f41c7d2e8b35a60"
 
@@ -145,10 +146,7 @@ def test_ctrl_c_ends_their_attempts(project, network):
     machines = [network.add(how) for how in ("ssh", "socket")]
 
     def wait_for(script):
-        deadline = time.monotonic() + 120
-        while not all(machine.run(f"if {script}; then echo; fi") for machine in machines):
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        wait_until(lambda: all(each.run(f"if {script}; then echo; fi") for each in machines))
 
     with subprocess.Popen([*network.command, *network.options], stdout=subprocess.PIPE) as run:
         wait_for("test -e /run/started")
