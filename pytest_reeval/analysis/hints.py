@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pytest_reeval.analysis.past import Past
-from pytest_reeval.history.rows import tally_checks
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.results.arms import groups
+from pytest_reeval.results.arms import groups, tally_checks
 from pytest_reeval.results.record import AttemptRecord, Eval, Hint
 from pytest_reeval.results.statistics import runs_to_decide
 from pytest_reeval.spec.errors import ReevalError

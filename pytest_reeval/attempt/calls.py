@@ -6,7 +6,6 @@ import asyncio
 import functools
 import inspect
 import sys
-import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from types import FrameType
@@ -15,7 +14,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from pytest_reeval.attempt.clock import Clock
 from pytest_reeval.attempt.engine import GRACE, Engine
 from pytest_reeval.attempt.evidence import Evidence
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
+from pytest_reeval.spec.errors import Code, Exit, ReevalError, internal_error
 from pytest_reeval.spec.values import show_seconds
 
 __tracebackhide__ = True
@@ -141,11 +140,6 @@ class Calls:
         self._cancelled.discard(task)
         if not task.cancelled():
             task.exception()
-
-
-def internal_error(error: BaseException) -> ReevalError:
-    details = "".join(traceback.format_exception(error))
-    return ReevalError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}\n{details}")
 
 
 class Caller(Protocol):

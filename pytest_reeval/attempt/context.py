@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.attempt.calls import on_engine
 from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
@@ -25,8 +25,6 @@ from pytest_reeval.judge.options import FakeJudge, JudgeOptions
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.files import Files
-from pytest_reeval.spec.parts import NOT_EMPTY, Globs
 from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import Duration
 
@@ -37,11 +35,6 @@ __tracebackhide__ = True
 
 MAX_OBSERVATIONS = 1000
 MAX_OBSERVATION_SIZE = 64 * 1024
-
-
-class _Sealing(Declared):
-    keep: Annotated[Globs, NOT_EMPTY]
-    files: Files
 
 
 class _Waiting(Declared):
@@ -118,13 +111,13 @@ class Attempt(Matchers, Workspace):
     @on_engine
     async def seal(self, keep: Sequence[str], files: object = None) -> Sealed:
         """A fresh sandbox with the agent's changes under `keep` alone, then the hidden `files`."""
-        from pytest_reeval.provision.seal import seal
+        from pytest_reeval.provision.seal import Sealing, seal
 
         life = self._life
-        given = life.arguments(_Sealing, "seal()", {"keep": keep, "files": files or {}})
+        given = life.arguments(Sealing, "seal()", {"keep": keep, "files": files or {}})
         site, spans = await life.site(), life.conversation.spans
         with life.calls.clock.paused():
-            life.sites.append(sealed := await seal(site, spans, given.keep, given.files))
+            life.sites.append(sealed := await seal(site, spans, given))
         return Sealed(life, sealed)
 
     @on_engine

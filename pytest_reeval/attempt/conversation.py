@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.transcript import ToolCall, Transcript, TurnEnd
+from pytest_reeval.harness.transcript import Transcript, TurnEnd
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
 from pytest_reeval.provision.site import Site
@@ -104,7 +105,7 @@ class Conversation:
         )
         self.turns.append(turn)
         self.transcripts.append(transcript)
-        calls = sum(isinstance(event, ToolCall) for event in turn.transcript)
+        calls = len(tool_calls(turn.transcript))
         self._life.trace(
             "harness",
             f"turn {turn.number} {turn.status} after {show_seconds(turn.duration)}: "

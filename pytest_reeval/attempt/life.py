@@ -21,13 +21,14 @@ from pytest_reeval.attempt.matchers import show_calls
 from pytest_reeval.attempt.replay import Replay
 from pytest_reeval.attempt.shared import HubPurse, Shared
 from pytest_reeval.egress.meter import Meter
-from pytest_reeval.harness.transcript import ToolCall
+from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.turn import provider_fault
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.prepare import Prepared, prepare
+from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Skip
-from pytest_reeval.spec.declared import Declared, Origin
+from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Phase
 from pytest_reeval.spec.text import one_line
@@ -107,10 +108,7 @@ class Life:
         return task
 
     def arguments(self, model: type[D], call: str, given: Mapping[str, object]) -> D:
-        try:
-            return model.from_data(given, Origin(call, self.slot.eval.folder))
-        except ReevalError as error:
-            raise ReevalError(Code.MISUSE, error.message) from None
+        return arguments_of(call, model, given, self.slot.eval.folder)
 
     async def close(self) -> None:
         self.duration = time.monotonic() - self._zero
@@ -193,7 +191,7 @@ class Life:
             raised = ReevalError(Code.NOT_AWAITED, message)
         await calls.cancel_all()
         if isinstance(raised, TimedOut) and (turns := self.conversation.turns):
-            made = [event for event in turns[-1].transcript if isinstance(event, ToolCall)]
+            made = tool_calls(turns[-1].transcript)
             raised.add_note(f"\nThe last turn's last {show_calls(made[-5:])}")
         # What fixtures do in their teardown has a timeout of its own.
         calls.clock.restart()

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from pytest_reeval.attempt.calls import check_arguments
 from pytest_reeval.attempt.evidence import Match
-from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used
+from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used, tool_calls
 from pytest_reeval.harness.transcript import ToolCall
 from pytest_reeval.sandbox.diff import Change
 from pytest_reeval.spec.declared import Declared, must
@@ -185,7 +185,7 @@ class Matchers(ABC):
         for tool in tools:
             if not self._life.cell.harness.reports(str(tool)):
                 raise self._unmeasured("its tool calls" if tool == "*" else f"its use of {tool}")
-        return [e for turn in self._turns for e in turn.transcript if isinstance(e, ToolCall)]
+        return tool_calls(event for turn in self._turns for event in turn.transcript)
 
     def _unmeasured(self, what: str) -> ReevalError:
         message = f"{self._life.cell.harness.name} did not report {what}, which a check needs."

@@ -9,8 +9,7 @@ from typing import Any
 
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.turn import Turn
-from pytest_reeval.harness.activity import servers_used, skills_used
-from pytest_reeval.harness.transcript import ToolCall
+from pytest_reeval.harness.activity import servers_used, skills_used, tool_calls
 from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -22,7 +21,7 @@ from pytest_reeval.results.record import (
 )
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import printable, shorten
+from pytest_reeval.spec.text import printable, shorten, timestamp
 from pytest_reeval.spec.usage import total_cost, total_usage
 
 MAX_TEXT = 8 * 1024
@@ -64,7 +63,7 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         record.agent_version = life.replay.recorded.agent_version
     if turns and life.cell.harness.reports("*"):
         loadout = life.sites[0].loadout
-        record.tool_calls = sum(isinstance(event, ToolCall) for event in events)
+        record.tool_calls = len(tool_calls(events))
         record.used = _parts(skills_used(events) | set(loadout.preloaded), servers_used(events))
         record.offered = _parts(loadout.skills, loadout.servers)
     if life.prepared:
@@ -168,7 +167,7 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
     for name, png in life.captures.items():
         yield f"artifacts/{name}.png", png
 
-    entries = [entry | {"ts": _stamp(entry["ts"])} for entry in list(journal.entries)]
+    entries = [entry | {"ts": timestamp(entry["ts"])} for entry in list(journal.entries)]
     steps = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
     yield "debug.log", printable(redactor.text("".join(steps))).encode()
     if with_trace:
@@ -178,10 +177,6 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
 
 
 _LINE_BREAKS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
-
-
-def _stamp(moment: Any) -> str:
-    return f"{moment:%Y-%m-%dT%H:%M:%S}.{moment.microsecond // 1000:03}Z"
 
 
 def _encoded(text: str) -> bytes:

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
 from pytest_reeval.spec.errors import suggest
-from pytest_reeval.spec.parts import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.schemas import JsonSchema, validator_of
 from pytest_reeval.spec.text import one_line
+from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE
 
 _NEEDS = {

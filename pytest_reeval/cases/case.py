@@ -12,8 +12,8 @@ from pytest_reeval.plan.options import Tag, Texts
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.mock import NAMED_APART, MockTool
-from pytest_reeval.spec.parts import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.schemas import JsonObject
+from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE, Count, Flag, Text
 
 BUILT_IN = (

@@ -13,7 +13,7 @@ from pytest_reeval.plan.options import Texts
 from pytest_reeval.spec.declared import Declared, Unknown
 from pytest_reeval.spec.errors import Code, suggest
 from pytest_reeval.spec.mock import MockTool
-from pytest_reeval.spec.parts import at
+from pytest_reeval.spec.validators import at
 from pytest_reeval.spec.values import Text
 
 

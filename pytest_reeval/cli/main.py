@@ -11,7 +11,7 @@ import click
 
 from pytest_reeval.cli.options import Group
 from pytest_reeval.cli.output import Output, stdout_to_stderr
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.spec.errors import Code, ReevalError, internal_error, suggest
 
 COMMANDS = {
     "init": ("init:init", "Write a config, a first eval and the ignores."),
@@ -77,8 +77,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         code = 130
     except Exception as error:
-        from pytest_reeval.attempt.calls import internal_error
-
         code = output.fail(internal_error(error))
     output.close(ok=code == 0)
     return code

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_reeval.harness.activity import mcp_tool
-from pytest_reeval.harness.mcp_call import McpClient, McpError
+from pytest_reeval.harness.mcp_client import McpClient, McpError
 from pytest_reeval.harness.own import MeteredModel
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.provision.skills import MANIFEST

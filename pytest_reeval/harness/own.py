@@ -14,7 +14,7 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, own_first, route_to
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.models import Api, Route
-from pytest_reeval.spec.parts import sandbox_path
+from pytest_reeval.spec.validators import sandbox_path
 from pytest_reeval.spec.values import Text, Url
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, arms, groups, tally
+from pytest_reeval.results.arms import Sample, groups, samples, tally
 from pytest_reeval.results.record import Count, Recorded, Run
 
 Status = Literal[
@@ -65,9 +65,7 @@ def compare(base: Run, head: Run) -> RunComparison:
 
 
 def _samples(run: Run) -> dict[Key, Sample]:
-    found = (
-        sample for cases in groups(run.evals).values() for arm in arms(cases) for sample in arm
-    )
+    found = (sample for cases in groups(run.evals).values() for sample in samples(cases))
     return {(sample.case.id, sample.cell.key): sample for sample in found}
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from pydantic.alias_generators import to_camel
 
 from pytest_reeval.history.stored import StoredRun, Unreadable
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.arms import tally_checks
+from pytest_reeval.results.record import Cell, Eval
 from pytest_reeval.spec.text import one_line
 
 Row = tuple[str, dict[str, object]]
@@ -140,12 +140,3 @@ def _checks(case: Eval) -> Iterator[Row]:
         for label, counted in reached.items():
             counts = {"passed": counted - failed[label], "counted": counted}
             yield "checks", {"cell": cell.key, "label": label, **counts}
-
-
-def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
-    """By a check's label: how many attempts reached it, and how many failed it."""
-    reached, failed = Counter[str](), Counter[str]()
-    for checks in (attempt.checks for attempt in attempts if attempt.counted):
-        reached.update({check.label: 1 for check in checks if check.status != "caught"})
-        failed.update({check.label: 1 for check in checks if check.status == "fail"})
-    return reached, failed

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run, Status
 from pytest_reeval.results.scoring import score_run
-from pytest_reeval.results.store import Store, attempt_folder
+from pytest_reeval.results.store import Store, eval_folder
 from pytest_reeval.results.summary import sections
 from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
 from pytest_reeval.spec.text import one_line, printable
@@ -161,8 +161,7 @@ def _add_finished_attempts(stored: StoredRun) -> None:
     """A run that has not ended has each attempt in a file of its own, below its eval's folder."""
     for case in stored.run.evals:
         attempts = {attempt.id: attempt for attempt in case.attempts}
-        below = attempt_folder(case.id, "", 0).partition("/")[0]
-        for path in (stored.folder / below).glob(f"*/*/{ATTEMPT}"):
+        for path in (stored.folder / eval_folder(case.id)).glob(f"*/*/{ATTEMPT}"):
             with suppress(ValidationError, ReevalError):
                 content = stored.read(path.relative_to(stored.folder).as_posix())
                 attempt = AttemptRecord.model_validate_json(content or b"")

@@ -14,8 +14,8 @@ from pytest_reeval.spec.backend import AnyBackend
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment, Layer
-from pytest_reeval.spec.parts import NOT_EMPTY
 from pytest_reeval.spec.secrets import Variables
+from pytest_reeval.spec.validators import NOT_EMPTY
 from pytest_reeval.spec.values import ONE_OR_MORE, Count, Duration, Flag, Text
 
 MAX_RUNS = 10_000

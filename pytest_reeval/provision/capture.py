@@ -51,7 +51,8 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
 
     A page that does not load is the agent's failure, so that is an `AssertionError`.
     """
-    shot = arguments_of("c.capture()", _Shot, {"port": port, "path": path, **options}, site.host)
+    given = {"port": port, "path": path, **options}
+    shot = arguments_of("c.capture()", _Shot, given, site.host.root)
     try:
         from playwright.async_api import Error, async_playwright
     except ImportError:

@@ -11,7 +11,6 @@ from pytest_reeval.provision.plugins import DEFAULT_PLACES, read_json
 from pytest_reeval.provision.tree import Tree
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.parts import inner_path
 from pytest_reeval.spec.sources import (
     GitSource,
     NpmSource,
@@ -20,6 +19,7 @@ from pytest_reeval.spec.sources import (
     locate_repository,
 )
 from pytest_reeval.spec.text import comma_separated
+from pytest_reeval.spec.validators import inner_path
 
 CATALOG = ".claude-plugin/marketplace.json"
 _NAME_IT = "Name the plugin's own source with plugin.git, plugin.npm or plugin.local."

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from pytest_reeval.spec.declared import Declared, Origin
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.host import Host
 
 D = TypeVar("D", bound=Declared)
 
@@ -25,9 +25,9 @@ def about(what: str, code: Code | None = None) -> Iterator[None]:
         raise ReevalError(told, f"{what}: {error}") from None
 
 
-def arguments_of(call: str, model: type[D], given: object, host: Host) -> D:
+def arguments_of(call: str, model: type[D], given: object, folder: Path) -> D:
     """Validate what an eval has passed to `call`."""
     try:
-        return model.from_data(given, Origin(call, host.root))
+        return model.from_data(given, Origin(call, folder))
     except ReevalError as error:
         raise ReevalError(Code.MISUSE, error.message) from None

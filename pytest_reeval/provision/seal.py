@@ -11,7 +11,7 @@ from typing import Annotated
 
 from pytest_reeval.provision.files import expand, refuse_clashes
 from pytest_reeval.provision.parcel import deliver, pack
-from pytest_reeval.provision.problems import about, arguments_of
+from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.site import Site
 from pytest_reeval.provision.tree import (
     Item,
@@ -25,7 +25,7 @@ from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.globs import matcher
-from pytest_reeval.spec.parts import NOT_EMPTY, Globs
+from pytest_reeval.spec.validators import NOT_EMPTY, Globs
 
 _DELETE = """
 import os, sys
@@ -38,17 +38,13 @@ for path in sys.stdin.buffer.read().split(b"\\0"):
 """
 
 
-class _Arguments(Declared):
+class Sealing(Declared):
     keep: Annotated[Globs, NOT_EMPTY]
     files: Files
 
 
-async def seal(
-    site: Site, spans: Sequence[tuple[str, str]], keep: Sequence[str], files: object
-) -> Site:
+async def seal(site: Site, spans: Sequence[tuple[str, str]], arguments: Sealing) -> Site:
     """A fresh site with the changes of `spans` that match `keep`, and then the hidden `files`."""
-    given = {"keep": keep, "files": {} if files is None else files}
-    arguments = arguments_of("c.seal()", _Arguments, given, site.host)
     with about("c.seal()", Code.MISUSE):
         hidden = await asyncio.to_thread(expand, arguments.files)
         refuse_clashes(hidden)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +34,15 @@ def tally(attempts: Iterable[AttemptRecord]) -> Tally:
     return Tally(outcomes.count("pass"), len(outcomes))
 
 
+def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
+    """By a check's label: how many attempts reached it, and how many failed it."""
+    reached, failed = Counter[str](), Counter[str]()
+    for checks in (attempt.checks for attempt in attempts if attempt.counted):
+        reached.update({check.label: 1 for check in checks if check.status != "caught"})
+        failed.update({check.label: 1 for check in checks if check.status == "fail"})
+    return reached, failed
+
+
 def groups(evals: Iterable[Eval]) -> dict[str, list[Eval]]:
     """The evals that are scored together: the cases of one test function, unless they opt out."""
     found = defaultdict(list)
@@ -43,7 +52,7 @@ def groups(evals: Iterable[Eval]) -> dict[str, list[Eval]]:
 
 
 def arms(cases: Sequence[Eval]) -> list[list[Sample]]:
-    """Each arm's samples, one per case. Controls are one arm, whatever each case calls its own."""
+    """Each arm's samples, one per case."""
     found = defaultdict(list)
     for case in cases:
         attempts = defaultdict(list)
@@ -56,6 +65,14 @@ def arms(cases: Sequence[Eval]) -> list[list[Sample]]:
             sample = Sample(case, cell, attempts[cell.key], control)
             if cell.role == "control":
                 controls[cell.harness] = sample
-            name = None if cell.role in ("control", None) else cell.environment
-            found[cell.harness, cell.role, name].append(sample)
+            found[arm_key(cell)].append(sample)
     return list(found.values())
+
+
+def samples(cases: Sequence[Eval]) -> list[Sample]:
+    return [sample for arm in arms(cases) for sample in arm]
+
+
+def arm_key(cell: Cell) -> tuple[str, str | None, str | None]:
+    """Controls are one arm, whatever each case calls its own."""
+    return cell.harness, cell.role, None if cell.role in ("control", None) else cell.environment

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_reeval.results.arms import Sample, arms, groups, tally
+from pytest_reeval.results.arms import Sample, arms, groups, samples, tally
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Run
 from pytest_reeval.results.statistics import runs_to_decide, runs_to_reach
 
@@ -154,7 +154,7 @@ def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
 def measured_by_failed_gates(run: Run) -> Iterator[str]:
     """The ids of the attempts that it takes to decide each failed gate again."""
     for cases in groups(run.evals).values():
-        for sample in (sample for arm in arms(cases) for sample in arm if sample.cell.gate_failure):
+        for sample in (sample for sample in samples(cases) if sample.cell.gate_failure):
             yield from (attempt.id for attempt in sample.attempts)
             if sample.control and sample.cell.gate.on_lift:
                 yield from (attempt.id for attempt in sample.control.attempts)

@@ -26,10 +26,12 @@ def new_run_id(started_at: datetime, git_sha: str | None) -> str:
     return f"{moment}_{(git_sha or 'nogit')[:7]}_{secrets.token_hex(2)}"
 
 
+def eval_folder(eval_id: str) -> str:
+    return _slug(eval_id.partition("::")[2] or eval_id, eval_id)
+
+
 def attempt_folder(eval_id: str, cell_key: str, n: int) -> str:
-    return (
-        f"{_slug(eval_id.partition('::')[2] or eval_id, eval_id)}/{_slug(cell_key, cell_key)}/{n}"
-    )
+    return f"{eval_folder(eval_id)}/{_slug(cell_key, cell_key)}/{n}"
 
 
 def _slug(shown: str, whole: str) -> str:

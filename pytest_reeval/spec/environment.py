@@ -19,11 +19,11 @@ from pytest_reeval.spec.declared import Declared, Invalid, Origin, current_origi
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.files import Files, Rules
 from pytest_reeval.spec.mcp import Servers
-from pytest_reeval.spec.parts import SandboxPath, one_of
 from pytest_reeval.spec.plugins import AnyPlugin, Plugins
 from pytest_reeval.spec.secrets import Variables
 from pytest_reeval.spec.skills import AnySkill, Skills
 from pytest_reeval.spec.sources import Git
+from pytest_reeval.spec.validators import SandboxPath, one_of
 from pytest_reeval.spec.values import ONE_OR_MORE, Duration, Flag, Name, Text
 
 

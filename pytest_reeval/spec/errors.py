@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -116,3 +117,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, names, n=1):
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def internal_error(error: BaseException) -> ReevalError:
+    details = "".join(traceback.format_exception(error))
+    return ReevalError(Code.INTERNAL, f"unexpected {type(error).__name__}: {error}\n{details}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from pytest_reeval.spec.declared import Declared, Invalid
-from pytest_reeval.spec.parts import (
+from pytest_reeval.spec.validators import (
     Globs,
     SandboxPath,
     at,

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.layout import PluginPart
-from pytest_reeval.spec.parts import NOT_EMPTY, InnerPath, one_of
 from pytest_reeval.spec.sources import GitSource, NpmSource, Ref, Token, locate_repository
+from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, one_of
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 

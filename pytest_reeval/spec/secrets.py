@@ -10,8 +10,8 @@ from pydantic import AfterValidator, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.egress import HostPattern
-from pytest_reeval.spec.parts import at, made_by
 from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.spec.validators import at, made_by
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

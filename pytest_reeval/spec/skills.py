@@ -9,8 +9,8 @@ from pydantic import Field
 
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.files import Files
-from pytest_reeval.spec.parts import NOT_EMPTY, Globs, one_of
 from pytest_reeval.spec.sources import GitSource, NpmSource
+from pytest_reeval.spec.validators import NOT_EMPTY, Globs, one_of
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag, HostPath, Text
 
 SKILL_NAME = r"^[a-z0-9]+(-[a-z0-9]+)*$"

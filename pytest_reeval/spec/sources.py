@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid
-from pytest_reeval.spec.parts import InnerPath
 from pytest_reeval.spec.secrets import Secret
+from pytest_reeval.spec.validators import InnerPath
 from pytest_reeval.spec.values import Flag, Text, beside_declaration
 
 _URL = re.compile(r"(https?|ssh|git|file)://\S+|\w[\w.-]*@\w[\w.-]*:\S+")

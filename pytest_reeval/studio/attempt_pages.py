@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from pytest_reeval.results.arms import Sample, arms
+from pytest_reeval.results import arms
+from pytest_reeval.results.arms import Sample
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.source import Source, View, not_found
@@ -16,7 +17,7 @@ def attempt_page(
 ) -> View:
     subject, number = _subject(source, run, place), int(page)
     case, attempt = subject.case, subject.attempt
-    samples = [sample for arm in arms([case]) for sample in arm]
+    samples = arms.samples([case])
     folders = {each.id: paths.attempt(subject.stored.id, case, each) for each in case.attempts}
     pairs = [pair for sample in samples for pair in _pairs(sample)]
     subjects = [subject]
@@ -68,7 +69,7 @@ def _subject(source: Source, run: str, place: str) -> Subject:
     for case in stored.run.evals:
         if not place.startswith(f"{paths.slug(case.id)}/"):
             continue
-        for sample in (sample for arm in arms([case]) for sample in arm):
+        for sample in arms.samples([case]):
             for attempt in sample.attempts:
                 if paths.attempt(stored.id, case, attempt) == f"runs/{stored.id}/{place}":
                     return Subject(stored, case, sample.cell, attempt, debug)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pytest_reeval.results.record import AttemptRecord, Eval
-from pytest_reeval.results.store import attempt_folder
+from pytest_reeval.results.store import attempt_folder, eval_folder
 
 
 def runs(page: int = 1) -> str:
@@ -23,7 +23,7 @@ def history(eval_id: str) -> str:
 
 
 def slug(eval_id: str) -> str:
-    return attempt_folder(eval_id, "", 0).partition("/")[0]
+    return eval_folder(eval_id)
 
 
 def attempt(run_id: str, case: Eval, attempt: AttemptRecord) -> str:

@@ -10,7 +10,7 @@ from typing import get_args
 from pytest_reeval.history import comparison_text
 from pytest_reeval.history.comparison import compare
 from pytest_reeval.history.rows import outline
-from pytest_reeval.results.arms import Sample, arms
+from pytest_reeval.results.arms import Sample, arm_key, arms, samples
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Role, Run
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -105,16 +105,12 @@ def comparison_page(source: Source, run: str, base: str | None = None) -> View:
 
 
 def _arms(section: Section) -> list[Arm]:
-    by_cell = {_arm(arm[0].cell): {s.case.id: s for s in arm} for arm in arms(section.cases)}
-    return [Arm(row.cell, row.note, by_cell.get(_arm(row.cell), {})) for row in section.rows]
-
-
-def _arm(cell: Cell) -> object:
-    return cell.harness, cell.role, None if cell.role in ("control", None) else cell.environment
+    by_cell = {arm_key(arm[0].cell): {s.case.id: s for s in arm} for arm in arms(section.cases)}
+    return [Arm(row.cell, row.note, by_cell.get(arm_key(row.cell), {})) for row in section.rows]
 
 
 def _samples(evals: Iterable[Eval]) -> dict[tuple[str, str], Sample]:
-    found = (sample for case in evals for arm in arms([case]) for sample in arm)
+    found = (sample for case in evals for sample in samples([case]))
     return {(sample.case.id, sample.cell.key): sample for sample in found}
 
 

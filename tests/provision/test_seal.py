@@ -1,10 +1,17 @@
+from pathlib import Path
+
 import pytest
 
 from pytest_reeval import ReevalError, directory
-from pytest_reeval.provision.seal import seal
+from pytest_reeval.provision.problems import arguments_of
+from pytest_reeval.provision.seal import Sealing, seal
 from pytest_reeval.spec.errors import Code
 
 FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
+
+
+def sealing(keep, files=None):
+    return arguments_of("seal()", Sealing, {"keep": keep, "files": files or {}}, Path.cwd())
 
 
 @pytest.fixture
@@ -18,7 +25,7 @@ async def sealed_after(open_site, backend, sh):
         await sh(site, command)
         spans = [(before, await site.sandbox.mark())]
         await sh(site, "echo by a check > src/later")
-        sealed.append(await seal(site, spans, keep, files))
+        sealed.append(await seal(site, spans, sealing(keep, files)))
         return sealed[-1]
 
     yield sealed_after
@@ -69,7 +76,7 @@ async def test_files_and_folders_can_change_places(sealed_after, ls):
 
 
 async def test_sealing_before_any_turn_gives_the_environment(open_site, ls):
-    sealed = await seal(await open_site(files=FILES), [], ["src"], None)
+    sealed = await seal(await open_site(files=FILES), [], sealing(["src"]))
     try:
         assert await ls(sealed) == sorted(FILES)
     finally:
@@ -79,12 +86,12 @@ async def test_sealing_before_any_turn_gives_the_environment(open_site, ls):
 @pytest.mark.parametrize(
     ("keep", "files", "told"),
     [
-        ([], None, r"keep in c.seal\(\) must"),
-        ([1], None, r"keep\[0\] in c.seal\(\) must be text"),
+        ([], None, r"keep in seal\(\) must"),
+        ([1], None, r"keep\[0\] in seal\(\) must be text"),
         (["src"], {"../x": ""}, "is outside the sandbox's folders"),
     ],
 )
-async def test_misuse(open_site, keep, files, told):
+def test_misuse(keep, files, told):
     with pytest.raises(ReevalError, match=told) as caught:
-        await seal(await open_site(), [], keep, files)
+        sealing(keep, files)
     assert caught.value.code is Code.MISUSE

@@ -11,7 +11,7 @@ from pytest_reeval.provision import tree
 from pytest_reeval.provision.cache import cached
 from pytest_reeval.provision.tree import Item, read_archive, write_archive
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.parts import sandbox_path
+from pytest_reeval.spec.validators import sandbox_path
 
 from ..seeded import seeded
 

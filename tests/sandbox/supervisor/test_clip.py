@@ -1,10 +1,12 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.sandbox.supervisor.clip import GAP, Clip
 
+from ...seeded import seeded
 
-@settings(derandomize=True, database=None, deadline=None)
+
+@seeded()
 @given(st.lists(st.binary(max_size=30), max_size=8))
 def test_keeps_both_ends_however_often_it_is_clipped(pieces):
     whole = b"".join(pieces)

@@ -3,14 +3,14 @@ import random
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.sandbox.channel import _Bell
 from pytest_reeval.sandbox.supervisor import wire
 from pytest_reeval.sandbox.supervisor.wire import HEADER, WINDOW, Link, ProtocolError
 
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+from ...seeded import seeded
 
 
 def frame(kind, id, payload=b""):
@@ -23,7 +23,7 @@ def side(first_id):
     return Link(first_id, sent.extend, lambda *stream: opened.append(stream), _Bell), sent, opened
 
 
-@quick
+@seeded(150)
 @given(st.lists(st.binary(max_size=300), max_size=10), st.integers(1, 40))
 def test_frames_survive_being_cut_anywhere(greetings, size):
     (here, sent, _), (there, _, opened) = side(1), side(2)
@@ -39,7 +39,7 @@ def test_frames_survive_being_cut_anywhere(greetings, size):
 frames = st.builds(frame, st.integers(0, 5), st.integers(0, 4), st.binary(max_size=6))
 
 
-@quick
+@seeded(150)
 @given(st.lists(frames | st.binary(max_size=12), max_size=12))
 def test_any_input_is_taken_or_refused_as_a_protocol_error(pieces):
     link, _, opened = side(1)

@@ -16,14 +16,14 @@ from itertools import pairwise
 from urllib.parse import quote, quote_plus
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.results.redaction import REDACTED, Redactor
 from pytest_reeval.results.redaction.redactor import MAX_NESTING
 from pytest_reeval.results.redaction.search import Search
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+from ...seeded import seeded
 
 BASE62 = string.ascii_letters + string.digits
 
@@ -264,7 +264,7 @@ def test_long_repetitions_do_not_stall(unit):
     assert hiding(KEY).text(text) == text
 
 
-@seeded
+@seeded(60)
 @given(st.text(st.characters(exclude_categories=())), st.text(min_size=4), st.text())
 def test_any_value_in_any_text(before, value, after):
     masked = hiding(f"<{value}>").text(f"{before}<{value}>{after}")
@@ -272,14 +272,14 @@ def test_any_value_in_any_text(before, value, after):
     assert f"<{value}>" not in masked
 
 
-@seeded
+@seeded(60)
 @given(st.binary(), st.binary())
 def test_bytes_around_a_value_are_kept(before, after):
     masked = hiding(KEY).data(before + KEY.encode() + after)
     assert masked == before + REDACTED.encode() + after
 
 
-@seeded
+@seeded(60)
 @given(st.lists(st.text("ab", min_size=8, max_size=11), max_size=30), st.text("abAB", min_size=40))
 def test_search_agrees_with_brute_force(needles, text):
     spans = Search(map(str.encode, needles)).find(text.encode())
@@ -299,7 +299,7 @@ def test_json_keeps_its_shape_and_leaves_the_original():
     assert KEY in value
 
 
-@seeded
+@seeded(60)
 @given(st.lists(st.integers(0, len(KEY)), max_size=40))
 def test_json_finds_a_value_cut_anywhere_between_lines(cuts):
     edges = [0, *sorted(cuts), len(KEY)]
