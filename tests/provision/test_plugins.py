@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_reeval import Environment, ReevalError, docker, mcp, plugin, secret, skill
+from pytest_reeval import Environment, ReevalError, bubblewrap, docker, mcp, plugin, secret, skill
 from pytest_reeval.provision import marketplace
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.provision.tree import Item
@@ -109,7 +109,7 @@ async def test_a_bad_plugin_stops_the_plan_or_if_fetched_its_attempts(
 ):
     commit("p", files)
     fields = {
-        "sandbox": docker(),
+        "sandbox": bubblewrap(),
         "egress": "deny-all",
         "mcp": {"review:taken": mcp.stdio("x")},
         "skills": skill.inline("mine", description="d", content="c"),
