@@ -86,6 +86,18 @@ class Dockerd:
         return False
 
 
+def _end_forgotten_shims(folder):
+    """An engine that is killed as it starts a container never finds that one's shim again."""
+
+    def pids(*criteria):
+        return subprocess.run(["pgrep", *criteria], capture_output=True).stdout.split()
+
+    for shim in pids("--full", f"containerd-shim.* -address {folder}/"):
+        for pid in (*pids("--parent", shim), shim):
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
+
 @contextmanager
 def _running(docker_engine, require, *, tcp):
     require(shutil.which("dockerd") and os.geteuid() == 0, "starting dockerd needs it, and root")
@@ -103,6 +115,7 @@ def _running(docker_engine, require, *, tcp):
             # Only an engine that runs can end its containers.
             engine.start()
             engine.stop()
+            _end_forgotten_shims(folder)
             subprocess.run(["umount", "--lazy", folder], check=True)
 
 

@@ -20,12 +20,15 @@ _MODULES = """
 """
 """Each after those that it imports."""
 
-_LOADER = """\
-import marshal, sys
+SOURCE_TIMEOUT = 900
+"""An engine that crashes as it starts a container may forget it, and leave its stdin open."""
+
+_LOADER = f"""\
+import marshal, select, sys
 if sys.version_info < (3, 8):
     sys.exit("its python3 is older than 3.8")
 package = sys.modules["supervisor"] = type(sys)("supervisor")
-if not sys.stdin.buffer.peek():
+if not select.select([0], [], [], {SOURCE_TIMEOUT})[0] or not sys.stdin.buffer.peek():
     sys.exit()
 sources, bytecode = marshal.load(sys.stdin.buffer)
 version, _, compiled = bytecode.partition(b"\\0")

@@ -3,7 +3,7 @@ import marshal
 import subprocess
 import sys
 
-from pytest_reeval.sandbox.bootstrap import supervisor_command, supervisor_source
+from pytest_reeval.sandbox.bootstrap import SOURCE_TIMEOUT, supervisor_command, supervisor_source
 from pytest_reeval.sandbox.supervisor.wire import HEADER
 
 
@@ -21,6 +21,14 @@ def test_it_imports_nothing_slow_and_exits_at_the_end_of_stdin(tmp_path):
     assert done.returncode == 0
     assert "select" in imported
     assert not imported & {"re", "enum", "typing", "collections", "functools", "warnings"}
+
+
+def test_it_does_not_wait_for_ever_to_be_sent(tmp_path):
+    command = supervisor_command(sys.executable, str(tmp_path))
+    impatient = [word.replace(f"{SOURCE_TIMEOUT})", "0)") for word in command]
+
+    with subprocess.Popen(impatient, stdin=subprocess.PIPE) as process:
+        assert process.wait(timeout=60) == 0
 
 
 def test_bytecode_is_used_again_only_by_the_python_that_made_it(tmp_path):
