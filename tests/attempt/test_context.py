@@ -140,14 +140,15 @@ def test_what_the_judge_was_shown_is_kept(ran):
 
 def test_a_gigabyte_of_output_keeps_memory_flat(project):
     project.evals("""
-        import resource, sys
+        import tracemalloc
 
         async def test_floods(c):
+            # Not ru_maxrss, which a process inherits from whatever started it.
+            tracemalloc.start()
             result = await c.exec("echo first; head -c 1000000000 /dev/zero; echo last")
             assert result.truncated
             assert result.stdout[:6] + result.stdout[-5:] == "first\\nlast\\n"
-            unit = 1 if sys.platform == "darwin" else 1024
-            assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit < 600e6
+            assert 1e6 < tracemalloc.get_traced_memory()[1] < 200e6
     """)
 
     assert project.run().code == 0
