@@ -1,4 +1,4 @@
-"""Show that a long run is linear in time and near flat in memory, and that a wide one works.
+"""Measure how the time and memory of a run grow with its length, and time a wide one.
 
     .ci/with-engine python benchmarks/scale.py
 
