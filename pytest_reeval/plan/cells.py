@@ -47,6 +47,10 @@ class CellPlan:
         return self.recipe.backend
 
     @property
+    def limits(self) -> dict[str, str | int | float]:
+        return self.sandbox.model_dump(include={"memory", "cpus", "pids"}, exclude_none=True)
+
+    @property
     def is_proof(self) -> bool:
         """Whether its agent is a scripted one that tests the eval itself."""
         return self.role in PROOFS["validate"]
@@ -71,7 +75,7 @@ class CellPlan:
             harness=harness,
             environment=None if environment == "-" else environment,
             sandbox=sandbox,
-            limits=self.sandbox.model_dump(include={"memory", "cpus", "pids"}, exclude_none=True),
+            limits=self.limits,
             role=self.role,
             gate=self.gate,
             runs=self.options.runs,

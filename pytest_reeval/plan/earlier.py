@@ -95,6 +95,10 @@ class Earlier:
     def finished(self, slot: Slot) -> AttemptRecord | None:
         """The attempt, if the run is resumed and it is not to be made again."""
         attempt = self.attempts.get(slot.key) if self.resumes else None
+        if attempt and attempt.doubt and slot.cell:
+            # Trying again until it passes would hide a failure that may be the agent's.
+            has_new_limits = slot.cell.limits != self._cells[slot.key[:2]].limits
+            return None if has_new_limits or slot.eval.project.flags.retry_doubtful else attempt
         return attempt if attempt and attempt.outcome in ("pass", "fail") else None
 
     def reason_to_skip(self, slot: Slot) -> str | None:

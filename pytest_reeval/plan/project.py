@@ -44,6 +44,7 @@ class Flags:
     force: bool = False
     regrades: bool = False
     early_stop: bool = False
+    retry_doubtful: bool = False
     record: bool = False
     allow_unsandboxed: bool = False
 

@@ -21,6 +21,9 @@ MAX_CONCURRENCY = 10_000
 
 def read_flags(config: pytest.Config, variables: Mapping[str, str]) -> Flags:
     option, concurrency = config.option, variables.get("REEVAL_CONCURRENCY")
+    if option.reeval_retry_doubtful and not option.reeval_resume:
+        message = "--reeval-retry-doubtful has no run to work on. Add --reeval-resume."
+        raise ReevalError(Code.INVALID_OPTION, message)
     return Flags(
         profile=option.reeval_profile,
         tags=tuple(option.reeval_tag or ()),
@@ -33,6 +36,7 @@ def read_flags(config: pytest.Config, variables: Mapping[str, str]) -> Flags:
         dry_run=option.reeval_dry_run,
         force=option.reeval_force,
         early_stop=option.reeval_early_stop,
+        retry_doubtful=option.reeval_retry_doubtful,
         record=option.reeval_record,
         allow_unsandboxed=allows_unsandboxed(config),
         runs=_number("--reeval-runs", option.reeval_runs, int, MAX_RUNS),

@@ -17,11 +17,11 @@ import pytest
 
 import pytest_reeval
 from pytest_reeval.attempt import output
+from pytest_reeval.attempt.blame import SeveralFailed, deciding_error, diagnose
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
-from pytest_reeval.attempt.outcome import SeveralFailed, deciding_error, diagnose
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing

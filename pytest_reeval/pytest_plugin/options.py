@@ -36,6 +36,7 @@ _SWITCHES = {
     "evals-only": "deselect the ordinary tests",
     "force": "run a plan that is over budget.attempts",
     "early-stop": "stop a compare once it is decided",
+    "retry-doubtful": "with --reeval-resume, also make the doubtful attempts again",
     "record": "copy the run into the history that is committed, as CI does by default",
     "allow-unsandboxed": "let a real agent run on the fake sandbox, which is this machine",
 }

@@ -34,6 +34,13 @@ def tally(attempts: Iterable[AttemptRecord]) -> Tally:
     return Tally(outcomes.count("pass"), len(outcomes))
 
 
+def bounds(attempts: Sequence[AttemptRecord]) -> tuple[Tally, Tally]:
+    """The tally if every doubtful attempt was a failure, and if every one would have passed."""
+    passed, counted = tally(attempts)
+    doubtful = sum(attempt.doubt is not None for attempt in attempts)
+    return Tally(passed, counted + doubtful), Tally(passed + doubtful, counted + doubtful)
+
+
 def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
     """By a check's label: how many attempts reached it, and how many failed it."""
     reached, failed = Counter[str](), Counter[str]()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
 
 from pytest_reeval.results.statistics import Verdict
@@ -69,6 +69,9 @@ class Problem(Recorded):
 
     message: str
     code: str | None = None
+
+    doubt: str | None = None
+    """Set on an infra error that the agent may have caused: a few words, as "out of memory"."""
 
 
 class Skip(Recorded):
@@ -174,6 +177,17 @@ class AttemptRecord(Recorded):
     @property
     def is_mistake(self) -> bool:
         return self.error is not None and self.error.kind == "eval"
+
+    @property
+    def doubt(self) -> str | None:
+        """What happened to it, if that may have been the agent's doing or may not."""
+        return self.error.doubt if self.error else None
+
+    @model_validator(mode="after")
+    def _mark_doubt_of_earlier_releases(self) -> Self:
+        if self.error and self.error.code == "OUT_OF_MEMORY" and self.turns:
+            self.error.doubt = self.error.doubt or "out of memory"
+        return self
 
 
 class Interval(Recorded):
@@ -401,6 +415,9 @@ class Run(Recorded):
 
     flags: dict[str, str | float | bool] = {}
     """The other flags that shaped the plan. Of base-url it has only that one was given."""
+
+    fingerprint_version: int = 1
+    """How its cells' fingerprints were made. Digests of two versions cannot be compared."""
 
     early_stop: bool = False
     regrade_of: str | None = None

@@ -95,7 +95,8 @@ class Coordinator:
     def _check_not_overtaken(self, run_id: str) -> None:
         """The run was read before it was locked, and preflight may have taken minutes."""
         attempts = load(self.store.record(run_id), is_live=False).run.attempts
-        if sum(a.outcome in ("pass", "fail") for a in attempts) > len(self.brief.finished):
+        known = sum(a.outcome in ("pass", "fail") for a in self.brief.finished)
+        if sum(a.outcome in ("pass", "fail") for a in attempts) > known:
             message = f"run {run_id} was resumed by another process meanwhile. See: reeval status"
             raise ReevalError(Code.RUN_LIVE, message)
 

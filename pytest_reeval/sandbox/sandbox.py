@@ -194,8 +194,9 @@ class Sandbox:
         return await self._instance.freeze()
 
     async def check_health(self) -> None:
-        """Raises OUT_OF_MEMORY if any process so far was killed for memory."""
-        if kills := await self._channel.ask("oom_kills"):
+        """Raises OUT_OF_MEMORY if any process so far was killed for memory, or OUT_OF_DISK."""
+        kills, is_full = await asyncio.gather(self.oom_kills(), self._channel.ask("is_disk_full"))
+        if kills:
             size = await self._channel.ask("memory_limit") >> 20
             limit = f"{size >> 10}g" if size % 1024 == 0 else f"{size}m"
             raise ReevalError(
@@ -203,6 +204,13 @@ class Sandbox:
                 f"out of memory: {kills} process{'es' if kills > 1 else ''} killed at the {limit} "
                 "limit. Raise the sandbox's memory, as in docker(memory=...).",
             )
+        if is_full:
+            message = "out of disk: the sandbox has no space left. Free some where it runs."
+            raise ReevalError(Code.OUT_OF_DISK, message)
+
+    async def oom_kills(self) -> int:
+        """How many processes have been killed for memory so far."""
+        return await self._channel.ask("oom_kills")
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())

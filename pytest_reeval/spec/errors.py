@@ -56,6 +56,7 @@ class Code(enum.Enum):
     SETUP_FAILED = Exit.INFRA, False, "A setup step or a fixture failed."
     SANDBOX_FAILED = Exit.INFRA, True, "The sandbox did not start, or died."
     OUT_OF_MEMORY = Exit.INFRA, False, "A process in the sandbox was killed at the memory limit."
+    OUT_OF_DISK = Exit.INFRA, False, "The sandbox's disk is full."
     HARNESS_FAILED = Exit.INFRA, True, "The agent did not start, or broke off its turn."
     KEY_REJECTED = Exit.INFRA, False, "The model's provider rejected the key."
     PROVIDER_FAILED = Exit.INFRA, True, "The model's provider refused, failed or cut off a reply."

@@ -89,6 +89,9 @@ class Supervisor:
     def on_memory_limit(self, request: Stream) -> None:
         request.close(b"%d" % self._place.memory_limit())
 
+    def on_is_disk_full(self, request: Stream) -> None:
+        request.close(b"%d" % self._place.is_disk_full())
+
     def on_listen(self, request: Stream, port: int) -> None:
         loop.start(ports.listen(self._link, request, port))
 

@@ -7,6 +7,7 @@ import stat
 
 AGENT_ID = 10001
 AGENT_NAME = "reeval"
+FULL_DISK_BYTES = 1 << 20
 
 
 class Place:
@@ -74,6 +75,16 @@ class Place:
 
     def memory_limit(self) -> int:
         return self._cgroup("memory.max", "memory/memory.limit_in_bytes")
+
+    def is_disk_full(self) -> bool:
+        """Whether a folder that the agent writes to has next to no bytes or inodes left."""
+        folders = filter(os.path.isdir, (self.workspace, self.home, self.tmp))
+        # A file system that does not count its blocks or inodes says that it has none.
+        return any(
+            (disk.f_blocks and disk.f_bavail * disk.f_frsize < FULL_DISK_BYTES)
+            or (disk.f_files and not disk.f_favail)
+            for disk in map(os.statvfs, folders)
+        )
 
     def is_crowded(self) -> bool:
         """Whether so few processes are left under the limit that a command may fail to fork."""
