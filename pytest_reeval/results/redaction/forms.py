@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import quote, quote_plus
 
 from pytest_reeval.results.redaction.search import squeeze
+from pytest_reeval.results.redaction.throwaway import COMMON_WORDS
 
 FRAGMENT = 8
 """A part of a secret this long is masked too."""
@@ -52,6 +53,7 @@ _PUBLIC = re.compile(
     r'|(?:",\s*)?"\w+":\s*"?'
 )
 _RUN = re.compile(r"[a-zA-Z0-9]+")
+_LETTERS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _WORDS = re.compile(r"(?:(?:[A-Z][a-z])?(?:[A-Z]?[a-z]{2,}+)*+|[A-Z]+)[0-9]*")
 _PRONOUNCEABLE = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{5})(?=(?:.*?[aeiouy]){2})[a-z _./:-]+", re.I)
 _SHELL_SPECIAL = re.compile(r"""[ !"$&'()*,;<>?[\\\]^`{|}]""")
@@ -97,13 +99,20 @@ def _fragments(value: str, *, loose: bool = False) -> Iterator[str]:
         words = _RUN.sub(
             lambda run: run[0] if _WORDS.fullmatch(run[0]) else "0" * len(run[0]), part
         )
+        common = _LETTERS.sub(_mark_common, words)
         if loose:
-            part, words = "".join(_RUN.findall(part)), "".join(_RUN.findall(words))
+            part, words, common = ("".join(_RUN.findall(text)) for text in (part, words, common))
         for at in range(0, len(part), _step(value)):
             is_wordy = _PRONOUNCEABLE.fullmatch(words[at : at + FRAGMENT])
             end = at + (WORDY_FRAGMENT if is_wordy else FRAGMENT)
-            if end <= len(part) and _is_varied(part[at:end]) and not (is_wordy and loose):
+            # The `postgres1` of a real password is also in `postgres:16`.
+            is_telling = _is_varied(part[at:end]) and 2 * common.count("C", at, end) <= end - at
+            if end <= len(part) and is_telling and not (is_wordy and loose):
                 yield part[at:end]
+
+
+def _mark_common(word: re.Match[str]) -> str:
+    return ("C" if word[0].lower() in COMMON_WORDS else "0") * len(word[0])
 
 
 def _step(value: str) -> int:

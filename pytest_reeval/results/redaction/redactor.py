@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar, cast
 
-from pytest_reeval.results.redaction import git_patch
+from pytest_reeval.results.redaction import git_patch, throwaway
 from pytest_reeval.results.redaction.forms import TOKEN_SHAPES, encode, exact_needles, loose_needles
 from pytest_reeval.results.redaction.search import LooseSearch, Search, Span, merge
 from pytest_reeval.spec.secret_names import looks_secret
@@ -29,15 +30,24 @@ _KEYS = object()
 
 
 class Redactor:
-    """Masks known token shapes, and the values of `declared` and of secret-looking variables."""
+    """Masks known token shapes, and the values of `declared` and of secret-looking variables.
+
+    A throwaway value is no secret. One that is only guessed to be a secret, and is an ordinary
+    word, is masked only where it stands as a password.
+    """
 
     def __init__(self, variables: Mapping[str, str], declared: Iterable[str] = ()) -> None:
-        stated = (variables.get(name, "").strip() for name in declared)
-        guessed = (value.strip() for name, value in variables.items() if looks_secret(name))
+        stated = {variables.get(name, "").strip() for name in declared}
+        guessed = dict(_guessed(variables))
         self._values = frozenset(
-            [value for value in stated if len(value) >= SHORTEST_DECLARED]
-            + [v for v in guessed if len(v) >= SHORTEST_UNDECLARED and not _is_path(v)]
+            [v for v in stated if len(v) >= SHORTEST_DECLARED and v not in throwaway.COMMON_WORDS]
+            + [value for value in guessed.values() if not throwaway.is_one_word(value)]
         )
+        self._words = [
+            _as_a_password(name, value)
+            for name, value in guessed.items()
+            if value not in self._values
+        ]
         self._last_patch = b"", b""
 
     def text(self, s: str) -> str:
@@ -89,7 +99,10 @@ class Redactor:
         return b"as it holds a secret" if holds_secret else None
 
     def _find(self, data: bytes) -> list[Span]:
-        spans = [match.span() for match in TOKEN_SHAPES.finditer(data)]
+        shapes = TOKEN_SHAPES.finditer(data)
+        spans = [key.span() for key in shapes if not throwaway.is_documentation_key(key[0])]
+        for word in self._words:
+            spans += (match.span(match.lastindex or 0) for match in word.finditer(data))
         for search in _searches(self._values):
             spans += search.find(data)
         return spans and merge(sorted(spans))
@@ -113,6 +126,21 @@ class Redactor:
             masked.append(_MASK.join([*kept, piece[done:]]))
             offset += len(piece) + 1
         return masked
+
+
+def _guessed(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The variables that nobody declared as secrets, but whose names and values say so."""
+    public = throwaway.public_words(variables)
+    for name in filter(looks_secret, variables):
+        value = variables[name].strip()
+        is_harmless = _is_path(value) or throwaway.is_throwaway(value, public)
+        if len(value) >= SHORTEST_UNDECLARED and not is_harmless:
+            yield name, value
+
+
+def _as_a_password(name: str, word: str) -> re.Pattern[bytes]:
+    """Finds the word after the name of its variable, and as the password of a URL."""
+    return re.compile(encode(rf"{re.escape(name)}\W{{1,8}}({word})\b|:({word})@"))
 
 
 @lru_cache(maxsize=16)

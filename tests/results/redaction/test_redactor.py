@@ -178,7 +178,6 @@ def test_a_failed_assert_as_pytest_shortens_it(value):
         ({"PIN": "x7q2-m4k9"}, ["UNSET"], False),
         ({"MY_TOKEN": "x7q2m4k9"}, [], True),
         ({"MY_TOKEN": "x7q2m4k"}, [], False),
-        ({"DB_PASSWORD": "password"}, [], True),
         ({"AWS_SECRET": "/" + KEY}, [], True),
         ({"SSH_KEY_PATH": "/home/me/.ssh/id_ed25519"}, [], False),
         ({"GOOGLE_APPLICATION_CREDENTIALS": __file__}, [], False),
@@ -210,7 +209,10 @@ def test_a_value_saved_with_a_line_ending():
             '{\n  "type": "a",\n  "secret": 1',
         ),
         ("123456", "at 12:34:56"),
-        ("test", "the state stays"),
+        ("thes", "the state stays"),
+        ("postgres1-" + KEY, "image: postgres:16"),
+        ("postgres_password_" + KEY, "POSTGRES_PASSWORD"),
+        ("django-insecure-" + KEY, "keys that start with django-insecure-"),
     ],
 )
 def test_what_a_value_shares_with_innocent_text_stays(value, innocent):
