@@ -108,8 +108,11 @@ class _Front:
         filters = [word for word in known.file_or_dir if not os.path.exists(word.split("::")[0])]
         known.file_or_dir = [word for word in known.file_or_dir if word not in filters]
         args[:] = _as_options(args, filters)
-        # xdist starts its workers from these.
         typed = early_config.invocation_params
+        # The project's least coverage is meant for its ordinary tests, which are left out here.
+        if hasattr(known, "cov_fail_under") and not _has_option(typed.args, "--cov-fail-under"):
+            known.cov_fail_under = 0
+        # xdist starts its workers from these.
         early_config.invocation_params = replace(typed, args=_as_options(typed.args, filters))
         try:
             return (yield)
@@ -118,6 +121,10 @@ class _Front:
                 raise error.__cause__ from None
             self.problems.append(ReevalError(Code.BAD_EVAL, f"pytest cannot collect here: {error}"))
             raise
+
+
+def _has_option(args: Sequence[str], name: str) -> bool:
+    return any(word.partition("=")[0] == name for word in args)
 
 
 def _as_options(args: Sequence[str], filters: Sequence[str]) -> tuple[str, ...]:

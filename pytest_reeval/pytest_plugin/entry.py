@@ -20,6 +20,7 @@ from pytest_reeval.pytest_plugin import (
     vscode,
     workers,
 )
+from pytest_reeval.pytest_plugin.python_files import PythonFiles
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -49,6 +50,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.declare(parser)
 
 
+def pytest_plugin_registered(plugin_name: str, manager: pytest.PytestPluginManager) -> None:
+    if config := manager.get_plugin("pytestconfig"):
+        files = PythonFiles.of(config)
+        if plugin_name.endswith("conftest.py"):
+            files.keep(plugin_name)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
     # Read before any file of the project has had the chance to set it.
@@ -73,6 +81,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
             raise
         print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
         return 2
+    finally:
+        heap.put_back()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -94,6 +104,11 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
     _register_tags(parent.config, module_path.parent)
     if _has_config in parent.config.stash:
         heap.collect_seldom()
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module):
+        PythonFiles.of(collector.config).keep(collector.path)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

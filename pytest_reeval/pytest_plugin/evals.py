@@ -21,6 +21,7 @@ from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.expansion import expand, planned
 from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.pytest_plugin.projects import Projects
+from pytest_reeval.pytest_plugin.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.rewrite import record_asserts
 from pytest_reeval.pytest_plugin.scheduler import Scheduler
 from pytest_reeval.pytest_plugin.selection import Selection, select
@@ -38,6 +39,8 @@ class Evals:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._projects = Projects(config)
+        self._files = PythonFiles.of(config)
+        self._last_module: object = None
         self._unplanned: list[ReevalError] = []
         self._unreadable: list[ReevalError] = []
         self.selection = Selection()
@@ -61,6 +64,10 @@ class Evals:
         )
 
     def expand(self, metafunc: pytest.Metafunc) -> None:
+        if metafunc.module is not self._last_module:
+            self._last_module = metafunc.module
+            self._files.keep_imported()
+        self._files.pin([inspect.getfile(inspect.unwrap(metafunc.function))])
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
@@ -91,7 +98,8 @@ class Evals:
     def pytest_runtestloop_cut_short(self) -> Generator[None, Any, Any]:
         """Another plugin, or a signal, can end pytest's loop between two items' turns."""
         try:
-            return (yield)
+            with self._files.serving_imports() if self.selection.slots else nullcontext():
+                return (yield)
         except BaseException as error:
             if self._scheduler:
                 self._scheduler.abort(str(error))
@@ -167,7 +175,7 @@ class Evals:
         notes: list[str] = []
         try:
             with engine.meanwhile(self._preflight(run)) as checked:
-                record_asserts(self._sources(), config)
+                record_asserts(self._sources(), self._files, config)
                 if len(selection.slots) == session.testscollected:
                     heap.set_aside()
                 notes = checked.result()

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 _SELDOM = 500_000
 _MOST_GARBAGE = 8 << 20
 
+_has_frozen = False
+
 
 @contextmanager
 def thresholds_restored() -> Iterator[None]:
@@ -40,7 +42,17 @@ def collect_seldom() -> None:
 
 def set_aside() -> None:
     """Only for a run of evals alone, since an ordinary test may look at the heap."""
+    global _has_frozen
+    _has_frozen = True
     gc.freeze()
+
+
+def put_back() -> None:
+    """A program that called `pytest.main` goes on, and must be able to free what it had."""
+    global _has_frozen
+    if _has_frozen:
+        gc.unfreeze()
+    _has_frozen = False
 
 
 class Garbage:

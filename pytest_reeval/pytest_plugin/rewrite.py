@@ -8,6 +8,7 @@ it works under `--assert=plain` too.
 from __future__ import annotations
 
 import ast
+import copy
 import gc
 from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
@@ -19,7 +20,9 @@ import pytest
 from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.pytest_plugin.internals import add_introspection
-from pytest_reeval.spec.text import one_line
+from pytest_reeval.pytest_plugin.python_files import PythonFiles
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import one_line, shown
 
 # pytest leaves names that start with "@" out of --showlocals.
 _STATEMENT, _CHECK = "@reeval_statement", "@reeval_check"
@@ -44,32 +47,50 @@ _EFFECTS = (
 _SELF_EXPLAINING = {*vars(Matchers), "has_file", "exec", "judge"}
 
 
-def record_asserts(paths: Iterable[str], config: pytest.Config) -> None:
+def record_asserts(paths: Iterable[str], files: PythonFiles, config: pytest.Config) -> None:
     # The heap is the one place that has them all: methods, closures, and what decorators wrap.
     wanted: dict[str, list[FunctionType]] = {path: [] for path in paths}
-    gc.unfreeze()  # Or it would lack those that an earlier run in this process set aside.
+    gc.unfreeze()  # Or it would lack those that have been set aside.
     for each in gc.get_objects():
         if type(each) is FunctionType and each.__code__.co_filename in wanted:
             wanted[each.__code__.co_filename].append(each)
+    files.pin(wanted)
     for path, functions in wanted.items():
-        if functions and b"assert" in (source := Path(path).read_bytes()):
-            _recompile(path, source, functions, config)
+        if not functions:
+            continue
+        source, is_suspect = files.read(path), path in files.saved_during_start
+        if b"assert" in source or is_suspect:
+            is_whole = _recompile(path, source, functions, config)
+            if is_suspect and not is_whole:
+                name = shown(Path(path), config.invocation_params.dir)
+                message = f"{name} was saved while pytest was importing it. Run the evals again."
+                raise ReevalError(Code.BAD_EVAL, message)
 
 
 def _recompile(
     path: str, source: bytes, functions: list[FunctionType], config: pytest.Config
-) -> None:
-    tree = _Checks(decode_source(source)).visit(ast.parse(source, path))
+) -> bool:
+    """Give the functions their new code, and say whether the source has each of them."""
+    try:
+        tree = _Checks(decode_source(source)).visit(ast.parse(source, path))
+    except SyntaxError:
+        return False
     ast.fix_missing_locations(tree)
     if "@pytest_ar" in functions[0].__globals__:
         add_introspection(tree, source, path, config)
     module = compile(tree, path, "exec", dont_inherit=True, optimize=0)
     codes = {(code.co_qualname, code.co_firstlineno): code for code in _nested(module)}
+    is_whole = True
     for function in functions:
-        old = function.__code__
-        if old.co_name != "<lambda>" and (new := codes.get((old.co_qualname, old.co_firstlineno))):
+        if (old := function.__code__).co_name == "<lambda>":
+            continue
+        new = codes.get((old.co_qualname, old.co_firstlineno))
+        if new and new.co_freevars == old.co_freevars:
             function.__globals__[_STATEMENT] = Statement
             function.__code__ = new
+        else:
+            is_whole = False
+    return is_whole
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -134,9 +155,14 @@ class _Checks(ast.NodeTransformer):
             block.body += ast.parse("CHECK.refuse_a_tuple()").body
             for part in ast.walk(_Fill().visit(block.body[-1])):
                 ast.copy_location(part, node)
-        # Of a matcher, pytest could say no more than "assert False", at some length.
-        is_plain = all(map(_explains_itself, operands))
-        block.body.append(_without_introspection(node, node.msg or source) if is_plain else node)
+        # Of a matcher, pytest could say no more than "assert False", at some length. Outside an
+        # eval, a method of the same name is somebody else's.
+        if all(map(_explains_itself, operands)):
+            is_check = ast.Attribute(ast.Name(_CHECK, ast.Load()), "is_check", ast.Load())
+            plain = _without_introspection(copy.deepcopy(node), source)
+            block.body.append(ast.copy_location(ast.If(is_check, [plain], [node]), node))
+        else:
+            block.body.append(node)
         return block
 
     def _source(self, node: ast.expr) -> str:
@@ -173,8 +199,8 @@ def _explains_itself(operand: ast.expr) -> bool:
     return False
 
 
-def _without_introspection(node: ast.Assert, message: ast.expr) -> ast.stmt:
-    error = ast.Call(ast.Name("AssertionError", ast.Load()), [message], [])
+def _without_introspection(node: ast.Assert, source: ast.expr) -> ast.stmt:
+    error = ast.Call(ast.Name("AssertionError", ast.Load()), [node.msg or source], [])
     return ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Raise(error)]), node)
 
 

@@ -1,5 +1,7 @@
 """What the garbage collector does in a run never changes its result."""
 
+import pytest
+
 
 def test_a_finalizer_that_parses_source_does_not_crash_a_report(project):
     project.evals("""
@@ -48,3 +50,20 @@ def test_attempts_with_large_files_are_freed_as_the_run_goes_on(project):
             assert len(attempts) <= 6
     """)
     assert project.run("--reeval-concurrency=1").outcomes == {"passed": 12}
+
+
+@pytest.mark.parametrize("args", [[], ["-n1"]])
+def test_nothing_stays_frozen_for_a_program_that_calls_pytest(project, args):
+    project.evals("async def test_e(c): assert 1")
+    project.write(
+        "program.py",
+        f"""
+        import gc, pytest
+
+        before = gc.get_freeze_count(), gc.get_threshold()
+        assert pytest.main({args}) == 0
+        assert gc.get_freeze_count() <= before[0] and gc.get_threshold() == before[1]
+        """,
+    )
+
+    assert project.pytester.runpython(project.root / "program.py").ret == 0

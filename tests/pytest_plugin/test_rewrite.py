@@ -139,3 +139,23 @@ def test_a_file_as_windows_saves_it(project):
     (project.root / "test_é b.py").write_bytes(source.encode())
 
     assert project.run().attempt["checks"][0]["label"] == '"é" != ( "e")'
+
+
+def test_an_ordinary_test_keeps_introspection_for_a_method_named_like_a_matcher(project):
+    project.evals("""
+        class Repo:
+            def changed(self, path):
+                return False
+
+        def test_ordinary():
+            path = "a" + ".py"
+            assert Repo().changed(path)
+
+        async def test_e(c):
+            assert (await c.send("Greet.")).changed("b.py")
+    """)
+
+    result = project.run()
+
+    assert "where False = changed('a.py')" in result.out
+    assert "where False" not in result.told("test_e")

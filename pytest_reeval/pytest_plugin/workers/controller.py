@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import pytest
@@ -23,6 +24,7 @@ from pytest_reeval.run.once import Result, wrap
 from pytest_reeval.run.roll_call import RollCall
 from pytest_reeval.run.seat import Seat
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.text import shown
 
 NAME = "reeval-workers"
 
@@ -57,6 +59,9 @@ class Workers:
 
         self._without_evals: str | None = None
         self._first: likeness.Portrait | None = None
+        self._checksums: dict[str, int] = {}
+        """Of each Python file, as the first local worker to import it found it."""
+
         self._losses = Losses(self._dsession, take_over=self._take_over, on_desertion=self._give_up)
         config.pluginmanager.register(self._losses)
         self._roll_call = RollCall(self._losses.survivors)
@@ -88,6 +93,7 @@ class Workers:
         if self._config.option.dist == "each":
             message = "--dist each would make every attempt once on each worker. Use --dist load."
             director.refuse({message: Code.INVALID_OPTION.name})
+        self._compare_files(worker, greeting.get("checksums", {}))
         if portrait := greeting.get("portrait"):
             self._vet(worker, portrait)
             worker.line = Line(channel, partial(self._abandon, node))
@@ -132,6 +138,18 @@ class Workers:
             return problems
         names = {text: self._told.setdefault(text, _name(node)) for text in problems}
         return {f"on {names[text]}: {text}": code for text, code in problems.items()}
+
+    def _compare_files(self, worker: _Worker, checksums: dict[str, int]) -> None:
+        """Local workers share their files, but do not import them at the same moment."""
+        for path, checksum in checksums.items():
+            if self._checksums.setdefault(path, checksum) == checksum:
+                continue
+            name = shown(Path(path), self._config.invocation_params.dir)
+            if self._dsession.sched.collection_is_completed:
+                worker.flaw = f"has imported {name}, which was saved after the run began."
+            else:
+                message = f"{name} was saved while the workers were starting. Run the evals again."
+                self._director.refuse({message: Code.WORKER_DIFFERS.name})
 
     def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
         director, name = self._director, _name(worker.node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.provision import engines
 from pytest_reeval.pytest_plugin.link import Problems
+from pytest_reeval.pytest_plugin.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.signals import Signals
 from pytest_reeval.pytest_plugin.workers import likeness
 from pytest_reeval.pytest_plugin.workers.desk import Enquirer
@@ -81,6 +83,9 @@ class WorkerLink:
             greeting["brief"] = brief.model_dump_json()
             if self.is_apart:
                 greeting["portrait"] = likeness.portray(self._config, selection)
+            else:
+                files = PythonFiles.of(self._config).contents
+                greeting["checksums"] = {path: zlib.crc32(files[path]) for path in sorted(files)}
         self._channel.send(greeting)
         if brief:
             # A remote machine that shuts down is a lost worker, and no reason to stop the run.

@@ -1,0 +1,121 @@
+"""The text of the project's Python files as this run imported them, whatever is saved later.
+
+Asserts are rewritten, and fingerprints are made, long after the import. Both read from here.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType
+
+import pytest
+
+_key: pytest.StashKey[PythonFiles] = pytest.StashKey()
+
+_NOT_THE_PROJECT = os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[1]) + os.sep
+
+
+class PythonFiles:
+    def __init__(self, config: pytest.Config) -> None:
+        self.contents: dict[str, bytes] = {}
+
+        self.saved_during_start: set[str] = set()
+        """The files that were saved after pytest started, and so perhaps after their import."""
+
+        self._started = time.time()
+        self._seen_modules: set[str] = set()
+        self._pinned: set[str] = set()
+        config.add_cleanup(self._unpin)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> PythonFiles:
+        if _key not in config.stash:
+            config.stash[_key] = cls(config)
+        return config.stash[_key]
+
+    def read(self, path: str | Path) -> bytes:
+        """What the file held when it was first asked for."""
+        name = os.fspath(path)
+        if name not in self.contents:
+            with open(name, "rb") as file:
+                self.contents[name] = file.read()
+                if os.fstat(file.fileno()).st_mtime > self._started:
+                    self.saved_during_start.add(name)
+        return self.contents[name]
+
+    def keep(self, path: str | Path) -> None:
+        with suppress(OSError):
+            self.read(path)
+
+    def keep_imported(self) -> None:
+        """Read the project's modules that have been imported since the last call."""
+        for name in sys.modules.keys() - self._seen_modules:
+            self._seen_modules.add(name)
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if isinstance(file, str) and _is_the_projects(file):
+                self.keep(file)
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Have tracebacks and `inspect` show these files as they were read."""
+        for name in self.contents.keys() & set(paths) - self._pinned:
+            self._pinned.add(name)
+            text = decode_source(self.contents[name])
+            lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
+            # An entry without a time is never checked against the disk.
+            linecache.cache[name] = len(text), None, lines, name
+
+    def _unpin(self) -> None:
+        for name in self._pinned:
+            linecache.cache.pop(name, None)
+
+    @contextmanager
+    def serving_imports(self) -> Iterator[None]:
+        """A module that a body imports in mid-run is also the one that was fingerprinted."""
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _Finder(self.contents))
+        try:
+            yield
+        finally:
+            with suppress(ValueError):
+                sys.meta_path.remove(finder)
+
+
+def _is_the_projects(file: str) -> bool:
+    is_library = file.startswith(_NOT_THE_PROJECT) or "-packages" + os.sep in file
+    return file.endswith(".py") and not is_library
+
+
+class _Finder:
+    """Steps in only for a file that no longer holds what was read."""
+
+    def __init__(self, contents: dict[str, bytes]) -> None:
+        self._contents = contents
+        paths = map(Path, contents)
+        self._names = {path.parent.name if path.stem == "__init__" else path.stem for path in paths}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.rpartition(".")[2] in self._names else None
+        if not spec or not spec.origin or spec.origin not in self._contents:
+            return None
+        if (content := self._contents[spec.origin]) == Path(spec.origin).read_bytes():
+            return None
+        spec.loader = _Loader(name, spec.origin, content)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, content: bytes) -> None:
+        super().__init__(name, path)
+        self._content = content
+
+    def get_code(self, fullname: str | None) -> CodeType:
+        return compile(self._content, self.path, "exec", dont_inherit=True)
