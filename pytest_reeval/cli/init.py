@@ -13,27 +13,28 @@ import click
 from pytest_reeval.cli.output import Output
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_variables
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.errors import Code, ReevalError
 
 AGENTS = {
-    "claude-code": ("claude-sonnet-4-5", "ANTHROPIC_API_KEY"),
-    "codex": ("gpt-5.5", "OPENAI_API_KEY"),
-    "gemini": ("gemini-2.5-pro", "GEMINI_API_KEY"),
+    "claude-code": (default_models.CLAUDE, "ANTHROPIC_API_KEY"),
+    "codex": (default_models.GPT, "OPENAI_API_KEY"),
+    "gemini": (default_models.GEMINI, "GEMINI_API_KEY"),
 }
 """By kind: a model to start with, and the variable that holds its key."""
 
 IGNORED = (".reeval/", ".env", ".env.local")
 
 _BUDGET = "budget: {attempts: 50, usd: 10, duration: 30m}\n"
-_FAKES = """\
+_FAKES = f"""\
 # A scripted agent in a temporary folder, which needs no key and no Docker.
 # For a real agent, put this line in place of `sandbox` and `harness`:
 #
-#   harness: {kind: claude-code, model: claude-sonnet-4-5}
-sandbox: {kind: fake}
+#   harness: {{kind: claude-code, model: {default_models.CLAUDE}}}
+sandbox: {{kind: fake}}
 harness:
   kind: fake
-  files: {greet.py: "def greet(name):\\n    return f'Hello, {name}!'\\n"}
+  files: {{greet.py: "def greet(name):\\n    return f'Hello, {{name}}!'\\n"}}
 """
 
 

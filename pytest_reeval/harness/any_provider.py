@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import model_validator
 
 from pytest_reeval.harness.cli import CliHarness
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.models import Api, Route
 
@@ -23,7 +24,8 @@ class AnyProviderHarness(CliHarness):
     @model_validator(mode="after")
     def _provider_is_named(self) -> Self:
         if "/" not in self.model and not self.base_url:
-            raise Invalid('needs a model such as "anthropic/claude-sonnet-4-5", or a base_url')
+            example = f"anthropic/{default_models.CLAUDE}"
+            raise Invalid(f'needs a model such as "{example}", or a base_url')
         return self
 
     def wire(self, route: Route) -> Wire:

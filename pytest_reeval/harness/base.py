@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Protocol
 
 from pydantic import SerializeAsAny
 
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import Declared, by_kind
 from pytest_reeval.spec.host import Trace
@@ -96,5 +97,5 @@ class Harness(Declared):
 
 AnyHarness = Annotated[
     SerializeAsAny[Harness],
-    by_kind("pytest_reeval.harnesses", "{kind: claude-code, model: claude-sonnet-4-5}"),
+    by_kind("pytest_reeval.harnesses", f"{{kind: claude-code, model: {default_models.CLAUDE}}}"),
 ]

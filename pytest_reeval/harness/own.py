@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from pytest_reeval.harness.base import Harness
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid, must
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, own_first, route_to
@@ -29,7 +30,7 @@ _SDK_VARIABLES: dict[Api, tuple[str, str]] = {
 ProviderModel = Annotated[
     str,
     Field(strict=True, pattern=r"^[\w.-]+/\S+$"),
-    must('be "provider/model", such as "openai/gpt-5"'),
+    must(f'be "provider/model", such as "openai/{default_models.GPT}"'),
 ]
 _Place = Annotated[Text, AfterValidator(sandbox_path)]
 

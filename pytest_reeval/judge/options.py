@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from pytest_reeval.harness.base import AnyHarness, Harness
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
 from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
 from pytest_reeval.spec.models import Api, Route
@@ -73,7 +74,7 @@ def model_or(fake: type[Declared]) -> BeforeValidator:
             case {"kind": str(given), **fields} if given.replace("_", "-") in (kind, "fake"):
                 return fake.model_validate(fields)
             case str() if not re.fullmatch(r"[\w.~-]+/\S+", value):
-                raise Invalid('needs a provider prefix, as in "anthropic/claude-haiku-4-5"')
+                raise Invalid(f'needs a provider prefix, as in "{default_models.JUDGE}"')
             case None | str():
                 return value
         if not isinstance(value, fake):

@@ -16,6 +16,7 @@ from pytest_reeval.judge.options import (
     model_or,
     provider_of,
 )
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
@@ -45,7 +46,7 @@ def _can_write(model: object) -> object:
     if is_decision_model(model):
         raise Invalid(
             "is a decision model, which cannot write an answer",
-            'Use a language model, such as "anthropic/claude-haiku-4-5".',
+            f'Use a language model, such as "{default_models.JUDGE}".',
         )
     return model
 
