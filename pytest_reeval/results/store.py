@@ -7,10 +7,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from pytest_reeval.results.record import AttemptRecord, Run
@@ -19,9 +19,18 @@ from pytest_reeval.spec.text import shown
 
 DEBUG_FILES = ("debug.log", "trace.ndjson", "requests.ndjson")
 
+RUN_ID = re.compile(r"(?P<moment>\d{8}T\d{9}Z)_(?P<sha>\w+)_\w+", re.ASCII)
 
-def new_run_id(started_at: datetime, git_sha: str | None) -> str:
-    """Ids sort by start time."""
+
+def new_run_id(started_at: datetime, git_sha: str | None, earlier: Iterable[str] = ()) -> str:
+    """Ids sort in the order of their runs. Each begins with its start time, or with the moment
+    after the last of the `earlier` ids if a clock was wrong, then or now."""
+    for id in sorted(earlier, reverse=True):
+        with suppress(ValueError, OverflowError):
+            if found := RUN_ID.fullmatch(id):
+                last = datetime.strptime(found["moment"], "%Y%m%dT%H%M%S%f%z")
+                started_at = max(started_at, last + timedelta(milliseconds=1))
+                break
     moment = f"{started_at:%Y%m%dT%H%M%S}{started_at.microsecond // 1000:03}Z"
     return f"{moment}_{(git_sha or 'nogit')[:7]}_{secrets.token_hex(2)}"
 
