@@ -1,0 +1,41 @@
+"""Which evals exist, selected or not, so that a comparison can tell "not run" from "removed"."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from pytest_reeval.plan.locate import path_in
+from pytest_reeval.plan.slots import EvalPlan, Slot
+from pytest_reeval.pytest_plugin.expansion import planned
+
+
+class Inventory:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._evals: dict[Path, dict[EvalPlan, None]] = defaultdict(dict)
+        self._unplanned: set[Path] = set()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if isinstance(slot := planned(item), Slot):
+            self._evals[item.path][slot.eval] = None
+        elif slot:
+            self._unplanned.add(item.path)
+
+    def by_file(self, root: Path) -> dict[str, dict[str, list[str]]]:
+        """The cells of each eval, in each of the project's files that was collected whole."""
+        config = self._config
+        # Both --last-failed and a node id keep a file's other items from being collected at all.
+        if config.getoption("lf", False):
+            return {}
+        named = (arg.partition("::")[0] for arg in config.args if "::" in arg)
+        in_part = {Path(os.path.normpath(config.invocation_params.dir / path)) for path in named}
+        in_part |= self._unplanned
+        return {
+            name.as_posix(): {each.id: [cell.key for cell in each.plan.cells] for each in evals}
+            for path, evals in self._evals.items()
+            if path not in in_part and (name := path_in(root, path))
+        }

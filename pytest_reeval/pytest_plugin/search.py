@@ -1,0 +1,96 @@
+"""Where `reeval` commands look for evals when they are given no path.
+
+A project's `testpaths` say where its ordinary tests are, and pytest enters no folder that starts
+with a dot. So these commands also look in `evals`, and for case files in the project's skills.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_reeval.cases.locate import is_case_file
+from pytest_reeval.plan.locate import config_files
+
+NAME = "reeval-search"
+
+
+class EvalSearch:
+    def __init__(self, config: pytest.Config) -> None:
+        self.skills: list[Path] = []
+        self._leading_to_cases: set[Path] = set()
+        self._entered: set[Path] = set()
+        """The folders that pytest would have left out."""
+
+        # The first eval has this name, whatever the project calls its own tests' files.
+        config.addinivalue_line("python_files", "evals/test_*.py")
+        if set(config.args).isdisjoint(config.invocation_params.args):
+            self._widen(config)
+
+    def _widen(self, config: pytest.Config) -> None:
+        here = config.invocation_params.dir
+        left_out = [pattern for pattern in config.getini("norecursedirs") if pattern != ".*"]
+        files = list(_walk(here, left_out))
+        self.skills = [path.parent for path in files if path.name == "SKILL.md"]
+        found = [here / "evals"] if (here / "evals").is_dir() else []
+        found += [path for path in files if path.suffix != ".md" and is_case_file(path)]
+        searched = [_absolute(here, arg) for arg in config.args]
+        ignored = [_absolute(here, path) for path in config.getoption("ignore") or ()]
+        globs = config.getoption("ignore_glob") or ()
+        for path in found:
+            way = [path, *path.parents[: len(path.parts) - len(here.parts) - 1]]
+            if any(each in ignored or any(map(each.match, globs)) for each in way):
+                continue
+            self._leading_to_cases.update(way)
+            # pytest 8 would collect twice what is below two of its arguments.
+            if not any(path.is_relative_to(s) or s.is_relative_to(path) for s in searched):
+                searched.append(path)
+                config.args.append(os.path.relpath(path, here))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, Any]:
+        is_ignored = yield
+        if collection_path not in self._leading_to_cases:
+            return is_ignored or not self._entered.isdisjoint(collection_path.parents)
+        if is_ignored and collection_path.name.startswith("."):
+            self._entered.add(collection_path)
+            return False
+        return is_ignored
+
+
+def _absolute(here: Path, path: str) -> Path:
+    return Path(os.path.normpath(here / path))
+
+
+def _walk(top: Path, left_out: Sequence[str]) -> Iterator[Path]:
+    """The skills' manifests and the YAML files. One that links lead to is given once."""
+    seen = set()
+    for parent, folders, files in os.walk(top, followlinks=True):
+        folder, real = Path(parent), os.path.realpath(parent)
+        if real in seen or (folder != top and _is_apart(folder, files)):
+            folders.clear()
+            continue
+        seen.add(real)
+        if "skills" not in folder.relative_to(top).parts:
+            if folder != top and folder.name.startswith("."):
+                folders[:], files = [name for name in folders if name == "skills"], []
+            folders[:] = [n for n in folders if n == "skills" or not (folder / n).is_symlink()]
+        folders[:] = [n for n in folders if not any(map((folder / n).match, left_out))]
+        # pytest finds by itself what has no dot in its path, so that path is the one to keep.
+        folders.sort(key=lambda name: (name.startswith("."), name))
+        wanted = (n for n in files if n == "SKILL.md" or n.endswith((".yaml", ".yml")))
+        yield from (folder / name for name in sorted(wanted))
+
+
+def _is_apart(folder: Path, files: Sequence[str]) -> bool:
+    """Whether it holds installed packages, or is a project with a config of its own."""
+    if folder.name in ("node_modules", ".git") or "pyvenv.cfg" in files:
+        return True
+    conftest = folder / "conftest.py"
+    if os.access(conftest, os.R_OK) and b"pytest_reeval_config" in conftest.read_bytes():
+        return True
+    return bool(files and config_files(folder))
