@@ -1,19 +1,57 @@
-"""Whose doing it was that an attempt ended as it did."""
+"""Whose doing it was that an attempt did not pass. Nothing else decides that.
+
+| Cause | In the record | In the rate |
+|---|---|---|
+| the agent | `fail` | yes |
+| the infrastructure | `infra_error` | no |
+| either of them | `infra_error`, with a `doubt` | as a range |
+| the eval | `fail`, of the kind `eval` | no |
+
+It goes by evidence that is the same for every harness: what the gateway saw of the provider and of
+other hosts, what the supervisor saw of the sandbox, and the traceback of what the eval raised.
+"""
 
 from __future__ import annotations
 
+import errno
 import re
+import socket
+import tempfile
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
-from pytest_reeval.attempt.life import Life
+from pytest_reeval.attempt.tracebacks import Traceback, is_ours
+from pytest_reeval.egress.refusals import Reason, reason_for
+from pytest_reeval.harness.activity import tool_calls
+from pytest_reeval.harness.turn import has_answered, provider_fault
 from pytest_reeval.results.record import Problem
+from pytest_reeval.results.remarks import headline
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 
-_PACKAGE = __name__.partition(".")[0]
-_WRONG_USE = re.compile(r"^Attempt\.\w+\(\)|is not callable|context manager protocol|'await' expr")
+if TYPE_CHECKING:
+    from pytest_reeval.attempt.life import Life
+
+LONGEST_PAUSE = 120
+"""For how many seconds a model may think in silence, and still be taken to be at work."""
+
+LONG_SUSPENSION = 3
+"""Seconds without a gateway, after which an agent may have given up on its model."""
+
+BEFORE_A_TURN = "it failed before the agent's first turn"
+
+_AGENTS_OWN = Code.CONTEXT_FULL, Code.BAD_TOOL_CALL
+_MACHINE_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO
+
+_WRONG_USE = re.compile(r"is not callable|context manager protocol|'await' expr|be awaited")
+_WRONG_VALUE = re.compile(
+    r"got None|got '[\s\\nt]*'|\\x00|without \"\.\.\"|no NUL|cannot be empty"
+    r"|takes JSON|past the limit"
+)
+"""How the API refuses a value that can have come from the agent, such as a missing file's None."""
 
 
 class SeveralFailed(AssertionError):
@@ -24,7 +62,7 @@ def deciding_error(life: Life, raised: BaseException | None) -> BaseException | 
     """What an eval fails with, given what its body raised. None if it passed."""
     unawaited = life.calls.never_awaited()
     if life.calls.fault:
-        return life.calls.fault
+        return _refined(life, life.calls.fault)
     if unawaited and not isinstance(raised, TimedOut):
         return unawaited
     soft = [check for check in life.checks.made if check.failure and check.soft]
@@ -52,25 +90,140 @@ def _together(failed: Sequence[Checked]) -> AssertionError:
     return SeveralFailed(f"{len(failed)} checks failed\n\n{messages}")
 
 
+def timeout_fault(life: Life) -> ReevalError | None:
+    """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
+    running, meter = life.calls.running, life.agent_meter
+    if "send" in running:
+        patience = min(LONGEST_PAUSE, life.calls.clock.limit / 2)
+        return provider_fault(meter.calls) or meter.stall(patience)
+    if running == ["judge"]:
+        message = "the eval's time ran out while it waited for the judge"
+        return ReevalError(Code.JUDGE_FAILED, message)
+    return None
+
+
 def diagnose(life: Life | None, error: BaseException, *, in_fixture: bool) -> Problem:
     if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         return diagnose(life, error.exceptions[0], in_fixture=in_fixture)
-    error = (life and life.calls.fault) or error
+    if life and life.calls.fault:
+        return _of_fault(life, _refined(life, life.calls.fault))
+    origin = Traceback(error)
+    problem = _of_exception(life, error, origin, in_fixture=in_fixture)
+    if not life or problem.kind in ("infra", "eval"):
+        return problem
+    if excuse := _excuse(life, error, headline(problem.message)):
+        return excuse
+    if not life.conversation.turns and origin.has_name("send"):
+        return _mistake(f"{BEFORE_A_TURN}: {problem.message}")
+    return problem
+
+
+def _refined(life: Life, fault: ReevalError) -> ReevalError:
+    """The fault under its own name, if it is the agent's doing."""
+    if life.replay and (error := life.replay.recorded.error):
+        for code in _AGENTS_OWN:
+            if error.code == code.name:
+                return ReevalError(code, error.message)
+    reason = _reason(life, fault)
+    if reason == "tool call":
+        return ReevalError(Code.BAD_TOOL_CALL, f"the agent's tool call was malformed: {fault}")
+    # A first request that is too long has nothing of the agent's own in it.
+    if reason == "context" and _has_worked(life):
+        return ReevalError(Code.CONTEXT_FULL, f"the agent filled its context: {fault}")
+    return fault
+
+
+def _reason(life: Life, fault: ReevalError) -> Reason | None:
+    """Why the model's provider refused the agent, if it did."""
+    if fault.code is Code.HARNESS_FAILED:
+        # Some agents count for themselves, and give up without asking.
+        return "context" if reason_for(None, fault.message) == "context" else None
+    failed = [call for call in life.agent_meter.calls if call.error]
+    if not any(call.error is fault for call in failed):
+        return None
+    # The last, since an outage may have kept the agent from making room in its context.
+    return failed[-1].reason
+
+
+def _has_worked(life: Life) -> bool:
+    """Whether the agent has done anything that could have led to a fault."""
+    return has_answered(life.agent_meter.calls) or any(
+        turn.changes.files or tool_calls(turn.transcript) for turn in life.conversation.turns
+    )
+
+
+def _of_fault(life: Life, fault: ReevalError) -> Problem:
+    code, has_begun = fault.code, bool(life.conversation.turns)
+    # The one limit that ends an attempt by time is pytest-timeout's, which is the suite's.
+    is_too_large = code is Code.LIMIT_EXCEEDED and has_begun and not life.has_timed_out
+    if code in _AGENTS_OWN or is_too_large:
+        return Problem(kind="exception", message=fault.message, code=code.name)
+    return _infra(code, fault.message, _doubt(life, fault) if has_begun else None)
+
+
+def _doubt(life: Life, fault: ReevalError) -> str | None:
+    """A few words for an infra error that the agent may have caused."""
+    match fault.code:
+        case Code.OUT_OF_MEMORY:
+            return "out of memory"
+        case Code.OUT_OF_DISK:
+            return "out of disk"
+        case Code.NOT_RESTORABLE if life.replay:
+            recorded = life.replay.recorded
+            return recorded.doubt or ("not restored" if recorded.counted else None)
+        case _ if not _has_worked(life):
+            return None
+        case Code.PROVIDER_FAILED if _reason(life, fault) == "unknown":
+            return "refused by the provider"
+        case Code.HARNESS_FAILED if life.seconds_suspended < LONG_SUSPENSION:
+            return "broken off"
+        case Code.MCP_FAILED:
+            return "without an MCP server"
+    return None
+
+
+def _excuse(life: Life, error: BaseException, failure: str) -> Problem | None:
+    """What else may have caused a failure that would be the agent's."""
+    turns = life.conversation.turns
+    # Our own timeouts stand still meanwhile, but not the agent's or the eval's.
+    if life.seconds_suspended >= LONG_SUSPENSION and (
+        isinstance(error, TimeoutError) or any(turn.status == "error" for turn in turns)
+    ):
+        return _infra(Code.MACHINE_FAILED, f"pytest was suspended, and then: {failure}")
+    for site in life.sites:
+        for host, why in site.gateway.outages():
+            message = f"it failed while {host} was down ({why}): {failure}"
+            return _infra(Code.HOST_DOWN, message, "with a host down" if turns else None)
+    return None
+
+
+def _of_exception(
+    life: Life | None, error: BaseException, origin: Traceback, *, in_fixture: bool
+) -> Problem:
+    turns = life.conversation.turns if life else []
     if isinstance(error, ReevalError):
-        is_fault = error.code.exit is Exit.INFRA or (life and error is life.calls.fault)
-        return Problem(
-            kind="infra" if is_fault else "eval", message=str(error), code=error.code.name
-        )
+        if error.code.exit is Exit.INFRA:
+            return _infra(error.code, error.message)
+        if turns and _WRONG_VALUE.search(error.message) and origin.has_computed_arguments():
+            return Problem(kind="exception", message=error.message)
+        return Problem(kind="eval", message=error.message, code=error.code.name)
+    message = "".join(traceback.format_exception_only(error)).strip()
+    if life and life.started_at and turns and origin.has_code_newer_than(life.started_at):
+        return Problem(kind="exception", message=f"the agent's code raised {message}")
+    if _is_a_slip(error, origin):
+        return _mistake(message)
+    is_assertion = isinstance(error, AssertionError)
+    if not life or (in_fixture and not (is_assertion and turns)):
+        return _infra(Code.SETUP_FAILED, f"a fixture failed: {message}")
+    if not is_assertion and origin.comes_of(ConnectionError, socket.gaierror):
+        # The server may be one that the agent was to start.
+        why = f"the eval's own code met {message}"
+        return _infra(Code.HOST_DOWN, why, "with a host down" if turns else None)
+    if isinstance(error, OSError) and (problem := _of_os_error(life, error, origin, message)):
+        return problem
     if isinstance(error, TimedOut):
         return Problem(kind="timeout", message=str(error))
-    message = "".join(traceback.format_exception_only(error)).strip()
-    if _is_a_slip(error):
-        return Problem(kind="eval", message=message, code=Code.MISUSE.name)
-    is_assertion = isinstance(error, AssertionError)
-    if in_fixture and not (is_assertion and life and life.conversation.turns):
-        code = Code.SETUP_FAILED.name
-        return Problem(kind="infra", message=f"a fixture failed: {message}", code=code)
-    if failed := life and life.checks.failed(error):
+    if failed := life.checks.failed(error):
         check = next((check for check in failed if check.failure is error), failed[0])
         if is_assertion or not check.soft:
             message = check.message or message
@@ -78,12 +231,39 @@ def diagnose(life: Life | None, error: BaseException, *, in_fixture: bool) -> Pr
     return Problem(kind="assertion" if is_assertion else "exception", message=message)
 
 
-def _is_a_slip(error: BaseException) -> bool:
+def _is_a_slip(error: BaseException, origin: Traceback) -> bool:
     """An exception that no agent's work can cause, unlike a TypeError on a file that is None."""
     if isinstance(error, TypeError):
-        return bool(_WRONG_USE.search(str(error)))
+        is_wrong_use = _WRONG_USE.search(str(error)) and origin.is_on_our_object()
+        return bool(is_wrong_use or re.match(r"Attempt\.\w+\(\)", str(error)))
     if isinstance(error, AttributeError):
-        return type(error.obj).__module__.partition(".")[0] == _PACKAGE
+        return is_ours(error.obj)
     return (
         isinstance(error, NameError | ImportError) or type(error).__name__ == "FixtureLookupError"
     )
+
+
+def _of_os_error(life: Life, error: OSError, origin: Traceback, message: str) -> Problem | None:
+    """The agent works in its sandbox, so it has no hand in this machine's files."""
+    if error.errno in _MACHINE_ERRORS:
+        return _infra(Code.MACHINE_FAILED, f"the eval's own code met {message}")
+    turns = life.conversation.turns
+    if not isinstance(error.filename, str):
+        return None
+    path, root = Path(error.filename).absolute(), life.run.project.root
+    is_agents_word = not origin.has_literal(path.name) and any(
+        path.name in turn.text and path.name not in turn.prompt for turn in turns
+    )
+    # An eval that runs the agent's work on this machine does so in a temporary folder.
+    is_scratch = origin.variable("tmp_path") in path.parents or (
+        path.is_relative_to(tempfile.gettempdir()) and not path.is_relative_to(root)
+    )
+    return None if is_agents_word or (turns and is_scratch) else _mistake(message)
+
+
+def _infra(code: Code, message: str, doubt: str | None = None) -> Problem:
+    return Problem(kind="infra", message=message, code=code.name, doubt=doubt)
+
+
+def _mistake(message: str) -> Problem:
+    return Problem(kind="eval", message=message, code=Code.MISUSE.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -33,8 +32,9 @@ class Clock:
             self._pauses -= 1
 
     async def run_out(self, is_held_up: Callable[[], bool]) -> None:
+        now = asyncio.get_running_loop().time
         while self._used < self.limit:
-            before = time.monotonic()
+            before = now()
             await asyncio.sleep(min(TICK, self.limit))
             if not self._pauses and not is_held_up():
-                self._used += time.monotonic() - before
+                self._used += now() - before

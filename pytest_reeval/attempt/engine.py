@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import sys
 import threading
+import time
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -25,11 +26,34 @@ OPEN_FILES = 10240
 
 GRACE = 30.0
 
+LONGEST_GAP = 1.0
+"""Seconds. A loop that has not run for longer than this was not allowed to."""
+
+
+class AwakeLoop(asyncio.SelectorEventLoop):
+    """Its time stands still while the process is suspended, so that no timeout runs out then."""
+
+    def __init__(self) -> None:
+        self.seconds_suspended = 0.0
+        self._read_at = time.monotonic()
+        super().__init__()
+        self._tick()
+
+    def time(self) -> float:
+        now = time.monotonic()
+        gap, self._read_at = now - self._read_at, now
+        if gap > LONGEST_GAP:
+            self.seconds_suspended += gap
+        return now - self.seconds_suspended
+
+    def _tick(self) -> None:
+        self.call_later(LONGEST_GAP / 4, self._tick)
+
 
 class Engine:
     def __init__(self) -> None:
         _allow_open_files()
-        self.loop = asyncio.new_event_loop()
+        self.loop = AwakeLoop()
         self._threads = ThreadPoolExecutor(MAX_THREADS, "reeval")
         self.loop.set_default_executor(self._threads)
         self._chores: set[asyncio.Task[Any]] = set()

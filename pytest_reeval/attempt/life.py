@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from pytest_reeval.attempt import checks
+from pytest_reeval.attempt import blame, checks
 from pytest_reeval.attempt.calls import Calls, TimedOut
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.conversation import Conversation
@@ -22,7 +22,6 @@ from pytest_reeval.attempt.replay import Replay
 from pytest_reeval.attempt.shared import HubPurse, Shared
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.activity import tool_calls
-from pytest_reeval.harness.turn import provider_fault
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
@@ -38,9 +37,6 @@ __tracebackhide__ = True
 T = TypeVar("T")
 D = TypeVar("D", bound=Declared)
 
-LONGEST_PAUSE = 120
-"""For how many seconds a model may think in silence, and still be taken to be at work."""
-
 
 class Life:
     def __init__(self, id: str, slot: Slot, run: Shared, loop: asyncio.AbstractEventLoop) -> None:
@@ -54,6 +50,8 @@ class Life:
         self.started_at: datetime | None = None
         self.duration: float | None = None
         self.skip: Skip | None = None
+        self.has_timed_out = False
+        self.seconds_suspended = 0.0
         self.prepared: Prepared | None = None
         self.sites: list[Site] = []
         self.captures: dict[str, bytes] = {}
@@ -77,6 +75,7 @@ class Life:
         self._loop = loop
         self._loop_answered = True
         self._zero = time.monotonic()
+        self._suspended_before = run.engine.loop.seconds_suspended
 
     async def run_body(self, body: Callable[[], Awaitable[object]]) -> BaseException | None:
         """Run an eval's body in the caller's task, and return what it raised."""
@@ -148,8 +147,8 @@ class Life:
     async def _watch(self) -> None:
         while True:
             await self.calls.clock.run_out(self._is_held_up)
-            if not self.calls.timeout:
-                self._blame_a_provider()
+            if not self.calls.timeout and (fault := blame.timeout_fault(self)):
+                self.calls.note(fault)
             self.calls.expire()
             self._loop.call_soon_threadsafe(self._cancel_body)
             # Again and again, for a body that swallows its cancellation.
@@ -171,19 +170,11 @@ class Life:
             return False
         return not self._body or asyncio.current_task(self._loop) is not self._body
 
-    def _blame_a_provider(self) -> None:
-        """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
-        running, meter = self.calls.running, self.agent_meter
-        patience = min(LONGEST_PAUSE, self.calls.clock.limit / 2)
-        if "send" in running and (fault := provider_fault(meter.calls) or meter.stall(patience)):
-            self.calls.note(fault)
-        elif running == ["judge"]:
-            message = "the eval's time ran out while it waited for the judge"
-            self.calls.note(ReevalError(Code.JUDGE_FAILED, message))
-
     async def _wind_down(self, raised: BaseException | None) -> BaseException | None:
         calls = self.calls
+        self.seconds_suspended = self.run.engine.loop.seconds_suspended - self._suspended_before
         if calls.timeout:
+            self.has_timed_out = True
             where = raised.__traceback__ if raised else None
             raised = TimedOut(*calls.timeout.args).with_traceback(where)
         elif raised is None and (left := calls.running):

@@ -60,6 +60,10 @@ class Broker:
         finally:
             self._checks_running -= 1
 
+    @property
+    def is_checking(self) -> bool:
+        return self._checks_running > 0
+
     def covers(self, origin: Origin) -> bool:
         """Whether secrets go there. Plain HTTP will do only where it stays on this machine."""
         is_safe = origin.scheme != "http" or origin.host == USERS_MACHINE
@@ -70,7 +74,7 @@ class Broker:
         usable = [
             secret
             for secret in self._secrets
-            if secret.is_for(origin) and (self._checks_running or not secret.checks_only)
+            if secret.is_for(origin) and (self.is_checking or not secret.checks_only)
         ]
         used: dict[str, None] = {}
         undo = dict(self.masks)

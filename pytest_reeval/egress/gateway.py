@@ -6,8 +6,9 @@ import asyncio
 import re
 import secrets
 import ssl
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 import h11
 
 from pytest_reeval.egress.broker import Broker
-from pytest_reeval.egress.log import RequestLog, Via
+from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.egress.models import Endpoint, Models
 from pytest_reeval.egress.network import Network, Origin
@@ -71,6 +72,7 @@ class Gateway:
         self._contexts: dict[str, ssl.SSLContext] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._to_listed: deque[tuple[str, bool, Line]] = deque(maxlen=MAX_LINES)
 
         self.fatal: asyncio.Future[ReevalError] = asyncio.get_running_loop().create_future()
         """Done as soon as no retry can help the agent: a rejected key, or a spent budget."""
@@ -88,6 +90,15 @@ class Gateway:
     def last_tool_input(self) -> str:
         """What the model last gave its tools, unless the agent has since gone back to it."""
         return self._meter.last_tool_input
+
+    def outages(self) -> Iterator[tuple[str, str]]:
+        """Each listed host that failed a check, or the agent's last request to it, and how."""
+        requests = list(self._to_listed)
+        of_checks = [(host, line) for host, is_check, line in requests if is_check]
+        of_agent = {host: line for host, is_check, line in requests if not is_check}
+        for host, line in (*of_checks, *of_agent.items()):
+            if (status := line["status"]) in (None, 502, 503, 504):
+                yield host, line["reason"] or (f"HTTP {status}" if status else "no reply")
 
     def endpoint(self, route: Route, port: int) -> Endpoint:
         """How the sandbox reaches a route, given the port on which it reaches `serve`."""
@@ -180,7 +191,7 @@ class Gateway:
             return
         method = request.method.decode()
         via: Via = "decrypted" if origin.scheme == "https" else "http"
-        with self._log.record(method, origin, target, via) as line:
+        with self._record(method, origin, target, via) as line:
             self._network.check(origin)
             if connected:
                 # Hosts that share a front end would otherwise be sent each other's secrets.
@@ -204,7 +215,7 @@ class Gateway:
 
     async def _tunnel(self, origin: Origin, inside: Client | Stream) -> None:
         """`inside` is a client that is waiting for our answer, or the stream of one that had it."""
-        with self._log.record("CONNECT", origin, "", "tunnel") as line:
+        with self._record("CONNECT", origin, "", "tunnel") as line:
             self._network.check(origin)
             with closing(await self._network.open(origin)) as outside:
                 self._log.note_contact(origin)
@@ -241,6 +252,13 @@ class Gateway:
             if len(self._contexts) < MAX_CERTIFICATES:
                 self._contexts[host] = context
         return context
+
+    @contextmanager
+    def _record(self, method: str, origin: Origin, target: str, via: Via) -> Iterator[Line]:
+        with self._log.record(method, origin, target, via) as line:
+            if self._network.lists(origin):
+                self._to_listed.append((origin.host_and_port, self._broker.is_checking, line))
+            yield line
 
     @cached_property
     def _authority(self) -> Authority:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from dataclasses import dataclass, replace
 from pytest_reeval.egress.loose_json import dig, items, load
 from pytest_reeval.egress.peers import HungUp
 from pytest_reeval.egress.pricing import cost, load_prices
+from pytest_reeval.egress.refusals import Reason, reason_for
 from pytest_reeval.egress.replies import REPLIES
 from pytest_reeval.egress.upstream import rejected_key
 from pytest_reeval.egress.worst_case import WorstCase
@@ -39,6 +39,9 @@ class ModelCall:
     """The model that the provider says it served."""
 
     error: ReevalError | None = None
+    reason: Reason = "outage"
+    """What the error was about, if there was one."""
+
     offers_tools: bool = False
     """True of the calls that do an agent's work, and not of those for a title or a summary."""
 
@@ -58,7 +61,13 @@ class Reading:
         self._record = record
         self._reply = REPLIES[route.api](streamed=False)
         self._concluded = False
-        self._heard_at = time.monotonic()
+        self._now = asyncio.get_running_loop().time
+        self._heard_at = self._now()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the model has written anything."""
+        return self._reply.progress > 0
 
     @property
     def tool_input(self) -> str:
@@ -73,8 +82,10 @@ class Reading:
         self._reply = REPLIES[self._route.api](streamed=streamed)
 
     def feed(self, data: bytes) -> None:
-        self._heard_at = time.monotonic()
+        before = self._reply.progress
         self._reply.feed(data)
+        if self._reply.progress > before:
+            self._heard_at = self._now()
         # An agent may report its turn as soon as it has the last event, so the call goes first.
         if self._reply.over:
             self.conclude(None)
@@ -87,6 +98,8 @@ class Reading:
         reply.end()
         call.model = reply.model
         call.error = self._fault(interruption)
+        if self._refused or reply.error:
+            call.reason = reason_for(call.status, reply.error_details or reply.text)
         if self._refused or (call.status is None and not self.sent):
             call.usage = Usage()
         elif reply.complete:
@@ -104,7 +117,7 @@ class Reading:
 
     def stall(self, patience: float) -> ReevalError | None:
         """The provider's fault, if it still owes a reply and has been silent for that long."""
-        silence = time.monotonic() - self._heard_at
+        silence = self._now() - self._heard_at
         if self._concluded or silence < patience:
             return None
         return self._blame(f"had sent nothing for {show_seconds(silence)} when time ran out")
@@ -162,7 +175,7 @@ class Meter:
         """The fault of a provider that keeps the agent waiting: for so long, or from the start."""
         if not (latest := self._latest):
             return None
-        has_answered = any(call.status for call in (*self.calls, latest.call))
+        has_answered = latest.has_begun or any(call.status for call in self.calls)
         return latest.stall(patience if has_answered else 0)
 
     @asynccontextmanager

@@ -112,6 +112,11 @@ class Network:
                 f"To reach it, list it: egress={{'allow': ['{origin.name}']}}"
             )
 
+    def lists(self, origin: Origin) -> bool:
+        """Whether the user named the host, as one that the eval needs."""
+        patterns = (*self._policy.allow, *self.automatic)
+        return any(matches(pattern, origin.host, origin.port) for pattern in patterns)
+
     async def open(self, origin: Origin) -> Stream:
         """Connect to a checked origin. For plain HTTP, that may be to the host's proxy instead."""
         try:

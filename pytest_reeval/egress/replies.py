@@ -18,6 +18,10 @@ MAX_MESSAGE_LENGTH = 500
 MAX_TOOL_INPUT = 64 * 1024
 
 _PARTS_OF_A_REPLY = {"content", "choices", "output", "candidates", "answers", "usage"}
+_FILLERS = (
+    *("ping", "keepalive", "message_start"),
+    *("response.created", "response.queued", "response.in_progress"),
+)
 
 
 class Reply(ABC):
@@ -29,6 +33,12 @@ class Reply(ABC):
 
         self.model: str | None = None
         self.error: str | None = None
+        self.error_details = ""
+        """All of the error, with its type and code."""
+
+        self.progress = 0
+        """It grows with what the model writes, and not with what only keeps a connection open."""
+
         self.usage: Usage | None = None
         """As counted so far."""
 
@@ -58,6 +68,7 @@ class Reply(ABC):
                     self._take(load(data))
         else:
             self._whole += chunk
+            self.progress += bool(chunk.strip())
         if (self._events.pending if self._events else len(self._whole)) > MAX_EVENT_BYTES:
             self._fail(f"a part of the reply is over {MAX_EVENT_BYTES // 2**20} MiB")
 
@@ -81,6 +92,7 @@ class Reply(ABC):
     def _take(self, event: object) -> None:
         if not isinstance(event, dict):
             return
+        self.progress += not _is_filler(event)
         self._read(event)
         if error := event.get("error") or (event.get("type") == "error" and event):
             self._fail(error)
@@ -91,6 +103,10 @@ class Reply(ABC):
     def _fail(self, error: object) -> None:
         message = dig(error, "message") or error
         self.error = _one_line(message if isinstance(message, str) else json.dumps(message))
+        if isinstance(error, dict):
+            # Groq quotes what the model wrote, which says nothing of the error.
+            error = {key: value for key, value in error.items() if key != "failed_generation"}
+        self.error_details = json.dumps(error)[: 8 * MAX_MESSAGE_LENGTH]
         self.over = True
 
     def _note_tool_input(self, *pieces: object) -> None:
@@ -105,6 +121,19 @@ class Reply(ABC):
 def tier_of(data: object) -> dict[str, str]:
     keys = ("service_tier", "speed")
     return {key: value for key in keys if isinstance(value := dig(data, key), str)}
+
+
+def _is_filler(event: dict[str, Any]) -> bool:
+    if "choices" not in event:
+        return not event or event.get("type") in _FILLERS
+    deltas = (dig(choice, "delta") for choice in items(event, "choices"))
+    return not any(
+        value
+        for delta in deltas
+        if isinstance(delta, dict)
+        for key, value in delta.items()
+        if key != "role"
+    )
 
 
 def _one_line(text: str) -> str:
@@ -177,7 +206,8 @@ class _OpenAi(Reply):
         for call in items(dig(choice, "delta") or dig(choice, "message"), "tool_calls"):
             self._note_tool_input(dig(call, "function", "arguments"))
         if dig(choice, "finish_reason") == "error":
-            self._fail(dig(choice, "error") or "the reply ended in an error")
+            native = dig(choice, "native_finish_reason") or "an error"
+            self._fail(dig(choice, "error") or f"the reply ended in {native}")
         elif dig(choice, "finish_reason"):
             self.complete = True
 
@@ -212,9 +242,11 @@ class _Google(Reply):
         for candidate in items(event, "candidates"):
             parts = items(dig(candidate, "content"), "parts")
             self._note_tool_input(*(dig(part, "functionCall", "args") for part in parts))
-        finished = any(dig(candidate, "finishReason") for candidate in items(event, "candidates"))
-        if finished or dig(event, "promptFeedback", "blockReason"):
+        reasons = [dig(candidate, "finishReason") for candidate in items(event, "candidates")]
+        if any(reasons) or dig(event, "promptFeedback", "blockReason"):
             self.complete = True
+        if reasons in (["MALFORMED_FUNCTION_CALL"], ["UNEXPECTED_TOOL_CALL"]):
+            self._fail(f"the reply ended in {reasons[0]}")
 
 
 REPLIES: dict[Api, type[Reply]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pytest_reeval.harness.transcript import Event, ToolCall
 
@@ -58,3 +58,8 @@ def skills_used(events: Iterable[Event]) -> set[str]:
 def servers_used(events: Iterable[Event]) -> set[str]:
     """The MCP servers that were called."""
     return {named[1] for call in tool_calls(events) if (named := _MCP_TOOL.fullmatch(call.tool))}
+
+
+def servers_failing(events: Sequence[Event]) -> set[str]:
+    """The MCP servers that were called, and did not answer any call well."""
+    return servers_used(events) - servers_used(call for call in tool_calls(events) if call.ok)

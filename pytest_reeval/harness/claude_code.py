@@ -59,7 +59,9 @@ class ClaudeReader(Reader):
         self.finished = False
         self.version = event["claude_code_version"]
         for server in event["mcp_servers"]:
-            self.add_server(server["name"].removeprefix("plugin:"), known_as=server["name"])
+            name = server["name"].removeprefix("plugin:")
+            self.add_server(name, known_as=server["name"])
+            self.note_status(name, server.get("status"))
 
     def _read_block(self, block: Json, event: Json) -> None:
         parent = event.get("parent_tool_use_id")

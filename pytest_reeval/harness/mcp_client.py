@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
     from pytest_reeval.sandbox.process import Process
 
-_HELLO = {
+HELLO = {
     "protocolVersion": "2025-06-18",
     "capabilities": {},
     "clientInfo": {"name": "pytest-reeval", "version": "1"},
@@ -24,6 +24,10 @@ _HELLO = {
 
 class McpError(Exception):
     """The server refused a request, or exited."""
+
+
+class ServerExited(McpError):
+    pass
 
 
 class McpSession:
@@ -41,7 +45,7 @@ class McpSession:
         self._ids = itertools.count(1)
 
     async def open(self) -> None:
-        await self.ask("initialize", _HELLO)
+        await self.ask("initialize", HELLO)
         await self._send(method="notifications/initialized")
 
     async def tools(self) -> list[dict[str, Any]]:
@@ -66,7 +70,7 @@ class McpSession:
                     raise McpError(message)
             raise McpError(json.dumps(answer))
         stderr = self._stderr().decode(errors="replace")
-        raise McpError(f"the server exited without an answer. {stderr}".strip())
+        raise ServerExited(f"the server exited without an answer. {stderr}".strip())
 
     async def _send(self, **message: object) -> None:
         await self._write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
@@ -84,13 +88,13 @@ class McpClient:
     async def tools(self) -> list[dict[str, Any]]:
         """Raises `McpError`."""
         async with self._asking:
-            return await (await self._started()).tools()
+            return await (await self.started()).tools()
 
     async def call(self, tool: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
         """The tool's text, and whether it succeeded."""
         try:
             async with self._asking:
-                session = await self._started()
+                session = await self.started()
                 result = await session.ask("tools/call", {"name": tool, "arguments": arguments})
         except McpError as error:
             return str(error), False
@@ -104,7 +108,7 @@ class McpClient:
         if self._process:
             await self._process.kill()
 
-    async def _started(self) -> McpSession:
+    async def started(self) -> McpSession:
         if not self._process:
             argv = [self._server.command, *self._server.args]
             env = {**self._site.agent_env, **self._server.env}

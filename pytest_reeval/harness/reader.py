@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.json_lines import parse_object
+from pytest_reeval.harness.mcp_check import not_started
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.usage import Usage
 
@@ -63,7 +64,8 @@ class Reader(ABC):
         self.workspace = workspace
         self._response: object = None
         self._servers: dict[str, str] = {}
-        for server in servers:
+        self._declared_servers = tuple(servers)
+        for server in self._declared_servers:
             self.add_server(server, known_as=server)
 
     @abstractmethod
@@ -118,6 +120,11 @@ class Reader(ABC):
 
     def add_server(self, name: str, *, known_as: str) -> None:
         self._servers[self.mcp_prefix.format(server=spelled(known_as))] = name
+
+    def note_status(self, server: str, status: object) -> None:
+        """Stop the turn if a declared MCP server has failed. The workspace's own may do so."""
+        if status == "failed" and server in self._declared_servers:
+            raise not_started(server, "the agent could not connect to it")
 
     def find(self, id: str) -> tuple[int, ToolCall]:
         """The latest call with this id, and its place in the transcript."""

@@ -7,7 +7,6 @@ their answer, and some retry for minutes.
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -36,6 +35,8 @@ async def take_turn(
     """
     earlier = len(meter.calls)
     status: Status = "error"
+    now = asyncio.get_running_loop().time
+    started = now()
     transcript.add(Prompt(prompt))
     try:
         reply = await _watch(session.send(prompt, transcript), site, lambda: meter.calls[earlier:])
@@ -59,7 +60,7 @@ async def take_turn(
         status = "aborted"
         raise
     finally:
-        transcript.end(status)
+        transcript.end(status, now() - started)
 
 
 def provider_fault(calls: Sequence[ModelCall], *, turn_failed: bool = False) -> ReevalError | None:
@@ -97,16 +98,21 @@ async def _watch(
 async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
     """Wait until a retry fails after `PATIENCE` seconds in which nothing has succeeded."""
     seen: ReevalError | None = None
-    since, answers = 0.0, 0
+    since, answers, now = 0.0, 0, asyncio.get_running_loop().time
     while True:
         await asyncio.sleep(_WATCH_INTERVAL)
         fault = provider_fault(calls())
         answers_before, answers = answers, len(_answered(_conversation(calls())))
         if not seen or answers > answers_before:
-            since = time.monotonic()
-        elif fault and fault is not seen and time.monotonic() - since >= PATIENCE:
+            since = now()
+        elif fault and fault is not seen and now() - since >= PATIENCE:
             return fault
         seen = fault
+
+
+def has_answered(calls: Sequence[ModelCall]) -> bool:
+    """Whether the model has done any of the agent's work."""
+    return bool(_answered(_conversation(calls)))
 
 
 def _conversation(calls: Sequence[ModelCall]) -> Sequence[ModelCall]:

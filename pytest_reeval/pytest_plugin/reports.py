@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_reeval.attempt.blame import BEFORE_A_TURN
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.text import printable
@@ -77,7 +78,8 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
         if not wrong:
             _set(main, "failed", printable(attempt.error.message))
         if attempt.is_mistake:
-            _lead_with(main, "mistake in the eval")
+            is_early = attempt.error.message.startswith(BEFORE_A_TURN)
+            _lead_with(main, "mistake in the eval" + f": {BEFORE_A_TURN}" * is_early)
         elif ruling.tolerated:
             for report in wrong or [main]:
                 report.outcome, report.wasxfail = "skipped", ruling.tolerated

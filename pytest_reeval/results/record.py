@@ -158,6 +158,9 @@ class AttemptRecord(Recorded):
     offered: list[str] = []
     """The same, of all that it had."""
 
+    failing: list[str] = []
+    """The same, of the MCP servers whose every call failed."""
+
     egress: Traffic | None = None
     engine: str | None = None
     """The one that it ran on, if its sandbox has several."""

@@ -57,6 +57,9 @@ class Code(enum.Enum):
     SANDBOX_FAILED = Exit.INFRA, True, "The sandbox did not start, or died."
     OUT_OF_MEMORY = Exit.INFRA, False, "A process in the sandbox was killed at the memory limit."
     OUT_OF_DISK = Exit.INFRA, False, "The sandbox's disk is full."
+    MCP_FAILED = Exit.INFRA, False, "An MCP server did not start."
+    HOST_DOWN = Exit.INFRA, True, "The attempt failed while a listed host could not be reached."
+    MACHINE_FAILED = Exit.INFRA, True, "The machine that runs pytest was suspended, or failed."
     HARNESS_FAILED = Exit.INFRA, True, "The agent did not start, or broke off its turn."
     KEY_REJECTED = Exit.INFRA, False, "The model's provider rejected the key."
     PROVIDER_FAILED = Exit.INFRA, True, "The model's provider refused, failed or cut off a reply."
@@ -68,6 +71,8 @@ class Code(enum.Enum):
     WORKER_LOST = Exit.INFRA, True, "The xdist worker that had the attempt died or fell silent."
     INTERNAL = Exit.INFRA, False, "A fault in pytest-reeval or in a harness or sandbox plugin."
 
+    CONTEXT_FULL = Exit.FAILED, False, "The agent filled its model's context."
+    BAD_TOOL_CALL = Exit.FAILED, False, "The provider rejected a tool call that its model made."
     MISUSE = Exit.FAILED, False, "The eval uses the API wrongly."
     NOT_AWAITED = Exit.FAILED, False, "The eval made a call and never awaited it."
     NO_CHECK = Exit.FAILED, False, "The eval checked nothing."

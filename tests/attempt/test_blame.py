@@ -43,6 +43,11 @@ MISTAKES = {
     "c.check(True)": "label",
     "with c.soft:\n    assert 1": "context manager",
     "assert c.turns()": "not callable",
+    'await c.send("go")\nassert nope': "NameError",
+    'await c.send("go")\nawait c.read_file("../x")': 'without ".."',
+    'await c.send("go")\nassert open("expected.txt").read()': "FileNotFoundError",
+    'assert await c.exec("false"), "ready"\nawait c.send("go")': "before the agent's first turn",
+    'await c.send({}["prompt"])': "before the agent's first turn",
 }
 FAILURES = {
     "assert 0": "assertion",
@@ -53,9 +58,50 @@ FAILURES = {
     'pytest.fail("no")': "exception",
     "raise SystemExit(0)": "exception",
 }
+# Each follows a turn, whose reply is in `t.text`.
+AGENTS_DOING = [
+    'exec("print(nope)")',
+    'exec("import nope")',
+    'exec(compile("open(\'data.txt\')", "solution.py", "exec"))',
+    '(tmp_path / "m.py").write_text("nope")\nrunpy.run_path(tmp_path / "m.py")',
+    '(tmp_path / "m2.py").touch()\nsys.path.append(str(tmp_path))\nfrom m2 import greet',
+    'assert {}.get("greet")("Ada")',
+    'await "Ada".upper()',
+    'await c.write_file("copy", await c.read_file("none"))',
+    'await c.read_file(f"../{t.text}")',
+    "await c.send(t.text[99:])",
+    '(tmp_path / "output.txt").read_text()',
+    "open(t.text)",
+]
+FAILURES |= {f't = await c.send("go")\n{body}': "exception" for body in AGENTS_DOING}
 BODIES = [*MISTAKES, *FAILURES]
 
 EVALS = """
+import runpy, socket, sys
+
+async def test_full_disk(c):
+    await c.send("go")
+    with open("/dev/full", "wb", buffering=0) as file:
+        file.write(b"x")
+
+async def test_own_server(c):
+    import httpx
+
+    await c.send("go")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        httpx.get(f"http://127.0.0.1:{closed.getsockname()[1]}", trust_env=False)
+
+@pytest.mark.reeval(environment=Environment("m", mcp={"docs": mcp.stdio("no-such-program")}))
+async def test_server_is_missing(c):
+    assert await c.send("go")
+
+CRASH = mcp.stdio("sh", ["-c", "echo no database >&2"])
+
+@pytest.mark.reeval(environment=Environment("m", mcp={"docs": CRASH}))
+async def test_server_crashes(c):
+    assert await c.send("go")
+
 async def helper(c):
     return False
 
@@ -114,7 +160,8 @@ async def test_stubborn_body(c):
     except asyncio.CancelledError:
         await asyncio.sleep(600)
 """ + "".join(
-    f"\nasync def test_{n}(c):\n{textwrap.indent(body, '    ')}\n" for n, body in enumerate(BODIES)
+    f"\nasync def test_{n}(c, tmp_path):\n{textwrap.indent(body, '    ')}\n"
+    for n, body in enumerate(BODIES)
 )
 
 
@@ -157,10 +204,15 @@ def test_nothing_tolerates_a_mistake(ran):
         ("test_teardown", 'raise OSError("cannot tidy")'),
         ("test_setup", "exited 3"),
         ("test_unmeasured", "did not report its tokens"),
+        ("test_full_disk", "No space left on device"),
+        ("test_own_server", "Connection refused"),
+        ("test_server_is_missing", 'the MCP server "docs" did not start'),
+        ("test_server_crashes", "no database"),
     ],
 )
 def test_an_infra_error_names_its_cause(ran, name, cause):
     assert ran.of(name)["outcome"] == "infra_error"
+    assert bool(ran.of(name)["error"]["doubt"]) is (name == "test_own_server")
     assert ran.told(name).startswith("infra error: ")
     assert cause in ran.told(name)
 
@@ -260,6 +312,9 @@ def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_en
     assert (result.code, result.outcomes) == (3, {"errors": 5})
     assert result.of("test_dead")["error"]["code"] == "SANDBOX_FAILED"
     assert result.of("test_hog")["error"]["code"] == "OUT_OF_MEMORY"
+    assert [a["error"]["doubt"] for a in result.attempts if a["error"]["doubt"]] == [
+        "out of memory"
+    ]
     assert "429" in result.told("test_limited")
     assert "500" in result.told("test_down")
     assert "had sent nothing" in result.told("test_silent")

@@ -175,9 +175,33 @@ async def test_a_provider_stalls_by_never_answering_or_by_a_long_silence():
     async with meter.request(SONNET, work) as reading:
         assert meter.stall(3600).code is Code.PROVIDER_FAILED
         reading.begin(200, EVENTS)
-        reading.feed(START)
+        reading.feed(START + b': open\n\ndata: {"type": "ping"}\n\n')
+        assert meter.stall(3600).code is Code.PROVIDER_FAILED
+        reading.feed(b'data: {"type": "content_block_start"}\n\n')
         assert meter.stall(3600) is None
         await call(meter, 200, START + STOP, EVENTS)
         assert "had sent nothing for" in meter.stall(0).message, "a side request clears nothing"
         reading.feed(STOP)
         assert meter.stall(0) is None
+
+
+@pytest.mark.parametrize(
+    ("api", "headers", "filler"),
+    [
+        ("anthropic", EVENTS, b'event: ping\ndata: {"type": "ping"}\n\n'),
+        ("openai", EVENTS, b": OPENROUTER PROCESSING\n\n"),
+        ("openai", EVENTS, b'data: {"type": "keepalive"}\n\n'),
+        ("openai", EVENTS, b'data: {"choices": [{"delta": {"role": "a", "content": ""}}]}\n\n'),
+        ("openai", {}, b"\n \n"),
+    ],
+)
+async def test_what_only_keeps_the_connection_open_is_silence(api, headers, filler):
+    meter = Meter()
+    await call(meter, 200, START + STOP, EVENTS)
+
+    async with meter.request(replace(SONNET, api=api), BODY) as reading:
+        reading.begin(200, headers)
+        await asyncio.sleep(0.05)
+        reading.feed(filler)
+
+        assert "had sent nothing" in meter.stall(0.05).message

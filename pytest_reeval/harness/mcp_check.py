@@ -1,0 +1,87 @@
+"""Starting each MCP server once before the agent does, since most agents go on without one."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import TYPE_CHECKING
+
+from pytest_reeval.harness.mcp_client import HELLO, McpClient, McpError, ServerExited
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.layout import Server
+from pytest_reeval.spec.text import last_line, one_line
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+START_SECONDS = 120
+"""Enough for a server that downloads itself as it starts."""
+
+# It runs in the sandbox, so that it has the agent's way out and the agent's placeholders.
+_REQUEST = """
+import json, sys, urllib.error, urllib.request
+url, body, headers = json.load(sys.stdin)
+try:
+    urllib.request.urlopen(urllib.request.Request(url, body and body.encode(), headers))
+except urllib.error.HTTPError as error:
+    # Any other status is a server's own answer, such as to a protocol version that it lacks.
+    if error.code in (401, 403, 404) or error.code >= 500:
+        sys.exit("HTTP %d %r" % (error.code, error.read(300).decode(errors="replace")))
+except OSError as error:
+    sys.exit(str(error))
+"""
+
+
+async def check_servers(site: Site, *, remote: bool) -> None:
+    """Raises `MCP_FAILED`. A scripted agent connects to no `remote` server, and so needs none."""
+    servers = {
+        name: server
+        for name, server in site.loadout.servers.items()
+        if remote or server.transport == "stdio"
+    }
+    problems = await asyncio.gather(*(_problem(site, server) for server in servers.values()))
+    for name, problem in zip(servers, problems, strict=True):
+        if problem:
+            await site.sandbox.check_health()
+            raise not_started(name, problem)
+
+
+def not_started(name: str, problem: str) -> ReevalError:
+    message = f'the MCP server "{name}" did not start: {problem}. Check its command or its URL.'
+    return ReevalError(Code.MCP_FAILED, message)
+
+
+async def _problem(site: Site, server: Server) -> str | None:
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            return await (_start if server.transport == "stdio" else _connect)(site, server)
+    except TimeoutError:
+        return f"it did not answer within {START_SECONDS}s"
+
+
+async def _start(site: Site, server: Server) -> str | None:
+    client = McpClient(site, server)
+    try:
+        await client.started()
+    except ServerExited as error:
+        return one_line(str(error), 1000).rstrip(".")
+    except McpError:
+        pass  # A server that refuses the greeting is running, and may speak a newer protocol.
+    finally:
+        await client.close()
+    return None
+
+
+async def _connect(site: Site, server: Server) -> str | None:
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
+    headers = {
+        "Accept": "application/json, text/event-stream",
+        "Content-Type": "application/json",
+        "User-Agent": "pytest-reeval",
+        **server.headers,
+    }
+    request = [server.url, json.dumps(hello) if server.transport == "http" else None, headers]
+    done = await site.sandbox.exec(
+        ["python3", "-Ic", _REQUEST], env=site.agent_env, stdin=json.dumps(request).encode()
+    )
+    return last_line(done.stderr) if done.exit_code else None

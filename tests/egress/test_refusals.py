@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.spec.models import Route
+
+REFUSALS = {
+    "context": [
+        (400, "prompt is too long: 213462 tokens > 200000 maximum"),
+        (400, "input length and `max_tokens` exceed context limit: 198000 + 8192 > 200000"),
+        (413, {"type": "request_too_large", "message": "Request exceeds the maximum size"}),
+        (400, {"code": "context_length_exceeded", "message": "Please try again."}),
+        (200, {"code": "context_length_exceeded", "message": "Adjust your input and try again."}),
+        (400, "Your input exceeds the context window of this model."),
+        (400, "The input token count (1196265) exceeds the maximum number of tokens allowed"),
+        (400, "This model's maximum prompt length is 131072 but the request contains 537812"),
+        (400, "Please reduce the length of the messages or completion."),
+        (400, "Input is too long for requested model."),
+        (400, "prompt token count of 130000 exceeds the limit of 128000"),
+        (400, "Your request exceeded model token limit: 262144"),
+        (400, "Range of input length should be [1, 129024]"),
+        (
+            400,
+            "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
+        ),
+        (400, "request (9000 tokens) exceeds the available context size (8192 tokens)"),
+        (500, "Context size has been exceeded."),
+        (422, "`inputs` tokens + `max_new_tokens` must be <= 8192"),
+        (400, "litellm.ContextWindowExceededError: litellm.BadRequestError"),
+        (400, {"message": "Provider returned error", "metadata": {"raw": "prompt is too long"}}),
+        (413, "<html>413 Request Entity Too Large</html>"),
+    ],
+    "tool call": [
+        (400, {"code": "tool_use_failed", "failed_generation": "rate limit", "message": "No."}),
+        (200, {"code": "tool_use_failed", "message": "Failed to call a function."}),
+        (500, "error parsing tool call: raw='{\"a\": '"),
+        (500, "Failed to parse tool call arguments as JSON"),
+        (424, "Model produced invalid sequence as part of ToolUse."),
+        (400, 'The "function.arguments" parameter of the code model must be in JSON format.'),
+    ],
+    "account": [
+        (429, "Request too large for gpt-5 on tokens per min (TPM). Reduce the input tokens."),
+        (413, "Request too large for model on tokens per minute (TPM): Limit 6000"),
+        (429, "This request would exceed the rate limit. Reduce the prompt length."),
+        (400, "Too many tokens, please wait before trying again."),
+        (400, "Your credit balance is too low to access the API."),
+        (402, "Pay first."),
+        (200, {"type": "rate_limit_error", "message": "Slow down."}),
+    ],
+    "outage": [
+        (500, "Oops."),
+        (529, "Overloaded"),
+        (408, "Too slow."),
+        (504, "context deadline exceeded"),
+        (200, {"type": "overloaded_error", "message": "Busy."}),
+        (200, {"code": 502, "message": "Lost."}),
+    ],
+    "unknown": [
+        (400, "Output blocked by content filtering policy"),
+        (400, {"message": "Provider returned error", "code": 400}),
+        (400, "Invalid tool_call_id: 7"),
+        (404, "No endpoints found that support image input"),
+        (200, {"code": "invalid_prompt", "message": "It was flagged."}),
+    ],
+}
+
+
+async def reason_of(api, status, body):
+    route = Route(api=api, provider=api, model="m", base_url="", key_variable="K")
+    async with Meter().request(route, b"{}") as reading:
+        reading.begin(status, {})
+        reading.feed(json.dumps(body).encode())
+    assert reading.call.error
+    return reading.call.reason
+
+
+@pytest.mark.parametrize(
+    ("reason", "status", "error"), [(r, *each) for r, all in REFUSALS.items() for each in all]
+)
+async def test_an_error_is_known_by_its_words(reason, status, error):
+    body = {"error": error if isinstance(error, dict) else {"message": error}}
+
+    assert await reason_of("openai", status, body) == reason
+
+
+async def test_a_malformed_call_can_be_how_a_reply_finishes():
+    direct = {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}
+    choice = {"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}
+
+    assert await reason_of("google", 200, direct) == "tool call"
+    assert await reason_of("openai", 200, {"choices": [choice]}) == "tool call"
