@@ -422,6 +422,10 @@ class Run(Recorded):
     fingerprint_version: int = 1
     """How its cells' fingerprints were made. Digests of two versions cannot be compared."""
 
+    collected: dict[str, dict[str, list[str]]] = {}
+    """By file and then by eval, the keys of the cells that there were, selected or not. It has only
+    the files that were collected whole."""
+
     early_stop: bool = False
     regrade_of: str | None = None
     """The run whose recorded work this one graded again."""

@@ -18,7 +18,7 @@ from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
-from pytest_reeval.history.stored import StoredRun, load
+from pytest_reeval.history.stored import StoredRun, load, records
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
@@ -103,8 +103,9 @@ class Coordinator:
     def _new_run(self) -> Run:
         brief, started_at = self.brief, datetime.now(UTC)
         sha, branch = git.head(self.store.root)
+        earlier = records(self.store, self.store.root / brief.history)
         return Run(
-            run_id=new_run_id(started_at, sha),
+            run_id=new_run_id(started_at, sha, earlier),
             started_at=started_at,
             git_sha=sha,
             git_branch=branch,
