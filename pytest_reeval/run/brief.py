@@ -40,6 +40,7 @@ class Brief(BaseModel):
     duration: float | None
 
     evals: list[Eval]
+    fingerprint_version: int = 1
 
     slots: dict[str, Key]
     """By node id."""

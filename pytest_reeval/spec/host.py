@@ -49,6 +49,12 @@ class Host:
 
     once: Once
 
+    declared: frozenset[str] = frozenset()
+    """The variables that the run's evals declare as secrets."""
+
+    exposed: frozenset[str] = frozenset()
+    """Those whose real values the sandbox that is being made may hold."""
+
     @property
     def cache(self) -> Path:
         return self.root / ".reeval" / "cache"
