@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.channel import Channel
@@ -33,6 +33,9 @@ from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")
+
+Follow = Literal["none", "folders", "all"]
+"""Which symlinks a write goes through. It replaces the others, and never leaves the sandbox."""
 
 START_TIMEOUT = 120.0
 MAX_ANSWER_SIZE = 256 << 20
@@ -142,14 +145,14 @@ class Sandbox:
         output = await self._call("read", path=self._resolve(path))
         return output[len(FOUND) :] if output else None
 
-    async def write(self, files: Mapping[str, bytes]) -> None:
+    async def write(self, files: Mapping[str, bytes], follow: Follow = "none") -> None:
         """Make parents as needed, and replace whatever the agent has put in the way."""
         if files:
             resolved = {self._resolve(path): data for path, data in files.items()}
-            await self._call("write", marshal.dumps(resolved, MARSHAL_VERSION))
+            await self._call("write", marshal.dumps(resolved, MARSHAL_VERSION), follow=follow)
 
-    async def unpack(self, tar: Path | bytes, into: str = ".") -> None:
-        await self._call("unpack", tar, into=self._resolve(into))
+    async def unpack(self, tar: Path | bytes, into: str = ".", follow: Follow = "none") -> None:
+        await self._call("unpack", tar, into=self._resolve(into), follow=follow)
 
     async def list_files(self, limit: int = 1000) -> list[str]:
         """The workspace's files outside .git and dependency folders, the shallowest first."""

@@ -27,22 +27,22 @@ def read(place: Place, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
         out.writelines(chunks(file))
 
 
-def write(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def write(place: Place, stdin: BinaryIO, out: BinaryIO, follow: str = "none") -> None:
     """Write the files that stdin holds."""
     place.act_as_agent()
     files: dict[str, bytes] = marshal.load(stdin)
-    with _Writer(place) as writer:
+    with _Writer(place, follow) as writer:
         for path, data in files.items():
             with writer.create(path, None) as file:
                 file.write(data)
 
 
-def unpack(place: Place, stdin: BinaryIO, out: BinaryIO, into: str) -> None:
+def unpack(place: Place, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none") -> None:
     """Unpack the tar on stdin. What is neither file, folder nor link is left out."""
     import tarfile
 
     place.act_as_agent()
-    with tarfile.open(None, "r|*", stdin) as tar, _Writer(place) as writer:
+    with tarfile.open(None, "r|*", stdin) as tar, _Writer(place, follow) as writer:
         writer.folder(into)
         for member in tar:
             path = _below(into, member.name)
@@ -111,7 +111,9 @@ def _below(folder: str, name: str) -> str:
 class _Writer:
     """Puts things at exactly the path asked for, whatever the agent has put in the way."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, follow: str = "none") -> None:
+        """`follow` says which symlinks are written through: "none", "folders" or "all"."""
+        self._follow = follow
         self._root = os.path.join(place.root, "")
         self._fixed = (place.workspace, place.home, place.tmp)
         self._ready = {"/"}
@@ -129,7 +131,10 @@ class _Writer:
             missing.append(path)
             path = os.path.dirname(path)
         for path in reversed(missing):
-            if mode := self._replaceable(path):
+            mode = self._replaceable(path)
+            if stat.S_ISLNK(mode) and self._follow != "none":
+                self._keep_linked_folder(path)
+            elif mode:
                 (unlock if stat.S_ISDIR(mode) else os.unlink)(path)
             if not os.path.isdir(path):
                 os.mkdir(path)
@@ -149,12 +154,29 @@ class _Writer:
 
     def create(self, path: str, mode: int | None) -> BinaryIO:
         """Open a new file. Without a `mode`, one that replaces a script stays executable."""
+        if self._follow == "all" and self._is_inside(target := os.path.realpath(path)):
+            path = target
         if mode is None:
             self.folder(os.path.dirname(path))
             old = self._replaceable(path)
             mode = 0o755 if stat.S_ISREG(old) and old & stat.S_IXUSR else 0o644
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
         return open(os.open(self.vacate(path), flags, mode), "wb")
+
+    def _keep_linked_folder(self, link: str) -> None:
+        """Make the link a folder that can be written to, with all that it shows now."""
+        target = os.path.realpath(link)
+        if self._is_inside(target) and (os.path.isdir(target) or not os.path.lexists(target)):
+            os.makedirs(target, exist_ok=True)
+            return
+        # What is outside may be read-only or, in a fake sandbox, the user's own folder.
+        os.unlink(link)
+        os.mkdir(link)
+        for name in os.listdir(target) if os.path.isdir(target) else ():
+            os.symlink(f"{target}/{name}", f"{link}/{name}")
+
+    def _is_inside(self, real: str) -> bool:
+        return any(f"{real}/".startswith(f"{os.path.realpath(top)}/") for top in self._fixed)
 
     def _replaceable(self, path: str) -> int:
         """The mode of what is at `path`, if it is the agent's and in the sandbox. Otherwise 0."""
