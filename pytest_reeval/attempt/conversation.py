@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.mcp_check import check_servers
 from pytest_reeval.harness.transcript import Transcript, TurnEnd
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
@@ -43,6 +44,8 @@ class Conversation:
             site = await life.site()
             if (fresh or self.session is None) and not life.replay:
                 with life.calls.clock.paused():
+                    if self.session is None:
+                        await check_servers(site, remote=life.cell.harness.real)
                     self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
             # In this order, as strays are quickly ruled out while nothing at all runs.
             had_strays, before = await asyncio.gather(

@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.turn import Turn
-from pytest_reeval.harness.activity import servers_used, skills_used, tool_calls
+from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -65,6 +65,7 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         loadout = life.sites[0].loadout
         record.tool_calls = len(tool_calls(events))
         record.used = _parts(skills_used(events) | set(loadout.preloaded), servers_used(events))
+        record.failing = _parts((), servers_failing(events))
         record.offered = _parts(loadout.skills, loadout.servers)
     if life.prepared:
         record.image, record.environment_digest = life.prepared.image, life.prepared.digest
