@@ -56,7 +56,7 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
     try:
         from playwright.async_api import Error, async_playwright
     except ImportError:
-        message = "c.capture() needs Playwright. Install pytest-reeval with its [capture] extra."
+        message = "c.capture() needs Playwright. Run: pip install playwright"
         raise ReevalError(Code.CAPTURE_FAILED, message) from None
 
     async with AsyncExitStack() as stack:

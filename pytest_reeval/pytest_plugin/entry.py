@@ -91,6 +91,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.pluginmanager.has_plugin(vscode.ADAPTER):
         config.pluginmanager.register(vscode.VsCode(config))
+    if config.getoption("reeval_evals_only"):
+        from pytest_reeval.pytest_plugin import search
+
+        config.pluginmanager.register(search.EvalSearch(config), search.NAME)
     config.stash[_searched] = set()
     _register_tags(config, config.invocation_params.dir)
     # We bring pytest-asyncio, so its advice must not reach a user who never chose it.
