@@ -62,7 +62,11 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
         return []
     wrong = [r for r in reports if r.failed or (r.skipped and hasattr(r, "wasxfail"))]
     main = wrong[0] if wrong and attempt.error else reports[-2]
-    if attempt.error and attempt.error.kind == "infra":
+    if attempt.error and attempt.doubt and ruling.tolerated:
+        for report in wrong or [main]:
+            _set(report, "skipped", printable(attempt.error.message))
+            report.wasxfail = ruling.tolerated
+    elif attempt.error and attempt.error.kind == "infra":
         # An error is a failure outside the call, and one report makes one JUnit case.
         of_fixtures = (f"\n\n{r.longrepr}" for r in wrong if r.when != "call")
         details = "".join(of_fixtures) if attempt.error.message.startswith("a fixture") else ""

@@ -24,9 +24,32 @@ class Sample:
         return self.control is not None and not self.cell.partial and not self.control.cell.partial
 
     @property
+    def has_doubt(self) -> bool:
+        return any(a.doubt for a in self.attempts) or bool(self.control and self.control.has_doubt)
+
+    @property
+    def worse_comparisons(self) -> int:
+        """Among how many tests a variant must be found worse, for that to be acted on."""
+        return max(self.case.comparisons, self.cell.gate.shared_by)
+
+    def assuming(self, *, passes: bool) -> Sample:
+        """As if its doubtful attempts had all passed or all failed, and its control's had not."""
+        update = {"outcome": "pass" if passes else "fail", "error": None, "skip": None}
+        attempts = [a.model_copy(update=update) if a.doubt else a for a in self.attempts]
+        control = self.control and self.control.assuming(passes=not passes)
+        return Sample(self.case, self.cell, attempts, control)
+
+    @property
     def was_cut_short(self) -> bool:
         cut = any(a.skip and a.skip.cuts_short for a in self.attempts)
         return cut or len(self.attempts) < self.cell.selected
+
+
+def both_ways(arm: Sequence[Sample]) -> list[Sequence[Sample]]:
+    """The arm at its worst and at its best, or only itself if nothing is in doubt."""
+    if not any(sample.has_doubt for sample in arm):
+        return [arm]
+    return [[sample.assuming(passes=passes) for sample in arm] for passes in (False, True)]
 
 
 def tally(attempts: Iterable[AttemptRecord]) -> Tally:

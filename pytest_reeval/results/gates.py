@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_reeval.results.arms import Sample, arms, groups, samples, tally
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Run
 from pytest_reeval.results.statistics import runs_to_decide, runs_to_reach
+
+POOLED_LOSS = "variants together made it worse"
 
 
 @dataclass(frozen=True)
@@ -89,28 +91,34 @@ def is_undecided(arm: Sequence[Sample], lift: Lift) -> bool:
     return bool(gated) and not _can_decide(gated[0], 1, fewest)
 
 
-def lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
+def min_lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
     cell = next((sample.cell for sample in arm if sample.cell.gate.on_lift), None)
-    if cell is None or lift is None:
+    if cell is None or lift is None or (needed := cell.gate.min_lift) is None:
         return None
-    gate = cell.gate
-    counts = (
-        f"{lift.variant.passed} of {lift.variant.counted} passed, "
-        f"against the control's {lift.control.passed} of {lift.control.counted}"
-    )
-    if gate.not_worse and lift.verdict == "made it worse":
-        return f"{cell.name} made it worse by {-lift.points:.0f} points: {counts}"
-    if gate.min_lift is None or lift.interval.lo >= 100 * gate.min_lift or is_undecided(arm, lift):
+    if lift.interval.lo >= 100 * needed or is_undecided(arm, lift):
         return None
     return (
         f"the lift of {cell.name} may be as low as {lift.interval.lo:+.1f} points, below its "
-        f"min_lift of {100 * gate.min_lift:+g}: {counts}"
+        f"min_lift of {100 * needed:+g}: {lift.counts}"
     )
+
+
+def has_not_worse(arm: Sequence[Sample]) -> bool:
+    return any(sample.cell.gate.not_worse for sample in arm)
+
+
+def share_not_worse(every: Iterable[Sequence[Eval]]) -> None:
+    """Note in each `not_worse` gate how many of them the run has."""
+    gated = [arm for cases in every for arm in arms(cases) if has_not_worse(arm)]
+    for sample in (sample for arm in gated for sample in arm):
+        sample.cell.gate = sample.cell.gate.model_copy(update={"shared_by": len(gated)})
 
 
 def rule(cell: Cell, attempt: AttemptRecord) -> Ruling:
     """What one attempt's own cell makes of it."""
     gate = cell.gate
+    if attempt.doubt and cell.outcome == "pass" and not cell.undecided:
+        return Ruling(attempt, tolerated=f"{attempt.doubt}, which changes no result either way")
     if not attempt.counted:
         return Ruling(attempt)
     if attempt.outcome == "pass":
@@ -140,7 +148,7 @@ def fails_the_run(ruling: Ruling) -> bool:
 def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
     """The rulings that waited for `cases` to be scored. One attempt carries each failed gate."""
     for arm in arms(cases):
-        rulings = [(s.cell, rule(s.cell, a)) for s in arm if is_late(s.cell) for a in s.attempts]
+        rulings = [(s.cell, rule(s.cell, a)) for s in arm for a in s.attempts]
         carriers = {
             cell.gate_failure: ruling
             for cell, ruling in sorted(rulings, key=lambda pair: pair[1].attempt.outcome == "fail")
@@ -153,8 +161,10 @@ def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
 
 def measured_by_failed_gates(run: Run) -> Iterator[str]:
     """The ids of the attempts that it takes to decide each failed gate again."""
-    for cases in groups(run.evals).values():
-        for sample in (sample for sample in samples(cases) if sample.cell.gate_failure):
+    every = [sample for cases in groups(run.evals).values() for sample in samples(cases)]
+    is_pooled = any(POOLED_LOSS in (sample.cell.gate_failure or "") for sample in every)
+    for sample in every:
+        if sample.cell.gate_failure or (is_pooled and sample.cell.gate.not_worse):
             yield from (attempt.id for attempt in sample.attempts)
             if sample.control and sample.cell.gate.on_lift:
                 yield from (attempt.id for attempt in sample.control.attempts)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, tally
+from pytest_reeval.results.arms import Sample, both_ways, tally
 from pytest_reeval.results.record import (
     AttemptRecord,
     CheckContrast,
@@ -28,6 +28,45 @@ EFFORTS: dict[str, Callable[[AttemptRecord], float | None]] = {
     "costUsd": lambda attempt: attempt.cost_usd,
     "toolCalls": lambda attempt: attempt.tool_calls,
 }
+
+
+class Measured:
+    """An arm with its lift, if it is a variant that has one."""
+
+    def __init__(self, arm: Sequence[Sample], *, early_stop: bool) -> None:
+        self.arm = arm
+        self.early_stop = early_stop
+        self.lift = measure_lift(arm, early_stop=early_stop)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        cases = _cases([sample for sample in self.arm if sample.is_comparable])
+        return [(tally(control), tally(variant)) for control, variant in cases]
+
+
+class Bounded(Measured):
+    """The same, with a verdict only if it holds whichever way the doubtful attempts went."""
+
+    def __init__(self, arm: Sequence[Sample], *, early_stop: bool) -> None:
+        super().__init__(arm, early_stop=early_stop)
+        self.worst: Measured = self
+        self.best: Measured = self
+        if len(ways := both_ways(arm)) > 1:
+            self.worst, self.best = (Measured(way, early_stop=early_stop) for way in ways)
+        low, high = self.worst.lift, self.best.lift
+        self.is_undecided = bool(low and high and low.verdict != high.verdict)
+        if self.lift and low and high and low is not high:
+            self.lift.verdict = "can't tell yet" if self.is_undecided else low.verdict
+            self.lift.p = max(low.p, high.p)
+            self.lift.points_range = Interval(lo=low.points, hi=high.points)
+
+
+def last_round(arm: Sequence[Sample]) -> int | None:
+    """The round after which early stop needs no more of a variant."""
+    stops = [stopping_point(way) for way in both_ways(arm)]
+    if len({stop and stop[1].verdict for stop in stops}) > 1:
+        return None
+    return max((stop[0] for stop in stops if stop), default=None)
 
 
 def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | None:
@@ -87,7 +126,9 @@ def stopping_point(arm: Sequence[Sample]) -> tuple[int, Comparison] | None:
                 return None
             if n <= sample.cell.runs and control[n].counted and variant[n].counted:
                 gains[(variant[n].outcome == "pass") - (control[n].outcome == "pass")] += 1
-        verdict = statistics.sequential(gains[1], gains[-1], comparisons=comparisons)
+        # A loss must be clear enough to fail the gate, as no more runs will come to show it.
+        needed = samples[0].worse_comparisons if gains[-1] > gains[1] else comparisons
+        verdict = statistics.sequential(gains[1], gains[-1], comparisons=needed)
         if verdict != "can't tell yet":
             found = statistics.compare_stopped(
                 gains[1], gains[-1], gains[0], comparisons=comparisons

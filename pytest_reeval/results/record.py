@@ -234,6 +234,20 @@ class Lift(Recorded):
     effort: dict[str, Effort] = {}
     checks: list[CheckContrast] = []
 
+    points_range: Interval | None = None
+    """With doubtful attempts: the points if they all went against the variant, and all for it."""
+
+    @property
+    def was_stopped(self) -> bool:
+        return self.method == "confidence-sequence"
+
+    @property
+    def counts(self) -> str:
+        return (
+            f"{self.variant.passed} of {self.variant.counted} passed, "
+            f"against the control's {self.control.passed} of {self.control.counted}"
+        )
+
 
 class Counts(Recorded):
     attempts: int = 0
@@ -241,6 +255,13 @@ class Counts(Recorded):
     fail: int = 0
     infra_error: int = 0
     skipped: int = 0
+
+    doubts: dict[str, int] = {}
+    """How many of the attempts are doubtful, by what happened to them."""
+
+    @property
+    def doubtful(self) -> int:
+        return sum(self.doubts.values())
 
 
 class Gate(Recorded):
@@ -250,6 +271,9 @@ class Gate(Recorded):
     pass_rate: float | None = None
     not_worse: bool = False
     min_lift: float | None = None
+
+    shared_by: int = 1
+    """How many variants of the run have a `not_worse` gate, and so share its 5% of false alarms."""
 
     no_baseline: str | None = None
     """Why a lift that was to be gated on cannot be measured, which fails the gate."""
@@ -292,6 +316,10 @@ class Cell(Counts):
     counted: int = 0
     pass_rate: float | None = None
     interval: Interval | None = None
+
+    rate_range: Interval | None = None
+    """With doubtful attempts: the pass rate if they all failed, and if they all passed."""
+
     pass_at_k: float | None = None
     pass_all_k: float | None = None
     """With k the smaller of 3 and the number counted."""
@@ -300,6 +328,13 @@ class Cell(Counts):
     cost_usd: float | None = None
     outcome: Outcome = "skipped"
     gate_failure: str | None = None
+
+    undecided: str | None = None
+    """What would come out differently if the doubtful attempts were failures or passes."""
+
+    runs_to_confirm: int | None = None
+    """Set if the variant looks worse, but among so many gated ones that may be chance."""
+
     lift: Lift | None = None
     flags: list[str] = Field(default_factory=list)
     """What makes a variant's lift mean less than it seems to."""
@@ -339,6 +374,10 @@ class Eval(Recorded):
     outcome: Outcome = "skipped"
     cells: list[Cell]
     attempts: list[AttemptRecord] = Field(default_factory=list)
+
+    replaced: list[AttemptRecord] = Field(default_factory=list)
+    """The attempts that a resume made again. They count in the run's cost alone."""
+
     answers: list[Answers] = Field(default_factory=list)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_reeval.results.record import AttemptRecord, Cell, CheckContrast, Count, Eval, Lift
-from pytest_reeval.spec.text import dollars, one_line, plural
+from pytest_reeval.spec.text import dollars, one_line, percent, plural
 from pytest_reeval.spec.values import show_seconds
 
 Tone = Literal["good", "bad", "warning", "plain"]
@@ -82,8 +82,13 @@ def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
     interval = f"95% interval {points(lift.interval.lo)} to {points(lift.interval.hi)}"
     size = f"{points(lift.points)} points ({interval})"
     undecided = lift.verdict == "can't tell yet"
-    details = [Remark(_what_would_settle(lift, len(cases)))] if undecided else []
-    if lift.method == "confidence-sequence":
+    details = []
+    if reach := lift.points_range:
+        both = f"{points(reach.lo)} to {points(reach.hi)} points"
+        details.append(Remark(f"with the doubtful attempts: {both}", "warning"))
+    elif undecided:
+        details.append(Remark(_what_would_settle(lift, len(cases))))
+    if lift.was_stopped:
         details.append(Remark(f"decided early, on the first {lift.variant.counted:,} of each arm"))
     details.append(Remark("differs by", items=cell.differences or ["nothing but its name"]))
     details += _contrasts(lift.checks)
@@ -142,6 +147,28 @@ def _efforts(lift: Lift) -> Iterator[Remark]:
         yield Remark("no clear change in", items=unclear)
 
 
+def rate_range(cell: Cell) -> str | None:
+    reach = cell.rate_range
+    return f"{percent(reach.lo)} to {percent(reach.hi)}" if reach else None
+
+
+def doubts(cells: Sequence[Cell]) -> Iterator[Remark]:
+    for cell in (cell for cell in cells if cell.doubts):
+        which = " and ".join(f"{count:,} {doubt}" for doubt, count in cell.doubts.items())
+        text = f"{cell.name}: {cell.passed}/{cell.counted}, and {which}: {rate_range(cell)}"
+        open = f"that leaves {cell.undecided} undecided, as the agent may be the cause"
+        yield Remark(text, "warning", [Remark(open)] if cell.undecided else [])
+
+
+def failing_servers(cases: Sequence[Eval]) -> Iterator[Remark]:
+    attempts = [attempt for case in cases for attempt in case.attempts]
+    working = {part for a in attempts for part in a.used if part not in a.failing}
+    for part in sorted({part for attempt in attempts for part in attempt.failing} - working):
+        yield Remark(
+            f'every call to the MCP server "{part.removeprefix("mcp ")}" failed', "warning"
+        )
+
+
 def failures(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
     every = (*cells, *(cell for case in cases for cell in case.cells))
     gates = list(dict.fromkeys(cell.gate_failure for cell in every if cell.gate_failure))
@@ -157,7 +184,8 @@ def failures(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
             if not (error := attempt.error):
                 continue
             if error.kind == "infra":
-                causes[f"infra error: {headline(error.message)}", "warning"].append(attempt)
+                kind = "doubtful" if error.doubt else "infra error"
+                causes[f"{kind}: {headline(error.message)}", "warning"].append(attempt)
             elif error.kind == "eval":
                 causes[f"mistake in the eval: {headline(error.message)}", "bad"].append(attempt)
             elif attempt.cell in failing:

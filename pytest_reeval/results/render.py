@@ -16,6 +16,7 @@ from pytest_reeval.results.remarks import (
     Tone,
     before_and_after,
     points,
+    rate_range,
     variant_name,
 )
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
@@ -125,7 +126,7 @@ class Page:
 def _figures(cell: Cell) -> list[str]:
     return [
         f"{cell.passed}/{cell.counted}" if cell.counted else "-",
-        "" if cell.pass_rate is None else percent(cell.pass_rate),
+        rate_range(cell) or ("" if cell.pass_rate is None else percent(cell.pass_rate)),
         dollars(cell.cost_usd) if cell.cost_usd else "",
     ]
 
@@ -161,11 +162,13 @@ def as_markdown(run: Run) -> str:
 def _columns(cell: Cell, note: str) -> dict[str, str]:
     passed, rate, cost = _figures(cell)
     columns = {"Cell": cell.name, "Passed": passed, "Rate": rate}
-    interval = cell.interval if cell.counted > 1 else None
+    interval = cell.interval if cell.counted > 1 and not cell.doubts else None
     columns["95% interval"] = f"{interval.lo:.0%} to {interval.hi:.0%}" if interval else ""
     for name, chance in {"pass@k": cell.pass_at_k, "pass^k": cell.pass_all_k}.items():
         columns[name] = (
-            f"{percent(chance)} (k={cell.k})" if chance is not None and cell.k != 1 else ""
+            f"{percent(chance)} (k={cell.k})"
+            if chance is not None and cell.k != 1 and interval
+            else ""
         )
     return columns | {"Cost": cost, "Note": note}
 

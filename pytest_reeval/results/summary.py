@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pytest_reeval.results import commentary, remarks
 from pytest_reeval.results.arms import groups
 from pytest_reeval.results.gates import fails_the_run, rule
-from pytest_reeval.results.record import Cell, Eval, Outcome, Run
+from pytest_reeval.results.record import Cell, Counts, Eval, Family, Outcome, Run
 from pytest_reeval.results.remarks import Remark, Tone
 from pytest_reeval.spec.text import dollars, one_line, plural
 
@@ -62,13 +63,18 @@ class Section:
         return is_worse or self.tone in ("bad", "warning")
 
 
-def sections(run: Run) -> Iterator[Section]:
+def _scored(run: Run) -> Iterator[tuple[Eval | Family, Sequence[Eval]]]:
     families = {family.id: family for family in run.families}
     for id, cases in groups(run.evals).items():
-        scored = families[id] if len(cases) > 1 else cases[0]
+        yield families[id] if len(cases) > 1 else cases[0], cases
+
+
+def sections(run: Run) -> Iterator[Section]:
+    for scored, cases in _scored(run):
         cells = scored.cells
         word = _word(scored.outcome, cases)
-        said = [*remarks.lifts(cells, cases), *remarks.failures(cells, cases)]
+        said = [*remarks.doubts(cells), *remarks.lifts(cells, cases)]
+        said += [*remarks.failing_servers(cases), *remarks.failures(cells, cases)]
         said += [*remarks.skips(cases), *remarks.answers(cases)]
         if run.profile == "validate" and word in ("pass", "fail", "xfail"):
             word = _soundness(cases[0])
@@ -81,17 +87,40 @@ def sections(run: Run) -> Iterator[Section]:
 def closing_remarks(run: Run) -> Iterator[Remark]:
     yield from commentary.in_brief(run.analysis) if run.analysis else ()
     yield from commentary.of_hints(run.hints)
+    yield from _suspects(run)
     yield from (Remark(f"note: {note}", "warning") for note in run.notes)
     if run.regrade_of:
         yield Remark(f"This grades the work of run {run.regrade_of} again. No agent was called.")
     if run.status != "complete":
         yield Remark(f"The run was cut short: {run.stop_reason or 'it was interrupted'}", "bad")
-    if (
-        run.ended_at
-        and not run.regrade_of
-        and (run.status != "complete" or run.summary.infra_error)
-    ):
-        yield Remark(f"To finish it: reeval run --resume {run.run_id}")
+    if not run.ended_at or run.regrade_of:
+        return
+    resume = f"reeval run --resume {run.run_id}"
+    if run.status != "complete" or run.summary.infra_error > run.summary.doubtful:
+        yield Remark(f"To finish it: {resume}")
+    if any(cell.undecided for case in run.evals for cell in case.cells):
+        yield Remark(
+            "A resume keeps doubtful attempts, unless you raise the sandbox's limits. "
+            f"If the agent was not the cause: {resume} --retry-doubtful"
+        )
+
+
+def _suspects(run: Run) -> Iterator[Remark]:
+    """The variants that would have failed their `not_worse` gate, had it been the only one."""
+    flags = {"profile": run.profile, **run.flags, "base-url": None}
+    same = [f"--reeval-{name}={value}" for name, value in flags.items() if value is not None]
+    for scored, cases in _scored(run):
+        for cell in (cell for cell in scored.cells if cell.runs_to_confirm):
+            # An eval's own id may be one that it was given, which pytest does not know.
+            words = [cases[0].attempts[0].id.partition("[")[0], *same]
+            words += [] if cases[0].pool else [f"--reeval-filter={scored.id}"]
+            command = shlex.join(["pytest", *words, f"--reeval-runs={cell.runs_to_confirm}"])
+            yield Remark(
+                f"suspect: {scored.id} looks worse on {cell.name}. Among {cell.gate.shared_by:,} "
+                "gated variants that may be chance, so its gate holds.",
+                "warning",
+                [Remark(f"To settle it: {command}")],
+            )
 
 
 def tallies(every: Sequence[Section]) -> Iterator[Remark]:
@@ -119,7 +148,7 @@ def totals(run: Run) -> str:
     counts = {
         f"{summary.passed:,} passed": summary.passed,
         failed: summary.fail,
-        plural(summary.infra_error, "infra error"): summary.infra_error,
+        **_errors(summary),
         f"{summary.skipped:,} skipped": summary.skipped,
     }
     line = plural(summary.attempts, "attempt")
@@ -129,6 +158,11 @@ def totals(run: Run) -> str:
         return f"{line}; {dollars(summary.cost_usd)}"
     known = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in run.attempts)
     return f"{line}; at least {dollars(known)}" if known else line
+
+
+def _errors(counts: Counts) -> dict[str, int]:
+    plain = counts.infra_error - counts.doubtful
+    return {plural(plain, "infra error"): plain, f"{counts.doubtful:,} doubtful": counts.doubtful}
 
 
 def _word(outcome: Outcome, cases: Sequence[Eval]) -> str:
@@ -161,7 +195,7 @@ def _note(cell: Cell, cases: Sequence[Eval]) -> str:
         "must pass": cell.role == "oracle" and cell.counted > cell.passed,
         f"needs {(cell.gate.pass_rate or 0) * 100:g}%": cell.gate.pass_rate,
         f"{cell.selected} of {planned} runs selected": cell.partial and cell.selected < planned,
-        plural(cell.infra_error, "infra error"): cell.infra_error,
+        **_errors(cell),
         f"{cell.skipped:,} skipped": cell.skipped,
     }
     return ", ".join(text for text, applies in notes.items() if applies)

@@ -6,10 +6,11 @@ In one process its seat is called directly. Under xdist each worker has a seat, 
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,13 +19,14 @@ from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
-from pytest_reeval.history.stored import StoredRun, load, records
+from pytest_reeval.history.stored import ATTEMPT, StoredRun, load, records
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.scoring import score_run
-from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
+from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder, new_run_id, writing
+from pytest_reeval.run.backup import Backup
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
@@ -32,6 +34,8 @@ from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
+
+DELETED = "some of the run's files were deleted while it ran, and have been written again"
 
 
 @dataclass
@@ -84,21 +88,42 @@ class Coordinator:
         with writing(self.store.home):
             keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
             with keeper.opening():
+                folder = self.store.folder(run.run_id)
                 if brief.resumes:
-                    self._check_not_overtaken(run.run_id)
+                    earlier = load(self.store.record(run.run_id), is_live=False).run
+                    self._check_not_overtaken(earlier)
+                    self._keep_replaced(earlier, run)
                 self.store.save_run(run)
+                self._backup = Backup(folder, self.store.home)
+                self._backup.add_existing(folder.rglob("*") if brief.resumes else ())
         self.run, self.keeper = run, keeper
         if not brief.resumes:
             keeper.note_uncommitted_changes()
         return run
 
-    def _check_not_overtaken(self, run_id: str) -> None:
+    def _check_not_overtaken(self, earlier: Run) -> None:
         """The run was read before it was locked, and preflight may have taken minutes."""
-        attempts = load(self.store.record(run_id), is_live=False).run.attempts
+        run_id, attempts = earlier.run_id, earlier.attempts
         known = sum(a.outcome in ("pass", "fail") for a in self.brief.finished)
         if sum(a.outcome in ("pass", "fail") for a in attempts) > known:
             message = f"run {run_id} was resumed by another process meanwhile. See: reeval status"
             raise ReevalError(Code.RUN_LIVE, message)
+
+    def _keep_replaced(self, earlier: Run, run: Run) -> None:
+        """Move the attempts that are to be made again out of the way, with their files."""
+        kept = {self.brief.slots[attempt.id] for attempt in self.brief.finished}
+        folder, cases = self.store.folder(run.run_id), {case.id: case for case in run.evals}
+        for old in earlier.evals:
+            replaced = cases[old.id].replaced = list(old.replaced)
+            for attempt in old.attempts:
+                if (old.id, attempt.cell, attempt.n) in kept:
+                    continue
+                if attempt.started_at or attempt.error:
+                    was = attempt_folder(old.id, attempt.cell, attempt.n)
+                    attempt.folder = f"replaced/{was}.{len(replaced) + 1}"
+                    with suppress(FileNotFoundError):
+                        os.renames(folder / was, folder / attempt.folder)
+                    replaced.append(attempt)
 
     def _new_run(self) -> Run:
         brief, started_at = self.brief, datetime.now(UTC)
@@ -161,7 +186,9 @@ class Coordinator:
         assert self.run
         attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
         with self._saving():
-            await asyncio.to_thread(self.store.save_attempt, self.run.run_id, attempt, files)
+            await asyncio.to_thread(self._save_attempt, self.run.run_id, attempt, files)
+            if not self.store.record(self.run.run_id).exists():
+                self._restore()
         for ruling in self.scoreboard.add(attempt):
             skip = ruling.attempt.skip
             if skip and skip.cause == "budget" and not self._over_budget:
@@ -172,6 +199,24 @@ class Coordinator:
         self.running.pop(attempt.id, None)
         async with self._room:
             self._room.notify_all()
+
+    def _save_attempt(
+        self, run_id: str, attempt: AttemptRecord, files: Mapping[str, bytes]
+    ) -> None:
+        kept = {name: data for name, data in files.items() if name not in DEBUG_FILES}
+        kept[ATTEMPT] = attempt.model_dump_json(indent=1).encode()
+        self._backup.add({f"{attempt.folder}/{name}": data for name, data in kept.items()})
+        # Its folder may be deleted while it is written, and is then restored with the rest.
+        with suppress(FileNotFoundError):
+            self.store.save_attempt(run_id, attempt, files)
+
+    def _restore(self) -> None:
+        assert self.run
+        self.store.create()
+        if self._backup.restore() and DELETED not in self.run.notes:
+            self.run.notes.append(DELETED)
+        if not self.store.record(self.run.run_id).exists():
+            self.store.save_run(self.run)
 
     async def conclude(self) -> None:
         """Make the last rulings, and write the record."""
@@ -196,6 +241,8 @@ class Coordinator:
         run.hints = hints(*self.look_back(), only_new=True)
         if self.keeper:
             await asyncio.to_thread(self.keeper.settle)
+        with self._saving(), closing(self._backup):
+            self._restore()
         self.save()
         self.store.prune_debug(self.brief.debug_keep)
 

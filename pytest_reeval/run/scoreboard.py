@@ -6,8 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pytest_reeval.results.arms import arms, groups
-from pytest_reeval.results.gates import Ruling, fit_to_selection, is_late, late_rulings, rule
-from pytest_reeval.results.lift import stopping_point
+from pytest_reeval.results.gates import (
+    Ruling,
+    fit_to_selection,
+    is_late,
+    late_rulings,
+    rule,
+    share_not_worse,
+)
+from pytest_reeval.results.lift import last_round
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.scoring import score
 from pytest_reeval.run.brief import Brief
@@ -30,6 +37,13 @@ class Scoreboard:
 
         for cases in self._groups.values():
             fit_to_selection(cases)
+        self._not_worse = {
+            self._group_of[id]: None for (id, _), cell in self._cells.items() if cell.gate.not_worse
+        }
+        """The groups whose gates are decided together, once the last of them has ended."""
+
+        self._not_worse_left = len(self._not_worse)
+        share_not_worse(self._groups[name] for name in self._not_worse)
 
     @property
     def is_complete(self) -> bool:
@@ -56,30 +70,34 @@ class Scoreboard:
         is_due = attempt.n % max(1, attempt.n // 100) == 0
         if self._brief.early_stop and is_due and not self._left_in_round[group, attempt.n]:
             self._look(self._groups[group])
-        if cell and attempt.counted and is_late(cell):
+        if cell and (attempt.doubt or (attempt.counted and is_late(cell))):
             self._held.setdefault(group, set()).add(attempt.id)
         else:
             yield rule(cell, attempt) if cell else Ruling(attempt)
         if not self._left[group]:
-            yield from self._release(group)
+            self._not_worse_left -= group in self._not_worse
+            if group not in self._not_worse or not self._not_worse_left:
+                yield from self._release(group)
 
     def release_all(self) -> Iterator[Ruling]:
-        for group in list(self._held):
-            yield from self._release(group)
+        while self._held:
+            yield from self._release(next(iter(self._held)))
 
     def _release(self, group: str) -> Iterator[Ruling]:
-        if held := self._held.pop(group, None):
-            score(self._groups[group], early_stop=self._brief.early_stop)
-            yield from (r for r in late_rulings(self._groups[group]) if r.attempt.id in held)
+        names = self._not_worse if group in self._not_worse else [group]
+        if held := {id for name in names for id in self._held.pop(name, ())}:
+            every = [self._groups[name] for name in names]
+            score(every, early_stop=self._brief.early_stop)
+            yield from (r for cases in every for r in late_rulings(cases) if r.attempt.id in held)
 
     def _look(self, cases: list[Eval]) -> None:
         """A decided variant stops. Its control stops with the last of its variants."""
         controls: dict[tuple[str, str], list[int | None]] = {}
         for arm in arms(cases):
-            stop = stopping_point(arm)
+            stop = last_round(arm)
             for sample in arm:
                 if sample.control:
-                    last = stop[0] if stop and sample.is_comparable else None
+                    last = stop if sample.is_comparable else None
                     controls.setdefault((sample.case.id, sample.control.cell.key), []).append(last)
                     if last:
                         self._last_round[sample.case.id, sample.cell.key] = last

@@ -2,6 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from pytest_reeval.results.arms import groups
+from pytest_reeval.results.gates import share_not_worse
 from pytest_reeval.results.record import AttemptRecord, Cell, Check, Eval, Gate, Problem, Run, Skip
 from pytest_reeval.results.scoring import score_run
 
@@ -14,6 +16,10 @@ _LETTERS = {
     },
     "M": {"outcome": "fail", "error": Problem(kind="eval", message="no check")},
     "E": {"outcome": "infra_error", "error": Problem(kind="infra", message="HTTP 529")},
+    "?": {
+        "outcome": "infra_error",
+        "error": Problem(kind="infra", message="killed", doubt="out of memory"),
+    },
     "s": {"outcome": "skipped", "skip": Skip(cause="skip", reason="not today")},
     "b": {"outcome": "skipped", "skip": Skip(cause="budget", reason="spent")},
 }
@@ -59,6 +65,7 @@ def scored():
         run = Run(
             run_id="r", started_at=datetime.now(UTC), status="complete", evals=evals, **fields
         )
+        share_not_worse(groups(run.evals).values())
         score_run(run)
         return run
 

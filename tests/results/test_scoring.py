@@ -2,8 +2,12 @@ import random
 
 import pytest
 
+from pytest_reeval.results.arms import arms
 from pytest_reeval.results.gates import late_rulings
+from pytest_reeval.results.lift import last_round
+from pytest_reeval.results.render import for_terminal
 
+SURE = [0.02, 0.05, 0.5, 0.95, 0.98]
 NOT_WORSE = {"kind": "none", "not_worse": True}
 MIN_LIFT = {"kind": "none", "min_lift": 0.3}
 RATE = {"kind": "pass_rate", "pass_rate": 0.6}
@@ -30,6 +34,20 @@ RATE = {"kind": "pass_rate", "pass_rate": 0.6}
         (["FF"], {"kind": "must_fail"}, "pass"),
         (["F."], {"kind": "must_fail"}, "fail"),
         (["M"], {"kind": "must_fail"}, "fail"),
+        (["..?"], {}, "infra_error"),
+        ([".F?"], {}, "fail"),
+        (["F?"], {"kind": "must_fail"}, "infra_error"),
+        (["...??"], RATE, "pass"),
+        (["..???"], RATE, "infra_error"),
+        (["FF.??"], RATE, "infra_error"),
+        (["FFF.?"], RATE, "fail"),
+        ([".....", "?????"], NOT_WORSE, "infra_error"),
+        (["?????", "FFFFF"], NOT_WORSE, "infra_error"),
+        ([".....", "....?"], NOT_WORSE, "pass"),
+        (["........", "FFFFFFF?"], NOT_WORSE, "fail"),
+        (["FFFFF", "...??"], MIN_LIFT, "infra_error"),
+        (["FF???", "....."], {}, "infra_error"),
+        (["FFFFFFF?", "........"], {}, "pass"),
     ],
 )
 def test_gates(case, scored, arms, gate, outcome):
@@ -51,6 +69,7 @@ def test_only_verdicts_on_the_agent_are_in_a_rate(case, scored):
         "fail": 2,
         "infraError": 1,
         "skipped": 1,
+        "doubts": {},
         "costUsd": None,
     }
 
@@ -95,3 +114,34 @@ def test_flags(case, scored):
     assert flags("..", offered=offered, used=offered[1:]) == []
     assert "mcp docs was never used" in flags("..", offered=offered, used=["skill new"])[0]
     assert "lost 1 attempt to infra errors and its control 0" in flags(".E")[0]
+
+
+def test_doubt_is_shown_both_ways_and_takes_the_verdict_away(case, scored):
+    run = scored(case("FFFFFFFFFF", "...???????", kind="none"))
+    variant = run.evals[0].cells[1]
+    shown = "\n".join(text for text, _ in for_terminal(run, 120))
+
+    assert (variant.lift.verdict, variant.undecided) == ("can't tell yet", "the verdict")
+    assert "agent / house: 3/3, and 7 out of memory: 30% to 100%" in shown
+    assert "with the doubtful attempts: +30 to +100 points" in shown
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_result_that_is_given_holds_however_the_doubt_falls(case, scored, seed):
+    chance = random.Random(seed)
+    gate = chance.choice([{}, RATE, NOT_WORSE, MIN_LIFT, {"kind": "none"}])
+    arms = ["".join(chance.choices(".F?", [p, 1 - p, 0.2], k=8)) for p in chance.sample(SURE, 2)]
+    given = scored(case(*arms, **gate)).evals[0]
+
+    for _ in range(5):
+        told = ["".join(chance.choice(".F") if x == "?" else x for x in arm) for arm in arms]
+        truth = scored(case(*told, **gate)).evals[0]
+        assert given.outcome in (truth.outcome, "infra_error")
+        assert given.cells[1].lift.verdict in (truth.cells[1].lift.verdict, "can't tell yet")
+
+
+@pytest.mark.parametrize(("doubts", "rounds"), [("", 8), ("?", 9), ("?" * 8, None)])
+def test_early_stop_waits_until_doubt_changes_nothing(case, doubts, rounds):
+    (_, arm) = arms([case((doubts + "F" * 12)[:12], "." * 12)])
+
+    assert last_round(arm) == rounds

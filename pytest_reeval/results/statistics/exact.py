@@ -30,18 +30,27 @@ def can_decide(sizes: Iterable[tuple[int, int]], comparisons: int) -> bool:
     return _doubled(math.exp(-deals)) * comparisons <= ALPHA
 
 
-def two_sided_p(cases: Iterable[Distribution], observed: int) -> float:
-    """Twice the smaller tail of the cases' sum."""
+def sum_of(cases: Iterable[Distribution]) -> Distribution:
     total = Distribution(0, [1.0])
     for case in cases:
         total = _trim(_add(total, _trim(case)))
+    return total
+
+
+def two_sided_p(cases: Iterable[Distribution], observed: int) -> float:
+    """Twice the smaller tail of the cases' sum."""
+    total = sum_of(cases)
     at = observed - total.lowest
     return _doubled(min(sum(total.chances[: max(0, at + 1)]), sum(total.chances[max(0, at) :])))
 
 
+def rounded(p: float) -> float:
+    """So that a p of exactly ALPHA does not land on either side of it by accident."""
+    return float(f"{p:.10g}")
+
+
 def _doubled(tail: float) -> float:
-    # Rounded, so that a p of exactly ALPHA does not land on either side of it by accident.
-    return min(1.0, float(f"{2 * tail:.10g}"))
+    return min(1.0, rounded(2 * tail))
 
 
 def _add(*both: Distribution) -> Distribution:

@@ -44,7 +44,7 @@ def compare(
     if sequential:
         level -= chance_of_false_stop(sum(min(c.counted, v.counted) for c, v in cases), comparisons)
     passes = sum(v.passed for _, v in cases)
-    p = min(1.0, two_sided_p((_hypergeometric(*case) for case in cases), passes) * (ALPHA / level))
+    p = min(1.0, two_sided_p((hypergeometric(*case) for case in cases), passes) * (ALPHA / level))
     difference = lift(control, variant)
     lo, hi = newcombe(control, variant, correlation)
     return Comparison(difference, lo, hi, method, p, decide(difference, p))
@@ -93,7 +93,7 @@ def _correlation(cases: Sequence[Pair]) -> float:
     return agreement / math.sqrt(margins) if margins else 0.0
 
 
-def _hypergeometric(control: Tally, variant: Tally) -> Distribution:
+def hypergeometric(control: Tally, variant: Tally) -> Distribution:
     """How many of a case's passes would fall to the variant by chance."""
     passes = control.passed + variant.passed
     deals = log_comb(control.counted + variant.counted, passes)

@@ -29,6 +29,7 @@ class _Fault:
     after: int
     times: float
     retry_after: float | None = None
+    message: str | None = None
 
     def strikes(self) -> bool:
         self.after -= 1
@@ -92,9 +93,10 @@ class ScriptedModel:
         times: float = math.inf,
         after: int = 0,
         retry_after: float | None = None,
+        message: str | None = None,
     ) -> None:
         """Let `after` more requests through, then answer `times` of them with an HTTP error."""
-        self._fault = _Fault(status, after, times, retry_after)
+        self._fault = _Fault(status, after, times, retry_after, message)
 
     def cut(self, *, times: float = math.inf, after: int = 0) -> None:
         """Let `after` more requests through, then hang up part of the way into `times` replies."""
@@ -177,7 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, api: Api, request: Request) -> None:
         fault = self.server.model._admit(request)
         if fault and fault.status:
-            refusal = api.error(fault.status, f"scripted failure {fault.status}")
+            refusal = api.error(fault.status, fault.message or f"scripted failure {fault.status}")
             wait = {} if fault.retry_after is None else {"Retry-After": f"{fault.retry_after:g}"}
             return self._send_json(fault.status, refusal, wait)
         try:

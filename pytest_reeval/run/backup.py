@@ -1,0 +1,46 @@
+"""A second copy of a live run's files, for when they are deleted under it, as by `git clean`."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+
+class Backup:
+    """It is one file with no name, so nothing can delete it and it goes with the process."""
+
+    def __init__(self, folder: Path, place: Path) -> None:
+        self._folder = folder
+        self._file = tempfile.TemporaryFile(dir=place, buffering=0)  # noqa: SIM115
+        self._entries: list[tuple[int, int]] = []
+        self._lock = threading.Lock()
+
+    def add(self, files: Mapping[str, bytes]) -> None:
+        """`files` are by their paths in the run's folder."""
+        data = marshal.dumps(dict(files))
+        with self._lock:
+            start = self._file.seek(0, os.SEEK_END)
+            if self._file.write(data) == len(data):
+                self._entries.append((start, len(data)))
+
+    def add_existing(self, paths: Iterable[Path]) -> None:
+        for path in filter(Path.is_file, paths):
+            self.add({str(path.relative_to(self._folder)): path.read_bytes()})
+
+    def restore(self) -> bool:
+        """Write again what is missing, and say whether anything was."""
+        was_missing = False
+        for start, size in list(self._entries):
+            for name, data in marshal.loads(os.pread(self._file.fileno(), size, start)).items():
+                if not os.path.exists(path := f"{self._folder}/{name}"):
+                    was_missing = True
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    Path(path).write_bytes(data)
+        return was_missing
+
+    def close(self) -> None:
+        self._file.close()
