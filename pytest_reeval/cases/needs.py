@@ -12,6 +12,7 @@ from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 
@@ -34,7 +35,7 @@ def _problems(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[St
         if getattr(trajectory, field) is not None and not harness.reports(tool):
             yield ["trajectory", field], f"checks what {harness.name} cannot report. {fix}"
     if case.judge and not cell.options.judge.model:
-        line = "judge: {model: anthropic/claude-haiku-4-5}"
+        line = f"judge: {{model: {default_models.JUDGE}}}"
         yield (
             ["judge"],
             f"has no model. Pass --reeval-judge-model, or put this in the config: {line}",

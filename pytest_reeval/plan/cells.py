@@ -15,6 +15,7 @@ from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.record import PROOFS, Cell, Gate, Proof, Role, Skip
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
@@ -115,9 +116,9 @@ def plan_case(project: Project, levels: Sequence[Level], where: str) -> CasePlan
             Code.NO_HARNESS,
             f"{where} has no harness. Add this line to {project.config_name}: "
             + (
-                'harness = {kind = "claude-code", model = "claude-sonnet-4-5"}'
+                f'harness = {{kind = "claude-code", model = "{default_models.CLAUDE}"}}'
                 if project.config_name.endswith(".toml")
-                else "harness: {kind: claude-code, model: claude-sonnet-4-5}"
+                else f"harness: {{kind: claude-code, model: {default_models.CLAUDE}}}"
             ),
         )
     _check_harnesses(declared, where)

@@ -64,6 +64,9 @@ class Brief(BaseModel):
 
     regrade_of: str | None = None
 
+    collected: dict[str, dict[str, list[str]]] = {}
+    """As in the record."""
+
     @classmethod
     def of(
         cls,
