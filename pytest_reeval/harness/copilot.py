@@ -124,8 +124,11 @@ class Copilot(AnyProviderHarness):
     unreported = frozenset({"web_search", "web_fetch", "todo"})
     layout = Layout(
         rules="AGENTS.md",
+        rules_order=('AGENTS.md', 'Agents.md', 'AGENTS.MD', 'agents.md'),
         home_skills="~/.copilot/skills",
         workspace_skills=".github/skills",
+        other_skills=('.agents/skills', '.claude/skills', '~/.agents/skills'),
+        nests_skills=True,
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
         loads_plugins=True,

@@ -98,6 +98,8 @@ class Cursor(CliHarness):
         rules="AGENTS.md",
         home_skills="~/.cursor/skills",
         workspace_skills=".cursor/skills",
+        other_skills=('.agents/skills', '.claude/skills', '.codex/skills', '~/.agents/skills', '~/.claude/skills', '~/.codex/skills'),
+        nests_skills=True,
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "mcp"}),
     )

@@ -129,6 +129,8 @@ class Goose(AnyProviderHarness):
         rules="AGENTS.md",
         home_skills="~/.agents/skills",
         workspace_skills=".agents/skills",
+        other_skills=('.claude/skills', '.goose/skills', '~/.claude/skills', '~/.config/goose/skills', '~/.config/agents/skills'),
+        nests_skills=True,
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "mcp"}),
     )

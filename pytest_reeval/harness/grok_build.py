@@ -152,6 +152,8 @@ class GrokBuild(CliHarness):
         rules="AGENTS.md",
         home_skills="~/.grok/skills",
         workspace_skills=".grok/skills",
+        other_skills=('.agents/skills', '.claude/skills', '.cursor/skills', '~/.agents/skills', '~/.claude/skills', '~/.cursor/skills'),
+        nests_skills=True,
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "commands", "mcp"}),
         loads_plugins=True,

@@ -17,8 +17,24 @@ class Layout:
     rules: str | None = None
     """The workspace file that it reads rules from."""
 
+    rules_order: tuple[str, ...] = ()
+    """If one rules file hides others from it, all of them, the one that it prefers first."""
+
+    rules_setting: tuple[str, ...] = ()
+    """A setting that lists further rules files, followed by the files that it may be set in."""
+
+    rules_limit: int | None = None
+    """How many bytes of the project's own rules it reads."""
+
     home_skills: str | None = None
     workspace_skills: str | None = None
+
+    other_skills: tuple[str, ...] = ()
+    """Further folders that it loads skills from."""
+
+    nests_skills: bool = False
+    """True if it also finds a skill in a subfolder of any of these folders."""
+
     transports: frozenset[Transport] = frozenset()
     plugin_parts: frozenset[PluginPart] = frozenset()
 
@@ -58,6 +74,9 @@ class Loadout:
     skills: tuple[str, ...] = ()
     preloaded: tuple[str, ...] = ()
     """The skills whose instructions are in the rules."""
+
+    rules_size: int = 0
+    """How many bytes were added to the project's rules, at most."""
 
     commands: tuple[str, ...] = ()
     """Those in the layout's `plugin_folders`, each as "plugin:command"."""
