@@ -183,7 +183,7 @@ class AgentTools:
             listed = await self._clients[server].tools()
         except McpError as error:
             message = f'the MCP server "{server}" did not list its tools: {error}'
-            raise ReevalError(Code.HARNESS_FAILED, message) from None
+            raise ReevalError(Code.MCP_FAILED, message) from None
         return [
             McpTool(
                 server=server,

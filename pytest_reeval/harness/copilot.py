@@ -62,6 +62,10 @@ class CopilotReader(Reader):
                 self.transcript.add(Retry(data.get("reason", "a model call failed")))
             case "session.error" if "agentId" not in event:
                 self.error = data["message"]
+            case "session.mcp_servers_loaded":
+                for server in data["servers"]:
+                    name = self._full_names.get(server["name"], server["name"])
+                    self.note_status(name, server["status"])
             case "result":
                 code, self.finished = event["exitCode"], True
                 self.error = (self.error or f"exit code {code}") if code else None
@@ -124,10 +128,10 @@ class Copilot(AnyProviderHarness):
     unreported = frozenset({"web_search", "web_fetch", "todo"})
     layout = Layout(
         rules="AGENTS.md",
-        rules_order=('AGENTS.md', 'Agents.md', 'AGENTS.MD', 'agents.md'),
+        rules_order=("AGENTS.md", "Agents.md", "AGENTS.MD", "agents.md"),
         home_skills="~/.copilot/skills",
         workspace_skills=".github/skills",
-        other_skills=('.agents/skills', '.claude/skills', '~/.agents/skills'),
+        other_skills=(".agents/skills", ".claude/skills", "~/.agents/skills"),
         nests_skills=True,
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),

@@ -176,7 +176,7 @@ class Gemini(CliHarness):
         rules="GEMINI.md",
         home_skills="~/.gemini/skills",
         workspace_skills=".gemini/skills",
-        other_skills=('.agents/skills', '~/.agents/skills'),
+        other_skills=(".agents/skills", "~/.agents/skills"),
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "mcp"}),
     )

@@ -152,11 +152,17 @@ class OpenCode(AnyProviderHarness):
     unreported = frozenset({"web_search"})
     layout = Layout(
         rules="AGENTS.md",
-        rules_order=('AGENTS.md', 'CLAUDE.md', 'CONTEXT.md'),
+        rules_order=("AGENTS.md", "CLAUDE.md", "CONTEXT.md"),
         home_skills=f"{_HOME}/skills",
         # It would download its plugin kit into a workspace's .opencode too.
         workspace_skills=".agents/skills",
-        other_skills=('.claude/skills', '.opencode/skills', '.opencode/skill', '~/.claude/skills', '~/.agents/skills'),
+        other_skills=(
+            ".claude/skills",
+            ".opencode/skills",
+            ".opencode/skill",
+            "~/.claude/skills",
+            "~/.agents/skills",
+        ),
         nests_skills=True,
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "agents", "commands", "mcp"}),

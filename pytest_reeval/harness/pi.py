@@ -128,10 +128,10 @@ class Pi(AnyProviderHarness):
     unreported = frozenset({"glob", "grep", "web_search", "web_fetch"})
     layout = Layout(
         rules="AGENTS.md",
-        rules_order=('AGENTS.override.md', 'AGENTS.md', 'AGENTS.MD', 'CLAUDE.md', 'CLAUDE.MD'),
+        rules_order=("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD"),
         home_skills=f"{_HOME}/skills",
         workspace_skills=".pi/skills",
-        other_skills=('.agents/skills', '~/.agents/skills'),
+        other_skills=(".agents/skills", "~/.agents/skills"),
         nests_skills=True,
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "commands", "mcp"}),

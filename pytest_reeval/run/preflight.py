@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypedDict
 
+from pytest_reeval.attempt.shared import Hub
 from pytest_reeval.egress.pricing import has_price
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.plan.cells import CellPlan
@@ -36,7 +37,11 @@ class Findings(TypedDict):
 
 
 async def preflight(
-    project: Project, slots: Collection[Slot], host: Host, earlier: Earlier | None = None
+    project: Project,
+    slots: Collection[Slot],
+    host: Host,
+    earlier: Earlier | None = None,
+    hub: Hub | None = None,
 ) -> Findings:
     """Raises what stops every eval. What fails only some attempts is told."""
     cells = distinct_cells(slots)
