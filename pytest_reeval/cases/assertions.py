@@ -10,10 +10,10 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from pytest_reeval.cases.searching import first_error, has_match
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
 from pytest_reeval.spec.errors import suggest
-from pytest_reeval.spec.schemas import JsonSchema, validator_of
-from pytest_reeval.spec.text import one_line
+from pytest_reeval.spec.schemas import JsonSchema
 from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE
 
@@ -74,7 +74,7 @@ class Assertion(Declared):
         value = "" if self.value is None else f" {json.dumps(self.value, ensure_ascii=False)}"
         return f"{self.target or 'the reply'}: {self.kind}{value}"
 
-    def flaw_in(self, text: str) -> str | None:
+    async def flaw_in(self, text: str, timeout: float) -> str | None:
         value = self.value or ""
         match self.kind:
             case "contains" if value not in text:
@@ -83,10 +83,10 @@ class Assertion(Declared):
                 return "has it"
             case "equals" if text.strip() != value.strip():
                 return "differs"
-            case "regex" if not re.search(value, text):
+            case "regex" if not await has_match(value, text, timeout):
                 return "has no match"
             case "json-schema":
-                return _misfit(self.json_schema or {}, text)
+                return await _misfit(self.json_schema or {}, text, timeout)
         return None
 
     @model_validator(mode="after")
@@ -117,10 +117,10 @@ def _compile(pattern: str) -> None:
         raise Invalid(f"is no regular expression: {error}") from None
 
 
-def _misfit(schema: JsonSchema, text: str) -> str | None:
+async def _misfit(schema: JsonSchema, text: str, timeout: float) -> str | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         return f"is not JSON ({error})"
-    misfits = validator_of(schema).iter_errors(value)
-    return next((f"is wrong at {m.json_path} ({one_line(m.message)})" for m in misfits), None)
+    found = await first_error(schema, value, timeout)
+    return found and f"is wrong at {found}"

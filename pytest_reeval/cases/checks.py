@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import re
 import shlex
@@ -40,7 +41,11 @@ async def run_case(c: Attempt, case: Case, skill: str, place: Callable[[Steps], 
             errors = (event.message for event in turn.transcript if isinstance(event, Failure))
             check(["task"], "the agent ends its turn", _no(listing("it said", errors)))
     for index, assertion in enumerate(case.assertions):
-        check(["assertions", index], assertion.label, await _assert(c, assertion))
+        check(
+            ["assertions", index],
+            assertion.label,
+            await _assert(c, assertion, place(["assertions", index])),
+        )
     for steps, label, value in _trajectory(c, case, skill):
         check(["trajectory", *steps], label, value)
     for steps, label, value in _budget(c, case.budget):
@@ -53,7 +58,7 @@ def _no(why: str) -> Match:
     return Match(False, lambda: why)
 
 
-async def _assert(c: Attempt, assertion: Assertion) -> Match:
+async def _assert(c: Attempt, assertion: Assertion, where: str) -> Match:
     name, text = "the reply", c.turns[-1].text
     if assertion.target:
         found = assertion.file or await _one_file(c, assertion.file_glob or ())
@@ -62,7 +67,12 @@ async def _assert(c: Attempt, assertion: Assertion) -> Match:
         if (data := await c.read_bytes(found)) is None:
             return await c.has_file(found)
         name, text = found, data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-    flaw = assertion.flaw_in(text)
+    try:
+        flaw = await assertion.flaw_in(text, c.cell.options.timeout)
+    except asyncio.CancelledError:
+        slow = _no(f"the search of {name} did not end in time. Its pattern may be backtracking.")
+        c.check(slow, assertion.label, where=where)
+        raise
     return Match(not flaw, lambda: f"{name} {flaw}:\n{tail(text) if text else '    (empty)'}")
 
 

@@ -16,7 +16,8 @@ from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_VALUES = 200_000
-"""Counted with aliases expanded."""
+MAX_CHARACTERS = 50_000_000
+"""Both are counted with aliases expanded."""
 
 MAX_DEPTH = 50
 
@@ -101,9 +102,10 @@ def refusing_bad_yaml(name: str, text: str) -> Iterator[None]:
 class _Size:
     values: int = 1
     depth: int = 0
+    characters: int = 0
 
-    start: int = 0
-    """How many values came before it."""
+    start: tuple[int, int] = 0, 0
+    """How many values and characters came before it."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -122,7 +124,7 @@ class _Loader(yaml.SafeLoader):
 
 def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
     """Count from the events, since a few aliases can stand for more values than fit in memory."""
-    total = 0
+    total = characters = 0
     anchored: dict[str | None, _Size] = {}
     parents: list[_Size] = []
     for event in yaml.parse(text, loader):
@@ -131,14 +133,18 @@ def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
             raise yaml.MarkedYAMLError(problem=_NEEDS_QUOTES, problem_mark=mark)
         if isinstance(event, yaml.CollectionEndEvent):
             size = parents.pop()
-            size.values = total - size.start
+            size.values, size.characters = total - size.start[0], characters - size.start[1]
         elif isinstance(event, yaml.NodeEvent):
             is_alias = isinstance(event, yaml.AliasEvent)
             size = anchored.get(event.anchor, _Size()) if is_alias else _Size()
+            if isinstance(event, yaml.ScalarEvent):
+                size.characters = len(event.value)
+                anchored[event.anchor] = size
             total += size.values
+            characters += size.characters
             if isinstance(event, yaml.CollectionStartEvent):
                 # Until it ends it counts as too large: an alias inside its own anchor has no end.
-                parents.append(_Size(values=MAX_VALUES, depth=1, start=total - 1))
+                parents.append(_Size(values=MAX_VALUES, depth=1, start=(total - 1, characters)))
                 anchored[event.anchor] = parents[-1]
         else:
             continue
@@ -147,6 +153,9 @@ def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
         if total > MAX_VALUES or len(parents) + size.depth > MAX_DEPTH:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
             raise _refusal(name, f"has more than {limits} once its aliases are expanded.")
+        if characters > MAX_CHARACTERS:
+            problem = f"has more than {MAX_CHARACTERS:,} characters once its aliases are expanded"
+            raise _refusal(name, f"{problem}. Move long text into a file, or split this one.")
 
 
 def _refusal(name: str, problem: str) -> ReevalError:

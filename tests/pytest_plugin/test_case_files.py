@@ -335,3 +335,24 @@ def test_a_broken_file_stops_no_ordinary_test(project, args, code, outcomes):
 
     assert (result.code, result.outcomes) == (code, outcomes)
     assert result.out.count('reeval: unknown option "tag"') == bool(code)
+
+
+def test_a_pattern_that_backtracks_ends_at_the_timeout_and_holds_up_no_other_case(project):
+    text = json.dumps("a" * 64 + "!")
+    project.config(f"sandbox: {{kind: fake}}\ntimeout: 4s\nharness: {{kind: fake, text: '{text}'}}")
+    checks = {
+        "regex": "{kind: regex, value: '(a+)+$'}",
+        "schema": "{kind: json-schema, json_schema: {pattern: '(a+)+$'}}",
+        "found": "{kind: regex, value: 'a{64}!'}",
+        "misfit": "{kind: json-schema, json_schema: {pattern: ^b}}",
+    }
+    cases = (f"- {{name: {name}, task: Go., assertions: [{c}]}}\n" for name, c in checks.items())
+    project.write("a.eval.yaml", "cases:\n" + "".join(cases))
+
+    result = project.run()
+
+    errors = {case["case"]: case["attempts"][0].get("error") for case in result.record["evals"]}
+    kinds = {name: error and error["kind"] for name, error in errors.items()}
+    assert kinds == {"regex": "timeout", "schema": "timeout", "found": None, "misfit": "assertion"}
+    assert "is wrong at $ (" in errors["misfit"]["message"]
+    assert "Its pattern may be backtracking" in result.out

@@ -33,6 +33,7 @@ def test_anchors_and_merges_work(read):
     assert read("a: &a {x: 1, y: 1}\nb: {<<: *a, y: !!str 2}")["b"] == {"x": 1, "y": "2"}
 
 
+LONG = f"a: &a {'x' * 10**6}\n"
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 
 
@@ -51,6 +52,9 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("a: 1".encode("utf-16"), "is not UTF-8"),
         ("&a [*a]", "has more than"),
         pytest.param(BOMB, "has more than 200,000 values", id="aliases"),
+        pytest.param(LONG + "b: [" + "*a," * 5000 + "]", "000 characters", id="long text"),
+        pytest.param(LONG + "b: &b [*a]\nc: [" + "*b," * 99 + "]", "000 characters", id="nested"),
+        pytest.param(LONG + "b: [" + "{*a : 1}," * 99 + "]", "000 characters", id="long key"),
         pytest.param("[" * 5000, "or 50 levels", id="deep"),
         pytest.param("#" * (datafile.MAX_BYTES + 1), "is larger than 2 MB", id="large"),
     ],
