@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
@@ -14,6 +15,9 @@ from pytest_reeval.spec.usage import Usage
 
 BACKGROUND_GRACE = 30
 """A command left in the background may be a build that the agent waits for, or a server."""
+
+_READS_AGENTS_MD = 2, 1, 281
+"""From this version on it does so through any gateway, in a project with no CLAUDE.md."""
 
 _MCP_CONFIG = ".reeval/claude-mcp.json"
 
@@ -112,14 +116,21 @@ class ClaudeCode(CliHarness):
     provider = "anthropic"
     apis = ("anthropic",)
     reader = ClaudeReader
-    layout = Layout(
-        rules="CLAUDE.md",
-        home_skills="~/.claude/skills",
-        workspace_skills=".claude/skills",
-        transports=frozenset({"stdio", "http", "sse"}),
-        plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
-        loads_plugins=True,
-    )
+
+    @property
+    def layout(self) -> Layout:  # type: ignore[override]
+        order: tuple[str, ...] = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
+        if tuple(map(int, re.findall(r"\d+", self.version))) >= _READS_AGENTS_MD:
+            order += ("AGENTS.md", ".claude/AGENTS.md")
+        return Layout(
+            rules="CLAUDE.md",
+            rules_order=order,
+            home_skills="~/.claude/skills",
+            workspace_skills=".claude/skills",
+            transports=frozenset({"stdio", "http", "sse"}),
+            plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
+            loads_plugins=True,
+        )
 
     def command(self, setting: Setting) -> Command:
         model, loadout = setting.route.model, setting.loadout

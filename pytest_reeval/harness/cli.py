@@ -23,6 +23,7 @@ from pytest_reeval.harness.process import (
     was_killing,
 )
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
+from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
@@ -83,6 +84,9 @@ class Command:
 
     stdin: str | None = None
     """What is left of the prompt, if a part of it has gone into `argv`."""
+
+    settings: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    """By the path of a JSON or TOML file, what to add to it. What else it holds stays."""
 
 
 class CliHarness(Harness):
@@ -185,6 +189,8 @@ class CliSession:
         reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.server_names)
         if command.files:
             await sandbox.write({path: text.encode() for path, text in command.files.items()})
+        for path, settings in command.settings.items():
+            await add_settings(sandbox, path, settings)
         self._trace("harness", f"$ {shlex.join(command.argv)}")
         process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
         stdin = prompt if command.stdin is None else command.stdin

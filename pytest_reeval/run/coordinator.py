@@ -138,8 +138,10 @@ class Coordinator:
             profile=brief.profile,
             runs=brief.runs,
             flags=brief.flags,
+            collected=brief.collected,
             early_stop=brief.early_stop,
             regrade_of=brief.regrade_of,
+            fingerprint_version=brief.fingerprint_version,
         )
 
     async def admit(self, id: str) -> Skip | None:

@@ -1,5 +1,6 @@
 """Attempts that the agent may have broken, and refusals that are its own doing, end to end."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -150,3 +151,18 @@ def test_no_timeout_runs_out_while_pytest_is_suspended(project):
         said = process.communicate()[0].decode()
 
     assert process.returncode == 0, said
+
+
+def test_a_failure_on_a_full_disk_is_doubtful(project, require, tmp_path):
+    require(os.geteuid() == 0, "mounting a small disk needs root")
+    project.evals("""
+        @pytest.mark.reeval(harness=fake_harness(script=[[{"exec": "yes > big"}]]))
+        async def test_e(c):
+            await c.send("go")
+            assert await c.exec("echo more > small")
+    """)
+    script = f'mount -t tmpfs -o size=16m none {tmp_path} && TMPDIR={tmp_path} "$0" -m pytest'
+    ran = subprocess.run(["unshare", "-m", "sh", "-c", script, sys.executable], capture_output=True)
+
+    assert ran.returncode == 3, ran.stdout.decode()
+    assert b"fake: 0/0, and 1 out of disk: 0% to 100%" in ran.stdout
