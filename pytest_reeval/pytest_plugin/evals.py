@@ -205,6 +205,12 @@ class Evals:
 
     def _hand_in(self, landed: flight.Flight) -> None:
         earlier, slot = self.selection.earlier, self.selection.slots[landed.item]
+        if way := landed.shared and landed.shared.patched_with:
+            note = (
+                f"{slot.eval.group} changed the process through {way}, "
+                "so the other attempts waited until its body had ended."
+            )
+            self._link.engine.run(self._link.seat.begin([note]))
         finished = earlier and earlier.finished(slot)
         record, files = (landed.stand_for(finished), {}) if finished else landed.hand_in()
         self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))

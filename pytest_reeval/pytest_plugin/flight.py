@@ -6,7 +6,7 @@ import asyncio
 import copy
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing
+from pytest_reeval.pytest_plugin.exclusive import Exclusive, SharedBody
 from pytest_reeval.pytest_plugin.expansion import planned
 from pytest_reeval.pytest_plugin.output import Output
 from pytest_reeval.pytest_plugin.time_limit import TimeLimit
@@ -67,6 +68,7 @@ class Flight:
 
         self.life: Life | None = None
         self.task: asyncio.Task[BaseException | None] | None = None
+        self.shared: SharedBody | None = None
         self._slot = slot
         self._run = run
         self._output = Output() if holds_output else None
@@ -74,6 +76,7 @@ class Flight:
         self._raised: BaseException | None = None
         self._cancelled: str | None = None
         item.stash[key] = self
+        internals.call_without_a_runner(item)
 
     @property
     def has_result(self) -> bool:
@@ -102,6 +105,7 @@ class Flight:
     def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
         if self._output and when != "setup":
             self._output.release_errors()
+            self._output.current_test = None
         with routing.owned_by(self._output):
             self.reports.append(report := internals.run_phase(self.item, when, **arguments))
         if report.failed and (told := _without_traceback(self.errors.get(when))):
@@ -111,19 +115,26 @@ class Flight:
 
     def set_up(self) -> bool:
         self.phase("setup")
-        if self.reports[0].passed:
-            values = {
-                name: self.item.funcargs[name] for name in internals.argument_names(self.item)
-            }
-            self._body: Callable[[], Awaitable[object]] = partial(self.item.obj, **values)
         return self.reports[0].passed
 
     def start(self) -> None:
         assert self.life
-        body, limit = self._body, self._limit
+        values = {name: self.item.funcargs[name] for name in internals.argument_names(self.item)}
+        body, limit = partial(self.item.obj, **values), self._limit
         timed = (lambda: limit.armed_between_awaits(body())) if limit else body
         with routing.owned_by(self._output):
             self.task = self._loop.create_task(self.life.run_body(timed))
+
+    def start_beside_others(self, exclusive: Exclusive) -> None:
+        assert self.life
+        assert self._output
+        is_trusted = bool(self._slot.eval.plan.options.concurrent)
+        self.shared = body = SharedBody(self.life.calls.clock, is_trusted)
+        self._output.current_test = f"{self.item.nodeid} (call)"
+        with exclusive.starting(body, self._loop):
+            self.start()
+        assert self.task
+        self.task.add_done_callback(lambda _: exclusive.end(body))
 
     def call(self) -> None:
         """The call phase's own work: raise what the eval fails with."""

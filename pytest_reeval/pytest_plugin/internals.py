@@ -82,6 +82,11 @@ def argument_names(item: pytest.Function) -> Sequence[str]:
     return item._fixtureinfo.argnames
 
 
+def call_without_a_runner(item: pytest.Function) -> None:
+    """pytest-asyncio would replace the function with one that runs the loop itself."""
+    item.runtest = partial(pytest.Function.runtest, item)  # type: ignore[method-assign]
+
+
 def run_phase(
     item: pytest.Item, when: Literal["setup", "call", "teardown"], **arguments: object
 ) -> pytest.TestReport:

@@ -15,6 +15,31 @@ from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin.expansion import planned
 from pytest_reeval.pytest_plugin.internals import ANYIO_FIXTURE
 
+_ACTS_ONLY_WITH = {
+    **dict.fromkeys(("_pytest", "pytest_reeval", "pytest_asyncio", "anyio", "xdist"), ""),
+    **dict.fromkeys(("pytest_timeout", "pytest_randomly", "_hypothesis_pytestplugin"), ""),
+    **dict.fromkeys(("pytest_playwright", "pytest_benchmark", "vscode_pytest"), ""),
+    # An eval whose code uses one of these runs alone.
+    **dict.fromkeys(("pytest_check", "inline_snapshot"), ""),
+    "langsmith": "langsmith",
+    "logfire": "--logfire",
+    "pytest_cov": "no_cover --cov-context",
+    "pytest_django": "django_db django_isolate_apps urls ignore_template_errors",
+    "pytest_recording": "vcr block_network --block-network",
+    "pytest_trio": "trio",
+}
+"""Packages that have a hook around every test, or an autouse fixture, and the markers and options
+without which these do nothing that an eval's body depends on."""
+
+
+def is_idle(function: object, item: pytest.Item) -> bool:
+    """Whether a plugin's hook or autouse fixture is known to leave this item's body alone."""
+    triggers = _ACTS_ONLY_WITH.get(str(getattr(function, "__module__", "")).partition(".")[0])
+    return triggers is not None and not any(
+        item.config.getoption(name, None) if name[0] == "-" else item.get_closest_marker(name)
+        for name in triggers.split()
+    )
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -55,6 +55,9 @@ class Spool:
 
 class Output:
     def __init__(self) -> None:
+        self.current_test: str | None = None
+        """What PYTEST_CURRENT_TEST is for its body, which runs outside the call phase."""
+
         self._pid: int | None = os.getpid()
         self._held = {name: io.StringIO() for name in (*STREAMS, "log")}
         self.spools = {name: Spool(self._held[name]) for name in STREAMS}

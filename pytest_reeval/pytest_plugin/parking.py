@@ -5,19 +5,34 @@ This is the only module that changes pytest's private state to schedule attempts
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
 IS_TESTED = (8, 4) <= pytest.version_tuple[:2] < (9, 3)
-"""Under any other version, attempts run one after another."""
 
-_SAFE = {"tmp_path", "_function_scoped_runner"}
-_CATCH_WARNINGS = {"warns", "deprecated_call", "catch_warnings"}
+
+def what_is_missing(item: pytest.Function) -> str | None:
+    """Try each use that this module makes of pytest's private state, and name one that fails."""
+    session = item.session
+    try:
+        state = type(session._setupstate)()
+        state.setup(session)  # type: ignore[arg-type]
+        entry = state.stack.pop(session)
+        if len(entry[0]) != 1:
+            return "the setup stack holds other entries"
+        state.stack = {session: entry}
+        state.teardown_exact(None)
+        if state.stack:
+            return "the setup stack is kept elsewhere"
+        _conditions(item)
+        for definition in _fixtures(item):
+            _ = definition.cached_result, definition._finalizers[:]
+    except (AttributeError, LookupError, TypeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 class Parked:
@@ -73,30 +88,26 @@ def move_on(item: pytest.Function, nextitem: pytest.Function) -> bool:
     return True
 
 
-def what_may_patch(item: pytest.Function) -> str | None:
-    """Something that may patch the process while the test waits, if it uses any."""
-    if "request" in item._fixtureinfo.argnames:
-        return "the fixture request"
-    if catchers := _CATCH_WARNINGS.intersection(inspect.unwrap(item.function).__code__.co_names):
-        return f"{min(catchers)}()"
-    for definition, scope in _fixtures(item).items():
-        is_known = definition.argname in (*_SAFE, "c") or "c" in definition.argnames
-        if scope == "function" and not is_known and _has_teardown(definition):
-            return f"the fixture {definition.argname}"
-    return None
-
-
-@functools.lru_cache(maxsize=1000)
-def _has_teardown(definition: pytest.FixtureDef[Any]) -> bool:
-    function = inspect.unwrap(definition.func)
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        return True
-    names = set(function.__code__.co_names) if hasattr(function, "__code__") else set()
-    only_reads = names & {"param", "config", "node"} and not names & {
-        "addfinalizer",
-        "getfixturevalue",
+def function_fixtures(
+    item: pytest.Function, is_idle: Callable[[object], bool]
+) -> Iterator[pytest.FixtureDef[Any]]:
+    """Those of function scope, without the autouse ones that are idle and what only they need."""
+    info, scopes = item._fixtureinfo, _fixtures(item)
+    asked_for = {
+        *info.argnames,
+        *(n for mark in item.iter_markers("usefixtures") for n in mark.args),
     }
-    return "request" in definition.argnames and not only_reads
+    names = [
+        name
+        for name in info.initialnames
+        if name in asked_for
+        or not all(is_idle(each.func) for each in info.name2fixturedefs.get(name, ()))
+    ]
+    for name in names:
+        for definition in info.name2fixturedefs.get(name, ()):
+            names += [needed for needed in definition.argnames if needed not in names]
+            if scopes[definition] == "function":
+                yield definition
 
 
 def _conditions(item: pytest.Function) -> tuple[object, ...]:

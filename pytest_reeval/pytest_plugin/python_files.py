@@ -60,7 +60,7 @@ class PythonFiles:
         for name in sys.modules.keys() - self._seen_modules:
             self._seen_modules.add(name)
             file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and _is_the_projects(file):
+            if isinstance(file, str) and is_the_projects(file):
                 self.keep(file)
 
     def pin(self, paths: Iterable[str]) -> None:
@@ -87,9 +87,16 @@ class PythonFiles:
                 sys.meta_path.remove(finder)
 
 
-def _is_the_projects(file: str) -> bool:
+def is_the_projects(file: str) -> bool:
     is_library = file.startswith(_NOT_THE_PROJECT) or "-packages" + os.sep in file
     return file.endswith(".py") and not is_library
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 class _Finder:

@@ -13,14 +13,14 @@ import gc
 from collections.abc import Iterable, Iterator
 from importlib.util import decode_source
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType
 
 import pytest
 
 from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.pytest_plugin.internals import add_introspection
-from pytest_reeval.pytest_plugin.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.python_files import PythonFiles, nested_code
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line, shown
 
@@ -79,7 +79,7 @@ def _recompile(
     if "@pytest_ar" in functions[0].__globals__:
         add_introspection(tree, source, path, config)
     module = compile(tree, path, "exec", dont_inherit=True, optimize=0)
-    codes = {(code.co_qualname, code.co_firstlineno): code for code in _nested(module)}
+    codes = {(code.co_qualname, code.co_firstlineno): code for code in nested_code(module)}
     is_whole = True
     for function in functions:
         if (old := function.__code__).co_name == "<lambda>":
@@ -91,13 +91,6 @@ def _recompile(
         else:
             is_whole = False
     return is_whole
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
 
 
 class _Checks(ast.NodeTransformer):

@@ -31,6 +31,7 @@ __tracebackhide__ = True
 T = TypeVar("T")
 
 _SYSTEM = os.system
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 _owner: ContextVar[Output | None] = ContextVar("output", default=None)
 
@@ -47,6 +48,20 @@ def owned_by(output: Output | None) -> Iterator[None]:
 def _current() -> Output | None:
     output = _owner.get()
     return output if output and output.is_open else None
+
+
+@contextmanager
+def current_test_set(item: pytest.Item) -> Iterator[None]:
+    """The variable exists while bodies run, so that it is in their copies of the environment."""
+    os.environ[_CURRENT_TEST] = f"{item.nodeid} (call)".replace("\0", "(null)")
+    try:
+        yield
+    finally:
+        os.environ.pop(_CURRENT_TEST, None)
+
+
+def _current_test() -> str | None:
+    return output.current_test if (output := _current()) else None
 
 
 class Routing:
@@ -74,6 +89,7 @@ class Routing:
             self._route_logs(patch, undo)
             self._route_children(patch, undo)
             _route_threads(patch)
+            _route_current_test(patch)
 
     def stop(self) -> None:
         if self._undo:
@@ -129,6 +145,8 @@ class Routing:
             for name in STREAMS if len(args) < 5 else ():
                 if options.get(name) in (None, sys.stdout, sys.stderr):
                     options[name] = self._descriptor_for(name) or options.get(name)
+            if len(args) < 5 and options.get("env") is None and (test := _current_test()):
+                options["env"] = {**os.environ, _CURRENT_TEST: test}
             popen(process, *args, **options)
 
         patch.setattr(subprocess.Popen, "__init__", start)
@@ -187,6 +205,15 @@ def _route_threads(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(ThreadPoolExecutor, "submit", submit)
     for module, name in ((threading, "excepthook"), (sys, "unraisablehook")):
         patch.setattr(module, name, partial(_hold_error, getattr(module, name)))
+
+
+def _route_current_test(patch: pytest.MonkeyPatch) -> None:
+    read = type(os.environ).__getitem__
+
+    def read_own(environ: Any, name: str) -> object:
+        return (name == _CURRENT_TEST and _current_test()) or read(environ, name)
+
+    patch.setattr(type(os.environ), "__getitem__", read_own)
 
 
 def _call_for(output: Output | None, function: Callable[..., T], *args: object) -> T:

@@ -18,9 +18,11 @@ from pytest_reeval.attempt.engine import GRACE
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import parking
+from pytest_reeval.pytest_plugin.exclusive import Exclusive
 from pytest_reeval.pytest_plugin.flight import Flight
 from pytest_reeval.pytest_plugin.internals import between_phases, will_skip
-from pytest_reeval.pytest_plugin.routing import Routing
+from pytest_reeval.pytest_plugin.patching import Patchers
+from pytest_reeval.pytest_plugin.routing import Routing, current_test_set
 
 MAX_QUEUED = 200
 """How many attempts may be set up and waiting for their harness, while others pass them."""
@@ -39,15 +41,19 @@ class Scheduler:
         self._slots = slots
         self._run = run
         self._routing = routing
-        self._concurrency = concurrency if parking.IS_TESTED else 1
+        first = cast(pytest.Function, next(iter(slots)))
+        self._missing = parking.what_is_missing(first) if concurrency > 1 else None
+        self._concurrency = 1 if self._missing else concurrency
         self._max_concurrent = max_concurrent
         self._hand_in = hand_in
+        self._exclusive = Exclusive()
+        patchers = Patchers()
         self._unsafe = {
             item: culprit
             for item, slot in slots.items()
             if self._concurrency > 1
             and slot.eval.plan.options.concurrent is None
-            and (culprit := parking.what_may_patch(cast(pytest.Function, item)))
+            and (culprit := patchers.of(cast(pytest.Function, item)))
             and not will_skip(item)
         }
         self._flights: dict[Flight, parking.Parked | None] = {}
@@ -59,10 +65,11 @@ class Scheduler:
         try:
             self._routing.start()
             is_ready = flight.set_up()
+            self._wait_for_the_process()
             if not shares:
                 return self._land(flight, nextitem, is_last=True)
             if is_ready:
-                flight.start()
+                flight.start_beside_others(self._exclusive)
             self._flights[flight] = parking.Parked(item)
             goes_on = (
                 isinstance(nextitem, pytest.Function)
@@ -79,6 +86,7 @@ class Scheduler:
             raise
         finally:
             if not self._flights:
+                self._exclusive.stop()
                 self._routing.stop()
 
     def abort(self, reason: str) -> None:
@@ -98,6 +106,12 @@ class Scheduler:
 
     def notes(self) -> Iterator[str]:
         """What keeps evals from running beside others."""
+        if self._missing and len(self._slots) > 1:
+            yield (
+                f"Attempts ran one at a time, as pytest {pytest.__version__} lacks what running "
+                f"them at once relies on ({self._missing}). "
+                "Use pytest -n, or upgrade pytest-reeval."
+            )
         kept_apart = defaultdict(list)
         for item, culprit in self._unsafe.items() if len(self._slots) > 1 else ():
             kept_apart[culprit].append(self._slots[item].eval.group)
@@ -129,18 +143,27 @@ class Scheduler:
 
     def _next_to_land(self, *, must: bool) -> Flight | None:
         while True:
+            self._wait_for_the_process()
             for flight in self._flights:
                 if flight.task is None or flight.task.done():
                     return flight
             # Even with room to spare, a turn of the loop gets the newest body going.
             self._turn_loop(asyncio.FIRST_COMPLETED, timeout=None if must else 0)
-            if not must:
+            if not must and not self._exclusive.is_held:
                 return None
 
+    def _wait_for_the_process(self) -> None:
+        """No fixture is set up or torn down while a body has the process patched."""
+        while self._exclusive.is_held and self._running():
+            self._turn_loop(asyncio.FIRST_COMPLETED, timeout=None)
+
+    def _running(self) -> dict[asyncio.Task[BaseException | None], Flight]:
+        return {each.task: each for each in self._flights if each.task and not each.task.done()}
+
     def _turn_loop(self, until: str, timeout: float | None) -> None:
-        if tasks := {flight.task: flight for flight in self._flights if flight.task}:
+        if tasks := self._running():
             task, flight = next(iter(tasks.items()))
-            with between_phases(flight.item.config):
+            with between_phases(flight.item.config), current_test_set(flight.item):
                 waiting = asyncio.wait(tasks, timeout=timeout, return_when=until)
                 task.get_loop().run_until_complete(waiting)
 

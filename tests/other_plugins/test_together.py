@@ -3,6 +3,8 @@
 import html
 import json
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -137,3 +139,27 @@ def test_nothing_after_an_interrupted_await_runs(project, beside, args):
     assert beside("anyio", *args.split()).code == 130
     assert (project.root / "torn down").exists()
     assert not (project.root / "went on").exists()
+
+
+def test_attempts_still_run_at_once(project, beside):
+    project.evals("""
+        everyone = asyncio.Barrier(3)
+
+        @pytest.mark.reeval(runs=3, timeout="30s")
+        async def test_e(c):
+            assert await everyone.wait() < 3
+    """)
+
+    assert beside(ALL, *" ".join(ARGUMENTS.values()).split()).outcomes == {"passed": 3}
+
+
+@pytest.mark.parametrize(
+    ("args", "code"), [([], 0), (["-n1"], 0), (["--cov-fail-under", "100"], 1)]
+)
+def test_the_least_coverage_of_the_ordinary_tests_does_not_fail_reeval_run(
+    project, beside, args, code
+):
+    project.write("pytest.ini", "[pytest]\naddopts = --cov=. --cov-fail-under=100")
+    project.evals("async def test_e(c):\n    assert 1\ndef test_ordinary():\n    assert 1")
+
+    assert project.pytester.run(Path(sys.executable).with_name("reeval"), "run", *args).ret == code
