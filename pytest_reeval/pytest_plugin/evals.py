@@ -19,6 +19,7 @@ from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import flight, heap, internals, other_plugins, reports, routing
 from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.expansion import expand, planned
+from pytest_reeval.pytest_plugin.inventory import Inventory
 from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.python_files import PythonFiles
@@ -49,6 +50,8 @@ class Evals:
         self._is_refused = False
         self._is_setting_up_an_eval = False
         self._link = link_of(config)
+        self._inventory = Inventory(config)
+        config.pluginmanager.register(self._inventory)
 
     @classmethod
     def of(cls, config: pytest.Config) -> Evals:
@@ -77,6 +80,8 @@ class Evals:
         self.selection = selection = select(
             session, session.items, self._unplanned, self._unreadable, earlier
         )
+        if selection.brief and selection.project:
+            selection.brief.collected = self._inventory.by_file(selection.project.root)
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection, problems)
@@ -135,11 +140,13 @@ class Evals:
         project, earlier = self.selection.project, self.selection.earlier
         link, redactor = self._link, self._redactor
         assert project
+        assert self.selection.brief
         host = Host(
             root=project.root,
             variables=project.variables,
             say=lambda text: link.say(redactor.text(text)),
             once=RunOnce(link.seat),
+            declared=frozenset(self.selection.brief.secret_variables),
         )
         cases = dict.fromkeys(slot.eval for slot in self.selection.slots.values())
         return Shared(
@@ -159,7 +166,9 @@ class Evals:
 
         async def check() -> Findings:
             try:
-                return await preflight(run.project, selection.to_run, host, selection.earlier)
+                return await preflight(
+                    run.project, selection.to_run, host, selection.earlier, run.hub
+                )
             except ReevalError as error:
                 if error.code.exit is not Exit.USAGE:
                     host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")

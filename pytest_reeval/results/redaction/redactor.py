@@ -50,6 +50,11 @@ class Redactor:
         ]
         self._last_patch = b"", b""
 
+    @property
+    def values(self) -> frozenset[str]:
+        """The values that are secret wherever they stand."""
+        return self._values
+
     def text(self, s: str) -> str:
         return _decode(self.data(encode(s)))
 
