@@ -1,5 +1,9 @@
 # Copy this to .github/workflows/evals.yml. Runs on main are committed to evals/.history, and a
 # pull request fails if it regresses against the nearest of them.
+#
+# Set two repository variables: REEVAL_GIT_URL, the address of a clone of pytest-reeval that you
+# trust, and REEVAL_COMMIT, the full SHA of the commit to install. The package is on no index, so
+# whatever has its name there is someone else's, and would be given your key.
 name: evals
 
 on:
@@ -28,7 +32,20 @@ jobs:
         with:
           python-version: "3.13"
 
-      - run: pip install pytest-reeval
+      - name: Install pytest-reeval
+        run: |
+          if [[ ! $REEVAL_GIT_URL =~ ^(https|ssh|file):// ]]; then
+            echo "::error::Set the repository variable REEVAL_GIT_URL to the https:// or ssh:// address of a clone of pytest-reeval."
+            exit 1
+          fi
+          if [[ ! $REEVAL_COMMIT =~ ^[0-9a-f]{40}$ ]]; then
+            echo "::error::Set the repository variable REEVAL_COMMIT to a commit's SHA, with all 40 digits. A branch or a tag can be moved."
+            exit 1
+          fi
+          pip install "git+$REEVAL_GIT_URL@$REEVAL_COMMIT"
+        env:
+          REEVAL_GIT_URL: ${{ vars.REEVAL_GIT_URL }}
+          REEVAL_COMMIT: ${{ vars.REEVAL_COMMIT }}
 
       # Exit 1 is a failed gate, which compare rules on. Anything higher fails the job here.
       - name: Run the evals

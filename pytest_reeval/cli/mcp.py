@@ -15,6 +15,6 @@ def mcp(reader: Reader) -> None:
     try:
         from pytest_reeval.analysis.server import build
     except ModuleNotFoundError:
-        message = 'reeval mcp needs version 2 of the MCP SDK. Run: pip install "pytest-reeval[mcp]"'
+        message = 'reeval mcp needs version 2 of the MCP SDK. Run: pip install "mcp>=2.4"'
         raise ReevalError(Code.EXTRA_MISSING, message) from None
     build(reader.archive.store.root, reader.archive.history).run("stdio")

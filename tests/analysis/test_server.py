@@ -164,4 +164,4 @@ def test_without_the_sdk_it_names_the_extra(root):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.endswith('pip install "pytest-reeval[mcp]"\n')
+    assert done.stderr.endswith('pip install "mcp>=2.4"\n')
