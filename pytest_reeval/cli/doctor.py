@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import platform
 import re
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
@@ -15,12 +16,11 @@ import click
 
 from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.planning import plan
+from pytest_reeval.cli.planning import CollectionError, plan
 from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.pytest_plugin.parking import IS_TESTED
 from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.run import preflight
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
@@ -38,12 +38,16 @@ class Finding:
 
 
 @click.command()
+@click.argument("paths", nargs=-1)
 @config_option
 @profile_option
 @click.pass_obj
-def doctor(output: Output, config: Path | None, profile: str | None) -> int:
-    """Check the config, the evals, the keys and the sandboxes. It builds and spends nothing."""
-    findings = list(examine(plan(config=config, profile=profile)))
+def doctor(output: Output, paths: Sequence[str], config: Path | None, profile: str | None) -> int:
+    """Check the config, the evals in PATHS, the keys and the sandboxes.
+
+    It builds and spends nothing.
+    """
+    findings = list(examine(plan(paths, config=config, profile=profile)))
     output.data = {"checks": [asdict(finding) for finding in findings]}
     for finding in findings:
         output.say(
@@ -52,7 +56,8 @@ def doctor(output: Output, config: Path | None, profile: str | None) -> int:
         if finding.fix:
             output.say(f"{'':<15}fix: {finding.fix}")
     problems, warnings = (sum(f.status == status for f in findings) for status in ("fail", "warn"))
-    then = "Fix them, then run reeval doctor again." if problems else "Next: reeval run"
+    run = shlex.join(["reeval", "run", *paths])
+    then = "Fix them, then run reeval doctor again." if problems else f"Next: {run}"
     output.say(f"\n{plural(problems, 'problem')}, {plural(warnings, 'warning')}. {then}")
     return Exit.FAILED if problems else Exit.OK
 
@@ -60,12 +65,12 @@ def doctor(output: Output, config: Path | None, profile: str | None) -> int:
 def examine(selection: Selection) -> Iterator[Finding]:
     versions = ", ".join(f"{name} {version(name)}" for name in ("pytest-reeval", "pytest"))
     yield Finding("runtime", "ok", f"{versions}, Python {platform.python_version()}")
-    if not IS_TESTED:
-        problem = "this pytest is untested, so attempts run one at a time"
-        yield Finding("runtime", "warn", problem, "Use pytest -n, or upgrade pytest-reeval.")
     for error in selection.problems:
         if error.code is Code.NOTHING_TO_RUN:
-            yield Finding("evals", "fail", "no eval was found", "Run reeval init to write one.")
+            yield _failure("evals", error)
+        elif isinstance(error, CollectionError):
+            fix = "Correct that. If it is no eval, name the evals' folder: reeval doctor evals"
+            yield Finding("evals", "fail", error.message, fix)
         else:
             yield _failure("config", error)
     if not (project := selection.project) or not selection.brief:

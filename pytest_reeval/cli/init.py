@@ -66,7 +66,7 @@ def init(output: Output, folder: Path, harness: str | None) -> None:
     output.say("\nNext:")
     if skill:
         output.say(f"  fill in each TODO in {first}")
-    for step in _next_steps(folder, chosen, variables):
+    for step in _next_steps(folder, first, chosen, variables):
         output.say(f"  {step}")
 
 
@@ -124,10 +124,14 @@ def _ignore(path: Path) -> list[str]:
     return missing
 
 
-def _next_steps(folder: Path, harness: str | None, variables: Mapping[str, str]) -> Iterator[str]:
+def _next_steps(
+    folder: Path, first: Path, harness: str | None, variables: Mapping[str, str]
+) -> Iterator[str]:
     if folder.resolve() != Path.cwd():
         yield f"cd {shlex.quote(str(folder))}"
     if harness in AGENTS and (key := AGENTS[harness][1]) not in variables:
         yield f"add {key}=... to .env.local"
-    yield "reeval doctor    check that this machine is ready"
-    yield "reeval run       run the eval, as pytest -m smoke does"
+    # By its path, so that it runs whether or not the project's own tests can be imported here.
+    path = shlex.quote(os.path.relpath(first, folder))
+    yield f"reeval doctor {path}    # check that this machine is ready"
+    yield f"reeval run {path}       # run the eval"

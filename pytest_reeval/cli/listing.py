@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -18,6 +19,7 @@ from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.pytest_plugin import search
 from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
 from pytest_reeval.spec.errors import Code
@@ -29,6 +31,11 @@ class _Finder:
         self.evals: dict[tuple[Path, str], dict[str, Any]] = {}
         self.skills: dict[Path | None, bool] = {}
         """Whether each one has cases."""
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        found = session.config.pluginmanager.get_plugin(search.NAME)
+        assert isinstance(found, search.EvalSearch)
+        self.skills = dict.fromkeys(found.skills, False)
 
     def pytest_collect_file(self, file_path: Path) -> None:
         if file_path.name == MANIFEST:
@@ -83,7 +90,9 @@ def list_evals(
             notes = ", ".join(filter(None, [each["mode"], *each["tags"], attempts]))
             output.say(f"  {each['line']:>4}  {each['name']}  ({notes})")
     for folder in bare:
-        output.say(f"{folder} is a skill with no cases. Start some with: reeval init {folder}")
+        output.say(
+            f"{folder} is a skill with no cases. Start some with: reeval init {shlex.quote(folder)}"
+        )
     if evals:
         output.say(f"{plural(len(evals), 'eval')} found")
     return max((output.fail(p) for p in problems if p.code is not Code.NO_HARNESS), default=0)

@@ -16,9 +16,13 @@ from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.spec.errors import Code, ReevalError
 
 
+class CollectionError(ReevalError):
+    """pytest could not load a file, which may hold evals or ordinary tests."""
+
+
 def unreadable(report: pytest.CollectReport) -> ReevalError:
     cause = report.longreprtext.splitlines()[-1].removeprefix("E ").removeprefix("reeval:")
-    return ReevalError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
+    return CollectionError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
 
 
 class _Listener:
@@ -51,6 +55,6 @@ def plan(paths: Sequence[str] = (), plugins: Sequence[object] = (), **options: A
     if listener.selection is None:
         cause = printed.getvalue().strip().splitlines()[-1:]
         message = f"pytest cannot collect here: {''.join(cause)}"
-        return Selection(problems=[ReevalError(Code.BAD_EVAL, message)])
+        return Selection(problems=[CollectionError(Code.BAD_EVAL, message)])
     listener.selection.problems = listener.unreadable or listener.selection.problems
     return listener.selection
