@@ -5,10 +5,8 @@ from __future__ import annotations
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
-from pytest_reeval.history import comparison
-from pytest_reeval.history.archive import Archive
+from pytest_reeval.history import bases, comparison
 from pytest_reeval.history.comparison_text import as_markdown, for_terminal
-from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
 
 _REFUSALS = {"incomplete": Code.RUN_INCOMPLETE, "nothing compared": Code.NOTHING_COMPARED}
@@ -38,13 +36,15 @@ def compare(
 ) -> int:
     """Say which evals regressed or were fixed from BASE to HEAD, and what changed in them.
 
-    HEAD is the latest run, other than those of `reeval validate`. BASE is the recorded run on the
-    nearest commit before it, or else the complete run before it. Either can be latest~N, the
-    start of a run's id, or a git SHA.
+    HEAD is the latest run, other than those of `reeval validate`. With no BASE, each cell is
+    compared with the recorded run on the nearest commit that measured it, or else with the last
+    complete run that did. Either can be latest~N, the start of a run's id, or a git SHA.
     """
     output, archive = reader.output, reader.archive
-    new = archive.open(head or _latest_measurement(archive))
-    old = archive.open(base) if base else archive.base_for(new)
+    new = bases.named(archive, head, "head") if head else bases.default_head(archive)
+    old, *further = (
+        [bases.named(archive, base, "base")] if base else bases.default_bases(archive, new)
+    )
     if old.id == new.id:
         message = f"the base and the head are both {new.id}. Name two runs: see reeval history"
         raise ReevalError(Code.NOTHING_COMPARED, message)
@@ -52,7 +52,7 @@ def compare(
         if stored.state != "complete":
             message = f"run {stored.id} is not complete ({stored.state})."
             output.warn(WarningCode.RUN_INCOMPLETE, message)
-    found = comparison.compare(old.run, new.run)
+    found = comparison.compare(old.run, new.run, [each.run for each in further], archive.store.root)
     output.data = found.model_dump(mode="json")
     if md:
         output.say(as_markdown(found, in_full=verbose))
@@ -64,9 +64,3 @@ def compare(
     if code := _REFUSALS.get(found.verdict):
         raise ReevalError(code, f"there is no verdict ({found.verdict}), and that is not a pass.")
     return {"pass": Exit.OK, "fail": Exit.FAILED, "infra error": Exit.INFRA}[found.verdict]
-
-
-def _latest_measurement(archive: Archive) -> str:
-    """A run of oracles and canaries says nothing of the agent, so it must not stand in for one."""
-    runs = archive.select("SELECT run, profile FROM runs ORDER BY run DESC")
-    return next((row["run"] for row in runs if row["profile"] not in PROOFS), "latest")

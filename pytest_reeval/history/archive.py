@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pytest_reeval.history import git
 from pytest_reeval.history.index import SCHEMA, Index, Table, is_corruption
 from pytest_reeval.history.liveness import is_live, live_runs
 from pytest_reeval.history.rows import Row, rows_of
@@ -85,22 +84,9 @@ class Archive:
             found.setdefault(id, []).append(row | {"drift": drift.get((row["run"], id), [])})
         return found
 
-    def base_for(self, head: StoredRun) -> StoredRun:
-        """Of the earlier complete runs that share a whole cell with `head`: the newest recorded
-        one on the nearest commit at or before its own, or else the newest."""
-        sql = """SELECT run, git_sha, recorded FROM runs WHERE state = 'complete' AND run < :head
-                 AND EXISTS (SELECT 1 FROM cells AS new CROSS JOIN cells AS old USING (eval, cell)
-                             WHERE (new.run, old.run) = (:head, runs.run) AND NOT old.partial)
-                 ORDER BY run"""
-        if not (earlier := self.select(sql, head=head.id)):
-            raise ReevalError(
-                Code.NO_SUCH_RUN,
-                f"no complete run before {head.id} shares a cell with it. Run the evals again "
-                "after a change, or name two runs: reeval compare BASE HEAD",
-            )
-        recorded = {row["git_sha"]: row["run"] for row in earlier if row["recorded"]}
-        line = git.ancestors(self.store.root, head.run.git_sha) if recorded else []
-        return self.open(next((recorded[s] for s in line if s in recorded), earlier[-1]["run"]))
+    def is_recorded(self, id: str) -> bool:
+        """Whether the history has a record of the run, be it readable or not."""
+        return any(path.parent == self.history for path in self._sources[id])
 
     def query(self, sql: str, *, run: str | None = None, limit: int = 100) -> Table:
         """Anyone's SELECT, or the name of a view. `run` is a name, whose id is bound to `:run`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
@@ -18,26 +18,31 @@ MAX_COMMENT = 60_000
 
 HEADLINES: dict[Verdict, str] = {
     "fail": "Regression",
-    "infra error": "No verdict: infra errors left a cell unmeasured",
+    "infra error": "No verdict: infra errors left a cell unmeasured or undecided",
     "incomplete": "No verdict: the head run is not complete",
     "nothing compared": "No verdict: no gated cell can be compared",
     "pass": "No regression",
 }
 
-_TONES: dict[Status, Tone] = {"fixed": "good", "infra error": "warning", "can't compare": "warning"}
+_TONES: dict[Status, Tone] = {
+    "fixed": "good",
+    "infra error": "warning",
+    "undecided": "warning",
+    "can't compare": "warning",
+}
 _PARTS = {"agentVersion": "CLI version"}
 _DIGEST = re.compile(r"(sha256:)?[0-9a-f]{12,}")
 
 
 def for_terminal(found: RunComparison, *, in_full: bool = False) -> Iterator[Line]:
-    yield f"base {found.base}", "plain"
+    yield from ((f"base {run}{share}", "plain") for run, share in _bases(found))
     yield f"head {found.head}", "plain"
     for change in listed(found, in_full):
         yield "", "plain"
         tone = "bad" if change.fails else _TONES.get(change.status, "plain")
         yield f"{change.status}: {one_line(change.eval)}", tone
         yield f"  {one_line(change.cell)}  {_rate(change.base)} -> {_rate(change.head)}", "plain"
-        yield from ((f"  {note}", "plain") for note in notes(change))
+        yield from ((f"  {note}", "plain") for note in notes(change, found))
     yield "", "plain"
     tone = "good" if found.verdict == "pass" else "bad" if found.verdict == "fail" else "warning"
     yield f"{HEADLINES[found.verdict]}. {totals(found)}", tone
@@ -45,14 +50,17 @@ def for_terminal(found: RunComparison, *, in_full: bool = False) -> Iterator[Lin
 
 def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
     lines = [f"### {HEADLINES[found.verdict]}", ""]
-    lines += [f"`{found.head}` against `{found.base}`. {totals(found)}", ""]
+    first, *further = (f"`{run}`{share}" for run, share in _bases(found))
+    others = further if len(further) <= 3 else [plural(len(further), "more run")]
+    lines += [f"`{found.head}` against {', '.join([first, *others])}. {totals(found)}", ""]
     if changes := listed(found, in_full):
         lines += ["| | Eval | Cell | Base | Head | Notes |", "|---|---|---|--:|--:|---|"]
     room = MAX_COMMENT
     for shown, change in enumerate(changes):
         texts = [change.eval, change.cell, _rate(change.base), _rate(change.head)]
+        texts.append("; ".join(notes(change, found)))
         status = f"**{change.status}**" if change.fails else change.status
-        row = f"| {' | '.join([status, *map(escaped, [*texts, '; '.join(notes(change))])])} |"
+        row = f"| {' | '.join([status, *map(escaped, texts)])} |"
         if (room := room - len(row) - 1) < 0:
             lines += ["", f"And {len(changes) - shown:,} more."]
             break
@@ -61,9 +69,13 @@ def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
 
 
 def listed(found: RunComparison, in_full: bool) -> list[Change]:
-    """The worst first. A head that ran a few evals has not removed all the others."""
-    quiet = ("same", "not gated", "removed")
-    changes = [c for c in found.changes if in_full or c.status not in quiet or c.reason or c.drift]
+    """The worst first."""
+
+    def is_notable(c: Change) -> bool:
+        has_notes = bool(c.reason or c.drift or c.base_doubts or c.head_doubts)
+        return c.status != "not run" and (has_notes or c.status not in ("same", "not gated"))
+
+    changes = [change for change in found.changes if in_full or is_notable(change)]
     return sorted(changes, key=lambda c: (not c.fails, get_args(Status).index(c.status)))
 
 
@@ -79,9 +91,30 @@ def _rate(count: Count | None) -> str:
     return f"{count.passed}/{count.counted}" if count and count.counted else "-"
 
 
-def notes(change: Change) -> Iterator[str]:
+def _bases(found: RunComparison) -> list[tuple[str, str]]:
+    """Each one's id and, if there are several, of how many cells it is the base."""
+    cells = Counter({found.base: 0})
+    cells.update(change.base_run for change in found.changes if change.base_run)
+    return [(run, f" ({plural(n, 'cell')})" * (len(cells) > 1)) for run, n in cells.items()]
+
+
+def _range(count: Count, doubts: Mapping[str, int]) -> str:
+    doubtful = sum(doubts.values())
+    low, high = ((count.passed + n) / (count.counted + doubtful) for n in (0, doubtful))
+    causes = " and ".join(f"{n:,} {one_line(cause, 60)}" for cause, n in doubts.items())
+    return f"{count.passed}/{count.counted}, and {causes}: {low:.0%} to {high:.0%}"
+
+
+def notes(change: Change, found: RunComparison) -> Iterator[str]:
+    if change.base and change.base_doubts:
+        yield f"base {_range(change.base, change.base_doubts)}"
+    if change.head and change.head_doubts:
+        yield f"head {_range(change.head, change.head_doubts)}"
     if change.reason:
-        yield headline(change.reason)
+        at_best = change.fails and (change.base_doubts or change.head_doubts)
+        yield "at best, " * bool(at_best) + headline(change.reason)
+    if change.base_run not in (None, found.base):
+        yield f"its base is {change.base_run}"
     if change.drift:
         yield f"changed: {', '.join(map(_drift, change.drift))}"
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from pydantic.alias_generators import to_camel
 
+from pytest_reeval.history.comparison import is_measured
 from pytest_reeval.history.stored import StoredRun, Unreadable
-from pytest_reeval.results.arms import tally_checks
-from pytest_reeval.results.record import Cell, Eval
+from pytest_reeval.results.arms import Sample, samples, tally_checks
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.spec.text import one_line
 
 Row = tuple[str, dict[str, object]]
@@ -50,6 +51,7 @@ def outline(stored: StoredRun) -> dict[str, object]:
         "infra_errors": summary.infra_error,
         "skipped": summary.skipped,
         "cost_usd": summary.cost_usd,
+        "doubtful": _doubtful(run.attempts),
     }
 
 
@@ -65,16 +67,22 @@ def _of_eval(case: Eval) -> Iterator[Row]:
         "passed": sum(cell.passed for cell in case.cells),
         "counted": sum(cell.counted for cell in case.cells),
         "tags": json.dumps(case.tags),
+        "doubtful": _doubtful(case.attempts),
     }
     yield "evals", row
-    for cell in case.cells:
-        yield from _of_cell(cell)
+    for sample in samples([case]):
+        yield from _of_cell(sample)
     yield from _lifts(case.cells, 1)
     yield from _attempts(case)
     yield from _checks(case)
 
 
-def _of_cell(cell: Cell) -> Iterator[Row]:
+def _doubtful(attempts: Iterable[AttemptRecord]) -> int:
+    return sum(attempt.doubt is not None for attempt in attempts)
+
+
+def _of_cell(sample: Sample) -> Iterator[Row]:
+    cell = sample.cell
     parts = sorted(cell.fingerprint.items())
     fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
     row: dict[str, object] = {
@@ -90,6 +98,8 @@ def _of_cell(cell: Cell) -> Iterator[Row]:
         "infra_errors": cell.infra_error,
         "cost_usd": cell.cost_usd,
         "fingerprint": fingerprint,
+        "doubtful": _doubtful(sample.attempts),
+        "measured": is_measured(sample),
     }
     yield "cells", row
     for part, value in parts:
@@ -130,6 +140,7 @@ def _attempts(case: Eval) -> Iterator[Row]:
             "tokens": attempt.usage and attempt.usage.total,
             "tool_calls": attempt.tool_calls,
             "cost_usd": attempt.cost_usd,
+            "doubt": attempt.doubt,
         }
         yield "attempts", row
 

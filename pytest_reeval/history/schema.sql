@@ -1,4 +1,5 @@
--- `run` is a run's id everywhere, and ids sort by start time. An unmeasured number is NULL.
+-- `run` is a run's id everywhere, and ids sort in the order of their runs. An unmeasured number is
+-- NULL. `doubtful` counts the infra errors that the agent may have caused, which `counted` leaves out.
 
 CREATE TABLE runs (
   run TEXT PRIMARY KEY,
@@ -6,7 +7,8 @@ CREATE TABLE runs (
   recorded INT,      -- 1 if it is in the committed history
   started_at TEXT, ended_at TEXT, git_sha TEXT, git_branch TEXT, git_dirty INT, profile TEXT,
   evals INT, failed_evals INT,
-  planned INT, attempts INT, passed INT, failed INT, infra_errors INT, skipped INT, cost_usd REAL
+  planned INT, attempts INT, passed INT, failed INT, infra_errors INT, skipped INT, cost_usd REAL,
+  doubtful INT
 ) WITHOUT ROWID;
 
 CREATE TABLE evals (
@@ -14,6 +16,7 @@ CREATE TABLE evals (
   outcome TEXT,      -- pass, fail, infra_error or skipped, by its gates
   passed INT, counted INT,
   tags TEXT,         -- a JSON array
+  doubtful INT,
   PRIMARY KEY (run, eval)
 ) WITHOUT ROWID;
 
@@ -21,6 +24,8 @@ CREATE TABLE cells (
   run TEXT, eval TEXT, cell TEXT, harness TEXT, environment TEXT, role TEXT, gate TEXT,
   outcome TEXT, partial INT, passed INT, counted INT, infra_errors INT, cost_usd REAL,
   fingerprint TEXT,  -- see fingerprints
+  doubtful INT,
+  measured INT,      -- 1 if it ran in full and can be the base of a comparison
   PRIMARY KEY (run, eval, cell)
 ) WITHOUT ROWID;
 
@@ -35,6 +40,7 @@ CREATE TABLE attempts (
   run TEXT, eval TEXT, cell TEXT, n INT, outcome TEXT, error_kind TEXT,
   error TEXT,        -- its first line
   duration_ms INT, agent_ms INT, tokens INT, tool_calls INT, cost_usd REAL,
+  doubt TEXT,        -- what happened to it, if it is doubtful
   PRIMARY KEY (run, eval, cell, n)
 ) WITHOUT ROWID;
 
@@ -71,7 +77,7 @@ SELECT run, eval, cell, outcome, passed, counted, round(1.0 * passed / counted, 
   SELECT round(1.0 * passed / counted, 3) FROM cells AS old
   WHERE (old.eval, old.cell) = (new.eval, new.cell) AND old.run < new.run AND old.counted > 0
   ORDER BY old.run DESC LIMIT 1
-) AS previous_rate
+) AS previous_rate, doubtful
 FROM cells AS new ORDER BY run DESC;
 
 -- Each part of a cell's fingerprint that changed since the last time that it was measured.
@@ -94,9 +100,16 @@ SELECT eval, cell, label, sum(passed) AS passed, sum(counted) AS counted,
   round(1.0 * sum(passed) / sum(counted), 3) AS pass_rate, max(run) AS run
 FROM checks GROUP BY eval, cell, label ORDER BY pass_rate;
 
+-- Cells with doubtful attempts, and their pass rate if all of those had failed or had passed.
+CREATE VIEW doubtful AS
+SELECT run, eval, cell, passed, counted, doubtful,
+  round(1.0 * passed / (counted + doubtful), 3) AS lowest_rate,
+  round(1.0 * (passed + doubtful) / (counted + doubtful), 3) AS highest_rate
+FROM cells WHERE doubtful > 0 ORDER BY run DESC;
+
 -- Attempts that failed or met an infra error.
 CREATE VIEW failures AS
-SELECT run, eval, cell, n, outcome, error_kind, error
+SELECT run, eval, cell, n, outcome, error_kind, error, doubt
 FROM attempts WHERE outcome IN ('fail', 'infra_error') ORDER BY run DESC;
 
 -- The records that were read, so that they are read again only when they change.

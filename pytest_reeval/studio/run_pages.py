@@ -8,6 +8,7 @@ from statistics import median
 from typing import get_args
 
 from pytest_reeval.history import comparison_text
+from pytest_reeval.history.bases import default_bases
 from pytest_reeval.history.comparison import compare
 from pytest_reeval.history.rows import outline
 from pytest_reeval.results.arms import Sample, arm_key, arms, samples
@@ -84,22 +85,27 @@ def comparison_page(source: Source, run: str, base: str | None = None) -> View:
     earlier = source.archive.select(sql, head=new.id, limit=BASES_OFFERED)
     values: dict[str, object] = {"head": new, "earlier": earlier}
     try:
-        old = source.open(base) if base else source.archive.base_for(new)
+        bases = [source.open(base)] if base else default_bases(source.archive, new)
     except ReevalError as error:
-        if base or error.code is not Code.NO_SUCH_RUN:
+        if base or error.code not in (Code.NO_SUCH_RUN, Code.BAD_RECORD):
             raise
-        return View("comparison", values | {"base": None})
-    found = compare(old.run, new.run)
+        problem = error.message if error.code is Code.BAD_RECORD else None
+        return View("comparison", values | {"base": None, "problem": problem})
+    old, *further = (each.run for each in bases)
+    found = compare(old, new.run, further, source.archive.store.root)
     values |= {
-        "base": old,
+        "base": bases[0],
+        "bases": bases,
         "verdict": found.verdict,
         "headline": comparison_text.HEADLINES[found.verdict],
         "totals": comparison_text.totals(found),
         "changes": [
-            (change, list(comparison_text.notes(change)))
+            (change, list(comparison_text.notes(change, found)))
             for change in comparison_text.listed(found, in_full=True)
         ],
-        "sides": [(each.id, _samples(each.run.evals), _folders(each.run)) for each in (old, new)],
+        "sides": {
+            each.id: (_samples(each.run.evals), _folders(each.run)) for each in (*bases, new)
+        },
     }
     return View("comparison", values)
 

@@ -36,6 +36,10 @@ OUTCOMES = {
     },
     "M": {"outcome": "fail", "error": Problem(kind="eval", message="no check")},
     "E": {"outcome": "infra_error", "error": Problem(kind="infra", message="the sandbox died")},
+    "O": {
+        "outcome": "infra_error",
+        "error": Problem(kind="infra", message="the sandbox was killed", doubt="out of memory"),
+    },
     "b": {"outcome": "skipped", "skip": Skip(cause="budget", reason="over budget")},
 }
 

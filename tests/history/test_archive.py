@@ -3,8 +3,6 @@ import shutil
 
 import pytest
 
-from ..support import git
-
 
 def test_names(save, case, reeval):
     first, second, third = (save(case("a", "."), sha=c * 40) for c in "aab")
@@ -96,30 +94,6 @@ def test_history_shows_outcomes_and_drift(save, case, reeval):
     ]
     assert [run["recorded"] for run in data["runs"]] == [False]
     assert reeval("history", "nothing").code == 2
-
-
-def test_the_default_base_is_recorded_on_the_nearest_ancestor(save, case, reeval, commit):
-    def base():
-        return reeval("compare", "--json").data["base"]
-
-    def recorded(sha, **fields):
-        id = save(case(fields.pop("name", "a"), "."), sha=sha, **fields)
-        assert reeval("record", id, "--allow-incomplete").code == 0
-        return id
-
-    far, near, head = commit(), commit(), commit()
-    git("switch", "--quiet", "--create", "side", far)
-    git("commit", "--quiet", "--allow-empty", "--message=side")
-    side = git("rev-parse", "HEAD")
-    save(case("a", "."), sha=head)
-    assert reeval("compare", "--json").codes == ["NO_SUCH_RUN"]
-    previous = recorded(side)
-    save(case("a", "."), sha=head)
-    assert base() == previous
-    wanted = recorded(near)
-    recorded(far), recorded(side), recorded(head, status="budget"), recorded(head, name="other")
-    save(case("a", "."), sha=head), save(case("a", "."), sha=head)
-    assert base() == wanted
 
 
 def test_a_damaged_copy_gives_way_to_the_recorded_one(store, save, case, reeval):

@@ -1,3 +1,5 @@
+import itertools
+import json
 import random
 
 import pytest
@@ -5,6 +7,8 @@ import pytest
 from pytest_reeval.history.comparison import compare
 from pytest_reeval.history.comparison_text import as_markdown
 from pytest_reeval.results.record import Judgement
+
+from .conftest import KEY
 
 
 @pytest.mark.parametrize(
@@ -29,6 +33,19 @@ from pytest_reeval.results.record import Judgement
         ("." * 30, "." * 21 + "F" * 9, {"rate": 0.5}, "regressed", "fail"),
         ("." * 15 + "F" * 15, "F" * 30, {"rate": 0.9}, "regressed", "fail"),
         ("." * 21 + "F" * 9, "." * 30, {"rate": 0.5}, "same", "pass"),
+        ("...", "..O", {}, "undecided", "infra error"),
+        ("...", "OOO", {}, "undecided", "infra error"),
+        ("...", ".FO", {}, "regressed", "fail"),
+        ("..F", "..O", {}, "same", "pass"),
+        ("..O", "...", {}, "same", "pass"),
+        ("..O", "..F", {}, "undecided", "infra error"),
+        (".FO", "..F", {}, "same", "pass"),
+        ("EEE", "..O", {}, "undecided", "infra error"),
+        ("FFF", "FFO", {"gate": "must_fail"}, "undecided", "infra error"),
+        ("." * 10, "." * 9 + "O", {"rate": 0.7}, "same", "pass"),
+        ("." * 10, "FFFF..OOOO", {"rate": 0.7}, "regressed", "fail"),
+        ("." * 30, "." * 21 + "O" * 9, {"rate": 0.5}, "undecided", "infra error"),
+        ("." * 21 + "O" * 9, "." * 21 + "F" * 9, {"rate": 0.5}, "undecided", "infra error"),
     ],
 )
 def test_one_cell(make_run, case, before, after, options, status, verdict):
@@ -38,9 +55,77 @@ def test_one_cell(make_run, case, before, after, options, status, verdict):
 
 @pytest.mark.parametrize(("marks", "verdict"), [(".", "nothing compared"), ("F", "fail")])
 def test_new_and_removed(make_run, case, marks, verdict):
-    found = compare(make_run(case("old", ".")), make_run(case("new", marks)))
+    head = make_run(case("new", marks), collected={"test_e.py": {"test_e.py::new": [KEY]}})
+    found = compare(make_run(case("old", ".")), head)
     assert [change.status for change in found.changes] == ["new", "removed"]
     assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("cells", "fields", "status"),
+    [
+        ([KEY, "other"], {}, "not run"),
+        (["other"], {}, "removed"),
+        (["other"], {"profile": "nightly"}, "not run"),
+        (["other"], {"flags": {"model": "other"}}, "not run"),
+        ([], {}, "not run"),
+    ],
+)
+def test_a_cell_is_removed_if_the_same_plan_lacks_it(make_run, case, cells, fields, status):
+    head = make_run(collected={"test_e.py": {"test_e.py::a": cells}}, **fields)
+    assert compare(make_run(case("a", ".")), head).changes[0].status == status
+
+
+@pytest.mark.parametrize("options", [{}, {"rate": 0.5}, {"gate": "must_fail"}])
+def test_a_verdict_holds_however_each_doubtful_attempt_is_counted(make_run, case, options):
+    rng = random.Random(0)
+
+    def verdict(marks):
+        base, head = (make_run(case("a", side, **options)) for side in (marks[:6], marks[6:]))
+        return compare(base, head).verdict
+
+    for _ in range(30):
+        marks = rng.choices(".F", rng.choice([(9, 1), (1, 1), (1, 9)]), k=9) + ["O"] * 3
+        rng.shuffle(marks)
+        ways = itertools.product(*(".F" if mark == "O" else mark for mark in marks))
+        possible = set(map(verdict, ways))
+        assert verdict(marks) == (possible.pop() if len(possible) == 1 else "infra error"), marks
+
+
+@pytest.mark.parametrize(("control", "verdict"), [("O", "infra error"), ("F", "pass")])
+def test_doubt_in_a_control_can_leave_its_variant_undecided(make_run, case, control, verdict):
+    def run(control, variant):
+        both = case("a", control, gate="none", role="control")
+        arm = case("a", variant, gate="none", role="variant")
+        (cell,) = arm.cells
+        cell.key, cell.environment, cell.gate.not_worse = "fake/new/fake", "new", True
+        both.cells.append(cell)
+        both.attempts += [each.model_copy(update={"cell": cell.key}) for each in arm.attempts]
+        return make_run(both)
+
+    found = compare(run("F" * 10, "F" * 10), run("FF" + control * 8, "F" * 10))
+    assert found.verdict == verdict
+
+
+def test_running_out_of_memory_is_doubtful_in_a_record_of_an_earlier_release(
+    store, save, case, reeval
+):
+    save(case("a", "." * 10, rate=0.8))
+    path = store.record(save(case("a", "..." + "E" * 7, rate=0.8)))
+    record = json.loads(path.read_bytes())
+    turn = {"prompt": "", "text": "", "status": "error", "durationMs": 1}
+    for attempt in record["evals"][0]["attempts"][3:]:
+        attempt["error"] = {"kind": "infra", "message": "killed", "code": "OUT_OF_MEMORY"}
+        attempt["turns"] = [turn | dict.fromkeys(["usage", "costUsd", "model"])]
+    assert record["evals"][0]["cells"][0]["outcome"] == "pass"
+    path.write_text(json.dumps(record))
+
+    said = reeval("compare", "--fail-on-regression")
+
+    assert said.code == 3
+    assert "head 3/3, and 7 out of memory: 30% to 100%" in said.out
+    assert "No regression" not in said.out
+    assert "3/3, and 7 out of memory: 30% to 100%" in reeval("compare", "--md").out
 
 
 def test_small_drops_add_up_over_cases(make_run, case):
@@ -96,6 +181,8 @@ def test_markdown_is_escaped_and_fits_a_comment(make_run, case):
         ("a", ".", "complete", 0, []),
         ("a", "F", "complete", 1, []),
         ("a", "E", "complete", 3, []),
+        ("a", ".O", "complete", 3, []),
+        ("a", "FO", "complete", 1, []),
         ("b", ".", "complete", 2, ["NOTHING_COMPARED"]),
         ("a", ".", "budget", 2, ["RUN_INCOMPLETE"] * 2),
     ],

@@ -1,5 +1,6 @@
 from pytest_reeval.history.liveness import hold
 from pytest_reeval.results.record import Analysis, Answers, Citation, Claim, Reply
+from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store
 from pytest_reeval.studio import paths
 
@@ -53,6 +54,24 @@ def test_two_runs_are_picked_and_compared(page, expect):
     worst = page.locator("tbody tr").first
     expect(worst).to_contain_text("test_explains")
     expect(worst.locator(".count")).to_have_text(["1/1", "0/1"])
+
+
+def test_each_cell_is_shown_beside_its_own_base(page, visit, expect, shop):
+    between = shop.first.run.model_copy(deep=True, update={"run_id": f"{shop.first.id}0"})
+    between.evals = [case for case in between.evals if "test_greets" in case.id]
+    score_run(between)
+    Store(shop.root).save_run(between)
+
+    visit(paths.comparison(shop.last.id))
+
+    expect(page.locator("dt")).to_have_text(["Base", "Base", "Head"])
+    worst = page.locator("tbody tr").first
+    expect(worst.locator(".count")).to_have_text(["1/1", "0/1"])
+    expect(worst).to_contain_text(f"its base is {shop.first.id}")
+
+    shop.first.path.write_text("{")
+    visit(paths.comparison(shop.last.id))
+    expect(page.locator(".heading p")).to_contain_text("the base may be a run that cannot be read")
 
 
 def test_a_live_run_updates_by_itself(page, visit, expect, shop):

@@ -1,0 +1,100 @@
+"""Which runs a comparison is of. No run takes the place of one whose record cannot be read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytest_reeval.history import git
+from pytest_reeval.history.archive import Archive
+from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.results.record import PROOFS
+from pytest_reeval.results.store import RUN_ID
+from pytest_reeval.spec.errors import Code, ReevalError
+
+
+def default_head(archive: Archive) -> StoredRun:
+    """A run of oracles and canaries says nothing of the agent, so it must not stand in for one."""
+    runs = (run["run"] for run in _runs(archive) if run["profile"] not in PROOFS)
+    return _open(archive, next(runs, "latest"), "head")
+
+
+def named(archive: Archive, name: str, side: str) -> StoredRun:
+    """As `Archive.open`, which passes over the unreadable records to find `latest` or a SHA."""
+    found = archive.open(name)
+    if not found.id.startswith(name):
+        for run in _runs(archive):
+            could_be_meant = name.startswith("latest") or run["sha"].startswith(name[:7].lower())
+            if run["state"] is None and run["run"] > found.id and could_be_meant:
+                return _open(archive, run["run"], side)
+    return found
+
+
+def default_bases(archive: Archive, head: StoredRun) -> list[StoredRun]:
+    """The runs that it takes to give each of the head's cells a base, the nearest first."""
+    wanted = {(case.id, cell.key) for case in head.run.evals for cell in case.cells}
+    bases, sharing = [], []
+    for id, is_readable in _candidates(archive, head):
+        if not wanted:
+            break
+        if not is_readable:
+            _open(archive, id, "base")
+        sql = "SELECT eval, cell, measured FROM cells WHERE run = :run AND NOT partial"
+        shared = [row for row in archive.select(sql, run=id) if _key(row) in wanted]
+        if measured := {_key(row) for row in shared if row["measured"]}:
+            bases.append(id)
+            wanted -= measured
+        elif shared:
+            sharing.append(id)
+    if not bases and not sharing:
+        raise ReevalError(
+            Code.NO_SUCH_RUN,
+            f"no complete run before {head.id} shares a cell with it. Run the evals again "
+            "after a change, or name two runs: reeval compare BASE HEAD",
+        )
+    return [archive.open(id) for id in bases or sharing[:1]]
+
+
+def _key(row: dict[str, Any]) -> tuple[str, str]:
+    return row["eval"], row["cell"]
+
+
+def _candidates(archive: Archive, head: StoredRun) -> list[tuple[str, bool]]:
+    """Each run that could be a base, and whether it is readable. Those recorded on the head's
+    commit or before it come first, by how near that is. The rest follow from the newest."""
+    runs = [run for run in _runs(archive) if run["state"] in ("complete", None)]
+    recorded = {run["run"]: run["sha"] for run in runs if archive.is_recorded(run["run"])}
+    line = git.ancestors(archive.store.root, head.run.git_sha) if recorded else []
+    steps = {sha[:7]: n for n, sha in reversed(list(enumerate(line)))}
+    distance = {id: steps[sha] for id, sha in recorded.items() if sha in steps}
+    found = [
+        (run["run"], run["state"] is not None)
+        for run in runs
+        # A run of an earlier commit comes before the head, whatever its machine's clock said.
+        if run["run"] < head.id or distance.get(run["run"])
+        if run["profile"] not in PROOFS or head.run.profile in PROOFS
+    ]
+    return sorted(found, key=lambda each: distance.get(each[0], len(line)))
+
+
+def _runs(archive: Archive) -> list[dict[str, Any]]:
+    """The newest first. One that is unreadable has no state, and only what its id tells."""
+    sql = """SELECT run, state, profile, coalesce(substr(git_sha, 1, 7), '') AS sha
+             FROM sources LEFT JOIN runs USING (run) ORDER BY run DESC"""
+    runs = []
+    for run in archive.select(sql):
+        if run["state"]:
+            runs.append(run)
+        elif id := RUN_ID.fullmatch(run["run"]):
+            runs.append(run | {"sha": id["sha"]})
+    return runs
+
+
+def _open(archive: Archive, id: str, side: str) -> StoredRun:
+    try:
+        return archive.open(id)
+    except ReevalError as error:
+        if error.code is not Code.BAD_RECORD:
+            raise
+        advice = "To compare other runs, give their ids: reeval compare BASE HEAD"
+        message = f"the {side} may be a run that cannot be read: {error.message} {advice}"
+        raise ReevalError(error.code, message) from None
