@@ -43,7 +43,8 @@ def summary(archive: Archive, run: RunName = "latest", offset: Offset = 0) -> Js
 
 def failures(archive: Archive, run: RunName = "latest", eval: str = "", offset: Offset = 0) -> Json:
     """The attempts of a run that failed or met an infra error, each with its cause. A control is
-    meant to fail: see `role`. `last_pass` is the last earlier run in which the eval passed."""
+    meant to fail: see `role`. `last_pass` is the last earlier run in which the eval passed.
+    `doubt` is set on an infra error that the agent may have caused."""
     stored = archive.open(run)
     sql = "SELECT eval, max(run) AS run FROM evals WHERE outcome = 'pass' AND run < :run GROUP BY 1"
     passes = {row["eval"]: row["run"] for row in archive.select(sql, run=stored.id)}
@@ -61,6 +62,7 @@ def failures(archive: Archive, run: RunName = "latest", eval: str = "", offset: 
             "role": next((cell.role for cell in case.cells if cell.key == attempt.cell), None),
             "outcome": attempt.outcome,
             "error_kind": error.kind,
+            "doubt": error.doubt,
             "error": _bounded(error.message),
             "failed_checks": _bounded([c.label for c in attempt.checks if c.status == "fail"]),
             "eval_outcome": case.outcome,

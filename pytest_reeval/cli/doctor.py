@@ -67,7 +67,8 @@ def examine(selection: Selection) -> Iterator[Finding]:
     yield Finding("runtime", "ok", f"{versions}, Python {platform.python_version()}")
     for error in selection.problems:
         if error.code is Code.NOTHING_TO_RUN:
-            yield _failure("evals", error)
+            problem, fix = _split(error.message)
+            yield Finding("evals", "fail", f"no eval was found: {problem}", fix)
         elif isinstance(error, CollectionError):
             fix = "Correct that. If it is no eval, name the evals' folder: reeval doctor evals"
             yield Finding("evals", "fail", error.message, fix)

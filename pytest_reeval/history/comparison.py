@@ -12,6 +12,7 @@ from pytest_reeval.results import statistics
 from pytest_reeval.results.arms import Sample, groups, samples, tally
 from pytest_reeval.results.record import Count, Recorded, Run
 from pytest_reeval.results.scoring import score_run
+from pytest_reeval.results.versions import changed_parts
 
 Status = Literal[
     "regressed",
@@ -264,8 +265,5 @@ def _doubts(sample: Sample | None) -> dict[str, int]:
 
 def _drift(old: Sample, new: Sample) -> list[Drift]:
     before, after = old.cell.fingerprint, new.cell.fingerprint
-    return [
-        Drift(part=part, before=before[part], after=value)
-        for part, value in after.items()
-        if before.get(part, value) != value
-    ]
+    parts = changed_parts(before, after)
+    return [Drift(part=part, before=before[part], after=after[part]) for part in parts]

@@ -11,7 +11,7 @@ from pytest_reeval.history.comparison import Change, Drift, RunComparison, Statu
 from pytest_reeval.results.record import Count
 from pytest_reeval.results.remarks import Tone, headline
 from pytest_reeval.results.render import Line, escaped
-from pytest_reeval.spec.text import one_line, plural
+from pytest_reeval.spec.text import one_line, percent, plural
 
 MAX_COMMENT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -102,7 +102,7 @@ def _range(count: Count, doubts: Mapping[str, int]) -> str:
     doubtful = sum(doubts.values())
     low, high = ((count.passed + n) / (count.counted + doubtful) for n in (0, doubtful))
     causes = " and ".join(f"{n:,} {one_line(cause, 60)}" for cause, n in doubts.items())
-    return f"{count.passed}/{count.counted}, and {causes}: {low:.0%} to {high:.0%}"
+    return f"{count.passed}/{count.counted}, and {causes}: {percent(low)} to {percent(high)}"
 
 
 def notes(change: Change, found: RunComparison) -> Iterator[str]:

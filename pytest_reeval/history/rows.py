@@ -12,6 +12,7 @@ from pytest_reeval.history.comparison import is_measured
 from pytest_reeval.history.stored import StoredRun, Unreadable
 from pytest_reeval.results.arms import Sample, samples, tally_checks
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.versions import as_version_1
 from pytest_reeval.spec.text import one_line
 
 Row = tuple[str, dict[str, object]]
@@ -84,7 +85,8 @@ def _doubtful(attempts: Iterable[AttemptRecord]) -> int:
 def _of_cell(sample: Sample) -> Iterator[Row]:
     cell = sample.cell
     parts = sorted(cell.fingerprint.items())
-    fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
+    fingerprint = _digest(parts)
+    first_version = _digest([(part, as_version_1(value)) for part, value in parts])
     row: dict[str, object] = {
         "cell": cell.key,
         "harness": cell.harness,
@@ -100,10 +102,15 @@ def _of_cell(sample: Sample) -> Iterator[Row]:
         "fingerprint": fingerprint,
         "doubtful": _doubtful(sample.attempts),
         "measured": is_measured(sample),
+        "extends": None if first_version == fingerprint else first_version,
     }
     yield "cells", row
     for part, value in parts:
         yield "fingerprints", {"fingerprint": fingerprint, "part": part, "value": value}
+
+
+def _digest(parts: list[tuple[str, str]]) -> str | None:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
 
 
 def _lifts(cells: list[Cell], cases: int) -> Iterator[Row]:

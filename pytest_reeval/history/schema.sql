@@ -26,10 +26,12 @@ CREATE TABLE cells (
   fingerprint TEXT,  -- see fingerprints
   doubtful INT,
   measured INT,      -- 1 if it ran in full and can be the base of a comparison
+  extends TEXT,      -- the fingerprint that it would have had in version 1, if that is another
   PRIMARY KEY (run, eval, cell)
 ) WITHOUT ROWID;
 
 CREATE INDEX cells_in_time ON cells (eval, cell, run, counted, passed, fingerprint);
+CREATE INDEX cells_extending ON cells (extends, eval, cell, run, fingerprint) WHERE extends NOT NULL;
 
 CREATE TABLE fingerprints (
   fingerprint TEXT, part TEXT, value TEXT,
@@ -67,7 +69,12 @@ FROM lifts ORDER BY run DESC;
 CREATE VIEW flaky AS
 SELECT eval, cell, sum(passed) AS passed, sum(counted) AS counted, count(*) AS runs, max(run) AS run
 FROM cells WHERE counted > 0
-GROUP BY eval, cell, coalesce(fingerprint, run)
+GROUP BY eval, cell, coalesce(CASE WHEN extends IS NULL THEN (
+  -- One of version 1 counts as the first that extends it.
+  SELECT fingerprint FROM cells AS next
+  WHERE next.extends = cells.fingerprint AND (next.eval, next.cell) = (cells.eval, cells.cell)
+  ORDER BY next.run LIMIT 1
+) END, fingerprint, run)
 HAVING sum(counted) >= 6 AND sum(passed) BETWEEN 1 AND sum(counted) - 1
 ORDER BY max(run) DESC;
 
@@ -92,6 +99,9 @@ CROSS JOIN fingerprints AS old ON old.fingerprint = nullif((
 ), cells.fingerprint)
 CROSS JOIN fingerprints AS new ON (new.fingerprint, new.part) = (cells.fingerprint, old.part)
 WHERE counted > 0 AND old.value <> new.value
+  -- A digest of version 2 has 24 digits, and starts with the 12 of version 1.
+  AND NOT (length(old.value) + length(new.value) = 36
+    AND substr(old.value, 1, 12) = substr(new.value, 1, 12) AND new.part <> 'agentVersion')
 ORDER BY run DESC;
 
 -- Each check over all runs, the most often failed first. One that never fails may prove nothing.

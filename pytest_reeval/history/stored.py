@@ -104,6 +104,9 @@ def load(path: Path, *, is_live: bool) -> StoredRun:
             score_run(run)
             run.status = "interrupted"
             run.stop_reason = "it is still going on" if is_live else "it was killed"
+        elif not run.summary.doubts and any(attempt.doubt for attempt in run.attempts):
+            # Earlier releases left doubtful attempts out, and so passed gates that are undecided.
+            score_run(run)
         # A bad merge can leave valid JSON whose parts no longer refer to each other.
         list(sections(run))
     except (LookupError, ValueError, ArithmeticError):

@@ -1,3 +1,7 @@
+import shlex
+
+import pytest
+
 KEY = "sk-test-Zq81mVx04LpT7hRw"
 
 
@@ -63,3 +67,30 @@ def test_a_scaffold_is_refused_until_it_is_filled_in(project, reeval):
         "     3  does its job  (loaded, smoke)",
     ]
     assert "skills/bare is a skill with no cases" in listed.stdout
+
+
+@pytest.mark.parametrize("folder", [".", ".claude/skills/my house"])
+def test_the_printed_commands_work_beside_a_projects_own_tests(project, reeval, folder):
+    (project.root / "reeval.yaml").unlink()
+    settings = '[tool.pytest.ini_options]\ntestpaths = ["tests"]\naddopts = "--strict-markers"\n'
+    project.write("pyproject.toml", settings)
+    project.write("tests/test_app.py", "import not_installed")
+    project.write(".claude/skills/my house/SKILL.md", MANIFEST)
+    project.write(".claude/skills/bare/SKILL.md", MANIFEST)
+
+    printed = reeval("init", folder).stdout.splitlines()
+
+    for cases in project.root.glob(".claude/skills/*/evals/*"):
+        cases.write_text(
+            "cases: [{name: a, task: Go, assertions: [{kind: not_contains, value: zz}]}]"
+        )
+    commands = [shlex.split(line, comments=True) for line in printed if "  reeval " in line]
+    assert [(words[1], reeval(*words[1:]).returncode) for words in commands] == [
+        ("doctor", 0),
+        ("run", 0),
+    ]
+    assert "name the evals' folder" in reeval("doctor").stdout
+    project.write("tests/test_app.py", "def test_app(): pass")
+    assert "1 eval, 1 attempt" in reeval("doctor").stdout
+    assert ".claude/skills/bare is a skill with no cases" in reeval("list").stdout
+    assert (project.root / "pyproject.toml").read_text() == settings

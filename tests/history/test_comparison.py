@@ -126,6 +126,7 @@ def test_running_out_of_memory_is_doubtful_in_a_record_of_an_earlier_release(
     assert "head 3/3, and 7 out of memory: 30% to 100%" in said.out
     assert "No regression" not in said.out
     assert "3/3, and 7 out of memory: 30% to 100%" in reeval("compare", "--md").out
+    assert "3/3, and 7 out of memory: 30% to 100%" in reeval("show").out
 
 
 def test_small_drops_add_up_over_cases(make_run, case):

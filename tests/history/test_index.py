@@ -150,3 +150,20 @@ def test_doubtful_attempts_are_in_each_table_and_view(save, case, rows, reeval):
     assert sorted(row[-1] for row in rows("trend")) == [0, 7]
     assert rows("SELECT doubtful FROM runs UNION ALL SELECT doubtful FROM evals") == [[7], [7], [0]]
     assert "9 infra errors, 7 of them doubtful" in reeval("history").out
+
+
+def test_fingerprints_of_two_versions_differ_only_in_what_both_cover(save, case, rows, reeval):
+    a, b = "a" * 12, "b" * 12
+    save(*(case(name, "...", fingerprint={"eval": a}) for name in ("same", "other")))
+    second = save(
+        case("same", "FFF", fingerprint={"eval": a + a}),
+        case("other", "FFF", fingerprint={"eval": b + a}),
+    )
+    assert reeval("compare", "latest~1", "latest").out.count("changed: ") == 1
+    third = save(case("same", "FFF", fingerprint={"eval": a + b}))
+
+    assert [row[:2] for row in rows("drift")] == [
+        [third, "test_e.py::same"],
+        [second, "test_e.py::other"],
+    ]
+    assert rows("flaky") == [["test_e.py::same", "fake/-/fake", 3, 6, 2, second]]

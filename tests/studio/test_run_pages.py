@@ -64,7 +64,7 @@ def test_each_cell_is_shown_beside_its_own_base(page, visit, expect, shop):
 
     visit(paths.comparison(shop.last.id))
 
-    expect(page.locator("dt")).to_have_text(["Base", "Base", "Head"])
+    expect(page.locator(".stats dt")).to_have_text(["Base", "Base", "Head"])
     worst = page.locator("tbody tr").first
     expect(worst.locator(".count")).to_have_text(["1/1", "0/1"])
     expect(worst).to_contain_text(f"its base is {shop.first.id}")
