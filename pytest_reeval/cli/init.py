@@ -55,6 +55,7 @@ def init(output: Output, folder: Path, harness: str | None) -> None:
     skill = folder if (folder / "SKILL.md").is_file() else None
     if skill:
         folder = _project_of(skill)
+        skill = _as_it_is_found(skill, folder)
     variables = read_variables(folder)
     harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
     existing = config_files(folder)
@@ -75,6 +76,13 @@ def _project_of(skill: Path) -> Path:
     above = [skill.resolve(), *skill.resolve().parents]
     home = Path.cwd() if Path.cwd() in above else skill
     return Path(os.path.relpath(next(filter(config_files, above), home)))
+
+
+def _as_it_is_found(skill: Path, folder: Path) -> Path:
+    """The search for evals takes the real path before a link with a dot, and ids must agree."""
+    is_hidden = any(part.startswith(".") and part != ".." for part in skill.parts)
+    is_inside = skill.resolve().is_relative_to(folder.resolve())
+    return Path(os.path.relpath(skill.resolve())) if is_hidden and is_inside else skill
 
 
 def _first_eval(folder: Path, skill: Path | None) -> tuple[Path, str]:

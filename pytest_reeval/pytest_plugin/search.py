@@ -6,6 +6,7 @@ with a dot. So these commands also look in `evals`, and for case files in the pr
 
 from __future__ import annotations
 
+import heapq
 import os
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -67,21 +68,27 @@ def _absolute(here: Path, path: str) -> Path:
 
 
 def _walk(top: Path, left_out: Sequence[str]) -> Iterator[Path]:
-    """The skills' manifests and the YAML files. One that links lead to is given once."""
-    seen = set()
-    for parent, folders, files in os.walk(top, followlinks=True):
-        folder, real = Path(parent), os.path.realpath(parent)
+    """The skills' manifests and the YAML files.
+
+    An eval's id has its path, so a folder with several paths is always given by the same one: by
+    one with no dot, which pytest finds too, or else by one with no link.
+    """
+    waiting, seen = [(False, False, top)], set()
+    while waiting:
+        is_hidden, is_linked, folder = heapq.heappop(waiting)
+        _, folders, files = next(os.walk(folder), ("", [], []))
+        real = os.path.realpath(folder)
         if real in seen or (folder != top and _is_apart(folder, files)):
-            folders.clear()
             continue
         seen.add(real)
         if "skills" not in folder.relative_to(top).parts:
             if folder != top and folder.name.startswith("."):
-                folders[:], files = [name for name in folders if name == "skills"], []
-            folders[:] = [n for n in folders if n == "skills" or not (folder / n).is_symlink()]
-        folders[:] = [n for n in folders if not any(map((folder / n).match, left_out))]
-        # pytest finds by itself what has no dot in its path, so that path is the one to keep.
-        folders.sort(key=lambda name: (name.startswith("."), name))
+                folders, files = [name for name in folders if name == "skills"], []
+            folders = [n for n in folders if n == "skills" or not (folder / n).is_symlink()]
+        for each in (folder / name for name in folders):
+            if not any(map(each.match, left_out)):
+                order = is_hidden or each.name.startswith("."), is_linked or each.is_symlink()
+                heapq.heappush(waiting, (*order, each))
         wanted = (n for n in files if n == "SKILL.md" or n.endswith((".yaml", ".yml")))
         yield from (folder / name for name in sorted(wanted))
 
