@@ -229,4 +229,4 @@ async def test_a_server_that_does_not_start_is_an_infra_error(start_agent):
 
     with pytest.raises(ReevalError, match='MCP server "demo" did not list its tools') as raised:
         await agent.send("go")
-    assert raised.value.code is Code.HARNESS_FAILED
+    assert raised.value.code is Code.MCP_FAILED
