@@ -14,6 +14,9 @@ from pytest_reeval.spec.host import Host
 
 TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain")
 
+# Read now, since the `project` fixture removes every REEVAL_ variable.
+REQUIRES_ALL = os.environ.get("REEVAL_TEST_REQUIRE_ALL") == "1"
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "docker: needs a Docker engine (set by docker_engine)")
@@ -32,7 +35,7 @@ def require():
         __tracebackhide__ = True
         if condition:
             return
-        if os.environ.get("REEVAL_TEST_REQUIRE_ALL") == "1":
+        if REQUIRES_ALL:
             pytest.fail(why, pytrace=False)
         pytest.skip(why)
 
