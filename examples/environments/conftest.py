@@ -35,7 +35,7 @@ def pytest_reeval_config(config, variables):
         config.add_cleanup(opened.close)
         where = {"base_url": opened.enter_context(ScriptedModel(when=BY_PROMPT)).url}
     return {
-        "harness": {"kind": "claude-code", "model": "claude-sonnet-4-5", **where},
-        "judge": {"model": "anthropic/claude-haiku-4-5", **where},
+        "harness": {"kind": "claude-code", "model": "claude-sonnet-5-6", **where},
+        "judge": {"model": "anthropic/claude-haiku-5-5", **where},
         "budget": {"usd": 20},
     }

@@ -9,13 +9,13 @@ from pytest_reeval import claude_code, codex, copilot, gemini, goose, opencode, 
 from pytest_reeval.testing import ScriptedModel
 
 MODELS = {
-    claude_code: "claude-sonnet-4-5",
-    codex: "gpt-5.5",
-    gemini: "gemini-2.5-pro",
-    opencode: "anthropic/claude-sonnet-4-5",
-    pi: "anthropic/claude-sonnet-4-5",
-    goose: "anthropic/claude-sonnet-4-5",
-    copilot: "anthropic/claude-sonnet-4-5",
+    claude_code: "claude-sonnet-5-6",
+    codex: "gpt-6.2-sol",
+    gemini: "gemini-3.8-flash",
+    opencode: "anthropic/claude-sonnet-5-6",
+    pi: "anthropic/claude-sonnet-5-6",
+    goose: "anthropic/claude-sonnet-5-6",
+    copilot: "anthropic/claude-sonnet-5-6",
 }
 SCRIPT = [
     [

@@ -50,8 +50,8 @@ def pytest_reeval_config(config, variables):
         url = opened.enter_context(ScriptedModel(when=WHEN, shown=SHOWN, score=score)).url
     return {
         "harness": [
-            claude_code("claude-sonnet-4-5", base_url=url),
-            copilot("anthropic/claude-sonnet-4-5", base_url=url),
+            claude_code("claude-sonnet-5-6", base_url=url),
+            copilot("anthropic/claude-sonnet-5-6", base_url=url),
         ],
-        "judge": {"model": "anthropic/claude-haiku-4-5", "base_url": url},
+        "judge": {"model": "anthropic/claude-haiku-5-5", "base_url": url},
     }

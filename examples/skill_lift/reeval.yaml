@@ -1,7 +1,7 @@
 # A scripted agent stands in, so that this runs with no key and no Docker.
 # For a real one, replace this whole file with:
 #
-#   harness: {kind: claude-code, model: claude-sonnet-4-5}
+#   harness: {kind: claude-code, model: claude-sonnet-5-6}
 sandbox: {kind: fake}
 harness:
   kind: fake

@@ -6,7 +6,7 @@ from ..support import commit_all
 
 pytestmark = pytest.mark.usefixtures("docker_engine")
 
-AGENTS = ("claude-code:claude-sonnet-4-5", "copilot:anthropic/claude-sonnet-4-5")
+AGENTS = ("claude-code:claude-sonnet-5-6", "copilot:anthropic/claude-sonnet-5-6")
 
 
 def outcomes(result):
