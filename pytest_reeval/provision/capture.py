@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import shutil
-from contextlib import AsyncExitStack
+from collections import defaultdict
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
@@ -14,6 +16,7 @@ from pytest_reeval.provision import socks
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.spec.egress import is_loopback
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import Duration, Flag, show_seconds
@@ -46,6 +49,35 @@ class _Shot(Declared):
     timeout: Duration = 60
 
 
+class _PageHosts:
+    """Connects only to the hosts that the page has asked for.
+
+    Chromium calls its own services, such as autofill, through the page's proxy, and each release
+    has other switches for them.
+    """
+
+    def __init__(self, dial: socks.Dial) -> None:
+        self._dial = dial
+        self._asked_for: dict[str | None, asyncio.Event] = defaultdict(asyncio.Event)
+
+    async def follow(self, page: Page) -> None:
+        page.context.on("request", lambda request: self._note(request.url))
+        # Playwright tells of a WebSocket only once it is connected.
+        session = await page.context.new_cdp_session(page)
+        session.on("Network.webSocketCreated", lambda event: self._note(event["url"]))
+        await session.send("Network.enable")
+
+    async def dial(self, host: str, port: int) -> socks.Streams:
+        if not is_loopback(host):
+            # The connection can come before the news of its request.
+            await self._asked_for[host].wait()
+        return await self._dial(host, port)
+
+    def _note(self, url: str) -> None:
+        with suppress(ValueError):
+            self._asked_for[urlsplit(url).hostname].set()
+
+
 async def screenshot(site: Site, port: int, path: str = "/", **options: object) -> bytes:
     """A PNG. `options` are `viewport`, `full_page`, `wait` and `timeout`.
 
@@ -62,7 +94,8 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
     async with AsyncExitStack() as stack:
         # What the browser asks for on its own account goes nowhere, and is not recorded.
         dead_end = await stack.enter_async_context(socks.proxy(socks.nowhere))
-        way_in = await stack.enter_async_context(socks.proxy(socks.as_the_sandbox(site, port)))
+        page_hosts = _PageHosts(socks.as_the_sandbox(site, port))
+        way_in = await stack.enter_async_context(socks.proxy(page_hosts.dial))
         try:
             playwright = await stack.enter_async_context(async_playwright())
             browser = await _launch(playwright, site.host, dead_end)
@@ -74,6 +107,7 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
                 # The gateway signs for hosts that are lent a secret, with a key of its own.
                 ignore_https_errors=True,
             )
+            await page_hosts.follow(page)
         except Error as error:
             message = f"the browser did not start: {error.message.splitlines()[0]}"
             raise ReevalError(Code.CAPTURE_FAILED, message) from None

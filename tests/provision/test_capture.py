@@ -84,6 +84,45 @@ async def test_without_isolation_the_page_reaches_no_other_port_and_no_file(
     assert (asked, size(png)) == ([], (1280, 720))
 
 
+FORMS = """
+<link rel=search type=application/opensearchdescription+xml href=/search.xml>
+<form method=post>
+  <input name=name><input name=email type=email><input name=password type=password>
+  <input name=address autocomplete=street-address><input name=card autocomplete=cc-number>
+  <textarea lang=de autofocus>Ein Satz mit Fehlren</textarea><button>Sign in</button>
+</form>
+<img src="http://image.test/a.png"><img src="/moved"><iframe src="https://frame.test"></iframe>
+<script>
+  fetch("https://fetch.test", {method: "PUT"});
+  new WebSocket("wss://socket.test");
+  new Worker(URL.createObjectURL(new Blob(["fetch('https://worker.test')"])));
+</script>
+"""
+REDIRECTING = """
+import os
+from http.server import *
+
+class Handler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path != "/moved":
+            return super().do_GET()
+        self.send_response(302)
+        self.send_header("Location", "http://moved.test:81/")
+        self.end_headers()
+
+ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
+"""
+
+
+async def test_the_browser_asks_only_for_what_the_page_asks_for(open_site, in_docker, browser):
+    site = await open_site(
+        sandbox=in_docker, egress="deny-all", files={"index.html": FORMS, "app.py": REDIRECTING}
+    )
+    await screenshot(site, (await serve(site, "python3 app.py", None)).port, wait="3s")
+    hosts = {f"{name}.test" for name in ("image", "moved", "frame", "fetch", "socket", "worker")}
+    assert {line["host"] for line in site.gateway.requests} == hosts
+
+
 async def test_a_page_that_does_not_load_fails_the_eval(open_site, browser):
     site = await open_site(files={"index.html": "<script>for (;;);</script>"})
     served = await serve(site, SERVER, None)
@@ -102,7 +141,7 @@ async def test_what_is_missing_is_named(open_site, browser, host, monkeypatch, t
         await screenshot(site, 3000)
     assert caught.value.code is Code.CAPTURE_FAILED
     monkeypatch.setitem(sys.modules, "playwright.async_api", None)
-    with pytest.raises(ReevalError, match=r"\[capture\] extra"):
+    with pytest.raises(ReevalError, match="pip install playwright"):
         await screenshot(site, 3000)
 
 
