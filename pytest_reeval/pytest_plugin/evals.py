@@ -16,7 +16,15 @@ import pytest
 
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.pytest_plugin import flight, heap, internals, other_plugins, reports, routing
+from pytest_reeval.pytest_plugin import (
+    flight,
+    heap,
+    internals,
+    other_plugins,
+    pytest_files,
+    reports,
+    routing,
+)
 from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.expansion import expand, planned
 from pytest_reeval.pytest_plugin.inventory import Inventory
@@ -50,6 +58,9 @@ class Evals:
         self._is_refused = False
         self._is_setting_up_an_eval = False
         self._link = link_of(config)
+        self._routing: routing.Routing | None = None
+        # It is never undone, as pytest writes to what it patches until its very last hook.
+        self._patch = pytest.MonkeyPatch()
         self._inventory = Inventory(config)
         config.pluginmanager.register(self._inventory)
 
@@ -71,6 +82,9 @@ class Evals:
             self._last_module = metafunc.module
             self._files.keep_imported()
         self._files.pin([inspect.getfile(inspect.unwrap(metafunc.function))])
+        # An id is in the terminal, the record, JUnit and pytest's cache, and must match in all.
+        secrets = self._projects.secrets(metafunc.definition.path)
+        internals.replace_in_ids(metafunc, secrets, "REDACTED")
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
@@ -85,6 +99,8 @@ class Evals:
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection, problems)
+        mask = self._redactor.text if selection.project else self._projects.masked
+        pytest_files.mask_logs(self._config, mask, self._patch)
         if selection.slots and len(selection.slots) == len(session.items):
             heap.set_aside()
 
@@ -195,7 +211,7 @@ class Evals:
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
         limits = selection.brief.max_concurrent
-        routes = routing.Routing(config, self._redactor)
+        routes = self._routing = routing.Routing(config, self._redactor)
         scheduler = Scheduler(selection.slots, run, routes, concurrency, limits, self._hand_in)
         engine.run(seat.begin([*notes, *scheduler.notes()]))
         return scheduler
@@ -272,6 +288,21 @@ class Evals:
     def pytest_enter_pdb(self) -> None:
         if self._scheduler:
             self._scheduler.stop_the_clocks()
+        if self._routing:
+            self._routing.release_the_terminal()
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """pytest goes on to show where that was, perhaps with an eval's locals."""
+        if self._scheduler:
+            pytest_files.mask_terminal(self._config, self._redactor.text, self._patch)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
+        """A subtest's report is logged from the body, and so has not been masked."""
+        if self._scheduler and self._scheduler.is_running(report.nodeid):
+            packed = reports.pack(self._config, [report], self._redactor)
+            vars(report).update(vars(reports.unpack(self._config, packed)[0]))
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

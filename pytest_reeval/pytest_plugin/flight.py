@@ -27,7 +27,7 @@ from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin import internals, routing
 from pytest_reeval.pytest_plugin.exclusive import Exclusive, SharedBody
 from pytest_reeval.pytest_plugin.expansion import planned
-from pytest_reeval.pytest_plugin.output import Output
+from pytest_reeval.pytest_plugin.output import Output, flush_c_streams
 from pytest_reeval.pytest_plugin.time_limit import TimeLimit
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.questions import SHOWN_FILE
@@ -99,6 +99,7 @@ class Flight:
             with timer:
                 yield
         finally:
+            flush_c_streams()
             if self._output:
                 self._output.add_to(self.item, when)
 

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import ast
 import asyncio
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -112,6 +114,22 @@ def between_phases(config: pytest.Config) -> Iterator[None]:
             capture.resume_global_capture()
             undo.callback(capture.suspend_global_capture)
         yield
+
+
+def saved_descriptors(config: pytest.Config, descriptor: int) -> list[int]:
+    """The copy that pytest's capture puts back whenever it is suspended, if it has one."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    captures = getattr(manager, "_global_capturing", None)
+    capture = getattr(captures, "out" if descriptor == 1 else "err", None)
+    return [capture.targetfd_save] if capture and hasattr(capture, "targetfd_save") else []
+
+
+def replace_in_ids(metafunc: pytest.Metafunc, values: Collection[str], mask: str) -> None:
+    """Each id that holds one of the values gets its number too, so that it stays unique."""
+    for number, call in enumerate(metafunc._calls):
+        if found := sorted((value for value in values if value in call.id), key=len, reverse=True):
+            id = functools.reduce(lambda id, value: id.replace(value, mask), found, call.id)
+            metafunc._calls[number] = dataclasses.replace(call, _idlist=[f"{id}{number}"])
 
 
 def fixture_functions(item: pytest.Function) -> list[Callable[..., object]]:

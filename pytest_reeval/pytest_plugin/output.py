@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import io
 import os
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any
 
 import pytest
 
 STREAMS = ("stdout", "stderr")
+
+
+def flush_c_streams() -> None:
+    """C's printf would keep its text until the process ends, when nothing masks it any more."""
+    _c_library().fflush(None)
+
+
+@functools.cache
+def _c_library() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
 
 
 class Spool:
@@ -44,7 +57,10 @@ class Spool:
                 self._offset = 0
             new = os.pread(self._file.fileno(), size - self._offset, self._offset)
             self._offset += len(new)
-            self._sink.write(self._decoder.decode(new))
+            self.add(new)
+
+    def add(self, data: bytes) -> None:
+        self._sink.write(self._decoder.decode(data))
 
     def close(self) -> None:
         with self._lock:

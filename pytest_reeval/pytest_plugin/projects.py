@@ -39,6 +39,11 @@ class Projects:
             text = redactor.text(text)
         return text
 
+    def secrets(self, path: Path) -> set[str]:
+        """The secret values of the projects that have been read, among them that of this file."""
+        self._at(path.parent)
+        return {value for redactor in self._redactors for value in redactor.values}
+
     def of(self, path: Path) -> Project:
         found = self._at(path.parent)
         if isinstance(found, ReevalError):

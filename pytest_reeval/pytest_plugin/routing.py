@@ -21,7 +21,8 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_reeval.pytest_plugin.internals import between_phases
+from pytest_reeval.pytest_plugin import pytest_files
+from pytest_reeval.pytest_plugin.internals import between_phases, saved_descriptors
 from pytest_reeval.pytest_plugin.output import STREAMS, Output
 from pytest_reeval.pytest_plugin.screen import Screen
 from pytest_reeval.results.redaction import Redactor
@@ -70,6 +71,7 @@ class Routing:
         self._redactor = redactor
         self._captures = config.getoption("capture") != "no"
         self._undo: ExitStack | None = None
+        self._descriptors = ExitStack()
         self._screens = {
             name: Screen(getattr(sys, name), descriptor, redactor)
             for descriptor, name in enumerate(STREAMS, 1)
@@ -90,13 +92,31 @@ class Routing:
             self._route_children(patch, undo)
             _route_threads(patch)
             _route_current_test(patch)
+            self._route_descriptors(patch)
+            pytest_files.mask_junit(self._redactor.text, patch)
+            if self._config.getoption("pastebin", None):
+                pytest_files.mask_terminal(self._config, self._redactor.text, patch)
 
     def stop(self) -> None:
         if self._undo:
+            self.release_the_terminal()
             self._undo.close()
             self._undo = None
             for screen in self._screens.values():
                 screen.catch_up(whole_lines=False)
+
+    def release_the_terminal(self) -> None:
+        """A debugger needs the real one, to edit its lines."""
+        self._descriptors.close()
+
+    def _route_descriptors(self, patch: pytest.MonkeyPatch) -> None:
+        if self._config.pluginmanager.has_plugin("terminalreporter"):
+            # It would ask the descriptor for the terminal's width.
+            writer = self._config.get_terminal_writer()
+            patch.setattr(writer, "fullwidth", writer.fullwidth)
+        for descriptor, screen in enumerate(self._screens.values(), 1):
+            copies = saved_descriptors(self._config, descriptor)
+            self._descriptors.enter_context(screen.redirected(copies))
 
     def _route_streams(self, patch: pytest.MonkeyPatch) -> None:
         """The streams stay in place, as pytest swaps its own in and out while threads write."""
@@ -132,8 +152,8 @@ class Routing:
             root.setLevel(plugin.log_level)
         for others in (plugin.report_handler, plugin.caplog_handler):
             patch.setattr(others, "filters", [*others.filters, lambda record: not _current()])
+        pytest_files.mask_handler(plugin.log_cli_handler, self._redactor.text, patch)
         for live in (plugin.log_cli_handler, plugin.log_file_handler):
-            patch.setattr(live, "formatter", _Masking(live.formatter, self._redactor))
             patch.setitem(vars(live), "emit", partial(_call_for, None, live.emit))
 
     def _route_children(self, patch: pytest.MonkeyPatch, undo: ExitStack) -> None:
@@ -232,12 +252,3 @@ class _Logs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if output := _current():
             output.write("log", f"{self.format(record)}\n")
-
-
-class _Masking(logging.Formatter):
-    def __init__(self, formatter: logging.Formatter, redactor: Redactor) -> None:
-        self._formatter = formatter
-        self._redactor = redactor
-
-    def format(self, record: logging.LogRecord) -> str:
-        return self._redactor.text(self._formatter.format(record))

@@ -122,6 +122,9 @@ class Scheduler:
                 "may patch the process. If it does not, set reeval(concurrent=True)."
             )
 
+    def is_running(self, id: str) -> bool:
+        return any(flight.item.nodeid == id for flight in self._flights)
+
     def stop_the_clocks(self) -> None:
         """Whoever is in a debugger must not come back to attempts that have timed out."""
         for flight in self._flights:

@@ -9,7 +9,7 @@ import logging, os, subprocess, sys, threading, time, warnings
 everyone = asyncio.Barrier(3)
 
 def say(way, name):
-    print(way, "of", name)
+    print(f"{way} of {name} ")
     logging.warning("%s-log of %s", way, name)
 
 def tick(name, stop):

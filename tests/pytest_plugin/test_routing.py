@@ -8,14 +8,16 @@ import pytest
 from pytest_reeval.testing import ScriptedModel
 
 SECRET = "plum-7Hq2Zx91LpT4vKw8"
+KEY = "sk-test-Zq81mVx04LpT7hRw"
 
 EVALS = r"""
-import logging, os, subprocess, sys, warnings
+import ctypes, logging, os, subprocess, sys, warnings
 
 LEAKS = (
     'echo $WORD; echo $WORD > leak.txt; touch "named-$WORD"; printf %s $WORD | base64 | tee b64;'
     'printf "\\0$WORD" > binary; printf %.9s $WORD; sleep 0.05; echo ${WORD#?????????}'
 )
+A_GLOBAL = os.environ["WORD"]
 EXPOSED = {"WORD": secret(expose=True)}
 JUDGE = {"model": "anthropic/claude-haiku-4-5", "base_url": "URL", "state": {"transcript": "full"}}
 pytestmark = pytest.mark.reeval(
@@ -52,6 +54,30 @@ async def test_prints(c, word, record_property):
         assert not await c.exec("printf '%0290d' 0; echo $WORD")
     assert f"the word is {word}" == "the word is something else"
 
+async def test_bypasses_python(c, word):
+    os.write(1, word[:9].encode())
+    await asyncio.sleep(0.1)
+    os.write(1, f"{word[9:]} raw\n".encode())
+    os.write(2, f"{word} raw error\n".encode())
+    ctypes.CDLL(None).printf(f"{word} from C\n".encode())
+    # This holds the interpreter's lock while it writes more than a pipe takes.
+    ctypes.PyDLL(None).write(1, b"." * 70_000 + b"\n", 70_001)
+    os.waitpid(os.posix_spawnp("echo", ["echo", word, "spawned"], os.environ), 0)
+    assert 1
+
+async def test_outside_capture(c, word, capfd):
+    with capfd.disabled():
+        os.write(1, f"{word} uncaptured\n".encode())
+    assert 1
+
+async def test_junit(c, word, record_testsuite_property):
+    record_testsuite_property("word", word)
+    assert 1
+
+@pytest.mark.parametrize("key", [os.environ["ANTHROPIC_API_KEY"]] * 2)
+async def test_id(c, key):
+    assert not key
+
 async def test_raises(c, word):
     padded = "x" * 105 + word + "y" * 300
     raise ValueError(word)
@@ -67,10 +93,13 @@ async def test_setup(c): ...
 """
 
 
-@pytest.mark.parametrize("args", ["", "-vv -s -o log_cli=true", "-n1 -v"])
+@pytest.mark.parametrize(
+    "args",
+    ["--debug", "-vv -s -o log_cli=true", "--capture=sys", "--capture=tee-sys", "-n1 -v --debug"],
+)
 def test_a_secret_is_nowhere(project, monkeypatch, args):
     monkeypatch.setenv("WORD", SECRET)
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-test-Zq81mVx04LpT7hRw")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
     monkeypatch.setenv("REEVAL_RAW_TRANSCRIPT", "1")
     with ScriptedModel() as model:
         project.evals(EVALS.replace("URL", model.url))
@@ -83,11 +112,13 @@ def test_a_secret_is_nowhere(project, monkeypatch, args):
         "[REDACTED] in two",
         "unfinished [REDACTED]",
         "[REDACTED]\n[REDACTED] again",
+        *(f"[REDACTED] {how}" for how in ("raw", "raw error", "from C", "spawned")),
     ):
         assert line in result.out
     places = {path: path.read_bytes() for path in project.root.rglob("*") if path.is_file()}
+    places["the terminal"] = result.out.encode()
     places["the judge"] = json.dumps(model.requests[0].body).encode()
-    forms = [SECRET[:10], SECRET[-10:], base64.b64encode(SECRET.encode()).decode()[:20]]
+    forms = [KEY, SECRET[:10], SECRET[-10:], base64.b64encode(SECRET.encode()).decode()[:20]]
     found = [
         (place, line)
         for place, content in places.items()
@@ -95,3 +126,48 @@ def test_a_secret_is_nowhere(project, monkeypatch, args):
         if any(form in line for form in forms)
     ]
     assert found == []
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="this pytest has no subtests")
+def test_a_subtests_report_is_masked(project, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", SECRET)
+    project.evals("""
+        import os
+
+        async def test_e(c, subtests):
+            assert 1
+            with subtests.test("part"):
+                raise ValueError(os.environ["A_TOKEN"])
+    """)
+
+    out = project.pytester.runpytest_subprocess().stdout.str()
+
+    assert "ValueError: [REDACTED]" in out
+    assert SECRET not in out
+
+
+def test_the_paste_of_an_interrupted_run_is_masked(project, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", SECRET)
+    project.write(
+        "conftest.py",
+        """
+        import pathlib, _pytest.pastebin
+
+        _pytest.pastebin.create_new_paste = pathlib.Path("paste").write_bytes
+        """,
+    )
+    project.evals("""
+        import os
+
+        async def test_e(c, pytestconfig):
+            token = os.environ["A_TOKEN"]
+            pytestconfig.get_terminal_writer().line(f"written {token}")
+            raise KeyboardInterrupt(token)
+    """)
+
+    result = project.run("--pastebin=all", "--full-trace", "--showlocals")
+
+    paste = (project.root / "paste").read_text()
+    assert "written [REDACTED]" in paste
+    assert "KeyboardInterrupt: [REDACTED]" in paste
+    assert SECRET not in paste + result.out
