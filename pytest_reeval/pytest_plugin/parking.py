@@ -11,8 +11,6 @@ from typing import Any
 
 import pytest
 
-IS_TESTED = (8, 4) <= pytest.version_tuple[:2] < (9, 3)
-
 
 def what_is_missing(item: pytest.Function) -> str | None:
     """Try each use that this module makes of pytest's private state, and name one that fails."""
