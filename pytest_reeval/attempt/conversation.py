@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pytest_reeval.attempt.cut_text import CutText
+from pytest_reeval.attempt.diffs import Diffs, TurnDiff
+from pytest_reeval.attempt.steps import A_PROCESS
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.mcp_check import check_servers
-from pytest_reeval.harness.transcript import Transcript, TurnEnd
+from pytest_reeval.harness.transcript import Event, ToolCall, Transcript, TurnEnd, ends_of
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
 from pytest_reeval.provision.site import Site
-from pytest_reeval.sandbox.diff import Diff
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span
+from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line, plural
 from pytest_reeval.spec.values import show_seconds
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life
+
+MAX_UNRECORDED = 20
+
+_OF_NO_ACCOUNT = re.compile(r"(^|/)\.git/(?!HEAD$|index$|objects/|refs/)")
+"""What is in git's folder but is no commit and no staged change. Some agents keep notes there."""
 
 
 class Conversation:
@@ -28,9 +39,8 @@ class Conversation:
         self.turns: list[Turn] = []
         self.transcripts: list[Transcript] = []
         self.session: Session | None = None
-
-        self.spans: list[tuple[str, str]] = []
-        """The workspace before and after each turn. What checks do between turns is in no diff."""
+        self.diffs = Diffs(life)
+        self.spans = self.diffs.spans
 
         self.unrecorded: list[list[str] | None] = []
         """What each turn left that its patch does not hold. None for one that was cut off."""
@@ -54,18 +64,19 @@ class Conversation:
             keep_raw = is_on(site.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
             transcript = Transcript(keep_raw=keep_raw)
             life.trace("harness", f"turn {len(self.turns) + 1}: {one_line(prompt)}")
-            reply, diffs, unrecorded = None, (Diff(), Diff()), None
+            reply, unrecorded, earlier = None, None, len(self.spans)
             try:
                 reply = await self._take_turn(site, prompt, transcript)
-                diffs = await self._diffs(site, before)
+                await self._mark(site, before)
                 unrecorded = await self._unrecorded(site, had_strays=had_strays)
             except BaseException:
                 # A turn that was cut off is kept as far as it got.
-                with suppress(ReevalError):
-                    diffs = await self._diffs(site, before)
+                if len(self.spans) == earlier:
+                    with suppress(ReevalError):
+                        await self._mark(site, before)
                 raise
             finally:
-                self._add(prompt, reply, transcript, *diffs)
+                self._add(prompt, reply, transcript, range(earlier, len(self.spans)))
                 self.unrecorded.append(unrecorded)
             return self.turns[-1]
 
@@ -79,16 +90,33 @@ class Conversation:
         if replay := self._life.replay:
             return replay.recorded.turns[len(self.turns)].unrecorded
         left_a_process = not had_strays and await site.sandbox.has_strays()
-        return site.sandbox.unmarked + ["a running process"] * left_a_process
+        paths = (
+            as_recorded(change).path.rstrip("/")
+            for change in site.sandbox.unmarked
+            if not _OF_NO_ACCOUNT.search(change.path)
+        )
+        caches = {name.decode() for name in CACHE_FOLDERS}
+        left = [path for path in dict.fromkeys(paths) if path.rpartition("/")[2] not in caches]
+        return left[:MAX_UNRECORDED] + [A_PROCESS] * left_a_process
 
-    async def _diffs(self, site: Site, before: str) -> tuple[Diff, Diff]:
-        spans = self.spans = [*self.spans[: len(self.turns)], (before, await site.sandbox.mark())]
-        changes = await site.sandbox.diff(spans[-1:])
-        return await site.sandbox.diff(spans) if len(spans) > 1 else changes, changes
+    async def _mark(self, site: Site, before: str) -> None:
+        after, replay = await site.sandbox.mark(), self._life.replay
+        ignored = tuple(each for each in site.sandbox.unmarked if not each.path.startswith("~/"))
+        ignored = replay.ignored(len(self.turns)) if replay else ignored
+        diff = replace(await site.sandbox.diff([(before, after)]), ignored=ignored)
+        self.spans.append(Span(before, after, diff, is_replayed=bool(replay)))
 
-    def _add(
-        self, prompt: str, reply: Reply | None, transcript: Transcript, diff: Diff, changes: Diff
-    ) -> None:
+    def _for_checks(self, event: Event) -> Event:
+        if isinstance(event, ToolCall) and (ends := ends_of(event.output)):
+            return replace(event, output=CutText.of(ends[0], "", ends[1], self._output_was_cut))
+        return event
+
+    def _output_was_cut(self) -> ReevalError:
+        code = Code.NOT_RESTORABLE if self._life.replay else Code.LIMIT_EXCEEDED
+        message = "a check reads a tool's output that was too long to keep whole"
+        return self._life.calls.note(ReevalError(code, message))
+
+    def _add(self, prompt: str, reply: Reply | None, transcript: Transcript, spans: range) -> None:
         end = transcript.events[-1]
         assert isinstance(end, TurnEnd)
         reply = reply or Reply(text=transcript.final_message)
@@ -98,9 +126,9 @@ class Conversation:
             prompt=prompt,
             text=reply.text,
             status=end.status,
-            diff=diff,
-            changes=changes,
-            transcript=tuple(transcript.events),
+            diff=TurnDiff(self.diffs, range(spans.stop)),
+            changes=TurnDiff(self.diffs, spans),
+            transcript=tuple(map(self._for_checks, transcript.events)),
             usage=reply.usage,
             cost_usd=reply.cost_usd,
             model=reply.model,
@@ -112,5 +140,11 @@ class Conversation:
         self._life.trace(
             "harness",
             f"turn {turn.number} {turn.status} after {show_seconds(turn.duration)}: "
-            f"{plural(calls, 'tool call')}, {plural(len(changes.files), 'file')} changed",
+            f"{plural(calls, 'tool call')}, {plural(len(turn.changes.files), 'file')} changed",
         )
+
+
+def as_recorded(ignored: Change) -> Change:
+    """A tool's folder stands for all that changed in it."""
+    folder = TOOL_FOLDER.match(ignored.path)
+    return Change.between(folder[0], "", "?") if folder else ignored

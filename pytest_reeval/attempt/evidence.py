@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
 
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line, tail
 from pytest_reeval.spec.values import show_seconds
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.process import Completed
 
 __tracebackhide__ = True
 
@@ -62,19 +66,52 @@ class Match(Evidence):
         return repr(self._passed)
 
 
+@dataclass(frozen=True)
+class Printed:
+    """One output of a command."""
+
+    ends: str
+    """All of it or, if it is long, its start and its end."""
+
+    read: Callable[[], str] | None = None
+    """Gives all of a long one, which is not in memory until a check asks for it."""
+
+    @cached_property
+    def text(self) -> str:
+        return self.read() if self.read else self.ends
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ExecResult(Evidence):
     """A command that has ended. True if its exit code is 0."""
 
     command: str
     exit_code: int
-    stdout: str
-    stderr: str
+    printed: tuple[Printed, Printed]
     truncated: bool
     """Whether the middle of an output was dropped, for its size."""
 
     timed_out: bool
     duration: float
+
+    @classmethod
+    def of(cls, command: str, done: Completed, stdout: Printed, stderr: Printed) -> ExecResult:
+        return cls(
+            command=command,
+            exit_code=done.exit_code,
+            printed=(stdout, stderr),
+            truncated=any(spool.is_past_limit for spool in done.spools),
+            timed_out=done.timed_out,
+            duration=done.duration,
+        )
+
+    @property
+    def stdout(self) -> str:
+        return self.printed[0].text
+
+    @property
+    def stderr(self) -> str:
+        return self.printed[1].text
 
     @property
     def passed(self) -> bool:
@@ -86,7 +123,7 @@ class ExecResult(Evidence):
         return f"{how} after {show_seconds(self.duration)}"
 
     def explain(self) -> str:
-        outputs = {"stdout": self.stdout, "stderr": self.stderr}
+        outputs = {"stdout": self.printed[0].ends, "stderr": self.printed[1].ends}
         shown = [f"  {name}:\n{tail(text)}" for name, text in outputs.items() if text.strip()]
         ending = self.ending if shown else f"{self.ending}, with no output"
         return "\n".join([f"$ {one_line(self.command)}", f"  {ending}", *shown])

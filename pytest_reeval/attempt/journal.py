@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from pytest_reeval.attempt.evidence import ExecResult
+from pytest_reeval.attempt.evidence import ExecResult, Printed
+from pytest_reeval.attempt.steps import MAX_CHARACTERS, CommandResult, Restorable, SandboxStep
+from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.spec.host import Phase
 from pytest_reeval.spec.text import clip, shorten
 
@@ -25,6 +26,8 @@ class Journal:
         self.dropped = 0
         self.commands: deque[tuple[int, ExecResult]] = deque(maxlen=MAX_COMMANDS)
         self.setup_log: list[str] = []
+        self.restorable = Restorable()
+        self._room_for_steps = MAX_CHARACTERS
         self._room = buffer_size
         self._echo = echo
 
@@ -41,11 +44,30 @@ class Journal:
             self.dropped += 1
         self._echo(phase, message, payload)
 
-    def ran(self, result: ExecResult) -> None:
-        stdout, stderr = shorten(result.stdout, MAX_OUTPUT), shorten(result.stderr, MAX_OUTPUT)
+    def began(self, step: SandboxStep) -> None:
+        self._count(200 + len(step.text) + len(step.data) + len(str(step.env)))
+        if self.restorable.complete:
+            self.restorable.steps.append(step)
+
+    def ran(self, step: SandboxStep, done: Completed) -> None:
+        step.result = kept = result_of(done)
+        self._count(len(kept.stdout) + len(kept.stderr))
+        result = ExecResult.of(step.text, done, Printed(kept.stdout), Printed(kept.stderr))
         number = self.commands[-1][0] + 1 if self.commands else 1
-        self.commands.append((number, replace(result, stdout=stdout, stderr=stderr)))
+        self.commands.append((number, result))
         self.trace("check", f"$ {result.command} -> {result.ending}")
+
+    def _count(self, characters: int) -> None:
+        self._room_for_steps -= characters
+        self.restorable.complete = self._room_for_steps >= 0
+
+
+def result_of(done: Completed) -> CommandResult:
+    stdout, stderr = (
+        shorten(output.decode(errors="replace"), MAX_OUTPUT)
+        for output in (done.stdout, done.stderr)
+    )
+    return CommandResult(None if done.timed_out else done.exit_code, stdout, stderr)
 
 
 def _size(entry: dict[str, Any]) -> int:

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for
-from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather
+from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather, reads
+from pytest_reeval.judge.fit import fit
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions, Shown, State
+from pytest_reeval.judge.prompt import MAX_CHARACTERS, TooLarge, size_of
 from pytest_reeval.plan.vetting import require_isolation
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Judgement
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, Diff
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life
+
+LEAST_SHOWN = 8_000
+"""A model that takes fewer characters of evidence than this is of no use as a judge."""
 
 
 class Judging:
@@ -34,24 +42,41 @@ class Judging:
         self, question: str, on: object, options: JudgeOptions, artifacts: bool | Sequence[str]
     ) -> Verdict:
         life = self._life
-        shown = await self.show(options.state, on, (await life.site()).sandbox)
+        site = await life.site()
+        if life.replay:
+            paths, is_wanted = reads(options.state.contents)
+            for path in paths:
+                life.replay.check_read(site, path)
+            if is_wanted:
+                life.replay.check_unread(
+                    lambda path: not TOOL_FOLDER.match(path) and is_wanted(path)
+                )
+        everything = await self._gather(options.state, on, site.sandbox)
         images = self._images(artifacts)
-        model = options.name
-        self.inputs.append(
-            {"question": question, "model": model, "state": shown, "artifacts": list(images)}
-        )
+        given: dict[str, Any] = {"question": question, "model": options.name, "state": None}
+        self.inputs.append(given := given | {"artifacts": list(images)})
         life.show_step(f"judging: {question}")
-        answer = await judge(
-            life.run.redactor.json(question),
-            shown,
-            images=images,
-            options=options,
-            route=options.route(life.run.project.gateways),
-            host=life.run.host,
-            meter=life.judge_meter,
-            trace=life.trace,
-            open_site=self._open_site,
-        )
+        limit = MAX_CHARACTERS
+        while True:
+            shown = given["state"] = await asyncio.to_thread(fit, everything, limit)
+            try:
+                answer = await judge(
+                    life.run.redactor.json(question),
+                    shown,
+                    images=images,
+                    options=options,
+                    route=options.route(life.run.project.gateways),
+                    host=life.run.host,
+                    meter=life.judge_meter,
+                    trace=life.trace,
+                    open_site=self._open_site,
+                )
+                break
+            except TooLarge as error:
+                # Only its provider knows how many characters a model takes.
+                if (limit := min(limit, size_of(shown)) // 2) < LEAST_SHOWN // 2:
+                    raise ReevalError(Code.JUDGE_FAILED, error.message) from None
+                life.trace("judge", f"too large, so trying again with {limit:,} characters")
         judgement = Judgement(question=question, threshold=options.threshold, **vars(answer))
         self.judgements.append(judgement)
         verdict = Verdict(**judgement.model_dump(exclude={"served_model", "retries"}))
@@ -59,15 +84,25 @@ class Judging:
         return verdict
 
     async def show(self, state: State, on: object, sandbox: Sandbox | None) -> Shown:
+        return await asyncio.to_thread(fit, await self._gather(state, on, sandbox), MAX_CHARACTERS)
+
+    async def _gather(self, state: State, on: object, sandbox: Sandbox | None) -> Shown:
         life = self._life
         turns = life.conversation.turns
         if isinstance(on, Turn):
             turns, on = turns[: on.number], NOT_GIVEN
+        elif isinstance(on, ExecResult):
+            on = "".join(printed.ends for printed in on.printed)
         elif isinstance(on, Evidence):
-            on = on.stdout + on.stderr if isinstance(on, ExecResult) else on.explain()
+            on = on.explain()
+        elif isinstance(on, CutText):
+            on = str(on)
+        evidence = [TurnEvidence(t.prompt, t.text, Diff(), t.transcript) for t in turns]
+        if turns and (state.files or state.diff):
+            evidence[-1] = replace(evidence[-1], diff=await turns[-1].diff.load())
         shown = await gather(
             state,
-            turns=[TurnEvidence(t.prompt, t.text, t.diff, t.transcript) for t in turns],
+            turns=evidence,
             on=on,
             commands=[
                 CommandEvidence(ran.command, ran.exit_code, ran.stdout, ran.stderr)

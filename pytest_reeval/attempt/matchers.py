@@ -17,7 +17,7 @@ from pytest_reeval.attempt.calls import check_arguments
 from pytest_reeval.attempt.evidence import Match
 from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used, tool_calls
 from pytest_reeval.harness.transcript import ToolCall
-from pytest_reeval.sandbox.diff import Change
+from pytest_reeval.sandbox.diff import GENERATED_FOLDER, in_reach
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.globs import matcher as glob_matcher
@@ -26,6 +26,7 @@ from pytest_reeval.spec.usage import total_cost, total_usage
 from pytest_reeval.spec.values import Duration
 
 if TYPE_CHECKING:
+    from pytest_reeval.attempt.diffs import TurnDiff
     from pytest_reeval.attempt.life import Life
     from pytest_reeval.attempt.turn import Turn
 
@@ -82,16 +83,15 @@ class Matchers(ABC):
 
     @_matcher
     def changed(self, *globs: Pattern) -> Match:
-        """The diff so far touches a file that matches any of these, or any file at all."""
+        """The agent has so far changed a file that matches any of these, or any file at all."""
         check_pattern("changed", *globs)
-        return _touches(self._turns[-1].diff.files if self._turns else (), globs)
+        return self._touches([turn.diff for turn in self._turns[-1:]], globs)
 
     @_matcher
     def edited(self, path: Pattern | None = None) -> Match:
         """The workspace changed there during the turn, by whatever means."""
         check_pattern("edited", path)
-        changes = [change for turn in self._turns for change in turn.changes.files]
-        return _touches(changes, [] if path is None else [path])
+        return self._touches([turn.changes for turn in self._turns], [] if path is None else [path])
 
     @_matcher
     def ran(self, cmd: Pattern | None = None) -> Match:
@@ -158,6 +158,30 @@ class Matchers(ABC):
             all(amount <= limit for amount, limit in spent.values()), lambda: "\n".join(lines)
         )
 
+    def _touches(self, diffs: Sequence[TurnDiff], patterns: Sequence[Pattern]) -> Match:
+        globs = [pattern for pattern in patterns if isinstance(pattern, str)]
+        expressions = [pattern for pattern in patterns if not isinstance(pattern, str)]
+        if outside := next((glob for glob in globs if glob.startswith(("~/", "../"))), None):
+            message = f"only changes in the workspace are tracked. Read {outside!r} instead."
+            raise ReevalError(Code.MISUSE, message)
+        is_globbed = glob_matcher(globs) if globs else lambda path: False
+
+        def wanted(path: str) -> bool:
+            return path in globs or is_globbed(path) or any(e.search(path) for e in expressions)
+
+        sources = [*globs, *(expression.pattern for expression in expressions)]
+        ignored = in_reach((c for diff in diffs for c in diff.ignored), sources, GENERATED_FOLDER)
+        # Running the tests leaves new ignored files, such as reports, and is no change as such.
+        ignored = [change for change in ignored if patterns or change.status != "added"]
+        changes = [change for diff in diffs for change in diff.files] + ignored
+        found = [change for change in changes if not patterns or wanted(change.path)]
+        if not found and (replay := self._life.replay):
+            replay.check_listed(ignored, sources)
+        shown = found or changes
+        return Match(
+            bool(found), lambda: listing("changed", (f"{c.status} {c.path}" for c in shown))
+        )
+
     def _spent(self, name: str) -> float:
         turns = self._turns
         if name == "duration":
@@ -190,19 +214,6 @@ class Matchers(ABC):
     def _unmeasured(self, what: str) -> ReevalError:
         message = f"{self._life.cell.harness.name} did not report {what}, which a check needs."
         return self._life.calls.note(ReevalError(Code.UNMEASURED, message))
-
-
-def _touches(changes: Sequence[Change], patterns: Sequence[Pattern]) -> Match:
-    globs = [pattern for pattern in patterns if isinstance(pattern, str)]
-    expressions = [pattern for pattern in patterns if not isinstance(pattern, str)]
-    is_globbed = glob_matcher(globs) if globs else lambda path: False
-
-    def wanted(path: str) -> bool:
-        return path in globs or is_globbed(path) or any(e.search(path) for e in expressions)
-
-    found = [change for change in changes if not patterns or wanted(change.path)]
-    shown = found or changes
-    return Match(bool(found), lambda: listing("changed", (f"{c.status} {c.path}" for c in shown)))
 
 
 def _given(call: ToolCall, wanted: Input | None) -> bool:

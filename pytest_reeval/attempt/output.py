@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from pytest_reeval.attempt import steps
+from pytest_reeval.attempt.conversation import as_recorded
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
@@ -53,7 +56,9 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
     record.judge_cost_usd = total_cost([0, *(call.cost_usd for call in life.judge_meter.calls)])
     if turns:
         changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
-        record.changed_files = [ChangedFile(**asdict(change)) for change in changes]
+        record.changed_files = [
+            ChangedFile(path=change.path, status=change.status) for change in changes
+        ]
         record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
         metered = total_usage(call.usage for call in life.agent_meter.calls)
         record.usage = Tokens.of(total_usage(turn.usage for turn in turns) or metered)
@@ -158,6 +163,8 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
     for turn in conversation.turns:
         yield f"turns/{turn.number}.prompt.txt", text(turn.prompt)
         yield f"turns/{turn.number}.patch", redactor.patch(turn.changes.raw)
+    if conversation.turns and (restorable := _restorable(life)):
+        yield steps.FILE, as_json(asdict(restorable), redactor)
     if life.judging.inputs:
         yield "judge-input.json", as_json(life.judging.inputs, redactor, indent=1)
     if journal.setup_log:
@@ -169,12 +176,30 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
         yield f"artifacts/{name}.png", png
 
     entries = [entry | {"ts": timestamp(entry["ts"])} for entry in list(journal.entries)]
-    steps = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
-    yield "debug.log", printable(redactor.text("".join(steps))).encode()
+    told = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
+    yield "debug.log", printable(redactor.text("".join(told))).encode()
     if with_trace:
         yield "trace.ndjson", lines([{"dropped": journal.dropped}, *entries])
     if requests := [request for site in life.sites for request in list(site.gateway.requests)]:
         yield "requests.ndjson", lines(requests)
+
+
+def _restorable(life: Life) -> steps.Restorable | None:
+    if life.replay:
+        # What commands gave in a restored sandbox must never be taken for what the agent left.
+        with suppress(ReevalError):
+            return life.replay.restorable
+        return steps.Restorable(complete=False)
+    ignored = [
+        [(each.path, *each.versions) for each in dict.fromkeys(map(as_recorded, changes))]
+        for changes in (turn.changes.ignored for turn in life.conversation.turns)
+    ]
+    made = life.journal.restorable
+    if not (made.steps or any(ignored)):
+        return None
+    return steps.Restorable(
+        [step for step in made.steps if not step.sealed], made.complete, ignored
+    )
 
 
 _LINE_BREAKS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}

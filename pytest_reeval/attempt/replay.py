@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
-from typing import TYPE_CHECKING
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+from pytest_reeval.attempt import restoration
+from pytest_reeval.attempt.steps import FILE, CommandResult, Restorable, SandboxStep
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import TurnRecord
-from pytest_reeval.sandbox.supervisor.terms import IN_TMP
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.sandbox.diff import Change, is_named
+from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.usage import Usage
 
@@ -23,6 +30,11 @@ _APPLY = ["git", "apply", "--binary", "--whitespace=nowarn"]
 # So that nothing in the workspace's own repository can change how a patch applies.
 _NO_REPOSITORY = {"GIT_DIR": "/dev/null", "GIT_CONFIG_GLOBAL": "/dev/null"}
 
+_OUTSIDE = re.compile(
+    r"(?<![\w/.-])(~|/tmp|/var/tmp|/dev/shm|/home)(/|(?!\S))|\$\{?(HOME|TMPDIR|XDG_)"
+)
+"""Names a folder that the agent can write to, other than the workspace."""
+
 
 class Replay:
     """Gives each recorded turn to the same prompt. Anything else is refused, and never scored."""
@@ -31,6 +43,20 @@ class Replay:
         self.recorded = earlier.attempts[life.slot.key]
         self._life = life
         self._stored = earlier.stored
+        self._had_a_process = False
+        self._is_verified = False
+
+    @cached_property
+    def restorable(self) -> Restorable:
+        try:
+            return Restorable.read(self._stored, self.recorded)
+        except ValueError:
+            raise _unfaithful(f"its {FILE} is damaged") from None
+
+    def ignored(self, index: int) -> tuple[Change, ...]:
+        """What a turn changed in ignored files. It is known, but it cannot be put back."""
+        turn = self.restorable.ignored[index : index + 1]
+        return tuple(Change.between(*change) for changes in turn for change in changes)
 
     def check_start(self, environment_digest: str) -> None:
         error = self.recorded.error
@@ -39,33 +65,114 @@ class Replay:
         if error and error.code in (Code.OUT_OF_MEMORY.name, Code.SANDBOX_FAILED.name):
             raise _unfaithful("its sandbox had failed")
 
-    def check_access(self, site: Site, path: str | None, command: str) -> None:
-        """Refuse to use a path or, with none, to run a command, if that could miss some work."""
-        turns = self.recorded.turns[: len(self._life.conversation.turns)]
+    def check_read(self, site: Site, path: str) -> None:
+        """Refuse to read a path that could lack some of the agent's work."""
         workspace = site.sandbox.workspace
-        inner = path and posixpath.relpath(posixpath.join(workspace, path), workspace)
-        if turns and inner and inner.partition("/")[0] in ("~", ".."):
-            raise _unfaithful(
-                f"{one_line(str(path))} is outside the workspace, which alone is kept"
-            )
-        for missing in (each.rstrip("/") for turn in turns for each in turn.unrecorded):
-            if missing.startswith(IN_TMP):
-                # Nearly every agent leaves scratch files, on which nothing depends by chance.
-                is_needed = f"/{missing.removeprefix(IN_TMP)}" in command
-            else:
-                is_needed = not inner or f"{inner}/".startswith(f"{missing}/")
-            if is_needed:
-                raise _unfaithful(f"the agent also left {one_line(missing)}, which no patch holds")
+        inner = posixpath.relpath(posixpath.join(workspace, path), workspace)
+        if self._life.conversation.turns and inner.partition("/")[0] in ("~", ".."):
+            raise _unfaithful(f"{one_line(path)} is outside the workspace, which alone is kept")
+        self.check_unread(lambda left: f"{inner}/".startswith(f"{left.rstrip('/')}/"))
+
+    def check_unread(self, is_read: Callable[[str], bool]) -> None:
+        """Refuse to read any of the ignored paths that the agent changed."""
+        for span in self._life.conversation.spans:
+            for change in span.diff.ignored:
+                if is_read(change.path):
+                    raise _lacking(change.path)
+
+    def check_listed(self, ignored: Sequence[Change], patterns: Sequence[str]) -> None:
+        """Refuse to look for changes inside a folder that is recorded only as a whole."""
+        for path in (change.path for change in ignored if change.path.endswith("/")):
+            if is_named(posixpath.basename(path[:-1]), patterns):
+                raise self._life.calls.note(_lacking(path))
+
+    async def verify(self, raised: BaseException | None) -> None:
+        """Once the eval's body has ended, refuse a verdict that may come of the restoring."""
+        life, calls = self._life, self._life.calls
+        turns = life.conversation.turns
+        is_a_verdict = raised is None or isinstance(raised, Exception)
+        if calls.fault or not (turns and is_a_verdict) or turns[-1].status == "aborted":
+            return
+        try:
+            if self._is_verified:
+                raise _unfaithful("the run was interrupted")
+            self._is_verified = True
+            with calls.clock.paused():
+                await self._verify(has_passed=not raised and not life.checks.failed(None))
+        except ReevalError as error:
+            calls.fault = error if error.code.exit is Exit.INFRA else _unfaithful(error.message)
+
+    async def _verify(self, *, has_passed: bool) -> None:
+        life, made = self._life, self._life.journal.restorable
+        taken = len(life.conversation.turns)
+        today, recorded = [self._masked(step) for step in made.steps], self.restorable.steps
+        if any(step.turn is None for step in recorded):
+            recorded = restoration.with_options(recorded, today, taken)
+        today, recorded = (
+            [step for step in steps if not step.sealed and (step.turn or 0) <= taken]
+            for steps in (today, recorded)
+        )
+        if made.complete and not any(step.turn and step.kind != "write" for step in today):
+            return
+
+        # No recorded result says what a new command needs, so any loss that we know of counts.
+        new = restoration.new_commands(recorded, today)
+        left = (each for turn in self.recorded.turns[:taken] for each in turn.unrecorded)
+        if new and (lost := next((each for each in left if not each.startswith("$TMPDIR/")), None)):
+            raise _lacking(lost)
+        if has_passed and self.recorded.outcome == "pass":
+            return
+        if not (made.complete and self.restorable.complete):
+            raise _unfaithful("its commands were too many to record")
+        is_unchanged = today == recorded[: len(today)]
+        results = [step.result for step in today] if is_unchanged else None
+        expected = recorded[: len(today)] if is_unchanged else recorded
+        if how := await restoration.difference(expected, results, self._run_again):
+            raise _unfaithful(f"its sandbox is not as the agent left it: {how}")
+        if new and self._had_a_process:
+            raise _unfaithful("a new command may depend on a server that ran beside the agent")
+        if outside := next((step for step in new if _OUTSIDE.search(step.text)), None):
+            what = f"the new command `{one_line(outside.text)}`"
+            raise _unfaithful(f"{what} looks outside the workspace, which alone is kept")
+
+    async def _run_again(self, steps: Sequence[SandboxStep]) -> list[CommandResult | None]:
+        """The results of recorded steps, in one more restored sandbox."""
+        if not any(step.turn and step.result for step in steps):
+            return [None] * len(steps)
+        if lost := next((step for step in steps if step.digest), None):
+            raise _unfaithful(f"the data for `{one_line(lost.text)}` was not kept")
+        self._life.trace("check", "running the recorded commands in another sandbox")
+        site = await (await self._life.site()).another()
+        try:
+            async with asyncio.timeout(self._life.calls.clock.limit):
+                results = await restoration.run_steps(steps, site, partial(self._apply, site))
+        except TimeoutError:
+            raise _unfaithful("its recorded commands no longer end in time") from None
+        finally:
+            await site.close()
+        return [self._masked_result(result) for result in results]
+
+    def _masked(self, step: SandboxStep) -> SandboxStep:
+        """As a record would have it."""
+        texts = {"text": step.text, "data": step.data, "env": step.env, "cwd": step.cwd}
+        masked: dict[str, Any] = self._life.run.redactor.json(texts)
+        return replace(step, **masked, result=self._masked_result(step.result))
+
+    def _masked_result(self, result: CommandResult | None) -> CommandResult | None:
+        return result and CommandResult(**self._life.run.redactor.json(asdict(result)))
 
     async def take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
         number = len(self._life.conversation.turns) + 1
         try:
             turn = self._turn(number, prompt)
-            self._read("transcript.jsonl")
-            for line in self._stored.transcript(self.recorded):
-                if line.get("turn") == number - 1 and (event := from_json(line)):
+            for line in self._lines[number - 1]:
+                if event := from_json(line):
                     transcript.add(event)
-            await _apply(site, self._read(f"turns/{number}.patch"))
+            await self._apply(site, number)
+            kinds = {step.kind for step in self._life.journal.restorable.steps if not step.sealed}
+            self._had_a_process |= (
+                bool(kinds & {"start", "serve"}) or await site.sandbox.has_strays()
+            )
         except BaseException:
             transcript.end("error")
             raise
@@ -81,6 +188,16 @@ class Replay:
             cost_usd=turn.cost_usd,
             model=turn.model,
         )
+
+    @cached_property
+    def _lines(self) -> dict[object, list[dict[str, Any]]]:
+        """The recorded transcript, by turn."""
+        self._read("transcript.jsonl")
+        lines: dict[object, list[dict[str, Any]]] = defaultdict(list)
+        for line in self._stored.transcript(self.recorded):
+            if isinstance(line.get("turn"), int):
+                lines[line["turn"]].append(line)
+        return lines
 
     def _turn(self, number: int, prompt: str) -> TurnRecord:
         if number > len(self.recorded.turns):
@@ -101,12 +218,16 @@ class Replay:
             raise _unfaithful(f"its {name} was not kept")
         return content
 
+    async def _apply(self, site: Site, number: int) -> None:
+        patch = self._read(f"turns/{number}.patch")
+        done = await site.sandbox.exec(_APPLY, env=_NO_REPOSITORY, stdin=patch) if patch else None
+        if done and done.exit_code:
+            cause = one_line(done.stderr.decode(errors="replace"))
+            raise _unfaithful(f"its changes no longer apply ({cause})")
 
-async def _apply(site: Site, patch: bytes) -> None:
-    done = await site.sandbox.exec(_APPLY, env=_NO_REPOSITORY, stdin=patch) if patch else None
-    if done and done.exit_code:
-        cause = one_line(done.stderr.decode(errors="replace"))
-        raise _unfaithful(f"its changes no longer apply ({cause})")
+
+def _lacking(what: str) -> ReevalError:
+    return _unfaithful(f"the agent also left {one_line(what.rstrip('/'))}, which no patch holds")
 
 
 def _unfaithful(why: str) -> ReevalError:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pytest_reeval.attempt.diffs import TurnDiff
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.attempt.workspace import Workspace
 from pytest_reeval.harness.transcript import Event, Status
-from pytest_reeval.sandbox.diff import Diff
 from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
@@ -29,10 +29,10 @@ class Turn(Matchers, Workspace):
 
     status: Status
 
-    diff: Diff
+    diff: TurnDiff
     """All that the agent has changed, in this turn and the earlier ones."""
 
-    changes: Diff
+    changes: TurnDiff
     """What it changed in this turn alone."""
 
     transcript: Sequence[Event]

@@ -11,10 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, ov
 from pydantic import BeforeValidator, Field
 
 from pytest_reeval.attempt.calls import Calls, on_engine
-from pytest_reeval.attempt.evidence import ExecResult, Match
+from pytest_reeval.attempt.cut_text import CutText
+from pytest_reeval.attempt.evidence import ExecResult, Match, Printed
 from pytest_reeval.attempt.matchers import Pattern, check_pattern, matches
+from pytest_reeval.attempt.steps import Kind, SandboxStep
 from pytest_reeval.provision.site import Site
-from pytest_reeval.sandbox.process import Completed, Process
+from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, Spool
+from pytest_reeval.sandbox.sandbox import feed_and_collect
+from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import listing, one_line, tail
@@ -27,6 +31,9 @@ __tracebackhide__ = True
 
 StrPath = str | os.PathLike[str]
 Seconds = float | str | timedelta
+
+MAX_SEARCHED_HERE = 8 << 20
+"""A larger file is searched in the sandbox."""
 
 
 class _Options(TypedDict, total=False):
@@ -52,40 +59,53 @@ class Background:
     """A command that runs on until it ends, is killed, or the attempt is over."""
 
     def __init__(
-        self, life: Life, command: str, process: Process, completed: asyncio.Task[Completed]
+        self,
+        life: Life,
+        command: str,
+        process: Process,
+        completed: asyncio.Task[Completed],
+        *,
+        sealed: bool = False,
     ) -> None:
         self._life = life
         self._calls = life.calls
         self._command = command
         self._process = process
         self._completed = completed
+        self._is_sealed = sealed
 
     @on_engine
     async def wait(self) -> ExecResult:
-        return _finish(self._life, self._command, await asyncio.shield(self._completed))
+        step = _begin(self._life, "wait", self._command, sealed=self._is_sealed)
+        return _finish(self._life, step, await asyncio.shield(self._completed))
 
     @on_engine
     async def kill(self) -> ExecResult:
         """Kill it and all that it started, and give what it had printed."""
+        step = _begin(self._life, "kill", self._command, sealed=self._is_sealed)
         await self._process.kill()
-        return _finish(self._life, self._command, await asyncio.shield(self._completed))
+        return _finish(self._life, step, await asyncio.shield(self._completed))
 
 
 class Workspace:
     """Paths are relative to the workspace, or start with `~/`."""
 
     _life: Life
+    _is_sealed = False
 
     @property
     def _calls(self) -> Calls:
         return self._life.calls
 
     async def _site(self, path: str | None = None, *, command: str = "") -> Site:
-        """The sandbox, in order to use one path of it or else to run anything there."""
+        """The sandbox. With a `path`, it is wanted in order to read that."""
         site = await self._life.site()
-        if replay := self._life.replay:
-            replay.check_access(site, path, command)
+        if path and (replay := self._life.replay):
+            replay.check_read(site, path)
         return site
+
+    def _begin(self, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
+        return _begin(self._life, kind, text, data, sealed=self._is_sealed, **options)
 
     @overload
     def exec(
@@ -117,19 +137,34 @@ class Workspace:
         if background and (retries or timeout):
             message = "exec() cannot retry or time a background command. Drop one or the other."
             raise ReevalError(Code.MISUSE, message)
-        site = await self._site(command=cmd)
-        variables, folder = site.check_env | command.env, _path(cwd or ".")
+        site, folder = await self._site(), _path(cwd or ".")
+        variables = site.check_env | command.env
+        step = self._begin(
+            "start" if background else "exec",
+            cmd,
+            command.stdin,
+            env=command.env,
+            cwd=folder,
+            timeout=command.timeout,
+            retries=retries,
+            interval=command.interval or 0,
+        )
         if background:
-            process = await site.sandbox.spawn(cmd, env=variables, cwd=folder)
-            completed = self._life.beside(_feed_and_collect(process, command.stdin))
-            return Background(self._life, cmd, process, completed)
+            process = await site.sandbox.spawn(cmd, env=variables, cwd=folder, spool=True)
+            completed = self._life.beside(feed_and_collect(process, command.stdin))
+            return Background(self._life, cmd, process, completed, sealed=self._is_sealed)
         self._life.show_step(f"$ {cmd}")
         while True:
             with site.gateway.checking():
                 done = await site.sandbox.exec(
-                    cmd, env=variables, cwd=folder, stdin=command.stdin, timeout=command.timeout
+                    cmd,
+                    env=variables,
+                    cwd=folder,
+                    stdin=command.stdin,
+                    timeout=command.timeout,
+                    spool=True,
                 )
-            result = _finish(self._life, cmd, done)
+            result = _finish(self._life, step, done)
             if result.passed or (retries := retries - 1) < 0:
                 return result
             await asyncio.sleep(command.interval or 0)
@@ -151,23 +186,31 @@ class Workspace:
             message = f"write_file() takes text or bytes (got {type(data).__name__})."
             raise ReevalError(Code.MISUSE, message)
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        await (await self._site(".")).sandbox.write({_path(path): content})
+        await (await self._site()).sandbox.write({_path(path): content})
+        self._begin("write", _path(path), content)
 
     @on_engine
     async def has_file(self, path: StrPath, pattern: Pattern | None = None) -> Match:
         """The file exists now, and contains the string or matches the regular expression."""
         check_pattern("has_file", pattern)
-        name, data = one_line(_path(path)), await self._read(path)
-        if data is None:
-            files = listing(
-                "files that do exist", await (await self._site(".")).sandbox.list_files()
-            )
-            return Match(False, lambda: f"{name} does not exist\n{files}")
-        text = data.decode(errors="replace")
-        found = matches(pattern, text)
-        state = "exists" if pattern is None else f"{'has' if found else 'lacks'} {pattern!r}"
-        shown = f":\n{tail(text)}" if text.strip() else ", and is empty"
-        return Match(found, lambda: f"{name} {state}{shown}")
+        name, sandbox = _path(path), (await self._site(_path(path))).sandbox
+        if (ends := await sandbox.read_ends(name, MAX_SEARCHED_HERE)) is None:
+            files = listing("files that do exist", await sandbox.list_files())
+            return Match(False, lambda: f"{one_line(name)} does not exist\n{files}")
+        text, is_whole = _text(ends[0]), not ends[1]
+        if is_whole or pattern is None:
+            return _found(matches(pattern, text), name, pattern, text)
+        return _found(await sandbox.search(name, pattern), name, pattern, text)
+
+    @on_engine
+    async def _search_if_large(self, path: str, pattern: Pattern | None) -> Match | None:
+        """As `has_file`, without a BOM and CRLF. None if the file is missing, or can be read."""
+        sandbox = (await self._site(path)).sandbox
+        ends = await sandbox.read_ends(path, 1 << 14)
+        if ends is None or ends[1] < MAX_SEARCHED_HERE:
+            return None
+        found = pattern is None or await sandbox.search(path, pattern, plain=True)
+        return _found(found, path, pattern, _text(ends[0]))
 
     async def _read(self, path: StrPath) -> bytes | None:
         return await (await self._site(_path(path))).sandbox.read(_path(path))
@@ -175,6 +218,8 @@ class Workspace:
 
 class Sealed(Workspace):
     """A second sandbox, in which the agent has never been."""
+
+    _is_sealed = True
 
     def __init__(self, life: Life, site: Site) -> None:
         self._life = life
@@ -197,23 +242,39 @@ def _path(path: object) -> str:
     return name
 
 
-async def _feed_and_collect(process: Process, stdin: bytes) -> Completed:
-    async def feed() -> None:
-        await process.write(stdin)
-        await process.close_stdin()
-
-    return (await asyncio.gather(process.collect(), feed()))[0]
+def _found(found: bool, path: str, pattern: Pattern | None, text: str) -> Match:
+    state = "exists" if pattern is None else f"{'has' if found else 'lacks'} {pattern!r}"
+    shown = f":\n{tail(text)}" if text.strip() else ", and is empty"
+    return Match(found, lambda: f"{one_line(path)} {state}{shown}")
 
 
-def _finish(life: Life, command: str, done: Completed) -> ExecResult:
-    result = ExecResult(
-        command=command,
-        exit_code=done.exit_code,
-        stdout=done.stdout.decode(errors="replace"),
-        stderr=done.stderr.decode(errors="replace"),
-        truncated=done.truncated,
-        timed_out=done.timed_out,
-        duration=done.duration,
-    )
-    life.journal.ran(result)
-    return result
+def _begin(life: Life, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
+    step = SandboxStep(kind, text, len(life.conversation.turns), **options)
+    step.give(data)
+    life.journal.began(step)
+    return step
+
+
+def _finish(life: Life, step: SandboxStep, done: Completed) -> ExecResult:
+    def too_long() -> ReevalError:
+        message = (
+            f"`{one_line(step.text)}` printed over {MAX_SPOOL_SIZE >> 20} MiB, so a check cannot "
+            "read it all. Pipe it through grep, or write it to a file and use has_file()."
+        )
+        return life.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
+
+    def printed(ends: bytes, spool: Spool | None) -> Printed:
+        if spool is None or spool.size <= OUTPUT_LIMIT:
+            return Printed(_text(ends))
+        if not spool.is_past_limit:
+            return Printed(_text(ends), lambda: _text(spool.read()))
+        head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
+        return Printed(_text(ends), lambda: CutText.of(head, "", tail, too_long))
+
+    life.journal.ran(step, done)
+    outputs = map(printed, (done.stdout, done.stderr), done.spools or (None, None))
+    return ExecResult.of(step.text, done, *outputs)
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace")

@@ -17,12 +17,15 @@ from pytest_reeval.spec.text import timestamp
 
 MAX_EVENTS = 100_000
 MAX_CHARACTERS = 64 * 1024 * 1024
-"""For one turn's events, and again for its raw stream."""
+"""For one turn's events, again for its raw stream, and again for its tools' long outputs."""
 
 MAX_DEPTH = 64
 MAX_OUTPUT = 128 * 1024
 OUTPUT_HEAD = 96 * 1024
 OUTPUT_TAIL = 16 * 1024
+"""A longer output keeps only its ends in the record, and for checks once a turn has no room."""
+
+_GAP = re.compile(r"\n\[[\d,]+ characters left out\]\n")
 
 _NOT_TEXT: dict[str, type | UnionType] = {
     "input": dict,
@@ -138,6 +141,7 @@ class Transcript:
         self.raw: list[str] = []
         self._raw_room = MAX_CHARACTERS if keep_raw else 0
         self._characters = 0
+        self._room_for_outputs = MAX_CHARACTERS
         self._started_at = datetime.now(UTC)
         self._zero = time.monotonic()
         self._offsets: list[float] = []
@@ -151,8 +155,6 @@ class Transcript:
 
     def add(self, event: Event) -> None:
         """Add an event. A call whose `ok` is None stays open until `finish`."""
-        if isinstance(event, ToolCall):
-            event = replace(event, output=_clip(event.output))
         event = self._admitted(event)
         if isinstance(event, ToolCall) and event.ok is None:
             self._open_calls[event.id] = len(self.events)
@@ -183,8 +185,8 @@ class Transcript:
         """Replace the result of the call at `index`."""
         call = self.events[index]
         assert isinstance(call, ToolCall)
-        result = _checked({"output": _clip(output), "ok": ok})
-        self.events[index] = replace(call, **self._admit(result))
+        _checked({"output": output, "ok": ok})
+        self.events[index] = replace(call, output=self._admit_output(output), ok=ok)
 
     @contextmanager
     def inserting(self, index: int) -> Iterator[None]:
@@ -215,7 +217,7 @@ class Transcript:
             stamp = timestamp(self._started_at + timedelta(seconds=offset))
             line = {"ts": stamp, "atMs": _milliseconds(offset), "turn": turn, **to_json(event)}
             if isinstance(event, ToolCall):
-                duration = self._durations[index]
+                duration, line["output"] = self._durations[index], _clip(event.output)
                 line["durationMs"] = None if duration is None else _milliseconds(duration)
             yield line
 
@@ -230,7 +232,17 @@ class Transcript:
         self._durations.append(None)
 
     def _admitted(self, event: Event) -> Event:
-        return replace(event, **self._admit(_checked(_values(event))))
+        values = _checked(_values(event))
+        if isinstance(event, ToolCall):
+            event = replace(event, output=self._admit_output(values.pop("output")))
+        return replace(event, **self._admit(values))
+
+    def _admit_output(self, output: str) -> str:
+        clipped: str = self._admit(_clip(output))
+        if not MAX_OUTPUT < len(output) <= self._room_for_outputs:
+            return clipped
+        self._room_for_outputs -= len(output)
+        return _SURROGATE.sub("\ufffd", output)
 
     def _admit(self, value: Any, depth: int = 0) -> Any:
         """Count a JSON value against the limit, and return a copy that any writer can take."""
@@ -265,6 +277,13 @@ def _checked(values: dict[str, Any]) -> dict[str, Any]:
 
 def _milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
+
+
+def ends_of(output: str) -> tuple[str, str] | None:
+    """The start and the end of a tool's output, if its middle was left out."""
+    if _GAP.fullmatch(output, OUTPUT_HEAD, len(output) - OUTPUT_TAIL):
+        return output[:OUTPUT_HEAD], output[-OUTPUT_TAIL:]
+    return None
 
 
 def _clip(output: str) -> str:

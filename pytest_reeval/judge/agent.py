@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from pytest_reeval.egress.meter import Meter
+from pytest_reeval.egress.refusals import reason_for
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.harness.turn import take_turn
@@ -52,7 +53,16 @@ async def consult_agent(
         for retries in itertools.count():
             trace("judge", f"asking {harness.name} ({len(text):,} characters)")
             session = await harness.start(site, n=1, trace=trace)
-            reply = await take_turn(session, site, meter, text, Transcript())
+            try:
+                reply = await take_turn(session, site, meter, text, Transcript())
+            except ReevalError as error:
+                _raise_if_too_large(error.message, prompt, harness)
+                if error.code is not Code.LIMIT_EXCEEDED:
+                    raise
+                # The limit was passed by the judge, and not by the agent that is graded.
+                problem = error.message
+                break
+            _raise_if_too_large(reply.error or "", prompt, harness)
             try:
                 if reply.error is not None:
                     raise Unusable("is an error")
@@ -65,3 +75,8 @@ async def consult_agent(
     finally:
         await site.close()
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}": {problem}')
+
+
+def _raise_if_too_large(error: str, prompt: Prompt, harness: Harness) -> None:
+    if reason_for(None, error) == "context":
+        raise prompt.too_large(f"what {harness.name} can take ({one_line(error)})")

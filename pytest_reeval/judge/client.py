@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,12 +30,6 @@ TIMEOUT = 180.0
 
 MAX_REPLY_BYTES = 4_000_000
 MAX_QUOTED_CHARACTERS = 2000
-
-_ABOUT_THE_SIZE = re.compile(
-    r"(prompt|input|request)( is)? too (long|large)|context.(length|window|size)"
-    r"|maximum (number of tokens|prompt length)|max_tokens_exceeded",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -146,7 +139,8 @@ def _raise_if_the_user_can_fix(
     if error.code is Code.KEY_REJECTED:
         raise error
     status = exchange.call.status
-    if status == 413 or (status in (400, 422) and _ABOUT_THE_SIZE.search(exchange.text)):
+    is_about_size = status in (400, 422) and "max_tokens_exceeded" in exchange.text
+    if status == 413 or exchange.call.reason == "context" or is_about_size:
         raise prompt.too_large(f"what {route.model} can take ({error.message})")
 
 

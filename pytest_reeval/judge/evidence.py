@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.harness.transcript import Event, Failure, Message, Reasoning, ToolCall
+from pytest_reeval.judge.fit import MAX_EXCERPT, excerpt
 from pytest_reeval.judge.options import Shown, State
 from pytest_reeval.judge.patch import show_files, show_patch
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, abridged
@@ -26,6 +27,9 @@ MAX_TOOL_OUTPUT = 300
 
 MAX_WORKSPACE_FILES = 200_000
 """The most files among which the patterns of `contents` are looked for."""
+
+MAX_READ = 4 * MAX_CHARACTERS
+"""Once `contents` has so many characters, further files are only counted."""
 
 
 @dataclass(frozen=True)
@@ -114,9 +118,9 @@ def _show_events(events: Sequence[Event], detail: bool | str) -> Iterator[Shown]
                     "ok": event.ok,
                 }
                 if detail == "full":
-                    call["output"] = event.output
+                    call["output"] = str(event.output)
                 elif detail != "tools":
-                    call["output"] = abridged(event.output, MAX_TOOL_OUTPUT)
+                    call["output"] = abridged(str(event.output), MAX_TOOL_OUTPUT)
                 yield call
             case Message() if detail != "tools":
                 yield {"type": event.type, "text": event.text}
@@ -148,41 +152,51 @@ def _is_pattern(entry: str) -> bool:
     return "*" in entry or "?" in entry or entry.startswith("!") or entry.endswith("/")
 
 
+def reads(entries: Sequence[str]) -> tuple[list[str], Callable[[str], bool] | None]:
+    """The exact paths of `contents`, and a test for its patterns if it has any."""
+    patterns = [entry for entry in entries if _is_pattern(entry)]
+    paths = [entry.removeprefix("./") for entry in entries if not _is_pattern(entry)]
+    return paths, matcher(patterns) if patterns else None
+
+
 async def _read(entries: Sequence[str], sandbox: Sandbox | None) -> dict[str, str | None]:
     if sandbox is None:
         raise ReevalError(Code.MISUSE, "state.contents needs a workspace, and there is none.")
-    paths = [entry.removeprefix("./") for entry in entries if not _is_pattern(entry)]
-    if patterns := [entry for entry in entries if _is_pattern(entry)]:
-        paths += await _find(patterns, sandbox)
+    paths, is_wanted = reads(entries)
+    notes: dict[str, str | None] = {}
+    if is_wanted:
+        files = await sandbox.list_files(limit=MAX_WORKSPACE_FILES + 1)
+        if len(files) > MAX_WORKSPACE_FILES:
+            notes[f"[only the {MAX_WORKSPACE_FILES:,} shallowest files were looked through]"] = ""
+        paths += await asyncio.to_thread(sorted, filter(is_wanted, files[:MAX_WORKSPACE_FILES]))
+    paths = list(dict.fromkeys(paths))
     contents: dict[str, str | None] = {}
     size = 0
-    for path in dict.fromkeys(paths):
-        data = await sandbox.read(path)
-        text = contents[path] = None if data is None else _as_text(data)
-        size += len(text or "")
-        if size > MAX_CHARACTERS:
-            raise ReevalError(
-                Code.LIMIT_EXCEEDED,
-                f'state.contents passes the limit of {MAX_CHARACTERS:,} characters at "{path}" '
-                f"({len(text or ''):,} of {size:,} so far). Name fewer files.",
-            )
-    return contents
+    for path in paths:
+        if size > MAX_READ:
+            notes[f"[too many to show: {len(paths) - len(contents):,} more are left out]"] = ""
+            break
+        text = contents[path] = await _read_one(path, sandbox)
+        size += 100 + len(text or "")
+    return contents | notes
 
 
-async def _find(patterns: Sequence[str], sandbox: Sandbox) -> list[str]:
-    files = await sandbox.list_files(limit=MAX_WORKSPACE_FILES + 1)
-    if len(files) > MAX_WORKSPACE_FILES:
-        raise ReevalError(
-            Code.LIMIT_EXCEEDED,
-            f"the workspace has over {MAX_WORKSPACE_FILES:,} files, which is too many for the "
-            "patterns of state.contents. Name exact paths.",
-        )
-    return await asyncio.to_thread(lambda: sorted(filter(matcher(patterns), files)))
+async def _read_one(path: str, sandbox: Sandbox) -> str | None:
+    if (found := await sandbox.read_ends(path, MAX_CHARACTERS)) is None:
+        return None
+    data, left_out = found
+    if b"\0" in data:
+        return f"[a binary file of {len(data) + left_out:,} bytes, not shown]"
+    if not left_out:
+        return _as_text(data)
+    # Whole lines, as half of a secret would not be recognised and masked.
+    half = MAX_EXCERPT // 2
+    head, tail = data[:half].rpartition(b"\n")[0], data[-half:].partition(b"\n")[2]
+    left_out += len(data) - len(head) - len(tail)
+    return excerpt(_as_text(head), f"{left_out:,} bytes", _as_text(tail))
 
 
 def _as_text(data: bytes) -> str:
-    if b"\0" in data:
-        return f"[a binary file of {len(data):,} bytes, not shown]"
     return data.decode("utf-8-sig", errors="replace")
 
 

@@ -14,7 +14,7 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import consult_agent
 from pytest_reeval.judge.client import Reply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
-from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.prompt import MAX_QUESTION, Prompt
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host, Trace
@@ -59,6 +59,9 @@ async def judge(
     """
     if not isinstance(question, str) or not question.strip():
         raise ReevalError(Code.MISUSE, f"c.judge() needs a question (got {question!r}).")
+    if len(question) > MAX_QUESTION:
+        message = f"c.judge() takes a question of at most {MAX_QUESTION:,} characters."
+        raise ReevalError(Code.MISUSE, f"{message} Pass a long text as on.")
     if not shown and not images:
         message = "c.judge() shows the judge nothing. Turn a state key on, or pass artifacts."
         raise ReevalError(Code.MISUSE, message)

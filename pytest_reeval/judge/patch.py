@@ -6,11 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from pytest_reeval.sandbox.diff import Diff
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.sandbox.diff import GENERATED_FOLDER, Diff
 
 MAX_LINE = 1000
 """A file with a longer changed line is taken to be minified or generated."""
+
+MAX_IGNORED = 50
+"""How many changed files that git ignores are named."""
 
 _BULK_FOLDER = re.compile(
     r"(?:build|out)/"
@@ -50,26 +52,32 @@ def show_files(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
     """A "status path" line for each wanted file, and one line for each bulk folder."""
     changes = [change for change in diff.files if wanted(change.path)]
     lines = [f"{change.status} {change.path}" for change in changes if not _bulk(change.path)]
-    return lines + _bulk_markers(diff, wanted)
+    return lines + _bulk_markers(diff, wanted) + _ignored_markers(diff, wanted)
 
 
 def show_patch(diff: Diff, wanted: Callable[[str], bool]) -> str:
     """The patch of the wanted files. Whatever is left out of it is named in a marker."""
     parts = list(split_patch(diff.raw))
-    if diff.truncated:
-        _refuse_a_gap(diff, {path for path, _ in parts}, wanted)
     shown = [_or_marker(path, part) for path, part in parts if wanted(path) and not _bulk(path)]
-    return "".join(shown + [f"{marker}\n" for marker in _bulk_markers(diff, wanted)])
+    kept = {path for path, _ in parts}
+    markers = [
+        f"[{change.path}: {change.status}, but too large to show]"
+        for change in diff.files
+        if change.path not in kept and wanted(change.path) and not _bulk(change.path)
+    ]
+    markers += _bulk_markers(diff, wanted) + _ignored_markers(diff, wanted)
+    return "".join(shown + [f"{marker}\n" for marker in markers])
 
 
-def _refuse_a_gap(diff: Diff, kept: set[str], wanted: Callable[[str], bool]) -> None:
-    for path in (change.path for change in diff.files):
-        if path not in kept and wanted(path) and not _bulk(path):
-            raise ReevalError(
-                Code.LIMIT_EXCEEDED,
-                f'the diff is too large to hold "{path}", so the evidence would be incomplete. '
-                f'If it does not matter, leave it out with state: {{"diff": ["!{path}"]}}.',
-            )
+def _ignored_markers(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
+    """Only their names, since such files often hold secrets."""
+    lines = [
+        f"[{change.path}: {change.status}, but ignored by git and not shown]"
+        for change in diff.ignored
+        if not GENERATED_FOLDER.match(change.path) and wanted(change.path)
+    ]
+    more = len(lines) - MAX_IGNORED
+    return lines[:MAX_IGNORED] + [f"[{more:,} more files that git ignores]"] * (more > 0)
 
 
 def _bulk(path: str) -> str | None:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import io
 import os
 import posixpath
+import tempfile
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 from pytest_reeval.provision.files import expand, refuse_clashes
 from pytest_reeval.provision.parcel import deliver, pack
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.site import Site
-from pytest_reeval.provision.tree import (
-    Item,
-    Tree,
-    link_target,
-    parents,
-    read_archive,
-    write_archive,
-)
+from pytest_reeval.provision.tree import Item, Tree, checked_path, link_target, parents
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span, combined, in_reach, is_named
+from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.globs import matcher
+from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.validators import NOT_EMPTY, Globs
 
 _DELETE = """
@@ -43,7 +41,7 @@ class Sealing(Declared):
     files: Files
 
 
-async def seal(site: Site, spans: Sequence[tuple[str, str]], arguments: Sealing) -> Site:
+async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
     """A fresh site with the changes of `spans` that match `keep`, and then the hidden `files`."""
     with about("c.seal()", Code.MISUSE):
         hidden = await asyncio.to_thread(expand, arguments.files)
@@ -51,18 +49,33 @@ async def seal(site: Site, spans: Sequence[tuple[str, str]], arguments: Sealing)
         parcel = await asyncio.to_thread(pack, hidden, site.host)
 
     is_kept = matcher(arguments.keep)
-    changes = [change for change in (await site.sandbox.diff(spans)).files if is_kept(change.path)]
-    deleted = [change.path for change in changes if change.status == "deleted"]
-    written = [change.path for change in changes if change.status != "deleted"]
-    work = await site.sandbox.pack(spans[-1][1], written) if written else None
+    changes = combined(change for span in spans for change in span.diff.files)
+    ignored = combined(change for span in spans for change in span.diff.ignored)
+    marked = [change for change in changes if is_kept(change.path)]
+    reached = in_reach(ignored, arguments.keep, TOOL_FOLDER)
+    unmarked = [change for change in reached if is_kept(change.path)]
+    if spans and spans[-1].is_replayed:
+        _refuse_what_was_not_restored(reached, is_kept, arguments.keep)
+
+    async def carry(paths: list[str], mark: str | None) -> list[str]:
+        """Gives the files of which the mark has no copy."""
+        if not paths:
+            return []
+        with tempfile.TemporaryDirectory(prefix="reeval-seal-") as folder:
+            packed, vetted = Path(folder, "packed"), Path(folder, "vetted")
+            with packed.open("wb") as file:
+                await site.sandbox.pack(paths, file, mark)
+            too_large = await asyncio.to_thread(_vet, packed, vetted, is_kept, hidden)
+            await sealed.sandbox.unpack(vetted)
+        return too_large
 
     sealed = await site.another()
     try:
-        if deleted:
+        if deleted := [change.path for change in marked + unmarked if change.status == "deleted"]:
             paths = b"\0".join(map(os.fsencode, deleted))
             await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)
-        if work:
-            await sealed.sandbox.unpack(await asyncio.to_thread(_vetted, work, is_kept, hidden))
+        too_large = await carry(_written(marked), spans[-1].after) if spans else []
+        await carry(too_large + _written(unmarked), None)
         await deliver(parcel, sealed.sandbox)
     except BaseException:
         await sealed.close()
@@ -70,13 +83,30 @@ async def seal(site: Site, spans: Sequence[tuple[str, str]], arguments: Sealing)
     return sealed
 
 
-def _vetted(work: bytes, is_kept: Callable[[str], bool], hidden: Tree) -> bytes:
-    """The archive, with only those symlinks that lead to the agent's own work."""
+def _written(changes: Sequence[Change]) -> list[str]:
+    return [change.path for change in changes if change.status != "deleted"]
+
+
+def _refuse_what_was_not_restored(
+    ignored: Sequence[Change], is_kept: Callable[[str], bool], keep: Sequence[str]
+) -> None:
+    for path in _written(ignored):
+        # A record has some folders as a whole, and not the files in them.
+        if is_kept(path) or (path.endswith("/") and is_named(Path(path).name, keep)):
+            message = f"not regraded, as seal() keeps {one_line(path)}, which no patch holds."
+            raise ReevalError(Code.NOT_RESTORABLE, f"{message} Run it again with its agent.")
+
+
+def _vet(packed: Path, vetted: Path, is_kept: Callable[[str], bool], hidden: Tree) -> list[str]:
+    """Copy an archive, with only those symlinks that lead to the agent's own work.
+
+    Gives the paths that have a note in place of their contents.
+    """
+    import tarfile
+
     off_limits = {".", *hidden, *(parent for path in hidden for parent in parents(path))}
 
     def is_harmless(path: str, item: Item) -> bool:
-        if item.mode != "symlink":
-            return True
         # With a .. after another symlink, it would not lead where it seems to.
         written = os.fsdecode(item.read()).removeprefix("./").rstrip("/")
         target = link_target(path, item) if written == posixpath.normpath(written) else None
@@ -84,7 +114,20 @@ def _vetted(work: bytes, is_kept: Callable[[str], bool], hidden: Tree) -> bytes:
             return False
         return is_kept(target) or is_kept(f"{target}/")
 
-    files = read_archive(io.BytesIO(work), "the agent's work").items()
-    vetted = io.BytesIO()
-    write_archive(((p, item) for p, item in files if is_kept(p) and is_harmless(p, item)), vetted)
-    return vetted.getvalue()
+    too_large = []
+    with tarfile.open(packed) as source, tarfile.open(vetted, "w") as target:
+        for member in source:
+            if not is_kept(path := checked_path(member.name, "the agent's work")):
+                continue
+            copy = tarfile.TarInfo(path)
+            copy.mtime, copy.mode = int(time.time()), 0o755 if member.mode & 0o100 else 0o644
+            if member.issym() and is_harmless(path, Item(os.fsencode(member.linkname), "symlink")):
+                copy.type, copy.linkname = tarfile.SYMTYPE, member.linkname
+                target.addfile(copy)
+            elif member.isfile() and (contents := source.extractfile(member)):
+                if contents.read(len(TOO_LARGE)) == TOO_LARGE:
+                    too_large.append(path)
+                contents.seek(0)
+                copy.size = member.size
+                target.addfile(copy, contents)
+    return too_large

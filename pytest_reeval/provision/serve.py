@@ -40,7 +40,7 @@ async def serve(
     elif await _is_listening(sandbox, port):
         raise AssertionError(f"port {port} is taken already. Leave port out to get a free one.")
 
-    process = await sandbox.spawn(command, env=site.check_env | {"PORT": str(port)})
+    process = await sandbox.spawn(command, env=site.check_env | {"PORT": str(port)}, spool=True)
     served = Served(port, process, asyncio.create_task(process.collect()))
     # A server usually ends with its sandbox, and then nobody asks how.
     served.completed.add_done_callback(lambda task: task.cancelled() or task.exception())

@@ -16,7 +16,7 @@ PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _MODULES = """
     terms wire clip loop place trees children jobs ports
-    files store scope unmarked marks changes functions main
+    files search store scope unmarked marks changes functions main
 """
 """Each after those that it imports."""
 

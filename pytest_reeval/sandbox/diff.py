@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_reeval.sandbox.supervisor.terms import TRUNCATED, WHOLE
+from pytest_reeval.sandbox.supervisor.terms import TOOL_FOLDERS, TRUNCATED, WHOLE
 
 Status = Literal["added", "modified", "deleted"]
 
-_STATUSES: dict[bytes, Status] = {
-    b"A": "added",
-    b"M": "modified",
-    b"T": "modified",
-    b"D": "deleted",
-}
-_CHANGE = re.compile(rb":[0-9a-f ]+([AMTD])\0([^\0]+)\0")
+_CHANGE = re.compile(rb":([0-7]+) ([0-7]+) ([0-9a-f]+) ([0-9a-f]+) [AMTD]\0([^\0]+)\0")
+
+_TOOLS = "|".join(re.escape(name.decode()) for name in sorted(TOOL_FOLDERS))
+TOOL_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS})/")
+"""Matches the start of a path in git's own folder, or in one of dependencies or caches."""
+
+GENERATED_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS}|dist|\.next|^build|^out)/")
+"""The same, or in a folder of build output."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Change:
     path: str
     """Relative to the workspace. Bytes that are not UTF-8 are held as by `os.fsdecode`."""
 
     status: Status
+
+    versions: tuple[str, str] = field(default=("", ""), compare=False, repr=False)
+    """Names for the file before and after, which are equal for equal files and empty for none."""
+
+    @classmethod
+    def between(cls, path: str, before: str, after: str) -> Change:
+        status: Status = "modified" if before and after else "added" if after else "deleted"
+        return cls(path, status, (before, after))
 
 
 @dataclass(frozen=True)
@@ -36,9 +47,49 @@ class Diff:
     truncated: bool = False
     """Whether the patch leaves out files, for their size. `files` has them all even so."""
 
+    ignored: tuple[Change, ...] = ()
+    """The changes to files that no mark covers. They are neither in `files` nor in the patch."""
+
     @property
     def patch(self) -> str:
         return self.raw.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The marks before and after one turn, and what changed between them."""
+
+    before: str
+    after: str
+    diff: Diff
+
+    is_replayed: bool = False
+    """If so, the sandbox lacks the changes to ignored files."""
+
+
+def combined(changes: Iterable[Change]) -> tuple[Change, ...]:
+    """What changes, given in their order, come to. A file that is as it first was is left out."""
+    versions: dict[str, tuple[str, str]] = {}
+    for change in changes:
+        versions[change.path] = versions.get(change.path, change.versions)[0], change.versions[1]
+    paths = sorted((path for path, (old, new) in versions.items() if old != new), key=os.fsencode)
+    return tuple(Change.between(path, *versions[path]) for path in paths)
+
+
+def is_named(folder: str, patterns: Iterable[str]) -> bool:
+    """Whether a glob or a regular expression spells out this name."""
+    name = re.compile(rf"(?<![\w-]){re.escape(folder.lstrip('.'))}(?![\w-])")
+    return any(name.search(pattern) for pattern in patterns if not pattern.startswith("!"))
+
+
+def in_reach(
+    ignored: Iterable[Change], patterns: Iterable[str], folders: re.Pattern[str]
+) -> list[Change]:
+    """Without those in `folders` that no pattern names, so that `*.js` spares node_modules."""
+    found = [(change, folders.match(change.path)) for change in ignored]
+    names, patterns = {folder[1] for _, folder in found if folder}, list(patterns)
+    named = {name for name in names if is_named(name, patterns)}
+    return [change for change, folder in found if not folder or folder[1] in named]
 
 
 def parse_diff(output: bytes) -> Diff:
@@ -46,11 +97,28 @@ def parse_diff(output: bytes) -> Diff:
     files = []
     position = 0
     while change := _CHANGE.match(output, position):
-        files.append(Change(parse_path(change[2]), _STATUSES[change[1]]))
+        before, after = (
+            (mode + blob).decode() if int(mode) else ""
+            for mode, blob in (change.group(1, 3), change.group(2, 4))
+        )
+        files.append(Change.between(parse_path(change[5]), before, after))
         position = change.end()
     if output[position : position + 1] != b"\0" or output[-1:] not in (WHOLE, TRUNCATED):
         raise ValueError("a diff that cannot be read")
     return Diff(tuple(files), output[position + 1 : -1], output.endswith(TRUNCATED))
+
+
+def parse_mark(output: bytes) -> tuple[str, tuple[Change, ...]]:
+    """Read what the supervisor's `mark` prints. Raises `ValueError`."""
+    tree, *lines = output.split(b"\0")
+    if not re.fullmatch(rb"[0-9a-f]{40}", tree):
+        raise ValueError("a mark that is no tree")
+    changes = []
+    for line in lines:
+        before, after, path = line.split(b" ", 2)
+        versions = ("" if each == b"-" else each.decode() for each in (before, after))
+        changes.append(Change.between(parse_path(path), *versions))
+    return tree.decode(), tuple(changes)
 
 
 def parse_path(path: bytes) -> str:

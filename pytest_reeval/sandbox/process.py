@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import tempfile
 import time
+import weakref
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_reeval.sandbox.channel import Channel
-from pytest_reeval.sandbox.supervisor.clip import Clip
+from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, Clip
 from pytest_reeval.sandbox.supervisor.terms import DEATH_TIMEOUT
 from pytest_reeval.sandbox.supervisor.wire import WINDOW, Stream
 from pytest_reeval.spec.errors import ReevalError
@@ -18,6 +20,31 @@ from pytest_reeval.spec.errors import ReevalError
 T = TypeVar("T")
 
 STDERR_TAIL = 16 << 10
+MAX_SPOOL_SIZE = 256 << 20
+
+
+class Spool:
+    """All of one output, in a temporary file once it is large, unless it passes the limit."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = tempfile.SpooledTemporaryFile(OUTPUT_LIMIT)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self.size > MAX_SPOOL_SIZE
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        if self.is_past_limit:
+            self._file.close()
+        else:
+            self._file.write(data)
+
+    def read(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read()
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,9 @@ class Completed:
 
     timed_out: bool
     duration: float
+
+    spools: tuple[Spool, ...] = ()
+    """The whole of stdout and of stderr, if that was asked for and either was cut."""
 
 
 class _Valve(asyncio.ReadTransport):
@@ -49,7 +79,9 @@ class _Valve(asyncio.ReadTransport):
 
 
 class Process:
-    def __init__(self, channel: Channel, control: Stream, io: Stream) -> None:
+    def __init__(
+        self, channel: Channel, control: Stream, io: Stream, *, spool: bool = False
+    ) -> None:
         self.stdout = asyncio.StreamReader(WINDOW // 2)
         """Ends when the command itself has exited, even if a child of it holds the pipe."""
 
@@ -58,6 +90,7 @@ class Process:
         self._io = io
         self._stdout = Clip()
         self._stderr = Clip()
+        self._spools = (Spool(), Spool()) if spool else ()
         self._writing = asyncio.Lock()
         self._started = self._ended = time.monotonic()
         self._exited = asyncio.Event()
@@ -99,13 +132,18 @@ class Process:
         """Read the rest of its output, and wait for it."""
         while data := await self.stdout.read(WINDOW):
             self._stdout.add(data)
+            if self._spools:
+                self._spools[0].add(data)
+        exit_code = await self.wait()
+        truncated = self._stdout.truncated or self._stderr.truncated
         return Completed(
-            exit_code=await self.wait(),
+            exit_code=exit_code,
             stdout=bytes(self._stdout),
             stderr=bytes(self._stderr),
-            truncated=self._stdout.truncated or self._stderr.truncated,
+            truncated=truncated,
             timed_out=False,
             duration=self._ended - self._started,
+            spools=self._spools if truncated else (),
         )
 
     async def or_kill(self, work: Awaitable[T]) -> T:
@@ -128,4 +166,6 @@ class Process:
     async def _receive_stderr(self) -> None:
         while data := await self._control.read():
             self._stderr.add(data)
+            if self._spools:
+                self._spools[1].add(data)
         self._ended = time.monotonic()

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import io
 import marshal
 import posixpath
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import IO, Literal, TypeVar
 
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.channel import Channel
-from pytest_reeval.sandbox.diff import Diff, parse_diff, parse_path
+from pytest_reeval.sandbox.diff import Change, Diff, parse_diff, parse_mark, parse_path
 from pytest_reeval.sandbox.folder import Folder
-from pytest_reeval.sandbox.process import Completed, Process
+from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process
 from pytest_reeval.sandbox.supervisor.terms import (
     DONE,
     FOUND,
-    MAX_PATHS,
     MAY_BE_QUICK,
     QUICK_BYTES,
     REFUSED,
@@ -30,6 +30,7 @@ from pytest_reeval.sandbox.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, Instance
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Trace
+from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")
@@ -39,7 +40,9 @@ Follow = Literal["none", "folders", "all"]
 
 START_TIMEOUT = 120.0
 MAX_ANSWER_SIZE = 256 << 20
-"""The most that the host holds of one file, archive or diff."""
+"""The most that the host holds of one file or diff."""
+
+MAX_ARCHIVE_SIZE = 2 << 30
 
 MAX_ARGUMENT_SIZE = 128 << 10
 """Linux's own limit on one argument or variable."""
@@ -62,8 +65,11 @@ class Sandbox:
     """False if its ports are the host's, and so are shared with other sandboxes."""
 
     def __init__(self, backend: Backend, instance: Instance, trace: Trace) -> None:
-        self.unmarked: list[str] = []
-        """Some of the paths that no mark covers, and that changed between the last two marks."""
+        self.unmarked: tuple[Change, ...] = ()
+        """What changed between the last two marks, and is in neither.
+
+        These are files of the workspace and, as "~/name", the names in the home folder.
+        """
 
         self._backend = backend
         self._instance = instance
@@ -115,15 +121,18 @@ class Sandbox:
         cwd: str | None = None,
         stdin: bytes = b"",
         timeout: float | None = None,
+        spool: bool = False,
     ) -> Completed:
-        """Run a shell line or an argv. A timeout or a cancellation kills all that it started."""
-        process = self._start(command, env, cwd, clip=True)
+        """Run a shell line or an argv. A timeout or a cancellation kills all that it started.
+
+        With `spool`, the result also has the whole of an output that is cut.
+        """
+        process = self._start(command, env, cwd, MAX_SPOOL_SIZE if spool else 0, spool=spool)
 
         async def finish() -> Completed:
             try:
                 async with asyncio.timeout(timeout):
-                    await _feed(process, stdin)
-                    return await process.collect()
+                    return await feed_and_collect(process, stdin)
             except TimeoutError:
                 if self._backend.is_silent:
                     message = "a command's time ran out while the engine was not answering"
@@ -136,14 +145,42 @@ class Sandbox:
             return dataclasses.replace(await process.collect(), timed_out=True)
 
     async def spawn(
-        self, command: str | Sequence[str], *, env: Mapping[str, str] = {}, cwd: str | None = None
+        self,
+        command: str | Sequence[str],
+        *,
+        env: Mapping[str, str] = {},
+        cwd: str | None = None,
+        spool: bool = False,
     ) -> Process:
-        return self._start(command, env, cwd, clip=False)
+        return self._start(command, env, cwd, None, spool=spool)
 
     async def read(self, path: str) -> bytes | None:
         """A file's contents, or None if there is no plain file there that the agent could read."""
         output = await self._call("read", path=self._resolve(path))
         return output[len(FOUND) :] if output else None
+
+    async def read_ends(self, path: str, limit: int) -> tuple[bytes, int] | None:
+        """As `read`, but at most `limit` bytes, and how many are left out of their middle."""
+        output = await self._call("read_ends", path=self._resolve(path), limit=limit)
+        left_out, _, data = output.partition(FOUND)
+        return (data, self._parse(int, left_out)) if output else None
+
+    async def search(
+        self, path: str, pattern: str | re.Pattern[str], *, plain: bool = False
+    ) -> bool:
+        """Whether a file of any size has a match. If `plain`, it is read without BOM and CRLF."""
+        text, flags = (
+            (pattern, None) if isinstance(pattern, str) else (pattern.pattern, pattern.flags)
+        )
+        stdin = marshal.dumps(str(text), MARSHAL_VERSION)
+        answer = await self._call(
+            "search", stdin, path=self._resolve(path), flags=flags, plain=plain
+        )
+        if answer not in (b"0", b"1"):
+            why = one_line(answer.decode(errors="replace"))
+            message = f"cannot search {one_line(path)}, as {why}. Look for a string, or use grep."
+            raise ReevalError(Code.LIMIT_EXCEEDED, message)
+        return answer == b"1"
 
     async def write(self, files: Mapping[str, bytes], follow: Follow = "none") -> None:
         """Make parents as needed, and replace whatever the agent has put in the way."""
@@ -161,21 +198,28 @@ class Sandbox:
 
     async def mark(self) -> str:
         """Record the workspace. A sandbox's first mark also fixes which files are ignored."""
-        tree, self.unmarked = self._parse(_parse_mark, await self._call("mark"))
+        tree, self.unmarked = self._parse(parse_mark, await self._call("mark"))
         return tree
 
-    async def diff(self, spans: Sequence[tuple[str, str]]) -> Diff:
-        """What changed within these (before, after) pairs of marks, and not between them."""
+    async def diff(self, spans: Sequence[tuple[str, str]], *, whole: bool = False) -> Diff:
+        """What changed within these (before, after) pairs of marks, and not between them.
+
+        A `whole` patch has a higher limit, and shows even a large text file as text.
+        """
         changed = [(before.encode(), after.encode()) for before, after in spans if before != after]
         if not changed:
             self._channel.check()
             return Diff()
-        return self._parse(parse_diff, await self._call("diff", spans=changed))
+        return self._parse(parse_diff, await self._call("diff", spans=changed, whole=whole))
 
-    async def pack(self, mark: str, paths: Sequence[str]) -> bytes:
-        """A tar of those of the workspace's files and folders that were there at `mark`."""
+    async def pack(self, paths: Sequence[str], into: IO[bytes], mark: str | None) -> None:
+        """Write a tar of these paths of the workspace, as they were at `mark` or else are now."""
         wanted = {path.encode(errors="surrogateescape") for path in paths}
-        return await self._call("pack", marshal.dumps(wanted, MARSHAL_VERSION), mark=mark.encode())
+        stdin = marshal.dumps(wanted, MARSHAL_VERSION)
+        if mark:
+            await self._run("pack", stdin, into, MAX_ARCHIVE_SIZE, mark=mark.encode())
+        else:
+            await self._run("pack_current", stdin, into, MAX_ARCHIVE_SIZE)
 
     async def listen(self, handler: Handler, port: int = 0) -> int:
         """Open a loopback port in the sandbox, whose connections are handled on the host."""
@@ -225,14 +269,24 @@ class Sandbox:
         self._trace("teardown", "sandbox closed")
 
     def _start(
-        self, command: str | Sequence[str], env: Mapping[str, str], cwd: str | None, *, clip: bool
+        self,
+        command: str | Sequence[str],
+        env: Mapping[str, str],
+        cwd: str | None,
+        clip_after: int | None,
+        *,
+        spool: bool,
     ) -> Process:
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else [*map(str, command)]
         _check_command(argv, env)
         job = self._channel.request_job(
-            "command", argv=argv, env=dict(env), cwd=self._resolve(cwd or "."), clip=clip
+            "command",
+            argv=argv,
+            env=dict(env),
+            cwd=self._resolve(cwd or "."),
+            clip_after=clip_after,
         )
-        return Process(self._channel, *job)
+        return Process(self._channel, *job, spool=spool)
 
     async def _call(self, function: str, stdin: Path | bytes = b"", **arguments: object) -> bytes:
         """Run one of the supervisor's functions, and return what it prints."""
@@ -241,12 +295,20 @@ class Sandbox:
             await request.until(lambda: request.closed)
             if request.farewell.startswith(DONE):
                 return request.farewell.removeprefix(DONE)
+        output = io.BytesIO()
+        await self._run(function, stdin, output, MAX_ANSWER_SIZE, **arguments)
+        return output.getvalue()
+
+    async def _run(
+        self, function: str, stdin: Path | bytes, out: IO[bytes], limit: int, /, **arguments: object
+    ) -> None:
+        """Run one of them in a fork, and write what it prints, up to `limit` bytes, to `out`."""
         job = self._channel.request_job("function", function=function, **arguments)
         process = Process(self._channel, *job)
-        output = await process.or_kill(_converse(process, stdin))
+        await process.or_kill(_converse(process, stdin, out, limit))
         exit_code = await process.wait()
         if exit_code == 0:
-            return output
+            return
         reason = " ".join(process.stderr_tail.decode(errors="replace").split())[-500:]
         if exit_code == REFUSED:
             raise ReevalError(Code.MISUSE, reason)
@@ -274,13 +336,6 @@ def _parse_hello(hello: bytes) -> tuple[str, str, bool, bytes]:
     return parts[1].decode(), parts[2].decode(), bool(parts[3]), parts[4] or b""
 
 
-def _parse_mark(output: bytes) -> tuple[str, list[str]]:
-    tree, *paths = output.split(b"\0", MAX_PATHS)
-    if not re.fullmatch(rb"[0-9a-f]{40}", tree):
-        raise ValueError("a mark that is no tree")
-    return tree.decode(), [parse_path(path) for path in paths]
-
-
 def _check_command(argv: list[str], env: Mapping[str, str]) -> None:
     if not argv or not argv[0]:
         raise ReevalError(Code.MISUSE, "a command cannot be empty")
@@ -306,15 +361,21 @@ async def _feed(process: Process, stdin: Path | bytes) -> None:
     await process.close_stdin()
 
 
-async def _converse(process: Process, stdin: Path | bytes) -> bytes:
+async def feed_and_collect(process: Process, stdin: bytes) -> Completed:
+    if not stdin:
+        await process.close_stdin()
+        return await process.collect()
+    # At once, since a process whose output is not read stops reading too.
+    return (await asyncio.gather(process.collect(), _feed(process, stdin)))[0]
+
+
+async def _converse(process: Process, stdin: Path | bytes, out: IO[bytes], limit: int) -> None:
     await _feed(process, stdin)
-    output = bytearray()
     while data := await process.stdout.read(WINDOW):
-        output += data
-        if len(output) > MAX_ANSWER_SIZE:
+        out.write(data)
+        if out.tell() > limit:
             raise ReevalError(
                 Code.LIMIT_EXCEEDED,
-                f"cannot take more than {MAX_ANSWER_SIZE >> 20} MiB out of the sandbox at once. "
-                "Look at large files with a command instead.",
+                f"cannot take more than {limit >> 20:,} MiB out of the sandbox at once. "
+                "Look at large files with has_file() or a command instead.",
             )
-    return bytes(output)

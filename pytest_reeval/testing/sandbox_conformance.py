@@ -206,15 +206,19 @@ class SandboxConformance:
         async def after(script: str) -> list[str]:
             assert (await sandbox.exec(script)).exit_code == 0
             await sandbox.mark()
-            return sandbox.unmarked
+            return [f"{change.status} {change.path}" for change in sandbox.unmarked]
 
         assert await after("true") == []
         edits = "echo x | tee a.log build/deep/out .git/HEAD covered; rm gone.log"
-        folders = "mkdir -p node_modules/left-pad dist/__pycache__; touch dist/__pycache__/a.pyc"
-        expected = [".git", "a.log", "build", "gone.log", "node_modules"]
-        assert await after(f"{edits}; {folders}") == expected
+        more = "touch same.log; mkdir -p node_modules/pad; touch node_modules/pad/a.js"
+        assert await after(f"{edits}; {more}") == [
+            "modified .git/HEAD",
+            "modified a.log",
+            "modified build/deep/out",
+            "deleted gone.log",
+            "added node_modules/pad/a.js",
+        ]
         assert await after("echo y > covered") == []
-        assert len(await after("for n in $(seq 30); do touch $n.log; done")) == 20
 
     async def test_connections_pass_both_ways(self, sandbox: Sandbox) -> None:
         port = await sandbox.listen(_echo)
@@ -246,7 +250,7 @@ class SandboxConformance:
         assert (await first.exec("echo 2 > file && cat ~/file link")).stdout == b"1\n2\n"
         changed = await first.diff([(before, await first.mark())])
         assert changed.files == (Change("file", "modified"),)
-        assert (await second.mark(), second.unmarked) == (before, [])
+        assert (await second.mark(), second.unmarked) == (before, ())
         await asyncio.gather(first.close(), second.close())
         await backend.discard(frozen)
         with pytest.raises(ReevalError):

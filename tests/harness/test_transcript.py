@@ -67,7 +67,8 @@ def test_lines():
     assert isinstance(end["durationMs"], int)
 
 
-def test_a_huge_output_keeps_its_ends_and_the_final_message_is_whole():
+def test_a_huge_output_is_whole_while_there_is_room_and_the_final_message_always(monkeypatch):
+    monkeypatch.setattr(module, "MAX_CHARACTERS", 4_000_000)
     huge = "start" + "x" * 3_000_000 + "end"
     transcript = Transcript()
     transcript.add(call("a"))
@@ -76,10 +77,10 @@ def test_a_huge_output_keeps_its_ends_and_the_final_message_is_whole():
     transcript.add(Message(huge))
     transcript.add(Message("from a subagent", parent="a"))
 
-    for clipped in transcript.events[:2]:
-        assert len(clipped.output) < module.MAX_OUTPUT
-        assert (clipped.output[:5], clipped.output[-3:]) == ("start", "end")
-        assert "characters left out" in clipped.output
+    whole, clipped = (event.output for event in transcript.events[:2])
+    assert (whole == huge, module.ends_of(whole)) == (True, None)
+    assert module.ends_of(clipped) == (huge[: module.OUTPUT_HEAD], huge[-module.OUTPUT_TAIL :])
+    assert [line["output"] for line in list(transcript.lines(0))[:2]] == [clipped] * 2
     assert transcript.final_message == huge
 
 

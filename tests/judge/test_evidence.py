@@ -93,14 +93,17 @@ async def test_an_exclusion_beside_exact_paths_adds_no_files(worked):
 
 
 @pytest.mark.parametrize(
-    ("limit", "message"),
-    [("MAX_CHARACTERS", r'at "src/a\.test\.js"'), ("MAX_WORKSPACE_FILES", "Name exact paths")],
+    ("limit", "marker"),
+    [
+        ("MAX_CHARACTERS", "too large to show whole"),
+        ("MAX_READ", "more are left out"),
+        ("MAX_WORKSPACE_FILES", "only the 2 shallowest files"),
+    ],
 )
-async def test_too_many_contents_are_refused(worked, monkeypatch, limit, message):
-    monkeypatch.setattr(evidence, limit, 5)
-    with pytest.raises(ReevalError, match=message) as caught:
-        await worked(contents=["src/"])
-    assert caught.value.code is Code.LIMIT_EXCEEDED
+async def test_contents_past_a_limit_are_marked(worked, monkeypatch, limit, marker):
+    assert marker not in str(await worked(contents=["src/"]))
+    monkeypatch.setattr(evidence, limit, 2)
+    assert marker in str(await worked(contents=["src/"]))
 
 
 async def test_each_level_of_transcript():

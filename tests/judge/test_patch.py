@@ -7,7 +7,6 @@ import pytest
 
 from pytest_reeval.judge.patch import MAX_LINE, show_files, show_patch, split_patch
 from pytest_reeval.sandbox.diff import Change, Diff
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def everything(path):
@@ -106,11 +105,18 @@ def test_a_bulk_folder_takes_one_line(git_diff):
     ]
 
 
-def test_a_truncated_diff_is_refused_only_if_it_lacks_something_wanted(git_diff):
+def test_a_truncated_diff_has_a_marker_for_each_wanted_file_that_it_lacks(git_diff):
     whole = git_diff({"a.js": "a\n", "b.js": "b\n" * 50})
     cut = Diff(files=whole.files, raw=git_diff({"a.js": "a\n"}).raw, truncated=True)
 
     assert show_patch(cut, "a.js".__eq__) == show_patch(whole, "a.js".__eq__)
-    with pytest.raises(ReevalError, match=r'too large to hold "b\.js"') as caught:
-        show_patch(cut, everything)
-    assert caught.value.code is Code.LIMIT_EXCEEDED
+    assert show_patch(cut, everything).endswith("+a\n[b.js: added, but too large to show]\n")
+
+
+def test_ignored_files_are_named_but_not_those_of_tools_and_builds():
+    paths = [".env", "node_modules/a.js", "dist/a.js", "a/__pycache__/a.pyc", ".git/HEAD"]
+    diff = Diff(ignored=tuple(Change(path, "modified") for path in paths))
+    many = Diff(ignored=tuple(Change(f"{n}.log", "added") for n in range(60)))
+
+    assert show_patch(diff, everything) == "[.env: modified, but ignored by git and not shown]\n"
+    assert show_files(many, everything)[50:] == ["[10 more files that git ignores]"]

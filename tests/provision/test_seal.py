@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from pytest_reeval import ReevalError, directory
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.seal import Sealing, seal
+from pytest_reeval.sandbox.diff import Span
 from pytest_reeval.spec.errors import Code
 
 FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
@@ -19,11 +21,14 @@ async def sealed_after(open_site, backend, sh):
     """Let the agent run a command, then seal."""
     sealed = []
 
-    async def sealed_after(command, keep, files=None):
-        site = await open_site(sandbox=backend, files=FILES, setup="echo ready > ~/set-up")
+    async def sealed_after(command, keep, files=None, given=None):
+        given = FILES | (given or {})
+        site = await open_site(sandbox=backend, files=given, setup="echo ready > ~/set-up")
         before = await site.sandbox.mark()
         await sh(site, command)
-        spans = [(before, await site.sandbox.mark())]
+        after = await site.sandbox.mark()
+        diff = replace(await site.sandbox.diff([(before, after)]), ignored=site.sandbox.unmarked)
+        spans = [Span(before, after, diff)]
         await sh(site, "echo by a check > src/later")
         sealed.append(await seal(site, spans, sealing(keep, files)))
         return sealed[-1]
@@ -73,6 +78,26 @@ async def test_files_and_folders_can_change_places(sealed_after, ls):
         files={"src/hidden": ""},
     )
     assert await ls(sealed, "src") == ["app.py/a", "hidden", "old"]
+
+
+async def test_ignored_work_is_carried_but_no_tools_folder(sealed_after, ls, sh):
+    sealed = await sealed_after(
+        """
+        cd src; mkdir -p lib/__pycache__ dist node_modules ../lib
+        echo 'echo ran' > lib/new; chmod +x lib/new; rm lib/stale; ln -s new lib/link
+        ln -s /etc lib/out; touch lib/__pycache__/new.pyc dist/a node_modules/a ../lib/unkept
+        """,
+        keep=["/src/"],
+        given={".gitignore": "lib/\ndist/", "src/lib/stale": ""},
+    )
+    found = "find . ! -type d ! -name '*.py' ! -name .gitignore | sort; src/lib/link"
+    assert await sh(sealed, found) == "./src/dist/a\n./src/lib/link\n./src/lib/new\nran"
+
+
+async def test_a_file_too_large_for_a_mark_is_carried_whole(sealed_after, sh):
+    grow = "dd if=/dev/null of=src/big bs=1048576 seek=101; echo end >> src/big"
+    sealed = await sealed_after(grow, keep=["/src/"])
+    assert await sh(sealed, "wc -c < src/big; tail -c 4 src/big") == f"{(101 << 20) + 4}\nend"
 
 
 async def test_sealing_before_any_turn_gives_the_environment(open_site, ls):

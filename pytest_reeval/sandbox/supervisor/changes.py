@@ -5,29 +5,33 @@ from __future__ import annotations
 import marshal
 import os
 
-from .files import chunks
-from .marks import TOO_LARGE
+from .files import chunks, open_regular
 from .place import Place
 from .store import build_tree, git, put, records
-from .terms import TRUNCATED, WHOLE
+from .terms import TOO_LARGE, TRUNCATED, WHOLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Iterator
     from typing import BinaryIO
 
 MAX_PATCH_SIZE = 16 << 20
+MAX_WHOLE_PATCH_SIZE = 128 << 20
 
 _DIFF = ("diff-tree", "-r", "-z", "--raw", "--no-renames")
+_AS_TEXT = ("-c", "core.bigFileThreshold=512m")
+"""Otherwise git spares the sandbox's memory, and encodes a large text file as a binary one."""
 
 
-def diff(place: Place, stdin: BinaryIO, out: BinaryIO, spans: list[tuple[bytes, bytes]]) -> None:
+def diff(
+    place: Place, stdin: BinaryIO, out: BinaryIO, spans: list[tuple[bytes, bytes]], whole: bool
+) -> None:
     """Print git's raw list of changes, a NUL, the patch, and then WHOLE or TRUNCATED."""
     os.umask(0o077)
     os.chdir(place.private)
     is_one_stretch = all(spans[n][1] == spans[n + 1][0] for n in range(len(spans) - 1))
     before, after = (spans[0][0], spans[-1][1]) if is_one_stretch else _combine(place, spans)
-    output = git(place, *_DIFF, "--binary", "--full-index", before, after)
+    output = git(place, *_AS_TEXT * whole, *_DIFF, "--binary", "--full-index", before, after)
     listing = bytearray()
     for chunk in chunks(output):
         listing += chunk
@@ -36,39 +40,45 @@ def diff(place: Place, stdin: BinaryIO, out: BinaryIO, spans: list[tuple[bytes, 
     del listing[listing.find(b"\0\0") + 2 :]
     out.write(listing or b"\0")
     output.seek(len(listing))
-    room = MAX_PATCH_SIZE
-    verdict = WHOLE
-    for patch in _by_file(output):
-        if len(patch) > room or b"\n+" + TOO_LARGE in patch or b"\n-" + TOO_LARGE in patch:
-            verdict = TRUNCATED
-        else:
-            room -= out.write(patch)
-    out.write(verdict)
+    parts = list(_by_file(output))
+    room = MAX_WHOLE_PATCH_SIZE if whole else MAX_PATCH_SIZE
+    kept = []
+    # The smallest first, so that one long log does not crowd out the work.
+    for size, start, is_a_note in sorted(parts):
+        if size <= room and not is_a_note:
+            room -= size
+            kept.append((start, size))
+    for start, size in sorted(kept):
+        output.seek(start)
+        out.write(output.read(size))
+    out.write(WHOLE if len(kept) == len(parts) else TRUNCATED)
 
 
-def _by_file(lines: Iterable[bytes]) -> Iterator[bytearray]:
-    """Each file's part of a patch. One that passes the limit is cut soon after it."""
-    patch = bytearray()
-    for line in lines:
-        if line.startswith(b"diff --git "):
-            yield patch
-            patch = bytearray()
-        if len(patch) <= MAX_PATCH_SIZE:
-            patch += line
-    yield patch
+def _by_file(patch: BinaryIO) -> Iterator[tuple[int, int, bool]]:
+    """Of each file's part: its size, its start, and whether it has a note in place of the file."""
+    start, size, is_a_note = patch.tell(), 0, False
+    for line in patch:
+        if size and line.startswith(b"diff --git "):
+            yield size, start, is_a_note
+            start, size, is_a_note = start + size, 0, False
+        size += len(line)
+        is_a_note = is_a_note or line.startswith(TOO_LARGE, 1)
+    if size:
+        yield size, start, is_a_note
 
 
 def _combine(place: Place, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
     """Two trees of only the paths that the spans touched: as first seen, and as last left."""
     first: dict[bytes, tuple[bytes, bytes]] = {}
     last: dict[bytes, tuple[bytes, bytes]] = {}
-    for span in spans:
-        fields = iter(records(git(place, *_DIFF, *span)))
-        for change in fields:
-            old_mode, new_mode, old_blob, new_blob, _ = change[1:].split()
-            path = next(fields)
-            first.setdefault(path, (old_mode, old_blob))
-            last[path] = new_mode, new_blob
+    pairs = (b"%s %s\n" % (before, after) for before, after in spans)
+    fields = iter(records(git(place, *_DIFF, "--stdin", stdin=pairs)))
+    for change in fields:
+        # Git repeats each pair of trees before its changes.
+        old_mode, new_mode, old_blob, new_blob, _ = change.partition(b":")[2].split()
+        path = next(fields)
+        first.setdefault(path, (old_mode, old_blob))
+        last[path] = new_mode, new_blob
     before, after = (
         build_tree(place, (put(path, *file) for path, file in side.items() if int(file[0])))
         for side in (first, last)
@@ -88,3 +98,22 @@ def pack(place: Place, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
             mode, _, blob = description.split()
             edits.append(put(path, mode, blob))
     out.writelines(chunks(git(place, "archive", build_tree(place, edits))))
+
+
+def pack_current(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+    """Print a tar of the files and links that stdin names, as they are now."""
+    import tarfile
+
+    place.act_as_agent()
+    os.chdir(place.workspace)
+    with tarfile.open(None, "w|", out) as tar:
+        for path in sorted(marshal.load(stdin)):
+            member = tarfile.TarInfo(os.fsdecode(path))
+            if os.path.islink(path):
+                member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(os.readlink(path))
+                tar.addfile(member)
+            elif file := open_regular(path):
+                with file:
+                    found = os.fstat(file.fileno())
+                    member.size, member.mode = found.st_size, found.st_mode
+                    tar.addfile(member, file)

@@ -9,15 +9,12 @@ import stat
 
 from .children import Refused
 from .place import Place, unlock
-from .terms import FOUND
+from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import IO, BinaryIO
-
-CACHE_FOLDERS = frozenset(b"__pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis".split())
-DEPENDENCY_FOLDERS = frozenset(b"node_modules .pnpm-store .venv venv .tox .nox .gradle".split())
 
 
 def read(place: Place, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
@@ -68,6 +65,8 @@ def list_files(place: Place, stdin: BinaryIO, out: BinaryIO, limit: int) -> None
     paths: list[bytes] = []
     for folder in folders:
         for entry in sorted(entries(folder), key=lambda entry: entry.name):
+            if is_gits(entry):
+                continue
             if not entry.is_dir(follow_symlinks=False):
                 paths.append(folder + entry.name)
             elif entry.name not in skipped:
@@ -78,11 +77,15 @@ def list_files(place: Place, stdin: BinaryIO, out: BinaryIO, limit: int) -> None
 
 
 def entries(folder: bytes) -> list[os.DirEntry[bytes]]:
-    """What a folder holds, but for git's own. Nothing, if it has gone or cannot be read."""
+    """What a folder holds. Nothing, if it has gone or cannot be read."""
     try:
-        return [entry for entry in os.scandir(folder or b".") if entry.name.lower() != b".git"]
+        return list(os.scandir(folder or b"."))
     except OSError:
         return []
+
+
+def is_gits(entry: os.DirEntry[bytes]) -> bool:
+    return entry.name.lower() == b".git"
 
 
 def open_regular(path: str | bytes, flags: int = 0) -> BinaryIO | None:

@@ -10,7 +10,7 @@ import gc
 import io
 import os
 
-from . import changes, files, marks
+from . import changes, files, marks, search
 from .place import Place
 from .terms import QUICK_BYTES
 
@@ -31,6 +31,9 @@ _ALL: tuple[Callable[..., None], ...] = (
     marks.after_thaw,
     changes.diff,
     changes.pack,
+    changes.pack_current,
+    search.read_ends,
+    search.search,
 )
 _BY_NAME = {function.__name__: function for function in _ALL}
 
@@ -64,7 +67,7 @@ def run_if_quick(place: Place, name: str, stdin: bytes, arguments: dict[str, Any
 
 
 def _is_quick(place: Place, name: str, arguments: dict[str, Any]) -> bool:
-    if name == "read":
+    if name in ("read", "read_ends"):
         # In /proc, or by a link to it, the supervisor would see of itself what the agent may not.
         path: str = arguments["path"]
         return not path.startswith("/proc/") and os.path.realpath(path) == path

@@ -30,7 +30,7 @@ class Job:
         control: Stream,
         io: Stream,
         work: Callable[[], None],
-        clip: bool,
+        clip_after: int | None,
         fork: Callable[[], int],
     ) -> None:
         self.tree = control.id
@@ -46,8 +46,8 @@ class Job:
         for fd in (stdin[1], stdout[0], stderr[0]):
             os.set_blocking(fd, False)
         loop.start(self._feed(io, stdin[1]))
-        loop.start(self._relay(stdout[0], io, clip))
-        loop.start(self._relay(stderr[0], control, clip))
+        loop.start(self._relay(stdout[0], io, clip_after))
+        loop.start(self._relay(stderr[0], control, clip_after))
 
     def has_exited(self) -> bool:
         return self.exit_code is not None
@@ -57,18 +57,22 @@ class Job:
             await loop.write_all(fd, data, unless=self.has_exited)
         os.close(fd)
 
-    async def _relay(self, fd: int, stream: Stream, clip: bool) -> None:
-        """Pass output on until the job itself exits, whoever else still holds the pipe."""
-        kept = Clip()
+    async def _relay(self, fd: int, stream: Stream, clip_after: int | None) -> None:
+        """Pass output on until the job itself exits, whoever else still holds the pipe.
+
+        Of what comes after the first `clip_after` bytes, only the start and the end are passed on.
+        """
+        kept, passed = Clip(), 0
         data: bytes | None = None
         is_last = False
         while not is_last and data != b"":
             await loop.readable(fd, unless=self.has_exited)
             is_last = self.has_exited()
             data = loop.read_now(fd)
-            if clip:
+            if clip_after is not None and passed >= clip_after:
                 kept.add(data or b"")
             else:
+                passed += len(data or b"")
                 await stream.write(data or b"")
         loop.start(_discard(fd))
         await stream.write(bytes(kept))
@@ -89,9 +93,11 @@ class Jobs:
         self._running: dict[int, Job] = {}
         self._refused_forks = 0
 
-    def start(self, control: Stream, io: Stream, work: Callable[[], None], clip: bool) -> None:
+    def start(
+        self, control: Stream, io: Stream, work: Callable[[], None], clip_after: int | None
+    ) -> None:
         self._place.repair()
-        job = Job(control, io, work, clip, self._fork)
+        job = Job(control, io, work, clip_after, self._fork)
         self._running[job.pid] = job
 
     def terminate(self, tree: int) -> None:

@@ -56,14 +56,15 @@ class Supervisor:
             name, arguments = marshal.loads(greeting)
             getattr(self, f"on_{name}")(stream, **arguments)
 
-    def on_command(self, control: Stream, io: int, clip: bool, **command: Any) -> None:
-        self._jobs.start(control, self._link.streams[io], Command(self._place, **command), clip)
+    def on_command(self, control: Stream, io: int, clip_after: int | None, **command: Any) -> None:
+        work = Command(self._place, **command)
+        self._jobs.start(control, self._link.streams[io], work, clip_after)
 
     def on_function(self, control: Stream, io: int, function: str, **arguments: Any) -> None:
         def work() -> None:
             functions.run_in_fork(self._place, function, arguments)
 
-        self._jobs.start(control, self._link.streams[io], work, clip=False)
+        self._jobs.start(control, self._link.streams[io], work, clip_after=None)
 
     def on_quick(self, request: Stream, function: str, stdin: bytes, **arguments: Any) -> None:
         """Only while nothing runs that could be kept waiting, or make the work grow."""

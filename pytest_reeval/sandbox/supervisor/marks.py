@@ -15,6 +15,7 @@ from . import store, unmarked
 from .files import open_regular
 from .place import Place, contents
 from .scope import Scope
+from .terms import TOO_LARGE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     Signature = tuple[int, int, int, int]
 
 MAX_FILE_SIZE = 100 << 20
-TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
 
 
 def state_file(place: Place) -> str:
@@ -46,19 +46,19 @@ class _State:
         """By the file system's clock, which ticks only every few milliseconds."""
 
         saved = contents(self._path)
-        tree, signatures, scope, glance = (
+        tree, signatures, scope, looks = (
             marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {}, None)
         )
         self.tree: bytes = tree
         self.signatures: dict[bytes, Signature | None] = signatures
         """For each file in the tree, how it looked when it was read. None to read it again."""
         self.scope = Scope(place, scope)
-        self.glance: dict[bytes, int] | None = glance
+        self.looks: unmarked.Looks | None = looks
         """How what the mark left out looked. None before a sandbox's first mark."""
 
     def save(self) -> None:
         with open(f"{self._path}.new", "wb") as file:
-            file.write(marshal.dumps((self.tree, self.signatures, self.scope.save(), self.glance)))
+            file.write(marshal.dumps((self.tree, self.signatures, self.scope.save(), self.looks)))
         os.replace(f"{self._path}.new", self._path)
 
 
@@ -74,7 +74,7 @@ def _sign_path(path: bytes) -> Signature | None:
 
 
 def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
-    """Print the tree's id, then each path that changed outside it, with NULs between."""
+    """Print the tree's id, then each change outside it since the last mark, with NULs between."""
     state = _State(place)
     files = state.scope.files()
     known = state.signatures
@@ -94,10 +94,12 @@ def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
 
     if gone or changed:
         state.tree = store.build_tree(place, edits(), state.tree)
-    earlier, state.glance = state.glance, unmarked.glance(place, state.scope.left_out(), files)
+    earlier = state.looks
+    state.looks = unmarked.look(place, state.scope.left_out(), files, earlier or {}, state.now)
+    changes = () if earlier is None else unmarked.changed(earlier, state.looks)
+    # Before it is saved, so that the changes are still there if this has to be run again.
+    out.write(b"\0".join((state.tree, *changes)))
     state.save()
-    paths = [] if earlier is None else unmarked.changed(earlier, state.glance)
-    out.write(b"\0".join((state.tree, *paths)))
 
 
 def _record(path: bytes, found: os.stat_result, owner: int) -> Iterator[bytes]:
@@ -152,5 +154,5 @@ def after_thaw(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
         # An image keeps an mtime only to the second.
         is_same = old and new and old[0] == new[0] and abs(old[1] - new[1]) < 10**9
         state.signatures[path] = new if is_same else None
-    state.scope.dependencies = state.glance = None
+    state.scope.dependencies = state.looks = None
     state.save()

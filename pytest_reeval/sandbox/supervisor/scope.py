@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
-from .files import CACHE_FOLDERS, DEPENDENCY_FOLDERS, entries, open_regular
+from .files import entries, is_gits, open_regular
 from .place import Place
 from .store import git, records
+from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Scope:
         return files
 
     def left_out(self) -> list[bytes]:
-        """The ignored paths and the new dependency folders that `files` passed over."""
+        """All that `files` passed over. A folder's path ends with a slash."""
         return self._left_out
 
     def _walk(self) -> tuple[dict[bytes, os.stat_result], set[bytes]]:
@@ -57,16 +58,17 @@ class Scope:
             level = []
             for folder in folders:
                 for entry in entries(folder):
-                    if not entry.is_dir(follow_symlinks=False):
-                        level.append(folder + entry.name)
-                    elif entry.name not in CACHE_FOLDERS:
-                        path = folder + entry.name + b"/"
-                        if entry.name in DEPENDENCY_FOLDERS:
-                            if self.dependencies is not None and path not in self.dependencies:
-                                self._left_out.append(path)
-                                continue
-                            dependencies.add(path)
-                        level.append(path)
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    path = folder + entry.name + b"/" * is_folder
+                    if is_gits(entry) or (is_folder and entry.name in CACHE_FOLDERS):
+                        self._left_out.append(path)
+                        continue
+                    if is_folder and entry.name in DEPENDENCY_FOLDERS:
+                        if self.dependencies is not None and path not in self.dependencies:
+                            self._left_out.append(path)
+                            continue
+                        dependencies.add(path)
+                    level.append(path)
             folders = []
             for path in self._not_ignored(level):
                 if path.endswith(b"/"):

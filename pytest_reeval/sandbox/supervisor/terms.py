@@ -12,13 +12,15 @@ REFUSED = 64
 DEATH_TIMEOUT = 5.0
 """How long to wait for killed processes. One that is stuck in the kernel may never go."""
 
-MAX_PATHS = 20
-"""How many changed paths that no diff shows are named."""
+CACHE_FOLDERS = frozenset(b"__pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis".split())
+DEPENDENCY_FOLDERS = frozenset(b"node_modules .pnpm-store .venv venv .tox .nox .gradle".split())
+TOOL_FOLDERS = CACHE_FOLDERS | DEPENDENCY_FOLDERS | {b".git", b"bower_components", b"site-packages"}
+"""The folders that tools fill, and in which nobody's own work is expected."""
 
-IN_TMP = "$TMPDIR/"
-"""Starts such a path in the temporary folder, as "~/" does one in the home folder."""
+TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
+"""Starts the note that a mark has in place of such a file."""
 
-MAY_BE_QUICK = ("read", "write", "mark", "diff")
+MAY_BE_QUICK = ("read", "read_ends", "write", "mark", "diff")
 QUICK_BYTES = 1 << 18
 """The most that a function takes in, reads or prints without a fork."""
 

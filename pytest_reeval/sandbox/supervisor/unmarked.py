@@ -1,22 +1,27 @@
-"""A rough look at what marks leave out: enough to tell that it changed, and not how."""
+"""What marks leave out: enough to tell which files changed, and no copy of them."""
 
 from __future__ import annotations
 
 import os
+import stat
 
-from .files import CACHE_FOLDERS, entries
+from .files import entries, open_regular
 from .place import Place
-from .terms import IN_TMP, MAX_PATHS
+from .terms import TOOL_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
-MAX_ENTRIES = 1000
-"""How much of one folder is looked at, the shallowest first."""
+    Looks = dict[bytes, tuple[int, int]]
+    """By path, a number for a file's times and size, and one for its version."""
 
-MAX_OUTSIDE = 200
-"""How many names of the home folder are looked at, and of the temporary one."""
+MAX_HASHED_SIZE = 1 << 20
+MAX_HASHED_FILES = 200
+"""So many small files, the shallowest first, are read. Touching any other counts as a change."""
+
+MAX_HOME_ENTRIES = 1000
+"""How many names of the home folder are looked at, and how much of each folder among them."""
 
 _SHARED_IN_HOME = (b".config", b".local", b".local/share", b".local/state")
 _OF_NO_ACCOUNT = b"""
@@ -26,24 +31,73 @@ _OF_NO_ACCOUNT = b"""
 """In the names of caches, and of what agents keep for themselves, which every turn changes."""
 
 
-def glance(place: Place, left_out: Iterable[bytes], covered: Container[bytes]) -> dict[bytes, int]:
-    """A number for how each path looks now. A folder's path ends with a slash."""
-    looks = {path.rstrip(b"/"): tuple(_look(path, covered)) for path in left_out}
-    looks[b".git"] = tuple(_look_at_repository())
-    for shown, folder in ((b"~/", place.home), (IN_TMP.encode(), place.tmp)):
-        top = os.fsencode(folder) + b"/"
-        for name in _names_in(top, b""):
-            looks[shown + name.rstrip(b"/")] = tuple(_look(top + name, ()))
-    return {path: hash(look) for path, look in looks.items() if look}
+def look(
+    place: Place, left_out: list[bytes], covered: Container[bytes], known: Looks, now: int
+) -> Looks:
+    """Each of the workspace's files that no mark covers, and each name in the home folder."""
+    looks: Looks = {}
+    room = MAX_HASHED_FILES
+    for path, found in _walk(left_out):
+        if path in covered:
+            continue
+        stamp = hash((found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino))
+        old_stamp, version = known.get(path, (0, 0))
+        if path == b".git/index":
+            version = found.st_size  # Even `git status` rewrites it.
+        elif stamp != old_stamp:
+            may_read = room > 0 or version != old_stamp
+            version = stamp
+            if may_read and found.st_size <= MAX_HASHED_SIZE and not _is_a_tools(path):
+                room -= 1
+                version = _hash(path, found) or stamp
+                # A file that changed in this tick of the clock can change again and look the same.
+                stamp = stamp if found.st_ctime_ns < now else 0
+        looks[path] = stamp, version
+    home = os.fsencode(place.home) + b"/"
+    for name in _names_in(home, b""):
+        files = zip(range(MAX_HOME_ENTRIES), _walk([home + name]))
+        if times := tuple((path, found.st_ctime_ns) for _, (path, found) in files):
+            looks[b"~/" + name.rstrip(b"/")] = 0, hash(times)
+    return looks
 
 
-def changed(before: dict[bytes, int], after: dict[bytes, int]) -> list[bytes]:
-    paths = {path for path, _ in before.items() ^ after.items()}
-    return sorted(paths, key=lambda path: (path.startswith(IN_TMP.encode()), path))[:MAX_PATHS]
+def changed(before: Looks, after: Looks) -> Iterator[bytes]:
+    """Each path whose version differs, after its two versions. No file at all has the version -."""
+    if before == after:
+        return
+    for path in sorted({path for path, _ in before.items() ^ after.items()}):
+        old, new = (b"%d" % side[path][1] if path in side else b"-" for side in (before, after))
+        if old != new:
+            yield b" ".join((old, new, path))
+
+
+def _walk(tops: Iterable[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
+    """The files at or below these paths, the shallowest first. A folder's ends with a slash."""
+    paths = list(tops)
+    for path in paths:
+        if path.endswith(b"/"):
+            for entry in entries(path):
+                paths.append(entry.path + b"/" * entry.is_dir(follow_symlinks=False))
+            continue
+        try:
+            yield path, os.lstat(path)
+        except OSError:
+            continue
+
+
+def _is_a_tools(path: bytes) -> bool:
+    return not TOOL_FOLDERS.isdisjoint(path.split(b"/"))
+
+
+def _hash(path: bytes, found: os.stat_result) -> int | None:
+    if not (file := open_regular(path, os.O_NOFOLLOW)):
+        return None
+    with file:
+        return hash((file.read(MAX_HASHED_SIZE), found.st_mode & stat.S_IXUSR))
 
 
 def _names_in(top: bytes, folder: bytes) -> Iterator[bytes]:
-    for entry in sorted(entries(top + folder), key=lambda entry: entry.name)[:MAX_OUTSIDE]:
+    for entry in sorted(entries(top + folder), key=lambda entry: entry.name)[:MAX_HOME_ENTRIES]:
         name = folder + entry.name
         if any(part in entry.name for part in _OF_NO_ACCOUNT):
             continue
@@ -53,35 +107,3 @@ def _names_in(top: bytes, folder: bytes) -> Iterator[bytes]:
             yield from _names_in(top, name + b"/")
         else:
             yield name + b"/"
-
-
-def _look(top: bytes, covered: Container[bytes]) -> Iterator[int]:
-    paths = [top]
-    for path in paths:
-        if not path.endswith(b"/"):
-            if path not in covered:
-                yield from _stamp(path)
-        elif len(paths) < MAX_ENTRIES:
-            for entry in entries(path)[: MAX_ENTRIES - len(paths)]:
-                if not entry.is_dir(follow_symlinks=False):
-                    paths.append(entry.path)
-                elif entry.name not in CACHE_FOLDERS:
-                    # Not its time, which a new cache folder in it would change.
-                    yield entry.inode()
-                    paths.append(entry.path + b"/")
-
-
-def _look_at_repository() -> Iterator[int]:
-    """What a commit or staging changes. Of the index only its size: `git status` rewrites it."""
-    yield from _stamp(b".git/index")[1:2]
-    objects = sorted(entry.path for entry in entries(b".git/objects/"))[:MAX_ENTRIES]
-    for path in (b".git/HEAD", b".git/logs/HEAD", *objects):
-        yield from _stamp(path)
-
-
-def _stamp(path: bytes) -> tuple[int, ...]:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return ()
-    return found.st_ino, found.st_size, found.st_ctime_ns

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from pytest_reeval.sandbox.diff import Diff
+from pytest_reeval.sandbox.diff import Change, Diff, combined
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.supervisor.changes import MAX_PATCH_SIZE
 
@@ -15,6 +15,11 @@ REPO = "echo a > a; echo b > b; git init -q; git add .; git commit -qm one"
 
 def listed(diff):
     return " ".join(f"{change.status[0].upper()}:{change.path}" for change in diff.files)
+
+
+async def packed(sandbox, paths, mark):
+    await sandbox.pack(paths, archive := io.BytesIO(), mark)
+    return archive.getvalue()
 
 
 @pytest.fixture(params=["idle", "busy"])
@@ -122,8 +127,8 @@ async def test_git_settings_have_no_say(changes, sandbox):
     )
     assert b"+++ b/a\n@@ -1 +1 @@\n-a\n+new $Id: 1 $\r\n" in diff.raw
     assert await sandbox.read("~/ran") is None
-    packed = await sandbox.pack(await sandbox.mark(), [".gitattributes", "a"])
-    with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
+    archive = await packed(sandbox, [".gitattributes", "a"], await sandbox.mark())
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         assert tar.extractfile("a").read() == b"new $Id: 1 $\r\n"
 
 
@@ -193,8 +198,8 @@ async def test_pack_holds_the_paths_as_they_were(sandbox, sh):
     await sh(sandbox, "mkdir d; echo 1 > d/x; echo 1 > run; chmod +x run; ln -s run link; :>other")
     mark = await sandbox.mark()
     await sh(sandbox, "echo 2 > run")
-    await sandbox.unpack(await sandbox.pack(mark, ["d", "d/x", "run", "link", "gone"]), "~/out")
-    await sandbox.unpack(await sandbox.pack(mark, []), "~/out")
+    await sandbox.unpack(await packed(sandbox, ["d", "d/x", "run", "link", "gone"], mark), "~/out")
+    await sandbox.unpack(await packed(sandbox, [], mark), "~/out")
     assert await sh(sandbox, "cd ~/out; test -x run -a -L link; ls; cat run d/x") == (
         "d\nlink\nrun\n1\n1\n"
     )
@@ -215,7 +220,7 @@ async def test_a_thawed_sandbox_takes_its_own_ignore_rules(sandbox, start, sh):
     assert "-2\n+3\n" in diff.patch
 
 
-async def test_a_mark_names_what_changed_at_home_and_in_tmp_but_not_an_agents_own(sandbox, sh):
+async def test_a_mark_names_what_changed_at_home_but_not_an_agents_own(sandbox, sh):
     await sh(sandbox, "cd; mkdir -p bin .local/share/kept; touch bin/tool .local/share/kept/a")
     await sandbox.mark()
     await sh(
@@ -223,8 +228,45 @@ async def test_a_mark_names_what_changed_at_home_and_in_tmp_but_not_an_agents_ow
         """
         cd; mkdir -p .local/lib/site .local/share/opencode .claude .cache/pip
         touch .local/lib/site/a .local/share/opencode/a .claude/a .claude.json .cache/pip/a
-        rm bin/tool; touch .gitconfig $TMPDIR/out.txt
+        rm bin/tool; touch .gitconfig
         """,
     )
     await sandbox.mark()
-    assert sandbox.unmarked == ["~/.gitconfig", "~/.local/lib", "~/bin", "$TMPDIR/out.txt"]
+    assert [each.path for each in sandbox.unmarked] == ["~/.gitconfig", "~/.local/lib", "~/bin"]
+
+
+async def test_every_quick_edit_of_an_ignored_file_is_seen(sandbox, sh):
+    await sh(sandbox, "echo .env > .gitignore; touch .env")
+    await sandbox.mark()
+    for n in range(10, 30):
+        await sh(sandbox, f"echo {n} > .env; touch -t 202001010000 .env")
+        await sandbox.mark()
+        assert sandbox.unmarked == (Change(".env", "modified"),)
+
+
+async def test_a_change_is_seen_among_any_number_of_ignored_files(sandbox, sh):
+    await sandbox.write({".gitignore": b"data/"} | {f"data/{n}/a": b"" for n in range(1500)})
+    await sandbox.mark()
+    await sh(sandbox, "echo 1 > data/999/a; rm -r data/1499")
+    await sandbox.mark()
+    assert sandbox.unmarked == (Change("data/1499/a", "deleted"), Change("data/999/a", "modified"))
+
+
+async def test_a_long_log_does_not_crowd_the_work_out_of_the_patch(changes):
+    logs = f"yes {'x' * 999} | head -c {MAX_PATCH_SIZE // 3 - 9000} | tee a1 a2 > a3"
+    diff = await changes("", f"{logs}; seq 10000 > work")
+    assert (diff.truncated, diff.raw.endswith(b"+10000\n")) == (True, True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_the_changes_of_several_spans_combine_as_git_combines_them(sandbox, sh, seed):
+    pick, spans, changes = random.Random(seed), [], []
+    edits = ["echo 1 > @", "echo 2 > @", "ln -s x @", "mkdir @; :>@/f", ":>@; chmod +x @", ":"]
+    for _ in range(6):
+        before = await sandbox.mark()
+        for name in pick.sample(["a", "a.b", "é"], 2):
+            await sh(sandbox, f"rm -rf @; {pick.choice(edits)}".replace("@", name))
+        spans.append((before, await sandbox.mark()))
+        changes += (await sandbox.diff(spans[-1:])).files
+        await sh(sandbox, "echo check >> between")
+        assert combined(changes) == (await sandbox.diff(spans)).files
