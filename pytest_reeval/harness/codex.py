@@ -136,8 +136,17 @@ class Codex(CliHarness):
     unreported = frozenset({"read", "glob", "grep"})
     layout = Layout(
         rules="AGENTS.md",
+        rules_order=("AGENTS.override.md", "AGENTS.md"),
+        rules_setting=(
+            "project_doc_fallback_filenames",
+            ".codex/config.toml",
+            "~/.codex/config.toml",
+        ),
+        rules_limit=32 * 1024,
         home_skills="~/.agents/skills",
         workspace_skills=".agents/skills",
+        other_skills=(".codex/skills", "~/.codex/skills"),
+        nests_skills=True,
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "mcp"}),
     )
@@ -158,6 +167,9 @@ class Codex(CliHarness):
             "features": {"plugins": False, "omit_skill_descriptions": False},
             "mcp_servers": {name: _configure(server) for name, server in servers.items()},
         }
+        if (added := setting.loadout.rules_size) and (limit := self.layout.rules_limit):
+            # Or else the rules that were added would push out the project's, or be cut off.
+            config["project_doc_max_bytes"] = limit + added
         if self.effort:
             config["model_reasoning_effort"] = self.effort
         files = {"~/.codex/reeval.config.toml": tomli_w.dumps(config)}
