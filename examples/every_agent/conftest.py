@@ -10,7 +10,7 @@ from pytest_reeval.testing import ScriptedModel
 
 MODELS = {
     claude_code: "claude-sonnet-5-6",
-    codex: "gpt-6.2-sol",
+    codex: "gpt-5.5",
     gemini: "gemini-3.8-flash",
     opencode: "anthropic/claude-sonnet-5-6",
     pi: "anthropic/claude-sonnet-5-6",

@@ -26,5 +26,5 @@ def pytest_reeval_config(config, variables):
     opened = ExitStack()
     config.add_cleanup(opened.close)
     scripted = opened.enter_context(ScriptedModel(SCRIPT))
-    harness = function_harness(take_turn, model="openai/gpt-6.2-sol", base_url=scripted.url)
+    harness = function_harness(take_turn, model="openai/gpt-5.5", base_url=scripted.url)
     return {"harness": harness}

@@ -4,7 +4,9 @@ Vendors retire models, so the tests check these against their SDKs.
 """
 
 CLAUDE = "claude-sonnet-5-6"
-GPT = "gpt-6.2-sol"
 GEMINI = "gemini-3.8-flash"
+
+GPT = "gpt-5.5"
+"""It must take tools over Chat Completions too, which later ones refuse while they reason."""
 
 JUDGE = "anthropic/claude-haiku-5-5"
