@@ -28,10 +28,10 @@ RUNS = 5
 PROMPT = "Write a.txt."
 SCRIPT = [[{"write": {"a.txt": "one"}}, {"exec": "cat a.txt"}, {"reply": "Done."}]]
 MODELS = {
-    "claude-code": "claude-sonnet-4-5",
+    "claude-code": "claude-sonnet-5-6",
     "codex": "gpt-5.5",
-    "gemini": "gemini-2.5-pro",
-    **dict.fromkeys(("opencode", "pi", "goose", "copilot"), "anthropic/claude-sonnet-4-5"),
+    "gemini": "gemini-3.8-flash",
+    **dict.fromkeys(("opencode", "pi", "goose", "copilot"), "anthropic/claude-sonnet-5-6"),
 }
 EVAL = f"""
 async def test_writes(c):

@@ -100,7 +100,7 @@ async def main(folder, plain, secure):
     route = Route(
         api="anthropic",
         provider="anthropic",
-        model="claude-sonnet-4-5",
+        model="claude-sonnet-5-6",
         base_url=f"http://127.0.0.1:{plain}",
         key_variable="KEY",
     )

@@ -55,8 +55,8 @@ def make_run(number, shape, rng):
         id = f"evals/test_greetings.py::test_greets_in_the_house_style_{index}"
         cells = [
             Cell(
-                key=f"claude-code:claude-sonnet-4-5/{role}/docker",
-                harness="claude-code:claude-sonnet-4-5",
+                key=f"claude-code:claude-sonnet-5-6/{role}/docker",
+                harness="claude-code:claude-sonnet-5-6",
                 environment=role,
                 sandbox="docker",
                 role=role,

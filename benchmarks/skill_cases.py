@@ -44,7 +44,7 @@ SHAPES = {
 
 
 def write_project(root: Path, files: int) -> None:
-    (root / "reeval.yaml").write_text("harness: {kind: claude-code, model: claude-sonnet-4-5}")
+    (root / "reeval.yaml").write_text("harness: {kind: claude-code, model: claude-sonnet-5-6}")
     (root / "tools.yaml").write_text(LIBRARY)
     (root / "orders/evals").mkdir(parents=True)
     (root / "orders/SKILL.md").write_text("---\nname: orders\ndescription: Refunds.\n---\n")

@@ -112,6 +112,7 @@ class Life:
     async def close(self) -> None:
         self.duration = time.monotonic() - self._zero
         await self.calls.cancel_all()
+        await self.conversation.diffs.close()
         self.run.engine.in_background(self._close())
 
     async def _open(self) -> Site:
@@ -196,6 +197,8 @@ class Life:
         except ReevalError as error:
             # Whatever else went wrong may have come of this.
             calls.fault = error
+        if self.replay:
+            await self.replay.verify(raised)
         return raised
 
     async def _close(self) -> None:

@@ -52,7 +52,7 @@ async def test_turns(c):
         assert (await c.send("Go on.")).changed("log")
 
 
-@pytest.mark.reeval(judge={"model": "anthropic/claude-haiku-4-5", "base_url": MODEL})
+@pytest.mark.reeval(judge={"model": "anthropic/claude-haiku-5-5", "base_url": MODEL})
 async def test_judge(c):
     await c.send("Greet.")
     assert await c.judge("Is it polite?")
