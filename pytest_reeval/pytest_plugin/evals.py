@@ -216,17 +216,20 @@ class Evals:
         engine.run(seat.begin([*notes, *scheduler.notes()]))
         return scheduler
 
-    def _sources(self) -> set[str]:
-        """The files of the selected evals, and the conftests above them."""
+    def _sources(self) -> dict[str, set[int]]:
+        """The files of the selected evals, with their first lines, and the conftests above them."""
         items = {
             (i.path, i.originalname): i
             for i in self.selection.slots
             if isinstance(i, pytest.Function)
         }
-        files = {inspect.getfile(inspect.unwrap(item.function)) for item in items.values()}
         paths = {path for path, _ in items}
         conftests = {str(folder / "conftest.py") for path in paths for folder in path.parents}
-        return {*files, *map(str, paths), *conftests}
+        sources = {name: set[int]() for name in (*map(str, paths), *conftests)}
+        for item in items.values():
+            code = inspect.unwrap(item.function).__code__
+            sources.setdefault(code.co_filename, set()).add(code.co_firstlineno)
+        return sources
 
     def _hand_in(self, landed: flight.Flight) -> None:
         earlier, slot = self.selection.earlier, self.selection.slots[landed.item]

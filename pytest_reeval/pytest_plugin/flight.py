@@ -99,7 +99,8 @@ class Flight:
             with timer:
                 yield
         finally:
-            flush_c_streams()
+            if when == "teardown":
+                flush_c_streams()
             if self._output:
                 self._output.add_to(self.item, when)
 

@@ -30,6 +30,7 @@ _PATCHING_NAMES = {
 }
 _PATCHING_MODULES = {"unittest.mock": "mock.patch", "mock.mock": "mock.patch"}
 _PATCHING_PACKAGES = {"freezegun", "time_machine", "pytest_check", "inline_snapshot"}
+_CALLED_UNNAMED = "__init__", "__call__", "__enter__", "__aenter__"
 _CHANGES_A_DICT = {"update", "setdefault", "pop", "popitem", "clear"}
 
 
@@ -147,7 +148,7 @@ def _named(function: FunctionType, names: list[str], owner: type | None) -> Iter
     for cell in function.__closure__ or ():
         with suppress(ValueError):
             found.append(cell.cell_contents)
-    holders, seen = [*found, owner], set[int]()
+    holders, seen = [each for each in (*found, owner) if each is not None], set[int]()
     while holders:
         if id(holder := holders.pop()) not in seen:
             seen.add(id(holder))
@@ -165,8 +166,9 @@ def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
         yield holder.__func__  # type: ignore[attr-defined]
     else:
         for base in (holder if issubclass(kind, type) else kind).__mro__:  # type: ignore[attr-defined]
-            wanted = (*names, "__init__", "__call__", "__enter__", "__aenter__")
-            yield from (method for name in wanted if _is_own(method := vars(base).get(name)))
+            methods = vars(base)
+            wanted = (methods[name] for name in (*names, *_CALLED_UNNAMED) if name in methods)
+            yield from filter(_is_own, wanted)
 
 
 def _is_own(function: object) -> bool:

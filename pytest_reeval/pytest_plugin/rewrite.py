@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import copy
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator, Mapping
 from importlib.util import decode_source
 from pathlib import Path
 from types import FunctionType
@@ -47,7 +47,10 @@ _EFFECTS = (
 _SELF_EXPLAINING = {*vars(Matchers), "has_file", "exec", "judge"}
 
 
-def record_asserts(paths: Iterable[str], files: PythonFiles, config: pytest.Config) -> None:
+def record_asserts(
+    paths: Mapping[str, Container[int]], files: PythonFiles, config: pytest.Config
+) -> None:
+    """`paths` has the first line of each eval in each file."""
     # The heap is the one place that has them all: methods, closures, and what decorators wrap.
     wanted: dict[str, list[FunctionType]] = {path: [] for path in paths}
     gc.unfreeze()  # Or it would lack those that have been set aside.
@@ -60,7 +63,7 @@ def record_asserts(paths: Iterable[str], files: PythonFiles, config: pytest.Conf
             continue
         source, is_suspect = files.read(path), path in files.saved_during_start
         if b"assert" in source or is_suspect:
-            is_whole = _recompile(path, source, functions, config)
+            is_whole = _recompile(path, source, paths[path], functions, config)
             if is_suspect and not is_whole:
                 name = shown(Path(path), config.invocation_params.dir)
                 message = f"{name} was saved while pytest was importing it. Run the evals again."
@@ -68,11 +71,15 @@ def record_asserts(paths: Iterable[str], files: PythonFiles, config: pytest.Conf
 
 
 def _recompile(
-    path: str, source: bytes, functions: list[FunctionType], config: pytest.Config
+    path: str,
+    source: bytes,
+    evals: Container[int],
+    functions: list[FunctionType],
+    config: pytest.Config,
 ) -> bool:
     """Give the functions their new code, and say whether the source has each of them."""
     try:
-        tree = _Checks(decode_source(source)).visit(ast.parse(source, path))
+        tree = _Checks(decode_source(source), evals).visit(ast.parse(source, path))
     except SyntaxError:
         return False
     ast.fix_missing_locations(tree)
@@ -94,9 +101,19 @@ def _recompile(
 
 
 class _Checks(ast.NodeTransformer):
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, evals: Container[int]) -> None:
+        self._evals = evals
+        self._is_in_an_eval = False
         self._lines = source.encode().split(b"\n")
         self._catchable = False
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+        outer = self._is_in_an_eval
+        first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        self._is_in_an_eval |= first_line in self._evals
+        self.generic_visit(node)
+        self._is_in_an_eval = outer
+        return node
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
         names = {
@@ -150,12 +167,14 @@ class _Checks(ast.NodeTransformer):
                 ast.copy_location(part, node)
         # Of a matcher, pytest could say no more than "assert False", at some length. Outside an
         # eval, a method of the same name is somebody else's.
-        if all(map(_explains_itself, operands)):
+        if not all(map(_explains_itself, operands)):
+            block.body.append(node)
+        elif self._is_in_an_eval:
+            block.body.append(_without_introspection(node, source))
+        else:
             is_check = ast.Attribute(ast.Name(_CHECK, ast.Load()), "is_check", ast.Load())
             plain = _without_introspection(copy.deepcopy(node), source)
             block.body.append(ast.copy_location(ast.If(is_check, [plain], [node]), node))
-        else:
-            block.body.append(node)
         return block
 
     def _source(self, node: ast.expr) -> str:

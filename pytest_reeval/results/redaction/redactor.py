@@ -164,6 +164,8 @@ def _decode(data: bytes) -> str:
 
 def _is_path(value: str) -> bool:
     """True for the likes of GOOGLE_APPLICATION_CREDENTIALS, which say where a secret is."""
+    if value.startswith("/run/secrets/"):  # Docker's own place for them, inside a container.
+        return True
     return "/" in value and os.path.exists(os.path.expanduser(value))
 
 

@@ -16,7 +16,7 @@ _PLACEHOLDERS = """
     db default demo dev develop development disabled docker dummy empty example fake false for
     guest here in insecure is jwt key local localhost me my needed no none not only pass
     passwd password placeholder please prod production pw replace required root sample sandbox
-    secret set staging super test testing this todo token true unsafe unused user username very
+    secret set some staging super test testing this todo token true unsafe unused user username very
     your
 """
 _PRODUCTS = """

@@ -22,7 +22,7 @@ NEIGHBOURS = {"DB_USER": "bookshop", "TEMPORAL_ADDRESS": "db:7233", "ALIAS": "wo
     """
     postgres password changeme development minioadmin PASSWORD mysecretpassword postgres123 12345678
     change-me-in-production <your-api-key-here> xxxxxxxxxxxx admin123! bookshop bookshop_dev
-    temporal wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY
+    temporal somewordpress /run/secrets/db-password wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY
     """.split(),  # noqa: SIM905
 )
 def test_a_throwaway_is_left_wherever_it_stands(value):
