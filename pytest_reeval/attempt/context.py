@@ -17,6 +17,7 @@ from pytest_reeval.attempt.calls import on_engine
 from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
 from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.matchers import Matchers
+from pytest_reeval.attempt.steps import LISTENING
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.attempt.workspace import Background, Sealed, Seconds, Workspace
 from pytest_reeval.harness.base import Harness
@@ -127,7 +128,9 @@ class Attempt(Matchers, Workspace):
 
         _require_text("serve() needs a command", cmd)
         limit = self._life.arguments(_Waiting, "serve()", {"timeout": timeout}).timeout
-        served = await serve(await self._site(command=cmd), cmd, port, timeout=limit)
+        site, step = await self._site(), self._begin("serve", cmd)
+        served = await serve(site, cmd, port, timeout=limit)
+        step.port, step.result = served.port, LISTENING
         server = Server(self._life, cmd, served.process, served.completed)
         server.port = served.port
         return server
@@ -145,6 +148,7 @@ class Attempt(Matchers, Workspace):
             message = f"capture() needs a name of its own, of a-z, 0-9, _ and - (got {name!r})."
             raise ReevalError(Code.MISUSE, message)
         port = server.port if isinstance(server, Server) else server
+        self._begin("capture", str(path))
         captures[name] = await screenshot(await self._site(), port, path, **options)
         return Capture(name, captures[name])
 

@@ -74,6 +74,13 @@ class Assertion(Declared):
         value = "" if self.value is None else f" {json.dumps(self.value, ensure_ascii=False)}"
         return f"{self.target or 'the reply'}: {self.kind}{value}"
 
+    @property
+    def pattern(self) -> str | re.Pattern[str] | None:
+        """What to look for in a file that is too large to read."""
+        if self.kind == "equals":
+            return re.compile(rf"\A\s*{re.escape((self.value or '').strip())}\s*\Z")
+        return re.compile(self.value or "") if self.kind == "regex" else self.value
+
     async def flaw_in(self, text: str, timeout: float) -> str | None:
         value = self.value or ""
         match self.kind:

@@ -64,6 +64,10 @@ async def _assert(c: Attempt, assertion: Assertion, where: str) -> Match:
         found = assertion.file or await _one_file(c, assertion.file_glob or ())
         if not isinstance(found, str):
             return found
+        if assertion.kind != "json-schema":
+            large = await c._search_if_large(found, assertion.pattern)
+            if large is not None:
+                return Match(large.passed != (assertion.kind == "not_contains"), large.explain)
         if (data := await c.read_bytes(found)) is None:
             return await c.has_file(found)
         name, text = found, data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")

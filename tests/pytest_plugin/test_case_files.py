@@ -356,3 +356,23 @@ def test_a_pattern_that_backtracks_ends_at_the_timeout_and_holds_up_no_other_cas
     assert kinds == {"regex": "timeout", "schema": "timeout", "found": None, "misfit": "assertion"}
     assert "is wrong at $ (" in errors["misfit"]["message"]
     assert "Its pattern may be backtracking" in result.out
+
+
+def test_a_file_too_large_to_read_is_searched_in_the_sandbox(skill):
+    grow = r"dd if=/dev/null of=out bs=1048576 seek=300; printf 'a\r\nend\r\n' >> out"
+    harness = {"kind": "fake", "script": [[{"exec": grow}]]}
+    skill.config(json.dumps({"sandbox": {"kind": "fake"}, "harness": harness}))
+    expected = [
+        ({"kind": "file-produced"}, "pass"),
+        ({"kind": "contains", "value": "a\nend"}, "pass"),
+        ({"kind": "not_contains", "value": "end"}, "fail"),
+        ({"kind": "regex", "value": "e.d$"}, "pass"),
+        ({"kind": "equals", "value": "end"}, "fail"),
+    ]
+    assertions = [assertion | {"file": "out"} for assertion, _ in expected]
+    case = {"name": "a", "task": "Go.", "workspace": {}, "assertions": assertions}
+    skill.write(FILE, json.dumps({"cases": [case]}))
+
+    checks = skill.run("--reeval-runs=1").attempts[0]["checks"]
+
+    assert [check["status"] for check in checks] == [status for _, status in expected]
