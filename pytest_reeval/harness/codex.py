@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import tomli_w
-from pydantic.alias_generators import to_snake
 
+from pytest_reeval.harness import apply_patch, codex_rollout
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
-from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
-from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.spec.layout import Layout, Server
 from pytest_reeval.spec.usage import Usage
 
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 class CodexReader(Reader):
     tools: ClassVar[Mapping[str, Canonical]] = {
-        "exec_command": Canonical("shell"),
+        "exec_command": Canonical("shell", command="cmd"),
         "spawn_agent": Canonical("agent"),
         "update_plan": Canonical("todo"),
     }
@@ -57,18 +55,33 @@ class CodexReader(Reader):
                 self.keep(event)
 
     async def look_back(self, sandbox: Sandbox) -> None:
-        """What a subagent does is only in its thread's own file."""
-        if not (self._subagents and self.session_id):
+        """Calls that Codex refused, and what a subagent does, are only in each thread's file."""
+        if not self.session_id:
             return
-        main = await _recorded(sandbox, self.session_id)
-        turn = [entry for entry in main if entry["payload"].get("type") == "task_started"][-1]
+        main = await codex_rollout.read(sandbox, self.session_id, last_turn=True)
+        since = main[0]["timestamp"]
+        self._insert_refused(codex_rollout.items(main, since))
         seen = {self.session_id}
         while thread := next((each for each in self._subagents if each not in seen), None):
             seen.add(thread)
-            entries, parent = await _recorded(sandbox, thread), self._subagents[thread]
+            entries, parent = await codex_rollout.read(sandbox, thread), self._subagents[thread]
             with self.beneath(parent):
-                for item in _items(entries, since=turn["timestamp"]):
+                for item in codex_rollout.items(entries, since):
                     self._read_item(item, done=True, parent=parent)
+
+    def _insert_refused(self, items: Iterable[Json]) -> None:
+        """Put each after what came before it. Printed items have other ids, so they are counted."""
+        events = self.transcript.events
+        ends: dict[str, deque[int]] = defaultdict(deque)
+        for end, event in enumerate(events, 1):
+            ends[event.native if isinstance(event, ToolCall) else event.type].append(end)
+        place, printed = max(ends["prompt"], default=0), len(events)
+        for item in items:
+            if item["type"] == "refused_call":
+                with self.transcript.inserting(place + len(events) - printed):
+                    self._read_item(item, done=True)
+            for kind in _events_of(item):
+                place = max(place, ends[kind].popleft() if ends[kind] else 0)
 
     def _read_item(self, item: Json, *, done: bool, parent: str | None = None) -> None:
         ok = item.get("status", "completed") == "completed"
@@ -85,7 +98,7 @@ class CodexReader(Reader):
 
         match item["type"]:
             case "command_execution":
-                input = {"command": _unwrapped(item["command"])}
+                input = {"command": codex_rollout.unwrapped(item["command"])}
                 call("exec_command", input, item.get("aggregated_output", ""))
             case "mcp_tool_call":
                 name, error = mcp_tool(item["server"], item["tool"]), item.get("error")
@@ -113,6 +126,11 @@ class CodexReader(Reader):
                 for number, change in enumerate(item["changes"]):
                     tool = "write" if change["kind"] == "add" else "edit"
                     call("apply_patch", {"path": change["path"]}, means=tool, part=f".{number}")
+            case "refused_call":
+                patch = item["input"].get("input") if item["name"] == "apply_patch" else None
+                files = list(apply_patch.changes(patch)) if isinstance(patch, str) else []
+                for number, (tool, input) in enumerate(files or [("", item["input"])]):
+                    call(item["name"], input, item["output"], means=tool, part=f".{number}")
             case _:
                 self.keep(item)
 
@@ -176,6 +194,22 @@ class Codex(CliHarness):
         return Command(argv, {"CODEX_API_KEY": setting.key}, files)
 
 
+def _events_of(item: Json) -> list[str]:
+    """For each event that an item becomes, its type or the native name of its tool."""
+    match item["type"]:
+        case "file_change":
+            return ["apply_patch"] * len(item["changes"])
+        case "mcp_tool_call":
+            return [mcp_tool(item["server"], item["tool"])]
+        case "collab_tool_call":
+            return [item["tool"]]
+        case "command_execution":
+            return ["exec_command"]
+        case "agent_message":
+            return ["text"]
+    return [item["type"]]
+
+
 def _configure(server: Server) -> Json:
     where: Json = {"url": server.url, "http_headers": dict(server.headers)}
     if server.transport == "stdio":
@@ -193,45 +227,3 @@ def _usage(counts: Json) -> Usage:
         cache_write=written,
         reasoning=counts.get("reasoning_output_tokens", 0),
     )
-
-
-def _unwrapped(command: str) -> str:
-    """What the model wrote, without the `bash -lc` that Codex puts around it."""
-    with suppress(ValueError):
-        # Given None, it would wait for this process's own stdin.
-        match shlex.split(command or ""):
-            case [_, "-lc" | "-c", script]:
-                return script
-    return command
-
-
-async def _recorded(sandbox: Sandbox, thread: str) -> list[Json]:
-    find = ["find", f"{sandbox.home}/.codex/sessions", "-name", f"rollout-*-{thread}.jsonl"]
-    process = await sandbox.spawn([*find, "-exec", "grep", "-h", '"event_msg"', "{}", "+"])
-    return [entry async for line in Lines(process.stdout) if (entry := parse_object(line))]
-
-
-def _items(entries: list[Json], since: str) -> Iterator[Json]:
-    """A thread's recorded items, in the shapes that `codex exec` prints."""
-    for entry in entries:
-        if entry["payload"].get("type") != "item_completed" or entry["timestamp"] < since:
-            continue
-        item = entry["payload"]["item"]
-        item["type"] = to_snake(item["type"])
-        match item["type"]:
-            case "command_execution":
-                yield item | {"command": shlex.join(item["command"])}
-            case "agent_message":
-                yield item | {"text": text_of(item["content"])}
-            case "reasoning" if item["summary_text"]:
-                yield item | {"text": "\n".join(item["summary_text"])}
-            case "file_change":
-                changes = [{"path": path, "kind": c["type"]} for path, c in item["changes"].items()]
-                yield item | {"changes": changes}
-            case "collab_agent_tool_call":
-                yield item | {"type": "collab_tool_call"}
-            case "sub_agent_activity" if item["kind"] == "started":
-                spawn = {"tool": "spawn_agent", "receiver_thread_ids": [item["agent_thread_id"]]}
-                yield item | spawn | {"type": "collab_tool_call"}
-            case "mcp_tool_call" | "web_search":
-                yield item

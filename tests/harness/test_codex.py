@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_reeval import codex, mcp, skill
-from pytest_reeval.harness.activity import servers_used, skills_used
+from pytest_reeval.harness.activity import servers_used, skills_used, tool_calls
 from pytest_reeval.harness.codex import CodexReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -11,6 +11,8 @@ from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER
+from pytest_reeval.testing.scripted.exchange import Call
+from pytest_reeval.testing.scripted.toolbox import Toolbox
 
 
 class TestConformance(HarnessConformance):
@@ -93,6 +95,63 @@ async def test_effort_parallel_calls_and_a_subagent(start_cli, name, task):
     assert model.requests[0].body["reasoning"]["effort"] == "high"
     assert agent.site.gateway.blocked == set()
     assert not [event for event in events if isinstance(event, Other)]
+
+
+@pytest.mark.parametrize("name", ["gpt-5.5", pytest.param("gpt-6.2-sol", id="code mode")])
+async def test_refused_calls_are_in_the_transcript_in_their_places(start_cli, name):
+    removal = 'rm -rf "it\'s é" a\\ b\necho done'
+    escalated = {"cmd": "id", "sandbox_permissions": "require_escalated", "justification": "x"}
+    first = [
+        {"exec": removal},
+        {"reply": "Next."},
+        {"exec": "exit 1"},
+        {"tool": {"tool": "exec_command", "input": escalated}},
+        {"write": {"/etc/denied": "x"}},
+        {"tool": {"tool": "view_image", "input": {"path": "missing.png"}}},
+        {"tool": {"tool": "exec_command", "input": {"cmd": "sleep 1", "yield_time_ms": 1}}},
+    ]
+    agent = await start_cli(codex, ScriptedModel([first, [{"exec": "true"}]]), name)
+
+    await agent.send("go")
+
+    events = agent.transcript.events[1:-2]
+    assert [getattr(event, "tool", event.type) for event in events] == (
+        ["shell", "text", "shell", "shell", "write", "view_image", "shell"]
+    )
+    *failed, _ = agent.calls("shell")
+    assert [(call.input["command"], call.ok) for call in failed] == [
+        (command, False) for command in (removal, "exit 1", "id")
+    ]
+    assert "not permitted" in failed[0].output
+    await agent.send("again")
+    assert [call.input for call in agent.calls("shell")] == [{"command": "true"}]
+
+
+@pytest.mark.parametrize(
+    ("script", "refused"),
+    [
+        (
+            "for (const n of ['a', 'b']) try { await tools.exec_command({cmd: `rm -f ${n}`}) }"
+            " catch (error) { text(String(error)) }",
+            [("shell", "rm -f a"), ("shell", "rm -f b")],
+        ),
+        (
+            "await tools.exec_command({cmd: 'true'});\n"
+            "await tools.apply_patch(`*** Begin Patch\n*** Delete File: gone\n*** End Patch`)",
+            [("edit", "gone")],
+        ),
+        ("nothing()", [("exec", "nothing()")]),
+    ],
+    ids=["computed and caught", "patch", "mistake"],
+)
+async def test_what_is_refused_in_a_script(start_cli, monkeypatch, script, refused):
+    monkeypatch.setattr(Toolbox, "shell", lambda tools, text: Call(tools._tools["exec"], text))
+    agent = await start_cli(codex, ScriptedModel([[{"exec": script}]]), "gpt-6.2-sol")
+
+    await agent.send("go")
+
+    failed = [call for call in tool_calls(agent.transcript.events) if not call.ok]
+    assert [(call.tool, next(iter(call.input.values()))) for call in failed] == refused
 
 
 async def test_a_plugin_and_a_skill_in_the_workspace(start_cli, review_plugin):
