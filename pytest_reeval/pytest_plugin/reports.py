@@ -25,7 +25,14 @@ def pack(
     packed = []
     for report in reports:
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        for field in ("longrepr", "sections", "user_properties", "wasxfail"):
+        for field in (
+            "longrepr",
+            "sections",
+            "user_properties",
+            "wasxfail",
+            "extras",
+            "_subtest.context",
+        ):
             if data.get(field):
                 data[field] = _masked(data[field], redactor)
         packed.append(data)
@@ -49,6 +56,9 @@ def _masked(value: Any, redactor: Redactor) -> Any:
         return {key: _masked(item, redactor) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_masked(item, redactor) for item in value)
+    if value is not None and not isinstance(value, int | float):
+        # A property may be any object, such as bytes or a URL, and is written as its str().
+        return masked if (masked := redactor.text(str(value))) != str(value) else value
     return value
 
 
