@@ -16,6 +16,7 @@ from pytest_reeval.results.record import AttemptRecord, Eval, Recorded
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark, headline
 from pytest_reeval.results.summary import Section, sections
+from pytest_reeval.results.versions import changed_parts
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.text import one_line, percent, printable, shorten
 
@@ -117,8 +118,7 @@ def _last_time(case: Eval, past: Past) -> Iterator[_Piece]:
         earlier = (c for _, old in past.of(case) for c in old.cells if c.key == cell.key)
         old = next((each for each in earlier if each.counted), None)
         if old and old.pass_rate != cell.pass_rate:
-            now = cell.fingerprint
-            changed = [part for part, was in old.fingerprint.items() if now.get(part, was) != was]
+            changed = changed_parts(old.fingerprint, cell.fingerprint)
             yield _Piece(
                 f"{case.id}, {cell.name}",
                 f"{cell.passed} of {cell.counted} passed now, and {old.passed} of {old.counted} "

@@ -11,8 +11,9 @@ from itertools import islice
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.arms import groups, tally_checks
-from pytest_reeval.results.record import AttemptRecord, Eval, Hint
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Hint
 from pytest_reeval.results.statistics import runs_to_decide
+from pytest_reeval.results.versions import changed_parts
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.text import one_line, plural
 
@@ -103,7 +104,7 @@ def _flaky_check(stored: StoredRun, past: Past) -> Iterator[_Finding]:
             before = [
                 attempt
                 for _, old in past.of(case)
-                if any((c.key, c.fingerprint) == (cell.key, cell.fingerprint) for c in old.cells)
+                if any(_is_the_same(each, cell) for each in old.cells)
                 for attempt in old.attempts
                 if attempt.cell == cell.key
             ]
@@ -117,6 +118,11 @@ def _flaky_check(stored: StoredRun, past: Past) -> Iterator[_Finding]:
                         "If the check races, give c.exec retries. If the agent varies, gate on a "
                         'rate: reeval(gate={"pass_rate": 0.8}).',
                     )
+
+
+def _is_the_same(old: Cell, new: Cell) -> bool:
+    is_alike = (old.key, old.fingerprint.keys()) == (new.key, new.fingerprint.keys())
+    return is_alike and not changed_parts(old.fingerprint, new.fingerprint)
 
 
 def _too_few_runs(stored: StoredRun, past: Past) -> Iterator[_Finding]:

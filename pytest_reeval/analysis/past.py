@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_reeval.history.stored import Unreadable, load, records
 from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.store import Store
+from pytest_reeval.results.versions import agree
 
 MOST_RUNS = 20
 MOST_BYTES = 4 * 2**20
@@ -40,8 +41,9 @@ class Past:
 
     def unchanged(self, case: Eval) -> Iterator[tuple[Run, Eval]]:
         """The same, where its code was as it is now."""
-        return ((run, old) for run, old in self.of(case) if _code(old) & _code(case))
+        return ((run, old) for run, old in self.of(case) if _share_code(old, case))
 
 
-def _code(case: Eval) -> set[str | None]:
-    return {cell.fingerprint.get("eval") for cell in case.cells}
+def _share_code(old: Eval, new: Eval) -> bool:
+    before, after = ({c.fingerprint.get("eval", "") for c in case.cells} for case in (old, new))
+    return any(agree(one, other) for one in before for other in after)

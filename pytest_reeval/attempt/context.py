@@ -84,7 +84,15 @@ class Attempt(Matchers, Workspace):
     async def send(self, prompt: str, *, fresh: bool = False) -> Turn:
         """Take the next turn of the conversation or, if `fresh`, the first of a new one."""
         _require_text("send() needs a prompt", prompt)
-        return await self._life.conversation.send(prompt, fresh=fresh)
+        await self._check_inputs()
+        turn = await self._life.conversation.send(prompt, fresh=fresh)
+        await self._check_inputs()
+        return turn
+
+    async def _check_inputs(self) -> None:
+        files, id = self._life.run.project.files, self._life.slot.eval.id
+        if files.opened.get(id):
+            await asyncio.to_thread(files.check_unchanged, id)
 
     @on_engine
     async def judge(
@@ -118,6 +126,9 @@ class Attempt(Matchers, Workspace):
         given = life.arguments(Sealing, "seal()", {"keep": keep, "files": files or {}})
         site, spans = await life.site(), life.conversation.spans
         with life.calls.clock.paused():
+            hidden = life.run.project.files.hidden
+            kept = {path: await hidden.kept(each, site.host) for path, each in given.files.items()}
+            given = given.model_copy(update={"files": kept})
             life.sites.append(sealed := await seal(site, spans, given))
         return Sealed(life, sealed)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -201,7 +200,7 @@ class Gemini(CliHarness):
             "GEMINI_CLI_NO_RELAUNCH": "1",
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
         }
-        return Command(argv, env, {"~/.gemini/settings.json": json.dumps(self._settings(setting))})
+        return Command(argv, env, settings={"~/.gemini/settings.json": self._settings(setting)})
 
     def _settings(self, setting: Setting) -> Json:
         servers = {name: server.as_json() for name, server in setting.loadout.servers.items()}

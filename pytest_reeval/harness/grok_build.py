@@ -10,8 +10,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 from urllib.parse import quote
 
-import tomli_w
-
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
@@ -193,7 +191,7 @@ class GrokBuild(CliHarness):
             "mcp_servers": {spelled(name): s.as_json() for name, s in loadout.servers.items()},
             "plugins": {"paths": [*loadout.plugins.values()], "enabled": [*loadout.plugins]},
         }
-        return Command(argv, files={"~/.grok/config.toml": tomli_w.dumps(config)})
+        return Command(argv, settings={"~/.grok/config.toml": config})
 
 
 def _mark(event: Event) -> str:

@@ -154,11 +154,9 @@ class Pi(AnyProviderHarness):
         if self.effort:
             argv += ["--thinking", self.effort]
         servers = {_spelled(key): _configure(each) for key, each in setting.loadout.servers.items()}
-        files = {
-            f"{_HOME}/mcp.json": json.dumps({"mcpServers": servers}),
-            f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition),
-        }
-        return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files)
+        files = {f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition)}
+        settings = {f"{_HOME}/mcp.json": {"mcpServers": servers}}
+        return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files, settings=settings)
 
 
 def _spelled(server: str) -> str:

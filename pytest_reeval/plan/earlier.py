@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.plan.limits import Limits, limits_then
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.plan.slots import Key, Slot
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.versions import DIGEST_LENGTH, FINGERPRINT_VERSION, agree, as_version_1
 from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
@@ -97,7 +99,7 @@ class Earlier:
         attempt = self.attempts.get(slot.key) if self.resumes else None
         if attempt and attempt.doubt and slot.cell:
             # Trying again until it passes would hide a failure that may be the agent's.
-            has_new_limits = slot.cell.limits != self._cells[slot.key[:2]].limits
+            has_new_limits = self._limits(slot) not in (None, slot.cell.limits)
             return None if has_new_limits or slot.eval.project.flags.retry_doubtful else attempt
         return attempt if attempt and attempt.outcome in ("pass", "fail") else None
 
@@ -115,18 +117,38 @@ class Earlier:
                 if digest := self._cells[case.id, cell.key].fingerprint.get("harness"):
                     cell.fingerprint["harness"] = digest
 
-    def check_unchanged(self, evals: Sequence[Eval]) -> None:
-        """Halves of a run that asked different things cannot be one result."""
+    def check_unchanged(self, evals: Sequence[Eval], slots: Iterable[Slot]) -> list[str]:
+        """Raise if an eval changed since the run being resumed. Returns notes on new limits."""
+        if self.stored.run.fingerprint_version > FINGERPRINT_VERSION:
+            message = f"run {self.stored.id} was made by a newer release. Upgrade to resume it."
+            raise ReevalError(Code.NOT_RESUMABLE, message)
         if lost := self.planned - set(_keys(evals)):
             id, key, _ = min(lost)
             raise self._changed(f"{id} on {key} is gone, or is not selected")
+        notes: dict[str, None] = {}
+        by_cell = {slot.key[:2]: slot for slot in slots}
         for case in evals:
             for cell in case.cells:
-                old = self._cells[case.id, cell.key]
-                parts = [p for p, now in cell.fingerprint.items() if now != old.fingerprint.get(p)]
+                old, limits = (
+                    self._cells[case.id, cell.key],
+                    self._limits(by_cell[case.id, cell.key]),
+                )
+                now = dict(cell.fingerprint)
+                if limits is not None:
+                    first = as_version_1(old.fingerprint["sandbox"])
+                    now["sandbox"] = first + now["sandbox"][DIGEST_LENGTH:]
+                    notes |= dict.fromkeys(_limit_notes(limits, cell.limits))
+                parts = [p for p in now if not agree(now[p], old.fingerprint.get(p, ""))]
                 if parts := parts + ["runs"] * (cell.runs != old.runs):
                     what = "" if parts[0] == "eval" else f"the {parts[0]} of "
                     raise self._changed(f"{what}{case.id} has changed")
+        return list(notes)
+
+    def keep_version(self, evals: Sequence[Eval]) -> None:
+        """Nothing shows that a run's first half had the inputs that its version did not cover."""
+        for case in evals if self.stored.run.fingerprint_version == 1 else ():
+            for cell in case.cells:
+                cell.fingerprint = {p: as_version_1(d) for p, d in cell.fingerprint.items()}
 
     def check_environment(self, slot: Slot, digest: str) -> None:
         if self._cells[slot.key[:2]].fingerprint.get("environment", digest[:12]) != digest[:12]:
@@ -143,9 +165,27 @@ class Earlier:
         message = f"run {self.stored.id} cannot be resumed: {what}. Undo that, or start a new run."
         return ReevalError(Code.NOT_RESUMABLE, message)
 
+    def _limits(self, slot: Slot) -> Limits | None:
+        assert slot.cell
+        old = self._cells[slot.key[:2]]
+        key = old.fingerprint.get("sandbox"), repr(slot.cell.sandbox)
+        if key not in self._limits_found:
+            self._limits_found[key] = limits_then(old, slot.cell)
+        return self._limits_found[key]
+
+    @cached_property
+    def _limits_found(self) -> dict[object, Limits | None]:
+        return {}
+
     @cached_property
     def _cells(self) -> dict[tuple[str, str], Cell]:
         return {(case.id, cell.key): cell for case in self.stored.run.evals for cell in case.cells}
+
+
+def _limit_notes(then: Limits, now: Limits) -> Iterator[str]:
+    for name, value in now.items():
+        if then[name] != value:
+            yield f"the run was resumed with the sandbox's {name} at {value}, not {then[name]}"
 
 
 def _keys(evals: Sequence[Eval]) -> Iterator[Key]:

@@ -2,6 +2,9 @@
 
 A digest is the same in any checkout, and ignores comments and layout. The parts that need a
 sandbox (the environment, the image and the agent's version) are added from the attempts.
+
+This module makes the digests of version 1, which stored runs are compared by, so what goes into
+them must not change. Version 2 appends those of `inputs`.
 """
 
 from __future__ import annotations
@@ -12,7 +15,6 @@ import hashlib
 import inspect
 import json
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,9 +23,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.inputs import Inputs
 from pytest_reeval.plan.locate import path_in
+from pytest_reeval.plan.modules import Read, is_library
+from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.results.record import Eval
+from pytest_reeval.results.versions import DIGEST_LENGTH
+from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
 _INCIDENTAL = {"id", "base_url", "host", "max_concurrent", "start_timeout"}
 """Options that say where and how fast, and not what."""
@@ -37,43 +44,60 @@ class Source:
     functions: tuple[Callable[..., object], ...]
     """The eval, and its fixtures."""
 
+    classes: tuple[type, ...]
+    """The one that the eval is a method of, and its bases."""
+
     parameters: Mapping[str, object]
 
 
-def add_fingerprints(evals: Iterable[Eval], sources: Iterable[Source], root: Path) -> None:
-    code = functools.cache(_code_digest)
-    declared = functools.cache(_declared)
+def add_fingerprints(
+    evals: Iterable[Eval],
+    sources: Iterable[Source],
+    project: Project,
+    secrets: KnownSecrets,
+    read: Read,
+) -> None:
+    """`read` gives a Python file as it was imported."""
+    root, inputs = project.root, Inputs(project, secrets, read)
+    modules = functools.cache(lambda path: _Module(read(path)))
+    code = functools.cache(functools.partial(_code_digest, modules=modules))
+    declared = functools.cache(functools.partial(_declared, modules=modules))
     for case, source in zip(evals, sources, strict=True):
         # A config that is named by a flag need not be above its evals.
         home = root if path_in(root, source.case.folder) else source.case.folder
-        digests = [digest for function in source.functions if (digest := code(function, home))]
-        written = _digest(digests, source.parameters)
+        digests = [found for function in source.functions if (found := code(function, home))]
+        written = digest(digests, source.parameters, modules=modules)
+        reached = inputs.of_eval(
+            source.case, (*source.functions, *source.classes), source.parameters
+        )
         plans = {plan.key: plan for plan in source.case.plan.cells}
         for cell in case.cells:
             parts = declared(plans[cell.key])
-            cell.fingerprint = parts | {"eval": _digest(written, parts["eval"])}
+            first = parts | {"eval": digest(written, parts["eval"])}
+            second = inputs.of_cell(plans[cell.key], source.case.folder) | {"eval": reached}
+            cell.fingerprint = {part: first[part] + second[part] for part in first}
 
 
-def _declared(cell: CellPlan) -> dict[str, str]:
+def _declared(cell: CellPlan, modules: _Modules) -> dict[str, str]:
     return {
-        "eval": _digest(cell.options.timeout, cell.recipe.env, cell.recipe.egress),
-        "harness": _digest(cell.harness),
-        "sandbox": _digest(cell.sandbox),
-        "judge": _digest(cell.options.judge),
+        "eval": digest(cell.options.timeout, cell.recipe.env, cell.recipe.egress),
+        "harness": digest(cell.harness, modules=modules),
+        "sandbox": digest(cell.sandbox),
+        "judge": digest(cell.options.judge, modules=modules),
     }
 
 
-def _code_digest(function: Callable[..., object], root: Path) -> str:
+def _code_digest(function: Callable[..., object], root: Path, modules: _Modules) -> str:
     """Of a function and all that it uses in the project. Empty if it is not the project's own."""
-    texts = list(_sources(function, root))
-    return _digest(texts) if texts else ""
+    texts = list(_sources(function, root, modules))
+    return digest(texts) if texts else ""
 
 
-def _sources(function: Callable[..., object], root: Path) -> Iterator[str]:
+def _sources(function: Callable[..., object], root: Path, modules: _Modules) -> Iterator[str]:
     function = inspect.unwrap(function)
     path = _own_file(function, root)
     if not path or not (
-        definition := _module(path).functions.get(function.__code__.co_firstlineno)
+        definition := modules(path).functions.get(function.__code__.co_firstlineno)
     ):
         return
     # Markers are left out: what they declare has parts of its own.
@@ -85,14 +109,14 @@ def _sources(function: Callable[..., object], root: Path) -> Iterator[str]:
         )
         seen.update(names)
         for name in names:
-            pending += _module(path).bindings.get(name, ())
+            pending += modules(path).bindings.get(name, ())
             if (other := _own_file(function.__globals__.get(name), root)) and other != path:
-                yield _module(other).text
+                yield modules(other).text
 
 
 class _Module:
-    def __init__(self, path: Path) -> None:
-        self._tree = ast.parse(path.read_bytes())
+    def __init__(self, source: bytes) -> None:
+        self._tree = ast.parse(source)
         self.functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef] = {}
         """By their first line, which is that of the first decorator."""
 
@@ -110,13 +134,7 @@ class _Module:
         return ast.unparse(self._tree)
 
 
-def _module(path: Path) -> _Module:
-    return _parsed(path, path.stat().st_mtime_ns)
-
-
-@functools.lru_cache(maxsize=64)
-def _parsed(path: Path, modified: int) -> _Module:
-    return _Module(path)
+_Modules = Callable[[Path], _Module]
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:
@@ -134,28 +152,26 @@ def _own_file(value: object, root: Path) -> Path | None:
     return None
 
 
-def is_library(path: Path) -> bool:
-    """A project may hold a conda environment, and xdist copies pytest into a remote worker's."""
-    modules = filter(None, map(sys.modules.get, ("os", "pytest", "_pytest")))
-    folders = (Path(inspect.getfile(module)).parent for module in modules)
-    return "site-packages" in path.parts or any(map(path.is_relative_to, folders))
+def digest(*values: object, modules: _Modules = lambda path: _Module(path.read_bytes())) -> str:
+    text = json.dumps(values, default=functools.partial(_plain, modules=modules), skipkeys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def _digest(*values: object) -> str:
-    text = json.dumps(values, default=_plain, skipkeys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def stated(options: BaseModel) -> dict[str, object]:
+    """What is left at its default stays out, so that a new option changes no digest."""
+    names = sorted((options.model_fields_set | {"kind", "version"}) - _INCIDENTAL)
+    return {name: getattr(options, name, None) for name in names}
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, modules: _Modules) -> object:
     match value:
         case BaseModel():
-            # What is left at its default stays out, so that a new option changes no digest.
-            stated = sorted((value.model_fields_set | {"kind", "version"}) - _INCIDENTAL)
-            return {name: getattr(value, name, None) for name in stated}
+            return stated(value)
         case Path():
             return value.name
         case set() | frozenset():
-            return sorted(map(_digest, value))
+            return sorted(digest(each, modules=modules) for each in value)
         case _ if inspect.isfunction(value):
-            return _code_digest(value, Path(inspect.getfile(value)).parent) + value.__qualname__
+            folder = Path(inspect.getfile(value)).parent
+            return _code_digest(value, folder, modules) + value.__qualname__
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
+from pytest_reeval.plan.files import NamedFiles
 from pytest_reeval.plan.locate import path_in
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.results.record import PROOFS
@@ -70,6 +71,9 @@ class Project:
 
     eval_files: list[Path] = field(default_factory=list)
     """It grows while evals are collected."""
+
+    files: NamedFiles = field(default_factory=NamedFiles)
+    """It is filled in with the fingerprints."""
 
     def __post_init__(self) -> None:
         for _, name in self.config.default_profile:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from pytest_reeval.provision.files import (
@@ -24,7 +24,7 @@ from pytest_reeval.provision.skills import (
     instructions,
     read_skill_folder,
 )
-from pytest_reeval.provision.tree import Item, Tree, under
+from pytest_reeval.provision.tree import Item, Tree, inside, under
 from pytest_reeval.spec.environment import Parts
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mock import Mock
@@ -38,26 +38,41 @@ if TYPE_CHECKING:
 class Contents:
     """Reads the host's disk. A skill or plugin that has not been `fetched` yet is passed over."""
 
-    def __init__(self, recipe: Recipe, fetched: Mapping[AnySkill | AnyPlugin, Tree]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        fetched: Mapping[AnySkill | AnyPlugin, Tree],
+        mask: Callable[[Tree], Tree] = dict,
+    ) -> None:
+        """All that is read goes through `mask`."""
         self._recipe = recipe
         self._fetched = fetched
+        self._mask = mask
         self._files: Tree = {}
-        self._rules: Item | None = None
+        self.rules: Item | None = None
         self.skills: dict[str, tuple[str, Tree]] = {}
         self.preloaded: set[str] = set()
         self.plugins: dict[str, Plugin] = {}
         self.commands: list[str] = []
         self.notes: list[str] = []
 
+        # What goes in the workspace waits for the setup of earlier layers, which makes the project.
+        self.rules_after = sum(len(layer.setup) for layer in recipe.environment.layers)
+        self._skills_after: dict[str, int] = {}
+        steps = 0
         for layer in recipe.environment.layers:
-            self._files |= expand(layer.files, recipe.eval_files)
-            self._add_skills(layer)
+            self._files |= mask(expand(layer.files, recipe.eval_files))
+            self._add_skills(layer, steps)
             self._add_plugins(layer)
+            if layer.rules:
+                self.rules_after = min(self.rules_after, steps)
+            steps += len(layer.setup)
         if recipe.environment.rules:
-            self._rules = item_of(recipe.environment.rules)
+            path = recipe.rules_file()
+            self.rules = mask({path: item_of(recipe.environment.rules)})[path]
         self.unplaced = (
             self._files,
-            self._rules,
+            self.rules,
             dict(self.skills),
             sorted(self.preloaded),
             {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
@@ -68,15 +83,40 @@ class Contents:
             self._admit(plugin)
         refuse_lookalikes(self.plugins.values(), recipe)
         self._refuse_namesakes()
+        self.skill_folders = {
+            name: f"{recipe.skills_folder(placement)}/{name}"
+            for name, (placement, _) in self.skills.items()
+        }
         self.tree = self._lay_out()
+        """All but the rules and the skills."""
 
-    def _add_skills(self, layer: Parts) -> None:
+        if self.preloaded:
+            recipe.rules_file()
+
+    @property
+    def instructions(self) -> bytes:
+        """What the preloaded skills add to the rules."""
+        return b"\n\n".join(
+            instructions(name, self.skill_folders[name], tree).read()
+            for name, (_, tree) in self.skills.items()
+            if name in self.preloaded
+        )
+
+    def placed_skills(self) -> Iterator[tuple[str, int, Tree]]:
+        """Each skill's folder, how many setup steps run before it comes, and its files."""
+        for name, (placement, tree) in self.skills.items():
+            folder = self.skill_folders[name]
+            after = self._skills_after[name] if placement == "workspace" else 0
+            yield folder, after, under(folder, tree)
+
+    def _add_skills(self, layer: Parts, steps: int) -> None:
         sources: dict[str, AnySkill] = {}
         for skill in layer.skills:
             for name, tree in self._read_skills(skill).items():
                 _refuse_twice(layer, "skills", name, sources.get(name), skill)
                 sources[name] = skill
-                self.skills[name] = (skill.placement, tree)
+                self.skills[name] = (skill.placement, inside(name, self._mask(under(name, tree))))
+                self._skills_after.setdefault(name, steps)
                 (self.preloaded.add if skill.preload else self.preloaded.discard)(name)
 
     def _read_skills(self, skill: AnySkill) -> dict[str, Tree]:
@@ -97,7 +137,7 @@ class Contents:
                 tree = self._fetched[declared]
             else:
                 continue
-            plugin = read_plugin(declared, tree)
+            plugin = read_plugin(declared, self._mask(tree))
             _refuse_twice(layer, "plugins", plugin.name, sources.get(plugin.name), declared)
             sources[plugin.name] = declared
             self.plugins[plugin.name] = plugin
@@ -132,28 +172,22 @@ class Contents:
 
     def _lay_out(self) -> Tree:
         placed: Tree = {}
-        rules = [self._rules] if self._rules else []
-        for name, (placement, tree) in self.skills.items():
-            folder = f"{self._recipe.skills_folder(placement)}/{name}"
-            placed |= under(folder, tree)
-            if name in self.preloaded:
-                rules.append(instructions(name, folder, tree))
-        if rules:
-            placed[self._recipe.rules_file()] = Item(b"\n\n".join(each.read() for each in rules))
         for name, server in self._recipe.environment.mcp.items():
             if isinstance(server, Mock):
-                placed |= mock_files(name, server)
+                placed |= self._mask(mock_files(name, server))
         for plugin in self.plugins.values():
             if not plugin.build:
                 placed |= under(plugin.root, plugin.files)
             for part, folder in self._recipe.layout.plugin_folders.items():
                 for name, prompt in prompts_of(plugin, part).items():
                     placed[f"{folder}/{name}.md"] = prompt
-        for path in placed.keys() & self._recipe.environment.files.keys():
-            problem = f'files["{path}"] is also where the rules, a skill or a plugin go'
+        skills = {path: item for *_, tree in self.placed_skills() for path, item in tree.items()}
+        for path in (placed | skills).keys() & self._recipe.environment.files.keys():
+            problem = f'files["{path}"] is also where a skill or a plugin goes'
             raise ReevalError(Code.BAD_PART, f"{problem}. Keep one of them.")
         tree = self._files | placed
-        refuse_clashes(tree)
+        # A symlink can stand for a folder.
+        refuse_clashes({p: item for p, item in (tree | skills).items() if item.mode != "symlink"})
         return tree
 
 

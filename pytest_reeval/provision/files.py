@@ -50,11 +50,11 @@ def expand(files: Mapping[str, Content], eval_files: Sequence[Path] = ()) -> Tre
             named[path] = item_of(content)
             continue
         for directory in content:
-            poured |= under(f"{path}/{directory.into}", _read(directory, eval_files))
+            poured |= under(f"{path}/{directory.into}", read_directory(directory, eval_files))
     return poured | named
 
 
-def _read(directory: Directory, eval_files: Sequence[Path]) -> Tree:
+def read_directory(directory: Directory, eval_files: Sequence[Path] = ()) -> Tree:
     what = f'directory("{directory.path}")'
     tree = (
         read_local(directory.path) if directory.default_ignores else read_local(directory.path, ())

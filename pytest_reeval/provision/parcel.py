@@ -12,7 +12,7 @@ from pytest_reeval.provision.tree import Tree, inside, write_archive
 from pytest_reeval.spec.host import Host
 
 if TYPE_CHECKING:
-    from pytest_reeval.sandbox.sandbox import Sandbox
+    from pytest_reeval.sandbox.sandbox import Follow, Sandbox
 
 # Up to here one write is quicker than an archive.
 _LOOSE_FILES = 200
@@ -48,12 +48,15 @@ def pack(tree: Tree, host: Host) -> Parcel:
 
 def _write(files: Tree, archive: Path) -> None:
     with archive.open("wb") as out:
-        write_archive(files.items(), out)
+        # A file's path may lead through one of the symlinks.
+        write_archive(sorted(files.items(), key=lambda pair: pair[1].mode != "symlink"), out)
 
 
-async def deliver(parcel: Parcel, sandbox: Sandbox, extra: Mapping[str, bytes] = {}) -> None:
+async def deliver(
+    parcel: Parcel, sandbox: Sandbox, extra: Mapping[str, bytes] = {}, follow: Follow = "none"
+) -> None:
     for archive, folder in parcel["archives"]:
-        await sandbox.unpack(Path(archive), sandbox.home if folder == "~" else folder)
+        await sandbox.unpack(Path(archive), sandbox.home if folder == "~" else folder, follow)
     loose = {path: text.encode("latin-1") for path, text in parcel["loose"].items()}
     if loose or extra:
-        await sandbox.write({**loose, **extra})
+        await sandbox.write({**loose, **extra}, follow)

@@ -8,15 +8,18 @@ import shlex
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.contents import Contents
 from pytest_reeval.provision.engines import on_each, once_it_answers
+from pytest_reeval.provision.install import Additions
 from pytest_reeval.provision.parcel import Parcel, pack
 from pytest_reeval.provision.plugins import Plugin
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.provision.secret_files import masked_copies
+from pytest_reeval.provision.skills import MANIFEST
 from pytest_reeval.provision.tree import Tree, write_folder
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.errors import Code
@@ -24,14 +27,17 @@ from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import AnyPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill
 
+if TYPE_CHECKING:
+    from pytest_reeval.provision.workspace import Exported
+
 _BIG_BYTES = 4 * 2**20
+
+_Fetched = dict[AnySkill | AnyPlugin, Tree]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepared:
-    """Made of JSON, so that `host.once` can share it."""
-
-    image: str
+class Packed:
+    """A recipe's files, as they were read. Made of JSON, so that `host.once` can share it."""
 
     digest: str
     """Of the environment's content: not of where the host keeps it, nor of secrets' values."""
@@ -40,6 +46,21 @@ class Prepared:
     """The id of the workspace's git tree."""
 
     parcel: Parcel
+    additions: Additions
+
+    masked: list[str]
+    """The files that held a secret."""
+
+    builds: list[tuple[str, list[str], str, str]]
+    """Of each plugin's image layer: its title, commands, folder on the host, and place."""
+
+    skill_digests: dict[str, str]
+    """By name, those of plugins included."""
+
+    skill_sources: str
+    """A digest of all else that may put a skill in the sandbox."""
+
+    skill_folders: list[str]
     skills: list[str]
     preloaded: list[str]
     commands: list[str]
@@ -52,6 +73,18 @@ class Prepared:
 
     is_big: bool
     """Starting from a snapshot of the files is quicker than unpacking them."""
+
+    @property
+    def cached(self) -> list[str]:
+        """The files and folders of the cache that it needs."""
+        parcels = self.parcel, *(parcel for *_, parcel in self.additions["skills"])
+        archives = [path for parcel in parcels for path, _ in parcel["archives"]]
+        return archives + [folder for _, _, folder, _ in self.builds]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared(Packed):
+    image: str
 
 
 async def prepare(recipe: Recipe, host: Host) -> Prepared:
@@ -74,75 +107,108 @@ async def prepare_engine(recipe: Recipe, host: Host) -> Prepared:
 
 
 async def _prepare(recipe: Recipe, host: Host) -> Prepared:
-    environment = recipe.environment
-    tree, archives = None, []
+    packed, host = await read(recipe, host), recipe.on(host)
+    builds = (
+        ImageLayer(title=title, run=tuple(run), context=(Path(folder), place))
+        for title, run, folder, place in packed.builds
+    )
+    layers = (*recipe.harness_layers, *builds)
+    image = await once_it_answers(
+        host,
+        f"image {digest(recipe.backend, layers, host.exposed)}",
+        lambda: recipe.backend.prepare(layers, host),
+    )
+    return Prepared(image=image, **vars(packed))
+
+
+async def read(recipe: Recipe, host: Host) -> Packed:
+    """What is edited on the host from now on reaches no sandbox, on any engine."""
+
+    async def work() -> dict[str, Any]:
+        workspace, fetched = await fetch_sources(recipe, host)
+        # The plan has checked all that is local, so a mistake now lies in what was fetched.
+        with about(
+            f"environment {recipe.environment.name}", Code.FETCH_FAILED if fetched else None
+        ):
+            return asdict(
+                await asyncio.to_thread(_pack, recipe, workspace, fetched, recipe.on(host))
+            )
+
+    return Packed(**await host.once(f"read {recipe.contents_key}", work))
+
+
+async def fetch_sources(recipe: Recipe, host: Host) -> tuple[Exported | None, _Fetched]:
+    environment, host = recipe.environment, recipe.on(host)
+    workspace = None
+    fetched: _Fetched = {}
     if environment.workspace:
         from pytest_reeval.provision.workspace import export
 
-        tree, archive = await export(environment.workspace, recipe.eval_files, host)
-        archives.append([archive, "."])
-
-    fetched = await _fetch_parts(recipe, host)
-    # The plan has checked all that is local, so a mistake now lies in what was fetched.
-    with about(f"environment {environment.name}", Code.FETCH_FAILED if fetched else None):
-        contents = await asyncio.to_thread(Contents, recipe, fetched)
-        parcel = await asyncio.to_thread(pack, contents.tree, host)
-        layers = [
-            await asyncio.to_thread(_build_layer, plugin, host)
-            for plugin in contents.plugins.values()
-            if plugin.build
-        ]
-        content_digest = await asyncio.to_thread(
-            digest,
-            contents.unplaced,
-            environment.workspace and (tree, environment.workspace.init),
-            (environment.setup, environment.env, environment.mcp, environment.egress),
-        )
-    parcel["archives"][:0] = archives
-
-    every_layer = (*recipe.harness_layers, *layers)
-    image = await once_it_answers(
-        host,
-        f"image {digest(recipe.backend, every_layer)}",
-        lambda: recipe.backend.prepare(every_layer, host),
-    )
-    return Prepared(
-        image=image,
-        digest=content_digest,
-        tree=tree,
-        parcel=parcel,
-        skills=list(contents.skills),
-        preloaded=sorted(contents.preloaded),
-        commands=contents.commands,
-        plugins={name: plugin.root for name, plugin in contents.plugins.items()},
-        plugin_servers={
-            name: {key: asdict(server) for key, server in plugin.servers.items()}
-            for name, plugin in contents.plugins.items()
-        },
-        is_big=sum(Path(path).stat().st_size for path, _ in parcel["archives"]) > _BIG_BYTES,
-    )
-
-
-async def _fetch_parts(recipe: Recipe, host: Host) -> dict[AnySkill | AnyPlugin, Tree]:
-    fetched: dict[AnySkill | AnyPlugin, Tree] = {}
-    parts: tuple[AnySkill | AnyPlugin, ...] = (
-        *recipe.environment.skills,
-        *recipe.environment.plugins,
-    )
+        workspace = await export(environment.workspace, recipe.eval_files, host)
+    parts: tuple[AnySkill | AnyPlugin, ...] = (*environment.skills, *environment.plugins)
     for part in parts:
         if part.source != "local" and not isinstance(part, InlineSkill):
             from pytest_reeval.provision.fetch import fetch
 
             fetched[part] = await fetch(part, host)
-    return fetched
+    return workspace, fetched
 
 
-def _build_layer(plugin: Plugin, host: Host) -> ImageLayer:
+def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: Host) -> Packed:
+    environment, masked = recipe.environment, [*workspace["masked"]] if workspace else []
+
+    def mask(files: Tree) -> Tree:
+        masked.extend(copies := masked_copies(files.items(), host))
+        return files | copies
+
+    contents = Contents(recipe, {part: mask(files) for part, files in fetched.items()}, mask)
+    files, skills = dict(contents.tree), []
+    for folder, after, skill in contents.placed_skills():
+        if environment.setup:
+            skills.append((folder, after, pack(skill, host)))
+        else:
+            files |= skill
+    parcel = pack(files, host)
+    parcel["archives"][:0] = [[workspace["archive"], "."]] if workspace else []
+    tree, plugins = workspace["tree"] if workspace else None, contents.plugins
+    trees = {name: skill for plugin in plugins.values() for name, skill in plugin.skills.items()}
+    trees |= {name: skill for name, (_, skill) in contents.skills.items()}
+    folders = list(contents.skill_folders.values())
+    related = {p: i for p, i in contents.tree.items() if MANIFEST in p or i.mode == "symlink"}
+    return Packed(
+        digest=digest(
+            contents.unplaced,
+            environment.workspace and (tree, environment.workspace.init),
+            (environment.setup, environment.env, environment.mcp, environment.egress),
+        ),
+        tree=tree,
+        parcel=parcel,
+        additions=Additions(
+            rules=contents.rules.read().decode("latin-1") if contents.rules else "",
+            rules_after=contents.rules_after,
+            instructions=contents.instructions.decode("latin-1"),
+            skills=skills,
+        ),
+        masked=masked,
+        builds=[_build(plugin, host) for plugin in plugins.values() if plugin.build],
+        skill_digests={name: digest(skill) for name, skill in trees.items()},
+        skill_sources=digest(tree, related, folders, environment.setup, recipe.variables),
+        skill_folders=folders,
+        skills=list(contents.skills),
+        preloaded=sorted(contents.preloaded),
+        commands=contents.commands,
+        plugins={name: plugin.root for name, plugin in plugins.items()},
+        plugin_servers={
+            name: {key: asdict(server) for key, server in plugin.servers.items()}
+            for name, plugin in plugins.items()
+        },
+        is_big=sum(Path(path).stat().st_size for path, _ in parcel["archives"]) > _BIG_BYTES,
+    )
+
+
+def _build(plugin: Plugin, host: Host) -> tuple[str, list[str], str, str]:
     assert plugin.build
     folder = cached(host, digest(plugin.files), partial(write_folder, plugin.files))
     cwd = shlex.quote(posixpath.join(plugin.root, plugin.build.cwd))
-    return ImageLayer(
-        title=f"the build of the {plugin.name} plugin",
-        run=tuple(f"cd {cwd} || exit; {command}" for command in plugin.build.run),
-        context=(folder, plugin.root),
-    )
+    run = [f"cd {cwd} || exit; {command}" for command in plugin.build.run]
+    return f"the build of the {plugin.name} plugin", run, str(folder), plugin.root

@@ -14,6 +14,7 @@ from pytest_reeval.spec.backend import Backend, ImageLayer
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.layout import Layout, Transport
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.secrets import Secret
@@ -51,9 +52,14 @@ class Recipe:
     @cached_property
     def key(self) -> str:
         """Equal, in every process of a run, for recipes that are prepared the same way."""
+        return digest(self.contents_key, self.backend, self.harness_layers)
+
+    @cached_property
+    def contents_key(self) -> str:
+        """The same for recipes that put the same files in a sandbox, wherever it runs."""
         return digest(
             (self.environment.name, self.environment.layers, self.env, self.egress),
-            (self.backend, self.layout, self.harness_name, self.harness_layers, self.eval_files),
+            (self.layout, self.harness_name, self.eval_files),
         )
 
     @cached_property
@@ -103,6 +109,15 @@ class Recipe:
             if token := getattr(part, "token", None):
                 found.append(Secret(name=token, optional=True))
         return found
+
+    def on(self, host: Host) -> Host:
+        """The host, told which secrets this recipe has, and which of them its agent may see."""
+        secrets = self.secrets()
+        return replace(
+            host,
+            declared=host.declared | {secret.variable for secret in secrets},
+            exposed=frozenset(s.variable for s in secrets if s.expose and s.to == "agent"),
+        )
 
     def rules_file(self) -> str:
         if not self.layout.rules:

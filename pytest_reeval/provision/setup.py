@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -20,12 +20,20 @@ from pytest_reeval.spec.values import show_seconds
 _TAIL_LINES = 20
 _TAIL_CHARACTERS = 4000
 
-_FIRST_COMMIT = """
+_PLAIN_GIT = """
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
 export GIT_AUTHOR_DATE='2020-01-01 00:00 +0000' GIT_COMMITTER_DATE='2020-01-01 00:00 +0000'
+"""
+_FIRST_COMMIT = """
 git -c init.defaultBranch=main init --quiet --template= &&
 git config user.name agent && git config user.email agent@sandbox.invalid &&
 git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit'
+"""
+_AMEND = """
+[ "$(git rev-list --count HEAD)" = 1 ] && for path; do
+  path=$(realpath -- "$path") && git add --force -- "$path" &&
+  git -c core.hooksPath=/dev/null -c gc.auto=0 commit --quiet --amend --no-edit --only -- "$path"
+done
 """
 _MENTIONS = """
 grep -rqF -D skip -e "$PWD" -e "$HOME" -e "$TMPDIR" -e "$0" . "$HOME" "$TMPDIR" ||
@@ -60,9 +68,14 @@ def shareable(steps: list[Step], recipe: Recipe, host: Host) -> list[Step]:
 
 
 async def make_first_commit(sandbox: Sandbox) -> None:
-    done = await sandbox.exec(_FIRST_COMMIT)
+    done = await sandbox.exec(_PLAIN_GIT + _FIRST_COMMIT)
     if done.exit_code:
         raise ReevalError(Code.SETUP_FAILED, f"git init failed in the workspace{tail_of(done)}")
+
+
+async def add_to_first_commit(sandbox: Sandbox, paths: Sequence[str]) -> None:
+    """So that one arm does not start with changes. A history that setup has made is left alone."""
+    await sandbox.exec(["sh", "-c", _PLAIN_GIT + _AMEND, "sh", *paths])
 
 
 async def depends_on_its_place(sandbox: Sandbox, port: int) -> bool:

@@ -15,6 +15,7 @@ from pytest_reeval.egress.models import Endpoint
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.engines import on_any, once_it_answers
+from pytest_reeval.provision.install import install
 from pytest_reeval.provision.parcel import deliver
 from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
@@ -69,7 +70,7 @@ class Site:
         engine: str,
     ) -> None:
         self.recipe = recipe
-        self.host = host
+        self.host = recipe.on(host)
         self.engine = engine
         self.backend = recipe.per_engine[engine].backend
         self._turn = turn
@@ -136,7 +137,7 @@ class Site:
         await self._opened.aclose()
 
     async def _provision(self, prepared: Prepared) -> None:
-        self.image = prepared.image
+        self.image, self._additions = prepared.image, prepared.additions
         shared = setup.shareable(self._steps, self.recipe, self.host)
         if shared or prepared.is_big:
             await self._start_from_snapshot(prepared, shared)
@@ -150,6 +151,7 @@ class Site:
         recipe = self.recipe
         key = digest(
             (prepared.image, prepared.digest, prepared.parcel["archives"], self._steps),
+            prepared.additions,
             (self.backend, recipe.variables, recipe.egress, recipe.layout),
         )
         # With one seed, a placeholder or a certificate that a step copies holds in every attempt.
@@ -215,6 +217,13 @@ class Site:
         self._trace("env", step.title)
         await setup.run_step(step, self.sandbox, self.gateway, self.check_env, log)
         self._steps_run += 1
+        workspace = self.recipe.environment.workspace
+        if (paths := await self._install()) and workspace and workspace.init:
+            await setup.add_to_first_commit(self.sandbox, paths)
+
+    async def _install(self) -> list[str]:
+        layout, steps = self.recipe.layout, len(self._steps)
+        return await install(self.sandbox, layout, self._additions, self._steps_run, steps)
 
     def _wire(self, seed: str | None) -> None:
         self.gateway = Gateway(
@@ -253,7 +262,8 @@ class Site:
         if snapshot:
             await sandbox.write(trusted.files)
             return
-        await deliver(prepared.parcel, sandbox, trusted.files)
+        await deliver(prepared.parcel, sandbox, trusted.files, follow="folders")
+        await self._install()
         if recipe.environment.workspace and recipe.environment.workspace.init:
             await setup.make_first_commit(sandbox)
 

@@ -58,9 +58,11 @@ class Wiring:
         for name, server in servers.items():
             if server.transport == "stdio":
                 servers[name] = replace(server, env={**network, **server.env})
+        rules = prepared.additions["rules"], prepared.additions["instructions"]
         loadout = Loadout(
             skills=tuple(prepared.skills),
             preloaded=tuple(prepared.preloaded),
+            rules_size=sum(len(text) + len("\n\n") for text in rules if text),
             commands=tuple(prepared.commands),
             servers=servers,
         )

@@ -6,30 +6,37 @@ import asyncio
 import posixpath
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypedDict
 
-from pytest_reeval.provision.cache import cached, digest
+from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.evals import about_evals, could_be_eval
 from pytest_reeval.provision.git import Checkout, Repository, check_out
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.tree import write_archive
+from pytest_reeval.provision.secret_files import masked_archive
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.sources import Git
 
 
-async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> tuple[str, str]:
-    """The workspace's tree id, and the path of its archive."""
+class Exported(TypedDict):
+    tree: str
+    archive: str
 
-    async def work() -> list[str]:
+    masked: list[str]
+    """The files that held a secret."""
+
+
+async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exported:
+    async def work() -> Exported:
         with about(f'workspace git("{workspace.address}")', Code.FETCH_FAILED):
             return await _export(workspace, eval_files, host)
 
-    tree, archive = await host.once(f"workspace {digest(workspace, eval_files)}", work)
-    return tree, archive
+    return await host.once(f"workspace {digest(workspace, eval_files, host.exposed)}", work)
 
 
-async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> list[str]:
+async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exported:
     checkout = await check_out(workspace, host)
     files = await checkout.repository.list_tree(checkout.tree)
     left_out: set[str] = set()
@@ -39,13 +46,10 @@ async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> lis
         contents = checkout.repository.read(suspects)
         left_out = await asyncio.to_thread(about_evals, files, contents, known)
 
-    def write(archive: Path) -> None:
-        kept = {path: file for path, file in files.items() if path not in left_out}
-        with archive.open("wb") as out:
-            write_archive(checkout.repository.read(kept), out)
-
-    name = f"{digest(checkout.tree, sorted(left_out))}.tar"
-    return [checkout.tree, str(await asyncio.to_thread(cached, host, name, write))]
+    kept = {path: file for path, file in files.items() if path not in left_out}
+    name, read = digest(checkout.tree, sorted(left_out)), partial(checkout.repository.read, kept)
+    archive, masked = await asyncio.to_thread(masked_archive, name, read, host)
+    return Exported(tree=checkout.tree, archive=str(archive), masked=masked)
 
 
 async def _own_repository(workspace: Git, checkout: Checkout, host: Host) -> Path | None:

@@ -19,7 +19,9 @@ from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.case_files import vet_baselines
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
 from pytest_reeval.pytest_plugin.internals import fixture_functions, picks_by_name, will_skip
+from pytest_reeval.pytest_plugin.python_files import PythonFiles
 from pytest_reeval.run.brief import Brief
+from pytest_reeval.sandbox.known_secrets import KnownSecrets
 from pytest_reeval.spec.errors import Code, ReevalError
 
 Slots = Mapping[pytest.Item, Slot]
@@ -116,7 +118,9 @@ def _take_on(
     by_id = {item.nodeid: slot for item, slot in slots.items()}
     brief = Brief.of(project, by_id, notes, (item.nodeid for item in skipped))
     if earlier or not project.flags.dry_run:
-        add_fingerprints(brief.evals, _sources(slots), project.root)
+        secrets = KnownSecrets.among(project.variables, brief.secret_variables)
+        read = PythonFiles.of(config).read
+        add_fingerprints(brief.evals, _sources(slots), project, secrets, read)
     if earlier:
         brief.follow(earlier, by_id)
     selection.brief = brief
@@ -127,7 +131,8 @@ def _sources(slots: Slots) -> Iterator[Source]:
     for item, slot in {slot.eval: (item, slot) for item, slot in slots.items()}.values():
         assert isinstance(item, pytest.Function)
         values = {name: value for name, value in item.callspec.params.items() if name != "c"}
-        yield Source(slot.eval, (item.function, *fixture_functions(item)), values)
+        classes = item.cls.__mro__ if item.cls else ()
+        yield Source(slot.eval, (item.function, *fixture_functions(item)), classes, values)
 
 
 def _deselect(config: pytest.Config, items: list[pytest.Item], earlier: Earlier | None) -> None:

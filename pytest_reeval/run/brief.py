@@ -13,6 +13,7 @@ from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Key, Slot, outline
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
+from pytest_reeval.results.versions import FINGERPRINT_VERSION
 
 
 class Brief(BaseModel):
@@ -40,7 +41,7 @@ class Brief(BaseModel):
     duration: float | None
 
     evals: list[Eval]
-    fingerprint_version: int = 1
+    fingerprint_version: int = FINGERPRINT_VERSION
 
     slots: dict[str, Key]
     """By node id."""
@@ -116,7 +117,8 @@ class Brief(BaseModel):
             self.regrade_of = earlier.stored.id
             earlier.lend_harnesses(self.evals)
             return
-        earlier.check_unchanged(self.evals)
+        self.notes += earlier.check_unchanged(self.evals, slots.values())
+        earlier.keep_version(self.evals)
         self.resumes = earlier.stored.run.model_copy(update={"evals": [], "families": []})
         done = {id: attempt for id, slot in slots.items() if (attempt := earlier.finished(slot))}
         self.finished = [attempt.model_copy(update={"id": id}) for id, attempt in done.items()]

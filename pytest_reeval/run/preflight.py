@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import TypedDict
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypedDict, TypeVar
 
 from pytest_reeval.attempt.shared import Hub
 from pytest_reeval.egress.pricing import has_price
@@ -15,12 +17,18 @@ from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.provision.prepare import Prepared, prepare
+from pytest_reeval.provision.prepare import Prepared, fetch_sources, prepare, read
+from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.provision.secret_files import drop_from_cache
 from pytest_reeval.results.store import Store
+from pytest_reeval.run.arms import check_skills
+from pytest_reeval.sandbox.known_secrets import note_on
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.gateways import unused_key_hint
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Route
+
+T = TypeVar("T")
 
 PREPARED_AT_ONCE = 3
 
@@ -40,8 +48,8 @@ async def preflight(
     project: Project,
     slots: Collection[Slot],
     host: Host,
-    earlier: Earlier | None = None,
-    hub: Hub | None = None,
+    earlier: Earlier | None,
+    hub: Hub,
 ) -> Findings:
     """Raises what stops every eval. What fails only some attempts is told."""
     cells = distinct_cells(slots)
@@ -49,10 +57,16 @@ async def preflight(
     check_keys(project, routes)
     notes = await asyncio.to_thread(check_prices, project, routes, cells) if routes else []
     Store(project.root).create()
+    for case, cell in dict.fromkeys((slot.eval, slot.cell) for slot in slots if slot.cell):
+        for source in project.files.sealed.get(case.id, ()):
+            await project.files.hidden.keep(source, cell.recipe.on(host))
+    notes += await _read_all(project, cells, host)
     prepared = await _prepare_all(project, cells, host)
     for slot in slots if earlier and earlier.resumes else ():
         if earlier and slot.cell in prepared:
             earlier.check_environment(slot, prepared[slot.cell].digest)
+    if not project.flags.regrades:
+        notes += await check_skills(cells, prepared, host, hub)
     return Findings(
         notes=[*notes, *dict.fromkeys(_same_trees(cells, prepared))],
         environments={f"{cells[cell].id} on {cell.key}": p.digest for cell, p in prepared.items()},
@@ -119,6 +133,32 @@ def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> l
         advice = "Set budget.tokens, or state its price." if route.is_metered else fix
         notes.append(f"{unknown}, so no budget.usd caps it. {advice}")
     return notes
+
+
+async def _read_all(project: Project, cells: Cells, host: Host) -> list[str]:
+    """Read the host's files together, after every fetch and before any build, which are slow."""
+    recipes = {cell.recipe.contents_key: cell.recipe for cell in cells}.values()
+
+    async def each(step: Callable[[Recipe, Host], Awaitable[T]]) -> list[T]:
+        waiting, results = iter(recipes), []
+
+        async def work() -> None:
+            for recipe in waiting:
+                # Preparing the recipe meets the same error, and tells it.
+                with suppress(ReevalError):
+                    results.append(await step(recipe, host))
+
+        await asyncio.gather(*(work() for _ in range(PREPARED_AT_ONCE)))
+        return results
+
+    await each(fetch_sources)
+    packed = await each(read)
+    if not (masked := [path for one in packed for path in one.masked]):
+        return []
+    exposed = frozenset().union(*(recipe.on(host).exposed for recipe in recipes))
+    needed = [path for one in packed for path in one.cached]
+    await asyncio.to_thread(drop_from_cache, replace(host, exposed=exposed), needed)
+    return [note_on(masked)]
 
 
 async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellPlan, Prepared]:

@@ -24,7 +24,13 @@ SKILL = skill.inline("a", description="d", content="c")
             {"mcp": {"s": mcp.sse("https://example.com")}, "layout": {"transports": {"stdio"}}},
             'agent cannot connect to the MCP server "s" over sse',
         ),
-        ({"rules": "r", "files": {"AGENTS.md": "x"}}, "is also where the rules"),
+        (
+            {
+                "skills": skill.inline("a", description="d", content="c"),
+                "files": {"~/.agents/skills/a/SKILL.md": "x"},
+            },
+            "is also where a skill",
+        ),
         ({"files": {"a": "", "a/b": ""}}, "a cannot be both a file and the folder of a/b"),
         ({"rules": file("nope.md")}, "the file .*/tests/provision/nope.md does not exist. Paths"),
         ({"files": {"a": file(".")}}, "is not a file"),

@@ -37,9 +37,13 @@ async def test_small_files_take_one_write_and_leave_nothing_on_the_host(
     calls = []
     for name in ("write", "unpack", "exec", "mark"):
         real = getattr(Sandbox, name)
-        spy = lambda *args, _name=name, _real=real: calls.append(_name) or _real(*args)  # noqa: E731
+
+        def spy(*args, _name=name, _real=real, **options):
+            calls.append(_name)
+            return _real(*args, **options)
+
         monkeypatch.setattr(Sandbox, name, spy)
-    site = await open_site(files={"a.txt": "a", "~/b.txt": "b"}, rules="r")
+    site = await open_site(files={"a.txt": "a", "~/b.txt": "b"})
     assert await site.sandbox.read("~/b.txt") == b"b"
     assert (calls, snapshots, host.cache.exists()) == (["write"], [], False)
 

@@ -9,12 +9,13 @@ import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
 from docker.utils.build import PatternMatcher
 
+from pytest_reeval.sandbox.known_secrets import KnownSecrets
 from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_FILES = 500_000
@@ -25,6 +26,9 @@ MAX_BYTES = 4 * 1024**3
 class Context:
     folder: Path
     names: Sequence[str]
+
+    masked: Mapping[str, bytes] = field(default_factory=dict)
+    """What stands in for each file that holds a secret."""
 
     @classmethod
     def of(cls, folder: Path, ignored: Iterable[str] = ()) -> Context:
@@ -44,6 +48,18 @@ class Context:
                 )
         return cls(folder, sorted(names))
 
+    def without(self, secrets: KnownSecrets) -> Context:
+        masked = {}
+        for name in self.names if secrets else ():
+            path = self.folder / name
+            if name.endswith(".git/HEAD"):
+                secrets.refuse_history(path.parent, Code.IMAGE_CONFIG, "List it in .dockerignore.")
+            if stat.S_ISREG(path.lstat().st_mode):
+                with path.open("rb") as file:
+                    if secrets.are_in(file):
+                        masked[name] = secrets.masked(path.read_bytes())
+        return replace(self, masked=masked)
+
     def digest(self) -> str:
         """Changes with a name, a content or an executable bit, and not with a time or owner."""
         whole = hashlib.sha256()
@@ -52,6 +68,8 @@ class Context:
             mode = path.lstat().st_mode
             if stat.S_ISLNK(mode):
                 content = str(path.readlink())
+            elif name in self.masked:
+                content = hashlib.sha256(self.masked[name]).hexdigest()
             elif stat.S_ISREG(mode):
                 with path.open("rb") as file:
                     content = hashlib.file_digest(file, "sha256").hexdigest()
@@ -69,7 +87,12 @@ def archive(
             if context:
                 for name in context.names:
                     path = f"{under}/{name}"
-                    tar.add(context.folder / name, path, recursive=False, filter=_as_root)
+                    if (data := context.masked.get(name)) is None:
+                        tar.add(context.folder / name, path, recursive=False, filter=_as_root)
+                    else:
+                        member = _as_root(tar.gettarinfo(context.folder / name, path))
+                        member.type, member.size = tarfile.REGTYPE, len(data)
+                        tar.addfile(member, io.BytesIO(data))
             for path, text in texts.items():
                 data = text.encode()
                 member = tarfile.TarInfo(path.lstrip("/"))

@@ -19,6 +19,7 @@ from pytest_reeval.sandbox.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
 from pytest_reeval.sandbox.images.workbench import Workbench, container, inspect, workbench
+from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
@@ -101,7 +102,11 @@ class Stack:
         return self._ensure(name, f"pulling {name}", pull)
 
     def _from_dockerfile(self, path: Path) -> Image:
-        dockerfile = Dockerfile.read(path)
+        read, secrets = Dockerfile.read(path), KnownSecrets.of(self.host)
+        text = secrets.masked(read.text.encode()).decode()
+        dockerfile = Dockerfile(text, read.context.without(secrets))
+        if masked := [*dockerfile.context.masked, *[path.name] * (text != read.text)]:
+            self.host.say(f"warning: {note_on(masked)}")
         bases = [self._pulled(name).id for name in dockerfile.bases()]
         arguments = {}
         if BASE_ARGUMENT in dockerfile.text:

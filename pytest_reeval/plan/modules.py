@@ -1,0 +1,154 @@
+"""The project's Python modules, parsed: which statements give each name its value."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Read = Callable[[Path], bytes]
+
+_THIS_PACKAGE = Path(__file__).parents[1]
+
+
+def is_library(path: Path) -> bool:
+    """A project may hold a conda environment, and xdist copies pytest into a remote worker's."""
+    modules = filter(None, map(sys.modules.get, ("os", "pytest", "_pytest")))
+    folders = (Path(inspect.getfile(module)).parent for module in modules)
+    return "site-packages" in path.parts or any(map(path.is_relative_to, folders))
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What an import binds a name to: a module, or something in one."""
+
+    dotted: str
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    path: Path
+    name: str
+    tree: ast.Module
+
+    values: Mapping[str, Any]
+    """Its globals. Empty if only a function imports it, as that may not have happened yet."""
+
+    @cached_property
+    def bindings(self) -> dict[str, list[ast.stmt | Imported]]:
+        """By name, what sets or changes it at the top level. "*" has the modules of `import *`."""
+        found: dict[str, list[ast.stmt | Imported]] = {}
+        for statement in self.tree.body:
+            if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                found.setdefault(statement.name, []).append(statement)
+                continue
+            for name, imported in self.imports_in(statement):
+                found.setdefault(name, []).append(imported)
+            for name in dict.fromkeys(_changed_by(statement)):
+                found.setdefault(name, []).append(statement)
+        return found
+
+    @cached_property
+    def definitions(self) -> dict[tuple[int, str], Definition]:
+        """By their name and their first line, which is that of the first decorator."""
+        found: dict[tuple[int, str], Definition] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Lambda):
+                found.setdefault((node.lineno, "<lambda>"), node)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                found[[*node.decorator_list, node][0].lineno, node.name] = node
+        return found
+
+    def imports_in(self, code: ast.AST) -> Iterator[tuple[str, Imported]]:
+        for node in ast.walk(code):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    top = alias.name.partition(".")[0]
+                    yield alias.asname or top, Imported(alias.name if alias.asname else top)
+            elif isinstance(node, ast.ImportFrom):
+                is_package = self.path.name == "__init__.py"
+                package = self.name if is_package else self.name.rpartition(".")[0]
+                with suppress(ImportError):
+                    source = resolve_name("." * node.level + (node.module or ""), package)
+                    for alias in node.names:
+                        dotted = source if alias.name == "*" else f"{source}.{alias.name}"
+                        yield alias.asname or alias.name, Imported(dotted)
+
+
+class Modules:
+    """Finds and parses modules, and imports none."""
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._known: dict[tuple[str, bool], Module | None] = {}
+        self._files: dict[str, str] = {}
+
+    def of(self, values: Mapping[str, Any]) -> Module | None:
+        """The module with these globals, if it is the project's."""
+        return self._parse(values.get("__file__") or "", values.get("__name__", ""), values)
+
+    def find(self, dotted: str, *, is_imported: bool) -> tuple[Module, list[str]] | None:
+        """The innermost of the project's modules on a dotted path, and the rest of that path."""
+        parts = dotted.split(".")
+        for end in range(len(parts), 0, -1):
+            name = ".".join(parts[:end])
+            values = getattr(sys.modules.get(name), "__dict__", {})
+            if file := values.get("__file__") or self._file(name):
+                module = self._parse(file, name, values if is_imported else {})
+                return (module, parts[end:]) if module else None
+        return None
+
+    def _file(self, name: str) -> str:
+        if name not in self._files:
+            top, *rest = name.split(".")
+            package = getattr(sys.modules.get(top), "__dict__", {}).get("__path__")
+            folders = package if rest and package else (os.path.join(p, top) for p in sys.path)
+            stems = [os.path.join(folder, *rest) for folder in folders]
+            files = (stem + end for stem in stems for end in (f"{os.sep}__init__.py", ".py"))
+            self._files[name] = next(map(os.path.abspath, filter(os.path.isfile, files)), "")
+        return self._files[name]
+
+    def _parse(self, file: str, name: str, values: Mapping[str, Any]) -> Module | None:
+        if (key := (file, bool(values))) not in self._known:
+            path, self._known[key] = Path(file), None
+            is_installed = is_library(path) or "dist-packages" in path.parts
+            if path.suffix == ".py" and not is_installed and not path.is_relative_to(_THIS_PACKAGE):
+                # A module that cannot be parsed cannot be imported either, and will say so then.
+                with suppress(OSError, SyntaxError, ValueError):
+                    self._known[key] = Module(path, name, ast.parse(self._read(path)), values)
+        return self._known[key]
+
+
+def dotted_name(node: ast.AST) -> list[str]:
+    """The parts of `a.b.c`, or none for any other expression."""
+    match node:
+        case ast.Name(id=name):
+            return [name]
+        case ast.Attribute(value=value, attr=name) if start := dotted_name(value):
+            return [*start, name]
+    return []
+
+
+def _changed_by(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and not _in_a_loop(statement, node):
+            yield from dotted_name(node.value if isinstance(node, ast.Subscript) else node)[:1]
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            yield from dotted_name(node.value.func)[:-1][:1]
+
+
+def _in_a_loop(statement: ast.stmt, target: ast.AST) -> bool:
+    """Whether it is a comprehension's variable, which is not the module's."""
+    loops = (node for node in ast.walk(statement) if isinstance(node, ast.comprehension))
+    return any(target in ast.walk(loop.target) for loop in loops)

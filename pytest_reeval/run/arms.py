@@ -1,0 +1,84 @@
+"""Whether the arms of a compare differ as declared, which only their sandboxes can show."""
+
+from __future__ import annotations
+
+import posixpath
+import shlex
+from collections.abc import Iterator, Mapping
+
+from pytest_reeval.attempt.shared import Hub
+from pytest_reeval.egress.meter import Meter
+from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.slots import EvalPlan
+from pytest_reeval.provision.cache import digest
+from pytest_reeval.provision.install import other_skills
+from pytest_reeval.provision.prepare import Prepared
+from pytest_reeval.provision.site import Site
+from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.spec.host import Host
+
+
+async def check_skills(
+    cells: Mapping[CellPlan, EvalPlan], prepared: Mapping[CellPlan, Prepared], host: Host, hub: Hub
+) -> list[str]:
+    """Refuse an arm that has the other's skill without declaring it. Returns notes."""
+    found: dict[str, dict[str, str]] = {}
+    notes = []
+    for arm, other in _pairs(cells, prepared):
+        ours, theirs = prepared[arm], prepared[other]
+        tested = {
+            name for name, v in theirs.skill_digests.items() if ours.skill_digests.get(name) != v
+        }
+        if not tested:
+            continue
+        # The cases of a YAML file have a sandbox each, and mostly the same skills in it.
+        key = digest(ours.image, ours.skill_sources, arm.recipe.layout)
+        where, name = cells[arm].plan.where, arm.environment.name
+        if key not in found:
+            try:
+                found[key] = await _look(arm, ours, host, hub)
+            except ReevalError as error:
+                found[key] = {}
+                cause = error.message.partition("\n")[0]
+                notes.append(f"{where}: nothing shows that {name} lacks the skill, as {cause}")
+        for folder, skill in found[key].items():
+            if held := tested & {skill, posixpath.basename(folder)}:
+                raise ReevalError(Code.BAD_COMPARE, _refusal(where, arm, min(held), folder))
+    return notes
+
+
+def _pairs(
+    cells: Mapping[CellPlan, EvalPlan], prepared: Mapping[CellPlan, Prepared]
+) -> Iterator[tuple[CellPlan, CellPlan]]:
+    for variant in (cell for cell in cells if cell.role == "variant" and cell in prepared):
+        for control in cells[variant].plan.cells:
+            is_its_control = control.role == "control" and control.harness is variant.harness
+            if is_its_control and control in prepared:
+                yield from ((control, variant), (variant, control))
+
+
+async def _look(cell: CellPlan, prepared: Prepared, host: Host, hub: Hub) -> dict[str, str]:
+    """Setup runs here, and the attempts start from its snapshot."""
+    recipe = cell.recipe
+    site = await Site.open(
+        recipe,
+        host,
+        meter=Meter(),
+        trace=lambda phase, message, raw=None: None,
+        log=lambda text: None,
+        keep=lambda image: hub.keep(recipe.backend.model_dump(mode="json"), image),
+    )
+    try:
+        return await other_skills(site.sandbox, recipe.layout, prepared.skill_folders)
+    finally:
+        await site.close()
+
+
+def _refusal(where: str, arm: CellPlan, skill: str, folder: str) -> str:
+    path = f"~/{shlex.quote(folder[2:])}" if folder.startswith("~/") else shlex.quote(folder)
+    return (
+        f'compare in {where} tests the skill "{skill}", but its {arm.role} {arm.environment.name} '
+        f"already has it in {folder}, where {arm.harness.name} would load it. Take it out of the "
+        f"environment that the arms share: leave it out of files, or add the setup step: "
+        f"rm -r {path}"
+    )
