@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -86,6 +87,10 @@ class GooseReader(Reader):
                     self.transcript.add_fragment(Reasoning(text, parent))
                 case {"type": "toolRequest", "toolCall": {"value": call}}:
                     self.call(block["id"], call["name"], call.get("arguments", {}), parent)
+                case {"type": "toolRequest", "toolCall": {"error": str(error)}}:
+                    # Of a call that it refused, it tells only why.
+                    named = re.search(r"Tool '(.+?)'", error)
+                    self.call(block["id"], named[1] if named else "invalid", {}, parent)
                 case {"type": "toolResponse", "toolResult": {"error": str(error)}}:
                     self.transcript.finish(block["id"], error, ok=False)
                 case {"type": "toolResponse", "toolResult": {"value": result}}:

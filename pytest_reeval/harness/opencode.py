@@ -121,6 +121,9 @@ class OpenCodeReader(Reader):
         output = state.get("output") or state.get("error", "")
         # A command that fails is a call that completed.
         ok = state["status"] == "completed" and details.get("exit", 0) == 0
+        if native == "invalid":
+            # It turns a call that it refuses into one of this tool, which succeeds.
+            native, ok = state["input"].get("tool", native), False
         patch = state["input"].get("patchText", "") if native == "apply_patch" else ""
         files = list(changes(patch))
         for number, (tool, input) in enumerate(files):
