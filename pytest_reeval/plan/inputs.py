@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.expressions import Calls
 from pytest_reeval.plan.modules import Modules, Read
-from pytest_reeval.plan.paths import Calls
+from pytest_reeval.plan.paths import files_named
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.reach import Reach
+from pytest_reeval.plan.reach import ProjectCode, Reach
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.provision.files import GENERATED, PRIVATE
 from pytest_reeval.provision.hidden import is_among
@@ -28,7 +29,8 @@ class Inputs:
         self._project = project
         self._secrets = secrets
         self._modules = Modules(read)
-        self._code = functools.cache(self._read_code)
+        self._code = ProjectCode(self._modules)
+        self._reached = functools.cache(self._read_code)
         self._image = functools.cache(_dockerfile_digest)
         self.of_cell = functools.cache(self._of_cell)
 
@@ -36,12 +38,15 @@ class Inputs:
         self, case: EvalPlan, code: tuple[object, ...], parameters: Mapping[str, object]
     ) -> str:
         """`code` has the eval's function, its class and its fixtures."""
-        shared, reach, calls = self._code(code)
-        own = Reach(self._modules, self._of_value)
+        shared, reach, calls = self._reached(code)
+        own = Reach(self._code, self._of_value)
         given = self._of_value(own.add(dict(parameters)))
         if own.pieces:
             calls = Calls(self._modules, reach.pieces | own.pieces)
-        named, files = calls.named(parameters, case.folder), self._project.files
+        named, files = (
+            files_named(calls, parameters, case.folder, self._project.root),
+            self._project.files,
+        )
         files.hidden.written |= named.written
         sources = {*named.hidden, *reach.files, *own.files} if "seal" in calls.by_name else ()
         inputs = (source for source in sources if not is_among(source, named.written))
@@ -64,14 +69,14 @@ class Inputs:
         """Of the functions among them, as `function_harness` has one."""
         if not (functions := tuple(filter(callable, values))):
             return ""
-        reach = Reach(self._modules, self._of_value)
+        reach = Reach(self._code, self._of_value)
         enclosed = self._of_value(reach.add(functions))
-        named = Calls(self._modules, reach.pieces).named({}, folder)
+        named = files_named(Calls(self._modules, reach.pieces), {}, folder, self._project.root)
         read = sorted(map(self._project.files.digest, named.read))
         return _digest([enclosed, reach.texts(), read])
 
     def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, Calls]:
-        reach = Reach(self._modules, self._of_value)
+        reach = Reach(self._code, self._of_value)
         enclosed = self._of_value([found for found in map(reach.add, code) if found])
         return _digest([enclosed, reach.texts()]), reach, Calls(self._modules, reach.pieces)
 

@@ -107,6 +107,32 @@ class Modules:
                 return (module, parts[end:]) if module else None
         return None
 
+    def resolve(self, start: Module, path: list[str]) -> Iterator[tuple[Module | None, str]]:
+        """Where a dotted name is set: a module and a name in it, or else a library's dotted name.
+
+        With an empty path, all that the module has.
+        """
+        pending, seen = [(start, path)], set()
+        for module, parts in pending:
+            if (module, *parts[:1]) in seen:
+                continue
+            seen.add((module, *parts[:1]))
+            if not parts:
+                pending += ((module, [name]) for name in module.bindings if name != "*")
+                continue
+            bound = module.bindings.get(parts[0], [])
+            if not bound:
+                yield None, ".".join(parts)
+            elif any(isinstance(each, ast.stmt) for each in bound):
+                yield module, parts[0]
+            for each in bound or module.bindings.get("*", []):
+                if isinstance(each, Imported):
+                    dotted = ".".join([each.dotted, *(parts[1:] if bound else parts)])
+                    if found := self.find(dotted, is_imported=bool(module.values)):
+                        pending.append(found)
+                    elif bound:
+                        yield None, dotted
+
     def _file(self, name: str) -> str:
         if name not in self._files:
             top, *rest = name.split(".")

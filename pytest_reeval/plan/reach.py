@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import enum
 import functools
 import inspect
@@ -11,7 +10,7 @@ import os
 import re
 import string
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from datetime import date, timedelta
 from decimal import Decimal
@@ -21,7 +20,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pytest_reeval.plan.modules import Definition, Imported, Module, Modules, dotted_name
+from pytest_reeval.plan.modules import Definition, Module, Modules
+from pytest_reeval.plan.pieces import Piece, piece_of
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.files import Directory, File
 
@@ -34,34 +34,56 @@ _VARIES = re.compile(
 )
 """What gives another result in each process or on each machine, though no input has changed."""
 
+_LOADS = re.compile(r"(?i)read|load|open|glob|dir|walk|file|env|pars|templ|config|setting|import_")
 
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """A function, or one of a module's statements."""
 
-    module: Module
-    node: ast.AST
+class ProjectCode:
+    """What is known of the project's code, for all the evals that reach it."""
 
-    @functools.cached_property
-    def text(self) -> str:
-        return ast.unparse(self.node)
+    def __init__(self, modules: Modules) -> None:
+        self.modules = modules
+        self.piece = functools.cache(piece_of)
+        self.used_by = functools.cache(self._used_by)
+        self.is_steady = functools.cache(self._is_steady)
 
-    @functools.cached_property
-    def uses(self) -> list[tuple[list[str], list[Imported]]]:
-        """Each dotted name in it, with the imports in a function that give it its meaning."""
-        is_function = isinstance(self.node, Definition | ast.ClassDef)
-        imports = list(self.module.imports_in(self.node)) if is_function else []
-        return [
-            (parts, [imported for name, imported in imports if name == parts[0]])
-            for parts in _names(self.node, frozenset())
-        ]
+    def _used_by(self, piece: Piece) -> list[tuple[Module | None, str]]:
+        used: list[tuple[Module | None, str]] = []
+        for parts, imports in piece.uses:
+            for imported in imports:
+                dotted = ".".join([imported.dotted, *parts[1:]])
+                found = self.modules.find(dotted, is_imported=False)
+                used += self.modules.resolve(*found) if found else [(None, dotted)]
+            if not imports:
+                used += self.modules.resolve(piece.module, parts)
+        return list(dict.fromkeys(used))
+
+    def _is_steady(self, module: Module, name: str) -> bool:
+        """Whether its value differs between two runs only if an input does.
+
+        A library may make up ids, so what it returns counts only where something is loaded.
+        """
+        pending, seen, loads, uses_a_library = [(module, name)], {(module, name)}, False, False
+        for home, name in pending:
+            statements = (each for each in home.bindings[name] if isinstance(each, ast.stmt))
+            for piece in (self.piece(home, statement) for statement in statements):
+                if piece.has_a_set or "'PYTEST_" in piece.text:
+                    return False
+                loads = loads or bool(_LOADS.search(piece.text))
+                for other, used in self.used_by(piece):
+                    if not other and _VARIES.match(used):
+                        return False
+                    uses_a_library = uses_a_library or (not other and "." in used)
+                    if other and (other, used) not in seen:
+                        seen.add((other, used))
+                        pending.append((other, used))
+        return loads or not uses_a_library
 
 
 @dataclass
 class Reach:
     """It grows with each value that is given to `add`."""
 
-    modules: Modules
+    code: ProjectCode
     summarise: Callable[[object], str]
 
     pieces: dict[Piece, bool] = field(default_factory=dict)
@@ -70,14 +92,24 @@ class Reach:
     values: dict[tuple[Module, str], str] = field(default_factory=dict)
     files: list[File | Directory] = field(default_factory=list)
     _functions: set[object] = field(default_factory=set)
+    _objects: dict[int, tuple[object, str]] = field(default_factory=dict)
+    _pending: list[tuple[Module | None, str, bool]] = field(default_factory=list)
 
-    def add(self, value: object, depth: int = 0, within: frozenset[int] = frozenset()) -> object:
+    def add(self, value: object) -> object:
         """Returns the value as JSON that is the same in any process."""
+        plain = self._plain(value)
+        while self._pending:
+            module, name, is_running = self._pending.pop()
+            if module:
+                self._visit_name(module, name, is_running)
+        return plain
+
+    def _plain(self, value: object, depth: int = 0, within: frozenset[int] = frozenset()) -> object:
         if value is None or isinstance(value, str | int | float):
             return value
         if depth > MAX_DEPTH or id(value) in within:
             return "..."
-        add = functools.partial(self.add, depth=depth + 1, within=within | {id(value)})
+        add = functools.partial(self._plain, depth=depth + 1, within=within | {id(value)})
         match value:
             case File() | Directory():
                 self.files.append(value)
@@ -104,18 +136,26 @@ class Reach:
             case functools.partial():
                 return add((value.func, value.args, value.keywords))
             case ModuleType():
-                self._follow(self.modules.of(vars(value)), [], is_running=True)
+                self._follow(self.code.modules.of(vars(value)), [])
             case type():
-                home = self.modules.of(getattr(sys.modules.get(value.__module__), "__dict__", {}))
-                self._follow(home, value.__qualname__.split("."), is_running=True)
+                home = self.code.modules.of(
+                    getattr(sys.modules.get(value.__module__), "__dict__", {})
+                )
+                self._follow(home, value.__qualname__.split("."))
             case _ if inspect.ismethod(value):
                 return add((value.__func__, type(value.__self__)))
             case _ if inspect.isfunction(value):
                 return self._add_function(value, add)
+            case _ if id(value) in self._objects:
+                return self._objects[id(value)][1]
             case _ if self._has_fields(value):
                 slots = (name for name in getattr(type(value), "__slots__", ()) if name[:1] != "_")
                 fields = {name: getattr(value, name, None) for name in slots}
-                return add((type(value), fields | getattr(value, "__dict__", {})))
+                summary = self.summarise(
+                    add((type(value), fields | getattr(value, "__dict__", {})))
+                )
+                self._objects[id(value)] = value, summary
+                return summary
         return None
 
     def texts(self) -> list[str]:
@@ -126,132 +166,40 @@ class Reach:
         if is_dataclass(value) or isinstance(value, BaseModel | SimpleNamespace | string.Template):
             return True
         return bool(
-            self.modules.of(getattr(sys.modules.get(type(value).__module__), "__dict__", {}))
+            self.code.modules.of(getattr(sys.modules.get(type(value).__module__), "__dict__", {}))
         )
 
     def _add_function(self, function: Any, add: Callable[[object], object]) -> object:
-        module, code = self.modules.of(function.__globals__), function.__code__
+        module, code = self.code.modules.of(function.__globals__), function.__code__
         if function not in self._functions:
             self._functions.add(function)
             add(getattr(function, "__wrapped__", None))
             if module and (node := _definition(module, code)):
-                self._visit(_piece(module, node, True), is_running=True)
+                self._visit(self.code.piece(module, node, True), True)
         # What a decorator or a factory of evals was given.
         return add(_enclosed(function)) if module else None
 
-    def _visit(self, piece: Piece, *, is_running: bool) -> None:
-        if self.pieces.get(piece) in (True, is_running):
-            return
-        self.pieces[piece] = is_running
-        for parts, imports in piece.uses:
-            for imported in imports:
-                found = self.modules.find(
-                    ".".join([imported.dotted, *parts[1:]]), is_imported=False
-                )
-                self._follow(*found or (None, []), is_running=is_running)
-            if not imports:
-                self._follow(piece.module, parts, is_running=is_running)
+    def _visit(self, piece: Piece, is_running: bool) -> None:
+        if self.pieces.get(piece) not in (True, is_running):
+            self.pieces[piece] = is_running
+            self._pending += ((*found, is_running) for found in self.code.used_by(piece))
 
-    def _follow(self, start: Module | None, parts: list[str], *, is_running: bool) -> None:
-        for module, name in resolve(self.modules, start, parts) if start else ():
-            if isinstance(module, Module):
-                self._visit_name(module, name, is_running)
+    def _follow(self, module: Module | None, parts: list[str]) -> None:
+        if module:
+            self._pending += ((*found, True) for found in self.code.modules.resolve(module, parts))
 
     def _visit_name(self, module: Module, name: str, is_running: bool) -> None:
         statements = [each for each in module.bindings[name] if isinstance(each, ast.stmt)]
         for statement in statements:
             is_code = isinstance(statement, Definition | ast.ClassDef)
             runs = is_running and (is_code or not module.values)
-            self._visit(_piece(module, statement), is_running=runs)
-        if name in module.values and (module, name) not in self.values:
-            self.values[module, name] = ""
-            value = _data(module.values[name], statements)
-            varies = _varies(self.modules, module, name)
+            self._visit(self.code.piece(module, statement), runs)
+        is_function = all(isinstance(each, Definition) for each in statements)
+        if name in module.values and (module, name) not in self.values and not is_function:
             # It is walked in any case, since it may hold functions and files.
-            plain = None if all(isinstance(s, Definition) for s in statements) else self.add(value)
-            self.values[module, name] = "" if varies else self.summarise(plain)
-
-
-def resolve(
-    modules: Modules, module: Module, parts: list[str], seen: frozenset[object] = frozenset()
-) -> Iterator[tuple[Module | None, str]]:
-    """Where a dotted name is set: a module and a name in it, or else a library's dotted name.
-
-    With no parts, all that the module has.
-    """
-    if (key := (module, *parts)) in seen or len(seen) > MAX_DEPTH:
-        return
-    if not parts:
-        for name in module.bindings.keys() - {"*"}:
-            yield from resolve(modules, module, [name], seen | {key})
-        return
-    name, *rest = parts
-    bound = module.bindings.get(name, [])
-    imports = [(each, rest) for each in bound if isinstance(each, Imported)]
-    if len(imports) < len(bound):
-        yield module, name
-    if not bound:
-        yield None, ".".join(parts)
-        imports = [
-            (each, parts) for each in module.bindings.get("*", ()) if isinstance(each, Imported)
-        ]
-    for imported, attributes in imports:
-        dotted = ".".join([imported.dotted, *attributes])
-        if found := modules.find(dotted, is_imported=bool(module.values)):
-            yield from resolve(modules, *found, seen | {key})
-        else:
-            yield None, dotted
-
-
-@functools.lru_cache(maxsize=4096)
-def _varies(modules: Modules, module: Module, name: str) -> bool:
-    """Whether its value comes of the clock, of chance or of the machine. Its code still counts."""
-    pending, seen = [(module, name)], set()
-    while pending:
-        home, name = key = pending.pop()
-        if key in seen:
-            continue
-        seen.add(key)
-        for statement in home.bindings[name]:
-            if isinstance(statement, Imported):
-                continue
-            piece = _piece(home, statement)
-            is_unordered = any(isinstance(n, ast.Set | ast.SetComp) for n in ast.walk(piece.node))
-            if is_unordered or "'PYTEST_" in piece.text:
-                return True
-            for parts, imports in piece.uses:
-                local = [(None, ".".join([each.dotted, *parts[1:]])) for each in imports]
-                for other, found in local or resolve(modules, home, parts):
-                    if other:
-                        pending.append((other, found))
-                    elif _VARIES.match(found):
-                        return True
-    return False
-
-
-@functools.lru_cache(maxsize=4096)
-def _piece(module: Module, node: ast.AST, is_a_value: bool = False) -> Piece:
-    """Markers have parts of their own in a fingerprint, and a class's other tests are not used."""
-    if isinstance(node, ast.ClassDef):
-        node = copy.copy(node)
-        node.body = [each for each in node.body if not _is_for_pytest(each)] or [ast.Pass()]
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        node = copy.copy(node)
-        kept = (each for each in node.decorator_list if not _is_a_marker(module, each))
-        # A function that is given as a value has been decorated already.
-        node.decorator_list = [] if is_a_value else list(kept)
-    return Piece(module, node)
-
-
-def _is_a_marker(module: Module, decorator: ast.expr) -> bool:
-    parts = dotted_name(decorator.func if isinstance(decorator, ast.Call) else decorator)
-    value = module.values.get(parts[0]) if parts else None
-    return "mark" in parts or type(value).__name__ == "MarkDecorator"
-
-
-def _is_for_pytest(statement: ast.stmt) -> bool:
-    is_a_test = getattr(statement, "name", "").lower().startswith("test")
-    return is_a_test or ["pytestmark"] in map(dotted_name, getattr(statement, "targets", ()))
+            plain = self._plain(_data(module.values[name], statements))
+            counts = plain and self.code.is_steady(module, name)
+            self.values[module, name] = self.summarise(plain) if counts else ""
 
 
 def _definition(module: Module, code: CodeType) -> Definition | None:
@@ -277,23 +225,3 @@ def _data(value: object, statements: list[ast.stmt]) -> object:
     attributes: Mapping[str, object] = vars(value)
     names = (t.id for t in targets if isinstance(t, ast.Name) and t.id != "pytestmark")
     return {name: attributes.get(name) for name in names}
-
-
-def _names(node: ast.AST, local: frozenset[str]) -> Iterator[list[str]]:
-    """The dotted names that are read, but for those of a function's own variables."""
-    if parts := dotted_name(node):
-        if parts[0] not in local:
-            yield parts
-        return
-    inner = local | own_variables(node) if isinstance(node, Definition) else local
-    for child in ast.iter_child_nodes(node):
-        # A default is worked out where the function is defined.
-        yield from _names(child, local if isinstance(child, ast.arguments) else inner)
-
-
-def own_variables(function: Definition) -> frozenset[str]:
-    nodes = list(ast.walk(function))
-    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    arguments = {n.arg for n in ast.walk(function.args) if isinstance(n, ast.arg)}
-    shared = {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
-    return frozenset((stored | arguments) - shared)

@@ -40,7 +40,7 @@ class HiddenFiles:
         if (key := _key(source)) not in self.digests:
             try:
                 self.digests[key] = digest(_read(source))
-            except (OSError, ReevalError):
+            except (OSError, ValueError, ReevalError):
                 # If `c.seal` is really given it, that will say what is wrong.
                 return ""
         return self.digests[key]

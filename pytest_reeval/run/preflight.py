@@ -33,6 +33,10 @@ T = TypeVar("T")
 PREPARED_AT_ONCE = 3
 
 _IMAGE_FAILURES = Code.IMAGE_MISSING, Code.IMAGE_CONFIG, Code.IMAGE_TRANSIENT, Code.IMAGE_RESOURCE
+_RULES_WERE_REPLACED = (
+    "the release that began this run replaced a project's own rules file, which is now added to. "
+    "If this project has one, the run's halves differ: start a new run."
+)
 
 Cells = Mapping[CellPlan, EvalPlan]
 
@@ -65,6 +69,9 @@ async def preflight(
     for slot in slots if earlier and earlier.resumes else ():
         if earlier and slot.cell in prepared:
             earlier.check_environment(slot, prepared[slot.cell].digest)
+    if earlier and earlier.resumes and earlier.stored.run.fingerprint_version == 1:
+        additions = (each.additions for each in prepared.values())
+        notes += [_RULES_WERE_REPLACED] * any(a["rules"] or a["instructions"] for a in additions)
     if not project.flags.regrades:
         notes += await check_skills(cells, prepared, host, hub)
     return Findings(

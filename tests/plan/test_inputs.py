@@ -32,6 +32,13 @@ INPUTS = {
         "P = dict(i['a'])\n" + SEND % "P['b']",
         {"a.ini": "[a]\nb = OLD"},
     ),
+    "variable": ("import os\nP = os.environ['WORD']\n" + SEND % "P", {}),
+    "chain": (
+        "".join(f"def f{n}(): return f{n + 1}\n" for n in range(600))
+        + "f600 = 'OLD'\n"
+        + SEND % "f0.__name__",
+        {},
+    ),
     "mutated": ("P = {}\nP.update(a='OLD')\n" + SEND % "P['a']", {}),
     "default": ("P = 'OLD'\nasync def test_a(c, p=P):\n    assert await c.send(p)", {}),
     "attribute": (
@@ -87,6 +94,11 @@ INPUTS = {
 NO_INPUTS = {
     "unused": ("from .p import P\n" + SEND % "P", {"p.py": "P = 'a'  # OLD\nOTHER = 'OLD'"}),
     "clock": ("import time, uuid\nP = f'{time.time()} {uuid.uuid4()}'\n" + SEND % "P", {}),
+    "made_up": ("from email import utils\nP = utils.make_msgid(domain='a')\n" + SEND % "P", {}),
+    "in_sandbox": (
+        HERE + SEND % "'a'" + "    if not c.n: await c.read(HERE / 'data.txt')",
+        DATA,
+    ),
     "unordered": ("P = ' '.join({'a', 'b', 'c', 'd', 'e'})\n" + SEND % "P", {}),
     "place": (HERE + "P = [str(HERE), HERE.parent, object()]\n" + SEND % "P[0]", {}),
     "key": ("import os\nP = os.environ['MY_API_KEY']\n" + SEND % "str(len(P))", {}),
@@ -107,6 +119,7 @@ NO_INPUTS = {
 
 def test_a_fingerprint_changes_with_an_input_and_with_nothing_else(project, tmp_path, monkeypatch):
     def fingerprints(word):
+        monkeypatch.setenv("WORD", word)
         monkeypatch.setenv("MY_API_KEY", f"Zq8Lw2Xv7Tb1Ky6Hs3{word}")
         for name, (source, files) in (INPUTS | NO_INPUTS).items():
             package = f"in_{name}"
