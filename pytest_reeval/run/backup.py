@@ -21,11 +21,12 @@ class Backup:
 
     def add(self, files: Mapping[str, bytes]) -> None:
         """`files` are by their paths in the run's folder."""
-        data = marshal.dumps(dict(files))
+        # The contents follow their sizes as they are, since a copy of them all can be large.
+        sizes = marshal.dumps({name: len(data) for name, data in files.items()})
         with self._lock:
             start = self._file.seek(0, os.SEEK_END)
-            if self._file.write(data) == len(data):
-                self._entries.append((start, len(data)))
+            if all(self._file.write(data) == len(data) for data in (sizes, *files.values())):
+                self._entries.append((start, len(sizes)))
 
     def add_existing(self, paths: Iterable[Path]) -> None:
         for path in filter(Path.is_file, paths):
@@ -34,12 +35,14 @@ class Backup:
     def restore(self) -> bool:
         """Write again what is missing, and say whether anything was."""
         was_missing = False
-        for start, size in list(self._entries):
-            for name, data in marshal.loads(os.pread(self._file.fileno(), size, start)).items():
+        for start, length in list(self._entries):
+            offset = start + length
+            for name, size in marshal.loads(os.pread(self._file.fileno(), length, start)).items():
                 if not os.path.exists(path := f"{self._folder}/{name}"):
                     was_missing = True
                     os.makedirs(os.path.dirname(path), exist_ok=True)
-                    Path(path).write_bytes(data)
+                    Path(path).write_bytes(os.pread(self._file.fileno(), size, offset))
+                offset += size
         return was_missing
 
     def close(self) -> None:
