@@ -155,8 +155,9 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
         return _encoded("".join(f"{line.translate(_LINE_BREAKS)}\n" for line in dumped))
 
     if conversation.turns:
-        numbered = list(enumerate(conversation.transcripts))
-        yield "transcript.jsonl", lines(line for n, each in numbered for line in each.lines(n))
+        # A turn at a time, since masking makes several copies.
+        numbered = enumerate(conversation.transcripts)
+        yield "transcript.jsonl", b"".join(lines(each.lines(n)) for n, each in numbered)
         yield "diff.patch", redactor.patch(conversation.turns[-1].diff.raw)
     if raw := [line for transcript in conversation.transcripts for line in transcript.raw]:
         yield "transcript.raw.jsonl", text("".join(f"{line}\n" for line in raw))
