@@ -18,6 +18,7 @@ from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import TurnRecord
+from pytest_reeval.results.redaction import REDACTED
 from pytest_reeval.sandbox.diff import Change, is_named
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.text import one_line
@@ -97,10 +98,22 @@ class Replay:
             if self._is_verified:
                 raise _unfaithful("the run was interrupted")
             self._is_verified = True
+            self._check_masks()
             with calls.clock.paused():
                 await self._verify(has_passed=not raised and not life.checks.failed(None))
         except ReevalError as error:
             calls.fault = error if error.code.exit is Exit.INFRA else _unfaithful(error.message)
+
+    def _check_masks(self) -> None:
+        """A check that now ends otherwise may have read what the record has masked."""
+        had_passed = {check.label: check.status == "pass" for check in self.recorded.checks}
+        # The checks of a regrade that was refused say nothing of how they once ended.
+        error = self.recorded.error
+        is_unknown = error is not None and error.code == Code.NOT_RESTORABLE.name
+        made = [check for check in self._life.checks.made if not check.by_judge]
+        differs = is_unknown or any(had_passed.get(c.label) is bool(c.failure) for c in made)
+        if differs and REDACTED.encode() in self._read("transcript.jsonl"):
+            raise _unfaithful("its transcript held a secret, which a check may look for")
 
     async def _verify(self, *, has_passed: bool) -> None:
         life, made = self._life, self._life.journal.restorable

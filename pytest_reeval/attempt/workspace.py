@@ -97,7 +97,7 @@ class Workspace:
     def _calls(self) -> Calls:
         return self._life.calls
 
-    async def _site(self, path: str | None = None, *, command: str = "") -> Site:
+    async def _site(self, path: str | None = None) -> Site:
         """The sandbox. With a `path`, it is wanted in order to read that."""
         site = await self._life.site()
         if path and (replay := self._life.replay):
@@ -225,7 +225,7 @@ class Sealed(Workspace):
         self._life = life
         self._sealed = site
 
-    async def _site(self, path: str | None = None, *, command: str = "") -> Site:
+    async def _site(self, path: str | None = None) -> Site:
         return self._sealed
 
     def __repr__(self) -> str:

@@ -56,13 +56,16 @@ async def consult_agent(
             try:
                 reply = await take_turn(session, site, meter, text, Transcript())
             except ReevalError as error:
-                _raise_if_too_large(error.message, prompt, harness)
+                refusal = next((call.reason for call in meter.calls if call.error is error), None)
+                if (refusal or reason_for(None, error.message)) == "context":
+                    raise _too_large(prompt, harness, error.message) from None
                 if error.code is not Code.LIMIT_EXCEEDED:
                     raise
                 # The limit was passed by the judge, and not by the agent that is graded.
                 problem = error.message
                 break
-            _raise_if_too_large(reply.error or "", prompt, harness)
+            if reply.error and reason_for(None, reply.error) == "context":
+                raise _too_large(prompt, harness, reply.error)
             try:
                 if reply.error is not None:
                     raise Unusable("is an error")
@@ -77,6 +80,5 @@ async def consult_agent(
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}": {problem}')
 
 
-def _raise_if_too_large(error: str, prompt: Prompt, harness: Harness) -> None:
-    if reason_for(None, error) == "context":
-        raise prompt.too_large(f"what {harness.name} can take ({one_line(error)})")
+def _too_large(prompt: Prompt, harness: Harness, error: str) -> ReevalError:
+    return prompt.too_large(f"what {harness.name} can take ({one_line(error)})")

@@ -121,6 +121,12 @@ CASES = {
         SAME,
         "too long to keep whole",
     ),
+    "masked": (
+        '"printf gh%s p_Zq81mVx04LpT7hRwZq81mVx04LpT7hRw1234"',
+        'assert "ghp_" in c.turns[0].transcript[1].output',
+        SAME,
+        "held a secret",
+    ),
     "ignored_and_changed": (
         '"touch .env", **IGNORING',
         'assert await c.has_file("work")',

@@ -11,6 +11,8 @@ from pytest_reeval.spec.errors import Code
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER
+from pytest_reeval.testing.scripted.exchange import Call, Tool
+from pytest_reeval.testing.scripted.toolbox import Toolbox
 
 
 class TestConformance(HarnessConformance):
@@ -107,3 +109,13 @@ def test_an_effort_that_it_would_drop_is_refused():
 async def test_an_sse_server_is_refused(start_agent):
     with pytest.raises(ReevalError, match="over sse"):
         await start_agent(goose("openai/gpt-5.4"), mcp={"old": mcp.sse("http://127.0.0.1:8123")})
+
+
+async def test_a_call_of_a_tool_that_it_lacks_is_a_failed_call(start_cli, monkeypatch):
+    monkeypatch.setattr(Toolbox, "native", lambda _, name, input: Call(Tool(name, {}), input))
+    model = ScriptedModel([[{"tool": {"tool": "deploy"}}]])
+    agent = await start_cli(goose, model, "qwen3-coder")
+
+    await agent.send("go")
+
+    assert [call.ok for call in agent.calls("deploy")] == [False]

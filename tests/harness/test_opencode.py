@@ -11,6 +11,8 @@ from pytest_reeval.harness.transcript import Message, Other, Reasoning
 from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
+from pytest_reeval.testing.scripted.exchange import Call, Tool
+from pytest_reeval.testing.scripted.toolbox import Toolbox
 
 
 class TestConformance(HarnessConformance):
@@ -111,3 +113,13 @@ async def test_a_gateway_wins_over_the_workspaces_model_and_servers_get_their_te
     assert (request.path, request.model) == ("/v1/messages", "anthropic/claude-sonnet-4.6")
     assert request.body["output_config"]["effort"] == "high"
     assert await agent.site.sandbox.read("note") == b"{env:HOME} {file:a}\n"
+
+
+async def test_a_call_of_a_tool_that_it_lacks_is_a_failed_call(start_cli, monkeypatch):
+    monkeypatch.setattr(Toolbox, "native", lambda _, name, input: Call(Tool(name, {}), input))
+    model = ScriptedModel([[{"tool": {"tool": "deploy"}}]])
+    agent = await start_cli(opencode, model, "anthropic/claude-sonnet-4-6")
+
+    await agent.send("go")
+
+    assert [call.ok for call in agent.calls("deploy")] == [False]

@@ -44,6 +44,17 @@ def test_a_reply_with_no_answer_is_retried_and_then_an_infra_error(project):
     assert len(model.requests) == 2
 
 
+def test_a_harness_whose_model_takes_less_is_shown_less(project):
+    with ScriptedModel([[{"reply": ANSWER}]]) as model:
+        model.fail(413, times=1)
+        configure(project, {"kind": "model", "model": "openai/gpt-5.5", "base_url": model.url})
+        project.evals(EVAL.replace('greet?"', 'greet?", on="Ahoy " * 30_000'))
+        result = project.run("--reeval-allow-unsandboxed")
+
+    assert result.code == 0
+    assert ["too large to show" in request.text for request in model.requests] == [False, True]
+
+
 def test_it_needs_isolation_and_a_key(project):
     configure(project, {"kind": "claude-code", "model": "claude-haiku-4-5"})
 
