@@ -104,7 +104,8 @@ def _paths(values: Iterable[Any], start: Path, folder: Path) -> Iterator[Path]:
     for value in values:
         if not isinstance(value, str | Path) or not (text := str(value)) or text[0] == UNKNOWN:
             continue
-        text = os.path.normpath(os.path.join(start, text.replace(UNKNOWN, "\1")))
+        text = os.path.expanduser(text.replace(UNKNOWN, "\1"))
+        text = os.path.normpath(os.path.join(start, text))
         known, wildcard, rest = text.partition("\1")
         if not wildcard:
             yield Path(text)

@@ -52,7 +52,7 @@ class HiddenFiles:
         def copy() -> str:
             name = digest(tree := _read(source))
             if self.digests.get(key, name) != name:
-                message = f"{source.path} was changed as the run started. Run it again."
+                message = f"{source.path} was changed during the run. Undo that and resume."
                 raise ReevalError(Code.INPUT_CHANGED, message)
             if key not in self.digests and not is_temporary:
                 host.say(f"warning: {source.path} is {_UNFORESEEN}")
@@ -68,6 +68,9 @@ class HiddenFiles:
         else:
             work = partial(asyncio.to_thread, copy)
             folder = await host.once(f"hidden {digest(key, host.exposed)}", work)
+            if not os.path.isdir(folder):
+                # The cache was removed in mid-run. The files are copied again if they are the same.
+                folder = await work()
         return Path(folder) if isinstance(source, Directory) else Path(folder, source.path.name)
 
     async def kept(self, content: Content, host: Host) -> Content:

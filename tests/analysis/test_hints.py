@@ -142,3 +142,13 @@ def test_raw_tcp_under_the_default_egress(
     save(failed, files={"transcript.jsonl": "\n".join(map(json.dumps, events)).encode()})
 
     assert ['egress="allow-all"' in hint.fix for hint in said().values()] == [True] * expected
+
+
+@pytest.mark.parametrize(("before", "is_flaky"), [("a" * 12, True), ("a" * 24, False)])
+def test_a_fingerprint_of_version_1_is_compared_in_what_it_covers(
+    save, case, said, before, is_flaky
+):
+    save(case("a", "F..", fingerprint={"eval": before}))
+    save(case("a", "..F", fingerprint={"eval": "a" * 12 + "b" * 12}))
+
+    assert ("flaky-check" in said()) == is_flaky

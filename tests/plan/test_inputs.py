@@ -181,6 +181,17 @@ def test_hidden_tests_are_read_before_the_first_attempt(project, args):
     assert project.run(*args).outcomes == {"passed": 4}
 
 
+def test_hidden_tests_outlast_the_cache_unless_they_changed_too(project):
+    project.write("hidden/t", "old\n")
+    project.evals(
+        SWITCHING.replace("echo new > hidden/t; touch hidden/more", "rm -r .reeval/cache")
+    )
+    assert project.run("--reeval-runs=1").outcomes == {"passed": 1}
+
+    project.evals(SWITCHING.replace("touch hidden/more", "rm -r .reeval/cache"))
+    assert project.run("--reeval-runs=1").attempt["error"]["code"] == "INPUT_CHANGED"
+
+
 def test_hidden_tests_that_the_eval_writes_are_read_each_time(project):
     project.write("made", "stale")
     project.evals(
