@@ -66,11 +66,12 @@ class HiddenFiles:
         if key not in self.digests and is_temporary:
             folder = await asyncio.to_thread(copy)
         else:
-            work = partial(asyncio.to_thread, copy)
-            folder = await host.once(f"hidden {digest(key, host.exposed)}", work)
+            folder = await host.once(
+                f"hidden {digest(key, host.exposed)}", lambda: asyncio.to_thread(copy)
+            )
             if not os.path.isdir(folder):
                 # The cache was removed in mid-run. The files are copied again if they are the same.
-                folder = await work()
+                folder = await asyncio.to_thread(copy)
         return Path(folder) if isinstance(source, Directory) else Path(folder, source.path.name)
 
     async def kept(self, content: Content, host: Host) -> Content:
