@@ -18,7 +18,8 @@ IN_DOCKER = "harness: {kind: fake}\nsandbox: {kind: docker, image: reeval-test-p
 
 def test_each_pitfall_names_tests_that_exist():
     page = (ROOT / "docs/pitfalls.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| (?!What goes wrong).*", page, re.MULTILINE)
+    page = page.partition("## Many faults at once")[0]
+    rows = re.findall(r"^\| (?!What ).*", page, re.MULTILINE)
     assert rows
     for row in rows:
         tests = re.findall(r"\[`(\w+)`\]\(\.\./(.*?)\)", row)

@@ -44,7 +44,7 @@ class Code(enum.Enum):
     BAD_QUERY = Exit.USAGE, False, "A query is invalid, would write, or takes too long."
     GIT_FAILED = Exit.USAGE, False, "Git is missing, or cannot give the run's commit."
     EXTRA_MISSING = Exit.USAGE, False, "A command needs an extra that is not installed."
-    WORKER_DIFFERS = Exit.USAGE, False, "A remote worker has other files, options or versions."
+    WORKER_DIFFERS = Exit.USAGE, False, "A worker has other files, options or versions."
     CANNOT_WRITE = Exit.USAGE, False, "A file or folder cannot be written."
 
     IMAGE_CONFIG = Exit.INFRA, False, "An image build failed on one of its own steps."
