@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_reeval.egress.authority import Authority
 from pytest_reeval.egress.gateway import Gateway
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 from pytest_reeval.analysis import claims
 from pytest_reeval.analysis.digest import Digest
-from pytest_reeval.egress.meter import Meter
-from pytest_reeval.egress.pricing import has_price
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.prompt import Prompt
 from pytest_reeval.judge.questions import AnalysisOptions, FakeAnalysis
+from pytest_reeval.models.budget import Budget
+from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.prices import has_price
 from pytest_reeval.results.record import Analysis
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Price
-from pytest_reeval.spec.usage import Purse, total_cost
 
 _ROLE = f"""\
 You explain a run of evals of coding agents to the engineer who wrote them. The block "facts" has \
@@ -44,7 +44,7 @@ class Analyst:
     gateways: Sequence[ModelGateway]
     host: Host
     redactor: Redactor
-    purse: Purse
+    budget: Budget
     prices: Mapping[str, Price]
 
     needs_price: bool
@@ -56,7 +56,7 @@ class Analyst:
         key = hashlib.sha256(ascii((model, prompt.texts())).encode()).hexdigest()[:16]
         if earlier and earlier.key == key and earlier.claims:
             return earlier
-        analysis, meter = Analysis(model=model, key=key), Meter(self.purse, self.prices)
+        analysis, meter = Analysis(model=model, key=key), Meter(self.budget, self.prices)
         try:
             said = await self._ask(prompt, digest, meter)
         except ReevalError as error:
@@ -64,7 +64,7 @@ class Analyst:
         else:
             analysis.claims = claims.supported(said, digest)
             analysis.dropped = len(said) - len(analysis.claims)
-        analysis.cost_usd = total_cost([0, *(call.cost_usd for call in meter.calls)])
+        analysis.cost_usd = meter.cost_usd
         return Analysis.model_validate(self.redactor.json(analysis.model_dump()))
 
     async def _ask(self, prompt: Prompt, digest: Digest, meter: Meter) -> list[object]:

@@ -25,9 +25,9 @@ from typing import TYPE_CHECKING
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
 from pytest_reeval.attempt.tracebacks import Traceback, is_ours
-from pytest_reeval.egress.refusals import Reason, reason_for
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.turn import has_answered, provider_fault
+from pytest_reeval.models.refusals import Reason, reason_for
 from pytest_reeval.results.record import Problem
 from pytest_reeval.results.remarks import headline
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
@@ -95,7 +95,8 @@ def timeout_fault(life: Life) -> ReevalError | None:
     running, meter = life.calls.running, life.agent_meter
     if "send" in running:
         patience = min(LONGEST_PAUSE, life.calls.clock.limit / 2)
-        return provider_fault(meter.calls) or meter.stall(patience)
+        fault = None if meter.is_being_answered else provider_fault(meter.calls)
+        return fault or meter.stall(patience)
     if running == ["judge"]:
         message = "the eval's time ran out while it waited for the judge"
         return ReevalError(Code.JUDGE_FAILED, message)

@@ -31,10 +31,11 @@ class Clock:
         finally:
             self._pauses -= 1
 
-    async def run_out(self, is_held_up: Callable[[], bool]) -> None:
+    async def run_out(self, is_held_up: Callable[[], bool], lost: Callable[[], float]) -> None:
+        """`lost` gives the seconds so far that turned out to be none of the attempt's own."""
         now = asyncio.get_running_loop().time
         while self._used < self.limit:
-            before = now()
+            before = now() - lost()
             await asyncio.sleep(min(TICK, self.limit))
             if not self._pauses and not is_held_up():
-                self._used += now() - before
+                self._used += now() - lost() - before

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.attempt.turn import Turn
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather, reads
@@ -18,6 +17,7 @@ from pytest_reeval.judge.fit import fit
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions, Shown, State
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, TooLarge, size_of
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.vetting import require_isolation
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Judgement

@@ -19,9 +19,9 @@ from pytest_reeval.attempt.journal import Journal
 from pytest_reeval.attempt.judging import Judging
 from pytest_reeval.attempt.matchers import show_calls
 from pytest_reeval.attempt.replay import Replay
-from pytest_reeval.attempt.shared import HubPurse, Shared
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.harness.activity import tool_calls
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
@@ -61,9 +61,8 @@ class Life:
         self.trace = self.journal.trace
         self.calls = Calls(run.engine, self.cell.options.timeout)
         self.checks = checks.Checks(self.calls, self.trace)
-        purse = HubPurse(run.hub, self.calls.clock.paused)
-        self.agent_meter = Meter(purse, run.project.config.prices)
-        self.judge_meter = Meter(purse, run.project.config.prices)
+        self.agent_meter = Meter(run.hub, run.project.config.prices, attempt=id, is_agent=True)
+        self.judge_meter = Meter(run.hub, run.project.config.prices, attempt=id)
         self.replay = Replay(self, run.regraded) if run.regraded else None
         self.conversation = Conversation(self)
         self.judging = Judging(self)
@@ -147,13 +146,16 @@ class Life:
 
     async def _watch(self) -> None:
         while True:
-            await self.calls.clock.run_out(self._is_held_up)
+            await self.calls.clock.run_out(self._is_held_up, self._seconds_lost)
             if not self.calls.timeout and (fault := blame.timeout_fault(self)):
                 self.calls.note(fault)
             self.calls.expire()
             self._loop.call_soon_threadsafe(self._cancel_body)
             # Again and again, for a body that swallows its cancellation.
             await asyncio.sleep(1)
+
+    def _seconds_lost(self) -> float:
+        return self.agent_meter.seconds_lost + self.judge_meter.seconds_lost
 
     def _cancel_body(self) -> None:
         if self._body:
@@ -199,6 +201,9 @@ class Life:
             calls.fault = error
         if self.replay:
             await self.replay.verify(raised)
+        if self.agent_meter.calls:
+            with suppress(ReevalError):
+                await self.run.hub.end(self.id, not calls.fault)
         return raised
 
     async def _close(self) -> None:

@@ -53,7 +53,9 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
     record.judgements = life.judging.judgements
     record.observations = life.observations
     record.cost_usd = _agent_cost(life)
-    record.judge_cost_usd = total_cost([0, *(call.cost_usd for call in life.judge_meter.calls)])
+    record.judge_cost_usd = life.judge_meter.cost_usd
+    record.judge_usage = Tokens.of(total_usage(call.usage for call in life.judge_meter.calls))
+    record.estimate_usd = life.agent_meter.estimate_usd + life.judge_meter.estimate_usd
     if turns:
         changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
         record.changed_files = [
@@ -107,9 +109,7 @@ def _agent_cost(life: Life) -> float | None:
     turns, calls = life.conversation.turns, life.agent_meter.calls
     if not life.cell.harness.real or not (turns or calls):
         return 0
-    by_turn = total_cost(turn.cost_usd for turn in turns)
-    # A turn that was cut off has no cost of its own, but its calls were metered.
-    return total_cost(call.cost_usd for call in calls) if by_turn is None else by_turn
+    return life.agent_meter.cost_usd if calls else total_cost(turn.cost_usd for turn in turns)
 
 
 def _parts(skills: Iterable[str], servers: Iterable[str]) -> list[str]:

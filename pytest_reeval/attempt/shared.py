@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import secrets
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.models.budget import Budget
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import EvalPlan
@@ -18,19 +16,14 @@ from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.host import Host
 
 
-class Accounts(Protocol):
-    async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
-        """Wait until this worst case fits the budget. Raises `BUDGET_SPENT`."""
-
-    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
-        """Replace a reservation, granted or not, with what was really spent."""
-
-
-class Hub(Accounts, Protocol):
+class Hub(Budget, Protocol):
     """What an attempt asks of the run's coordinator, which may be in another process."""
 
     async def admit(self, id: str) -> dict[str, Any] | None:
         """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
+
+    async def end(self, id: str, is_finished: bool) -> None:
+        """The eval's body is over, so no more money need be kept for it."""
 
     async def keep(self, backend: dict[str, Any], image: str) -> None:
         """Discard this image when the run ends."""
@@ -58,23 +51,3 @@ class Shared:
 
     fault: ReevalError | None = None
     """What preflight found, if it is an infra error for every attempt."""
-
-
-@dataclass(frozen=True)
-class HubPurse:
-    hub: Accounts
-    waiting: Callable[[], AbstractContextManager[object]] = nullcontext
-
-    async def reserve(self, tokens: int, usd: float) -> int:
-        # The ticket is made here so that a request can be withdrawn before its answer arrives.
-        ticket = secrets.randbits(62)
-        try:
-            with self.waiting():
-                await self.hub.reserve(ticket, tokens, usd)
-        except asyncio.CancelledError:
-            await self.settle(ticket, 0, 0)
-            raise
-        return ticket
-
-    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
-        await self.hub.settle(ticket, tokens, usd)

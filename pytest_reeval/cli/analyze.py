@@ -11,7 +11,6 @@ from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
-from pytest_reeval.attempt.shared import HubPurse
 from pytest_reeval.cli.output import Output, terminal_width
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
 from pytest_reeval.history.liveness import is_live
@@ -114,7 +113,7 @@ def _analyst(project: Project, model: str | None, redactor: Redactor, output: Ou
         gateways=project.gateways,
         host=Host(root=project.root, variables=project.variables, say=output.say, once=once),
         redactor=redactor,
-        purse=HubPurse(Ledger(tokens=budget.tokens, usd=budget.usd or DEFAULT_USD)),
+        budget=Ledger(tokens=budget.tokens, usd=budget.usd or DEFAULT_USD),
         prices=project.config.prices,
         needs_price=budget.usd is not None,
     )

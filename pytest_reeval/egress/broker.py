@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from pytest_reeval.egress.network import Origin
-from pytest_reeval.egress.peers import Headers
-from pytest_reeval.egress.swap import Swapper, masks
+from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.peers import Headers
+from pytest_reeval.network.swap import Swapper, masks
 from pytest_reeval.spec.egress import USERS_MACHINE, matches
 from pytest_reeval.spec.errors import Code, ReevalError
 

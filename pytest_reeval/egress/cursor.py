@@ -14,14 +14,22 @@ from dataclasses import replace
 import h11
 
 from pytest_reeval.egress.log import Line
-from pytest_reeval.egress.loose_json import dig, load
-from pytest_reeval.egress.network import Origin
-from pytest_reeval.egress.peers import Client, Failed, Headers, Refused, Server, end_to_end, without
 from pytest_reeval.egress.relay import Relay
-from pytest_reeval.egress.replies import MAX_MESSAGE_LENGTH
-from pytest_reeval.egress.swap import Swapper, masks
-from pytest_reeval.egress.upstream import auth_headers, rejected_key
-from pytest_reeval.spec.gateways import PROVIDERS
+from pytest_reeval.models.apis.reader import MAX_MESSAGE_LENGTH
+from pytest_reeval.models.keys import auth_headers, rejected_key
+from pytest_reeval.models.loose_json import dig, load
+from pytest_reeval.models.routing import PROVIDERS
+from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.peers import (
+    Client,
+    Failed,
+    Headers,
+    Refused,
+    Server,
+    end_to_end,
+    without,
+)
+from pytest_reeval.network.swap import Swapper, masks
 from pytest_reeval.spec.models import Route
 
 MAX_EXCHANGE_BYTES = 64 * 1024
@@ -73,8 +81,8 @@ class CursorLogin:
         line["substituted"] = [self._route.key_variable]
         swapper = Swapper({**key_masks, **masks(self._token, self._placeholder)})
         if endpoint == _EXCHANGE:
-            server = await relay.connect(origin, EXCHANGE_SECONDS)
-            await server.send(relay.head(origin, "POST", target, headers, plain_reply=True))
+            server = await relay.outward.to(origin, EXCHANGE_SECONDS)
+            await server.send(relay.outward.head(origin, "POST", target, headers, plain_reply=True))
             # A run must not inherit this connection, which has little patience.
             with closing(relay):
                 await self._exchange(relay.client, server, line, swapper)

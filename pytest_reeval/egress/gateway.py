@@ -17,10 +17,12 @@ import h11
 
 from pytest_reeval.egress.broker import Broker
 from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.egress.models import Endpoint, Models
-from pytest_reeval.egress.network import Network, Origin
-from pytest_reeval.egress.peers import (
+from pytest_reeval.egress.network import Network
+from pytest_reeval.egress.relay import Relay, splice
+from pytest_reeval.models.meter import Meter
+from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.peers import (
     Client,
     Failed,
     HungUp,
@@ -29,9 +31,8 @@ from pytest_reeval.egress.peers import (
     end_to_end,
     header,
 )
-from pytest_reeval.egress.relay import Relay, splice
-from pytest_reeval.egress.streams import Plain, Resumed, Stream, Tls, linger
-from pytest_reeval.egress.swap import Swapper
+from pytest_reeval.network.streams import Plain, Resumed, Stream, Tls, linger
+from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.host import Trace

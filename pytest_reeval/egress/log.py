@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pytest_reeval.egress.network import Origin
-from pytest_reeval.egress.peers import Problem, Refused
+from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.peers import Problem, Refused
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.text import timestamp
 

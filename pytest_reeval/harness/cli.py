@@ -25,10 +25,11 @@ from pytest_reeval.harness.process import (
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
 from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
+from pytest_reeval.models.routing import own_first, route_to
 from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
-from pytest_reeval.spec.gateways import AnyGateway, ModelGateway, own_first, route_to
+from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Api, Route

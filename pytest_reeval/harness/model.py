@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import re
 from collections.abc import Awaitable, Callable
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, Literal
 from pytest_reeval.harness.agent_tools import AgentTools, McpTool, ToolResult
 from pytest_reeval.harness.base import Session
 from pytest_reeval.harness.function import FunctionHarness
-from pytest_reeval.harness.model_chats import CHATS, Call, Chat, Json, Tool
-from pytest_reeval.harness.own import OwnAgent, ProviderModel
+from pytest_reeval.harness.own import MeteredModel, OwnAgent, ProviderModel
+from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.apis.base import Chat, ChatCall, ChatTool, Json
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Transport
 from pytest_reeval.spec.text import shorten
@@ -25,8 +25,6 @@ MAX_STEPS = 100
 
 MAX_OUTPUT = 100_000
 """Characters of a tool's output that the model is shown."""
-
-RETRY_AFTER: tuple[float, ...] = (1, 4, 10)
 
 _Action = Callable[[Json], Awaitable[ToolResult]]
 
@@ -58,7 +56,7 @@ async def _take_turn(prompt: str, tools: AgentTools) -> str:
     chat: Chat = tools.state["chat"]
     chat.say(prompt)
     for _ in range(MAX_STEPS):
-        text, calls = chat.hear(await _ask(chat))
+        text, calls = chat.hear(await _ask(tools.model, chat))
         if not calls:
             return text
         chat.answer([(call, await _act(tools.state["actions"], call)) for call in calls])
@@ -77,15 +75,15 @@ async def _begin(tools: AgentTools) -> tuple[Chat, dict[str, _Action]]:
     for name, (method, parameters) in own.items():
         properties = {parameter: {"type": "string"} for parameter in parameters}
         schema = {"type": "object", "properties": properties, "required": parameters}
-        offered.append(Tool(name, method.__doc__ or "", schema))
+        offered.append(ChatTool(name, method.__doc__ or "", schema))
         actions[name] = functools.partial(_use, method, parameters)
     for tool in await tools.mcp_tools():
-        offered.append(Tool(name := _spell(tool), tool.description, tool.input_schema))
+        offered.append(ChatTool(name := _spell(tool), tool.description, tool.input_schema))
         actions[name] = functools.partial(tools.call_mcp, tool.server, tool.name)
     skills = [f"The skill {name} can be loaded: {about}" for name, about in tools.skills.items()]
     lead = f"You are a helpful assistant. Your working directory is {tools.workspace}."
     system = "\n\n".join(filter(None, [lead, tools.rules, *skills]))
-    return CHATS[tools.model.api](tools.model, system, offered), actions
+    return FORMATS[tools.model.api].chat(tools.model.name, system, offered), actions
 
 
 def _spell(tool: McpTool) -> str:
@@ -102,7 +100,7 @@ async def _use(
     return await method(*values)
 
 
-async def _act(actions: dict[str, _Action], call: Call) -> str:
+async def _act(actions: dict[str, _Action], call: ChatCall) -> str:
     if call.name not in actions:
         return f'there is no tool "{call.name}"'
     if call.arguments is None:
@@ -111,20 +109,17 @@ async def _act(actions: dict[str, _Action], call: Call) -> str:
     return shorten(result.output, MAX_OUTPUT) or "(no output)"
 
 
-async def _ask(chat: Chat) -> Json:
-    """What this raises is overruled by what the gateway saw of the provider."""
+async def _ask(model: MeteredModel, chat: Chat) -> Json:
+    """The gateway tries again for it. What this raises is overruled by what the gateway saw."""
     import httpx
 
-    path, headers, body = chat.request()
+    path, body = chat.request()
+    headers = {"authorization": f"Bearer {model.api_key}", **FORMATS[model.api].headers}
+    if own := FORMATS[model.api].key_header:
+        headers[own] = model.api_key
     # The gateway is plain HTTP on loopback, so no certificates are loaded and no proxy is used.
     async with httpx.AsyncClient(verify=False, trust_env=False, timeout=None) as client:
-        send = functools.partial(
-            client.post, chat.model.base_url + path, headers=headers, json=body
-        )
-        response = await send()
-        for wait in RETRY_AFTER:
-            if response.status_code == 429 or response.is_server_error:
-                await asyncio.sleep(wait)
-                response = await send()
+        url = model.base_url.removesuffix("/v1") + path
+        response = await client.post(url, headers=headers, json=body)
     reply: Json = response.raise_for_status().json()
     return reply

@@ -17,7 +17,8 @@ from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.usage import total_cost, total_usage
 
 if TYPE_CHECKING:
-    from pytest_reeval.egress.meter import Meter, ModelCall
+    from pytest_reeval.models.meter import Meter
+    from pytest_reeval.models.reading import ModelCall
     from pytest_reeval.provision.site import Site
 
 PATIENCE: float = 20
@@ -36,7 +37,7 @@ async def take_turn(
     earlier = len(meter.calls)
     status: Status = "error"
     now = asyncio.get_running_loop().time
-    started = now()
+    started = now() - meter.seconds_lost
     transcript.add(Prompt(prompt))
     try:
         reply = await _watch(session.send(prompt, transcript), site, lambda: meter.calls[earlier:])
@@ -60,7 +61,7 @@ async def take_turn(
         status = "aborted"
         raise
     finally:
-        transcript.end(status, now() - started)
+        transcript.end(status, max(0, now() - meter.seconds_lost - started))
 
 
 def provider_fault(calls: Sequence[ModelCall], *, turn_failed: bool = False) -> ReevalError | None:
@@ -101,7 +102,8 @@ async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
     since, answers, now = 0.0, 0, asyncio.get_running_loop().time
     while True:
         await asyncio.sleep(_WATCH_INTERVAL)
-        fault = provider_fault(calls())
+        # The transport decides for how long a busy provider is waited for.
+        fault = provider_fault([call for call in calls() if call.reason != "busy"])
         answers_before, answers = answers, len(_answered(_conversation(calls())))
         if not seen or answers > answers_before:
             since = now()

@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from pytest_reeval.egress.meter import Meter
-from pytest_reeval.egress.refusals import reason_for
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.judge.client import Reply
 from pytest_reeval.judge.prompt import Prompt
-from pytest_reeval.judge.wire import Unusable, answer_from
+from pytest_reeval.judge.wire import answer_from
+from pytest_reeval.models.apis.base import Unusable
+from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.refusals import reason_for
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.environment import Environment

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from numbers import Real
 from weakref import WeakKeyDictionary
 
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import consult_agent
 from pytest_reeval.judge.client import Reply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
 from pytest_reeval.judge.prompt import MAX_QUESTION, Prompt
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host, Trace

@@ -16,9 +16,10 @@ from pydantic import (
 )
 
 from pytest_reeval.harness.base import AnyHarness, Harness
+from pytest_reeval.models.routing import PROVIDERS, route_to
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
-from pytest_reeval.spec.gateways import PROVIDERS, AnyGateway, ModelGateway, route_to
+from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
 from pytest_reeval.spec.models import Api, Route
 from pytest_reeval.spec.values import Count, Flag, Fraction, Text, Url
 

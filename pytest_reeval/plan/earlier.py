@@ -97,7 +97,7 @@ class Earlier:
     def finished(self, slot: Slot) -> AttemptRecord | None:
         """The attempt, if the run is resumed and it is not to be made again."""
         attempt = self.attempts.get(slot.key) if self.resumes else None
-        if attempt and attempt.doubt and slot.cell:
+        if attempt and attempt.error and attempt.doubt and slot.cell:
             # Trying again until it passes would hide a failure that may be the agent's.
             has_new_limits = self._limits(slot) not in (None, slot.cell.limits)
             return None if has_new_limits or slot.eval.project.flags.retry_doubtful else attempt

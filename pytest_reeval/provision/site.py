@@ -10,8 +10,8 @@ from functools import partial
 from typing import TypedDict
 
 from pytest_reeval.egress.gateway import Gateway
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.egress.models import Endpoint
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.engines import on_any, once_it_answers

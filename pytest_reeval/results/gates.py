@@ -117,7 +117,7 @@ def share_not_worse(every: Iterable[Sequence[Eval]]) -> None:
 def rule(cell: Cell, attempt: AttemptRecord) -> Ruling:
     """What one attempt's own cell makes of it."""
     gate = cell.gate
-    if attempt.doubt and cell.outcome == "pass" and not cell.undecided:
+    if attempt.error and attempt.doubt and cell.outcome == "pass" and not cell.undecided:
         return Ruling(attempt, tolerated=f"{attempt.doubt}, which changes no result either way")
     if not attempt.counted:
         return Ruling(attempt)

@@ -15,6 +15,8 @@ from pytest_reeval.spec.usage import Usage
 
 SCHEMA_VERSION = 1
 
+STOPPED = "stopped by the budget"
+
 Outcome = Literal["pass", "fail", "infra_error", "skipped"]
 Role = Literal["control", "variant", "oracle", "canary", "idle"]
 SkipCause = Literal["skip", "todo", "budget", "early_stop", "cancelled"]
@@ -151,6 +153,11 @@ class AttemptRecord(Recorded):
     """The agent's. The judge's is apart, so that it does not blur a comparison of effort."""
 
     judge_cost_usd: float | None = None
+    judge_usage: Tokens | None = None
+
+    estimate_usd: float = 0
+    """The part of both costs that is an upper estimate, for replies that were cut off."""
+
     tool_calls: int | None = None
     used: list[str] = []
     """The skills and MCP servers that the agent used: "skill review", "mcp docs"."""
@@ -184,6 +191,9 @@ class AttemptRecord(Recorded):
     @property
     def doubt(self) -> str | None:
         """What happened to it, if that may have been the agent's doing or may not."""
+        if self.skip and self.skip.cause == "budget" and self.turns and self.cost_usd != 0:
+            # The attempts that the budget ends are the long ones, which may fail more often.
+            return STOPPED
         return self.error.doubt if self.error else None
 
     @model_validator(mode="after")
@@ -262,6 +272,11 @@ class Counts(Recorded):
     @property
     def doubtful(self) -> int:
         return sum(self.doubts.values())
+
+    @property
+    def plain_errors(self) -> int:
+        """The infra errors that are not doubtful."""
+        return self.infra_error - self.doubtful + self.doubts.get(STOPPED, 0)
 
 
 class Gate(Recorded):
@@ -393,6 +408,9 @@ class Family(Recorded):
 class Summary(Counts):
     evals: int = 0
     cost_usd: float | None = None
+    """All that the run paid, with its resumes."""
+
+    estimate_usd: float = 0
 
 
 class Hint(Recorded):
@@ -469,6 +487,9 @@ class Run(Recorded):
     regrade_of: str | None = None
     """The run whose recorded work this one graded again."""
 
+    other_cost_usd: float = 0
+    """What no attempt in the record paid: questions, the analysis, and attempts that were lost."""
+
     summary: Summary = Summary.model_construct()
     evals: list[Eval] = []
     families: list[Family] = []
@@ -479,3 +500,8 @@ class Run(Recorded):
     @property
     def attempts(self) -> Iterator[AttemptRecord]:
         return (attempt for each in self.evals for attempt in each.attempts)
+
+    @property
+    def paid_attempts(self) -> Iterator[AttemptRecord]:
+        """With those that a resume replaced."""
+        return (attempt for each in self.evals for attempt in (*each.replaced, *each.attempts))

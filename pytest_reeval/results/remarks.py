@@ -156,8 +156,8 @@ def doubts(cells: Sequence[Cell]) -> Iterator[Remark]:
     for cell in (cell for cell in cells if cell.doubts):
         which = " and ".join(f"{count:,} {doubt}" for doubt, count in cell.doubts.items())
         text = f"{cell.name}: {cell.passed}/{cell.counted}, and {which}: {rate_range(cell)}"
-        open = f"that leaves {cell.undecided} undecided, as the agent may be the cause"
-        yield Remark(text, "warning", [Remark(open)] if cell.undecided else [])
+        why = [Remark(f"that leaves {cell.undecided} undecided")] if cell.undecided else []
+        yield Remark(text, "warning", why)
 
 
 def failing_servers(cases: Sequence[Eval]) -> Iterator[Remark]:

@@ -96,9 +96,9 @@ def closing_remarks(run: Run) -> Iterator[Remark]:
     if not run.ended_at or run.regrade_of:
         return
     resume = f"reeval run --resume {run.run_id}"
-    if run.status != "complete" or run.summary.infra_error > run.summary.doubtful:
+    if run.status != "complete" or run.summary.plain_errors:
         yield Remark(f"To finish it: {resume}")
-    if any(cell.undecided for case in run.evals for cell in case.cells):
+    if any(c.undecided and c.infra_error > c.plain_errors for e in run.evals for c in e.cells):
         yield Remark(
             "A resume keeps doubtful attempts, unless you raise the sandbox's limits. "
             f"If the agent was not the cause: {resume} --retry-doubtful"
@@ -154,15 +154,17 @@ def totals(run: Run) -> str:
     line = plural(summary.attempts, "attempt")
     if said := ", ".join(text for text, count in counts.items() if count):
         line += f": {said}"
-    if summary.cost_usd:
-        return f"{line}; {dollars(summary.cost_usd)}"
-    known = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in run.attempts)
-    return f"{line}; at least {dollars(known)}" if known else line
+    known = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in run.paid_attempts)
+    if cost := summary.cost_usd or known + run.other_cost_usd:
+        line += f"; {'' if summary.cost_usd else 'at least '}{dollars(cost)}"
+    if summary.estimate_usd:
+        line += f", of which {dollars(summary.estimate_usd)} is an estimate for cut replies"
+    return line
 
 
 def _errors(counts: Counts) -> dict[str, int]:
-    plain = counts.infra_error - counts.doubtful
-    return {plural(plain, "infra error"): plain, f"{counts.doubtful:,} doubtful": counts.doubtful}
+    plain, doubtful = counts.plain_errors, counts.infra_error - counts.plain_errors
+    return {plural(plain, "infra error"): plain, f"{doubtful:,} doubtful": doubtful}
 
 
 def _word(outcome: Outcome, cases: Sequence[Eval]) -> str:

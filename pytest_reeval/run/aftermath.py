@@ -6,11 +6,10 @@ import asyncio
 
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import digest_of
-from pytest_reeval.attempt.shared import HubPurse
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.judge.questions import AnalysisOptions, Question
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.results.record import Answers, Eval
+from pytest_reeval.results.record import Answers, Eval, Run
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.coordinator import Coordinator
@@ -31,7 +30,7 @@ async def ask_questions(coordinator: Coordinator) -> None:
     asker = Asker(
         folder=coordinator.store.folder(run.run_id),
         host=host,
-        meter=Meter(HubPurse(seat), _prices(brief)),
+        meter=Meter(seat, _prices(brief)),
         gateways=_gateways(brief),
         slots=asyncio.Semaphore(brief.concurrency),
     )
@@ -45,9 +44,7 @@ async def ask_questions(coordinator: Coordinator) -> None:
     try:
         await asyncio.gather(*map(ask, run.evals))
     finally:
-        costs = (call.cost_usd for call in asker.meter.calls)
-        run.summary.cost_usd = total_cost([run.summary.cost_usd, *costs])
-        coordinator.save()
+        _add_cost(coordinator, run, asker.meter.cost_usd)
 
 
 async def explain(coordinator: Coordinator) -> None:
@@ -62,12 +59,17 @@ async def explain(coordinator: Coordinator) -> None:
         gateways=_gateways(brief),
         host=host,
         redactor=Redactor(host.variables, run.secret_variables),
-        purse=HubPurse(seat),
+        budget=seat,
         prices=_prices(brief),
         needs_price=brief.usd_is_stated,
     )
     run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
-    run.summary.cost_usd = total_cost([run.summary.cost_usd, run.analysis.cost_usd])
+    _add_cost(coordinator, run, run.analysis.cost_usd)
+
+
+def _add_cost(coordinator: Coordinator, run: Run, usd: float | None) -> None:
+    run.other_cost_usd += usd or 0
+    run.summary.cost_usd = total_cost([run.summary.cost_usd, usd])
     coordinator.save()
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import reduce
 from pathlib import Path
 
 from pytest_reeval.analysis.hints import hints
@@ -20,6 +21,7 @@ from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
 from pytest_reeval.history.stored import ATTEMPT, StoredRun, load, records
+from pytest_reeval.models.budget import Spend
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
@@ -28,13 +30,16 @@ from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder, new_run_id, writing
 from pytest_reeval.run.backup import Backup
 from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.forecast import Kinds
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
+from pytest_reeval.run.payments import Payments
 from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
+UNSAVED = "its results cannot be saved"
 DELETED = "some of the run's files were deleted while it ran, and have been written again"
 
 
@@ -50,7 +55,7 @@ class Coordinator:
         self.brief = brief
         self.store = Store(Path(brief.root))
         self.say = say
-        self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd)
+        self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd, say=say)
         self.board = Board()
         self.scoreboard = Scoreboard(brief)
         self.run: Run | None = None
@@ -89,14 +94,18 @@ class Coordinator:
             keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
             with keeper.opening():
                 folder = self.store.folder(run.run_id)
+                self._payments = Payments(folder)
                 if brief.resumes:
                     earlier = load(self.store.record(run.run_id), is_live=False).run
                     self._check_not_overtaken(earlier)
+                    run.other_cost_usd += self._payments.clear(earlier.attempts)
                     self._keep_replaced(earlier, run)
                 self.store.save_run(run)
                 self._backup = Backup(folder, self.store.home)
                 self._backup.add_existing(folder.rglob("*") if brief.resumes else ())
         self.run, self.keeper = run, keeper
+        for attempt in (each for each in brief.finished if each.counted):
+            self.ledger.learn(self._kinds(attempt.id), _spend_of(attempt))
         if not brief.resumes:
             keeper.note_uncommitted_changes()
         return run
@@ -157,12 +166,28 @@ class Coordinator:
         async with self._room:
             await self._room.wait_for(has_room)
         self._first_start = self._first_start or time.monotonic()
-        skip = self._reason_to_skip(id, time.monotonic() - self._first_start)
-        if not skip:
-            self.running[id] = Running(time.monotonic(), cell.harness)
+        if skip := self._reason_to_skip(id):
+            return skip
+        self.running[id] = running = Running(
+            time.monotonic(), cell.harness, "waiting for the budget"
+        )
+        await self.ledger.admit(id, self._kinds(id))
+        running.since = time.monotonic()
+        if skip := self._reason_to_skip(id):
+            self.ledger.end(id, is_finished=False)
         return skip
 
-    def _reason_to_skip(self, id: str, elapsed: float) -> Skip | None:
+    def note_payment(self, attempt: str, usd: float) -> None:
+        with self._saving():
+            self._payments.add(attempt, usd)
+
+    def _kinds(self, id: str) -> Kinds:
+        case, cell = self.scoreboard.case(id), self.scoreboard.cell(id)
+        assert cell
+        return (case.id, cell.key), (case.group, cell.key), cell.harness
+
+    def _reason_to_skip(self, id: str) -> Skip | None:
+        elapsed = time.monotonic() - (self._first_start or 0)
         if self.halted or id in self.ended:
             return Skip(cause="cancelled", reason=self.halted or "cancelled")
         if self.scoreboard.is_decided(id):
@@ -187,6 +212,9 @@ class Coordinator:
     async def _file(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
         assert self.run
         attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
+        self.ledger.end(attempt.id, is_finished=attempt.counted)
+        if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
+            attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
         with self._saving():
             await asyncio.to_thread(self._save_attempt, self.run.run_id, attempt, files)
             if not self.store.record(self.run.run_id).exists():
@@ -239,6 +267,8 @@ class Coordinator:
             run.status, run.stop_reason = "budget", self._over_budget
         else:
             run.status = "complete"
+        with self._saving():
+            run.other_cost_usd += self._payments.clear(run.attempts)
         score_run(run)
         run.hints = hints(*self.look_back(), only_new=True)
         if self.keeper:
@@ -269,5 +299,12 @@ class Coordinator:
             with writing(self.store.home):
                 yield
         except ReevalError as error:
-            self.unsaved, self.halted = error, "its results cannot be saved"
+            self.unsaved, self.halted = error, UNSAVED
+            self.ledger.close(ReevalError(Code.BUDGET_SPENT, UNSAVED))
             self.run.status, self.run.stop_reason = "interrupted", self.halted
+
+
+def _spend_of(attempt: AttemptRecord) -> Spend:
+    parts = (attempt.cost_usd, attempt.usage), (attempt.judge_cost_usd, attempt.judge_usage)
+    spends = (Spend.of(usd, usage.total, usage.output) for usd, usage in parts if usage)
+    return reduce(Spend.plus, spends, Spend())

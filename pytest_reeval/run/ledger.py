@@ -1,68 +1,237 @@
-"""The hard cap on a run's tokens and dollars."""
+"""The hard cap on a run's spending, and who gets what is left under it.
+
+A request is sent only once its worst case fits beside those of all the others. So that the money
+buys results, an attempt starts or goes on only if the older ones can still finish.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from typing import NamedTuple
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from itertools import takewhile
 
+from pytest_reeval.models.backoff import Backoff
+from pytest_reeval.models.budget import LEAST_OUTPUT, Amounts, Need, Spend, Unlimited
+from pytest_reeval.run.forecast import Forecast, Kinds
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import dollars
 
+UNPRICED_TOKENS, UNPRICED_OUTPUT = 25_000_000, 1_000_000
+"""The default caps on models with no price: about what the default in dollars buys of others."""
 
-class Spend(NamedTuple):
-    tokens: int
-    usd: float
+ROOMY_OUTPUT = 4096
+"""Few replies are longer. A request waits for this much rather than take less."""
+
+FEW_REPLIES, FEW_AT_ONCE = 8, 4
+"""Until so many replies have shown their length, limits are lowered for only so many at once."""
+
+IDLE_SECONDS = 120
+"""An attempt that has called no model for this long may itself be waiting for a younger one."""
+
+_CAPS = (
+    "budget.usd",
+    "budget.tokens",
+    "the default budget.tokens for models with no price",
+    "the default cap on the output of models with no price",
+)
+_NOTHING = Spend()
 
 
-class Ledger:
-    """A request is sent only once its worst case fits beside those of all the others."""
+@dataclass(eq=False)
+class _Attempt:
+    kinds: Kinds
+    active_at: float
+    spent: Spend = _NOTHING
+    requests: int = 0
+    """How many are waiting or under way."""
 
-    def __init__(self, *, tokens: int | None, usd: float) -> None:
-        self.spent = Spend(0, 0)
+
+class Ledger(Unlimited):
+    def __init__(
+        self, *, tokens: int | None, usd: float, say: Callable[[str], None] = lambda text: None
+    ) -> None:
+        super().__init__()
+        self.backoff = Backoff(say)
+        unpriced = (math.inf, math.inf) if tokens else (UNPRICED_TOKENS, UNPRICED_OUTPUT)
+        self.caps = Spend(usd, tokens or math.inf, *unpriced)
+        self.spent = _NOTHING
         self.reserved: dict[int, Spend] = {}
 
         self.refusal: str | None = None
-        """Why a request was first refused."""
+        """Why the budget first refused something. From then on no attempt starts."""
 
-        self._tokens = tokens
-        self._usd = usd
-        self._asking: set[int] = set()
-        self._settled = asyncio.Event()
+        self._forecast = Forecast()
+        self._attempts: dict[str | None, _Attempt] = {}
+        """Those that are running, the oldest first."""
 
-    async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
-        worst = Spend(tokens, usd)
-        self._asking.add(ticket)
-        while ticket in self._asking:
-            if refusal := self._overrun(worst):
-                self._asking.remove(ticket)
-                self.refusal = self.refusal or refusal
-                raise ReevalError(Code.BUDGET_SPENT, refusal)
-            if self._overrun(_sum(worst, *self.reserved.values())):
-                await self._settled.wait()
-            else:
-                self._asking.remove(ticket)
-                self.reserved[ticket] = worst
+        self._tickets: dict[int, Need] = {}
+        self._lengths = {is_agent: deque[int](maxlen=200) for is_agent in (False, True)}
+        self._last_request = 0.0
+        self._closed: ReevalError | None = None
+        self._admitting = asyncio.Lock()
+        self._changed = asyncio.Event()
 
-    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
-        self._asking.discard(ticket)
+    async def admit(self, id: str, kinds: Kinds) -> str | None:
+        """Wait until the attempt can be expected to finish, or else say why it cannot."""
+        # In their order, or an arm that is cheaper would get more attempts than the others.
+        async with self._admitting:
+            while not (self.refusal or self._closed):
+                likely = self._forecast.likely(kinds, 0)
+                active = list(filter(_is_active, self._attempts.values())) if likely else []
+                if not likely or self._is_affordable(likely, active):
+                    self._attempts[id] = _Attempt(kinds, _now())
+                    return None
+                if active:
+                    await self._wait()
+                else:
+                    more = self._amount(likely + self._last_request)
+                    self.refusal = self._explain("another attempt would need about", more)
+            return self.refusal
+
+    def learn(self, kinds: Kinds, spent: Spend) -> None:
+        self._forecast.learn(kinds, self._share(spent))
+
+    def end(self, id: str, *, is_finished: bool) -> None:
+        attempt = self._attempts.pop(id, None)
+        if attempt and is_finished:
+            self.learn(attempt.kinds, attempt.spent)
+        self._notify()
+
+    def close(self, why: ReevalError) -> None:
+        """Refuse every request from now on."""
+        self._closed = why
+        self._notify()
+
+    async def reserve(self, ticket: int, need: Need) -> int:
+        self._tickets[ticket] = need
+        if attempt := self._attempts.get(need["attempt"]):
+            attempt.requests += 1
+        while True:
+            await super().reserve(ticket, need)
+            if ticket not in self._tickets:
+                await super().settle(ticket, _NOTHING)
+                return 0  # It was withdrawn.
+            if self._closed:
+                raise ReevalError(self._closed.code, self._closed.message)
+            if limit := self._grant(need, attempt):
+                self.reserved[ticket] = _cost(need, limit)
+                return limit
+            await self._wait()
+
+    async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
+        await super().settle(ticket, spent, output)
         self.reserved.pop(ticket, None)
-        self.spent = _sum(self.spent, Spend(tokens, usd))
-        self._settled.set()
-        self._settled = asyncio.Event()
+        self.spent = self.spent.plus(Spend(*spent))
+        need = self._tickets.pop(ticket, None)
+        if need and output:
+            self._lengths[need["is_agent"]].append(output)
+        if need and (attempt := self._attempts.get(need["attempt"])):
+            attempt.spent, attempt.active_at = attempt.spent.plus(Spend(*spent)), _now()
+            attempt.requests -= 1
+        self._notify()
 
-    def _overrun(self, more: Spend) -> str | None:
-        spent = self.spent
-        if spent.usd + more.usd > self._usd:
-            name, amounts = "usd", [dollars(usd) for usd in (self._usd, spent.usd, more.usd)]
-        elif self._tokens and spent.tokens + more.tokens > self._tokens:
-            name, amounts = "tokens", [f"{n:,}" for n in (self._tokens, spent.tokens, more.tokens)]
-        else:
+    def _grant(self, need: Need, attempt: _Attempt | None) -> int | None:
+        """The output limit, or None if the request is to wait. Raises if it can never be sent."""
+        asked, (least, most) = need["output"], need["lowered"]
+        left = self.caps.plus(self.spent, -1)
+        if _output_within(need, left) < least:
+            raise self._refuse("the next model request could take up to", _cost(need, least))
+        if attempt and need["is_agent"]:
+            self._last_request = self._share(_cost(need, least))
+            if not self._may_go_on(attempt):
+                return None
+        reserved = reduce(Spend.plus, self.reserved.values(), _NOTHING)
+        free = _output_within(need, left.plus(reserved, -1))
+        wanted = asked if least > LEAST_OUTPUT else min(asked, self._fair_output(need, left))
+        if free < wanted and self.reserved:
             return None
+        limit = min(wanted, free)
+        return asked if free >= asked and limit > most else min(limit, most)
+
+    def _fair_output(self, need: Need, left: Spend) -> int:
+        """A limit that leaves room for the other attempts, and that a reply will hardly reach."""
+        lengths = self._lengths[need["is_agent"]]
+        sharing = len(self._attempts) if len(lengths) >= FEW_REPLIES else FEW_AT_ONCE
+        share = _NOTHING.plus(left, 1 / max(1, min(sharing, len(self._attempts))))
+        return max(_output_within(need, share), ROOMY_OUTPUT, 4 * max(lengths, default=0))
+
+    def _may_go_on(self, attempt: _Attempt) -> bool:
+        spent = self._share(attempt.spent)
+        earlier = takewhile(lambda each: each is not attempt, self._attempts.values())
+        older = list(filter(_is_active, earlier))
+        if older:
+            return self._is_affordable(self._forecast.likely(attempt.kinds, spent), older)
+        if (least := self._forecast.least(attempt.kinds, spent)) > 2 * self._left():
+            raise self._refuse("this attempt would need about", self._amount(least))
+        return True
+
+    def _is_affordable(self, share: float, before: Iterable[_Attempt]) -> bool:
+        theirs = sum(self._forecast.likely(a.kinds, self._share(a.spent)) for a in before)
+        # The last request of all needs room for its worst case, which is more than it costs.
+        return share + theirs + self._last_request <= self._left()
+
+    def _share(self, spend: Spend) -> float:
+        """Of whichever cap it uses the most of."""
+        return max(amount / cap for amount, cap in zip(spend, self.caps, strict=True))
+
+    def _left(self) -> float:
+        return 1 - self._share(self.spent)
+
+    def _refuse(self, what: str, more: Spend) -> ReevalError:
+        message = self._explain(what, more)
+        self.refusal = self.refusal or message
+        self._notify()
+        return ReevalError(Code.BUDGET_SPENT, message)
+
+    def _explain(self, what: str, more: Spend) -> str:
+        """In the units of the cap that is in the way."""
+        after = self.spent.plus(more)
+        index = max(range(len(after)), key=lambda index: after[index] / self.caps[index])
+        show = "{:,.0f}".format if index else dollars
+        cap, spent, amount = (show(each[index]) for each in (self.caps, self.spent, more))
         return (
-            f"budget.{name} is {amounts[0]}, {amounts[1]} is spent, and the next model request "
-            f"could take up to {amounts[2]}. Raise the budget to finish the run."
+            f"{_CAPS[index]} is {cap}, {spent} is spent, and {what} {amount}. "
+            f"Resume for as much again, or raise budget.{'tokens' if index else 'usd'}."
         )
 
+    def _amount(self, share: float) -> Spend:
+        """That share of the cap that the most is spent of."""
+        most = self._share(self.spent)
+        return _NOTHING.plus(self.spent, share / most) if most else Spend(share * self.caps.usd)
 
-def _sum(*parts: Spend) -> Spend:
-    return Spend(sum(part.tokens for part in parts), sum(part.usd for part in parts))
+    async def _wait(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(IDLE_SECONDS):
+                await self._changed.wait()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def _is_active(attempt: _Attempt) -> bool:
+    return attempt.requests > 0 or _now() - attempt.active_at < IDLE_SECONDS
+
+
+def _cost(need: Need, limit: int) -> Spend:
+    return Spend(*need["input"]).plus(Spend(*need["per_token"]), limit)
+
+
+def _output_within(need: Need, room: Spend) -> int:
+    """The largest output limit whose worst case fits, up to what was asked for."""
+    limit: float = need["output"]
+    for amount, fixed, rate in zip(room, need["input"], need["per_token"], strict=True):
+        if fixed > amount:
+            return 0
+        if rate:
+            limit = min(limit, (amount - fixed) / rate)
+    return int(limit)

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import TypedDict, TypeVar
 
 from pytest_reeval.attempt.shared import Hub
-from pytest_reeval.egress.pricing import has_price
 from pytest_reeval.judge.agent import recipe_for
+from pytest_reeval.models.prices import has_price
+from pytest_reeval.models.routing import unused_key_hint
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
@@ -24,7 +25,6 @@ from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
 from pytest_reeval.sandbox.known_secrets import note_on
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.gateways import unused_key_hint
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Route
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.judge.answers import ask, vote
 from pytest_reeval.judge.options import Shown
 from pytest_reeval.judge.questions import Question
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.results.record import Answers, AttemptRecord, Cell, Eval, Reply
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway

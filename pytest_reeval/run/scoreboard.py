@@ -70,7 +70,7 @@ class Scoreboard:
         is_due = attempt.n % max(1, attempt.n // 100) == 0
         if self._brief.early_stop and is_due and not self._left_in_round[group, attempt.n]:
             self._look(self._groups[group])
-        if cell and (attempt.doubt or (attempt.counted and is_late(cell))):
+        if cell and ((attempt.doubt and attempt.error) or (attempt.counted and is_late(cell))):
             self._held.setdefault(group, set()).add(attempt.id)
         else:
             yield rule(cell, attempt) if cell else Ruling(attempt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from pytest_reeval.models.budget import Amounts, Need, Spend
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import Result
@@ -15,7 +16,8 @@ class Seat:
         self._coordinator = coordinator
         self._reports = reports
         self._claims: set[str] = set()
-        self._tickets: set[int] = set()
+        self._tickets: dict[int, str | None] = {}
+        """The requests that are not settled yet, each with its attempt."""
 
     async def begin(self, notes: list[str]) -> None:
         await self._coordinator.begin(notes)
@@ -34,13 +36,23 @@ class Seat:
         skip = await self._coordinator.admit(id)
         return skip.model_dump() if skip else None
 
-    async def reserve(self, ticket: int, tokens: int, usd: float) -> None:
-        self._tickets.add(ticket)
-        await self._coordinator.ledger.reserve(ticket, tokens, usd)
+    async def end(self, id: str, is_finished: bool) -> None:
+        self._coordinator.ledger.end(id, is_finished=is_finished)
 
-    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
-        self._tickets.discard(ticket)
-        await self._coordinator.ledger.settle(ticket, tokens, usd)
+    async def reserve(self, ticket: int, need: Need) -> int:
+        self._tickets[ticket] = need["attempt"]
+        return await self._coordinator.ledger.reserve(ticket, need)
+
+    async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
+        if (attempt := self._tickets.pop(ticket, None)) and (usd := Spend(*spent).usd):
+            self._coordinator.note_payment(attempt, usd)
+        await self._coordinator.ledger.settle(ticket, spent, output)
+
+    async def back_off(self, provider: str, asked: float, why: str) -> bool:
+        return await self._coordinator.ledger.back_off(provider, asked, why)
+
+    async def halt(self, reason: str) -> None:
+        self._coordinator.halted = self._coordinator.halted or reason
 
     async def keep(self, backend: dict[str, Any], image: str) -> None:
         await self._coordinator.snapshots.keep(backend, image)
@@ -55,6 +67,6 @@ class Seat:
         """Free what a lost process still held. Its requests are charged their worst case."""
         ledger = self._coordinator.ledger
         for ticket in list(self._tickets):
-            await self.settle(ticket, *ledger.reserved.get(ticket, (0, 0)))
+            await self.settle(ticket, ledger.reserved.get(ticket, Spend()))
         for key in list(self._claims):
             await self.publish(key, None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +36,3 @@ def total_cost(parts: Iterable[float | None]) -> float | None:
     every = list(parts)
     known = [part for part in every if part is not None]
     return sum(known) if known and len(known) == len(every) else None
-
-
-class Purse(Protocol):
-    """The run's budget, as a model request meets it."""
-
-    async def reserve(self, tokens: int, usd: float) -> int:
-        """Wait until this worst case fits, and return a ticket. Raises `BUDGET_SPENT`."""
-
-    async def settle(self, ticket: int, tokens: int, usd: float) -> None:
-        """Replace a reservation with what was really spent."""

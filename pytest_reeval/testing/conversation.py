@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.harness.turn import take_turn
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.backend import Backend

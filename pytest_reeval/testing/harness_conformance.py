@@ -21,6 +21,7 @@ from pytest_reeval.harness import turn
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Prompt, TurnEnd
+from pytest_reeval.models import backoff, transport
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.environment import Environment
@@ -225,6 +226,8 @@ class HarnessConformance:
         self, start: Start, status: int | None, monkeypatch: pytest.MonkeyPatch
     ) -> None:
         monkeypatch.setattr(turn, "PATIENCE", 0)
+        monkeypatch.setattr(transport, "FIRST_PAUSE", 0)
+        monkeypatch.setattr(backoff, "GIVE_UP_SECONDS", 0)
         model = ScriptedModel([[{"exec": "true"}, {"reply": "Never said."}]])
         if status:
             model.fail(status, after=1, retry_after=1)

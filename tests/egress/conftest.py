@@ -15,7 +15,7 @@ import pytest
 from pytest_reeval.egress import network
 from pytest_reeval.egress.authority import Authority
 from pytest_reeval.egress.gateway import Gateway
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.errors import Code, ReevalError
 

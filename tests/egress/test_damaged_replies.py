@@ -7,8 +7,8 @@ from dataclasses import astuple
 from types import SimpleNamespace
 
 import pytest
+from pytest_reeval.models.replies import REPLIES
 
-from pytest_reeval.egress.replies import REPLIES
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
 from pytest_reeval.testing.scripted.apis import anthropic, chat, gemini, responses

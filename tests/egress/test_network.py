@@ -4,7 +4,7 @@ import base64
 import pytest
 
 from pytest_reeval.egress.network import Network, Origin, resolve
-from pytest_reeval.egress.peers import Failed, Refused
+from pytest_reeval.network.peers import Failed, Refused
 from pytest_reeval.spec.egress import Egress
 
 

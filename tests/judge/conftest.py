@@ -7,10 +7,10 @@ from socketserver import ThreadingTCPServer
 
 import pytest
 
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.judge import retry
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
 
 USAGE = {"input_tokens": 1000, "output_tokens": 100}

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pytest_reeval.egress.meter import Meter
 from pytest_reeval.judge import client, retry
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.errors import Code, ReevalError
 
 GOOD = {"reason": "It adds.", "score": 0.9}

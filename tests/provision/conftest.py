@@ -2,7 +2,7 @@ from typing import get_args
 
 import pytest
 
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.docker import Docker

@@ -1,17 +1,10 @@
 import pytest
 from genai_prices import Usage, calc_price
 
+from pytest_reeval.models.routing import route_to, unused_key_hint
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.gateways import (
-    DEFAULT_GATEWAYS,
-    Gateways,
-    direct,
-    openrouter,
-    route_to,
-    unused_key_hint,
-    vercel,
-)
+from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, Gateways, direct, openrouter, vercel
 
 EVERY_API = ("openai", "anthropic", "google", "typesafe")
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_reeval.egress.pricing import cost, has_price
+from pytest_reeval.models.prices import cost, has_price
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
 

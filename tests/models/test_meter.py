@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_reeval.egress.meter import Meter
-from pytest_reeval.egress.worst_case import (
+from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.worst_case import (
     ADDED_INPUT_TOKENS,
     STORED_INPUT_TOKENS,
     UNSTATED_OUTPUT_TOKENS,

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.egress.swap import Swapper, masks
+from pytest_reeval.network.swap import Swapper, masks
 
 from ..seeded import seeded
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.models import Route
 
 REFUSALS = {

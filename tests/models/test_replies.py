@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseCompletedEvent
+from pytest_reeval.models.replies import REPLIES
 
-from pytest_reeval.egress import replies
-from pytest_reeval.egress.replies import REPLIES
+from pytest_reeval.models import replies
 from pytest_reeval.spec.usage import Usage
 
 from ..seeded import seeded

@@ -4,7 +4,6 @@ from email.utils import format_datetime
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-
 from pytest_reeval.judge.retry import MAX_RETRIES, MAX_WAIT, asked_wait, backoff
 
 from ..seeded import seeded

@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 import h11
 
-from pytest_reeval.egress.streams import CHUNK, Resumed, Stream
+from pytest_reeval.network.streams import CHUNK, Resumed, Stream
 
 MAX_HEAD_BYTES = 64 * 1024
 

@@ -1,4 +1,4 @@
-"""How the host itself reaches a server: with which key, proxy and certificate authorities."""
+"""The proxy and the certificate authorities that this machine's variables name."""
 
 from __future__ import annotations
 
@@ -10,41 +10,8 @@ from urllib.parse import urlsplit
 
 from pytest_reeval.spec.egress import is_loopback
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.models import Route
 
-_KEY_HEADERS = {"anthropic": "x-api-key", "google": "x-goog-api-key"}
 _CA_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
-
-
-def key_name(route: Route) -> str:
-    return " or ".join(route.key_variables)
-
-
-def rejected_key(route: Route, status: int, said: str) -> ReevalError:
-    return ReevalError(
-        Code.KEY_REJECTED,
-        f"the API rejected {key_name(route)}: set a valid key in the environment or .env.local. "
-        f"HTTP {status}: {said}",
-    )
-
-
-def auth_headers(
-    route: Route, variables: Mapping[str, str], *, bearer: bool = False
-) -> dict[str, str]:
-    """The header that carries the route's real key. A route that needs none may get none."""
-    key = route.key(variables)
-    if not key:
-        if route.key_required:
-            message = f"{key_name(route)} is not set. Set it in the environment or .env.local."
-            raise ReevalError(Code.BAD_CREDENTIALS, message)
-        return {}
-    if odd := re.search(r"[^!-~]", key):
-        problem = f"has whitespace or an odd character in it (character {odd.end()})"
-        message = f"{key_name(route)} {problem}. Set it again as one line."
-        raise ReevalError(Code.BAD_CREDENTIALS, message)
-    if not bearer and route.gateway == "direct" and route.api in _KEY_HEADERS:
-        return {_KEY_HEADERS[route.api]: key}
-    return {"authorization": f"Bearer {key}"}
 
 
 def proxy_for(url: str, variables: Mapping[str, str]) -> str | None:

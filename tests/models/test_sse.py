@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.egress.sse import EventParser
+from pytest_reeval.models.sse import EventParser
 
 from ..seeded import seeded
 

@@ -1,0 +1,15 @@
+"""One file for each API's wire format."""
+
+from pytest_reeval.models.apis.anthropic import AnthropicFormat
+from pytest_reeval.models.apis.base import ApiFormat
+from pytest_reeval.models.apis.google import GoogleFormat
+from pytest_reeval.models.apis.openai import OpenAiFormat
+from pytest_reeval.models.apis.typesafe import TypeSafeFormat
+from pytest_reeval.spec.models import Api
+
+FORMATS: dict[Api, ApiFormat] = {
+    "anthropic": AnthropicFormat(),
+    "openai": OpenAiFormat(),
+    "google": GoogleFormat(),
+    "typesafe": TypeSafeFormat(),
+}

@@ -1,0 +1,146 @@
+"""What each API's format must say of its requests and its replies."""
+
+from __future__ import annotations
+
+import base64
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from pytest_reeval.models.apis.reader import ReplyReader
+from pytest_reeval.models.loose_json import load
+from pytest_reeval.spec.models import Route
+
+Json = dict[str, Any]
+
+MAX_OUTPUT_TOKENS = 8192
+"""Of the requests that we write. It is room for a reasoning model to think."""
+
+
+class Unusable(Exception):
+    """A reply that holds no answer. Its message completes "the reply ..."."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """A question that is to be answered with one JSON object."""
+
+    system: str
+    message: str
+    images: Mapping[str, bytes]
+    """PNG files, by name."""
+
+    schema: Json
+
+    question: str
+    evidence: Mapping[str, Any]
+    """What `message` is made from, for a model that takes them apart."""
+
+    def parts(self, text: Callable[[str], Json], image: Callable[[str], Json]) -> list[Json]:
+        """Of the user's message. `image` is given base64."""
+        parts = []
+        for name, png in self.images.items():
+            parts += [text(f'Image "{name}":'), image(base64.b64encode(png).decode())]
+        return [*parts, text(self.message)]
+
+
+@dataclass(frozen=True)
+class ChatTool:
+    name: str
+    description: str
+    parameters: Json
+
+
+class ChatCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Json | None
+    """None if the model wrote something that is no JSON object."""
+
+
+class Chat(ABC):
+    def __init__(self, model: str, system: str, tools: Sequence[ChatTool]) -> None:
+        self.model = model
+        self.system = system
+        self.tools = tools
+        self.messages: list[Json] = []
+
+    def say(self, prompt: str) -> None:
+        self.messages.append({"role": "user", "content": prompt})
+
+    @abstractmethod
+    def request(self) -> tuple[str, Json]:
+        """The path and the body."""
+
+    @abstractmethod
+    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+        """Add the model's message as it came, since providers want their signatures back."""
+
+    @abstractmethod
+    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None: ...
+
+
+class ApiFormat(ABC):
+    endpoints: ClassVar[str] = "(?!)"
+    """A pattern of the methods and paths that an agent may call. Its group `free` makes no tokens,
+    and its group `model` names the model."""
+
+    key_header: ClassVar[str | None] = None
+    """Where the provider itself takes its key, if not as a bearer token."""
+
+    headers: ClassVar[Mapping[str, str]] = {}
+    """For the requests that we write."""
+
+    reader: ClassVar[type[ReplyReader]]
+    chat: ClassVar[type[Chat]]
+
+    @abstractmethod
+    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+        """The path and the body, with the user's `options` merged in."""
+
+    @abstractmethod
+    def form_answer(self, reply: Json) -> str:
+        """What the model wrote. Raises `Unusable`."""
+
+    @abstractmethod
+    def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
+        """What to merge into a request to limit its output."""
+
+    def thinking_budget(self, request: Json) -> int:
+        """What the output limit must be above. With a smaller one, it would be another agent."""
+        return 0
+
+
+def merged(base: object, patch: Mapping[str, Any]) -> Json:
+    """A JSON merge patch (RFC 7386): objects are merged, and null removes a field."""
+    merged = dict(base) if isinstance(base, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merged(merged.get(key), value) if isinstance(value, dict) else value
+    return merged
+
+
+def parse_arguments(text: str) -> Json | None:
+    arguments = load(text or "{}")
+    return arguments if isinstance(arguments, dict) else None
+
+
+def typed_text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def must_be_finished(stop_reason: object, *normal: str) -> None:
+    if stop_reason is not None and stop_reason not in normal:
+        raise Unusable(f"was cut off or refused ({stop_reason})")
+
+
+def joined(parts: object) -> str:
+    """The text among the parts of a message, without the model's thoughts."""
+    return "".join(
+        part["text"]
+        for part in (parts if isinstance(parts, list) else ())
+        if isinstance(part, dict) and isinstance(part.get("text"), str) and not part.get("thought")
+    )

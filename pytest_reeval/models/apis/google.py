@@ -1,0 +1,125 @@
+"""Google's Gemini API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_reeval.models.apis.base import (
+    MAX_OUTPUT_TOKENS,
+    ApiFormat,
+    Chat,
+    ChatCall,
+    Form,
+    Json,
+    Unusable,
+    joined,
+    merged,
+    must_be_finished,
+)
+from pytest_reeval.models.apis.reader import ReplyReader, usage_with_cache
+from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.spec.models import Route
+
+_REQUEST_FIELDS = ("generationConfig", "safetySettings", "serviceTier")
+
+
+class GoogleReader(ReplyReader):
+    def _read(self, event: dict[str, Any]) -> None:
+        self._note_model(event.get("modelVersion"))
+        if dig(counts := event.get("usageMetadata"), "promptTokenCount") is not None:
+            thoughts = count(counts, "thoughtsTokenCount")
+            self.usage = usage_with_cache(
+                count(counts, "promptTokenCount") + count(counts, "toolUsePromptTokenCount"),
+                count(counts, "candidatesTokenCount") + thoughts,
+                count(counts, "cachedContentTokenCount"),
+                0,
+                thoughts,
+            )
+        for candidate in items(event, "candidates"):
+            parts = items(dig(candidate, "content"), "parts")
+            self._note_tool_input(*(dig(part, "functionCall", "args") for part in parts))
+        reasons = [dig(candidate, "finishReason") for candidate in items(event, "candidates")]
+        if any(reasons) or dig(event, "promptFeedback", "blockReason"):
+            self.complete = True
+        self.reached_limit |= "MAX_TOKENS" in reasons
+        if reasons in (["MALFORMED_FUNCTION_CALL"], ["UNEXPECTED_TOOL_CALL"]):
+            self._fail(f"the reply ended in {reasons[0]}")
+
+
+class GoogleChat(Chat):
+    def say(self, prompt: str) -> None:
+        self.messages.append({"role": "user", "parts": [{"text": prompt}]})
+
+    def request(self) -> tuple[str, Json]:
+        declarations = [
+            {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters}
+            for t in self.tools
+        ]
+        body = {
+            "systemInstruction": {"parts": [{"text": self.system}]},
+            "contents": self.messages,
+            "tools": [{"functionDeclarations": declarations}],
+        }
+        path = f"/v1beta/models/{self.model}:generateContent"
+        return path, body
+
+    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+        if parts := reply["candidates"][0].get("content", {}).get("parts", []):
+            self.messages.append({"role": "model", "parts": parts})
+        made = [part["functionCall"] for part in parts if "functionCall" in part]
+        calls = [ChatCall(call.get("id", ""), call["name"], call.get("args", {})) for call in made]
+        return "".join(part.get("text", "") for part in parts if not part.get("thought")), calls
+
+    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+        responses = [
+            {"name": call.name, "response": {"output": output}}
+            | ({"id": call.id} if call.id else {})
+            for call, output in results
+        ]
+        self.messages.append(
+            {"role": "user", "parts": [{"functionResponse": r} for r in responses]}
+        )
+
+
+class GoogleFormat(ApiFormat):
+    endpoints = (
+        r"POST /v1(alpha|beta)?/models/(?P<model>[\w.-]+):"
+        r"(generateContent|streamGenerateContent|(?P<free>countTokens))"
+    )
+    key_header = "x-goog-api-key"
+    reader = GoogleReader
+    chat = GoogleChat
+
+    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+        parts = form.parts(
+            lambda text: {"text": text},
+            lambda data: {"inlineData": {"mimeType": "image/png", "data": data}},
+        )
+        body = {
+            "systemInstruction": {"parts": [{"text": form.system}]},
+            "contents": [{"role": "user", "parts": parts}],
+            "generationConfig": {
+                "maxOutputTokens": MAX_OUTPUT_TOKENS,
+                "responseMimeType": "application/json",
+                "responseJsonSchema": form.schema,
+            },
+        }
+        tuning = {key: options[key] for key in options if key not in _REQUEST_FIELDS}
+        rest = {key: options[key] for key in options if key in _REQUEST_FIELDS}
+        tuned = merged(merged(body, {"generationConfig": tuning}), rest)
+        return f"/v1beta/models/{route.model}:generateContent", tuned
+
+    def form_answer(self, reply: Json) -> str:
+        match reply:
+            case {"promptFeedback": {"blockReason": str()}}:
+                raise Unusable("is a refusal")
+            case {"candidates": [dict(candidate), *_]}:
+                must_be_finished(candidate.get("finishReason"), "STOP")
+                content = candidate.get("content")
+                return joined(content.get("parts")) if isinstance(content, dict) else ""
+        return ""
+
+    def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
+        config = "generation_config" if "generation_config" in request else "generationConfig"
+        return {config: {"max_output_tokens": None, "maxOutputTokens": tokens}}

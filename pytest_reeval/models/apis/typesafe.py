@@ -1,0 +1,48 @@
+"""TypeSafe's System One API, whose models give a probability and no text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+
+from pytest_reeval.models.apis.base import (
+    ApiFormat,
+    Form,
+    Json,
+    merged,
+)
+from pytest_reeval.models.apis.openai import OpenAiReader
+from pytest_reeval.spec.models import Route
+
+
+class TypeSafeFormat(ApiFormat):
+    reader = OpenAiReader
+
+    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+        """A decision model takes the evidence apart from the question. A "noul" is P(yes)."""
+        body: Json = {
+            "model": route.model,
+            "state": dict(form.evidence),
+            "questions": {"score": {"type": "noul", "instructions": form.question}},
+        }
+        for name, png in form.images.items():
+            placeholder = f"<image:{hashlib.sha256(png).hexdigest()[:32]}>"
+            asset = {
+                "type": "image",
+                "format": "png",
+                "data_base64": base64.b64encode(png).decode(),
+            }
+            body["state"].setdefault("images", {})[name] = placeholder
+            body.setdefault("assets", {})[placeholder] = asset
+        return "/v1/systemone", merged(body, options)
+
+    def form_answer(self, reply: Json) -> str:
+        match reply:
+            case {"answers": {"score": {"noul": score}}}:
+                return json.dumps({"reason": "", "score": score})
+        return ""
+
+    def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
+        """It writes a number, which is within any limit."""
+        return {}

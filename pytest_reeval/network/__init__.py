@@ -1,0 +1,1 @@
+"""HTTP from this machine: streams, connections, and its proxy and certificate settings."""
