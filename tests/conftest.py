@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import textwrap
 from contextlib import ExitStack
@@ -9,6 +10,10 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import pytest
+
+from pytest_reeval.models import transport
+from pytest_reeval.models.budget import Spend, Unlimited
+from pytest_reeval.spec.errors import Code, ReevalError
 
 from .engines import tcp_dockerd, tcp_engine, unix_dockerd, unix_engine  # noqa: F401
 from .support import PATIENCE, serving
@@ -166,3 +171,47 @@ def http_server():
     """`http_server(Handler)` is a server on loopback, until the test ends."""
     with ExitStack() as servers:
         yield lambda handler, tls=None: servers.enter_context(serving(handler, tls))
+
+
+class RecordingBudget(Unlimited):
+    """Keeps each worst case and each charge as tokens and dollars."""
+
+    def __init__(self):
+        super().__init__()
+        self.reserved, self.settled, self.halted = [], [], []
+        self.requests_left = math.inf
+        self.limits = []
+        """The output limits to give the next requests, in place of their own."""
+
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self._granted = set()
+
+    async def reserve(self, ticket, need):
+        if (left := self.requests_left) < 1:
+            raise ReevalError(Code.BUDGET_SPENT, "the budget is spent")
+        self.requests_left, self.need = left - 1, need
+        worst = Spend(*need["input"]).plus(Spend(*need["per_token"]), need["output"])
+        self.reserved.append((round(worst.tokens), worst.usd))
+        await self.has_room.wait()
+        self._granted.add(ticket)
+        asked = await super().reserve(ticket, need)
+        return self.limits.pop(0) if self.limits else asked
+
+    async def settle(self, ticket, spent, output=0):
+        await super().settle(ticket, spent, output)
+        if ticket in self._granted:
+            self.settled.append((Spend(*spent).tokens, Spend(*spent).usd))
+
+    async def halt(self, reason):
+        self.halted.append(reason)
+
+
+@pytest.fixture
+def budget():
+    return RecordingBudget()
+
+
+@pytest.fixture(autouse=True)
+def _quick_retries(monkeypatch):
+    monkeypatch.setattr(transport, "FIRST_PAUSE", 0)

@@ -1,4 +1,4 @@
-"""What each attempt has paid so far, on disk, so that a run which is killed still knows its cost."""
+"""What each attempt has paid so far, on disk, so that a killed run still knows its cost."""
 
 from __future__ import annotations
 

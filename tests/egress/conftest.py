@@ -12,12 +12,11 @@ import h11
 import httpx
 import pytest
 
-from pytest_reeval.egress import network
 from pytest_reeval.egress.authority import Authority
 from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.network import connector
 from pytest_reeval.spec.egress import Egress
-from pytest_reeval.spec.errors import Code, ReevalError
 
 PUBLIC_NETWORK = "93.184.216"
 
@@ -57,7 +56,7 @@ class Exchange:
 
 async def echo(exchange):
     shown = {"target": exchange.target, "headers": exchange.headers, "size": len(exchange.body)}
-    await exchange.reply(shown)
+    await exchange.reply(shown | {"usage": {}})
 
 
 class Server:
@@ -105,7 +104,7 @@ class Internet:
             raise socket.gaierror(socket.EAI_NONAME, "unknown")
         return self.names[host]
 
-    async def connect(self, address, port, really=network.connect):
+    async def connect(self, address, port, really=connector.connect):
         self.dialled.append((address, port))
         if (address, port) not in self._ports:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "refused")
@@ -140,7 +139,7 @@ class Internet:
 
     def place(self, port, url, address=None):
         """Make a server of this test's answer for the host and port of `url`."""
-        origin = network.Origin.parse(url)
+        origin = connector.Origin.parse(url)
         address = address or f"{PUBLIC_NETWORK}.{len(self.names) + 1}"
         self.names.setdefault(origin.host, [address])
         self._ports[self.names[origin.host][0], origin.port] = port
@@ -166,8 +165,8 @@ async def stack():
 @pytest.fixture
 async def internet(stack, monkeypatch, tmp_path):
     internet = Internet(stack, tmp_path / "test ca.pem")
-    monkeypatch.setattr(network, "resolve", internet.resolve)
-    monkeypatch.setattr(network, "connect", internet.connect)
+    monkeypatch.setattr(connector, "resolve", internet.resolve)
+    monkeypatch.setattr(connector, "connect", internet.connect)
     return internet
 
 
@@ -175,8 +174,8 @@ async def internet(stack, monkeypatch, tmp_path):
 async def start_gateway(internet, stack):
     """Start a gateway on loopback, with a few conveniences added to it."""
 
-    async def start(policy="proxy", *, routes=(), variables=None, purse=None, **options):
-        traced, meter = [], Meter(purse)
+    async def start(policy="proxy", *, routes=(), variables=None, budget=None, **options):
+        traced, meter = [], Meter(budget)
         gateway = Gateway(
             policy=Egress.model_validate(policy),
             routes=routes,
@@ -222,28 +221,3 @@ async def start_gateway(internet, stack):
         return gateway
 
     return start
-
-
-class Purse:
-    def __init__(self):
-        self.reserved = []
-        self.settled = []
-        self.is_spent = False
-        self.has_room = asyncio.Event()
-        self.has_room.set()
-
-    async def reserve(self, tokens, usd):
-        if self.is_spent:
-            raise ReevalError(Code.BUDGET_SPENT, "the budget is spent")
-        self.reserved.append((tokens, usd))
-        await self.has_room.wait()
-        return len(self.reserved)
-
-    async def settle(self, ticket, tokens, usd):
-        await asyncio.sleep(0)
-        self.settled.append((tokens, usd))
-
-
-@pytest.fixture
-def purse():
-    return Purse()

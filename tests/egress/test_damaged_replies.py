@@ -7,8 +7,8 @@ from dataclasses import astuple
 from types import SimpleNamespace
 
 import pytest
-from pytest_reeval.models.replies import REPLIES
 
+from pytest_reeval.models import apis, backoff, transport
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
 from pytest_reeval.testing.scripted.apis import anthropic, chat, gemini, responses
@@ -60,9 +60,11 @@ def as_http(chunks, kind="text/event-stream", status=200):
 
 
 @pytest.fixture
-async def call(sample, internet, start_gateway, purse):
+async def call(sample, internet, start_gateway, budget, monkeypatch):
     """`await call(reply, chance)` gives what the meter made of it, if the request was sent on."""
     pieces, endings = [], asyncio.Queue()
+    monkeypatch.setattr(transport, "MAX_RETRIES", 0)
+    monkeypatch.setattr(backoff, "GIVE_UP_SECONDS", 0)
 
     async def provide(exchange):
         for piece in pieces:
@@ -73,7 +75,7 @@ async def call(sample, internet, start_gateway, purse):
     model = sample.request["model"]
     route = Route(api=sample.api, provider=sample.api, model=model, base_url=url, key_variable="K")
     gateway = await start_gateway(
-        routes=[route], variables={"K": "sk-real-0123456789"}, purse=purse
+        routes=[route], variables={"K": "sk-real-0123456789"}, budget=budget
     )
 
     async def serve(reader, writer):
@@ -96,8 +98,8 @@ async def call(sample, internet, start_gateway, purse):
             assert (await reader.read()).startswith(b"HTTP/1.1 ")
             writer.close()
             assert await endings.get() == [None]
-        assert len(purse.settled) == len(purse.reserved)
-        assert all(math.isfinite(usd) and usd >= 0 for _, usd in purse.reserved + purse.settled)
+        assert len(budget.settled) == len(budget.reserved)
+        assert all(math.isfinite(usd) and usd >= 0 for _, usd in budget.reserved + budget.settled)
         [made] = gateway.meter.calls
         assert not made.error or made.error.code in (Code.PROVIDER_FAILED, Code.KEY_REJECTED)
         assert not made.usage or all(type(n) is int and n >= 0 for n in astuple(made.usage))
@@ -144,7 +146,7 @@ def test_what_the_model_gives_its_tools_is_seen_whole(sample):
         True: as_events(sample.events),
         False: [json.dumps(sample.whole).encode()],
     }.items():
-        reply = REPLIES[sample.api](streamed=streamed)
+        reply = apis.FORMATS[sample.api].reader(streamed=streamed)
         reply.feed(b"".join(chunks))
         reply.end()
         assert reply.tool_input.count("make stop-server") == 1

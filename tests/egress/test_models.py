@@ -8,6 +8,7 @@ import pytest
 from google import genai
 
 from pytest_reeval.egress import models
+from pytest_reeval.models import backoff, transport
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.usage import Usage
@@ -17,6 +18,7 @@ KEY = "sk-real-0123456789"
 MODELS = {"anthropic": "claude-sonnet-4-5", "openai": "gpt-5", "google": "gemini-2.5-pro"}
 EVENTS = {"Content-Type": "text/event-stream"}
 START = b'data: {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}\n\n'
+TEXT = b'data: {"type": "content_block_start"}\n\n'
 STOP = b'data: {"type": "message_stop"}\n\n'
 
 
@@ -24,12 +26,14 @@ STOP = b'data: {"type": "message_stop"}\n\n'
 def lend(start_gateway):
     """A gateway for one model, with a client that holds its placeholder."""
 
-    async def lend(url, api="anthropic", variables=None, purse=None, **fields):
+    async def lend(url, api="anthropic", variables=None, budget=None, **fields):
         route = Route(
             api=api, provider=api, model=MODELS[api], base_url=url, key_variable="KEY", **fields
         )
         variables = {"KEY": KEY} if variables is None else variables
-        gateway = await start_gateway("deny-all", routes=[route], variables=variables, purse=purse)
+        gateway = await start_gateway(
+            "deny-all", routes=[route], variables=variables, budget=budget
+        )
         gateway.lent = lent = gateway.endpoint(route, gateway.port)
         gateway.agent = gateway.client(None, base_url=lent.url, headers={"x-api-key": lent.key})
         return gateway
@@ -181,10 +185,10 @@ async def test_only_the_apis_own_endpoints_are_forwarded(internet, lend, api, li
         ("google", "POST", "/v1beta/models/m:countTokens"),
     ],
 )
-async def test_side_endpoints_are_not_model_calls(internet, lend, purse, api, method, path):
-    gateway = await lend((await internet.serve()).url, api, purse=purse)
+async def test_side_endpoints_are_not_model_calls(internet, lend, budget, api, method, path):
+    gateway = await lend((await internet.serve()).url, api, budget=budget)
     assert (await gateway.agent.request(method, path)).json()["target"] == path
-    assert (gateway.meter.calls, purse.reserved, gateway.model_requests) == ([], [], 0)
+    assert (gateway.meter.calls, budget.reserved, gateway.model_requests) == ([], [], 0)
 
 
 async def test_a_chat_stream_is_asked_for_its_usage(internet, lend):
@@ -220,7 +224,7 @@ async def test_each_event_arrives_before_the_next_is_sent(internet, lend):
 
     async def answer(exchange):
         await exchange.begin(200, EVENTS)
-        await exchange.write(START)
+        await exchange.write(START + TEXT)
         await arrived.wait()
         await exchange.write(STOP)
         await asyncio.Event().wait()
@@ -228,7 +232,7 @@ async def test_each_event_arrives_before_the_next_is_sent(internet, lend):
     gateway = await lend((await internet.serve(answer)).url)
     async with gateway.agent.stream("POST", "/v1/messages", json={}) as reply:
         chunks = reply.aiter_bytes()
-        assert await anext(chunks) == START
+        assert await anext(chunks) == START + TEXT
         arrived.set()
         assert await anext(chunks) == STOP
         assert gateway.meter.calls[0].usage == Usage(input=7)
@@ -237,26 +241,140 @@ async def test_each_event_arrives_before_the_next_is_sent(internet, lend):
 async def test_a_rejected_key_is_fatal_and_is_not_quoted(internet, lend):
     said = {"error": {"message": f"Incorrect key: {KEY}"}}
     gateway = await lend((await internet.serve(lambda it: it.reply(said, 401))).url)
-    assert (await gateway.agent.post("/v1/messages", json={})).status_code == 401
+    assert (await gateway.agent.post("/v1/messages", json={})).status_code == 403
     error = gateway.fatal.result()
     assert error.code is Code.KEY_REJECTED
     assert "rejected KEY" in error.message
     assert error.message.endswith(f"Incorrect key: {gateway.lent.key}")
 
 
-async def test_a_rate_limit_reaches_the_agent_which_may_retry(internet, lend):
-    provider = await internet.serve(lambda it: it.reply(b"slow down", 429, {"Retry-After": "3"}))
+def in_turn(*answers):
+    """A server's answers, of which the last repeats: events to stream, or a status and an error."""
+    left = list(answers)
+
+    async def answer(exchange):
+        match left.pop(0) if left[1:] else left[0]:
+            case bytes(events):
+                await exchange.reply(events, headers=EVENTS)
+            case status, said:
+                await exchange.reply({"error": said}, status, {"Retry-After": "0.02"})
+
+    return answer
+
+
+OVERLOADED = b'data: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'
+GOOD = START + TEXT + STOP
+
+
+async def test_the_agent_never_sees_a_busy_or_stumbling_provider(internet, lend):
+    provider = await internet.serve(
+        in_turn((429, "slow down"), (529, "later"), START + OVERLOADED, (500, "oops"), START, GOOD)
+    )
     gateway = await lend(provider.url)
+
     reply = await gateway.agent.post("/v1/messages", json={})
-    assert (reply.status_code, reply.headers["retry-after"]) == (429, "3")
-    assert gateway.meter.calls[0].error.message.endswith("HTTP 429: slow down")
-    assert not gateway.fatal.done()
+
+    assert (reply.status_code, reply.content) == (200, GOOD)
+    assert [call.status for call in gateway.meter.calls] == [429, 529, 200, 500, 200, 200]
+    assert [call.usage for call in gateway.meter.calls[:4]] == [Usage()] * 4
+    assert gateway.meter.seconds_lost >= 0.14
+
+
+async def test_a_provider_that_stays_busy_ends_the_turn(internet, lend, monkeypatch):
+    monkeypatch.setattr(backoff, "GIVE_UP_SECONDS", 0.05)
+    gateway = await lend((await internet.serve(in_turn((429, "slow down")))).url)
+
+    await gateway.agent.post("/v1/messages", json={})
+
+    assert gateway.fatal.result().message.endswith("HTTP 429: slow down")
+    assert len(gateway.meter.calls) > 2
+
+
+async def test_an_account_without_credit_stops_the_run(internet, lend, budget):
+    provider = await internet.serve(in_turn((400, "Your credit balance is too low.")))
+    gateway = await lend(provider.url, budget=budget)
+
+    await gateway.agent.post("/v1/messages", json={})
+
+    assert (gateway.fatal.result().code, len(provider.seen)) == (Code.OUT_OF_CREDIT, 1)
+    assert budget.halted == [gateway.fatal.result().message]
+
+
+def ending_at(tokens):
+    delta = {"delta": {"stop_reason": "max_tokens"}, "usage": {"output_tokens": tokens}}
+    return START + TEXT + f"data: {json.dumps(delta)}\n\n".encode() + STOP
+
+
+async def test_a_reply_that_reaches_a_lowered_limit_is_asked_for_again(internet, lend, budget):
+    provider = await internet.serve(in_turn(ending_at(5000), ending_at(64_000)))
+    gateway = await lend(provider.url, budget=budget)
+    budget.limits = [5000]
+
+    reply = await gateway.agent.post("/v1/messages", json={"max_tokens": 64_000})
+
+    assert [json.loads(seen.body)["max_tokens"] for seen in provider.seen] == [5000, 64_000]
+    assert reply.content == ending_at(64_000), "its own limit is the agent's business"
+    assert budget.need["lowered"] == (10_000, 64_000)
+    assert [tokens for tokens, _ in budget.settled] == [5007, 64_007]
+
+
+async def test_with_no_room_to_ask_again_it_is_a_budget_stop(internet, lend, budget):
+    gateway = await lend((await internet.serve(in_turn(ending_at(5000)))).url, budget=budget)
+    budget.limits, budget.requests_left = [5000], 1
+
+    reply = await gateway.agent.post("/v1/messages", json={"max_tokens": 64_000})
+
+    assert (reply.status_code, gateway.fatal.result().code) == (403, Code.BUDGET_SPENT)
+
+
+@pytest.mark.parametrize(
+    ("api", "path", "body", "lowered"),
+    [
+        ("openai", "/v1/responses", {}, {"max_output_tokens": 600}),
+        ("openai", "/v1/chat/completions", {"messages": []}, {"max_completion_tokens": 600}),
+        (
+            "openai",
+            "/v1/chat/completions",
+            {"messages": [], "max_tokens": 900},
+            {"max_tokens": 600},
+        ),
+        (
+            "google",
+            "/v1beta/models/m:generateContent",
+            {"generationConfig": {"topK": 1}},
+            {"generationConfig": {"topK": 1, "maxOutputTokens": 600}},
+        ),
+    ],
+)
+async def test_each_api_has_its_own_limit(internet, lend, budget, api, path, body, lowered):
+    provider = await internet.serve()
+    gateway = await lend(provider.url, api, budget=budget)
+    budget.limits = [600]
+
+    await gateway.agent.post(path, json=body)
+
+    assert json.loads(provider.seen[0].body) == body | lowered
+
+
+async def test_an_agent_that_gives_up_waiting_is_not_to_blame(
+    internet, lend, budget, eventually, monkeypatch
+):
+    monkeypatch.setattr("pytest_reeval.models.meter.LONG_WAIT", 0)
+    gateway = await lend((await internet.serve()).url, budget=budget)
+    budget.has_room.clear()
+    asking = asyncio.create_task(gateway.agent.post("/v1/messages", json={}))
+    await eventually(lambda: budget.reserved)
+
+    asking.cancel()
+    await eventually(lambda: gateway.meter.calls)
+
+    assert "gave up while its request" in gateway.meter.calls[0].error.message
 
 
 async def test_a_broken_stream_is_broken_for_the_agent_too(internet, lend):
     async def answer(exchange):
         await exchange.begin(200, EVENTS)
-        await exchange.write(START)
+        await exchange.write(START + TEXT)
 
     gateway = await lend((await internet.serve(answer)).url)
     with pytest.raises(httpx.RemoteProtocolError):
@@ -264,17 +382,17 @@ async def test_a_broken_stream_is_broken_for_the_agent_too(internet, lend):
     assert "broke off its reply" in gateway.meter.calls[0].error.message
 
 
-async def test_an_unreachable_provider_is_at_fault_and_costs_nothing(lend, purse):
-    gateway = await lend("https://nowhere.test", purse=purse)
+async def test_an_unreachable_provider_is_at_fault_and_costs_nothing(lend, budget):
+    gateway = await lend("https://nowhere.test", budget=budget)
     assert (await gateway.agent.post("/v1/messages", json={})).status_code == 502
     error = gateway.meter.calls[0].error
     assert error.code is Code.PROVIDER_FAILED
     assert error.message.endswith("cannot reach nowhere.test: the name does not resolve")
-    assert purse.settled == [(0, 0)]
+    assert set(budget.settled) == {(0, 0)}
 
 
 async def test_a_stalled_provider_is_at_fault(internet, lend, monkeypatch):
-    monkeypatch.setattr(models, "SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.05)
     gateway = await lend((await internet.serve(lambda it: it.reader.read())).url)
     assert (await gateway.agent.post("/v1/messages", json={})).status_code == 504
     assert gateway.meter.calls[0].error.message.endswith("stalled")
@@ -282,35 +400,35 @@ async def test_a_stalled_provider_is_at_fault(internet, lend, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["hang up", "close"])
 async def test_giving_up_stops_the_provider_and_is_no_fault(
-    internet, lend, purse, eventually, ending
+    internet, lend, budget, eventually, ending
 ):
     provider = await internet.serve(lambda it: it.reader.read())
-    gateway = await lend(provider.url, purse=purse)
+    gateway = await lend(provider.url, budget=budget)
     asking = asyncio.create_task(gateway.agent.post("/v1/messages", json={}))
     await eventually(lambda: provider.seen)
     if ending == "close":
         await gateway.close()
-        assert purse.settled
+        assert budget.settled
     asking.cancel()
     await asyncio.gather(asking, return_exceptions=True)
-    await eventually(lambda: provider.seen[0].reader.at_eof() and purse.settled)
+    await eventually(lambda: provider.seen[0].reader.at_eof() and budget.settled)
     assert [call.error for call in gateway.meter.calls] == [None]
-    assert purse.settled == purse.reserved
+    assert budget.settled[0] == pytest.approx(budget.reserved[0])
 
 
-async def test_nothing_is_sent_until_the_budget_has_room(internet, lend, purse, eventually):
-    gateway = await lend((await internet.serve()).url, purse=purse)
-    purse.has_room.clear()
+async def test_nothing_is_sent_until_the_budget_has_room(internet, lend, budget, eventually):
+    gateway = await lend((await internet.serve()).url, budget=budget)
+    budget.has_room.clear()
     asking = asyncio.create_task(gateway.agent.post("/v1/messages", json={}))
-    await eventually(lambda: purse.reserved)
+    await eventually(lambda: budget.reserved)
     assert internet.dialled == []
-    purse.has_room.set()
+    budget.has_room.set()
     assert (await asking).is_success
 
 
-async def test_a_spent_budget_is_fatal(internet, lend, purse):
-    gateway = await lend((await internet.serve()).url, purse=purse)
-    purse.is_spent = True
+async def test_a_spent_budget_is_fatal(internet, lend, budget):
+    gateway = await lend((await internet.serve()).url, budget=budget)
+    budget.requests_left = 0
     assert "the budget is spent" in (await gateway.agent.post("/v1/messages", json={})).text
     assert gateway.fatal.result().code is Code.BUDGET_SPENT
     assert (internet.dialled, gateway.meter.calls) == ([], [])

@@ -3,7 +3,8 @@ import base64
 
 import pytest
 
-from pytest_reeval.egress.network import Network, Origin, resolve
+from pytest_reeval.egress.network import Network
+from pytest_reeval.network.connector import Origin, resolve
 from pytest_reeval.network.peers import Failed, Refused
 from pytest_reeval.spec.egress import Egress
 

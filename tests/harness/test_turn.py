@@ -6,7 +6,7 @@ from pytest_reeval import fake_harness
 from pytest_reeval.harness import turn
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.turn import provider_fault
-from pytest_reeval.models.meter import ModelCall
+from pytest_reeval.models.reading import ModelCall
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.usage import Usage
 

@@ -7,7 +7,6 @@ from socketserver import ThreadingTCPServer
 
 import pytest
 
-from pytest_reeval.judge import retry
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions
 from pytest_reeval.models.meter import Meter
@@ -129,12 +128,7 @@ def traced():
 
 
 @pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_BACKOFF", 0)
-
-
-@pytest.fixture
-def grade(provider, host, meter, traced, no_backoff):
+def grade(provider, host, meter, traced):
     """Call the judge on `provider`. Other keywords are its options."""
 
     async def grade(

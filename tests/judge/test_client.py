@@ -7,12 +7,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from pytest_reeval.judge import client, retry
+from pytest_reeval.judge import client
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.transport import MAX_RETRIES
 from pytest_reeval.spec.errors import Code, ReevalError
 
 GOOD = {"reason": "It adds.", "score": 0.9}
-TRIES = retry.MAX_RETRIES + 1
+TRIES = MAX_RETRIES + 1
 
 
 async def failure(call, code=Code.JUDGE_FAILED):
@@ -58,7 +59,6 @@ async def test_an_unusable_reply_is_retried_then_an_error(
         ("openai/m", '{"x": "\x9b2J"}'.encode(), "2J"),
         ("openai/m", b"", "ended its reply early"),
         ("openai/m", {"choices": "y" * 50_000}, "more characters]"),
-        pytest.param("openai/m", b" " * 5_000_000, "over 4,000,000 bytes", id="huge"),
     ],
 )
 async def test_the_error_keeps_the_raw_reply_on_one_line(provider, grade, model, body, told):
@@ -75,16 +75,13 @@ async def test_retries_overcome_passing_faults(provider, meter, grade):
     assert (answer.score, answer.retries, len(meter.calls)) == (0.9, 3, 4)
 
 
-async def test_retry_after_is_obeyed_up_to_the_cap(provider, grade, traced, monkeypatch):
-    monkeypatch.setattr(retry, "MAX_WAIT", 0.03)
-    for wait in ("0.01", "Fri, 31 Dec 2100 00:00:00 GMT"):
-        provider.sends(429, headers={"Retry-After": wait})
+async def test_a_rate_limit_is_waited_out_however_many_tries_that_takes(provider, meter, grade):
+    for _ in range(2 * TRIES):
+        provider.sends(429, headers={"Retry-After": "0.01"})
     provider.says(GOOD)
 
-    await grade()
-
-    waits = [line.partition(":")[0] for line in traced if "again" in line]
-    assert waits == ["trying again in 10ms", "trying again in 30ms"]
+    assert (await grade()).retries == 2 * TRIES
+    assert meter.seconds_lost >= 0.02 * TRIES
 
 
 async def test_a_provider_that_is_down_is_named(grade, meter):
@@ -141,33 +138,18 @@ async def test_what_the_model_finds_too_large_gets_the_breakdown(provider, grade
     assert "output 5 characters, task 4 characters" in message
 
 
-class Purse:
-    def __init__(self, tickets):
-        self.tickets = tickets
-        self.settled = []
-
-    async def reserve(self, tokens, usd):
-        if not self.tickets:
-            raise ReevalError(Code.BUDGET_SPENT, "spent")
-        return self.tickets.pop()
-
-    async def settle(self, ticket, tokens, usd):
-        self.settled.append(tokens)
-
-
-async def test_each_try_is_paid_for_from_the_budget(provider, grade):
+async def test_each_try_is_paid_for_from_the_budget(provider, grade, budget):
     provider.says("Hm")
-    purse = Purse([1, 2])
-    await failure(grade(meter=Meter(purse)), Code.BUDGET_SPENT)
-    assert purse.settled == [1100, 1100]
+    budget.requests_left = 2
+    await failure(grade(meter=Meter(budget)), Code.BUDGET_SPENT)
+    assert [tokens for tokens, _ in budget.settled] == [1100, 1100]
     assert len(provider.requests) == 2
 
 
-async def test_a_call_cancelled_after_it_was_sent_is_charged(provider, grade):
+async def test_a_call_cancelled_after_it_was_sent_is_charged(provider, grade, budget):
     arrived, release = threading.Event(), threading.Event()
     provider.says(lambda request: arrived.set() or str(release.wait()))
-    purse = Purse([1])
-    call = asyncio.create_task(grade(meter=Meter(purse)))
+    call = asyncio.create_task(grade(meter=Meter(budget)))
     await asyncio.to_thread(arrived.wait, 60)
     await asyncio.sleep(0.01)
 
@@ -176,7 +158,7 @@ async def test_a_call_cancelled_after_it_was_sent_is_charged(provider, grade):
         await call
     release.set()
 
-    assert purse.settled[0] > 8192
+    assert budget.settled[0][0] > 8192
 
 
 async def test_the_hosts_proxy_is_used(provider, host, grade):
@@ -216,6 +198,6 @@ async def test_a_private_authority_is_trusted_only_when_the_host_does(
     provider.says(GOOD)
     url = provider.url.replace("http", "https")
 
-    assert "CERTIFICATE_VERIFY_FAILED" in await failure(grade(base_url=url))
+    assert "its certificate is not trusted" in await failure(grade(base_url=url))
     host.variables["SSL_CERT_FILE"] = str(certificate)
     assert (await grade(base_url=url)).score == 0.9

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from pytest_reeval.judge.prompt import Prompt
-from pytest_reeval.judge.wire import Unusable, answer_in
+from pytest_reeval.judge.wire import answer_in
+from pytest_reeval.models.apis.base import Unusable
 
 from ..seeded import seeded
 

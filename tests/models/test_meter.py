@@ -1,5 +1,7 @@
 import asyncio
+import base64
 import json
+import struct
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,7 +21,7 @@ SONNET = Route(
     api="anthropic", provider="anthropic", model="claude-sonnet-4-5", base_url="", key_variable="K"
 )
 BODY = b'{"max_tokens": 1000}'
-WORST_INPUT = len(BODY) + ADDED_INPUT_TOKENS
+WORST_INPUT = len("1000") + ADDED_INPUT_TOKENS
 WORST = (WORST_INPUT + 1000, pytest.approx((WORST_INPUT * 3.75 + 1000 * 15) / 1e6))
 EVENTS = {"Content-Type": "text/event-stream; charset=utf-8"}
 START = b'data: {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}\n\n'
@@ -37,12 +39,12 @@ async def call(meter, status, data, headers=None, *, route=SONNET, body=BODY):
     return reading.call
 
 
-async def test_the_worst_case_is_reserved_and_the_real_usage_settled(purse):
-    made = await call(Meter(purse), 200, START + STOP, EVENTS)
+async def test_the_worst_case_is_reserved_and_the_real_usage_settled(budget):
+    made = await call(Meter(budget), 200, START + STOP, EVENTS)
     assert (made.usage, made.error) == (Usage(input=7, output=3), None)
     assert made.cost_usd == pytest.approx((7 * 3 + 3 * 15) / 1e6)
-    assert purse.reserved == [WORST]
-    assert purse.settled == [(10, made.cost_usd)]
+    assert budget.reserved == [WORST]
+    assert budget.settled == [(10, made.cost_usd)]
 
 
 @pytest.mark.parametrize(
@@ -58,35 +60,86 @@ async def test_the_worst_case_is_reserved_and_the_real_usage_settled(purse):
         ({"max_tokens": -1}, ADDED_INPUT_TOKENS + UNSTATED_OUTPUT_TOKENS),
     ],
 )
-async def test_the_worst_case_follows_the_request(purse, request_, beyond_the_body):
+async def test_the_worst_case_follows_the_request(budget, request_, beyond_the_body):
     body = json.dumps(request_).encode()
-    await call(Meter(purse), 200, b"{}", body=body)
-    assert purse.reserved[0][0] == len(body) + beyond_the_body
+    await call(Meter(budget), 200, b"{}", body=body)
+    assert 0 < budget.reserved[0][0] - beyond_the_body < len(body)
 
 
-async def test_caching_for_an_hour_is_reserved_at_its_rate(purse):
+async def test_caching_for_an_hour_is_reserved_at_its_rate(budget):
     body = b'{"max_tokens": 1, "cache_control": {"ttl": "1h"}}'
-    await call(Meter(purse), 200, b"{}", body=body)
-    assert purse.reserved[0][1] == pytest.approx(((len(body) + ADDED_INPUT_TOKENS) * 6 + 15) / 1e6)
+    await call(Meter(budget), 200, b"{}", body=body)
+    assert budget.reserved[0][1] == pytest.approx(
+        ((len('1{"ttl":"1h"}') + ADDED_INPUT_TOKENS) * 6 + 15) / 1e6
+    )
 
 
-async def test_an_unpriced_model_spends_tokens_only(purse):
-    made = await call(Meter(purse), 200, START + STOP, EVENTS, route=replace(SONNET, model="mine"))
+async def test_an_unpriced_model_spends_tokens_only(budget):
+    made = await call(Meter(budget), 200, START + STOP, EVENTS, route=replace(SONNET, model="mine"))
     assert made.cost_usd is None
-    assert (purse.reserved, purse.settled) == ([(WORST[0], 0)], [(10, 0)])
+    assert (budget.reserved, budget.settled) == ([(WORST[0], 0)], [(10, 0)])
 
 
-async def test_a_reply_without_usage_is_unmeasured_and_charged_in_full(purse):
-    made = await call(Meter(purse), 200, b'{"content": []}')
+async def test_a_reply_without_usage_is_unmeasured_and_estimated(budget):
+    made = await call(Meter(budget), 200, b'{"content": []}')
     assert (made.usage, made.cost_usd, made.error) == (None, None, None)
-    assert purse.settled == [WORST]
+    assert WORST_INPUT < budget.settled[0][0] <= WORST[0]
+    assert made.estimate_usd == budget.settled[0][1]
 
 
-async def test_a_cut_stream_is_charged_its_known_input_and_all_of_its_output(purse):
-    made = await call(Meter(purse), 200, START, EVENTS)
-    assert made.usage is None
-    assert made.error.message == "the provider of claude-sonnet-4-5 ended its reply early"
-    assert purse.settled[0][0] == 7 + 1000
+@pytest.mark.parametrize(("seconds", "output"), [(2, 2000), (900, 64_000)])
+async def test_a_cut_stream_is_charged_what_its_time_allowed(budget, seconds, output):
+    meter = Meter(budget)
+    async with meter.request(SONNET, b'{"max_tokens": 64000}') as reading:
+        reading.begin(200, EVENTS)
+        reading.feed(START)
+        reading.started_at -= seconds
+
+    assert reading.call.usage is None
+    assert reading.call.error.message == "the provider of claude-sonnet-4-5 ended its reply early"
+    assert 0 <= budget.settled[0][0] - (7 + output) < output / 2
+    assert meter.cost_usd == meter.estimate_usd == budget.settled[0][1] > 0
+
+
+async def test_input_is_bounded_by_the_last_count_and_what_was_added(budget):
+    meter, first, added = Meter(budget), ["a" * 50_000, "b" * 50_000], "é" * 300
+    for messages in (first, [*first, added], [added, "c" * 9000]):
+        meter.calls.clear()
+        body = json.dumps({"max_tokens": 1, "messages": messages}).encode()
+        await call(meter, 200, START + STOP, EVENTS, body=body)
+
+    bounds = [tokens - 1 - ADDED_INPUT_TOKENS for tokens, _ in budget.reserved]
+    assert bounds == [100_005, 7 + 602, 7 + 9002]
+
+
+def png(width, height):
+    head = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
+    return base64.b64encode(head + bytes(600_000)).decode()
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda data: {"source": {"type": "base64", "media_type": "image/png", "data": data}},
+        lambda data: {"image_url": {"url": f"data:image/png;base64,{data}"}},
+        lambda data: {"image_url": f"data:image/png;base64,{data}"},
+        lambda data: {"inlineData": {"mimeType": "image/png", "data": data}},
+    ],
+)
+async def test_an_image_is_bounded_by_its_pixels(budget, part):
+    for data in (png(2000, 1000), "A" * 800_000):
+        body = json.dumps({"max_tokens": 1, "messages": [{"content": [part(data)]}]}).encode()
+        await call(Meter(budget), 200, b"{}", body=body)
+
+    (known, _), (unreadable, _) = budget.reserved
+    assert 2000 * 1000 / 416 < known - ADDED_INPUT_TOKENS < 9000
+    assert unreadable > 800_000
+
+
+async def test_a_budget_for_thinking_is_never_lowered(budget):
+    body = b'{"max_tokens": 32000, "thinking": {"budget_tokens": 10000}}'
+    await call(Meter(budget), 200, b"{}", body=body)
+    assert budget.need["lowered"] == (10_512, 32_000)
 
 
 @pytest.mark.parametrize(
@@ -103,12 +156,12 @@ async def test_a_cut_stream_is_charged_its_known_input_and_all_of_its_output(pur
         (529, "Overloaded", Code.PROVIDER_FAILED),
     ],
 )
-async def test_a_refusal_is_told_in_the_providers_words_and_is_free(purse, status, message, code):
-    made = await call(Meter(purse), status, json.dumps({"error": {"message": message}}).encode())
+async def test_a_refusal_is_told_in_the_providers_words_and_is_free(budget, status, message, code):
+    made = await call(Meter(budget), status, json.dumps({"error": {"message": message}}).encode())
     assert made.error.code is code
     assert made.error.message.endswith(f"HTTP {status}: {message}")
     assert made.error.message.startswith("the API rejected K") == (code is Code.KEY_REJECTED)
-    assert (made.usage, made.cost_usd, purse.settled) == (Usage(), 0, [(0, 0)])
+    assert (made.usage, made.cost_usd, budget.settled) == (Usage(), 0, [(0, 0)])
 
 
 @pytest.mark.parametrize("status", [200, 502])
@@ -142,17 +195,17 @@ async def test_tools_may_be_offered_inside_the_input(body, offers_tools):
     assert (await call(Meter(), 200, b"{}", body=body)).offers_tools is offers_tools
 
 
-async def test_an_exception_is_the_providers_fault_and_goes_on(purse):
-    meter = Meter(purse)
+async def test_an_exception_is_the_providers_fault_and_goes_on(budget):
+    meter = Meter(budget)
     with pytest.raises(OSError, match="no route"):
         async with meter.request(SONNET, BODY):
             raise OSError("no route")
     assert meter.calls[0].error.message.endswith("did not answer: no route")
-    assert purse.settled == [(0, 0)]
+    assert budget.settled == [(0, 0)]
 
 
-async def test_a_cancelled_call_is_no_fault_but_is_charged(purse):
-    meter, sent = Meter(purse), asyncio.Event()
+async def test_a_cancelled_call_is_no_fault_but_is_charged(budget):
+    meter, sent = Meter(budget), asyncio.Event()
 
     async def wait_for_ever():
         async with meter.request(SONNET, BODY) as reading:
@@ -165,7 +218,7 @@ async def test_a_cancelled_call_is_no_fault_but_is_charged(purse):
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task
-    assert (meter.calls[0].error, meter.calls[0].usage, purse.settled) == (None, None, [WORST])
+    assert (meter.calls[0].error, meter.calls[0].usage, budget.settled) == (None, None, [WORST])
 
 
 async def test_a_provider_stalls_by_never_answering_or_by_a_long_silence():

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseCompletedEvent
-from pytest_reeval.models.replies import REPLIES
 
-from pytest_reeval.models import replies
+from pytest_reeval.models.apis import FORMATS, reader
 from pytest_reeval.spec.usage import Usage
 
 from ..seeded import seeded
@@ -131,7 +130,7 @@ STREAMS = [
 
 
 def read(api, data, *, streamed, size=2**20):
-    reply = REPLIES[api](streamed=streamed)
+    reply = FORMATS[api].reader(streamed=streamed)
     for at in range(0, len(data), size):
         reply.feed(data[at : at + size])
     reply.end()
@@ -204,7 +203,7 @@ def test_reasoning_that_is_only_in_the_total_is_output():
     assert read_events("openai", [{"usage": usage}]).usage == Usage(input=10, output=105)
 
 
-@pytest.mark.parametrize("api", REPLIES)
+@pytest.mark.parametrize("api", FORMATS)
 def test_an_object_that_is_no_reply_is_incomplete(api):
     assert not read(api, b'{"code": 1302, "msg": "slow down"}', streamed=False).complete
 
@@ -215,7 +214,7 @@ def test_a_choice_that_ends_in_an_error_is_one():
 
 
 def test_an_endless_event_is_refused(monkeypatch):
-    monkeypatch.setattr(replies, "MAX_EVENT_BYTES", 2**20)
+    monkeypatch.setattr(reader, "MAX_EVENT_BYTES", 2**20)
     reply = read("openai", b"data: " + b"x" * 2**21, streamed=True, size=2**16)
     assert reply.error == "a part of the reply is over 1 MiB"
 

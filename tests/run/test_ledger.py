@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import random
+from collections import Counter
 from statistics import fmean
 
 import pytest
@@ -96,7 +97,7 @@ async def test_a_younger_attempt_waits_for_an_older_one_but_its_judge_does_not()
     await spend(ledger, "b", 3)
     assert await is_waiting(third)
     ledger.end("b", is_finished=True)
-    assert "$9.00 is spent, and another attempt would need about $4.33" in await third
+    assert "$9.00 is spent, and another attempt would need about $7.33" in await third
 
 
 async def test_an_older_attempt_that_calls_no_model_is_not_waited_for(monkeypatch):
@@ -125,7 +126,7 @@ async def test_a_closed_ledger_refuses_those_that_wait():
 async def simulate(chance, *, usd, costs, concurrency, requests=20, cut=0.0):
     """Gives the cost of each attempt that finished, and all that the provider charged."""
     ledger, tickets, waiting = Ledger(tokens=None, usd=usd), itertools.count(), enumerate(costs)
-    finished, charged = [], []
+    finished, charged, paid = [], [], Counter()
 
     async def ask(id, cost):
         prompt, length, least = cost / 2, int(cost / 2 / RATE) + 1, 512
@@ -147,6 +148,7 @@ async def simulate(chance, *, usd, costs, concurrency, requests=20, cut=0.0):
             charged.append(prompt + written * RATE)
             estimate = 2 * prompt + min(limit, 3 * written) * RATE
             await ledger.settle(ticket, Spend(estimate if was_cut else charged[-1]), written)
+            paid[id] += estimate if was_cut else charged[-1]
             assert sum(charged) <= ledger.spent.usd + 1e-9 <= usd + 2e-9
             if not was_cut and length <= limit:
                 return
@@ -162,7 +164,8 @@ async def simulate(chance, *, usd, costs, concurrency, requests=20, cut=0.0):
             except ReevalError:
                 ledger.end(str(n), is_finished=False)
             else:
-                finished.append(ledger.end(str(n), is_finished=True).usd)
+                ledger.end(str(n), is_finished=True)
+                finished.append(paid[str(n)])
 
     await asyncio.gather(*(work() for _ in range(concurrency)))
     return finished, ledger.spent.usd

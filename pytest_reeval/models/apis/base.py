@@ -114,13 +114,13 @@ class ApiFormat(ABC):
 
 def merged(base: object, patch: Mapping[str, Any]) -> Json:
     """A JSON merge patch (RFC 7386): objects are merged, and null removes a field."""
-    merged = dict(base) if isinstance(base, dict) else {}
+    result = dict(base) if isinstance(base, dict) else {}
     for key, value in patch.items():
         if value is None:
-            merged.pop(key, None)
+            result.pop(key, None)
         else:
-            merged[key] = merged(merged.get(key), value) if isinstance(value, dict) else value
-    return merged
+            result[key] = merged(result.get(key), value) if isinstance(value, dict) else value
+    return result
 
 
 def parse_arguments(text: str) -> Json | None:
