@@ -109,7 +109,8 @@ def _agent_cost(life: Life) -> float | None:
     turns, calls = life.conversation.turns, life.agent_meter.calls
     if not life.cell.harness.real or not (turns or calls):
         return 0
-    return life.agent_meter.cost_usd if calls else total_cost(turn.cost_usd for turn in turns)
+    is_metered = not life.replay and any(route.is_metered for route in life.cell.recipe.routes)
+    return life.agent_meter.cost_usd if is_metered else total_cost(turn.cost_usd for turn in turns)
 
 
 def _parts(skills: Iterable[str], servers: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from pytest_reeval.attempt.shared import Hub
-from pytest_reeval.egress.meter import Meter
+from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.provision.cache import digest

@@ -31,8 +31,8 @@ def run(project, model):
 
 @pytest.mark.parametrize("processes", ["-n0", "-n2"])
 def test_dollars_are_capped_across_workers_and_judges(run, model, processes):
-    # A reply costs $0.002 and could cost $0.8192, so there is room for one at a time, five in all.
-    result = run(f"{PRICE}\nbudget: {{usd: 0.828}}", processes)
+    # A reply costs $0.002 and at the lowest limit could cost $0.0512: there is room for five.
+    result = run(f"{PRICE}\nbudget: {{usd: 0.06}}", processes)
 
     assert len(model.requests) == 5
     assert (result.code, result.record["status"]) == (1, "budget")
@@ -40,14 +40,14 @@ def test_dollars_are_capped_across_workers_and_judges(run, model, processes):
     assert (summary["pass"], summary["fail"], summary["skipped"]) == (5, 0, 7)
     assert summary["costUsd"] == pytest.approx(0.01)
     assert result.outcomes["failed"] == 1
-    assert "the budget stopped the run: budget.usd is $0.83" in result.out
+    assert "the budget stopped the run: budget.usd is $0.06" in result.out
 
 
 def test_tokens_are_capped_with_no_price(run, model):
-    result = run("budget: {tokens: 20000}", "--reeval-runs=90")
+    result = run("budget: {tokens: 10000}", "--reeval-runs=90")
 
     assert (result.code, result.record["status"]) == (1, "budget")
-    assert 0 < len(model.requests) * REPLY.total <= 20_000
+    assert 0 < len(model.requests) * REPLY.total <= 10_000
     assert result.record["summary"]["pass"] == len(model.requests) < 90
     assert "house has no known price" in result.record["notes"][0]
 
