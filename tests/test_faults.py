@@ -31,7 +31,7 @@ CASES = int(os.environ.get("REEVAL_TEST_ATTEMPTS", "300")) // RUNS
 LASTING = {
     "agent killed": ("SANDBOX_FAILED", "the sandbox died"),
     "agent cut": ("PROVIDER_FAILED", "broke off its reply"),
-    "agent limited": ("PROVIDER_FAILED", "HTTP 429"),
+    "agent down": ("PROVIDER_FAILED", "HTTP 500"),
     "agent stalled": ("PROVIDER_FAILED", "had sent nothing"),
     "agent pinged": ("PROVIDER_FAILED", "had sent nothing"),
     "agent diskless": ("MACHINE_FAILED", "No space left"),
@@ -207,6 +207,8 @@ class Provider(ScriptedModel):
                 return _Fault(None, after=0, times=1)
             case "limited":
                 return _Fault(429, after=0, times=1)
+            case "down":
+                return _Fault(500, after=0, times=1)
             case "confused":
                 fate.nonsense = "Ask me later."
             case how if how in REFUSALS and is_a_retry:

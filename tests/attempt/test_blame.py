@@ -273,8 +273,11 @@ def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_en
         project.config("harness: {kind: fake}\nsandbox: {kind: docker, image: reeval-test-plain}")
         project.evals(f"""
             import os
+            from pytest_reeval.models import backoff
             from pytest_reeval.sandbox.docker_engine import connect
             from pytest_reeval.sandbox.leftovers import OWNER_LABEL, owner
+
+            backoff.GIVE_UP_SECONDS = 1
 
             @pytest.mark.reeval(concurrent=False)
             async def test_dead(c):

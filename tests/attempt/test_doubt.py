@@ -91,7 +91,7 @@ REFUSALS = {
     ),
     "call": (0, 400, "tool_use_failed", ("fail", "BAD_TOOL_CALL", None)),
     "odd": (1, 400, "no", ("infra_error", "PROVIDER_FAILED", "refused by the provider")),
-    "broke": (1, 400, "credit balance is too low", ("infra_error", "PROVIDER_FAILED", None)),
+    "broke": (1, 400, "credit balance is too low", ("infra_error", "OUT_OF_CREDIT", None)),
 }
 
 
