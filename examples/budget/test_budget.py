@@ -3,7 +3,7 @@
     pytest examples/budget                           # within the budget: exit 0
     pytest examples/budget --reeval-dry-run          # the likely time and cost, from that run
     pytest examples/budget --reeval-profile=nightly  # too many attempts: exit 2, and nothing runs
-    pytest examples/budget --reeval-budget-usd=0.10  # a request could cost more: exit 1
+    pytest examples/budget --reeval-budget-usd=0.01  # a request could cost more: exit 1
 
 A request is sent only if its worst case fits in what is left, so the cap is never passed.
 """

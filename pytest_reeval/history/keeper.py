@@ -39,6 +39,11 @@ class Keeper:
             self._held = self._held.pop_all()
         github.set_run_id(self._run)
 
+    def stay_live(self) -> None:
+        """Take the run's lock again, if its file has been deleted."""
+        if not liveness.is_live(self._store, self._run.run_id):
+            self._held.enter_context(liveness.hold(self._store, self._run.run_id))
+
     def note_uncommitted_changes(self) -> None:
         """In the background, since git may take seconds in a large repository."""
         if self._run.git_sha:

@@ -41,8 +41,6 @@ class Screen:
         self._spool = Spool(self._from_here)
         self._pipe: tuple[int, int] | None = None
         self._closed = threading.Event()
-        self._is_redirected = threading.Event()
-        threading.Thread(target=self._poll, daemon=True).start()
 
     def write(self, text: str) -> int:
         self.stream.flush()
@@ -59,8 +57,9 @@ class Screen:
                 is_inherited = os.get_inheritable(each)
                 os.dup2(self._spool.descriptor(), each, is_inherited)
                 undo.callback(self._put_back, each, is_inherited)
-            self._is_redirected.set()
-            undo.callback(self._is_redirected.clear)
+            is_over = threading.Event()
+            threading.Thread(target=self._poll, args=[is_over], daemon=True).start()
+            undo.callback(is_over.set)
             yield
             self.stream.flush()
 
@@ -103,7 +102,6 @@ class Screen:
                 self._terminal.close()
             if self._pipe:
                 os.close(self._pipe[1])
-        self._is_redirected.set()
 
     def _write_to_terminal(self, text: str) -> None:
         self._terminal.write(text)
@@ -117,11 +115,10 @@ class Screen:
         if self._reaches_the_user(descriptor):
             os.dup2(self._terminal.fileno(), descriptor, is_inherited)
 
-    def _poll(self) -> None:
-        """It sleeps through ordinary tests, which may have mocked what it calls."""
-        while self._is_redirected.wait() and not self._closed.is_set():
+    def _poll(self, is_over: threading.Event) -> None:
+        """It ends before ordinary tests, which may have mocked what it calls."""
+        while not is_over.wait(POLL):
             self.catch_up()
-            self._closed.wait(POLL)
 
     def _follow(self, reader: int) -> None:
         """Until the pipe's last writer is gone, or writes after the run."""

@@ -10,7 +10,7 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import reduce
@@ -178,7 +178,7 @@ class Coordinator:
         return skip
 
     def note_payment(self, attempt: str, usd: float) -> None:
-        with self._saving():
+        with self._saving(), _despite_deletion():
             self._payments.add(attempt, usd)
 
     def _kinds(self, id: str) -> Kinds:
@@ -215,7 +215,7 @@ class Coordinator:
         self.ledger.end(attempt.id, is_finished=attempt.counted)
         if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
             attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
-        with self._saving():
+        with self._saving(), _despite_deletion():
             await asyncio.to_thread(self._save_attempt, self.run.run_id, attempt, files)
             if not self.store.record(self.run.run_id).exists():
                 self._restore()
@@ -236,9 +236,7 @@ class Coordinator:
         kept = {name: data for name, data in files.items() if name not in DEBUG_FILES}
         kept[ATTEMPT] = attempt.model_dump_json(indent=1).encode()
         self._backup.add({f"{attempt.folder}/{name}": data for name, data in kept.items()})
-        # Its folder may be deleted while it is written, and is then restored with the rest.
-        with suppress(FileNotFoundError):
-            self.store.save_attempt(run_id, attempt, files)
+        self.store.save_attempt(run_id, attempt, files)
 
     def _restore(self) -> None:
         assert self.run
@@ -246,6 +244,8 @@ class Coordinator:
         if self._backup.restore() and DELETED not in self.run.notes:
             self.run.notes.append(DELETED)
         if not self.store.record(self.run.run_id).exists():
+            assert self.keeper
+            self.keeper.stay_live()
             self.store.save_run(self.run)
 
     async def conclude(self) -> None:
@@ -308,3 +308,8 @@ def _spend_of(attempt: AttemptRecord) -> Spend:
     parts = (attempt.cost_usd, attempt.usage), (attempt.judge_cost_usd, attempt.judge_usage)
     spends = (Spend.of(usd, usage.total, usage.output) for usd, usage in parts if usage)
     return reduce(Spend.plus, spends, Spend())
+
+
+def _despite_deletion() -> AbstractContextManager[None]:
+    """A folder may be deleted while it is written to. It is restored later, with the rest."""
+    return suppress(FileNotFoundError, FileExistsError)

@@ -4,7 +4,7 @@ from pytest_reeval.analysis.past import Past
 from pytest_reeval.history.archive import Archive
 
 from ..history.conftest import case, make_run, reeval, root, save, store, version_1  # noqa: F401
-from ..judge.conftest import no_backoff, provider  # noqa: F401
+from ..judge.conftest import provider  # noqa: F401
 
 
 @pytest.fixture

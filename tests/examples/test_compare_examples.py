@@ -38,7 +38,7 @@ def test_budget(example):
     assert 0 < within.record["summary"]["costUsd"] < 0.01
     assert "at concurrency" in project.run("--reeval-dry-run").out
     assert project.run("--reeval-profile=nightly").code == 2
-    capped = project.run("--reeval-budget-usd=0.10")
+    capped = project.run("--reeval-budget-usd=0.01")
     assert (capped.code, capped.record["status"]) == (1, "budget")
 
 

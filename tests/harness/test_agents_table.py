@@ -10,7 +10,7 @@ PAGE = Path(__file__).parents[2] / "docs/agents.md"
 
 
 def row(kind, harness):
-    layout = harness.layout
+    layout = harness.model_construct().layout
     columns = [
         f"`{kind.replace('-', '_')}`",
         harness.model_fields["version"].default,

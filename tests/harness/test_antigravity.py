@@ -5,6 +5,7 @@ import pytest
 from pytest_reeval import antigravity, skill
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
+from pytest_reeval.models.transport import MAX_RETRIES
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 
@@ -56,7 +57,7 @@ async def test_reasoning_parallel_calls_and_a_subagent(start):
 
 async def test_it_asks_at_its_effort_tries_again_and_calls_nobody_else(start):
     model = ScriptedModel()
-    model.fail(429, times=1)
+    model.fail(503, times=1 + MAX_RETRIES)
     agent = await start(model, effort="low")
 
     await agent.send("--" + "é " * 50_000)

@@ -10,6 +10,7 @@ from pytest_reeval import claude_code, docker, skill
 from pytest_reeval.harness import claude_code as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
+from pytest_reeval.models.transport import MAX_RETRIES
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
@@ -175,12 +176,12 @@ async def test_nothing_comes_from_the_hosts_settings(start, tmp_path, monkeypatc
 
 async def test_a_retry_is_in_the_transcript(start):
     model = ScriptedModel()
-    model.fail(429, times=1)
+    model.fail(500, times=1 + MAX_RETRIES)
     agent = await start(model)
 
     await agent.send("go")
 
-    assert agent.transcript.events[1:3] == [Retry("rate_limit (HTTP 429)"), Message("Done.")]
+    assert agent.transcript.events[1:3] == [Retry("server_error (HTTP 500)"), Message("Done.")]
 
 
 async def test_an_api_error_beside_subtype_success_is_an_error(start):

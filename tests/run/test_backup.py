@@ -1,10 +1,11 @@
 def test_a_run_whose_files_are_deleted_under_it_ends_whole(project):
     project.evals("""
-        import shutil
+        import glob, shutil
 
         @pytest.mark.reeval(runs=4, concurrent=False)
         async def test_e(c):
             await c.send("go")
+            assert glob.glob(".reeval/live/*.lock")
             if c.n in (2, 4):
                 shutil.rmtree(".reeval")
             assert await c.has_file("greet.txt")

@@ -112,8 +112,8 @@ def test_they_share_one_budget(project, network):
     for how in ("ssh", "socket"):
         network.add(how, ANTHROPIC_API_KEY=KEY)
 
-    # A reply costs $0.002 and could cost $0.8192, so there is room for five.
-    result = project.run(*network.options, "--reeval-runs=12", "--reeval-budget-usd=0.828")
+    # A reply costs $0.002 and at the lowest limit could cost $0.0512, so there is room for five.
+    result = project.run(*network.options, "--reeval-runs=12", "--reeval-budget-usd=0.06")
 
     summary = result.record["summary"]
     assert (result.code, result.record["status"]) == (1, "budget")
