@@ -47,8 +47,11 @@ class ModelCall:
     estimate_usd: float | None = None
     """In place of a cost, for a reply that never said what it used: the most that it can be."""
 
+    asked: str | None = None
+    """The model that the request names."""
+
     model: str | None = None
-    """The model that the provider says it served."""
+    """The model that the provider says it served. After a fallback, that is the last one."""
 
     error: ReevalError | None = None
     reason: Reason = "outage"
@@ -74,7 +77,7 @@ class Reading:
         self.route = route
         self.limit = limit
         self.body = body
-        self.call = ModelCall()
+        self.call = ModelCall(asked=route.model)
         self.sent = False
         """Set it once the provider has the request, which it may charge for with no reply."""
 

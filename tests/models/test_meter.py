@@ -74,6 +74,11 @@ async def test_caching_for_an_hour_is_reserved_at_its_rate(budget):
     )
 
 
+async def test_a_call_tells_which_model_was_asked_for_and_which_answered():
+    made = await call(Meter(), 200, b'{"model": "claude-haiku-4-5", "content": []}')
+    assert (made.asked, made.model) == ("claude-sonnet-4-5", "claude-haiku-4-5")
+
+
 async def test_an_unpriced_model_spends_tokens_only(budget):
     made = await call(Meter(budget), 200, START + STOP, EVENTS, route=replace(SONNET, model="mine"))
     assert made.cost_usd is None
