@@ -139,6 +139,10 @@ class AttemptRecord(Recorded):
     folder: str | None = None
     """Below the run's folder, and below its debug folder."""
 
+    work_of: str | None = None
+    """The folder of the replaced attempt whose agent's work a resume graded as this attempt. Both
+    state that agent's usage and cost, which were paid once."""
+
     started_at: datetime | None = None
     duration_ms: int | None = None
     checks: list[Check] = []
@@ -451,12 +455,23 @@ class Analysis(Recorded):
     error_code: str | None = None
 
 
+class Shortfall(Recorded):
+    """A cap of the budget that is too low for the next attempt, even with nothing spent."""
+
+    cap: Literal["usd", "tokens"]
+    allowed: float
+
+    needed: float
+    """An estimate, for that one attempt."""
+
+
 class Run(Recorded):
     kind: Literal["reeval-run"] = "reeval-run"
     schema_version: int = SCHEMA_VERSION
     run_id: str
     status: Status = "interrupted"
     stop_reason: str | None = None
+    shortfall: Shortfall | None = None
     started_at: datetime
     ended_at: datetime | None = None
     """None while the run is live, and for ever if it was killed."""
@@ -475,6 +490,9 @@ class Run(Recorded):
 
     flags: dict[str, str | float | bool] = {}
     """The other flags that shaped the plan. Of base-url it has only that one was given."""
+
+    resume_flags: dict[str, str | float | bool] = {}
+    """Those that hold again on a resume, though not on a regrade, such as budget-usd."""
 
     fingerprint_version: int = 1
     """How its cells' fingerprints were made. Digests of two versions cannot be compared."""
@@ -503,5 +521,8 @@ class Run(Recorded):
 
     @property
     def paid_attempts(self) -> Iterator[AttemptRecord]:
-        """With those that a resume replaced."""
-        return (attempt for each in self.evals for attempt in (*each.replaced, *each.attempts))
+        """With those that a resume replaced. Work that was graded again has no agent's cost."""
+        for each in self.evals:
+            for attempt in (*each.replaced, *each.attempts):
+                is_paid = self.regrade_of or attempt.work_of
+                yield attempt.model_copy(update={"cost_usd": 0}) if is_paid else attempt

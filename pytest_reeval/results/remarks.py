@@ -43,6 +43,9 @@ class Remark:
     folder: str | None = None
     """Of an attempt that shows it."""
 
+    has_command: bool = False
+    """A terminal gets it on one line, so that the command can be copied."""
+
 
 def lifts(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
     variants = [cell for cell in cells if cell.role == "variant"]

@@ -31,9 +31,11 @@ MOST_ATTENDED = 10
 MOST_ITEMS = 4
 
 
-def for_terminal(run: Run, width: int, *, in_full: bool = False) -> Iterator[Line]:
+def for_terminal(
+    run: Run, width: int, *, in_full: bool = False, arguments: Sequence[str] = ()
+) -> Iterator[Line]:
     page, every = Page(width, in_full), list(sections(run))
-    shown, closing = every, [*closing_remarks(run)]
+    shown, closing = every, [*closing_remarks(run, arguments)]
     if len(every) > MOST_IN_FULL and not in_full:
         for file, of_file in groupby(every, lambda section: section.id.partition("::")[0]):
             yield from page.file(file, list(of_file))
@@ -109,7 +111,8 @@ class Page:
 
     def remark(self, remark: Remark, indent: str = "") -> Iterator[Line]:
         text = _sentence(remark, None if self.in_full else MOST_ITEMS)
-        yield from ((line, remark.tone) for line in self._wrapped(text, indent))
+        lines = [indent + printable(text)] if remark.has_command else self._wrapped(text, indent)
+        yield from ((line, remark.tone) for line in lines)
         for detail in remark.details:
             yield from self.remark(detail, f"{indent}  ")
 

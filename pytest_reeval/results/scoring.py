@@ -40,8 +40,6 @@ def score_run(run: Run) -> None:
     run.families = score(list(groups(run.evals).values()), early_stop=run.early_stop)
     attempts = list(run.attempts)
     paid = list(run.paid_attempts)
-    # The agents of a regrade were paid for by the run that it grades again.
-    paid = [a.model_copy(update={"cost_usd": 0}) for a in paid] if run.regrade_of else paid
     run.summary = Summary(evals=len(run.evals), estimate_usd=sum(a.estimate_usd for a in paid))
     if (cost := _cost(paid)) is not None:
         run.summary.cost_usd = cost + run.other_cost_usd

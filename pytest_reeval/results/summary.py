@@ -84,7 +84,17 @@ def sections(run: Run) -> Iterator[Section]:
         yield Section(scored.id, word, cases, rows, said)
 
 
-def closing_remarks(run: Run) -> Iterator[Remark]:
+def how_to_resume(run: Run, arguments: Sequence[str] = ()) -> str:
+    """`arguments` are those of the run's own command that no record keeps, such as its paths."""
+    lead = "Once the budget is raised" if run.shortfall else "To finish it"
+    return f"{lead}: {_resume_command(run, arguments)}"
+
+
+def _resume_command(run: Run, arguments: Sequence[str]) -> str:
+    return shlex.join(["reeval", "run", "--resume", run.run_id, *arguments])
+
+
+def closing_remarks(run: Run, arguments: Sequence[str] = ()) -> Iterator[Remark]:
     yield from commentary.in_brief(run.analysis) if run.analysis else ()
     yield from commentary.of_hints(run.hints)
     yield from _suspects(run)
@@ -95,14 +105,14 @@ def closing_remarks(run: Run) -> Iterator[Remark]:
         yield Remark(f"The run was cut short: {run.stop_reason or 'it was interrupted'}", "bad")
     if not run.ended_at or run.regrade_of:
         return
-    resume = f"reeval run --resume {run.run_id}"
     if run.status != "complete" or run.summary.plain_errors:
-        yield Remark(f"To finish it: {resume}")
+        yield Remark(how_to_resume(run, arguments), has_command=True)
     if any(c.undecided and c.infra_error > c.plain_errors for e in run.evals for c in e.cells):
         yield Remark(
             "A resume keeps doubtful attempts, unless you raise the sandbox's limits. "
-            f"If the agent was not the cause: {resume} --retry-doubtful"
+            "If the agent was not the cause:"
         )
+        yield Remark(_resume_command(run, ["--retry-doubtful", *arguments]), has_command=True)
 
 
 def _suspects(run: Run) -> Iterator[Remark]:
