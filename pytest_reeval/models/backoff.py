@@ -19,7 +19,11 @@ GIVE_UP_SECONDS: float = 150
 SHORTEST_WAIT, LONGEST_WAIT = 0.1, 15.0
 """For a provider that does not say how long."""
 
+SPACING = 0.02
+"""Seconds between requests that have waited, so that one refusal holds back most of the rest."""
+
 QUIET_SECONDS = 60
+"""Between two lines on the terminal about one provider."""
 
 _NUMBER = r"\d{1,9}(?:\.\d+)?"
 _IN_THE_ERROR = re.compile(
@@ -45,8 +49,11 @@ class Backoff:
     async def wait(self, name: str) -> None:
         provider, now = self._providers[name], asyncio.get_running_loop().time
         async with provider.queue:
+            had_to_wait = provider.free_at > now()
             while (left := provider.free_at - now()) > 0:
                 await asyncio.sleep(left)
+            if had_to_wait:
+                provider.free_at = now() + SPACING
 
     def note_answer(self, name: str) -> None:
         self._providers[name].refusing_since = None

@@ -194,10 +194,7 @@ class Ledger(Unlimited):
         index = max(range(len(after)), key=lambda index: after[index] / self.caps[index])
         show = "{:,.0f}".format if index else dollars
         cap, spent, amount = (show(each[index]) for each in (self.caps, self.spent, more))
-        return (
-            f"{_CAPS[index]} is {cap}, {spent} is spent, and {what} {amount}. "
-            f"Resume for as much again, or raise budget.{'tokens' if index else 'usd'}."
-        )
+        return f"{_CAPS[index]} is {cap}, {spent} is spent, and {what} {amount}."
 
     def _amount(self, share: float) -> Spend:
         """That share of the cap that the most is spent of."""
