@@ -13,6 +13,8 @@ from pytest_reeval.attempt.conversation import as_recorded
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
+from pytest_reeval.harness.model_names import models_of
+from pytest_reeval.harness.turn import work_of
 from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -64,6 +66,7 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
         record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
         metered = total_usage(call.usage for call in life.agent_meter.calls)
         record.usage = Tokens.of(total_usage(turn.usage for turn in turns) or metered)
+        record.models, record.other_models = _models(life)
     if session := life.conversation.session:
         record.agent_version = session.version
     elif life.replay:
@@ -103,6 +106,15 @@ def _turn(turn: Turn, life: Life) -> TurnRecord:
         is_whole=is_exact and unrecorded is not None,
         unrecorded=unrecorded or [],
     )
+
+
+def _models(life: Life) -> tuple[list[str], list[str]]:
+    if life.replay:
+        return life.replay.recorded.models, life.replay.recorded.other_models
+    if len(routes := life.cell.recipe.routes) != 1:
+        return [], []
+    main = {name for each in life.conversation.transcripts for name in each.models}
+    return models_of(routes[0].model, work_of(life.agent_meter.calls), main)
 
 
 def _agent_cost(life: Life) -> float | None:

@@ -43,12 +43,17 @@ class ClaudeReader(Reader):
             case {"type": "assistant", "is_api_error_message": True}:
                 pass  # The result says it again.
             case {"type": "assistant" | "user", "message": {"content": [*blocks]}}:
+                if (model := event["message"].get("model")) and not event.get("parent_tool_use_id"):
+                    self.transcript.models.add(model)
                 for block in blocks:
                     self._read_block(block, event)
             case {"type": "system", "subtype": "init"}:
                 self._read_start(event)
             case {"type": "system", "subtype": "api_retry"}:
                 self.transcript.add(Retry(f"{event['error']} (HTTP {event['error_status']})"))
+            case {"type": "system", "fallback_model": str(model)}:
+                self.transcript.models.add(model)
+                self.transcript.add(Retry(f"it fell back to {model}"))
             case {"type": "system", "subtype": "background_tasks_changed"}:
                 self.grace = BACKGROUND_GRACE
             case {"type": "system", "subtype": "thinking_tokens" | "task_progress"}:

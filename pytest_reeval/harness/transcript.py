@@ -139,6 +139,10 @@ class Transcript:
     def __init__(self, *, keep_raw: bool = False) -> None:
         self.events: list[Event] = []
         self.raw: list[str] = []
+
+        self.models: set[str] = set()
+        """Those of the agent's own conversation, as against its subagents'."""
+
         self._raw_room = MAX_CHARACTERS if keep_raw else 0
         self._characters = 0
         self._room_for_outputs = MAX_CHARACTERS

@@ -61,6 +61,7 @@ async def take_turn(
         status = "aborted"
         raise
     finally:
+        transcript.models = transcript.models or _main_models(meter.calls[earlier:], status)
         transcript.end(status, max(0, now() - meter.seconds_lost - started))
 
 
@@ -104,7 +105,7 @@ async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
         await asyncio.sleep(_WATCH_INTERVAL)
         # The transport decides for how long a busy provider is waited for.
         fault = provider_fault([call for call in calls() if call.reason != "busy"])
-        answers_before, answers = answers, len(_answered(_conversation(calls())))
+        answers_before, answers = answers, len(work_of(calls()))
         if not seen or answers > answers_before:
             since = now()
         elif fault and fault is not seen and now() - since >= PATIENCE:
@@ -114,7 +115,19 @@ async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
 
 def has_answered(calls: Sequence[ModelCall]) -> bool:
     """Whether the model has done any of the agent's work."""
-    return bool(_answered(_conversation(calls)))
+    return bool(work_of(calls))
+
+
+def work_of(calls: Sequence[ModelCall]) -> list[ModelCall]:
+    """The calls in which a model did some of the agent's work."""
+    return _answered(_conversation(calls))
+
+
+def _main_models(calls: Sequence[ModelCall], status: Status) -> set[str]:
+    """For an agent that does not say. No subagent begins a turn, or ends one that is completed."""
+    work = work_of(calls)
+    ends = work[:1] + (work[-1:] if status == "completed" else [])
+    return {call.asked for call in ends if call.asked}
 
 
 def _conversation(calls: Sequence[ModelCall]) -> Sequence[ModelCall]:

@@ -78,7 +78,8 @@ class Archive:
         for row in self.select(f"SELECT DISTINCT run, eval, part FROM drift {where}", **values):
             drift.setdefault((row["run"], row["eval"]), []).append(row["part"])
         found: dict[str, list[dict[str, Any]]] = {}
-        sql = f"SELECT eval, run, outcome, passed, counted FROM evals {where} ORDER BY eval, run"
+        columns = "eval, run, outcome, passed, counted, other_models AS otherModels"
+        sql = f"SELECT {columns} FROM evals {where} ORDER BY eval, run"
         for row in self.select(sql, **values):
             id = row.pop("eval")
             found.setdefault(id, []).append(row | {"drift": drift.get((row["run"], id), [])})

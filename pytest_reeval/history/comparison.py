@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, groups, samples, tally
+from pytest_reeval.results.arms import Sample, groups, is_mixed, other_models, samples, tally
+from pytest_reeval.results.gates import MIXED_GATE
 from pytest_reeval.results.record import Count, Recorded, Run
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.versions import changed_parts
@@ -27,6 +28,8 @@ Status = Literal[
     "not run",
 ]
 Verdict = Literal["fail", "infra error", "incomplete", "nothing compared", "pass"]
+
+_MIXED = "the two runs were not answered by one model"
 
 Key = tuple[str, str]
 """An eval's id, and a cell's key."""
@@ -54,6 +57,10 @@ class Change(Recorded):
     base_doubts: dict[str, int]
     head_doubts: dict[str, int]
     """How many attempts are doubtful, by what happened to them. The counts leave them out."""
+
+    base_other_models: dict[str, int]
+    head_other_models: dict[str, int]
+    """In how many attempts each model stood in for the one that was asked for."""
 
     drift: list[Drift]
     """The parts of its fingerprint that both runs know, and that differ."""
@@ -111,7 +118,7 @@ def compare(
 
 def is_measured(sample: Sample) -> bool:
     """Whether a cell was run in full, under its own gate, and says something of the agent."""
-    if sample.cell.partial or sample.cell.lift_ungated:
+    if sample.cell.partial or sample.cell.lift_ungated or is_mixed(sample.attempts):
         return False
     return any(attempt.counted or attempt.doubt for attempt in sample.attempts)
 
@@ -183,6 +190,8 @@ def _change(
         head=_count(new),
         base_doubts=_doubts(old),
         head_doubts=_doubts(new),
+        base_other_models=other_models(old.attempts if old else ()),
+        head_other_models=other_models(new.attempts if new else ()),
         drift=_drift(old, new) if old and new else [],
     )
 
@@ -196,10 +205,15 @@ def _finding(old: Sample | None, new: Sample, drop: str | None) -> _Finding:
 
 
 def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[Status, str | None]:
+    is_gated = new.cell.gate.kind != "none" or new.cell.gate.on_lift
+    if new.cell.undecided == MIXED_GATE:
+        return "undecided", "its arms were not answered by one model"
     if new.cell.outcome == "infra_error":
         return "infra error", next((a.error.message for a in new.attempts if a.error), None)
     if not old:
         return "new", None
+    if is_gated and new.cell.other_models and is_mixed(old.attempts, new.attempts):
+        return "undecided", _MIXED
     if obstacle := _obstacle(old, new):
         return "can't compare", obstacle
     was_failing, is_failing = old.cell.outcome == "fail", new.cell.outcome == "fail"
@@ -212,7 +226,6 @@ def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[Status, 
         return "regressed", drop
     if was_failing:
         return ("same", "it still fails") if is_failing else ("fixed", None)
-    is_gated = new.cell.gate.kind != "none" or new.cell.gate.on_lift
     return "same" if is_gated else "not gated", None
 
 
@@ -225,7 +238,7 @@ def _obstacle(old: Sample, new: Sample) -> str | None:
         # More attempts could have turned a pass into a failure, but not the other way.
         if sample.cell.outcome != "fail" and sample.was_cut_short:
             return f"it was cut short in the {side}"
-    return None
+    return _MIXED if is_mixed(old.attempts, new.attempts) else None
 
 
 def _judge_changed(old: Sample, new: Sample) -> bool:

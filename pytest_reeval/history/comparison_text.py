@@ -9,7 +9,7 @@ from typing import get_args
 
 from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
 from pytest_reeval.results.record import Count
-from pytest_reeval.results.remarks import Tone, headline
+from pytest_reeval.results.remarks import Tone, answered_by, headline
 from pytest_reeval.results.render import Line, escaped
 from pytest_reeval.spec.text import one_line, percent, plural
 
@@ -18,7 +18,7 @@ MAX_COMMENT = 60_000
 
 HEADLINES: dict[Verdict, str] = {
     "fail": "Regression",
-    "infra error": "No verdict: infra errors left a cell unmeasured or undecided",
+    "infra error": "No verdict: infra errors or another model left a cell unmeasured or undecided",
     "incomplete": "No verdict: the head run is not complete",
     "nothing compared": "No verdict: no gated cell can be compared",
     "pass": "No regression",
@@ -73,6 +73,7 @@ def listed(found: RunComparison, in_full: bool) -> list[Change]:
 
     def is_notable(c: Change) -> bool:
         has_notes = bool(c.reason or c.drift or c.base_doubts or c.head_doubts)
+        has_notes |= bool(c.base_other_models or c.head_other_models)
         return c.status != "not run" and (has_notes or c.status not in ("same", "not gated"))
 
     changes = [change for change in found.changes if in_full or is_notable(change)]
@@ -110,6 +111,9 @@ def notes(change: Change, found: RunComparison) -> Iterator[str]:
         yield f"base {_range(change.base, change.base_doubts)}"
     if change.head and change.head_doubts:
         yield f"head {_range(change.head, change.head_doubts)}"
+    for side, others in (("base", change.base_other_models), ("head", change.head_other_models)):
+        if others:
+            yield f"{side}: {answered_by(others)}"
     if change.reason:
         at_best = change.fails and (change.base_doubts or change.head_doubts)
         yield "at best, " * bool(at_best) + headline(change.reason)

@@ -10,8 +10,9 @@ from pydantic.alias_generators import to_camel
 
 from pytest_reeval.history.comparison import is_measured
 from pytest_reeval.history.stored import StoredRun, Unreadable
-from pytest_reeval.results.arms import Sample, samples, tally_checks
+from pytest_reeval.results.arms import Sample, other_models, samples, tally_checks
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.remarks import answered_by
 from pytest_reeval.results.versions import as_version_1
 from pytest_reeval.spec.text import one_line
 
@@ -69,6 +70,7 @@ def _of_eval(case: Eval) -> Iterator[Row]:
         "counted": sum(cell.counted for cell in case.cells),
         "tags": json.dumps(case.tags),
         "doubtful": _doubtful(case.attempts),
+        "other_models": answered_by(other_models(case.attempts)) or None,
     }
     yield "evals", row
     for sample in samples([case]):
@@ -101,6 +103,7 @@ def _of_cell(sample: Sample) -> Iterator[Row]:
         "cost_usd": cell.cost_usd,
         "fingerprint": fingerprint,
         "doubtful": _doubtful(sample.attempts),
+        "other_models": answered_by(cell.other_models) or None,
         "measured": is_measured(sample),
         "extends": None if first_version == fingerprint else first_version,
     }

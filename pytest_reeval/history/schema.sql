@@ -17,6 +17,7 @@ CREATE TABLE evals (
   passed INT, counted INT,
   tags TEXT,         -- a JSON array
   doubtful INT,
+  other_models TEXT, -- those that stood in for the one asked for, as "2 answered by NAME"
   PRIMARY KEY (run, eval)
 ) WITHOUT ROWID;
 
@@ -27,6 +28,7 @@ CREATE TABLE cells (
   doubtful INT,
   measured INT,      -- 1 if it ran in full and can be the base of a comparison
   extends TEXT,      -- the fingerprint that it would have had in version 1, if that is another
+  other_models TEXT,
   PRIMARY KEY (run, eval, cell)
 ) WITHOUT ROWID;
 
@@ -84,7 +86,7 @@ SELECT run, eval, cell, outcome, passed, counted, round(1.0 * passed / counted, 
   SELECT round(1.0 * passed / counted, 3) FROM cells AS old
   WHERE (old.eval, old.cell) = (new.eval, new.cell) AND old.run < new.run AND old.counted > 0
   ORDER BY old.run DESC LIMIT 1
-) AS previous_rate, doubtful
+) AS previous_rate, doubtful, other_models
 FROM cells AS new ORDER BY run DESC;
 
 -- Each part of a cell's fingerprint that changed since the last time that it was measured.

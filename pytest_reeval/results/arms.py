@@ -64,6 +64,21 @@ def bounds(attempts: Sequence[AttemptRecord]) -> tuple[Tally, Tally]:
     return Tally(passed, counted + doubtful), Tally(passed + doubtful, counted + doubtful)
 
 
+def other_models(attempts: Iterable[AttemptRecord]) -> dict[str, int]:
+    found = Counter(name for a in attempts if a.counted or a.doubt for name in a.other_models)
+    return dict(sorted(found.items()))
+
+
+def is_mixed(*sides: Sequence[AttemptRecord]) -> bool:
+    """Whether another model did a part of the work. If it did all of it, like meets like."""
+    attempts = [attempt for side in sides for attempt in side if attempt.counted or attempt.doubt]
+    if not any(attempt.other_models for attempt in attempts):
+        return False
+    # Earlier releases kept only the last model of each turn.
+    names = (a.models or [turn.model for turn in a.turns if turn.model] for a in attempts)
+    return len(set().union(*names)) > 1
+
+
 def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
     """By a check's label: how many attempts reached it, and how many failed it."""
     reached, failed = Counter[str](), Counter[str]()

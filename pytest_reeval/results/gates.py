@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_reeval.results.arms import Sample, arms, groups, samples, tally
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Run
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Problem, Run
 from pytest_reeval.results.statistics import runs_to_decide, runs_to_reach
 
 POOLED_LOSS = "variants together made it worse"
+
+MIXED_GATE = "the gate on the lift, as its arms were not answered by one model"
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def min_lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
     cell = next((sample.cell for sample in arm if sample.cell.gate.on_lift), None)
     if cell is None or lift is None or (needed := cell.gate.min_lift) is None:
         return None
-    if lift.interval.lo >= 100 * needed or is_undecided(arm, lift):
+    if lift.interval.lo >= 100 * needed or lift.is_mixed or is_undecided(arm, lift):
         return None
     return (
         f"the lift of {cell.name} may be as low as {lift.interval.lo:+.1f} points, below its "
@@ -154,9 +156,21 @@ def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
             for cell, ruling in sorted(rulings, key=lambda pair: pair[1].attempt.outcome == "fail")
             if cell.gate_failure and ruling.attempt.counted
         }
+        mixed = next(
+            (r for c, r in rulings if c.undecided == MIXED_GATE and r.attempt.counted), None
+        )
         for cell, ruling in rulings:
-            carries = cell.gate_failure and carriers.get(cell.gate_failure) is ruling
-            yield Ruling(ruling.attempt, failure=cell.gate_failure) if carries else ruling
+            if cell.gate_failure and carriers.get(cell.gate_failure) is ruling:
+                yield Ruling(ruling.attempt, failure=cell.gate_failure)
+            else:
+                yield _as_undecided(cell, ruling.attempt) if ruling is mixed else ruling
+
+
+def _as_undecided(cell: Cell, attempt: AttemptRecord) -> Ruling:
+    """pytest is told of an infra error, so that the run does not pass. The record is unchanged."""
+    message = f"{cell.name} has no verdict on {MIXED_GATE}. The summary names the models."
+    error = Problem(kind="infra", message=message)
+    return Ruling(attempt.model_copy(update={"outcome": "infra_error", "error": error}))
 
 
 def measured_by_failed_gates(run: Run) -> Iterator[str]:
@@ -164,7 +178,8 @@ def measured_by_failed_gates(run: Run) -> Iterator[str]:
     every = [sample for cases in groups(run.evals).values() for sample in samples(cases)]
     is_pooled = any(POOLED_LOSS in (sample.cell.gate_failure or "") for sample in every)
     for sample in every:
-        if sample.cell.gate_failure or (is_pooled and sample.cell.gate.not_worse):
+        is_open = sample.cell.gate_failure or sample.cell.undecided == MIXED_GATE
+        if is_open or (is_pooled and sample.cell.gate.not_worse):
             yield from (attempt.id for attempt in sample.attempts)
             if sample.control and sample.cell.gate.on_lift:
                 yield from (attempt.id for attempt in sample.control.attempts)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, both_ways, tally
+from pytest_reeval.results.arms import Sample, both_ways, is_mixed, tally
 from pytest_reeval.results.record import (
     AttemptRecord,
     CheckContrast,
@@ -76,6 +76,7 @@ def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | N
         return None
     cases = _cases(samples)
     comparisons = samples[0].case.comparisons
+    mixed = is_mixed(*(side for case in cases for side in case))
     stop = stopping_point(arm) if early_stop else None
     if stop:
         cases = [(_up_to(stop[0], control), _up_to(stop[0], variant)) for control, variant in cases]
@@ -88,7 +89,7 @@ def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | N
     )
     if found is None:
         return None
-    undecided = found.verdict == "can't tell yet"
+    undecided = found.verdict == "can't tell yet" and not mixed
     return Lift(
         vs=next(sample.control.cell.key for sample in samples if sample.control),
         control=_total(control for control, _ in pairs),
@@ -97,11 +98,12 @@ def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | N
         interval=Interval(lo=_points(found.lo), hi=_points(found.hi)),
         method=found.method,
         p=found.p,
-        verdict=found.verdict,
+        verdict="can't tell yet" if mixed else found.verdict,
+        is_mixed=mixed,
         runs_to_settle=statistics.runs_to_settle(pairs, comparisons=comparisons)
         if undecided
         else None,
-        effort=dict(_efforts(cases, comparisons)),
+        effort={} if mixed else dict(_efforts(cases, comparisons)),
         checks=list(_contrasts(cases)),
     )
 

@@ -18,7 +18,9 @@ from pytest_reeval.results.statistics import ALPHA, Pair
 
 def failures(variants: Sequence[Measured]) -> dict[int, str]:
     """Why each variant that fails its gate does so, by its index."""
-    lifts = {index: each.lift for index, each in enumerate(variants) if each.lift}
+    lifts = {
+        n: each.lift for n, each in enumerate(variants) if each.lift and not each.lift.is_mixed
+    }
     if not any(lift.points < 0 for lift in lifts.values()):
         return {}
     # Early stop has made the correction already.

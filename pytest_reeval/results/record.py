@@ -162,6 +162,12 @@ class AttemptRecord(Recorded):
     estimate_usd: float = 0
     """The part of both costs that is an upper estimate, for replies that were cut off."""
 
+    models: list[str] = []
+    """Those that did the agent's work, as the provider names them. A subagent's own is left out."""
+
+    other_models: list[str] = []
+    """Those of them that stood in for the one that was asked for."""
+
     tool_calls: int | None = None
     used: list[str] = []
     """The skills and MCP servers that the agent used: "skill review", "mcp docs"."""
@@ -250,6 +256,9 @@ class Lift(Recorded):
 
     points_range: Interval | None = None
     """With doubtful attempts: the points if they all went against the variant, and all for it."""
+
+    is_mixed: bool = False
+    """Another model did some of the work in its arms, so it has no verdict."""
 
     @property
     def was_stopped(self) -> bool:
@@ -349,7 +358,10 @@ class Cell(Counts):
     gate_failure: str | None = None
 
     undecided: str | None = None
-    """What would come out differently if the doubtful attempts were failures or passes."""
+    """What the doubtful attempts leave open, or the arms' being answered by several models."""
+
+    other_models: dict[str, int] = {}
+    """Each model that stood in for the one asked for, and in how many attempts that count."""
 
     runs_to_confirm: int | None = None
     """Set if the variant looks worse, but among so many gated ones that may be chance."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pytest_reeval.results.gates import MIXED_GATE
 from pytest_reeval.results.record import AttemptRecord, Cell, CheckContrast, Count, Eval, Lift
 from pytest_reeval.spec.text import dollars, one_line, percent, plural
 from pytest_reeval.spec.values import show_seconds
@@ -72,6 +73,15 @@ def before_and_after(control: Count, variant: Count) -> str:
     return f"{control.passed}/{control.counted} -> {variant.passed}/{variant.counted}"
 
 
+def answered_by(other_models: Mapping[str, int]) -> str:
+    """What goes beside a rate."""
+    return ", ".join(f"{n:,} answered by {one_line(name, 80)}" for name, n in other_models.items())
+
+
+def verdict(lift: Lift) -> str:
+    return "no verdict" if lift.is_mixed else lift.verdict
+
+
 def _why_no_lift(variant: Cell, cells: Sequence[Cell]) -> str:
     controls = [c for c in cells if c.role == "control" and c.harness == variant.harness]
     if not controls:
@@ -86,7 +96,10 @@ def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
     size = f"{points(lift.points)} points ({interval})"
     undecided = lift.verdict == "can't tell yet"
     details = []
-    if reach := lift.points_range:
+    if lift.is_mixed:
+        gate = ", which leaves its gate undecided" * (cell.undecided == MIXED_GATE)
+        details.append(Remark(f"its arms were not answered by one model{gate}", "warning"))
+    elif reach := lift.points_range:
         both = f"{points(reach.lo)} to {points(reach.hi)} points"
         details.append(Remark(f"with the doubtful attempts: {both}", "warning"))
     elif undecided:
@@ -99,7 +112,7 @@ def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
         details.append(Remark(f"lower on {len(worse)} of {len(cases)} cases", items=worse))
     details += _efforts(lift)
     details += (Remark(flag, "warning") for flag in cell.flags)
-    text = f"{name}: {lift.verdict}, {size}" if undecided else f"{name} {lift.verdict}: {size}"
+    text = f"{name}: {verdict(lift)}, {size}" if undecided else f"{name} {lift.verdict}: {size}"
     return Remark(text, VERDICTS[lift.verdict], details)
 
 

@@ -14,10 +14,12 @@ from pytest_reeval.results.remarks import (
     VERDICTS,
     Remark,
     Tone,
+    answered_by,
     before_and_after,
     points,
     rate_range,
     variant_name,
+    verdict,
 )
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
 from pytest_reeval.spec.text import dollars, percent, plural, printable
@@ -72,11 +74,14 @@ class Page:
                     note += f", {plural(lost, 'infra error')}"
                 yield from self.spread(title, note, section.tone)
                 title = "   "
+            for cell in (row.cell for row in section.rows if row.cell.other_models):
+                others = Remark(f"{cell.name}: {answered_by(cell.other_models)}", "warning")
+                yield from self.remark(others, "      ")
             for cell in section.variants:
                 if lift := cell.lift:
                     label = f"{title} [{variant_name(cell, [row.cell for row in section.rows])}]"
                     counts = before_and_after(lift.control, lift.variant)
-                    result = f"{counts} {points(lift.points):>5}  {lift.verdict:>14}"
+                    result = f"{counts} {points(lift.points):>5}  {verdict(lift):>14}"
                     yield from self.spread(label, result, VERDICTS[lift.verdict])
                     for flag in cell.flags:
                         yield from self.remark(Remark(flag, "warning"), "      ")
@@ -154,7 +159,7 @@ def as_markdown(run: Run) -> str:
         if section.rows and len(section.cases) > 1:
             lines += [f"<details><summary>{plural(len(section.cases), 'case')}</summary>", ""]
             lines += _table(
-                {"Case": case.case or case.id} | _columns(cell, "")
+                {"Case": case.case or case.id} | _columns(cell, answered_by(cell.other_models))
                 for case in section.cases
                 for cell in case.cells
             )

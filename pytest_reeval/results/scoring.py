@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_reeval.results import not_worse, statistics
-from pytest_reeval.results.arms import Sample, arms, bounds, groups, tally
+from pytest_reeval.results.arms import Sample, arms, bounds, groups, other_models, tally
 from pytest_reeval.results.gates import (
+    MIXED_GATE,
     fails_the_run,
     has_not_worse,
     is_undecided,
@@ -96,6 +97,8 @@ def _score_arm(measured: Bounded, loss: str | None, *, may_lose: bool, is_pooled
                 side.cell.undecided = undecided
         if cell.doubts and (cell.gate.kind in ("all", "must_fail") or rate_failure(low)):
             cell.undecided = "the gate"
+        if lift and lift.is_mixed and cell.gate.on_lift:
+            cell.undecided = MIXED_GATE
         cell.outcome = _outcome(sample)
         cell.undecided = None if cell.outcome == "fail" else cell.undecided
         cell.flags = list(_flags([sample]))
@@ -143,6 +146,7 @@ def _measure(cell: Cell, samples: Sequence[Sample]) -> None:
     attempts = [attempt for sample in samples for attempt in sample.attempts]
     _count(cell, attempts)
     cell.cost_usd = _cost(attempts)
+    cell.other_models = other_models(attempts)
     found = tally(attempts)
     cell.counted = found.counted
     low, high = bounds(attempts)
@@ -191,7 +195,7 @@ def _outcome(sample: Sample) -> Outcome:
         return "fail"
     if cell.counted and not cell.undecided:
         return "pass"
-    return "infra_error" if cell.infra_error else "skipped"
+    return "infra_error" if cell.infra_error or cell.undecided == MIXED_GATE else "skipped"
 
 
 def _worst(outcomes: Iterable[Outcome]) -> Outcome:

@@ -20,6 +20,7 @@ _TONES: dict[str, Tone] = {
     "fail": "bad",
     "unsound": "bad",
     "infra error": "warning",
+    "undecided": "warning",
     "cut short": "warning",
     "unproven": "warning",
     "xfail": "plain",
@@ -50,8 +51,8 @@ class Section:
 
     @property
     def tone(self) -> Tone:
-        lost = any(row.cell.infra_error for row in self.rows)
-        return "warning" if lost and self.word == "pass" else _TONES[self.word]
+        is_flawed = any(row.cell.infra_error or row.cell.other_models for row in self.rows)
+        return "warning" if is_flawed and self.word == "pass" else _TONES[self.word]
 
     @property
     def variants(self) -> list[Cell]:
@@ -181,6 +182,8 @@ def _word(outcome: Outcome, cases: Sequence[Eval]) -> str:
     attempts = [attempt for case in cases for attempt in case.attempts]
     causes = {attempt.skip.cause for attempt in attempts if attempt.skip}
     selected = sum(cell.selected for case in cases for cell in case.cells)
+    if outcome == "infra_error" and all(attempt.outcome != outcome for attempt in attempts):
+        return "undecided"
     if outcome in ("fail", "infra_error"):
         return outcome.replace("_", " ")
     if causes & {"budget", "cancelled"} or len(attempts) < selected:
@@ -207,6 +210,7 @@ def _note(cell: Cell, cases: Sequence[Eval]) -> str:
         "must pass": cell.role == "oracle" and cell.counted > cell.passed,
         f"needs {(cell.gate.pass_rate or 0) * 100:g}%": cell.gate.pass_rate,
         f"{cell.selected} of {planned} runs selected": cell.partial and cell.selected < planned,
+        remarks.answered_by(cell.other_models): cell.other_models,
         **_errors(cell),
         f"{cell.skipped:,} skipped": cell.skipped,
     }

@@ -125,7 +125,7 @@ def test_trend_drift_and_checks(save, case, rows):
     save(case("a", "EE"))
     last = save(case("a", ".F", fingerprint={"image": "2", "eval": "new"}))
     key = ["test_e.py::a", "fake/-/fake"]
-    assert rows("trend")[0] == [last, *key, "fail", 1, 2, 0.5, 1, 0]
+    assert rows("trend")[0] == [last, *key, "fail", 1, 2, 0.5, 1, 0, None]
     assert rows("drift") == [[last, *key, "image", "1", "2"]]
     assert rows("check_rates") == [[*key, "greets", 3, 4, 0.75, last]]
     assert [row[-2] for row in rows("failures")] == ["greets", *["the sandbox died"] * 2]
@@ -147,7 +147,7 @@ def test_doubtful_attempts_are_in_each_table_and_view(save, case, rows, reeval):
     id = save(case("a", "...OOOOOOOE"), case("b", ".E"))
     assert rows("doubtful") == [[id, "test_e.py::a", "fake/-/fake", 3, 3, 7, 0.3, 1]]
     assert [row[-1] for row in rows("failures")].count("out of memory") == 7
-    assert sorted(row[-1] for row in rows("trend")) == [0, 7]
+    assert sorted(row[-2] for row in rows("trend")) == [0, 7]
     assert rows("SELECT doubtful FROM runs UNION ALL SELECT doubtful FROM evals") == [[7], [7], [0]]
     assert "9 infra errors, 7 of them doubtful" in reeval("history").out
 

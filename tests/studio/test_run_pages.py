@@ -97,3 +97,18 @@ def test_a_live_run_updates_by_itself(page, visit, expect, shop):
 
     expect(page.locator("h1 .badge")).to_have_text("fail")
     expect(page.locator("main[data-live]")).to_have_count(0)
+
+
+def test_another_model_is_named_beside_each_rate(page, visit, expect, shop):
+    run = shop.last.run
+    attempt = run.evals[0].attempts[0]
+    attempt.models = attempt.other_models = ["<b>small"]
+    score_run(run)
+    Store(shop.root).save_run(run)
+
+    visit(paths.run(run.run_id))
+    expect(page.locator(".grid .tile", has_text="1 by <b>small")).to_have_count(1)
+    expect(page.locator(".cells th", has_text="1 answered by <b>small")).to_have_count(1)
+    for path in (paths.history(run.evals[0].id), "evals.html", paths.comparison(run.run_id)):
+        visit(path)
+        expect(page.locator("td", has_text="1 answered by <b>small")).to_have_count(1)
