@@ -4,10 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
+from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
+
+ALIASES = {
+    "anthropic": {
+        "haiku": "claude-haiku-5-5",
+        "sonnet": default_models.CLAUDE,
+        **dict.fromkeys(("opus", "opusplan", "default"), "claude-opus-5-6"),
+        **dict.fromkeys(("fable", "best"), "claude-fable-5-2"),
+    },
+    "google": {
+        "flash-lite": "gemini-flash-lite-latest",
+        "flash": "gemini-flash-latest",
+        **dict.fromkeys(("pro", "auto"), "gemini-pro-latest"),
+    },
+}
+"""What the makers' own agents take for a model. Their requests name the real one, so these mostly
+settle only that there will be a price."""
+
+US_ONLY_RATE = 1.1
+"""What Anthropic multiplies its prices by, for inference that stays in the United States."""
+
+_LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|vllm|local")
+_BEDROCK_NAME = re.compile(r"([a-z]+\.)?(anthropic|openai|amazon)\.")
+
+
+class _Entry(NamedTuple):
+    """Where the price list has a model."""
+
+    provider: str
+    model: str
 
 
 def has_price(route: Route, prices: Mapping[str, Price]) -> bool:
@@ -23,7 +56,7 @@ async def load_prices(route: Route, prices: Mapping[str, Price]) -> None:
 
 @functools.cache
 def _load_list() -> None:
-    _listed_cost("anthropic", "", Usage(), {}, {})
+    _find("anthropic", "", "")
 
 
 def cost(
@@ -37,13 +70,12 @@ def cost(
 ) -> float | None:
     """Dollars, or None if neither the model that was asked for nor the one served has a price."""
     served = served or route.model
-    if price := _stated(route, route.model, prices) or _stated(route, served, prices):
+    if price := _stated(route, served, prices) or _stated(route, route.model, prices):
         return _stated_cost(price, usage)
     for name in (served, route.model):
-        # Vercel names a model "maker/model", and charges what its maker does.
-        model = name.split("/", 1)[-1] if route.gateway == "vercel" else name
-        if (dollars := _listed_cost(route.provider, model, usage, extras, tier)) is not None:
-            return dollars
+        if entry := _find(route.provider, route.base_url, name):
+            rate = US_ONLY_RATE if tier.get("inference_geo") == "us" else 1
+            return rate * _listed_cost(entry, usage, extras, tier)
     return None
 
 
@@ -60,21 +92,52 @@ def _stated_cost(price: Price, usage: Usage) -> float:
     ) / 1_000_000
 
 
-def _listed_cost(
-    provider: str, model: str, usage: Usage, extras: Mapping[str, int], tier: Mapping[str, str]
-) -> float | None:
+@functools.lru_cache(maxsize=256)
+def _find(provider: str, base_url: str, model: str) -> _Entry | None:
     import genai_prices
 
-    counts = genai_prices.Usage(
-        input_tokens=usage.input + usage.cache_read + usage.cache_write,
-        output_tokens=usage.output,
-        cache_read_tokens=usage.cache_read,
-        cache_write_tokens=usage.cache_write,
-        output_reasoning_tokens=usage.reasoning,
-        **extras,
-    )
+    for name, seller in _searches(provider, base_url, model.removesuffix("[1m]")):
+        with suppress(LookupError):
+            found = genai_prices.calc_price(genai_prices.Usage(), name, **seller)  # type: ignore[call-overload]
+            return _Entry(found.provider.id, name)
+    return None
+
+
+def _searches(provider: str, base_url: str, model: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """The prices of the server, then of the provider that was named, then of the model's maker."""
+    bare = model.rpartition("/")[2]
+    bare = ALIASES.get(provider, {}).get(bare, bare)
+    for name in (model, bare):
+        yield name, {"provider_api_url": base_url}
+        yield name, {"provider_id": provider}
+    if _BEDROCK_NAME.match(bare):
+        yield bare, {"provider_id": "aws"}
+    # A name with a tag, such as ":8b", is that of a copy which its maker does not serve.
+    elif ":" not in bare and not _LOCAL_SERVERS.match(provider):
+        yield bare, {}
+
+
+def _listed_cost(
+    entry: _Entry, usage: Usage, extras: Mapping[str, int], tier: Mapping[str, str]
+) -> float:
+    import genai_prices
+
+    def priced(extras: Mapping[str, int]) -> float:
+        counts = genai_prices.Usage(
+            input_tokens=usage.input + usage.cache_read + usage.cache_write,
+            output_tokens=usage.output,
+            cache_read_tokens=usage.cache_read,
+            cache_write_tokens=usage.cache_write,
+            output_reasoning_tokens=usage.reasoning,
+            **extras,
+        )
+        found = genai_prices.calc_price(
+            counts, entry.model, provider_id=entry.provider, price_context=tier
+        )
+        return float(found.total_price)
+
     try:
-        found = genai_prices.calc_price(counts, model, provider_id=provider, price_context=tier)
-    except LookupError:
-        return None
-    return float(found.total_price)
+        return priced(extras)
+    except ValueError:
+        # The reply's counts of each kind of token do not add up to its totals.
+        return priced({name: n for name, n in extras.items() if not name.endswith("_tokens")})

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.apis.reader import Charge
 from pytest_reeval.models.backoff import asked_wait
 from pytest_reeval.models.budget import Spend
 from pytest_reeval.models.keys import rejected_key
@@ -18,7 +19,7 @@ from pytest_reeval.models.worst_case import WorstCase
 from pytest_reeval.network.peers import HungUp
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
+from pytest_reeval.spec.usage import Usage, total_cost
 from pytest_reeval.spec.values import show_seconds
 
 FASTEST_OUTPUT = 1000
@@ -110,8 +111,11 @@ class Reading:
     def was_cut_short(self) -> bool:
         """Whether it ended at the budget's limit, and not at one of the model's own."""
         usage = self.call.usage
-        is_near = not usage or usage.output > self.limit / 2
-        return self.is_lowered and self._reply.reached_limit and is_near
+        if not self.is_lowered or not usage:
+            return self.is_lowered and self._reply.reached_limit
+        # Some servers say of any reply that it is complete, so the count is looked at too.
+        is_near = usage.output > self.limit / 2
+        return usage.output == self.limit or (self._reply.reached_limit and is_near)
 
     @property
     def tool_input(self) -> str:
@@ -144,20 +148,21 @@ class Reading:
             self._read_error(reply.error_details or reply.text)
         call.error = self._fault(interruption)
         is_turned_away = call.reason in ("busy", "credit") and not self.has_begun
-        if self._refused or is_turned_away or not (call.status or self.sent):
+        # A refusal at the output limit comes after the model has done the work.
+        is_refused = self._refused and not reply.reached_limit
+        if is_refused or is_turned_away or not (call.status or self.sent):
             call.usage = Usage()
+            call.cost_usd = cost(self.route, call.usage, self._prices)
         elif reply.complete:
-            call.usage = reply.usage
+            call.usage, call.cost_usd = reply.usage, reply.stated_usd
+            if call.usage and call.cost_usd is None:
+                call.cost_usd = total_cost([0, *map(self._cost_of, reply.charges)])
+        if self.was_cut_short and reply.reached_limit:
+            call.error = None  # Some providers make an error of it, but the limit was ours.
         if usage := call.usage:
-            call.cost_usd = cost(
-                self.route,
-                usage,
-                self._prices,
-                served=reply.model,
-                extras=reply.extras,
-                tier=reply.tier,
-            )
             self.spent = Spend.of(call.cost_usd, usage.total, usage.output)
+        elif call.cost_usd is not None:
+            self.spent = Spend(call.cost_usd, self._estimate(interruption).tokens)
         else:
             self.spent = self._estimate(interruption)
             call.estimate_usd = None if self.spent.unpriced_tokens else self.spent.usd
@@ -169,6 +174,17 @@ class Reading:
         if self.is_concluded or silence < patience:
             return None
         return self._blame(f"had sent nothing for {show_seconds(silence)} when time ran out")
+
+    def _cost_of(self, charge: Charge) -> float | None:
+        def on(route: Route) -> float | None:
+            usage, model, extras, _ = charge
+            tier = self._reply.tier
+            return cost(route, usage, self._prices, served=model, extras=extras, tier=tier)
+
+        if charge.is_another_model and charge.model:
+            own = on(replace(self.route, model=charge.model))
+            return on(self.route) if own is None else own
+        return on(self.route)
 
     def _read_error(self, said: str) -> None:
         self.call.reason = reason = reason_for(self.call.status, said)
@@ -186,7 +202,7 @@ class Reading:
         # Closing a stream stops the model. One that is to answer all at once may go on.
         is_stream = self._is_streamed or re.search(rb'"stream": ?true', self.body)
         may_go_on = interruption and not self.call.error and not is_stream
-        limit = self.limit if may_go_on else min(self.limit, int(written))
+        limit = self.limit if may_go_on or worst.in_background else min(self.limit, int(written))
         return worst.spend(self.route, self._prices, limit)
 
     @property

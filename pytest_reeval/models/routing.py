@@ -41,6 +41,14 @@ PROVIDERS = {
     ),
 }
 
+_MAKERS = {
+    "anthropic": r"claude-",
+    "openai": r"gpt-\d|o\d+(-|$)",
+    "google": r"gemini-",
+    "xai": r"grok-",
+}
+"""How the names of the models start that only their maker has."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Reseller:
@@ -98,6 +106,9 @@ def route_to(
     """The way to a model for a client that speaks `apis`, which are in its order of preference."""
     if base_url:
         return _to_own_server(provider, model, apis, base_url)
+    if provider in _MAKERS:
+        # A harness puts its own maker before a bare name.
+        provider = maker_of(model) or provider
     listed = ", ".join(map(str, gateways))
     if pinned and pinned not in gateways:
         raise ReevalError(
@@ -122,6 +133,11 @@ def route_to(
     raise ReevalError(
         Code.UNSUPPORTED, f'{pinned or listed} cannot serve "{provider}/{model}" {problem}'
     )
+
+
+def maker_of(model: str) -> str | None:
+    name = model.rpartition("/")[2]
+    return next((maker for maker, start in _MAKERS.items() if re.match(start, name)), None)
 
 
 def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:

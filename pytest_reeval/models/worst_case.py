@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pytest_reeval.models.apis.reader import tier_of
 from pytest_reeval.models.budget import Spend
-from pytest_reeval.models.images import image_tokens
-from pytest_reeval.models.loose_json import count, dig
+from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.models.media import MENTIONED, media_in
 from pytest_reeval.models.prices import cost
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
@@ -28,7 +28,10 @@ ADDED_INPUT_TOKENS = 2_000
 REMEMBERED = 8
 """An agent's subagents and side requests are conversations of their own."""
 
-_STORED = ("previous_response_id", "conversation", "cachedContent", "cached_content")
+_STORED = [
+    *(["previous_response_id"], ["conversation"], ["prompt", "id"]),
+    *(["cachedContent"], ["cached_content"], ["thread", "previous_message_id"]),
+]
 
 
 class _Part(NamedTuple):
@@ -36,6 +39,10 @@ class _Part(NamedTuple):
 
     digest: int
     most_tokens: int
+    has_audio: bool
+
+    is_deferred: bool
+    """Such a tool is in no count until it is loaded, which a few bytes can do at any time."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +55,43 @@ class WorstCase:
 
     answers: int
     tier: Mapping[str, str]
-    caches_for_an_hour: bool
+
+    dear_input: tuple[str, ...]
+    dear_output: tuple[str, ...]
+    """The price list's names for what the tokens may be that has a rate of its own."""
+
+    fallbacks: tuple[str, ...]
+    """The models that the provider may run after the one that is asked for."""
+
+    in_background: bool
+    """The model goes on after the reply, which only says that it has begun."""
 
     @property
     def output(self) -> int:
         return self.limit or UNSTATED_OUTPUT_TOKENS
 
     def spend(self, route: Route, prices: Mapping[str, Price], limit: int) -> Spend:
-        """With this limit on the output. Input is dearest either fresh or written to the cache."""
+        """With this limit on the output."""
         output = limit * self.answers
+        usd = self._dearest(route, prices, output)
+        total = Spend.of(usd, self.input + output, output)
+        for model in self.fallbacks:
+            more = self._dearest(replace(route, model=model), prices, output) or usd
+            total = total.plus(Spend.of(more, self.input + output, output))
+        return total
+
+    def _dearest(self, route: Route, prices: Mapping[str, Price], output: int) -> float | None:
         fresh = Usage(input=self.input, output=output)
         cached = Usage(cache_write=self.input, output=output)
-        extras = {"cache_write_1h_tokens": self.input} if self.caches_for_an_hour else {}
-        if (usd := cost(route, fresh, prices, tier=self.tier)) is not None:
-            usd = max(usd, cost(route, cached, prices, tier=self.tier, extras=extras) or 0)
-        return Spend.of(usd, fresh.total, output)
+        inputs: list[tuple[Usage, dict[str, int]]] = [(fresh, {}), (cached, {})]
+        for name in self.dear_input:
+            inputs.append((cached if name.startswith("cache") else fresh, {name: self.input}))
+        costs = [
+            cost(route, usage, prices, tier=self.tier, extras=of_input | of_output)
+            for usage, of_input in inputs
+            for of_output in [{}, *({name: output} for name in self.dear_output)]
+        ]
+        return max((usd for usd in costs if usd is not None), default=None)
 
 
 class PromptCounts:
@@ -72,7 +101,8 @@ class PromptCounts:
         self._counted: deque[tuple[str, Counter[_Part], int]] = deque(maxlen=REMEMBERED)
 
     def add(self, model: str, worst: WorstCase, tokens: int) -> None:
-        self._counted.append((model, worst.parts, tokens))
+        counted = Counter({part: n for part, n in worst.parts.items() if not part.is_deferred})
+        self._counted.append((model, counted, tokens))
 
     def worst_case(self, model: str, body: bytes, request: object) -> WorstCase:
         """From a request's bytes and the JSON in them."""
@@ -81,6 +111,7 @@ class PromptCounts:
             *(count(request, f"max_{kind}tokens") for kind in ("", "completion_", "output_")),
             count(google, "maxOutputTokens"),
             count(google, "max_output_tokens"),
+            *(count(fallback, "max_tokens") for fallback in items(request, "fallbacks")),
         )
         answers = max(
             1,
@@ -94,15 +125,37 @@ class PromptCounts:
             tokens + sum(part.most_tokens * times for part, times in (parts - earlier).items())
             for earlier, tokens in [(Counter[_Part](), 0), *known]
         )
-        continues = any(dig(request, key) for key in _STORED)
+        continues = any(dig(request, *path) for path in _STORED) or any(
+            dig(item, "type") == "item_reference" for item in items(request, "input")
+        )
+        dear_input = {
+            "cache_write_1h_tokens": b'"1h"' in body,
+            "input_audio_tokens": any(part.has_audio for part in parts),
+        }
+        # A model that draws does so unasked.
+        wanted = f"{model} {dig(request, 'modalities')} {dig(google, 'responseModalities')}"
         return WorstCase(
             parts=parts,
             input=prompt + (STORED_INPUT_TOKENS if continues else ADDED_INPUT_TOKENS),
             limit=limit or None,
             answers=answers,
             tier=tier_of(request),
-            caches_for_an_hour=b'"1h"' in body,
+            dear_input=tuple(name for name, may_be in dear_input.items() if may_be),
+            dear_output=tuple(
+                f"output_{kind}_tokens" for kind in ("audio", "image") if kind in wanted.lower()
+            ),
+            fallbacks=_fallbacks(model, request),
+            in_background=dig(request, "background") is True,
         )
+
+
+def _fallbacks(model: str, request: object) -> tuple[str, ...]:
+    """Anthropic's, and OpenRouter's. One that the provider is to choose is taken to be as dear."""
+    if dig(request, "fallbacks") == "default":
+        return (model,)
+    named = [dig(fallback, "model") for fallback in items(request, "fallbacks")]
+    others = [name for name in items(request, "models") if name != model]
+    return tuple(name for name in named + others if isinstance(name, str))
 
 
 def _parts(request: object) -> Iterator[_Part]:
@@ -111,6 +164,10 @@ def _parts(request: object) -> Iterator[_Part]:
             text = json.dumps(item, ensure_ascii=False, separators=(",", ":"))
             # No token is shorter than a byte.
             size = len(text.encode(errors="replace"))
-            for data, tokens in image_tokens(item) if "image/" in text else ():
-                size += tokens - len(data)
-            yield _Part(hash((key, text)), size)
+            files = list(media_in(item)) if any(word in text for word in MENTIONED) else []
+            yield _Part(
+                digest=hash((key, text)),
+                most_tokens=size + sum(file.most_tokens - file.size for file in files),
+                has_audio=any(file.kind.startswith("audio/") for file in files),
+                is_deferred=key == "tools" and '"defer_loading":true' in text,
+            )

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_reeval.models.prices import cost, has_price
+from pytest_reeval.models.prices import ALIASES, cost, has_price
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
 
@@ -54,3 +54,42 @@ def test_the_users_price_wins_and_cached_tokens_default_to_its_input_rate(name):
 
 def test_a_free_model_has_a_price():
     assert has_price(UNKNOWN, {"home-made": Price(input=0, output=0)})
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [
+        ("openai", "claude-sonnet-4-5"),
+        ("openai", "anthropic/claude-sonnet-4.5"),
+        ("company", "claude-sonnet-4-5"),
+        ("anthropic", "claude-sonnet-4-5[1m]"),
+        ("openai", "global.anthropic.claude-sonnet-4-5-20250929-v1:0"),
+    ],
+)
+def test_a_model_on_another_server_costs_what_its_maker_charges(provider, model):
+    route = replace(SONNET, provider=provider, model=model, base_url="http://localhost:4000")
+    assert cost(route, USAGE, {}) == pytest.approx(AT_SONNETS_RATES)
+
+
+def test_a_known_server_has_its_own_prices():
+    named = replace(SONNET, provider="groq", model="llama-3.3-70b-versatile")
+    by_address = replace(named, provider="openai", base_url="https://api.groq.com/openai")
+    assert cost(by_address, USAGE, {}) == cost(named, USAGE, {}) > 0
+
+
+def test_a_local_copy_of_an_open_model_has_no_price():
+    assert not has_price(replace(SONNET, provider="openai", model="deepseek-r1:8b"), {})
+
+
+@pytest.mark.parametrize(
+    ("provider", "alias"),
+    [(provider, alias) for provider in ALIASES for alias in ALIASES[provider]]
+    + [("anthropic", "opus[1m]")],
+)
+def test_an_agents_alias_has_a_price(provider, alias):
+    assert cost(replace(SONNET, provider=provider, model=alias), USAGE, {}) > 0
+
+
+def test_the_users_price_for_the_model_that_answered_wins():
+    prices = {SONNET.model: Price(input=1, output=1), "other": Price(input=0, output=0)}
+    assert cost(SONNET, USAGE, prices, served="other") == 0

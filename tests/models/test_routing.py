@@ -150,3 +150,11 @@ def test_a_key_that_no_gateway_uses_is_pointed_out():
     variables = {"AI_GATEWAY_API_KEY": "k"}
     assert "AI_GATEWAY_API_KEY is set" in unused_key_hint([direct()], variables)
     assert unused_key_hint([direct(), vercel()], variables) == ""
+
+
+def test_a_model_of_another_maker_is_asked_of_that_maker():
+    resold = route("openai/claude-sonnet-4-5", apis=["openai"], gateways=[direct(), openrouter()])
+    assert resold.model == "anthropic/claude-sonnet-4.5"
+    assert route("openai/claude-sonnet-4-5", base_url="http://proxy").api == "openai"
+    with pytest.raises(ReevalError, match=r'cannot serve "anthropic/claude-x".* Set base_url'):
+        route("openai/claude-x", apis=["openai"])

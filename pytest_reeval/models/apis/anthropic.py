@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_reeval.models.apis.base import (
@@ -17,43 +18,92 @@ from pytest_reeval.models.apis.base import (
     must_be_finished,
     typed_text,
 )
-from pytest_reeval.models.apis.reader import ReplyReader, tier_of
+from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.usage import Usage
+
+_AT_A_LIMIT = ("max_tokens", "model_context_window_exceeded")
+_OF_ANOTHER_MODEL = ("advisor_message", "fallback_message")
+
+_FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
+"""A refusal in one of these categories is not billed, if it comes before any output."""
 
 
 class AnthropicReader(ReplyReader):
     def __init__(self, *, streamed: bool) -> None:
         super().__init__(streamed=streamed)
         self._counts: dict[str, object] = {}
+        self._refusals: list[object] = []
+        """The category of each that led to a fallback, then of one that ended the reply."""
+
+    @property
+    def charges(self) -> list[Charge]:
+        """Each iteration has its own price, which goes by its model and the size of its prompt."""
+        iterations = self._iterations
+        others = [dig(i, "model") for i in iterations if dig(i, "type") in _OF_ANOTHER_MODEL]
+        has_fallen_back = any(dig(i, "type") == "fallback_message" for i in iterations)
+        # Where some model refused after writing, it is not known which category is whose.
+        silent = [i for i in iterations if not count(i, "output_tokens")]
+        is_told = len(silent) == len(self._refusals)
+        refusals = zip(silent, self._refusals, strict=True) if is_told else ()
+        free = [id(iteration) for iteration, category in refusals if category in _FREE_REFUSALS]
+
+        searches = count(self._counts, "server_tool_use", "web_search_requests")
+        charges = [Charge(Usage(), self.model, {"web_searches": searches})] if searches else []
+        for iteration in iterations:
+            usage, named = _usage(iteration), dig(iteration, "model")
+            named = named if isinstance(named, str) else None
+            for_an_hour = count(iteration, "cache_creation", "ephemeral_1h_input_tokens")
+            extras = {"cache_write_1h_tokens": min(for_an_hour, usage.cache_write)}
+            model = named or (None if has_fallen_back else self.model)
+            if id(iteration) not in free:
+                charges.append(Charge(usage, model, extras, bool(named and named in others)))
+        return charges
+
+    @property
+    def _iterations(self) -> list[Any]:
+        """The totals leave out compaction, advisors and the models that refused."""
+        return items(self._counts, "iterations") or [self._counts]
 
     def _read(self, event: dict[str, Any]) -> None:
         if event.get("type") == "message_stop":
             self.complete = self.over = True
         message = event.get("message") if event.get("type") == "message_start" else event
         self._note_model(dig(message, "model"))
-        self.reached_limit |= dig(event.get("delta", event), "stop_reason") == "max_tokens"
+        for block in (*items(event, "content"), event.get("content_block")):
+            if dig(block, "type") == "fallback":
+                self._refusals.append(dig(block, "trigger", "category"))
+        ending = event.get("delta", event)
+        self.reached_limit |= dig(ending, "stop_reason") in _AT_A_LIMIT
+        if dig(ending, "stop_reason") == "refusal":
+            self._refusals.append(dig(ending, "stop_details", "category"))
         inputs = (dig(block, "input") for block in items(event, "content"))
         self._note_tool_input(dig(event, "delta", "partial_json"), *inputs)
-        if not isinstance(update := dig(message, "usage"), dict) or not update:
-            return
+        if isinstance(update := dig(message, "usage"), dict) and update:
+            self._count(update)
+
+    def _count(self, update: dict[str, object]) -> None:
         # Later counts are running totals, and may leave out what has not changed.
-        counts = self._counts = self._counts | {k: v for k, v in update.items() if v is not None}
-        output = count(counts, "output_tokens")
-        self.usage = Usage(
-            input=count(counts, "input_tokens"),
-            output=output,
-            cache_read=count(counts, "cache_read_input_tokens"),
-            cache_write=count(counts, "cache_creation_input_tokens"),
-            reasoning=min(output, count(counts, "output_tokens_details", "thinking_tokens")),
-        )
-        for_an_hour = count(counts, "cache_creation", "ephemeral_1h_input_tokens")
-        self.extras = {
-            "cache_write_1h_tokens": min(for_an_hour, self.usage.cache_write),
-            "web_searches": count(counts, "server_tool_use", "web_search_requests"),
-        }
-        self.tier = tier_of(counts)
+        self._counts |= {key: value for key, value in update.items() if value is not None}
+        total = sum(map(_usage, self._iterations), Usage())
+        self.usage = replace(total, reasoning=min(total.output, _usage(self._counts).reasoning))
+        self.tier = tier_of(self._counts)
+        for iteration in self._iterations:
+            # A stream starts under the name of the model that was asked for.
+            if dig(iteration, "type") == "fallback_message":
+                self._note_model(dig(iteration, "model"))
+
+
+def _usage(counts: object) -> Usage:
+    output = count(counts, "output_tokens")
+    return Usage(
+        input=count(counts, "input_tokens"),
+        output=output,
+        cache_read=count(counts, "cache_read_input_tokens"),
+        cache_write=count(counts, "cache_creation_input_tokens"),
+        reasoning=min(output, count(counts, "output_tokens_details", "thinking_tokens")),
+    )
 
 
 class AnthropicChat(Chat):
@@ -114,7 +164,12 @@ class AnthropicFormat(ApiFormat):
         return joined(reply.get("content"))
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
-        return {"max_tokens": tokens}
+        fallbacks = [
+            each | {"max_tokens": tokens} if count(each, "max_tokens") > tokens else each
+            for each in items(request, "fallbacks")
+        ]
+        own = min(tokens, count(request, "max_tokens") or tokens)
+        return {"max_tokens": own} | ({"fallbacks": fallbacks} if fallbacks else {})
 
     def thinking_budget(self, request: Json) -> int:
         return count(request, "thinking", "budget_tokens")

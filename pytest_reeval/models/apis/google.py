@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,14 +19,37 @@ from pytest_reeval.models.apis.base import (
     merged,
     must_be_finished,
 )
-from pytest_reeval.models.apis.reader import ReplyReader, usage_with_cache
+from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.usage import Usage
 
 _REQUEST_FIELDS = ("generationConfig", "safetySettings", "serviceTier")
 
+_KINDS = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
+"""The price list's name for each modality that may have a rate of its own."""
+
+_DETAILS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
+
 
 class GoogleReader(ReplyReader):
+    def __init__(self, *, streamed: bool) -> None:
+        super().__init__(streamed=streamed)
+        self._queries: set[str] = set()
+
+    @property
+    def charges(self) -> list[Charge]:
+        """Before Gemini 3, a prompt is charged one search however many queries it led to."""
+        searches = len(self._queries)
+        if re.search(r"gemini-[12]\b", self.model or ""):
+            searches = min(searches, 1)
+        return [Charge(self.usage or Usage(), self.model, self.extras | {"web_searches": searches})]
+
     def _read(self, event: dict[str, Any]) -> None:
         self._note_model(event.get("modelVersion"))
         if dig(counts := event.get("usageMetadata"), "promptTokenCount") is not None:
@@ -36,15 +61,31 @@ class GoogleReader(ReplyReader):
                 0,
                 thoughts,
             )
+            self.extras = _by_kind(counts)
+            self.tier = tier_of(counts)
         for candidate in items(event, "candidates"):
+            for key in ("webSearchQueries", "imageSearchQueries"):
+                queries = items(dig(candidate, "groundingMetadata"), key)
+                self._queries.update(f"{key} {query}" for query in queries if query)
             parts = items(dig(candidate, "content"), "parts")
             self._note_tool_input(*(dig(part, "functionCall", "args") for part in parts))
         reasons = [dig(candidate, "finishReason") for candidate in items(event, "candidates")]
         if any(reasons) or dig(event, "promptFeedback", "blockReason"):
             self.complete = True
-        self.reached_limit |= "MAX_TOKENS" in reasons
+        self.reached_limit |= "MAX_TOKENS" in reasons or "CONTINUATION" in reasons
         if reasons in (["MALFORMED_FUNCTION_CALL"], ["UNEXPECTED_TOOL_CALL"]):
             self._fail(f"the reply ended in {reasons[0]}")
+
+
+def _by_kind(counts: object) -> dict[str, int]:
+    tokens = Counter[str]()
+    for key, name in _DETAILS.items():
+        for detail in items(counts, key):
+            if kind := _KINDS.get(str(dig(detail, "modality"))):
+                tokens[name.format(kind)] += count(detail, "tokenCount")
+                # The price list wants to be told that none of it was cached.
+                tokens[f"cache_{kind}_read_tokens"] += 0
+    return dict(tokens)
 
 
 class GoogleChat(Chat):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -20,37 +21,60 @@ from pytest_reeval.models.apis.base import (
     parse_arguments,
     typed_text,
 )
-from pytest_reeval.models.apis.reader import ReplyReader, tier_of, usage_with_cache
+from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
 from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.usage import Usage
+
+_CACHED = ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens")
+"""Where Moonshot, Mistral and DeepSeek count the cached part of a prompt."""
+
+_IMAGE_MODEL = "gpt-image-1"
+"""What the image tool uses, unless the request names another."""
+
+_TOKENS_PER_IMAGE = {"low": 272, "medium": 1056, "high": 4160}
+"""At 1024 by 1024 pixels, by quality. They are for a reply that does not count them itself."""
 
 
 class OpenAiReader(ReplyReader):
     """Chat Completions and Responses."""
 
+    def __init__(self, *, streamed: bool) -> None:
+        super().__init__(streamed=streamed)
+        self._images: list[Charge] = []
+
+    @property
+    def charges(self) -> list[Charge]:
+        return super().charges + self._images
+
     def _read(self, event: dict[str, Any]) -> None:
         response = event.get("response", event)
         self._note_model(dig(response, "model"))
         self.tier |= tier_of(response)
-        if counts := dig(response, "usage"):
+        if counts := dig(response, "usage") or dig(event, "x_groq", "usage"):
             self._count(counts)
+            self._count_tools(response)
+            # OpenRouter says what a reply used even as it fails.
+            self.complete |= bool(event.get("error"))
         for choice in items(event, "choices"):
             self._read_choice(choice)
         is_done = event.get("type") == "response.output_item.done"
         for item in [event.get("item")] if is_done else items(event, "output"):
             self._note_tool_input(dig(item, "arguments"), dig(item, "input"))
-        if searches := sum(dig(i, "type") == "web_search_call" for i in items(response, "output")):
-            self.extras = {"web_searches": searches}
         if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
             self.complete = self.over = True
-        self.reached_limit |= dig(response, "incomplete_details", "reason") == "max_output_tokens"
+        why = dig(response, "incomplete_details", "reason")
+        if why or dig(response, "status") == "incomplete":
+            # Other servers have other words for it, or none.
+            self.reached_limit |= why in ("max_output_tokens", "max_tokens", "length", None)
         if event.get("type") == "response.failed":
             self._fail(dig(response, "error") or "the response failed")
 
     def _read_choice(self, choice: object) -> None:
         for call in items(dig(choice, "delta") or dig(choice, "message"), "tool_calls"):
             self._note_tool_input(dig(call, "function", "arguments"))
-        self.reached_limit |= dig(choice, "finish_reason") == "length"
+        self.reached_limit |= dig(choice, "finish_reason") in ("length", "model_length")
         if dig(choice, "finish_reason") == "error":
             native = dig(choice, "native_finish_reason") or "an error"
             self._fail(dig(choice, "error") or f"the reply ended in {native}")
@@ -63,14 +87,50 @@ class OpenAiReader(ReplyReader):
                 prompt = count(counts, f"{sent}_tokens")
                 # Some compatible servers count reasoning only in the total.
                 rest = count(counts, "total_tokens") - prompt
-                self.usage = usage_with_cache(
+                details = dig(counts, f"{sent}_tokens_details")
+                self.usage = usage = usage_with_cache(
                     prompt,
                     max(count(counts, f"{written}_tokens"), rest),
-                    count(counts, f"{sent}_tokens_details", "cached_tokens"),
-                    count(counts, f"{sent}_tokens_details", "cache_write_tokens"),
+                    count(details, "cached_tokens") or max(count(counts, key) for key in _CACHED),
+                    count(details, "cache_write_tokens")
+                    or count(counts, "cache_creation_input_tokens"),
                     count(counts, f"{written}_tokens_details", "reasoning_tokens"),
                 )
+                heard, out = count(details, "audio_tokens"), f"{written}_tokens_details"
+                self.extras = {
+                    "input_audio_tokens": heard,
+                    "cache_audio_read_tokens": max(0, heard + usage.cache_read - prompt),
+                    "output_audio_tokens": count(counts, out, "audio_tokens"),
+                    "output_image_tokens": count(counts, out, "image_tokens"),
+                }
                 return
+
+    def _count_tools(self, response: object) -> None:
+        """Those that run on the provider's side and have a price."""
+
+        def calls(tool: str) -> list[object]:
+            return [i for i in items(response, "output") if dig(i, "type") == f"{tool}_call"]
+
+        stated = dig(response, "tool_usage")
+        # Opening a page, or looking in one, is free.
+        actions = [dig(call, "action", "type") for call in calls("web_search")]
+        searches = count(stated, "web_search", "num_requests")
+        self.extras["web_searches"] = searches or sum(a in ("search", None) for a in actions)
+        self.extras["storage_searches"] = len(calls("file_search"))
+        drawn = count(stated, "image_gen", "output_tokens")
+        if drawn := drawn or sum(map(_image_tokens, calls("image_generation"))):
+            tools = [t for t in items(response, "tools") if dig(t, "type") == "image_generation"]
+            model = str(next((dig(tool, "model") for tool in tools), None) or _IMAGE_MODEL)
+            usage = Usage(input=count(stated, "image_gen", "input_tokens"), output=drawn)
+            seen = count(stated, "image_gen", "input_tokens_details", "image_tokens")
+            extras = {"input_image_tokens": seen, "output_image_tokens": drawn}
+            self._images = [Charge(usage, model, extras, is_another_model=True)]
+
+
+def _image_tokens(call: object) -> int:
+    size = re.fullmatch(r"(\d{1,5})x(\d{1,5})", str(dig(call, "size")))
+    squares = int(size[1]) * int(size[2]) / 1024**2 if size else 1
+    return int(_TOKENS_PER_IMAGE.get(str(dig(call, "quality")), 0) * squares)
 
 
 class OpenAiChat(Chat):
@@ -137,5 +197,5 @@ class OpenAiFormat(ApiFormat):
 
 def _limit_key(route: Route) -> str:
     """OpenAI's reasoning models refuse the old name, and other servers do not all know the new."""
-    is_openai = (route.provider, route.gateway) == ("openai", "direct")
-    return "max_completion_tokens" if is_openai else "max_tokens"
+    is_openai = (maker_of(route.model) or route.provider) == "openai"
+    return "max_completion_tokens" if is_openai and route.gateway == "direct" else "max_tokens"

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from pytest_reeval.models.apis.stated_cost import stated_cost
 from pytest_reeval.models.loose_json import dig, items, load
 from pytest_reeval.models.sse import EventParser
 from pytest_reeval.spec.usage import Usage
@@ -28,6 +31,20 @@ _FILLERS = (
     *("response.created", "response.queued", "response.in_progress"),
 )
 
+_AT_THE_LIMIT = re.compile(r"output limit was reached|^Token limit reached")
+"""Errors that OpenAI and MiniMax send in place of a reply that the output limit cut."""
+
+
+class Charge(NamedTuple):
+    """What one model did for a reply. Some replies are the work of several."""
+
+    usage: Usage
+    model: str | None
+    extras: Mapping[str, int] = {}
+
+    is_another_model: bool = False
+    """True of an advisor, a fallback or a tool, which a price for the asked model is not for."""
+
 
 class ReplyReader(ABC):
     """Fed a reply's bytes. Subclasses read one family's events."""
@@ -49,6 +66,9 @@ class ReplyReader(ABC):
 
         self.extras: dict[str, int] = {}
         """What else is charged for, under the price list's names."""
+
+        self.stated_usd: float | None = None
+        """The whole cost, if the reply says it."""
 
         self.tier: dict[str, str] = {}
         """The level of service, where that changes the price."""
@@ -93,6 +113,10 @@ class ReplyReader(ABC):
             self.complete |= any(dig(whole, part) is not None for part in _PARTS_OF_A_REPLY)
 
     @property
+    def charges(self) -> list[Charge]:
+        return [Charge(self.usage or Usage(), self.model, self.extras)]
+
+    @property
     def text(self) -> str:
         """The start of a reply that was not streamed."""
         return _one_line(self._whole[: 8 * MAX_MESSAGE_LENGTH].decode(errors="replace"))
@@ -101,6 +125,8 @@ class ReplyReader(ABC):
         if not isinstance(event, dict):
             return
         self._read(event)
+        if (stated := stated_cost(event)) is not None:
+            self.stated_usd = stated
         if error := event.get("error") or (event.get("type") == "error" and event):
             self._fail(error)
         self.progress += not (self.error or _is_filler(event))
@@ -111,6 +137,7 @@ class ReplyReader(ABC):
     def _fail(self, error: object) -> None:
         message = dig(error, "message") or error
         self.error = _one_line(message if isinstance(message, str) else json.dumps(message))
+        self.reached_limit |= bool(_AT_THE_LIMIT.search(self.error))
         if isinstance(error, dict):
             # Groq quotes what the model wrote, which says nothing of the error.
             error = {key: value for key, value in error.items() if key != "failed_generation"}
@@ -127,8 +154,10 @@ class ReplyReader(ABC):
 
 
 def tier_of(data: object) -> dict[str, str]:
-    keys = ("service_tier", "speed")
-    return {key: value for key in keys if isinstance(value := dig(data, key), str)}
+    keys = ("service_tier", "speed", "inference_geo")
+    said = {key: dig(data, key) for key in keys}
+    said["service_tier"] = said["service_tier"] or dig(data, "serviceTier")
+    return {key: value.lower() for key, value in said.items() if isinstance(value, str)}
 
 
 def _is_filler(event: dict[str, Any]) -> bool:
