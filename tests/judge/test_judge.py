@@ -80,10 +80,10 @@ async def test_max_concurrent_is_a_limit_on_requests_in_flight(provider, grade):
         now = most = 0
 
         @asynccontextmanager
-        async def request(self, route, body):
+        async def request(self, *args, **kwargs):
             self.now += 1
             self.most = max(self.most, self.now)
-            async with super().request(route, body) as reading:
+            async with super().request(*args, **kwargs) as reading:
                 yield reading
             self.now -= 1
 

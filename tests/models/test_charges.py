@@ -182,6 +182,12 @@ async def test_openais_own_tools_are_charged(used, more):
     assert call.cost_usd == dollars(AT_GPT_5S_RATES + more)
 
 
+@pytest.mark.parametrize("reply", [{"output": "Found it."}, {"encrypted_output": "a2V5"}])
+async def test_the_search_that_codex_calls_is_charged_by_the_call(reply):
+    call = await metered("openai", "gpt-5", reply)
+    assert (call.cost_usd, call.usage, call.error) == (0.01, Usage(), None)
+
+
 def gemini(model, queries=(), **counts):
     candidate = {"finishReason": "STOP", "groundingMetadata": {"webSearchQueries": list(queries)}}
     usage = {"promptTokenCount": 1000, "candidatesTokenCount": 100, **counts}

@@ -86,6 +86,9 @@ class ApiFormat(ABC):
     """A pattern of the methods and paths that an agent may call. Its group `free` makes no tokens,
     and its group `model` names the model."""
 
+    fixed_limit_paths: ClassVar[tuple[str, ...]] = ()
+    """The ends of paths that take no output limit, or do not say when a reply reached it."""
+
     key_header: ClassVar[str | None] = None
     """Where the provider itself takes its key, if not as a bearer token."""
 

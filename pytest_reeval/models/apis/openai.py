@@ -57,6 +57,9 @@ class OpenAiReader(ReplyReader):
             self._count_tools(response)
             # OpenRouter says what a reply used even as it fails.
             self.complete |= bool(event.get("error"))
+        elif isinstance(event.get("output"), str) or "encrypted_output" in event:
+            # The search that Codex calls counts no tokens, and is charged by the call.
+            self.usage, self.extras, self.complete = Usage(), {"web_searches": 1}, True
         for choice in items(event, "choices"):
             self._read_choice(choice)
         is_done = event.get("type") == "response.output_item.done"
@@ -156,7 +159,11 @@ class OpenAiChat(Chat):
 
 
 class OpenAiFormat(ApiFormat):
-    endpoints = r"POST /v1/(chat/completions|responses)|(?P<free>GET /v1/models(/\w[\w.:-]*)*)"
+    endpoints = (
+        r"POST /v1/(chat/completions|responses(/compact)?|alpha/search)"
+        r"|(?P<free>GET /v1/models(/\w[\w.:-]*)*)"
+    )
+    fixed_limit_paths = ("/responses/compact", "/alpha/search")
     reader = OpenAiReader
     chat = OpenAiChat
 
