@@ -19,12 +19,14 @@ import socket
 import tempfile
 import traceback
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
-from pytest_reeval.attempt.tracebacks import Traceback, is_ours
+from pytest_reeval.attempt.tracebacks import Traceback, is_newer, is_ours
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.turn import has_answered, provider_fault
 from pytest_reeval.models.refusals import Reason, reason_for
@@ -47,10 +49,10 @@ _AGENTS_OWN = Code.CONTEXT_FULL, Code.BAD_TOOL_CALL
 _MACHINE_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO
 
 _WRONG_USE = re.compile(r"is not callable|context manager protocol|'await' expr|be awaited")
-_WRONG_VALUE = re.compile(
-    r"got None|got '[\s\\nt]*'|\\x00|without \"\.\.\"|no NUL|cannot be empty"
-    r"|takes JSON|past the limit"
+_CANNOT_BIND = re.compile(
+    r"(\w+)\(\) (missing \d|takes \w+ (to \d+ )?positional|got an unexp|got mul)"
 )
+_WRONG_VALUE = re.compile(r"\(got |no NUL|takes JSON|past the limit")
 """How the API refuses a value that can have come from the agent, such as a missing file's None."""
 
 
@@ -81,6 +83,22 @@ def deciding_error(life: Life, raised: BaseException | None) -> BaseException | 
     return None
 
 
+def unless_skipped_by_the_agent(life: Life, raised: BaseException | None) -> BaseException | None:
+    """A skip that the agent's own code raises must not take its attempt out of the rate."""
+    names = {kind.__name__ for kind in type(raised).__mro__}
+    is_skip = names & {"Skipped", "XFailed", "SkipTest"}
+    if (
+        raised
+        and life.started_at
+        and is_skip
+        and Traceback(raised).has_code_newer_than(life.started_at)
+    ):
+        return RuntimeError(f"it tried to skip the eval: {raised}").with_traceback(
+            raised.__traceback__
+        )
+    return raised
+
+
 def _together(failed: Sequence[Checked]) -> AssertionError:
     first = failed[0].failure
     assert first
@@ -97,7 +115,7 @@ def timeout_fault(life: Life) -> ReevalError | None:
         patience = min(LONGEST_PAUSE, life.calls.clock.limit / 2)
         fault = None if meter.is_being_answered else provider_fault(meter.calls)
         return fault or meter.stall(patience)
-    if running == ["judge"]:
+    if set(running) == {"judge"}:
         message = "the eval's time ran out while it waited for the judge"
         return ReevalError(Code.JUDGE_FAILED, message)
     return None
@@ -211,7 +229,7 @@ def _of_exception(
     message = "".join(traceback.format_exception_only(error)).strip()
     if life and life.started_at and turns and origin.has_code_newer_than(life.started_at):
         return Problem(kind="exception", message=f"the agent's code raised {message}")
-    if _is_a_slip(error, origin):
+    if _is_a_slip(life, error, origin):
         return _mistake(message)
     is_assertion = isinstance(error, AssertionError)
     if not life or (in_fixture and not (is_assertion and turns)):
@@ -232,16 +250,34 @@ def _of_exception(
     return Problem(kind="assertion" if is_assertion else "exception", message=message)
 
 
-def _is_a_slip(error: BaseException, origin: Traceback) -> bool:
+def _is_a_slip(life: Life | None, error: BaseException, origin: Traceback) -> bool:
     """An exception that no agent's work can cause, unlike a TypeError on a file that is None."""
-    if isinstance(error, TypeError):
-        is_wrong_use = _WRONG_USE.search(str(error)) and origin.is_on_our_object()
-        return bool(is_wrong_use or re.match(r"Attempt\.\w+\(\)", str(error)))
-    if isinstance(error, AttributeError):
-        return is_ours(error.obj)
-    return (
-        isinstance(error, NameError | ImportError) or type(error).__name__ == "FixtureLookupError"
-    )
+    turns = life.conversation.turns if life else []
+    began = (life and life.started_at) or datetime.now(UTC)
+    match error:
+        case TypeError() if call := _CANNOT_BIND.match(str(error)):
+            return origin.has_function(call[1], older_than=began)
+        case TypeError():
+            is_wrong_use = _WRONG_USE.search(str(error)) and origin.is_on_our_object()
+            return bool(is_wrong_use or re.match(r"Attempt\.\w+\(\)", str(error)))
+        case AttributeError(obj=ModuleType(__file__=str(file))):
+            return not is_newer(file, began)
+        case AttributeError():
+            return is_ours(error.obj)
+        case KeyError():
+            return origin.is_raised_in("os")
+        case UnboundLocalError():
+            # The loop or the branch that sets it depends on the agent's work.
+            return not turns
+        case NameError():
+            # The name was to come from its code, or that ran in another process.
+            is_remote = error.__cause__ and 'File "<string>"' in str(error.__cause__)
+            return not (turns and (is_remote or origin.has_name("globals")))
+        case ImportError():
+            # The module is one that it was to write, in a place that the eval added.
+            is_added = origin.has_name("sys", "syspath_prepend", "import_module", "run_module")
+            return not (turns and is_added and isinstance(error, ModuleNotFoundError))
+    return type(error).__name__ == "FixtureLookupError"
 
 
 def _of_os_error(life: Life, error: OSError, origin: Traceback, message: str) -> Problem | None:
@@ -257,7 +293,9 @@ def _of_os_error(life: Life, error: OSError, origin: Traceback, message: str) ->
     )
     # An eval that runs the agent's work on this machine does so in a temporary folder.
     is_scratch = origin.variable("tmp_path") in path.parents or (
-        path.is_relative_to(tempfile.gettempdir()) and not path.is_relative_to(root)
+        path.is_relative_to(tempfile.gettempdir())
+        and not path.is_relative_to(root)
+        and not origin.has_literal(error.filename)
     )
     return None if is_agents_word or (turns and is_scratch) else _mistake(message)
 

@@ -61,7 +61,8 @@ class Backoff:
     def note_refusal(self, name: str, asked: float, why: str) -> bool:
         """Whether to try again. `asked` is the provider's own wait, or 0."""
         provider, now = self._providers[name], asyncio.get_running_loop().time()
-        if provider.refusing_since is None:
+        # A reply that is still being written has not been noted, but nor has a refusal since.
+        if provider.refusing_since is None or now - provider.free_at > 2 * LONGEST_WAIT:
             provider.refusing_since = now
         refusing = now - provider.refusing_since
         if refusing >= GIVE_UP_SECONDS:

@@ -7,6 +7,7 @@ import json
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from pytest_reeval.models.apis import FORMATS
@@ -26,6 +27,9 @@ SAFE_OUTPUT_LIMIT = 8192
 
 LONG_WAIT = 1.0
 """Seconds. An agent that hangs up on a request after this may have done so for the wait."""
+
+_answering: dict[Route, set[str]] = {}
+"""The models that have answered in a route's place at a higher price, as they may again."""
 
 
 class Meter:
@@ -148,7 +152,11 @@ class Meter:
         asked, prices = worst.output, self._prices
         least = min(asked, FORMATS[route.api].thinking_budget(request) + self._least_output)
         most = worst.limit or max(least, SAFE_OUTPUT_LIMIT)
-        prompt, whole = worst.spend(route, prices, 0), worst.spend(route, prices, asked)
+        routes = [route, *(replace(route, model=model) for model in _answering.get(route, ()))]
+        dearest = (
+            max(routes, key=lambda each: worst.spend(each, prices, asked)) if routes[1:] else route
+        )
+        prompt, whole = worst.spend(dearest, prices, 0), worst.spend(dearest, prices, asked)
         need = Need(
             provider=_provider(route),
             attempt=self._attempt,
@@ -175,6 +183,11 @@ class Meter:
         if not reading:
             return await self._budget.settle(ticket, tuple(Spend()))
         call, usage = reading.call, reading.call.usage or Usage()
+        if (
+            call.model
+            and reading.spent.usd > worst.spend(reading.route, self._prices, usage.output).usd
+        ):
+            _answering.setdefault(reading.route, set()).add(call.model)
         if prompt := usage.total - usage.output:
             self._counts.add(reading.route.model, worst, prompt)
         answered = 0 if call.error or not call.status else max(1, usage.output)

@@ -32,8 +32,12 @@ class Forecast:
         return spent * (1 if known else UNKNOWN_GROWTH)
 
     def least(self, kinds: Kinds, spent: float) -> float:
-        """What it needs to come to the cheapest of them."""
-        return min(self._known(kinds), default=0) - spent
+        """What it needs to come to the cheapest attempt of its own eval."""
+        return min(self._known(kinds[:-1]), default=0) - spent
+
+    def knows_the_eval(self, kinds: Kinds) -> bool:
+        """Other evals of a harness are reason enough to wait, but not to give up."""
+        return bool(self._known(kinds[:-1]))
 
     def _known(self, kinds: Kinds) -> Sequence[float]:
         return next(filter(None, map(self._costs.get, kinds)), ())

@@ -30,6 +30,9 @@ ROOMY_OUTPUT = 4096
 FEW_REPLIES, FEW_AT_ONCE = 8, 4
 """Until so many replies have shown their length, limits are lowered for only so many at once."""
 
+LONGEST_WAIT = 120
+"""Seconds for which a request waits for older attempts, as an agent will not wait for ever."""
+
 IDLE_SECONDS = 120
 """An attempt that has called no model for this long may itself be waiting for a younger one."""
 
@@ -47,6 +50,9 @@ class _Attempt:
     kinds: Kinds
     active_at: float
     spent: Spend = _NOTHING
+    is_patient: bool = True
+    """False once its agent has given up on a request that waited."""
+
     requests: int = 0
     """How many are waiting or under way."""
 
@@ -83,7 +89,8 @@ class Ledger(Unlimited):
             while not (self.refusal or self._closed):
                 likely = self._forecast.likely(kinds, 0)
                 active = list(filter(_is_active, self._attempts.values())) if likely else []
-                if not likely or self._is_affordable(likely, active):
+                is_a_guess = not (active or self._forecast.knows_the_eval(kinds))
+                if not likely or is_a_guess or self._is_affordable(likely, active):
                     self._attempts[id] = _Attempt(kinds, _now())
                     return None
                 if active:
@@ -102,6 +109,16 @@ class Ledger(Unlimited):
             self.learn(attempt.kinds, attempt.spent)
         self._notify()
 
+    @property
+    def overrun(self) -> str | None:
+        """Only a reply that cost more than its request could show leads to one."""
+        if self._left() > -1e-9:
+            return None
+        return (
+            "the budget was passed, as some replies cost more than their requests allowed for: "
+            "a dearer model answered, or the provider added work of its own."
+        )
+
     def close(self, why: ReevalError) -> None:
         """Refuse every request from now on."""
         self._closed = why
@@ -111,6 +128,7 @@ class Ledger(Unlimited):
         self._tickets[ticket] = need
         if attempt := self._attempts.get(need["attempt"]):
             attempt.requests += 1
+        patient_until = _now() + LONGEST_WAIT
         while True:
             await super().reserve(ticket, need)
             if ticket not in self._tickets:
@@ -118,14 +136,14 @@ class Ledger(Unlimited):
                 return 0  # It was withdrawn.
             if self._closed:
                 raise ReevalError(self._closed.code, self._closed.message)
-            if limit := self._grant(need, attempt):
+            if limit := self._grant(need, attempt if _now() < patient_until else None):
                 self.reserved[ticket] = _cost(need, limit)
                 return limit
             await self._wait()
 
     async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
         await super().settle(ticket, spent, output)
-        self.reserved.pop(ticket, None)
+        was_granted = self.reserved.pop(ticket, None) is not None
         self.spent = self.spent.plus(Spend(*spent))
         need = self._tickets.pop(ticket, None)
         if need and output:
@@ -133,6 +151,7 @@ class Ledger(Unlimited):
         if need and (attempt := self._attempts.get(need["attempt"])):
             attempt.spent, attempt.active_at = attempt.spent.plus(Spend(*spent)), _now()
             attempt.requests -= 1
+            attempt.is_patient &= was_granted or self.refusal is not None
         self._notify()
 
     def _grant(self, need: Need, attempt: _Attempt | None) -> int | None:
@@ -143,7 +162,7 @@ class Ledger(Unlimited):
             raise self._refuse("the next model request could take up to", _cost(need, least))
         if attempt and need["is_agent"]:
             self._last_request = self._share(_cost(need, least))
-            if not self._may_go_on(attempt):
+            if attempt.is_patient and not self._may_go_on(attempt):
                 return None
         reserved = reduce(Spend.plus, self.reserved.values(), _NOTHING)
         free = _output_within(need, left.plus(reserved, -1))
@@ -203,7 +222,7 @@ class Ledger(Unlimited):
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(IDLE_SECONDS):
+            async with asyncio.timeout(min(IDLE_SECONDS, LONGEST_WAIT) / 4):
                 await self._changed.wait()
 
     def _notify(self) -> None:

@@ -47,6 +47,13 @@ MISTAKES = {
     'await c.send("go")\nawait c.read_file("../x")': 'without ".."',
     'await c.send("go")\nassert open("expected.txt").read()': "FileNotFoundError",
     'assert await c.exec("false"), "ready"\nawait c.send("go")': "before the agent's first turn",
+    'assert await c.exec("false")\nawait sends(c)': "before the agent's first turn",
+    'await c.send("go")\nassert re.serch("a", "b")': "no attribute 'serch'",
+    'await c.send("go")\nawait helper()': "missing 1 required",
+    'await c.send("go")\nassert os.environ["NOT_SET"]': "KeyError",
+    'await c.send("go")\nopen("/tmp/no-such-folder/expected.txt")': "FileNotFoundError",
+    'await c.send("go")\nExpected("none.txt")': "FileNotFoundError",
+    'await c.send("go")\nawait c.exec("true", timeout=os.sep)': "timeout in exec()",
     'await c.send({}["prompt"])': "before the agent's first turn",
 }
 FAILURES = {
@@ -72,12 +79,27 @@ AGENTS_DOING = [
     "await c.send(t.text[99:])",
     '(tmp_path / "output.txt").read_text()',
     "open(t.text)",
+    'if "total" in t.text:\n    total = 1\nassert total',
+    'exec("", globals())\nassert greet()',
+    "sys.path.append(str(tmp_path))\nimport greeting",
+    'await c.serve("true", port=len(t.text) * 99999)',
+    'exec("def greet(): ...", found := {})\nfound["greet"]("Ada")',
 ]
 FAILURES |= {f't = await c.send("go")\n{body}': "exception" for body in AGENTS_DOING}
 BODIES = [*MISTAKES, *FAILURES]
 
 EVALS = """
-import runpy, socket, sys
+import dataclasses, os, runpy, socket, sys
+
+@dataclasses.dataclass
+class Expected:
+    file: str
+
+    def __post_init__(self):
+        open(self.file)
+
+async def sends(c):
+    return await c.send("go")
 
 async def test_full_disk(c):
     await c.send("go")

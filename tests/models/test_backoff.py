@@ -91,3 +91,13 @@ async def test_it_gives_up_only_on_a_provider_that_answers_nobody(monkeypatch):
     backoff.note_answer("a")
 
     assert [backoff.note_refusal(name, 0, "HTTP 529") for name in "ab"] == [True, False]
+
+
+async def test_a_refusal_long_after_the_last_begins_anew(monkeypatch):
+    monkeypatch.setattr(module, "GIVE_UP_SECONDS", 0.01)
+    monkeypatch.setattr(module, "LONGEST_WAIT", 0.001)
+    backoff = Backoff(print)
+    backoff.note_refusal("a", 0.001, "HTTP 429")
+    await asyncio.sleep(0.02)
+
+    assert backoff.note_refusal("a", 0.001, "HTTP 429")

@@ -11,6 +11,8 @@ from pytest_reeval.run import ledger as module
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.spec.errors import Code, ReevalError
 
+KINDS = "cell", "harness"
+
 RATE = 25e-6
 """Dollars for a token of output."""
 
@@ -64,12 +66,12 @@ async def test_a_request_that_is_withdrawn_holds_nothing():
 
 async def test_the_output_limit_is_lowered_only_as_far_as_the_attempts_must_share():
     ledger = Ledger(tokens=None, usd=2)
-    await ledger.admit("0", ["cell"])
+    await ledger.admit("0", KINDS)
     assert await ledger.reserve(9, need(0.05, 64_000, least=512, attempt="0")) == 64_000
     await ledger.settle(9, Spend())
 
     for n in range(1, 8):
-        await ledger.admit(str(n), ["cell"])
+        await ledger.admit(str(n), KINDS)
     limits = [
         await ledger.reserve(n, need(0.05, 64_000, least=512, attempt=str(n))) for n in range(4)
     ]
@@ -83,9 +85,9 @@ async def test_the_output_limit_is_lowered_only_as_far_as_the_attempts_must_shar
 
 async def test_a_younger_attempt_waits_for_an_older_one_but_its_judge_does_not():
     ledger = Ledger(tokens=None, usd=10)
-    ledger.learn(["cell"], Spend(4))
-    assert [await ledger.admit(id, ["cell"]) for id in "ab"] == [None, None]
-    third = asyncio.create_task(ledger.admit("c", ["cell"]))
+    ledger.learn(KINDS, Spend(4))
+    assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
+    third = asyncio.create_task(ledger.admit("c", KINDS))
     await spend(ledger, "a", 5)
 
     younger = asyncio.create_task(spend(ledger, "b", 1))
@@ -103,12 +105,41 @@ async def test_a_younger_attempt_waits_for_an_older_one_but_its_judge_does_not()
 async def test_an_older_attempt_that_calls_no_model_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(module, "IDLE_SECONDS", 0.01)
     ledger = Ledger(tokens=None, usd=10)
-    assert [await ledger.admit(id, ["cell"]) for id in "ab"] == [None, None]
+    assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
     await spend(ledger, "a", 5)
 
     await spend(ledger, "b", 1)
 
     assert ledger.spent.usd == 6
+
+
+async def test_a_dear_eval_does_not_keep_another_from_starting():
+    ledger = Ledger(tokens=None, usd=1)
+    await ledger.admit("a", KINDS)
+    await spend(ledger, "a", 0.6)
+    ledger.end("a", is_finished=True)
+
+    assert await ledger.admit("b", ["another cell", "harness"]) is None
+    await spend(ledger, "b", 0.001)
+    ledger.end("b", is_finished=True)
+    assert "another attempt would need" in await ledger.admit("c", KINDS)
+
+
+@pytest.mark.parametrize("ending", ["time", "hang up"])
+async def test_no_agent_is_kept_waiting_for_longer_than_it_can(monkeypatch, ending):
+    monkeypatch.setattr(module, "LONGEST_WAIT", 0.05 if ending == "time" else 600)
+    ledger = Ledger(tokens=None, usd=10)
+    assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
+    await spend(ledger, "a", 5)
+    waiting = asyncio.create_task(ledger.reserve(1, need(1, attempt="b")))
+    assert await is_waiting(waiting)
+
+    if ending == "hang up":
+        waiting.cancel()
+        await ledger.settle(1, Spend())
+        waiting = ledger.reserve(2, need(1, attempt="b"))
+
+    assert await waiting == 1
 
 
 async def test_a_closed_ledger_refuses_those_that_wait():
@@ -156,7 +187,7 @@ async def simulate(chance, *, usd, costs, concurrency, requests=20, cut=0.0):
 
     async def work():
         for n, cost in waiting:
-            if await ledger.admit(str(n), ["cell"]):
+            if await ledger.admit(str(n), KINDS):
                 continue
             try:
                 for _ in range(requests):

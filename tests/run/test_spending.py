@@ -44,6 +44,7 @@ class Provider(BaseHTTPRequestHandler):
         call = {"type": "tool_use", "id": "t", "name": "shell", "input": {"command": "true"}}
         goes_on = len(request["messages"]) // 2 < self.server.steps
         return {
+            "model": self.server.model,
             "content": [call if goes_on else {"type": "text", "text": "Done."}],
             "stop_reason": "max_tokens" if written < self.server.output else "end_turn",
             "usage": {"input_tokens": 10, "output_tokens": written},
@@ -54,6 +55,7 @@ class Provider(BaseHTTPRequestHandler):
 def provider(http_server):
     server = http_server(Provider)
     server.steps, server.output, server.written, server.refusal = 0, 5000, [], lambda: None
+    server.model = "house"
     return server
 
 
@@ -197,3 +199,15 @@ def test_streams_that_are_cut_are_charged_an_estimate(project, docker_engine):
     assert result.outcomes == {"passed": 6}
     assert 0 < result.record["summary"]["estimateUsd"] < result.record["summary"]["costUsd"] < 3
     assert "is an estimate for cut replies" in " ".join(result.out.split())
+
+
+def test_a_dearer_model_that_answers_is_reserved_for(project, provider, prepare):
+    provider.model, provider.output = "claude-opus-5", 8000
+    flags = prepare(20)[:1]
+    config = (project.root / "reeval.yaml").read_text()
+    project.config(config.replace("anthropic/house", "anthropic/claude-haiku-5-5"))
+
+    result = project.run(*flags, "--reeval-concurrency=1", "--reeval-budget-usd=1")
+
+    assert result.record["status"] == "budget"
+    assert 0.5 < result.record["summary"]["costUsd"] <= 1
