@@ -88,7 +88,9 @@ class Meter:
         return latest.stall(patience if has_answered else 0)
 
     @asynccontextmanager
-    async def request(self, route: Route, body: bytes) -> AsyncIterator[Reading]:
+    async def request(
+        self, route: Route, body: bytes, *, may_lower: bool = True
+    ) -> AsyncIterator[Reading]:
         """Wait for the provider and the budget, then account for the call, however the block ends.
 
         An exception in the block is the provider's fault, unless it is a cancellation.
@@ -99,7 +101,7 @@ class Meter:
         # The ticket is made here so that a request can be withdrawn before its answer arrives.
         ticket, reading = secrets.randbits(62), None
         try:
-            limit = await self._reserve(ticket, route, request, worst)
+            limit = await self._reserve(ticket, route, request, worst, may_lower)
             if limit < worst.output:
                 lowered = merged(request, FORMATS[route.api].output_limit(request, route, limit))
                 body = json.dumps(lowered, separators=(",", ":")).encode()
@@ -148,9 +150,12 @@ class Meter:
         self._lost += max(0, (now := _now()) - max(since, self._lost_until))
         self._lost_until = now
 
-    async def _reserve(self, ticket: int, route: Route, request: Json, worst: WorstCase) -> int:
+    async def _reserve(
+        self, ticket: int, route: Route, request: Json, worst: WorstCase, may_lower: bool
+    ) -> int:
         asked, prices = worst.output, self._prices
         least = min(asked, FORMATS[route.api].thinking_budget(request) + self._least_output)
+        least = least if may_lower else asked
         most = worst.limit or max(least, SAFE_OUTPUT_LIMIT)
         routes = [route, *(replace(route, model=model) for model in _answering.get(route, ()))]
         dearest = (

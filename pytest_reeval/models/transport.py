@@ -123,10 +123,12 @@ async def _send(
 ) -> _Sent:
     now, calls, failures = asyncio.get_running_loop().time, [], 0
     busy_until = now() + LONGEST_BUSY
+    path = request.target.partition("?")[0]
+    may_lower = not path.endswith(FORMATS[request.route.api].fixed_limit_paths)
     while True:
         reply, broken = _Reply(receiver), None
         try:
-            async with meter.request(request.route, request.body) as reading:
+            async with meter.request(request.route, request.body, may_lower=may_lower) as reading:
                 await _exchange(request, connection, reading, reply, timeout)
         except Failed as failure:
             broken = failure
