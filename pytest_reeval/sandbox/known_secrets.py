@@ -14,16 +14,24 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from pytest_reeval.results.redaction.redactor import REDACTED, Redactor
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.results.redaction.search import Span, merge
+from pytest_reeval.results.redaction.secret_values import CONTEXT, SecretValue, Where, secret_values
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.text import comma_separated
 
+MASK = b"REDACTED"
+"""With no brackets, it is as valid as the value was in YAML, in a URL and in a shell."""
+
 _CHUNK = 2**20
+_SPACES = b" \t\r\n"
 _SHORT = 8
 """A value shorter than this turns up by chance, inside other words and in encoded data."""
 
@@ -33,15 +41,31 @@ _LONG = _WORD * (_STRIDE + 1) - 1
 """Wherever text this long lies, it covers one of every `_STRIDE` aligned words."""
 
 
+@dataclass(frozen=True)
+class _Spelling:
+    text: bytes
+    is_base64: bool = False
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[bytes]:
+        """Files wrap base64 at any column, and indent the lines of a key or end them with CRLF."""
+        parts = re.findall(rb".", self.text) if self.is_base64 else self.text.split()
+        escaped = (rb"(?:\r?\n[ \t]*)?" if self.is_base64 else rb"\s+").join(map(re.escape, parts))
+        return re.compile(escaped if len(self.text) >= _SHORT else rb"(?<!\w)%s(?!\w)" % escaped)
+
+
 class KnownSecrets:
-    def __init__(self, values: Iterable[str]) -> None:
-        spellings = sorted({each for value in values for each in _spellings(value)}, key=len)
-        self._short = [each for each in spellings if len(each) < _LONG]
-        self._long = spellings[len(self._short) :]
-        self._overlap = max(map(len, spellings), default=0)
-        self._pattern = re.compile(b"|".join(map(_pattern, reversed(spellings))))
+    def __init__(self, values: Iterable[str], placed: Iterable[SecretValue] = ()) -> None:
+        """`values` are masked anywhere, and `placed` only where each of them says."""
+        self._placed = list(placed)
+        passwords = (each.value for each in self._placed if each.in_work is Where.AS_A_PASSWORD)
+        spellings = chain(*map(_spellings, values), *map(_encodings, passwords))
+        self._spellings = {each: each.text.translate(None, _SPACES) for each in spellings}
+        self._short = [each for each, text in self._spellings.items() if len(text) < _LONG]
+        texts = [*self._spellings.values(), *(each.value for each in self._placed)]
+        self._overlap = max((2 * len(text) + CONTEXT for text in texts), default=0)
         # The end of a key is its random part, so other text seldom has one of these words.
-        tails = (each[-_LONG:] for each in self._long)
+        tails = (each[-_LONG:] for each in self._spellings.values() if len(each) >= _LONG)
         pieces = (tail[at : at + _WORD] for tail in tails for at in range(_LONG - _WORD + 1))
         self._words = frozenset(memoryview(b"".join(pieces)).cast("Q"))
 
@@ -52,7 +76,8 @@ class KnownSecrets:
 
     @staticmethod
     def among(variables: Mapping[str, str], declared: Iterable[str]) -> KnownSecrets:
-        return _known(frozenset(variables.items()), frozenset(declared), frozenset())
+        """For a digest, which nobody reads: there a password is masked wherever it stands."""
+        return KnownSecrets(Redactor(variables, declared).values)
 
     def __bool__(self) -> bool:
         return bool(self._overlap)
@@ -61,7 +86,7 @@ class KnownSecrets:
         data = b""
         while self and (chunk := stream.read(_CHUNK)):
             data = data[-self._overlap :] + chunk
-            if self._may_be_in(data) and self._pattern.search(data):
+            if any(self._find(data)):
                 return True
         return False
 
@@ -83,18 +108,26 @@ class KnownSecrets:
             raise ReevalError(code, f"{git_folder} {problem}. {fix}")
 
     def masked(self, data: bytes) -> bytes:
-        if not self._may_be_in(data):
-            return data
-        if b"\0" not in data:
-            return self._pattern.sub(REDACTED.encode(), data)
-        # A binary format counts its bytes.
-        return self._pattern.sub(lambda found: b"*" * len(found[0]), data)
+        found = dict(self._find(data)) if self else {}
+        in_base64 = {start for (start, _), is_base64 in found.items() if is_base64}
+        is_binary, done = bool(found) and b"\0" in data, 0
+        parts: list[bytes] = []
+        for start, end in merge(sorted(found)):
+            parts += data[done:start], _mask(data[start:end], start in in_base64, is_binary)
+            done = end
+        return b"".join([*parts, data[done:]])
 
-    def _may_be_in(self, data: bytes) -> bool:
-        """Many times quicker than the pattern, however many keys there are."""
-        words = memoryview(data)[: len(data) - len(data) % _WORD].cast("Q")[::_STRIDE]
+    def _find(self, data: bytes) -> Iterator[tuple[Span, bool]]:
+        """Each place that holds a secret, and whether it is in base64 there."""
+        for secret in self._placed:
+            yield from ((span, False) for span in secret.spans(data, secret.in_work))
+        # This sifting is many times quicker than the patterns, however many keys there are.
+        dense = data.translate(None, _SPACES)
+        words = memoryview(dense)[: len(dense) - len(dense) % _WORD].cast("Q")[::_STRIDE]
         has_word = bool(self._words) and not self._words.isdisjoint(words)
-        return any(each in data for each in (*self._short, *(self._long if has_word else ())))
+        for each in self._spellings if has_word else self._short:
+            if self._spellings[each] in dense:
+                yield from ((found.span(), each.is_base64) for found in each.pattern.finditer(data))
 
 
 def note_on(masked: Iterable[str]) -> str:
@@ -110,24 +143,37 @@ def _known(
 ) -> KnownSecrets:
     variables = dict(pairs)
     allowed = {variables.get(name, "").strip() for name in exposed}
-    return KnownSecrets(Redactor(variables, declared).values - allowed)
+    # The password in an exposed URL is exposed with it.
+    allowed |= {each.value for each in secret_values(variables, ()) if each.name in exposed}
+    secrets = [each for each in secret_values(variables, declared) if each.value not in allowed]
+    return KnownSecrets(
+        (each.value for each in secrets if each.in_work is Where.ANYWHERE),
+        (each for each in secrets if each.in_work is not Where.ANYWHERE),
+    )
 
 
-def _spellings(value: str) -> Iterator[bytes]:
+def _mask(found: bytes, is_base64: bool, is_binary: bool) -> bytes:
+    """What leaves the file well formed: base64 decodes, a number is one, and offsets hold."""
+    if is_base64:
+        return re.sub(rb"\S", b"A", found)
+    if found.isdigit():
+        return b"9" * len(found)
+    return b"*" * len(found) if is_binary else MASK
+
+
+def _spellings(value: str) -> Iterator[_Spelling]:
     """As it is, and as config files write it: in JSON, in a URL, in UTF-16 and in base64."""
+    yield _Spelling(raw := value.encode(errors="surrogateescape"))
+    if len(raw) >= _SHORT:
+        yield _Spelling(json.dumps(value)[1:-1].encode())
+        yield _Spelling(quote(raw, safe="").encode())
+        yield from _encodings(value)
+
+
+def _encodings(value: str) -> Iterator[_Spelling]:
     raw = value.encode(errors="surrogateescape")
-    yield raw
-    if len(raw) < _SHORT:
-        return
-    yield json.dumps(value)[1:-1].encode()
-    yield quote(raw, safe="").encode()
-    yield value.encode("utf-16-le", "surrogatepass").rstrip(b"\0")
+    yield _Spelling(value.encode("utf-16-le", "surrogatepass").rstrip(b"\0"))
     for skip in range(3):
         # The characters at both ends also depend on the bytes around the value.
         first, last = -(-skip * 8 // 6), (skip + len(raw)) * 8 // 6
-        yield base64.b64encode(bytes(skip) + raw)[first:last]
-
-
-def _pattern(spelling: bytes) -> bytes:
-    escaped = re.escape(spelling)
-    return escaped if len(spelling) >= _SHORT else rb"(?<!\w)%s(?!\w)" % escaped
+        yield _Spelling(base64.b64encode(bytes(skip) + raw)[first:last], is_base64=True)

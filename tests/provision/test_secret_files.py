@@ -47,7 +47,7 @@ def test_every_source_is_masked_unless_the_secret_is_exposed(project, commit, tm
 
         @pytest.mark.reeval(environment=base)
         async def test_masked(c):
-            assert await count(c, ".REDACTED.$") == 8
+            assert await count(c, "REDACTED$") == 8
 
         @pytest.mark.reeval(environment=exposed)
         async def test_exposed(c):
@@ -61,6 +61,23 @@ def test_every_source_is_masked_unless_the_secret_is_exposed(project, commit, tm
     assert any(".envrc" in note and "expose=True" in note for note in result.record["notes"])
     assert subprocess.run(["grep", "-r", KEY, project.root / ".reeval"]).returncode == 1
     assert not list(project.root.glob(".reeval/cache/git/*/objects"))
+
+
+def test_a_project_that_uses_a_word_of_its_env_file_still_works(project):
+    settings = "STORAGE_KEY=shopping_cart\nSMTP_PASSWORD=marigold\nURL=db://a:Kq7vX92mZpL0@db\n"
+    project.write(".env", settings)
+    project.write("app/.envrc", settings)
+    project.write("app/marigold.py", "STORAGE_KEY = 'shopping_cart'\nshopping_cart = [STORAGE_KEY]")
+    project.evals("""
+        @pytest.mark.reeval(environment=Environment("app", files=directory("app")))
+        async def test_a(c):
+            await c.send("Go.")
+            ran = await c.exec("python3 -c 'import marigold; print(*marigold.shopping_cart)'")
+            assert ran.stdout.strip() == "shopping_cart"
+            assert (await c.read_file(".envrc")).count("REDACTED") == 3
+    """)
+
+    assert project.run().outcomes == {"passed": 1}
 
 
 async def test_a_repository_that_has_one_in_its_history_is_refused(commit, tmp_path, open_site):
@@ -79,5 +96,5 @@ async def test_an_image_is_built_without_one(docker_engine, folder, open_site, s
 
     site = await open_site(sandbox=docker(dockerfile=context / "Dockerfile"))
 
-    assert await sh(site, "cat /app/.envrc") == "export A=[REDACTED]"
+    assert await sh(site, "cat /app/.envrc") == "export A=REDACTED"
     assert any(".envrc" in line for line in said)

@@ -7,6 +7,7 @@ import codecs
 import html
 import json
 import re
+import string
 import struct
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote, quote_plus
@@ -22,6 +23,8 @@ WORDY_FRAGMENT = 12
 
 LONG_VALUE = 500
 """A longer value is cut into fragments that barely overlap, which keeps start-up quick."""
+
+SHORTEST_ENCODED = 4
 
 SHORTEST_LOOSE = 6
 """Fewer letters and digits than this turn up by chance once separators are ignored."""
@@ -78,14 +81,25 @@ def exact_needles(value: str) -> set[bytes]:
 
 
 def loose_needles(value: str) -> set[bytes]:
-    """The letters and digits of the value, of its encodings, and of their fragments."""
-    fragments = _fragments(value, loose=True)
-    plain = (encode(form) for text in {value, *fragments} for form in _scrambles(text))
-    needles = set(map(squeeze, plain))
-    for units in _encodings(encode(value)):
+    """The letters and digits of the value and of its fragments."""
+    texts = {value, *_fragments(value, loose=True)}
+    if value.rstrip(string.digits).lower() in COMMON_WORDS:
+        # Without its separators, `postgres:16` is `postgres16`.
+        texts.remove(value)
+    return _long_enough(squeeze(encode(form)) for text in texts for form in _scrambles(text))
+
+
+def encoded_needles(value: str) -> set[bytes]:
+    """The letters and digits of its encodings, and of their fragments."""
+    needles: set[bytes] = set()
+    for units in _encodings(encode(value)) if len(value) >= SHORTEST_ENCODED else ():
         starts = range(0, len(units) - FRAGMENT + 1, _step(value))
         windows = (units[at : at + FRAGMENT] for at in starts)
         needles |= {b"".join(part) for part in (units, *filter(_is_varied, windows))}
+    return _long_enough(needles)
+
+
+def _long_enough(needles: Iterable[bytes]) -> set[bytes]:
     return {n for n in needles if len(n) >= (FRAGMENT if n.isdigit() else SHORTEST_LOOSE)}
 
 

@@ -2,58 +2,61 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, TypeVar, cast
 
 from pytest_reeval.results.redaction import git_patch, throwaway
-from pytest_reeval.results.redaction.forms import TOKEN_SHAPES, encode, exact_needles, loose_needles
+from pytest_reeval.results.redaction.forms import (
+    TOKEN_SHAPES,
+    encode,
+    encoded_needles,
+    exact_needles,
+    loose_needles,
+)
 from pytest_reeval.results.redaction.search import LooseSearch, Search, Span, merge
-from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.results.redaction.secret_values import Where, secret_values
 
 T = TypeVar("T")
 
 REDACTED = "[REDACTED]"
-
-SHORTEST_DECLARED = 4
-SHORTEST_UNDECLARED = 8
 
 MAX_NESTING = 200
 """JSON that is nested deeper than this is masked unread."""
 
 _MASK = REDACTED.encode()
 _KEYS = object()
+_FIXED_WORDS = {_KEYS, "outcome", "status", "kind", "type", "role", "phase", "cause"}
+"""What stands there is a word of a format, such as `pass`, even if a password is the same word."""
 
 
 class Redactor:
-    """Masks known token shapes, and the values of `declared` and of secret-looking variables.
+    """Masks known token shapes, and the values of `declared` and of secret-looking variables."""
 
-    A throwaway value is no secret. One that is only guessed to be a secret, and is an ordinary
-    word, is masked only where it stands as a password.
-    """
-
-    def __init__(self, variables: Mapping[str, str], declared: Iterable[str] = ()) -> None:
-        stated = {variables.get(name, "").strip() for name in declared}
-        guessed = dict(_guessed(variables))
-        self._values = frozenset(
-            [v for v in stated if len(v) >= SHORTEST_DECLARED and v not in throwaway.COMMON_WORDS]
-            + [value for value in guessed.values() if not throwaway.is_one_word(value)]
-        )
-        self._words = [
-            _as_a_password(name, value)
-            for name, value in guessed.items()
-            if value not in self._values
-        ]
+    def __init__(
+        self, variables: Mapping[str, str], declared: Iterable[str] = (), *, of_work: bool = False
+    ) -> None:
+        self._variables, self._declared = variables, frozenset(declared)
+        self._secrets = secret_values(variables, self._declared)
+        places = [(each, each.in_work if of_work else each.in_output) for each in self._secrets]
+        self._placed = [(each, where) for each, where in places if where is not Where.ANYWHERE]
+        self._anywhere = frozenset(e.value for e, where in places if where is Where.ANYWHERE)
+        # Once it is encoded, a word is nobody's name.
+        self._encoded = frozenset(e.value for e, where in places if where is not Where.AS_A_SETTING)
+        self._words = {each.value for each, _ in self._placed} - self._anywhere
         self._last_patch = b"", b""
+
+    @cached_property
+    def of_work(self) -> Redactor:
+        """For what a judge is shown, in which a secret that reads like a name may be a name."""
+        return Redactor(self._variables, self._declared, of_work=True)
 
     @property
     def values(self) -> frozenset[str]:
         """The values that are secret wherever they stand."""
-        return self._values
+        return frozenset(e.value for e in self._secrets if e.in_work is not Where.AS_A_SETTING)
 
     def text(self, s: str) -> str:
         return _decode(self.data(encode(s)))
@@ -66,14 +69,20 @@ class Redactor:
         streams: dict[object, list[bytes]] = defaultdict(list)
 
         def note(key: object, s: str) -> str:
-            streams[key].append(encode(s))
+            if not is_fixed(key, s):
+                streams[key].append(encode(s))
             return s
+
+        def is_fixed(key: object, s: str) -> bool:
+            return s in self._words and key in _FIXED_WORDS
 
         copy = _map_strings(value, note)
         masked = {key: self._mask(pieces) for key, pieces in streams.items()}
         if masked != streams:
             rest = {key: iter(pieces) for key, pieces in masked.items()}
-            copy = _map_strings(value, lambda key, _: _decode(next(rest[key])))
+            copy = _map_strings(
+                value, lambda key, s: s if is_fixed(key, s) else _decode(next(rest[key]))
+            )
         return cast(T, copy)
 
     def patch(self, raw: bytes) -> bytes:
@@ -106,9 +115,9 @@ class Redactor:
     def _find(self, data: bytes) -> list[Span]:
         shapes = TOKEN_SHAPES.finditer(data)
         spans = [key.span() for key in shapes if not throwaway.is_documentation_key(key[0])]
-        for word in self._words:
-            spans += (match.span(match.lastindex or 0) for match in word.finditer(data))
-        for search in _searches(self._values):
+        for secret, where in self._placed:
+            spans += secret.spans(data, where)
+        for search in _searches(self._anywhere, self._encoded):
             spans += search.find(data)
         return spans and merge(sorted(spans))
 
@@ -133,40 +142,16 @@ class Redactor:
         return masked
 
 
-def _guessed(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The variables that nobody declared as secrets, but whose names and values say so."""
-    public = throwaway.public_words(variables)
-    for name in filter(looks_secret, variables):
-        value = variables[name].strip()
-        is_harmless = _is_path(value) or throwaway.is_throwaway(value, public)
-        if len(value) >= SHORTEST_UNDECLARED and not is_harmless:
-            yield name, value
-
-
-def _as_a_password(name: str, word: str) -> re.Pattern[bytes]:
-    """Finds the word after the name of its variable, and as the password of a URL."""
-    return re.compile(encode(rf"{re.escape(name)}\W{{1,8}}({word})\b|:({word})@"))
-
-
 @lru_cache(maxsize=16)
-def _searches(values: frozenset[str]) -> tuple[Search, ...]:
-    if not values:
+def _searches(anywhere: frozenset[str], encoded: frozenset[str]) -> tuple[Search, ...]:
+    if not encoded:
         return ()
-    return (
-        Search(chain.from_iterable(map(exact_needles, values))),
-        LooseSearch(chain.from_iterable(map(loose_needles, values))),
-    )
+    loose = (*map(loose_needles, anywhere), *map(encoded_needles, encoded))
+    return Search(chain.from_iterable(map(exact_needles, anywhere))), LooseSearch(chain(*loose))
 
 
 def _decode(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
-
-
-def _is_path(value: str) -> bool:
-    """True for the likes of GOOGLE_APPLICATION_CREDENTIALS, which say where a secret is."""
-    if value.startswith("/run/secrets/"):  # Docker's own place for them, inside a container.
-        return True
-    return "/" in value and os.path.exists(os.path.expanduser(value))
 
 
 def _map_strings(

@@ -1,23 +1,21 @@
-"""Tells a password that protects nothing, such as `postgres` or `change-me`, from a secret.
-
-Masking such a value would garble every text that uses the word, and so give the value away too.
-"""
+"""Tells from its look alone whether a value is a well-known default, or could be a name in code."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
 
 MAX_LENGTH = 80
-"""No longer value is taken for a throwaway, which also bounds the search for its words."""
+"""A longer value is neither, which also bounds the search for its words."""
 
-_PLACEHOLDERS = """
-    access admin administrator api app application auth change changeit changeme client database
-    db default demo dev develop development disabled docker dummy empty example fake false for
-    guest here in insecure is jwt key local localhost me my needed no none not only pass
-    passwd password placeholder please prod production pw replace required root sample sandbox
-    secret set some staging super test testing this todo token true unsafe unused user username very
-    your
+_SAYS_IT_IS_FAKE = """
+    change changeit changeme demo dev develop development dummy example fake here insecure local
+    needed placeholder replace required sample test testing todo unsafe unused your
+"""
+_PLAIN = """
+    access admin administrator api app application auth client database db default disabled docker
+    empty false for guest in is jwt key localhost me my no none not only pass passwd password please
+    prod production pw root sandbox secret set sk some staging super this token true user username
+    very
 """
 _PRODUCTS = """
     airflow cassandra clickhouse couchdb django elastic elasticsearch flask grafana influxdb
@@ -25,38 +23,50 @@ _PRODUCTS = """
     opensearch oracle pgadmin postgis postgres postgresql rabbitmq rails redis supabase superset
     wordpress
 """
-COMMON_WORDS = frozenset((_PLACEHOLDERS + _PRODUCTS).split())
+COMMON_WORDS = frozenset((_SAYS_IT_IS_FAKE + _PLAIN + _PRODUCTS).split())
 """What default passwords, and the placeholders of a `.env.example`, are made of."""
 
 _AWS_EXAMPLES = ("7EXAMPLE", "EXAMPLEKEY")
-_FILLER = r"[-_. !<>]|x{3,}+|0{3,}+|1(?:2(?:3(?:4(?:5(?:6(?:7(?:8(?:90?)?)?)?)?)?)?)?)?+(?!\d)"
-_LONG_WORD = re.compile(r"(?<![a-z0-9])[a-z]{4,}+(?![a-z0-9])")
-_NAMES_SOMETHING = re.compile(r"(?:^|_|PG)(?:USER|USERNAME|DB|DATABASE|NAME|HOST)$")
-# Syllables as English spells them. Letters drawn at random seldom are, and so stay a secret.
-_ONSET = r"[b-df-hj-npr-tvwyz]|[bcfgps]l|[b-dfgpt]r|[cpstw]h|s[ckmnptw]|s[cpt]r|thr|qu"
+_FILLER = r"[-_. <>]|x{3,}+|0{3,}+"
+_NAME = re.compile(r"[\w.:/ <|>-]+", re.ASCII)
+_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
+_WORDS = re.compile(r"(?:[A-Z]?[a-z]{2,}+(?:[A-Z][a-z]{2,}+)*|[A-Z]{2,})(?:V?[0-9]{1,4})?")
+# Syllables as English spells them. Letters that are drawn at random seldom are.
+_ONSET = r"[b-df-hj-npr-tvwyz]|[bcfgps]l|[b-dfgpt]r|[cpstw]h|s[ckmnptw]|s[cpt]r|thr|qu|wr|kn"
 _VOWEL = r"[aeiouy]|[aeo][aiouwy]|ee|i[aeo]|u[aei]"
-_CODA = r"[bdfgk-npr-tx]|c[hkt]?|[lnr][cdgkmpst]|[fps]t|[st]h|ll|ss|mp|ght"
-_ONE_WORD = re.compile(rf"(?=.{{,12}}$)(?:(?:{_ONSET})?(?:{_VOWEL})(?![aeiou])(?:{_CODA})?)+s?")
+_CODA = r"[bdfgk-npr-tx]|c[hkt]?|[lnr][cdgkmnpst]|[fpsx]t|[st]h|ll|ss|ff|mp|ght|tch"
+_SYLLABLES = re.compile(
+    rf"(?=.{{,16}}$)(?:(?:{_ONSET})?(?:{_VOWEL})(?![aeiou])(?:{_CODA})?)+s?", re.IGNORECASE
+)
 
 
-def public_words(variables: Mapping[str, str]) -> set[str]:
-    """The words of the variables' names, and of the users, databases and hosts that they name."""
-    named = (value for name, value in variables.items() if _NAMES_SOMETHING.search(name))
-    return set(_LONG_WORD.findall(" ".join([*variables, *named]).lower()))
-
-
-def is_throwaway(value: str, public: Iterable[str]) -> bool:
-    """True if it has nothing but common and `public` words, separators, and the likes of 123."""
-    if value.endswith(_AWS_EXAMPLES):
-        return True
+def is_default(value: str) -> bool:
+    """True for `postgres`, `test-key` and `<your-api-key-here>`, which protect nothing."""
     text = value.lower()
-    words = (word for word in COMMON_WORDS.union(public) if word in text)
-    parts = "|".join([_FILLER, *words])
+    says_so = any(word in text for word in (*_SAYS_IT_IS_FAKE.split(), "xxx", "0" * 6))
+    return text in COMMON_WORDS or value.endswith(_AWS_EXAMPLES) or (says_so and is_common(text))
+
+
+def is_common(value: str) -> bool:
+    """True if it has nothing but common words and separators."""
+    text = value.lower()
+    parts = "|".join([_FILLER, *(word for word in COMMON_WORDS if word in text)])
     return len(text) <= MAX_LENGTH and bool(re.fullmatch(f"(?:{parts})+", text))
 
 
-def is_one_word(value: str) -> bool:
-    return bool(_ONE_WORD.fullmatch(value))
+def words_of(value: str) -> list[str]:
+    """Its words and numbers if it reads like `shopping_cart` or `cartItems.v2`, and else none."""
+    if len(value) > MAX_LENGTH or not _NAME.fullmatch(value):
+        return []
+    runs = re.findall(r"[^\W_]+", value)
+    if "_" in value and value.islower() and all(len(run) <= 12 and run.isalpha() for run in runs):
+        return runs
+    # Between separators, the likes of `s3`, `db` and `2024` are usual.
+    long = [run for run in runs if len(run) > 4 and not run.isdigit()]
+    parts = _PART.findall(value)
+    spoken = "".join(part for part in parts if len(part) > 2 and _SYLLABLES.fullmatch(part))
+    is_spoken = 2 * len(spoken) >= len("".join(filter(str.isalpha, parts))) > 0
+    return parts if is_spoken and all(map(_WORDS.fullmatch, long)) else []
 
 
 def is_documentation_key(key: bytes) -> bool:

@@ -174,7 +174,7 @@ def test_a_failed_assert_as_pytest_shortens_it(value):
     ("variables", "declared", "masked"),
     [
         ({"PIN": "x7q2"}, ["PIN"], True),
-        ({"PIN": "x7q"}, ["PIN"], False),
+        ({"PIN": "x7q"}, ["PIN"], True),
         ({"PIN": "x7q2-m4k9"}, ["UNSET"], False),
         ({"MY_TOKEN": "x7q2m4k9"}, [], True),
         ({"MY_TOKEN": "x7q2m4k"}, [], False),
