@@ -38,7 +38,8 @@ class Connection:
     ) -> h11.Request:
         target, first = self._connector.address(origin, target)
         if plain_reply:
-            headers = [*without(headers, b"accept-encoding"), (b"Accept-Encoding", b"identity")]
+            headers = without(headers, b"accept-encoding", b"sec-websocket-extensions")
+            headers = [*headers, (b"Accept-Encoding", b"identity")]
         return h11.Request(method=method, target=target, headers=first + headers)
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.tree import Item, Tree, write_archive
-from pytest_reeval.sandbox.known_secrets import KnownSecrets
+from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.host import Host
 
@@ -25,6 +25,17 @@ def masked_copies(files: Iterable[tuple[str, Item]], host: Host) -> Tree:
             fix = 'Leave it out with glob=["*", "!.git/"], or use a git() workspace.'
             secrets.refuse_history(item.source.parent, Code.BAD_PART, fix)
     return copies
+
+
+async def masked_content(path: str, content: bytes, host: Host) -> bytes:
+    """What an eval writes into a sandbox. The run is told once of each path that was masked."""
+
+    async def warn() -> None:
+        host.say(f"warning: {note_on([path])}")
+
+    if (masked := KnownSecrets.of(host).masked(content)) != content:
+        await host.once(f"masked {path}", warn)
+    return masked
 
 
 def masked_archive(
