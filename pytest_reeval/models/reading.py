@@ -61,6 +61,11 @@ class ModelCall:
     offers_tools: bool = False
     """True of the calls that do an agent's work, and not of those for a title or a summary."""
 
+    @property
+    def was_too_large(self) -> bool:
+        """For the model, or for a proxy before it."""
+        return self.reason == "context" or self.status == 413
+
 
 class Reading:
     """One call, while its reply comes in."""
@@ -202,8 +207,9 @@ class Reading:
         # Closing a stream stops the model. One that is to answer all at once may go on.
         is_stream = self._is_streamed or re.search(rb'"stream": ?true', self.body)
         may_go_on = interruption and not self.call.error and not is_stream
-        limit = self.limit if may_go_on or worst.in_background else min(self.limit, int(written))
-        return worst.spend(self.route, self._prices, limit)
+        most = self.limit + worst.beyond_limit
+        output = most if may_go_on or worst.in_background else min(most, int(written))
+        return replace(worst, beyond_limit=0).spend(self.route, self._prices, output)
 
     @property
     def _refused(self) -> bool:

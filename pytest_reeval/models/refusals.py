@@ -7,6 +7,9 @@ from typing import Literal
 
 Reason = Literal["tool call", "credit", "busy", "context", "outage", "unknown"]
 
+_CONTEXT = r"context[ _-]?(length|window|size|limit)"
+_EXCESS = r"(exceed|overflow|too (long|large|many)|(longer|larger|greater) than|ran out of room)"
+
 # In order, since a rate limit speaks of too many tokens, and some servers answer anything with 500.
 _WORDINGS: dict[Reason, tuple[str, ...]] = {
     "tool call": (
@@ -18,9 +21,8 @@ _WORDINGS: dict[Reason, tuple[str, ...]] = {
         r"(tool[ _]calls?|function)[ .]arguments\W.{0,60}\bjson",
     ),
     "credit": (
-        r"credit balance|insufficient[ _](quota|credits?|funds|balance)|billing[ _](error|hard)",
-        r"billing_not_active|usage limits?\b|spend(ing)? limit|all available credits",
-        r"per[ _-]?day|key limit exceeded",
+        r"credit balance is too low|insufficient_quota|billing_(error|hard_limit|not_active)",
+        r"reached your specified.{0,30}usage limits",
     ),
     # No wait makes room for one request that is larger than a whole minute's limit.
     "unknown": (r"request too large for.{0,200}per min",),
@@ -29,12 +31,14 @@ _WORDINGS: dict[Reason, tuple[str, ...]] = {
         r"overload|high demand|(at|over) capacity|too many requests|\"code\": \"?(429|529)\b",
     ),
     "context": (
-        r"context[ _-]?(length|window|size|limit|overflow)|max(imum)? (model|prompt) length",
-        r"(prompt|input|conversation|request)( is)?[ _]too[ _](long|large)",
+        rf"{_EXCESS}.{{0,80}}{_CONTEXT}|{_CONTEXT}.{{0,80}}{_EXCESS}",
+        rf"max(imum)? ({_CONTEXT}|(model|prompt) length)|ContextWindowExceeded",
+        r"(prompt|input|conversation|request)( is)?[ _]too[ _](long|large)|context[ _-]?overflow",
         r"(input|prompt) (token count|tokens?|length).{0,60}(exceed|must be)|range of input length",
         r"exceed\w*.{0,40}(token limit|max(imum)? (message |number of )?tokens)",
-        r"reduce the length of the (messages|prompt)|too many (input|total text) (tokens|bytes)",
-        r"max_model_len|max_tokens_exceeded|`inputs` tokens \+|prompt exceeds max length",
+        r"reduce the length of the (messages|prompt)|too many (input |total text )?(tokens|bytes)",
+        r"exceed.{0,80}max_model_len|max_tokens_exceeded|`inputs` tokens \+",
+        r"prompt exceeds max length",
     ),
     "outage": (
         r"(server|api|internal|provider|upstream)[ _]error|unavailable",
@@ -43,10 +47,30 @@ _WORDINGS: dict[Reason, tuple[str, ...]] = {
 }
 _BUSY = 429, 529
 
+_ALSO_CREDIT = re.compile(
+    r"credit balance|insufficient[ _](quota|credits?|funds|balance)|billing (error|hard)"
+    r"|usage limits?\b|spend(ing)? limit|all available credits|key limit exceeded",
+    re.I,
+)
+_DAILY_LIMIT = re.compile(r"per[ _-]?day", re.I)
+
+_ECHO = re.compile(
+    r"""\b(input|input_value|messages|content|prompt|failed_generation)\\*["']?\s?[:=]\s?\\*[\[{"'`]""",
+    re.I,
+)
+_QUOTED_WORDS = re.compile(r"""(?<!\w)(?<!': )(['`])[^'`"{ ]{0,99} [^'`"{]{0,2000}\1""")
+_CODE = re.compile(r'"(?:code|type|status)": ?"?\w+"?')
+
 
 def reason_for(status: int | None, said: str) -> Reason:
     """`status` is 200 for an error inside a stream, and None for an agent's own words."""
-    if status == 402:
+    said = _without_echoes(said)
+    # A run stops for lack of credit, so everyday words do not count in a bad request.
+    if (
+        status == 402
+        or (status not in (400, 422) and _ALSO_CREDIT.search(said))
+        or (status == 429 and _DAILY_LIMIT.search(said))
+    ):
         return "credit"
     is_refusal = status is not None and 400 <= status < 500 and status not in (408, 409)
     for reason, wordings in _WORDINGS.items():
@@ -58,6 +82,11 @@ def reason_for(status: int | None, said: str) -> Reason:
             return reason
     if status in _BUSY:
         return "busy"
-    if status == 413:
-        return "context"
     return "unknown" if is_refusal or status in (200, None) else "outage"
+
+
+def _without_echoes(said: str) -> str:
+    """An error may quote the request, whose words are the agent's and can be about anything."""
+    if echo := _ECHO.search(said):
+        said = " ".join([said[: echo.start()], *_CODE.findall(said, echo.start())])
+    return _QUOTED_WORDS.sub("", said)

@@ -13,6 +13,7 @@ from pytest_reeval.models.budget import Spend
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.models.media import MENTIONED, media_in
 from pytest_reeval.models.prices import cost
+from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.usage import Usage
 
@@ -53,6 +54,9 @@ class WorstCase:
     limit: int | None
     """On the output of each answer, if the request states one."""
 
+    beyond_limit: int
+    """Output that the limit does not hold back. xAI's leaves out reasoning and tool calls."""
+
     answers: int
     tier: Mapping[str, str]
 
@@ -72,7 +76,7 @@ class WorstCase:
 
     def spend(self, route: Route, prices: Mapping[str, Price], limit: int) -> Spend:
         """With this limit on the output."""
-        output = limit * self.answers
+        output = (limit + self.beyond_limit) * self.answers
         usd = self._dearest(route, prices, output)
         total = Spend.of(usd, self.input + output, output)
         for model in self.fallbacks:
@@ -138,6 +142,7 @@ class PromptCounts:
             parts=parts,
             input=prompt + (STORED_INPUT_TOKENS if continues else ADDED_INPUT_TOKENS),
             limit=limit or None,
+            beyond_limit=UNSTATED_OUTPUT_TOKENS if maker_of(model) == "xai" else 0,
             answers=answers,
             tier=tier_of(request),
             dear_input=tuple(name for name, may_be in dear_input.items() if may_be),

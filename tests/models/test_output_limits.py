@@ -1,6 +1,8 @@
 """Lowering a request's output limit, and knowing when a reply has reached it."""
 
 import json
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from anthropic.types import Message, RawMessageDeltaEvent
@@ -12,8 +14,12 @@ from openai.types.responses import ResponseIncompleteEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
 
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.transport import ModelRequest, fetch
 from pytest_reeval.models.worst_case import PromptCounts
+from pytest_reeval.network.connection import Connection
+from pytest_reeval.network.connector import Connector
 from pytest_reeval.spec.models import Route
+from pytest_reeval.testing import ScriptedModel
 
 from ..judge.test_wire import as_typed
 from .test_replies import CHUNK, CLAUDE, RESPONSE, read_events, valid
@@ -133,3 +139,12 @@ async def test_a_cut_that_comes_as_an_error_or_unmarked_is_known(budget, status,
         reading.feed(json.dumps(reply).encode())
     assert (reading.was_cut_short, reading.call.error) == (was_cut, None)
     assert budget.settled[0][1] > 0
+
+
+@pytest.mark.parametrize(("path", "least"), [("responses", 512), ("responses/compact", 128_000)])
+async def test_a_path_that_takes_no_limit_is_never_given_one(budget, path, least):
+    with ScriptedModel() as model, closing(Connection(Connector({}))) as connection:
+        route = replace(route_to("openai"), base_url=model.url, key_required=False)
+        request = ModelRequest.of(route, f"/v1/{path}", b'{"model": "m", "input": "Hi"}', {})
+        await fetch(request, connection, Meter(budget), timeout=60)
+    assert budget.need["lowered"][0] == least

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.refusals import reason_for
 from pytest_reeval.spec.models import Route
 
 REFUSALS = {
@@ -29,7 +30,9 @@ REFUSALS = {
         (422, "`inputs` tokens + `max_new_tokens` must be <= 8192"),
         (400, "litellm.ContextWindowExceededError: litellm.BadRequestError"),
         (400, {"message": "Provider returned error", "metadata": {"raw": "prompt is too long"}}),
-        (413, "<html>413 Request Entity Too Large</html>"),
+        (400, "too many tokens: total number of tokens in the prompt cannot exceed 4081"),
+        (400, "The input (9000 tokens) is longer than the model's context length (8192 tokens)."),
+        (400, {"input": ["Hi"], "code": "context_length_exceeded"}),
     ],
     "tool call": [
         (400, {"code": "tool_use_failed", "failed_generation": "rate limit", "message": "No."}),
@@ -43,6 +46,8 @@ REFUSALS = {
         (400, "Your credit balance is too low to access the API."),
         (400, "You have reached your specified API usage limits."),
         (402, "Pay first."),
+        (403, "Key limit exceeded (monthly limit)."),
+        (429, "Your team has used all available credits or reached its spending limit."),
         (429, {"code": "insufficient_quota", "message": "You exceeded your current quota."}),
         (200, {"code": "insufficient_quota", "message": "You exceeded your current quota."}),
         (429, {"status": "RESOURCE_EXHAUSTED", "details": [{"quotaId": "RequestsPerDayPerModel"}]}),
@@ -60,12 +65,20 @@ REFUSALS = {
     "outage": [
         (500, "Oops."),
         (408, "Too slow."),
+        (503, "could not allocate KV cache for context size 32768"),
         (504, "context deadline exceeded"),
         (200, {"code": 502, "message": "Lost."}),
     ],
     "unknown": [
         (429, "Request too large for gpt-5 on tokens per min (TPM). Reduce the input tokens."),
         (413, "Request too large for model on tokens per minute (TPM): Limit 6000"),
+        (413, "<html>413 Request Entity Too Large</html>"),
+        (400, "Invalid message: plot the sales per day, within the spending limit"),
+        (400, "Invalid value: 'the credit balance is too low'. Expected an object."),
+        (400, "Bad role in [{'role': 'x', 'content': 'Add a rate limit'}]"),
+        (400, {"message": "Bad role", "messages": [{"content": "The prompt is too long"}]}),
+        (422, {"msg": "Field required", "input": "It exceeds the context window"}),
+        (422, "Unknown field near: the context window"),
         (400, "Output blocked by content filtering policy"),
         (400, {"message": "Provider returned error", "code": 400}),
         (400, "Invalid tool_call_id: 7"),
@@ -99,3 +112,15 @@ async def test_a_malformed_call_can_be_how_a_reply_finishes():
 
     assert await reason_of("google", 200, direct) == "tool call"
     assert await reason_of("openai", 200, {"choices": [choice]}) == "tool call"
+
+
+@pytest.mark.parametrize(
+    ("said", "is_full"),
+    [
+        ("context window: 200k\nTypeError: x is undefined", False),
+        ("Codex ran out of room in the model's context window.", True),
+        ("Prompt is too long", True),
+    ],
+)
+def test_an_agent_must_say_that_its_context_was_exceeded(said, is_full):
+    assert (reason_for(None, said) == "context") is is_full

@@ -32,6 +32,10 @@ def test_a_model_that_draws_or_speaks_may_do_so_with_every_token():
     assert usd({"max_tokens": 100_000}, "gpt-audio") > 100_000 * 64 / 1e6
 
 
+def test_grok_may_reason_beyond_its_limit():
+    assert usd({"max_tokens": 1}, "grok-4.7") > 128_000 * 6 / 1e6
+
+
 def test_a_prompt_with_audio_is_reserved_at_its_rate():
     heard = {"max_tokens": 1, "messages": [{"input_audio": {"data": "A" * 100_000}}]}
     assert usd(heard, "gpt-audio") > 100_000 * 32 / 1e6
