@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+import h11
+
 from pytest_reeval.harness.agent_tools import AgentTools, McpTool, ToolResult
-from pytest_reeval.harness.base import Session
+from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.function import FunctionHarness
 from pytest_reeval.harness.own import MeteredModel, OwnAgent, ProviderModel
+from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Chat, ChatCall, ChatTool, Json
+from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
+from pytest_reeval.network.connection import Connection
+from pytest_reeval.network.connector import Connector, Origin
+from pytest_reeval.network.peers import Failed
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Transport
+from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.text import shorten
 
 if TYPE_CHECKING:
@@ -46,24 +57,60 @@ class ModelHarness(OwnAgent):
         return frozenset({"stdio"})
 
     async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
-        harness = FunctionHarness.model_construct(**dict(self), fn=_take_turn)
-        return await harness.start(site, n=n, trace=trace)
+        conversation = _Conversation(*site.recipe.routes)
+        harness = FunctionHarness.model_construct(**dict(self), fn=conversation.take_turn)
+        return _ModelSession(await harness.start(site, n=n, trace=trace), conversation)
 
 
-async def _take_turn(prompt: str, tools: AgentTools) -> str:
-    if not tools.state:
-        tools.state["chat"], tools.state["actions"] = await _begin(tools)
-    chat: Chat = tools.state["chat"]
-    chat.say(prompt)
-    for _ in range(MAX_STEPS):
-        text, calls = chat.hear(await _ask(tools.model, chat))
-        if not calls:
-            return text
-        chat.answer([(call, await _act(tools.state["actions"], call)) for call in calls])
-    return ""
+class _Conversation:
+    def __init__(self, route: Route) -> None:
+        self.error: str | None = None
+        """Why the last turn failed, if that was the model's own doing."""
+
+        self._format = FORMATS[route.api]
+        self._chat_type = ResponsesChat if needs_responses(route) else self._format.chat
+
+    async def take_turn(self, prompt: str, tools: AgentTools) -> str:
+        if not tools.state:
+            tools.state["chat"], tools.state["actions"] = await _begin(tools, self._chat_type)
+        chat: Chat = tools.state["chat"]
+        chat.say(prompt)
+        self.error = None
+        for _ in range(MAX_STEPS):
+            reply = await _ask(tools.model, chat)
+            # Nothing of such a reply is used. Its last call may be half of a file.
+            if self._is_cut_off(reply):
+                if chat.raise_limit():
+                    continue
+                self.error = "the model's reply was cut off at the most that it can write"
+                break
+            text, calls = chat.hear(json.loads(reply))
+            if not calls:
+                return text
+            chat.answer([(call, await _act(tools.state["actions"], call)) for call in calls])
+        return ""
+
+    def _is_cut_off(self, reply: bytes) -> bool:
+        reader = self._format.reader(streamed=False)
+        reader.feed(reply)
+        reader.end()
+        return reader.reached_limit
 
 
-async def _begin(tools: AgentTools) -> tuple[Chat, dict[str, _Action]]:
+class _ModelSession:
+    """A function has no way to say that its turn failed, so this says it."""
+
+    version: str | None = None
+
+    def __init__(self, session: Session, conversation: _Conversation) -> None:
+        self._session = session
+        self._conversation = conversation
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        return replace(await self._session.send(prompt, transcript), error=self._conversation.error)
+
+
+async def _begin(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[str, _Action]]:
     own: dict[str, tuple[Callable[..., Awaitable[ToolResult]], tuple[str, ...]]] = {
         "shell": (tools.exec, ("command",)),
         "read_file": (tools.read, ("path",)),
@@ -83,7 +130,7 @@ async def _begin(tools: AgentTools) -> tuple[Chat, dict[str, _Action]]:
     skills = [f"The skill {name} can be loaded: {about}" for name, about in tools.skills.items()]
     lead = f"You are a helpful assistant. Your working directory is {tools.workspace}."
     system = "\n\n".join(filter(None, [lead, tools.rules, *skills]))
-    return FORMATS[tools.model.api].chat(tools.model.name, system, offered), actions
+    return chat_type(tools.model.name, system, offered), actions
 
 
 def _spell(tool: McpTool) -> str:
@@ -109,17 +156,23 @@ async def _act(actions: dict[str, _Action], call: ChatCall) -> str:
     return shorten(result.output, MAX_OUTPUT) or "(no output)"
 
 
-async def _ask(model: MeteredModel, chat: Chat) -> Json:
+async def _ask(model: MeteredModel, chat: Chat) -> bytes:
     """The gateway tries again for it. What this raises is overruled by what the gateway saw."""
-    import httpx
-
-    path, body = chat.request()
-    headers = {"authorization": f"Bearer {model.api_key}", **FORMATS[model.api].headers}
-    if own := FORMATS[model.api].key_header:
-        headers[own] = model.api_key
-    # The gateway is plain HTTP on loopback, so no certificates are loaded and no proxy is used.
-    async with httpx.AsyncClient(verify=False, trust_env=False, timeout=None) as client:
-        url = model.base_url.removesuffix("/v1") + path
-        response = await client.post(url, headers=headers, json=body)
-    reply: Json = response.raise_for_status().json()
+    path, request = chat.request()
+    body = json.dumps(request, separators=(",", ":")).encode()
+    own = {"content-type": "application/json", "content-length": str(len(body))}
+    own |= {"authorization": f"Bearer {model.api_key}", **FORMATS[model.api].headers}
+    if key_header := FORMATS[model.api].key_header:
+        own[key_header] = model.api_key
+    headers = [(name.encode(), value.encode()) for name, value in own.items()]
+    gateway = Origin.parse(model.base_url, trusted=True)
+    # The gateway is on loopback, so the host's proxy variables are left out.
+    with closing(Connection(Connector({}))) as connection:
+        server = await connection.to(gateway)
+        head = connection.head(gateway, "POST", path, headers, plain_reply=True)
+        await server.send(head, h11.Data(body), h11.EndOfMessage())
+        status = (await server.response()).status_code
+        reply = b"".join([data async for data in server.body()])
+    if status != 200:
+        raise Failed(f"HTTP {status}: {shorten(reply.decode(errors='replace'), 500)}")
     return reply

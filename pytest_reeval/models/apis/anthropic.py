@@ -107,10 +107,18 @@ def _usage(counts: object) -> Usage:
 
 
 class AnthropicChat(Chat):
+    _limits: tuple[int, ...] = (MAX_OUTPUT_TOKENS, 32_000, 64_000)
+    """This API must be given one, and refuses one that is more than the model has."""
+
+    def raise_limit(self) -> bool:
+        if is_raised := len(self._limits) > 1:
+            self._limits = self._limits[1:]
+        return is_raised
+
     def request(self) -> tuple[str, Json]:
         body = {
             "model": self.model,
-            "max_tokens": MAX_OUTPUT_TOKENS,
+            "max_tokens": self._limits[0],
             "system": self.system,
             "messages": self.messages,
             "tools": [
@@ -160,7 +168,7 @@ class AnthropicFormat(ApiFormat):
         return "/v1/messages", merged(body, options)
 
     def form_answer(self, reply: Json) -> str:
-        must_be_finished(reply.get("stop_reason"), "end_turn")
+        must_be_finished(reply.get("stop_reason"))
         return joined(reply.get("content"))
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:

@@ -17,6 +17,11 @@ Json = dict[str, Any]
 MAX_OUTPUT_TOKENS = 8192
 """Of the requests that we write. It is room for a reasoning model to think."""
 
+_FINISHED = (
+    *("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end"),
+    *("complete", "completed", "finish_reason_unspecified"),
+)
+
 
 class Unusable(Exception):
     """A reply that holds no answer. Its message completes "the reply ..."."""
@@ -68,6 +73,10 @@ class Chat(ABC):
 
     def say(self, prompt: str) -> None:
         self.messages.append({"role": "user", "content": prompt})
+
+    def raise_limit(self) -> bool:
+        """Allow longer replies. False if no limit of ours is left in the way."""
+        return False
 
     @abstractmethod
     def request(self) -> tuple[str, Json]:
@@ -126,7 +135,7 @@ def merged(base: object, patch: Mapping[str, Any]) -> Json:
     return result
 
 
-def parse_arguments(text: str) -> Json | None:
+def parse_arguments(text: str | None) -> Json | None:
     arguments = load(text or "{}")
     return arguments if isinstance(arguments, dict) else None
 
@@ -135,8 +144,9 @@ def typed_text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def must_be_finished(stop_reason: object, *normal: str) -> None:
-    if stop_reason is not None and stop_reason not in normal:
+def must_be_finished(stop_reason: object) -> None:
+    """Servers that speak another's API often keep their own word for it, or give none."""
+    if stop_reason and str(stop_reason).lower() not in _FINISHED:
         raise Unusable(f"was cut off or refused ({stop_reason})")
 
 

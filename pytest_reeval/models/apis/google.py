@@ -106,7 +106,9 @@ class GoogleChat(Chat):
         return path, body
 
     def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
-        if parts := reply["candidates"][0].get("content", {}).get("parts", []):
+        # There is no candidate for a prompt that was blocked.
+        candidate = next(iter(items(reply, "candidates")), None)
+        if parts := items(dig(candidate, "content"), "parts"):
             self.messages.append({"role": "model", "parts": parts})
         made = [part["functionCall"] for part in parts if "functionCall" in part]
         calls = [ChatCall(call.get("id", ""), call["name"], call.get("args", {})) for call in made]
@@ -156,7 +158,7 @@ class GoogleFormat(ApiFormat):
             case {"promptFeedback": {"blockReason": str()}}:
                 raise Unusable("is a refusal")
             case {"candidates": [dict(candidate), *_]}:
-                must_be_finished(candidate.get("finishReason"), "STOP")
+                must_be_finished(candidate.get("finishReason"))
                 content = candidate.get("content")
                 return joined(content.get("parts")) if isinstance(content, dict) else ""
         return ""

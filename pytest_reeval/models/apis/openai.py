@@ -148,7 +148,9 @@ class OpenAiChat(Chat):
     def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
         self.messages.append(message := reply["choices"][0]["message"])
         calls = [
-            ChatCall(c["id"], c["function"]["name"], parse_arguments(c["function"]["arguments"]))
+            ChatCall(
+                c["id"], c["function"]["name"], parse_arguments(dig(c, "function", "arguments"))
+            )
             for c in message.get("tool_calls") or ()
         ]
         return message.get("content") or "", calls
@@ -191,7 +193,7 @@ class OpenAiFormat(ApiFormat):
             case {"choices": [{"message": {"refusal": str(refusal)}}, *_]} if refusal:
                 raise Unusable("is a refusal")
             case {"choices": [{"message": {"content": content}} as choice, *_]}:
-                must_be_finished(choice.get("finish_reason"), "stop", "eos")
+                must_be_finished(choice.get("finish_reason"))
                 return content if isinstance(content, str) else joined(content)
         return ""
 

@@ -1,0 +1,65 @@
+"""A conversation over OpenAI's Responses API, and which models need it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from pytest_reeval.models.apis.base import Chat, ChatCall, Json, parse_arguments
+from pytest_reeval.models.routing import PROVIDERS
+from pytest_reeval.spec.models import Route
+
+LAST_WITH_CHAT_TOOLS = (5, 5)
+"""Later GPT models refuse tools over Chat Completions."""
+
+
+def needs_responses(route: Route) -> bool:
+    """Other servers than OpenAI's may lack the API, so there it is used only where it must be."""
+    name = route.model.rpartition("/")[2]
+    if route.api != "openai" or re.search(r"gpt-[34]|audio|search-|chat-latest", name):
+        return False
+    if route.base_url == PROVIDERS["openai"].base_url:
+        return True
+    if re.match(r"(gpt-\d|o\d).*-(codex|pro)\b", name):
+        return True
+    version = re.match(r"gpt-(\d+)(?:\.(\d+))?", name)
+    return version is not None and (int(version[1]), int(version[2] or 0)) > LAST_WITH_CHAT_TOOLS
+
+
+class ResponsesChat(Chat):
+    """Nothing is stored with the provider, so the model's reasoning goes back to it encrypted."""
+
+    def request(self) -> tuple[str, Json]:
+        body = {
+            "model": self.model,
+            "instructions": self.system,
+            "input": self.messages,
+            # A strict schema would make each optional parameter of an MCP tool a required one.
+            "tools": [{"type": "function", "strict": False, **asdict(t)} for t in self.tools],
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+        }
+        return "/v1/responses", body
+
+    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+        output = list(reply["output"])
+        # The API refuses reasoning that led to nothing.
+        while output and output[-1]["type"] == "reasoning":
+            output.pop()
+        self.messages += output
+        calls = [
+            ChatCall(item["call_id"], item["name"], parse_arguments(item["arguments"]))
+            for item in output
+            if item["type"] == "function_call"
+        ]
+        said = [item for item in output if item["type"] == "message"]
+        final = [item for item in said if item.get("phase") != "commentary"] or said
+        parts = (part for item in final for part in item["content"])
+        return "".join(part.get("text") or part.get("refusal") or "" for part in parts), calls
+
+    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+        self.messages += [
+            {"type": "function_call_output", "call_id": call.id, "output": output}
+            for call, output in results
+        ]
