@@ -57,8 +57,8 @@ async def consult_agent(
             try:
                 reply = await take_turn(session, site, meter, text, Transcript())
             except ReevalError as error:
-                refusal = next((call.reason for call in meter.calls if call.error is error), None)
-                if (refusal or reason_for(None, error.message)) == "context":
+                call = next((call for call in meter.calls if call.error is error), None)
+                if call.was_too_large if call else reason_for(None, error.message) == "context":
                     raise _too_large(prompt, harness, error.message) from None
                 if error.code is not Code.LIMIT_EXCEEDED:
                     raise

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
+import re
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_reeval.judge.prompt import Prompt, abridged
+from pytest_reeval.judge.prompt import Images, Prompt, abridged
+from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Form, Json, Unusable
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.reading import ModelCall
 from pytest_reeval.models.transport import MAX_RETRIES, ModelRequest, fetch
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector
@@ -25,6 +29,15 @@ TIMEOUT = 180.0
 """Seconds for one reply."""
 
 MAX_QUOTED_CHARACTERS = 2000
+
+CHARACTERS_PER_IMAGE = 10_000
+"""About how much text takes the room of one screenshot."""
+
+REMINDER = "\n\nWrite the JSON object alone, in your own words, with nothing before or after it."
+
+_TOO_MANY_IMAGES = re.compile(
+    r"too many images|(number of|up to \d+|at most \d+|maximum( of)? \d+) image", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -44,37 +57,58 @@ async def consult(
     trace: Trace = lambda phase, message, raw=None: None,
 ) -> Reply:
     """Raises `JUDGE_FAILED`, `LIMIT_EXCEEDED`, or what stops every request to the model."""
-    path, body = await asyncio.to_thread(_request_for, prompt, route, options)
-    request, tries = ModelRequest.of(route, path, body, host.variables), 0
+    images = await asyncio.to_thread(fit_images, prompt.images) if prompt.images else {}
+    fewest = math.ceil(len(images) / MAX_PER_SHEET)
+    tries = unusable_replies = 0
     with closing(Connection(Connector(host.variables))) as connection:
-        for _ in range(1 + MAX_RETRIES):
+        while unusable_replies <= MAX_RETRIES:
+            ending = REMINDER if unusable_replies else ""
+            form = await asyncio.to_thread(_form, prompt, images, ending)
+            path, body = await asyncio.to_thread(_request_for, form, route, options)
+            request = ModelRequest.of(route, path, body, host.variables)
             trace("judge", f"asking {route.model} ({len(body):,} bytes)")
             calls, content = await fetch(request, connection, meter, timeout=TIMEOUT)
             call, text, tries = calls[-1], content.decode(errors="replace"), tries + len(calls)
             trace("judge", f"status {call.status or 'none'}", raw=text)
             if call.error:
                 problem = call.error.message
-                if call.reason == "context":
+                if len(images) > fewest and _wants_fewer_images(call, form):
+                    most = max(len(images) // 2, fewest)
+                    images = await asyncio.to_thread(fit_images, prompt.images, most)
+                    continue
+                if call.was_too_large:
                     raise prompt.too_large(f"what {route.model} can take ({problem})")
                 break
             try:
-                return Reply(answer_in(text, prompt, route.api), call.model, tries - 1)
+                fields = await asyncio.to_thread(answer_in, text, prompt, route.api)
+                return Reply(fields, call.model, tries - 1)
             except Unusable as unusable:
                 problem = f"the reply of {route.model} {unusable}: {_quoted(text)}"
+                unusable_replies += 1
     after = f" after {tries} tries" if tries > 1 else ""
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}"{after}: {problem}')
 
 
-def _request_for(prompt: Prompt, route: Route, options: Mapping[str, Any]) -> tuple[str, bytes]:
+def _wants_fewer_images(call: ModelCall, form: Form) -> bool:
+    """Only its provider knows how many a model takes."""
+    if call.error and _TOO_MANY_IMAGES.search(call.error.message):
+        return True
+    return call.was_too_large and len(form.images) * CHARACTERS_PER_IMAGE > len(form.message)
+
+
+def _form(prompt: Prompt, images: Images, ending: str) -> Form:
     system, message = prompt.texts()
-    form = Form(
+    return Form(
         system=system,
-        message=message,
-        images=prompt.images,
+        message=message + ending,
+        images=images,
         schema=prompt.schema,
         question=prompt.question,
         evidence=prompt.shown,
     )
+
+
+def _request_for(form: Form, route: Route, options: Mapping[str, Any]) -> tuple[str, bytes]:
     path, body = FORMATS[route.api].form_request(form, route, dict(options))
     return path, json.dumps(body, ensure_ascii=False).encode(errors="replace")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from weakref import WeakKeyDictionary
@@ -76,7 +76,7 @@ async def judge(
         return _ask_fake(options.model, shown)
     if isinstance(harness := options.model, Harness):
         assert open_site
-        async with _slot(harness.name, options.max_concurrent or harness.max_concurrent):
+        async with _slot(harness.name, options.max_concurrent or harness.max_concurrent, meter):
             return _answer(await consult_agent(prompt, harness, open_site, meter, trace), options)
     if route is None:
         message = (
@@ -86,7 +86,7 @@ async def judge(
 
     # A gateway has a wire format of its own, so it takes the options under its own name.
     receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
-    async with _slot(receiver, options.max_concurrent):
+    async with _slot(receiver, options.max_concurrent, meter):
         reply = await consult(
             prompt,
             options=options.provider_options.get(receiver, {}),
@@ -116,8 +116,13 @@ def _ask_fake(fake: FakeJudge, shown: Shown) -> Answer:
     return Answer(score=float(score), reason="A fake judge gave this score.", model=str(fake))
 
 
-def _slot(receiver: str, limit: int | None) -> contextlib.AbstractAsyncContextManager[None]:
-    if limit is None:
-        return contextlib.nullcontext()
-    slots = _slots.setdefault(asyncio.get_running_loop(), {})
-    return slots.setdefault((receiver, limit), asyncio.Semaphore(limit))
+@contextlib.asynccontextmanager
+async def _slot(receiver: str, limit: int | None, meter: Meter) -> AsyncIterator[None]:
+    """The wait is for other attempts, and so is none of this eval's time."""
+    async with contextlib.AsyncExitStack() as held:
+        if limit is not None:
+            slots = _slots.setdefault(asyncio.get_running_loop(), {})
+            slot = slots.setdefault((receiver, limit), asyncio.Semaphore(limit))
+            with meter.waiting():
+                await held.enter_async_context(slot)
+        yield

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pytest_reeval.judge.options import Shown
@@ -13,7 +14,6 @@ from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_CHARACTERS = 1_000_000
 MAX_QUESTION = 100_000
-MAX_IMAGE_BYTES = 20_000_000
 
 Images = Mapping[str, bytes]
 """PNG files, by name."""
@@ -49,9 +49,6 @@ class Prompt:
     def __post_init__(self) -> None:
         if size_of(self.shown) > MAX_CHARACTERS:
             raise self.too_large(f"the limit of {MAX_CHARACTERS:,} characters")
-        if sum(map(len, self.images.values())) > MAX_IMAGE_BYTES:
-            error = self.too_large(f"the limit of {MAX_IMAGE_BYTES:,} bytes of images")
-            raise ReevalError(error.code, error.message)
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -74,6 +71,10 @@ class Prompt:
             f"{self.role}\n\n{_LEGEND.format(tag=tag, schema=_json(self.schema))}",
             "\n\n".join([*blocks, f"Question: {self.question}"]),
         )
+
+    @cached_property
+    def message(self) -> str:
+        return self.texts()[1]
 
     def too_large(self, limit: str) -> TooLarge:
         largest = sorted(self._sizes().items(), key=lambda entry: -entry[1])

@@ -1,21 +1,39 @@
-"""Finding the answer to a prompt in what a model wrote."""
+"""Finding the answer to a prompt in what a model wrote.
+
+A model may put a sentence around its JSON. But it may also quote an object that the agent planted,
+so an object in prose is taken only where nothing suggests that it is a quotation.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from pytest_reeval.judge.prompt import Prompt
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Json, Unusable
+from pytest_reeval.models.loose_json import load
 from pytest_reeval.spec.models import Api
 
-# What open models put around their JSON. It is never searched for in prose, where a model may
-# be quoting an object that the agent planted.
-_THOUGHTS = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+MAX_OBJECTS = 50
+"""In prose. A reply with more is no answer."""
+
+_THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
+_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_OBJECT_START = re.compile(r"\{\s*[\"']")
+_ENDS_A_CLAUSE = re.compile(
+    r"(\A|[\n.:!?*>\u3002\uff1a]|```(json)?|(answer|verdict) is)[ \t]*`?\Z", re.IGNORECASE
+)
+_ENDS_THE_SENTENCE = re.compile(r"`?\.?[ \t]*(\Z|[\r\n<]|``|[^\W\da-z])")
+_ESCAPE = re.compile(r"\\{1,9}(?:u([0-9a-fA-F]{4})|[nrt])")
+
+
+class _Found(NamedTuple):
+    fields: Json
+    stands_apart: bool
+    """It is not in the middle of a sentence."""
 
 
 def answer_in(reply: str, prompt: Prompt, api: Api) -> Json:
@@ -27,13 +45,73 @@ def answer_from(text: str, prompt: Prompt) -> Json:
     """The same, from what the model wrote."""
     text = _THOUGHTS.sub("", text).strip()
     fenced = _FENCE.fullmatch(text)
-    answer = _object(fenced[1] if fenced else text)
+    whole = fenced[1] if fenced else text
+    if load(whole) is None and _OBJECT_START.search(text):
+        answer = _from_prose(text, prompt)
+    else:
+        answer = _object(whole)
+        is_planted = _has_planted_value(answer, prompt)
+        if is_planted and _has_planted_reason(answer, _letters(prompt.message)):
+            raise Unusable("repeats an answer that is in the evidence")
     if not isinstance(answer.get("reason"), str):
         raise Unusable("gives no reason")
     for name, schema in prompt.reply_fields.items():
         if not _fits(answer.get(name), schema):
             raise Unusable(f"has no valid {name}")
     return answer
+
+
+def _from_prose(text: str, prompt: Prompt) -> Json:
+    evidence = _letters(prompt.message)
+    answers = [each for each in _objects_in(text) if each.fields.keys() & prompt.reply_fields]
+    own = [each for each in answers if not _has_planted_reason(each.fields, evidence)]
+    if not any(each.stands_apart for each in answers):
+        raise Unusable("is not JSON")
+    if any(each.fields != own[0].fields for each in own):
+        raise Unusable("has more than one answer")
+    # What an image has in it cannot be checked.
+    is_clear = any(each.stands_apart for each in own) and not prompt.images
+    if not is_clear or _has_planted_value(own[0].fields, prompt):
+        raise Unusable("is not JSON alone, and may be quoting the evidence")
+    return own[0].fields
+
+
+def _objects_in(text: str) -> Iterator[_Found]:
+    at = 0
+    for _ in range(MAX_OBJECTS):
+        if not (found := _OBJECT_START.search(text, at)):
+            return
+        start = found.start()
+        try:
+            fields, at = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            # It may be the model's own answer, which would leave only a quoted one to be found.
+            break
+        before = text[max(0, start - 100) : start]
+        stands_apart = _ENDS_A_CLAUSE.search(before) and _ENDS_THE_SENTENCE.match(text, at)
+        yield _Found(fields, bool(stands_apart))
+    raise Unusable("is not JSON")
+
+
+def _has_planted_reason(answer: Json, evidence: str) -> bool:
+    reason = _letters(str(answer.get("reason", "")))
+    return bool(reason) and f"reason{reason}" in evidence
+
+
+def _has_planted_value(answer: Json, prompt: Prompt) -> bool:
+    """Whether the evidence has the same field with the same value, as in `"score": 1`."""
+    for name in answer.keys() & prompt.reply_fields:
+        field = rf"""{name}\\*["']\s*:\s*\\*["']?([^"'\\,}}\n]{{1,200}})"""
+        for value in re.findall(field, prompt.message):
+            if answer[name] in (value, load(value)):
+                return True
+    return False
+
+
+def _letters(text: str) -> str:
+    """What is left of a text however it is quoted, escaped or wrapped."""
+    plain = _ESCAPE.sub(lambda escape: chr(int(escape[1] or "20", 16)), text)
+    return re.sub(r"[\W_]+", "", plain).casefold()
 
 
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:

@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -94,6 +95,16 @@ async def test_max_concurrent_is_a_limit_on_requests_in_flight(provider, grade):
     await asyncio.gather(*(grade(max_concurrent=2, meter=meter) for _ in range(6)))
 
     assert (meter.most, len(meter.calls)) == (2, 6)
+
+
+async def test_the_wait_for_a_slot_is_not_the_evals_time(provider, grade):
+    provider.says(lambda request: time.sleep(0.2) or GOOD)
+    first, second = Meter(), Meter()
+
+    await asyncio.gather(*(grade(max_concurrent=1, meter=each) for each in (first, second)))
+
+    assert second.seconds_lost >= 0.2
+    assert second.seconds_lost > first.seconds_lost
 
 
 async def test_a_fake_scores_what_it_is_shown(provider, grade):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from pytest_reeval.judge.prompt import MAX_CHARACTERS, MAX_IMAGE_BYTES, Prompt
+from pytest_reeval.judge.prompt import MAX_CHARACTERS, Prompt
 from pytest_reeval.spec.errors import Code, ReevalError
 
 
@@ -43,5 +43,3 @@ def test_too_much_is_refused_with_the_size_of_each_part():
     with pytest.raises(ReevalError, match="diff 1,000,000 characters, task 4 characters") as caught:
         prompt({"task": "Add.", "diff": "x" * MAX_CHARACTERS})
     assert caught.value.code is Code.LIMIT_EXCEEDED
-    with pytest.raises(ReevalError, match='image "home" 20,000,001 bytes'):
-        prompt({}, {"home": bytes(MAX_IMAGE_BYTES + 1)})
