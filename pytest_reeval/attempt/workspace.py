@@ -199,7 +199,7 @@ class Workspace:
             return Match(False, lambda: f"{one_line(name)} does not exist\n{files}")
         text, is_whole = _text(ends[0]), not ends[1]
         if is_whole or pattern is None:
-            return _found(matches(pattern, text), name, pattern, text)
+            return _Search(name, pattern, text)
         return _found(await sandbox.search(name, pattern), name, pattern, text)
 
     @on_engine
@@ -230,6 +230,20 @@ class Sealed(Workspace):
 
     def __repr__(self) -> str:
         return "<sealed sandbox>"
+
+
+class _Search(Match):
+    """It searches once it reaches the eval's thread, where the timeout can stop a slow pattern."""
+
+    def __init__(self, path: str, pattern: Pattern | None, text: str) -> None:
+        self._given: tuple[str, Pattern | None, str] | None = path, pattern, text
+
+    def present(self) -> None:
+        if self._given:
+            (path, pattern, text), self._given = self._given, None
+            found = _found(matches(pattern, text), path, pattern, text)
+            super().__init__(found.passed, found.explain)
+        super().present()
 
 
 def _path(path: object) -> str:
