@@ -69,7 +69,7 @@ class Gateway:
         self._log = RequestLog(trace, self._mask)
         self._network = Network(policy, variables)
         self._broker = Broker(self._seed)
-        self._models = Models(routes, variables, meter, self._log, self._stop)
+        self._models = Models(routes, variables, meter, self._log, self._stop, policy)
         self._contexts: dict[str, ssl.SSLContext] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -81,6 +81,7 @@ class Gateway:
         self.requests = self._log.lines
         self.contacted = self._log.contacted
         self.blocked = self._log.blocked
+        self.searches = self._models.searches
 
     @property
     def model_requests(self) -> int:

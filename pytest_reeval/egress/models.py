@@ -17,7 +17,9 @@ import h11
 from pytest_reeval.egress import cursor
 from pytest_reeval.egress.log import Line, RequestLog
 from pytest_reeval.egress.relay import Relay
+from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.apis.base import merged
 from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.loose_json import load
 from pytest_reeval.models.meter import Meter
@@ -26,6 +28,7 @@ from pytest_reeval.network.connector import Origin
 from pytest_reeval.network.peers import Client, Headers, Refused, end_to_end, header, without
 from pytest_reeval.network.streams import run_until
 from pytest_reeval.network.swap import Swapper
+from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.models import Route
 
@@ -46,6 +49,14 @@ class Endpoint:
     key: str
 
 
+@dataclass(frozen=True)
+class SearchRequest:
+    """What the sandbox asked of OpenAI's search endpoint, and the log's line on how that went."""
+
+    commands: object
+    line: Line
+
+
 class Models:
     def __init__(
         self,
@@ -54,13 +65,16 @@ class Models:
         meter: Meter,
         log: RequestLog,
         stop: Callable[[ReevalError], None],
+        policy: Egress,
     ) -> None:
+        self._policy = policy
         self._variables = variables
         self._meter = meter
         self._log = log
         self._stop = stop
         self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self.begun = 0
+        self.searches: list[SearchRequest] = []
         self.own = Origin("http", "127.0.0.1", 0, trusted=True)
         """This endpoint, as the sandbox sees it."""
 
@@ -101,7 +115,7 @@ class Models:
                 await relay.forward(origin, method, target, headers, line, Swapper(self.masks))
                 return
             async with self._room:
-                body, model = _prepare(await _read_body(relay.client), path)
+                body, model = self._prepare(await _read_body(relay.client), path, line)
                 self.begun += 1
                 line["sent"] = len(body)
                 outgoing = ModelRequest(
@@ -120,6 +134,21 @@ class Models:
                 exchange = forward(outgoing, relay.outward, self._meter, receiver)
                 await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.watch())
             await relay.client.send(h11.EndOfMessage())
+
+    def _prepare(self, body: bytes, path: str, line: Line) -> tuple[bytes, str | None]:
+        """The body to send, and the model that it asks for, which agents change for side jobs."""
+        given = load(body)
+        if not isinstance(given, dict):
+            raise Refused("a model request must be a JSON object, and not compressed", 400)
+        if path == SEARCH_PATH:
+            self.searches.append(SearchRequest(given.get("commands"), line))
+        request = without_web_tools(given, path) if self._policy.is_restricted else given
+        if path.endswith("/chat/completions") and request.get("stream"):
+            request = merged(request, {"stream_options": {"include_usage": True}})
+        if request != given:
+            body = json.dumps(request, separators=(",", ":")).encode()
+        model = request.get("model")
+        return body, model if isinstance(model, str) else None
 
     async def _answer_cursor(
         self, relay: Relay, request: h11.Request, route: Route, path: str
@@ -173,18 +202,3 @@ async def _read_body(client: Client) -> bytes:
         if len(body) > MAX_REQUEST_BYTES:
             raise Refused(f"a model request may be {MAX_REQUEST_BYTES // 2**20} MiB at most", 413)
     return bytes(body)
-
-
-def _prepare(body: bytes, path: str) -> tuple[bytes, str | None]:
-    """The body to send, and the model that it asks for, which agents change for side jobs."""
-    request = load(body)
-    if not isinstance(request, dict):
-        raise Refused("a model request must be a JSON object, and not compressed", 400)
-    options = request.get("stream_options")
-    options = options if isinstance(options, dict) else {}
-    is_chat_stream = path.endswith("/chat/completions") and request.get("stream")
-    if is_chat_stream and not options.get("include_usage"):
-        request["stream_options"] = options | {"include_usage": True}
-        body = json.dumps(request, separators=(",", ":")).encode()
-    model = request.get("model")
-    return body, model if isinstance(model, str) else None

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from pytest_reeval.harness.acp_reader import AcpReader
 from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.gemini import GeminiReader
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables, cut_off
 from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
-from pytest_reeval.harness.reader import Json
+from pytest_reeval.harness.reader import ANOTHER_SHAPE, Json
 from pytest_reeval.harness.transcript import Other, Retry, Transcript
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Trace
@@ -125,6 +126,7 @@ class _AcpSession:
         self._site = site
         self._trace = trace
         self._id: str | None = None
+        self._name: str | None = None
         self._is_cut_off = False
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
@@ -149,8 +151,17 @@ class _AcpSession:
             problem = f"sent a {error.title} that the protocol does not allow."
         else:
             self._is_cut_off = False
+            if self._name == "gemini-cli":
+                await self._complete_calls(self._id, transcript)
             return reply
         raise failure(self._harness, problem, self._pipe.process)
+
+    async def _complete_calls(self, id: str, transcript: Transcript) -> None:
+        reader = GeminiReader(transcript, self._site.sandbox.workspace, ())
+        try:
+            await reader.complete_calls(self._site.sandbox, id)
+        except ANOTHER_SHAPE as error:
+            reader.keep(f"the files of {self._name} could not be read: {error!r}")
 
     async def _open_twice(self, reader: AcpReader) -> str:
         late = f"did not start within {show_seconds(self._harness.start_timeout)}"
@@ -180,7 +191,8 @@ class _AcpSession:
         from acp import PROTOCOL_VERSION
 
         hello = await self._agent.initialize(protocol_version=PROTOCOL_VERSION)
-        self.version = hello.agent_info.version if hello.agent_info else None
+        if hello.agent_info:
+            self._name, self.version = hello.agent_info.name, hello.agent_info.version
         speaks = hello.agent_capabilities and hello.agent_capabilities.mcp_capabilities
         servers = self._site.loadout.servers
         for name, server in servers.items():

@@ -6,16 +6,24 @@ import json
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.harness import antigravity_log
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled
 from pytest_reeval.harness.runners import run_with
-from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Layout
 from pytest_reeval.spec.usage import Usage
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
+MAX_PROMPT_BYTES = 191_800
+"""The SDK cuts a message at 192,000 bytes, of which its own additions take some."""
 
 _VENV = "/opt/antigravity"
 _HOME_SKILLS = ".gemini/config/skills"
@@ -47,6 +55,8 @@ class AntigravityReader(Reader):
         self._parents: dict[str, str | None] = {}
         self._answered: defaultdict[_Caller, list[str]] = defaultdict(list)
         self._answers: defaultdict[_Caller, list[str]] = defaultdict(list)
+        self._done: defaultdict[str, list[tuple[str, antigravity_log.Subject]]] = defaultdict(list)
+        """By trajectory, the calls of its own tools that succeeded."""
 
     def read(self, event: Json) -> None:
         match event:
@@ -64,6 +74,20 @@ class AntigravityReader(Reader):
                 self.usage = _usage(used) if used else None
             case _:
                 self.keep(event)
+
+    async def look_back(self, sandbox: Sandbox) -> None:
+        """What a file tool gave, and a subagent's task, are only in each trajectory's log."""
+        events = self.transcript.events
+        places = {call.id: at for at, call in enumerate(events) if isinstance(call, ToolCall)}
+        for trajectory, calls in self._done.items():
+            logged = await antigravity_log.read(sandbox, trajectory)
+            # From the end, since a subagent's log also has its earlier tasks.
+            for id, subject in reversed(calls):
+                if logged.get(subject):
+                    args, output = logged[subject].pop()
+                    self.transcript.amend(places[id], output, ok=True)
+                    if "Subagents" in args:
+                        self.transcript.add_input(places[id], {"Subagents": args["Subagents"]})
 
     def _read_step(self, step: Json, parent: str | None) -> None:
         match step:
@@ -97,6 +121,10 @@ class AntigravityReader(Reader):
             output = step["error"] or args.get("combined_output") or args.get("summary", "")
             ok = status == "DONE" and not args.get("exit_code")
             self.transcript.finish(id, output.replace("\r\n", "\n"), ok=ok)
+            if ok and not output:
+                target = args.get("file_path") or args.get("url", "")
+                subject = antigravity_log.subject(call["name"], target)
+                self._done[step["trajectory_id"]].append((id, subject))
 
     def _pair(self, caller: _Caller) -> None:
         """A step and its output share no id, and either may come first."""
@@ -108,10 +136,9 @@ class AntigravityReader(Reader):
 class Antigravity(CliHarness):
     """Google's Antigravity SDK, on a Gemini model (`GEMINI_API_KEY`). It is not the `agy` CLI.
 
-    The SDK reads no rules file, so `AGENTS.md` is added to its system instructions. It cuts a
-    prompt at about 190 kB. A `write` is of a new file, and to replace one is an `edit`. A file
-    tool's output and a subagent's task are not in the transcript. A turn ends what it left in the
-    background. Web search runs at Google, beyond the egress policy. Making images is off.
+    The SDK reads no rules file, so `AGENTS.md` is added to its system instructions. A `write` is of
+    a new file, and to replace one is an `edit`. A turn ends what it left in the background. Making
+    images is off.
     """
 
     kind: Literal["antigravity"] = "antigravity"
@@ -122,6 +149,7 @@ class Antigravity(CliHarness):
     provider = "google"
     apis = ("google",)
     reader = AntigravityReader
+    provider_tools = frozenset({"web_search"})
     layout = Layout(
         rules="AGENTS.md",
         home_skills=f"~/{_HOME_SKILLS}",
@@ -136,6 +164,12 @@ class Antigravity(CliHarness):
         return (ImageLayer(title=f"the {self.kind} {self.version} SDK", run=(install,)),)
 
     def command(self, setting: Setting) -> Command:
+        if (size := len(setting.prompt.encode(errors="replace"))) > MAX_PROMPT_BYTES:
+            raise ReevalError(
+                Code.UNSUPPORTED,
+                f"{self.name} takes a prompt of {MAX_PROMPT_BYTES:,} bytes at most, and would cut "
+                f"this one of {size:,}. Put the text in a file for it to read.",
+            )
         home, servers = setting.home, setting.loadout.servers
         options = {
             "model": setting.route.model,
@@ -151,7 +185,10 @@ class Antigravity(CliHarness):
                 "session_continuation_mode": "resume" if setting.resume else "create_only",
                 "save_dir": f"{home}/.gemini/antigravity/sessions",
                 "capabilities": {
-                    "disabled_tools": ["generate_image"],
+                    "disabled_tools": [
+                        "generate_image",
+                        *["search_web"] * setting.restricts_egress,
+                    ],
                     # Or else a turn that starts a server waits for it to end.
                     "run_command_config": {"enable_daemons": True},
                 },

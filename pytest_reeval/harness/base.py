@@ -12,6 +12,7 @@ from pydantic import SerializeAsAny
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import Declared, by_kind
+from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Layout
 from pytest_reeval.spec.models import Route
@@ -72,12 +73,21 @@ class Harness(Declared):
     unreported: ClassVar[frozenset[str]] = frozenset()
     """The canonical tools whose use its transcript cannot show, or "*" for every tool."""
 
+    provider_tools: ClassVar[frozenset[str]] = frozenset()
+    """The canonical tools that run at its model's provider. Restricted egress turns them off."""
+
     @property
     def name(self) -> str:
         return self.id or self.kind
 
     def reports(self, tool: str) -> bool:
         return self.unreported.isdisjoint((tool, "*"))
+
+    def why_off(self, tool: str, policy: Egress) -> str | None:
+        """Why the agent has no such tool here, so that a check of it would show nothing."""
+        if tool not in self.provider_tools or not policy.is_restricted:
+            return None
+        return f'{self.name} has no {tool} under egress "{policy.mode}", as it runs at the provider'
 
     def answers_to(self, name: str) -> bool:
         return name in (self.name, self.kind)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
 from pytest_reeval.spec.layout import Layout
@@ -18,6 +18,8 @@ BACKGROUND_GRACE = 30
 
 _READS_AGENTS_MD = 2, 1, 281
 """From this version on it does so through any gateway, in a project with no CLAUDE.md."""
+
+_SMALL_MODEL = "claude-haiku-5-5"
 
 _MCP_CONFIG = ".reeval/claude-mcp.json"
 
@@ -121,6 +123,7 @@ class ClaudeCode(CliHarness):
     provider = "anthropic"
     apis = ("anthropic",)
     reader = ClaudeReader
+    provider_tools = frozenset({"web_search"})
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]
@@ -145,15 +148,22 @@ class ClaudeCode(CliHarness):
         argv += [f"--plugin-dir={folder}" for folder in loadout.plugins.values()]
         if self.effort:
             argv.append(f"--effort={self.effort}")
+        if setting.restricts_egress:
+            # WebFetch would first ask Anthropic's own host about the domain, which is blocked.
+            argv += ['--settings={"skipWebFetchPreflight":true}', "--disallowed-tools=WebSearch"]
         env = {
             "ANTHROPIC_BASE_URL": setting.url,
             "ANTHROPIC_API_KEY": setting.key,
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "CLAUDE_CODE_FORWARD_SUBAGENT_TEXT": "1",
-            "CLAUDE_CODE_MAX_RETRIES": "5",
             "DISABLE_AUTOUPDATER": "1",
             "IS_SANDBOX": "1",
+            "API_FORCE_IDLE_TIMEOUT": "0",
+            "API_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
         }
+        if setting.is_direct and "ANTHROPIC_SMALL_FAST_MODEL" not in setting.variables:
+            # At any address but Anthropic's, it would give its side requests to the main model.
+            env["ANTHROPIC_SMALL_FAST_MODEL"] = _SMALL_MODEL
         if "claude" not in model and model not in ("haiku", "sonnet", "opus", "fable"):
             # Its subagents would ask a server that has no Claude for one.
             for size in ("HAIKU", "SONNET", "OPUS"):

@@ -40,6 +40,10 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site
     from pytest_reeval.sandbox.process import Process
 
+REQUEST_TIMEOUT = 24 * 3600
+"""Seconds, for a CLI's own setting. The gateway holds a request while a provider is busy or the
+budget is short, and it ends one that stalls."""
+
 _NOT_FOUND = 127
 
 Version = Annotated[
@@ -73,6 +77,15 @@ class Setting:
 
     resume: bool
     """False in the first turn."""
+
+    is_direct: bool = False
+    """True if the model is at its provider's own address, with no `base_url` or gateway."""
+
+    restricts_egress: bool = False
+    """If so, turn off the web tools that run at the provider."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Those that the agent has in any case. The command's own replace them."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +207,7 @@ class CliSession:
             await add_settings(sandbox, path, settings)
         self._trace("harness", f"$ {shlex.join(command.argv)}")
         process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
+        searches = len(site.gateway.searches)
         stdin = prompt if command.stdin is None else command.stdin
         try:
             exit_code = await process.or_kill(self._converse(process, stdin, reader))
@@ -202,6 +216,7 @@ class CliSession:
             if reader.finished or reader.has_acted:
                 self._id = reader.session_id or setting.session_id
                 await self._look_back(reader)
+                reader.read_searches(site.gateway.searches[searches:])
         if reader.finished:
             if usage := reader.usage_since(self._used):
                 self._used += usage
@@ -232,6 +247,9 @@ class CliSession:
             workspace=self._site.sandbox.workspace,
             session_id=self._id or str(uuid.uuid4()),
             resume=self._id is not None,
+            is_direct=route.gateway == "direct" and not self._harness.base_url,
+            restricts_egress=self._site.recipe.restricts_egress,
+            variables=self._site.agent_env,
         )
 
     async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:

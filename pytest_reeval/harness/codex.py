@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import tomli_w
 
 from pytest_reeval.harness import apply_patch, codex_rollout
 from pytest_reeval.harness.activity import mcp_tool
-from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
+from pytest_reeval.models.loose_json import dig, items
 from pytest_reeval.spec.layout import Layout, Server
 from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
+    from pytest_reeval.egress.models import SearchRequest
     from pytest_reeval.sandbox.sandbox import Sandbox
 
 
@@ -68,6 +70,22 @@ class CodexReader(Reader):
             with self.beneath(parent):
                 for item in codex_rollout.items(entries, since):
                     self._read_item(item, done=True, parent=parent)
+
+    def read_searches(self, sent: Sequence[SearchRequest]) -> None:
+        """Codex reports only a part of each request, and calls it completed even if it failed."""
+        events = self.transcript.events
+        reported = [e for e in events if isinstance(e, ToolCall) and e.native == "web_search"]
+        for request in sent:
+            ok, place, parent = request.line["status"] == 200, len(events), None
+            for tool, input in _web_calls(request.commands):
+                if call := next((c for c in reported if (c.tool, c.input) == (tool, input)), None):
+                    reported.remove(call)
+                    place, parent = self.find(call.id)[0], call.parent
+                else:
+                    with self.transcript.inserting(place):
+                        self.call(f"web_{len(events)}", "web_search", input, parent, means=tool)
+                self.transcript.amend(place, "", ok=ok)
+                place += 1
 
     def _insert_refused(self, items: Iterable[Json]) -> None:
         """Put each after what came before it. Printed items have other ids, so they are counted."""
@@ -121,7 +139,9 @@ class CodexReader(Reader):
             case "web_search" if url := (item.get("action") or {}).get("url"):
                 call("web_search", {"url": url}, means="web_fetch")
             case "web_search":
-                call("web_search", {"query": item["query"]})
+                queries = (item.get("action") or {}).get("queries") or [item["query"]]
+                for number, query in enumerate(queries):
+                    call("web_search", {"query": query}, part=f".{number}")
             case "file_change":
                 for number, change in enumerate(item["changes"]):
                     tool = "write" if change["kind"] == "add" else "edit"
@@ -138,9 +158,8 @@ class CodexReader(Reader):
 class Codex(CliHarness):
     """OpenAI's Codex CLI, with `OPENAI_API_KEY`. A `base_url` must serve the Responses API.
 
-    It reads and searches files in its shell, and does not report what a patch wrote. Its web search
-    runs at the provider, whatever the egress policy. It is shown the descriptions of skills, which
-    by default it is not. An MCP server that does not start is an infra error.
+    It reads and searches files in its shell, and does not report what a patch wrote. An MCP server
+    that does not start is an infra error.
     """
 
     kind: Literal["codex"] = "codex"
@@ -152,6 +171,7 @@ class Codex(CliHarness):
     apis = ("openai",)
     reader = CodexReader
     unreported = frozenset({"read", "glob", "grep"})
+    provider_tools = frozenset({"web_search", "web_fetch"})
     layout = Layout(
         rules="AGENTS.md",
         rules_order=("AGENTS.override.md", "AGENTS.md"),
@@ -175,19 +195,28 @@ class Codex(CliHarness):
         argv += ["resume", setting.session_id] if setting.resume else []
         argv += ["--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
         argv += ["--trust", f"--model={setting.route.model}", "-"]
-        provider = {"name": "reeval", "base_url": f"{setting.url}/v1", "env_key": "CODEX_API_KEY"}
+        provider = {
+            # By this name it knows that the server can compact a conversation for it.
+            "name": "OpenAI" if setting.is_direct else "reeval",
+            "base_url": f"{setting.url}/v1",
+            "env_key": "CODEX_API_KEY",
+            "supports_standalone_web_search": True,
+            "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT,
+        }
         servers = setting.loadout.servers
         config: Json = {
             "model_provider": "reeval",
             "model_providers": {"reeval": provider},
             "check_for_update_on_startup": False,
             "analytics": {"enabled": False},
-            "features": {"plugins": False, "omit_skill_descriptions": False},
+            "features": {"plugins": False},
             "mcp_servers": {name: _configure(server) for name, server in servers.items()},
         }
         if (added := setting.loadout.rules_size) and (limit := self.layout.rules_limit):
             # Or else the rules that were added would push out the project's, or be cut off.
             config["project_doc_max_bytes"] = limit + added
+        if setting.restricts_egress:
+            config["web_search"] = "disabled"
         if self.effort:
             config["model_reasoning_effort"] = self.effort
         files = {"~/.codex/reeval.config.toml": tomli_w.dumps(config)}
@@ -205,9 +234,19 @@ def _events_of(item: Json) -> list[str]:
             return [item["tool"]]
         case "command_execution":
             return ["exec_command"]
+        case "web_search":
+            return ["web_search"] * len((item.get("action") or {}).get("queries") or [""])
         case "agent_message":
             return ["text"]
     return [item["type"]]
+
+
+def _web_calls(commands: object) -> Iterator[tuple[str, Json]]:
+    for search in (*items(commands, "search_query"), *items(commands, "image_query")):
+        yield "web_search", {"query": str(dig(search, "q"))}
+    for kind in ("open", "find", "screenshot"):
+        for page in items(commands, kind):
+            yield "web_fetch", {"url": str(dig(page, "ref_id"))}
 
 
 def _configure(server: Server) -> Json:

@@ -95,6 +95,8 @@ def _as_printed(item: Json) -> Iterator[Json]:
         case "sub_agent_activity" if item["kind"] == "started":
             spawn = {"tool": "spawn_agent", "receiver_thread_ids": [item["agent_thread_id"]]}
             yield item | spawn | {"type": "collab_tool_call"}
+        case "extension" if item["kind"] == "web.search":
+            yield item | {"type": "web_search"}
         case "mcp_tool_call" | "web_search":
             yield item
 

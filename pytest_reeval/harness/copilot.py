@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.any_provider import AnyProviderHarness
 from pytest_reeval.harness.apply_patch import changes
-from pytest_reeval.harness.cli import Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
@@ -158,6 +158,7 @@ class Copilot(AnyProviderHarness):
             # Unlike the flag, this also trusts the workspace's own skills, hooks and servers.
             "COPILOT_ALLOW_ALL": "true",
             "COPILOT_AUTO_UPDATE": "false",
+            "COPILOT_NATIVE_HTTP_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
             "COPILOT_OFFLINE": "true",
             "COPILOT_PROVIDER_API_KEY": setting.key,
             "COPILOT_PROVIDER_BASE_URL": setting.url + ("" if wire == "anthropic" else "/v1"),

@@ -94,6 +94,7 @@ class Cursor(CliHarness):
     reader = CursorReader
     run_end_to_end = False
     unreported = frozenset({"web_search", "web_fetch"})
+    provider_tools = frozenset({"agent"})
     layout = Layout(
         rules="AGENTS.md",
         home_skills="~/.cursor/skills",
@@ -117,7 +118,7 @@ class Cursor(CliHarness):
 
     def command(self, setting: Setting) -> Command:
         servers = setting.loadout.servers
-        options = {
+        options: Json = {
             "backendUrl": setting.url,
             "effort": self.effort,
             "agentId": setting.session_id if setting.resume else None,
@@ -128,6 +129,9 @@ class Cursor(CliHarness):
                 "mcpServers": {spelled(name): s.as_json() for name, s in servers.items()},
             },
         }
+        if setting.restricts_egress:
+            # They run on Cursor's servers, where a subagent would have its own.
+            options["agent"]["disallowedTools"] = ["webSearch", "webFetch", "task"]
         return run_with(["node", "--no-warnings"], "cursor.mjs", options, setting)
 
 

@@ -38,6 +38,7 @@ class FunctionHarness(OwnAgent):
     """The function, or "module:name"."""
 
     positional = ("fn",)
+    unreported = frozenset({"web_search", "web_fetch"})
 
     @property
     def transports(self) -> frozenset[Transport]:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from pytest_reeval.harness.activity import mcp_tool
-from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
+from pytest_reeval.harness.runners import source
 from pytest_reeval.harness.transcript import Failure, Message, Reasoning, ToolCall
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.layout import Layout
@@ -117,6 +118,19 @@ class GeminiReader(Reader):
             with self.transcript.inserting(place):
                 self._read_thoughts(response)
 
+    async def complete_calls(self, sandbox: Sandbox, session: str) -> None:
+        """For a turn that was taken over ACP, where it sends no arguments and no exit codes."""
+        events = self.transcript.events
+        shown = {
+            call.id: (at, call) for at, call in enumerate(events) if isinstance(call, ToolCall)
+        }
+        for response in await self._responses(sandbox, f"session-*-{session[:8]}"):
+            for call in (each for each in response.get("toolCalls", ()) if each["id"] in shown):
+                place, event = shown[call["id"]]
+                self.transcript.add_input(place, call["args"])
+                if result := _result(call):
+                    self.transcript.amend(place, event.output, ok=result[1])
+
     async def _responses(self, sandbox: Sandbox, name: str) -> list[Json]:
         """The model's responses in this turn. Each is written again whenever it changes."""
         find = ["find", f"{sandbox.home}/.gemini/tmp", "-name", f"{name}.jsonl"]
@@ -148,11 +162,18 @@ class GeminiReader(Reader):
             event = self.transcript.events[index]
             assert isinstance(event, ToolCall)
             self.transcript.events[index] = replace(event, tool=mcp_tool(**title.groupdict()))
-        match call.get("result"):
-            case [{"functionResponse": {"response": result}}, *_]:
-                output = _WRAPPER.sub(r"\1", result.get("error") or result.get("output", ""))
-                failed = call["name"] == "run_shell_command" and _ENDED_BADLY.search(output)
-                self.transcript.amend(index, output, ok=call["status"] == "success" and not failed)
+        if result := _result(call):
+            self.transcript.amend(index, result[0], ok=result[1])
+
+
+def _result(call: Json) -> tuple[str, bool] | None:
+    """The output of a call in a session's file, and whether it succeeded."""
+    match call.get("result"):
+        case [{"functionResponse": {"response": result}}, *_]:
+            output = _WRAPPER.sub(r"\1", result.get("error") or result.get("output", ""))
+            failed = call["name"] == "run_shell_command" and _ENDED_BADLY.search(output)
+            return output, call["status"] == "success" and not failed
+    return None
 
 
 class Gemini(CliHarness):
@@ -171,6 +192,7 @@ class Gemini(CliHarness):
     provider = "google"
     apis = ("google",)
     reader = GeminiReader
+    provider_tools = frozenset({"web_search"})
     layout = Layout(
         rules="GEMINI.md",
         home_skills="~/.gemini/skills",
@@ -194,13 +216,17 @@ class Gemini(CliHarness):
     def command(self, setting: Setting) -> Command:
         argv = ["gemini", "--output-format=stream-json", "--yolo", f"--model={setting.route.model}"]
         argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
+        preload = f"{setting.home}/.reeval/gemini.cjs"
         env = {
             "GOOGLE_GEMINI_BASE_URL": setting.url,
             "GEMINI_API_KEY": setting.key,
             "GEMINI_CLI_NO_RELAUNCH": "1",
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
+            "GEMINI_API_HEADERS_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
+            "NODE_OPTIONS": f'{setting.variables.get("NODE_OPTIONS", "")} --require="{preload}"',
         }
-        return Command(argv, env, settings={"~/.gemini/settings.json": self._settings(setting)})
+        settings = {"~/.gemini/settings.json": self._settings(setting)}
+        return Command(argv, env, {preload: source("gemini.cjs")}, settings=settings)
 
     def _settings(self, setting: Setting) -> Json:
         servers = {name: server.as_json() for name, server in setting.loadout.servers.items()}
@@ -210,6 +236,9 @@ class Gemini(CliHarness):
             "privacy": {"usageStatisticsEnabled": False},
             "security": {"auth": {"selectedType": "gemini-api-key"}},
         }
+        if setting.restricts_egress:
+            # Its web_fetch falls back to fetching for itself, once the gateway has refused it.
+            settings["tools"] = {"exclude": ["google_web_search"]}
         if self.effort:
             config = {"thinkingConfig": {"thinkingLevel": self.effort.upper()}}
             chat = {

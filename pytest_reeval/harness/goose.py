@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pytest_reeval.harness.any_provider import AnyProviderHarness
-from pytest_reeval.harness.cli import Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
@@ -176,6 +176,7 @@ class Goose(AnyProviderHarness):
             "GOOSE_TELEMETRY_ENABLED": "false",
             f"{api.upper()}_API_KEY": setting.key,
             f"{api.upper()}_HOST": setting.url,
+            f"{api.upper()}_TIMEOUT": str(REQUEST_TIMEOUT),
         }
         if self.wire(setting.route) == "responses":
             env["OPENAI_BASE_PATH"] = "v1/responses"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 from urllib.parse import quote
 
-from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.transcript import Event, Message, Reasoning, ToolCall, Transcript
@@ -134,8 +134,7 @@ class GrokBuild(CliHarness):
 
     A turn waits up to 30 s for work in the background and then ends it, servers too. Run from a
     script, it uses neither the agents nor the hooks of a plugin, so those are refused. It also
-    loads a workspace's `.claude`, `.cursor` and `.agents` settings. Web search runs at xAI, beyond
-    the egress policy. Making images and videos is off.
+    loads a workspace's `.claude`, `.cursor` and `.agents` settings. It makes no images or videos.
     """
 
     kind: Literal["grok-build"] = "grok-build"
@@ -146,6 +145,7 @@ class GrokBuild(CliHarness):
     provider = "xai"
     apis = ("openai",)
     reader = GrokReader
+    provider_tools = frozenset({"web_search", "web_fetch"})
     layout = Layout(
         rules="AGENTS.md",
         home_skills="~/.grok/skills",
@@ -171,12 +171,16 @@ class GrokBuild(CliHarness):
         argv += ["--always-approve", "--trust", f"--model={model}"]
         argv += [f"--background-wait-timeout={BACKGROUND_GRACE}"]
         argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
+        features = dict.fromkeys(_FEATURES_OFF, False)
+        if setting.restricts_egress:
+            argv.append("--disable-web-search")
+            features["backend_tools"] = False
         served = {
             "model": model,
             "base_url": f"{setting.url}/v1",
             "api_key": setting.key,
             "api_backend": "responses",
-            "max_retries": 5,
+            "inference_idle_timeout_secs": REQUEST_TIMEOUT,
         }
         if self.effort:
             argv.append(f"--effort={self.effort}")
@@ -185,7 +189,7 @@ class GrokBuild(CliHarness):
         side_jobs = ("session_summary", "image_description", "web_search")
         config = {
             "cli": {"auto_update": False},
-            "features": dict.fromkeys(_FEATURES_OFF, False),
+            "features": features,
             "model": {model: served},
             "models": {"allowed_models": [model], **dict.fromkeys(side_jobs, model)},
             "mcp_servers": {spelled(name): s.as_json() for name, s in loadout.servers.items()},

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
 from pytest_reeval.harness.apply_patch import changes
-from pytest_reeval.harness.cli import Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
@@ -31,10 +32,7 @@ _SDKS: dict[Wire, tuple[str, str]] = {
 _HOME = "~/.config/opencode"
 _SERVERS = ".reeval/opencode-mcp.json"
 
-_OFFLINE = {
-    f"OPENCODE_DISABLE_{feature}": "1"
-    for feature in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
-}
+_OFFLINE = {f"OPENCODE_DISABLE_{x}": "1" for x in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD")}
 _PLUGIN_KIT = {
     f"{_HOME}/node_modules/.keep": "",
     f"{_HOME}/package-lock.json": '{"packages":{"":{"dependencies":{"@opencode-ai/plugin":"*"}}}}',
@@ -63,16 +61,24 @@ class OpenCodeReader(Reader):
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         super().__init__(transcript, workspace, servers)
         self._tasks: list[Json] = []
+        self._step: str | None = None
+        """The message of the step that is under way."""
+
+    @property
+    def has_acted(self) -> bool:
+        return bool(self._step) or super().has_acted
 
     def read(self, event: Json) -> None:
         self.session_id = event["sessionID"]
         match event["type"]:
             case "step_start":
                 self.finished, self.error = False, None
+                self._step = event["part"]["messageID"]
             case "text" | "reasoning" | "tool_use":
                 self._read_part(event["part"])
             case "step_finish":
                 self.finished = event["part"]["reason"] != "tool-calls"
+                self._step = None
                 self._read_part(event["part"])
             case "error":
                 error = event["error"]
@@ -81,17 +87,22 @@ class OpenCodeReader(Reader):
                 self.keep(event)
 
     async def look_back(self, sandbox: Sandbox) -> None:
-        """What a subagent does is only in its own session."""
+        """It prints a call only once it has ended, and nothing of what a subagent does."""
+        if self._step and self.session_id and not self.finished:
+            printed = {call.id.partition(".")[0] for call in tool_calls(self.transcript.events)}
+            for message in await _export(sandbox, self.session_id):
+                for part in message["parts"] if message["info"]["id"] == self._step else ():
+                    if part["type"] == "tool" and part["callID"].partition(".")[0] not in printed:
+                        self._read_call(part, None)
         while self._tasks:
             task = self._tasks.pop()
             session, time = task["state"]["metadata"]["sessionId"], task["state"]["time"]
-            process = await sandbox.spawn(["opencode", "export", "--pure", session], env=_OFFLINE)
-            export = (await process.stdout.read()).decode(errors="replace")
+            messages, end = await _export(sandbox, session), time.get("end", math.inf)
             with self.beneath(task["callID"]):
-                for message in (parse_object(export) or {})["messages"]:
+                for message in messages:
                     role, created = message["info"]["role"], message["info"]["time"]["created"]
                     # A later task may take up the same session again.
-                    if role == "assistant" and time["start"] <= created <= time["end"]:
+                    if role == "assistant" and time["start"] <= created <= end:
                         for part in message["parts"]:
                             self._read_part(part, parent=task["callID"])
 
@@ -126,12 +137,11 @@ class OpenCodeReader(Reader):
             native, ok = state["input"].get("tool", native), False
         patch = state["input"].get("patchText", "") if native == "apply_patch" else ""
         files = list(changes(patch))
-        for number, (tool, input) in enumerate(files):
-            self.call(f"{id}.{number}", native, input, parent, means=tool)
-            self.transcript.finish(f"{id}.{number}", output, ok=ok)
-        if not files:
-            self.call(id, native, state["input"], parent)
-            self.transcript.finish(id, output, ok=ok)
+        for number, (tool, input) in enumerate(files or [("", state["input"])]):
+            own_id = f"{id}.{number}" if files else id
+            self.call(own_id, native, input, parent, means=tool)
+            if state["status"] not in ("pending", "running"):
+                self.transcript.finish(own_id, output, ok=ok)
         if native == "task" and "sessionId" in details:
             self._tasks.append(part)
 
@@ -139,9 +149,8 @@ class OpenCodeReader(Reader):
 class OpenCode(AnyProviderHarness):
     """OpenCode, on a "provider/model" with that provider's key, or on any name with a `base_url`.
 
-    `effort` names one of the model's variants, and OpenCode ignores one that the model lacks. It
-    reports a call only once it has ended, so one that a timeout cuts short is not in the
-    transcript. A plugin's subagents and commands keep only their description and their text.
+    `effort` names one of the model's variants, and OpenCode ignores one that the model lacks. A
+    plugin's subagents and commands keep only their description and their text.
     """
 
     called = "opencode"
@@ -202,9 +211,10 @@ class OpenCode(AnyProviderHarness):
         model = {}
         if self.effort and wire == "chat":
             model["variants"] = {self.effort: {"reasoningEffort": self.effort}}
+        timeouts = dict.fromkeys(("headerTimeout", "chunkTimeout"), 1000 * REQUEST_TIMEOUT)
         provider = {
             "npm": f"@ai-sdk/{sdk}",
-            "options": {"baseURL": setting.url + version, "apiKey": setting.key},
+            "options": {"baseURL": setting.url + version, "apiKey": setting.key, **timeouts},
             "models": {route.model: model},
         }
         return {
@@ -213,6 +223,13 @@ class OpenCode(AnyProviderHarness):
             "provider": {name: provider},
             "snapshot": False,
         }
+
+
+async def _export(sandbox: Sandbox, session: str) -> list[Json]:
+    """A session's messages."""
+    process = await sandbox.spawn(["opencode", "export", "--pure", session], env=_OFFLINE)
+    export = (await process.stdout.read()).decode(errors="replace")
+    return list((parse_object(export) or {})["messages"])
 
 
 def _configure(server: Server) -> Json:

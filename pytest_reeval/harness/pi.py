@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
-from pytest_reeval.harness.cli import Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
 from pytest_reeval.spec.layout import Layout, Server
@@ -146,8 +146,8 @@ class Pi(AnyProviderHarness):
             "provider": provider,
             "apiKey": setting.key,
             "listedAs": [maker, name],
-            "fixed": {"id": model, "name": model, "api": api, "baseUrl": setting.url + version},
-            "defaults": {**_UNLISTED_MODEL, "reasoning": bool(self.effort)},
+            "fixed": {"id": model, "api": api, "baseUrl": setting.url + version},
+            "defaults": {**_UNLISTED_MODEL, "name": model, "reasoning": bool(self.effort)},
         }
         argv = ["pi", "--print", "--mode", "json", "--approve", "--session-id", setting.session_id]
         argv += ["--provider", provider, "--model", model]
@@ -155,7 +155,10 @@ class Pi(AnyProviderHarness):
             argv += ["--thinking", self.effort]
         servers = {_spelled(key): _configure(each) for key, each in setting.loadout.servers.items()}
         files = {f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition)}
-        settings = {f"{_HOME}/mcp.json": {"mcpServers": servers}}
+        settings: Json = {
+            f"{_HOME}/mcp.json": {"mcpServers": servers},
+            f"{_HOME}/settings.json": {"httpIdleTimeoutMs": 1000 * REQUEST_TIMEOUT},
+        }
         return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files, settings=settings)
 
 

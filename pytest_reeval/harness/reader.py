@@ -6,7 +6,7 @@ import operator
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -18,6 +18,7 @@ from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall
 from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
+    from pytest_reeval.egress.models import SearchRequest
     from pytest_reeval.sandbox.sandbox import Sandbox
 
 Json = dict[str, Any]
@@ -74,6 +75,9 @@ class Reader(ABC):
 
     async def look_back(self, sandbox: Sandbox) -> None:  # noqa: B027
         """Once the CLI has stopped, add what it wrote to its own files but did not print."""
+
+    def read_searches(self, sent: Sequence[SearchRequest]) -> None:  # noqa: B027
+        """After that, add what the gateway saw it ask of its provider's search endpoint."""
 
     @property
     def has_acted(self) -> bool:

@@ -185,6 +185,12 @@ class Transcript:
         self.amend(index, output, ok=ok)
         self._durations[index] = self._elapsed() - self._offsets[index]
 
+    def add_input(self, index: int, input: dict[str, Any]) -> None:
+        """Give the call at `index` those of these arguments that it lacks."""
+        call = self.events[index]
+        assert isinstance(call, ToolCall)
+        self.events[index] = replace(call, input=self._admit(input) | call.input)
+
     def amend(self, index: int, output: str, *, ok: bool) -> None:
         """Replace the result of the call at `index`."""
         call = self.events[index]

@@ -69,7 +69,7 @@ class Recipe:
 
     @property
     def restricts_egress(self) -> bool:
-        return self.egress.mode in ("deny-all", "allow")
+        return self.egress.is_restricted
 
     def check(self) -> list[str]:
         """Refuse what is wrong without a network, an engine or a key. Returns notes."""

@@ -93,8 +93,12 @@ class Egress(Declared):
             raise Invalid(f"must {_POLICIES}")
         return {"mode": "allow", **data} if "allow" in data else data
 
+    @property
+    def is_restricted(self) -> bool:
+        return self.mode in ("deny-all", "allow")
+
     def permits(self, host: str, port: int) -> bool:
         """Whether the name may be looked up. The gateway then checks the address."""
-        if self.mode in ("proxy", "allow-all"):
+        if not self.is_restricted:
             return host != USERS_MACHINE
         return any(matches(pattern, host, port) for pattern in self.allow)

@@ -1,11 +1,15 @@
 """The real Antigravity SDK, in Docker."""
 
+import re
+
 import pytest
 
 from pytest_reeval import antigravity, skill
 from pytest_reeval.harness.activity import servers_used, skills_used
+from pytest_reeval.harness.antigravity import MAX_PROMPT_BYTES
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.models.transport import MAX_RETRIES
+from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 
@@ -39,7 +43,7 @@ async def test_reasoning_parallel_calls_and_a_subagent(start):
     ]
     counting = [{"exec": "wc -w a.txt"}, {"reply": "Two words."}]
     model = ScriptedModel([steps], when={"count the words": counting})
-    agent = await start(model, files={"a.txt": "two words"})
+    agent = await start(model, files={"a.txt": "two words"}, egress="proxy")
 
     reply = await agent.send("go")
 
@@ -47,6 +51,8 @@ async def test_reasoning_parallel_calls_and_a_subagent(start):
     reads, (grep, count), (subagent,) = map(agent.calls, ("read", "shell", "agent"))
     assert events[1] == Reasoning("Three things at once.")
     assert {read.input["path"]: read.ok for read in reads} == {"a.txt": True, "absent": False}
+    assert "1: two words" in next(read.output for read in reads if read.ok)
+    assert subagent.input == {"Subagents": [task]}
     assert (grep.ok, grep.parent) == (False, None)
     assert (count.output, count.parent) == ("2 a.txt\n", subagent.id)
     assert [call.input["query"] for call in agent.calls("web_search")] == ["tides"]
@@ -67,6 +73,35 @@ async def test_it_asks_at_its_effort_tries_again_and_calls_nobody_else(start):
     assert request.body["generationConfig"]["thinkingConfig"]["thinkingLevel"] == "low"
     assert [type(event) for event in agent.transcript.events[1:-1]] == [Retry, Message]
     assert agent.site.gateway.blocked == set()
+
+
+async def test_a_prompt_arrives_whole_or_is_refused(start):
+    model, longest = ScriptedModel(), "é" * (MAX_PROMPT_BYTES // 2)
+    agent = await start(model)
+
+    await agent.send(longest)
+    with pytest.raises(ReevalError, match="would cut this one of 191,801") as raised:
+        await agent.send(f"{longest}.")
+
+    (request,) = model.requests
+    assert (longest in request.text, "<truncated" in request.text) == (True, False)
+    assert raised.value.code is Code.UNSUPPORTED
+
+
+async def test_each_read_has_what_the_file_held_then(start):
+    def change_and_read(text):
+        return [{"exec": f"echo {text} > a.txt"}, {"read": "a.txt"}]
+
+    script = [change_and_read("one"), [*change_and_read("two"), *change_and_read("three")]]
+    agent = await start(ScriptedModel(script))
+
+    await agent.send("go")
+    await agent.send("again")
+
+    assert [re.search("1: (.*)", call.output)[1] for call in agent.calls("read")] == [
+        "two",
+        "three",
+    ]
 
 
 async def test_a_plugin_and_a_skill_in_the_workspace(start, review_plugin):
@@ -116,3 +151,4 @@ async def test_a_new_file_is_a_write_and_a_replaced_one_an_edit(start):
     on_disk = {path: (await agent.site.sandbox.read(path)).decode() for path in written}
     assert (written, sorted(written)) == (on_disk, ["bare.txt", "lines.txt"])
     assert [(call.input["path"], call.ok) for call in agent.calls("edit")] == [("old.txt", True)]
+    assert all(call.input["path"] in call.output for call in agent.calls("write"))

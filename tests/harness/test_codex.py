@@ -163,7 +163,6 @@ async def test_a_plugin_and_a_skill_in_the_workspace(start_cli, review_plugin):
 
     await agent.send("go")
 
-    assert all(description in model.requests[0].text for description in ("Greets.", "Lints prose."))
     assert all(text in model.requests[-1].text for text in ("Say ahoy.", "commas", "echo: hi"))
     assert skills_used(agent.transcript.events) == {"lint", "house"}
     assert servers_used(agent.transcript.events) == {"review:docs"}
@@ -200,3 +199,16 @@ async def test_a_server_that_does_not_start_is_an_infra_error(start_cli):
     with pytest.raises(ReevalError, match="broken") as raised:
         await agent.send("go")
     assert raised.value.code is Code.HARNESS_FAILED
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+async def test_a_skills_description_is_shown_only_if_codex_is_set_to(start_cli, is_asked_for):
+    house = skill.inline("house", description="Greets sailors.", content="Say ahoy.")
+    files = {"~/.codex/config.toml": "features.omit_skill_descriptions = false" * is_asked_for}
+    model = ScriptedModel()
+    agent = await start_cli(codex, model, "gpt-6.2-sol", skills=[house], files=files)
+
+    await agent.send("go")
+
+    shown = model.requests[0].text
+    assert ("house" in shown, "Greets sailors." in shown) == (True, is_asked_for)

@@ -28,6 +28,7 @@ class StandIn(BaseHTTPRequestHandler):
     def do_POST(self):
         name = self.path.rpartition("/")[2]
         body = self.read_body()
+        self.server.excluded |= set(self.headers.get_all("x-cursor-agent-exclude-tools", ()))
         self.server.seen.append((name, self.headers["Authorization"], body))
         match name:
             case "exchange_user_api_key" if self.server.key == REAL_KEY:
@@ -65,6 +66,7 @@ class StandIn(BaseHTTPRequestHandler):
 def service(http_server):
     server = http_server(StandIn)
     server.seen, server.key, server.prompts = [], REAL_KEY, threading.Semaphore(0)
+    server.excluded = set()
     return server
 
 
@@ -89,6 +91,8 @@ async def test_it_sends_its_prompt_with_credentials_that_stay_on_the_host(start,
     assert (used["exchange_user_api_key"], used["models"]) == (REAL_KEY, REAL_KEY)
     assert (used["RunSSE"], used["BidiAppend"]) == (TOKEN, TOKEN)
     assert "TrackEvents" not in used
+    (excluded,) = service.excluded
+    assert all(tool in excluded for tool in ("web_search", "web_fetch", "task"))
     request = next(body for name, _, body in service.seen if name == "BidiAppend")
     for text in ("- café", "composer-2.5", "reasoning", "high"):
         assert text.encode().hex().encode() in request

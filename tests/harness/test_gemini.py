@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_reeval import ReevalError, gemini, mcp, openrouter, skill
+from pytest_reeval import ReevalError, acp, docker, gemini, mcp, openrouter, skill
 from pytest_reeval.harness.gemini import GeminiReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall
 from pytest_reeval.spec.errors import Code
@@ -127,3 +127,25 @@ def test_only_googles_api_serves_it():
     with pytest.raises(ReevalError, match="over the google API") as raised:
         harness.routes([openrouter()])
     assert raised.value.code is Code.UNSUPPORTED
+
+
+async def test_over_acp_its_calls_have_their_exit_codes_and_arguments(docker_engine, start_agent):
+    class OverAcp(acp):
+        def layers(self):
+            return gemini("gemini-3.8-flash").layers()
+
+    steps = [{"exec": "echo a"}, {"exec": "exit 3"}]
+    steps.append({"mcp": {"tool": "demo/echo", "input": {"text": "hi"}}})
+    command = 'GEMINI_CLI_TRUST_WORKSPACE=true gemini --acp --model "$REEVAL_MODEL"'
+    files = {
+        "~/.gemini/settings.json": '{"security": {"auth": {"selectedType": "gemini-api-key"}}}'
+    }
+    demo = mcp.stdio("python3", ["-c", ECHO_SERVER])
+    with ScriptedModel([[{"exec": "true"}], steps]) as model:
+        harness = OverAcp(command, model="google/gemini-3.8-flash", base_url=model.url)
+        agent = await start_agent(harness, docker(), files=files, mcp={"demo": demo})
+        await agent.send("go")
+        await agent.send("again")
+
+    assert [(call.output, call.ok) for call in agent.calls("shell")] == [("a", True), ("", False)]
+    assert [call.input for call in agent.calls("mcp__demo__echo")] == [{"text": "hi"}]

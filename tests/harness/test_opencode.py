@@ -1,5 +1,6 @@
 """The real OpenCode CLI in Docker, and streams recorded from it."""
 
+import asyncio
 import json
 
 import pytest
@@ -123,3 +124,22 @@ async def test_a_call_of_a_tool_that_it_lacks_is_a_failed_call(start_cli, monkey
     await agent.send("go")
 
     assert [call.ok for call in agent.calls("deploy")] == [False]
+
+
+async def test_calls_that_a_timeout_cuts_short_are_in_the_transcript(start_cli):
+    both = {"parallel": [{"exec": "touch mine; sleep 600"}, {"agent": "wait too"}]}
+    model = ScriptedModel([[both]], when={"wait too": [{"exec": "touch its; sleep 600"}]})
+    agent = await start_cli(opencode, model, "openai/gpt-5.5")
+
+    sending = asyncio.create_task(agent.send("go"))
+    while not sending.done() and (await agent.site.sandbox.exec("ls mine its")).exit_code:
+        await asyncio.sleep(0.1)
+    sending.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await sending
+
+    (task,) = agent.calls("agent")
+    assert [(call.input["command"], call.ok, call.parent) for call in agent.calls("shell")] == [
+        ("touch mine; sleep 600", None, None),
+        ("touch its; sleep 600", None, task.id),
+    ]

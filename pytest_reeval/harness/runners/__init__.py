@@ -1,4 +1,4 @@
-"""Programs that take one turn in the sandbox, for agents that come as an SDK and not as a CLI."""
+"""Our programs in an agent's sandbox. Most take one turn of an agent that comes as an SDK."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ def run_with(
 ) -> Command:
     """The command that starts a runner of this folder. Its one argument is a file of options."""
     placed = {
-        f"{setting.home}/.reeval/{runner}": _source(runner),
+        f"{setting.home}/.reeval/{runner}": source(runner),
         f"{setting.home}/.reeval/{runner}.json": json.dumps(options),
     }
     return Command([*interpreter, *placed], files=placed)
 
 
 @functools.cache
-def _source(runner: str) -> str:
+def source(runner: str) -> str:
     return files(__name__).joinpath(runner).read_text(encoding="utf-8")

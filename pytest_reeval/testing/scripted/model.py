@@ -154,6 +154,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if path.endswith(("/count_tokens", ":countTokens")):
             return self._send_json(200, {"input_tokens": USAGE.input, "totalTokens": USAGE.input})
+        if path.endswith("/alpha/search"):
+            return self._send_json(200, {"output": "Scripted."})
         api = next((api for end, api in BY_PATH_ENDING.items() if path.endswith(end)), None)
         if not api:
             return self.do_GET()
