@@ -43,6 +43,10 @@ class Calls:
 
         self.timeout: TimedOut | None = None
         self.made = 0
+
+        self.before_call: Callable[[str], None] | None = None
+        """It is given the name of each call, in the code that makes it."""
+
         self._unstarted: dict[int, _Unstarted] = {}
         self._running: dict[asyncio.Task[Any], str] = {}
         self._cancelled: set[asyncio.Task[Any]] = set()
@@ -61,6 +65,8 @@ class Calls:
                 result.present()
             return result
 
+        if self.before_call:
+            self.before_call(name)
         self.made = number = self.made + 1
         coroutine, caller = call(), sys._getframe(2)
         where = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"

@@ -20,6 +20,9 @@ class Clock:
     def restart(self) -> None:
         self._used = 0.0
 
+    def use(self, seconds: float) -> None:
+        self._used += seconds
+
     def pause(self) -> None:
         self._pauses += 1
 

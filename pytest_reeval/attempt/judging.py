@@ -35,8 +35,15 @@ LEAST_SHOWN = 8_000
 class Judging:
     def __init__(self, life: Life) -> None:
         self.inputs: list[dict[str, Any]] = []
-        self.judgements: list[Judgement] = []
+
+        self.answered: list[tuple[object, Judgement]] = []
+        """Each judgement, after all that it was made from."""
+
         self._life = life
+
+    @property
+    def judgements(self) -> list[Judgement]:
+        return [judgement for _, judgement in self.answered]
 
     async def judge(
         self, question: str, on: object, options: JudgeOptions, artifacts: bool | Sequence[str]
@@ -56,9 +63,25 @@ class Judging:
         given: dict[str, Any] = {"question": question, "model": options.name, "state": None}
         self.inputs.append(given := given | {"artifacts": list(images)})
         life.show_step(f"judging: {question}")
-        limit = MAX_CHARACTERS
+        given["state"] = await asyncio.to_thread(fit, everything, MAX_CHARACTERS)
+        first = given | {"threshold": options.threshold}
+        known = life.replay.judgement_on(first) if life.replay else None
+        judgement = known or await self._ask(given, everything, images, options)
+        self.answered.append((first, judgement))
+        verdict = Verdict(**judgement.model_dump(exclude={"served_model", "retries"}))
+        life.trace("judge", verdict.explain())
+        return verdict
+
+    async def _ask(
+        self,
+        given: dict[str, Any],
+        everything: Shown,
+        images: dict[str, bytes],
+        options: JudgeOptions,
+    ) -> Judgement:
+        life, question, limit = self._life, given["question"], MAX_CHARACTERS
         while True:
-            shown = given["state"] = await asyncio.to_thread(fit, everything, limit)
+            shown = given["state"]
             try:
                 answer = await judge(
                     life.run.redactor.json(question),
@@ -71,17 +94,13 @@ class Judging:
                     trace=life.trace,
                     open_site=self._open_site,
                 )
-                break
+                return Judgement(question=question, threshold=options.threshold, **vars(answer))
             except TooLarge as error:
                 # Only its provider knows how many characters a model takes.
                 if (limit := min(limit, size_of(shown)) // 2) < LEAST_SHOWN // 2:
                     raise ReevalError(Code.JUDGE_FAILED, error.message) from None
                 life.trace("judge", f"too large, so trying again with {limit:,} characters")
-        judgement = Judgement(question=question, threshold=options.threshold, **vars(answer))
-        self.judgements.append(judgement)
-        verdict = Verdict(**judgement.model_dump(exclude={"served_model", "retries"}))
-        life.trace("judge", verdict.explain())
-        return verdict
+                given["state"] = await asyncio.to_thread(fit, everything, limit)
 
     async def show(self, state: State, on: object, sandbox: Sandbox | None) -> Shown:
         return await asyncio.to_thread(fit, await self._gather(state, on, sandbox), MAX_CHARACTERS)

@@ -19,6 +19,7 @@ from pytest_reeval.attempt.journal import Journal
 from pytest_reeval.attempt.judging import Judging
 from pytest_reeval.attempt.matchers import show_calls
 from pytest_reeval.attempt.replay import Replay
+from pytest_reeval.attempt.resumed import ResumedReplay
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
@@ -39,8 +40,18 @@ D = TypeVar("D", bound=Declared)
 
 
 class Life:
-    def __init__(self, id: str, slot: Slot, run: Shared, loop: asyncio.AbstractEventLoop) -> None:
-        """`loop` is pytest's, on which the eval's body and fixtures run."""
+    def __init__(
+        self,
+        id: str,
+        slot: Slot,
+        run: Shared,
+        loop: asyncio.AbstractEventLoop,
+        refused: Life | None = None,
+    ) -> None:
+        """`loop` is pytest's, on which the eval's body and fixtures run.
+
+        `refused` is this attempt's try at its stored work, which has just been given up.
+        """
         assert slot.cell
         self.id = id
         self.slot = slot
@@ -51,6 +62,7 @@ class Life:
         self.duration: float | None = None
         self.skip: Skip | None = None
         self.has_timed_out = False
+        self.has_body_ended = False
         self.seconds_suspended = 0.0
         self.prepared: Prepared | None = None
         self.sites: list[Site] = []
@@ -63,7 +75,8 @@ class Life:
         self.checks = checks.Checks(self.calls, self.trace)
         self.agent_meter = Meter(run.hub, run.project.config.prices, attempt=id, is_agent=True)
         self.judge_meter = Meter(run.hub, run.project.config.prices, attempt=id)
-        self.replay = Replay(self, run.regraded) if run.regraded else None
+        self.judge_meter.calls += refused.judge_meter.calls if refused else ()
+        self.replay = None if refused else self._replay()
         self.conversation = Conversation(self)
         self.judging = Judging(self)
         self.c = Attempt(self)
@@ -75,6 +88,20 @@ class Life:
         self._loop_answered = True
         self._zero = time.monotonic()
         self._suspended_before = run.engine.loop.seconds_suspended
+
+    def _replay(self) -> Replay | None:
+        earlier = self.run.earlier
+        if earlier and not earlier.resumes:
+            return Replay(self, earlier.stored, earlier.attempts[self.slot.key])
+        if earlier and (work := earlier.work(self.slot)):
+            replay = ResumedReplay(self, earlier.stored, work)
+            self.calls.before_call = replay.before_call
+            return replay
+        return None
+
+    @property
+    def body_coroutine(self) -> object:
+        return self._body and self._body.get_coro()
 
     async def run_body(self, body: Callable[[], Awaitable[object]]) -> BaseException | None:
         """Run an eval's body in the caller's task, and return what it raised."""
@@ -89,7 +116,7 @@ class Life:
         except BaseException as error:
             raised = error
         finally:
-            self._body = None
+            self._body, self.has_body_ended = None, True
         # A cancellation that the watchdog sent just as the body ended is still to come.
         while True:
             with suppress(asyncio.CancelledError):
@@ -116,7 +143,7 @@ class Life:
 
     async def _open(self) -> Site:
         run, recipe = self.run, self.cell.recipe
-        if skip := await run.hub.admit(self.id):
+        if skip := await run.hub.admit(self.id, not isinstance(self.replay, ResumedReplay)):
             self.skip = Skip.model_validate(skip)
             raise ReevalError(Code.BUDGET_SPENT, self.skip.reason)
         self.started_at, self._zero = datetime.now(UTC), time.monotonic()

@@ -15,9 +15,9 @@ from pytest_reeval.attempt import restoration
 from pytest_reeval.attempt.steps import FILE, CommandResult, Restorable, SandboxStep
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript, from_json
-from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.provision.site import Site
-from pytest_reeval.results.record import TurnRecord
+from pytest_reeval.results.record import AttemptRecord, Judgement, TurnRecord
 from pytest_reeval.results.redaction import REDACTED
 from pytest_reeval.sandbox.diff import Change, is_named
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
@@ -31,7 +31,7 @@ _APPLY = ["git", "apply", "--binary", "--whitespace=nowarn"]
 # So that nothing in the workspace's own repository can change how a patch applies.
 _NO_REPOSITORY = {"GIT_DIR": "/dev/null", "GIT_CONFIG_GLOBAL": "/dev/null"}
 
-_OUTSIDE = re.compile(
+OUTSIDE = re.compile(
     r"(?<![\w/.-])(~|/tmp|/var/tmp|/dev/shm|/home)(/|(?!\S))|\$\{?(HOME|TMPDIR|XDG_)"
 )
 """Names a folder that the agent can write to, other than the workspace."""
@@ -40,10 +40,10 @@ _OUTSIDE = re.compile(
 class Replay:
     """Gives each recorded turn to the same prompt. Anything else is refused, and never scored."""
 
-    def __init__(self, life: Life, earlier: Earlier) -> None:
-        self.recorded = earlier.attempts[life.slot.key]
+    def __init__(self, life: Life, stored: StoredRun, recorded: AttemptRecord) -> None:
+        self.recorded = recorded
         self._life = life
-        self._stored = earlier.stored
+        self._stored = stored
         self._had_a_process = False
         self._is_verified = False
 
@@ -52,26 +52,33 @@ class Replay:
         try:
             return Restorable.read(self._stored, self.recorded)
         except ValueError:
-            raise _unfaithful(f"its {FILE} is damaged") from None
+            raise unfaithful(f"its {FILE} is damaged") from None
 
     def ignored(self, index: int) -> tuple[Change, ...]:
         """What a turn changed in ignored files. It is known, but it cannot be put back."""
         turn = self.restorable.ignored[index : index + 1]
         return tuple(Change.between(*change) for changes in turn for change in changes)
 
+    def judgement_on(self, given: object) -> Judgement | None:
+        """One that stands. A regrade asks today's judges."""
+        return None
+
     def check_start(self, environment_digest: str) -> None:
-        error = self.recorded.error
         if environment_digest != self.recorded.environment_digest:
-            raise _unfaithful("its environment has changed")
+            raise unfaithful("its environment has changed")
+        self._check_record()
+
+    def _check_record(self) -> None:
+        error = self.recorded.error
         if error and error.code in (Code.OUT_OF_MEMORY.name, Code.SANDBOX_FAILED.name):
-            raise _unfaithful("its sandbox had failed")
+            raise unfaithful("its sandbox had failed")
 
     def check_read(self, site: Site, path: str) -> None:
         """Refuse to read a path that could lack some of the agent's work."""
         workspace = site.sandbox.workspace
         inner = posixpath.relpath(posixpath.join(workspace, path), workspace)
         if self._life.conversation.turns and inner.partition("/")[0] in ("~", ".."):
-            raise _unfaithful(f"{one_line(path)} is outside the workspace, which alone is kept")
+            raise unfaithful(f"{one_line(path)} is outside the workspace, which alone is kept")
         self.check_unread(lambda left: f"{inner}/".startswith(f"{left.rstrip('/')}/"))
 
     def check_unread(self, is_read: Callable[[str], bool]) -> None:
@@ -79,13 +86,13 @@ class Replay:
         for span in self._life.conversation.spans:
             for change in span.diff.ignored:
                 if is_read(change.path):
-                    raise _lacking(change.path)
+                    raise lacking(change.path)
 
     def check_listed(self, ignored: Sequence[Change], patterns: Sequence[str]) -> None:
         """Refuse to look for changes inside a folder that is recorded only as a whole."""
         for path in (change.path for change in ignored if change.path.endswith("/")):
             if is_named(posixpath.basename(path[:-1]), patterns):
-                raise self._life.calls.note(_lacking(path))
+                raise self._life.calls.note(lacking(path))
 
     async def verify(self, raised: BaseException | None) -> None:
         """Once the eval's body has ended, refuse a verdict that may come of the restoring."""
@@ -96,13 +103,13 @@ class Replay:
             return
         try:
             if self._is_verified:
-                raise _unfaithful("the run was interrupted")
+                raise unfaithful("the run was interrupted")
             self._is_verified = True
             self._check_masks()
             with calls.clock.paused():
                 await self._verify(has_passed=not raised and not life.checks.failed(None))
         except ReevalError as error:
-            calls.fault = error if error.code.exit is Exit.INFRA else _unfaithful(error.message)
+            calls.fault = error if error.code.exit is Exit.INFRA else unfaithful(error.message)
 
     def _check_masks(self) -> None:
         """A check that now ends otherwise may have read what the record has masked."""
@@ -113,7 +120,7 @@ class Replay:
         made = [check for check in self._life.checks.made if not check.by_judge]
         differs = is_unknown or any(had_passed.get(c.label) is bool(c.failure) for c in made)
         if differs and REDACTED.encode() in self._read("transcript.jsonl"):
-            raise _unfaithful("its transcript held a secret, which a check may look for")
+            raise unfaithful("its transcript held a secret, which a check may look for")
 
     async def _verify(self, *, has_passed: bool) -> None:
         life, made = self._life, self._life.journal.restorable
@@ -130,37 +137,46 @@ class Replay:
 
         # No recorded result says what a new command needs, so any loss that we know of counts.
         new = restoration.new_commands(recorded, today)
-        left = (each for turn in self.recorded.turns[:taken] for each in turn.unrecorded)
-        if new and (lost := next((each for each in left if not each.startswith("$TMPDIR/")), None)):
-            raise _lacking(lost)
+        if new and (lost := self._lost()):
+            raise lacking(lost)
         if has_passed and self.recorded.outcome == "pass":
             return
-        if not (made.complete and self.restorable.complete):
-            raise _unfaithful("its commands were too many to record")
-        is_unchanged = today == recorded[: len(today)]
-        results = [step.result for step in today] if is_unchanged else None
-        expected = recorded[: len(today)] if is_unchanged else recorded
-        if how := await restoration.difference(expected, results, self._run_again):
-            raise _unfaithful(f"its sandbox is not as the agent left it: {how}")
+        await self._check_results(recorded, today)
         if new and self._had_a_process:
-            raise _unfaithful("a new command may depend on a server that ran beside the agent")
-        if outside := next((step for step in new if _OUTSIDE.search(step.text)), None):
+            raise unfaithful("a new command may depend on a server that ran beside the agent")
+        if outside := next((step for step in new if OUTSIDE.search(step.text)), None):
             what = f"the new command `{one_line(outside.text)}`"
-            raise _unfaithful(f"{what} looks outside the workspace, which alone is kept")
+            raise unfaithful(f"{what} looks outside the workspace, which alone is kept")
+
+    def _lost(self) -> str | None:
+        """Something that the turns so far have left, and that is not restored."""
+        turns = self.recorded.turns[: len(self._life.conversation.turns)]
+        left = (each for turn in turns for each in turn.unrecorded)
+        return next((each for each in left if not each.startswith("$TMPDIR/")), None)
+
+    async def _check_results(self, recorded: list[SandboxStep], today: list[SandboxStep]) -> None:
+        if not (self._life.journal.restorable.complete and self.restorable.complete):
+            raise unfaithful("its commands were too many to record")
+        both = min(len(recorded), len(today))
+        is_unchanged = today[:both] == recorded[:both]
+        results = [step.result for step in today[:both]] if is_unchanged else None
+        expected = recorded[:both] if is_unchanged else recorded
+        if how := await restoration.difference(expected, results, self._run_again):
+            raise unfaithful(f"its sandbox is not as the agent left it: {how}")
 
     async def _run_again(self, steps: Sequence[SandboxStep]) -> list[CommandResult | None]:
         """The results of recorded steps, in one more restored sandbox."""
         if not any(step.turn and step.result for step in steps):
             return [None] * len(steps)
         if lost := next((step for step in steps if step.digest), None):
-            raise _unfaithful(f"the data for `{one_line(lost.text)}` was not kept")
+            raise unfaithful(f"the data for `{one_line(lost.text)}` was not kept")
         self._life.trace("check", "running the recorded commands in another sandbox")
         site = await (await self._life.site()).another()
         try:
             async with asyncio.timeout(self._life.calls.clock.limit):
                 results = await restoration.run_steps(steps, site, partial(self._apply, site))
         except TimeoutError:
-            raise _unfaithful("its recorded commands no longer end in time") from None
+            raise unfaithful("its recorded commands no longer end in time") from None
         finally:
             await site.close()
         return [self._masked_result(result) for result in results]
@@ -214,21 +230,21 @@ class Replay:
 
     def _turn(self, number: int, prompt: str) -> TurnRecord:
         if number > len(self.recorded.turns):
-            raise _unfaithful(f"the eval takes a turn {number}, which it did not have")
+            raise unfaithful(f"the eval takes a turn {number}, which it did not have")
         turn, error = self.recorded.turns[number - 1], self.recorded.error
         said = self._life.run.redactor.text(prompt).encode(errors="replace")
         if said != self._read(f"turns/{number}.prompt.txt"):
-            raise _unfaithful(f"the prompt of turn {number} has changed")
+            raise unfaithful(f"the prompt of turn {number} has changed")
         if not turn.is_whole and not (
             turn.status == "aborted" and error and error.kind == "timeout"
         ):
-            raise _unfaithful(f"turn {number} was cut off, or its patch was cut short or masked")
+            raise unfaithful(f"turn {number} was cut off, or its patch was cut short or masked")
         return turn
 
     def _read(self, name: str) -> bytes:
         content = self._stored.read(f"{self.recorded.folder}/{name}")
         if content is None:
-            raise _unfaithful(f"its {name} was not kept")
+            raise unfaithful(f"its {name} was not kept")
         return content
 
     async def _apply(self, site: Site, number: int) -> None:
@@ -236,13 +252,13 @@ class Replay:
         done = await site.sandbox.exec(_APPLY, env=_NO_REPOSITORY, stdin=patch) if patch else None
         if done and done.exit_code:
             cause = one_line(done.stderr.decode(errors="replace"))
-            raise _unfaithful(f"its changes no longer apply ({cause})")
+            raise unfaithful(f"its changes no longer apply ({cause})")
 
 
-def _lacking(what: str) -> ReevalError:
-    return _unfaithful(f"the agent also left {one_line(what.rstrip('/'))}, which no patch holds")
+def lacking(what: str) -> ReevalError:
+    return unfaithful(f"the agent also left {one_line(what.rstrip('/'))}, which no patch holds")
 
 
-def _unfaithful(why: str) -> ReevalError:
+def unfaithful(why: str) -> ReevalError:
     message = f"not regraded, as {why}. Run it again with its agent to score it."
     return ReevalError(Code.NOT_RESTORABLE, message)

@@ -19,7 +19,7 @@ from pytest_reeval.spec.host import Host
 class Hub(Budget, Protocol):
     """What an attempt asks of the run's coordinator, which may be in another process."""
 
-    async def admit(self, id: str) -> dict[str, Any] | None:
+    async def admit(self, id: str, runs_agent: bool) -> dict[str, Any] | None:
         """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
 
     async def end(self, id: str, is_finished: bool) -> None:
@@ -46,8 +46,8 @@ class Shared:
     case_numbers: Mapping[EvalPlan, int] = field(default_factory=dict)
     """With an attempt's own number, this picks its engine: the same one for every arm."""
 
-    regraded: Earlier | None = None
-    """The run whose recorded work stands in for the agents."""
+    earlier: Earlier | None = None
+    """The run that is resumed or regraded, whose recorded work may stand in for an agent."""
 
     fault: ReevalError | None = None
     """What preflight found, if it is an infra error for every attempt."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_reeval.history.stored import State, records
 from pytest_reeval.results.record import PROOFS, Run
 from pytest_reeval.results.store import Store
+from pytest_reeval.results.summary import how_to_resume
 
 
 def next_steps(run: Run, state: State, store: Store, history: Path) -> Iterator[str]:
@@ -16,7 +17,7 @@ def next_steps(run: Run, state: State, store: Store, history: Path) -> Iterator[
     elif run.regrade_of:
         yield f"To see what the new checks changed: reeval compare {run.regrade_of} {run.run_id}"
     elif state != "complete":
-        yield f"To finish it: reeval run --resume {run.run_id}"
+        yield how_to_resume(run)
     elif run.profile in PROOFS:
         is_sound = all(case.outcome != "fail" for case in run.evals)
         yield "Next: reeval run" if is_sound else "Fix those checks, then: reeval validate"

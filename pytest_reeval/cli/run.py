@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import unreadable
 from pytest_reeval.pytest_plugin import options
+from pytest_reeval.results.summary import how_to_resume
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.spec.text import one_line
@@ -29,16 +31,19 @@ def run(output: Output, words: Sequence[str]) -> int:
 
     Every option of pytest works here too.
     """
-    front = _Front()
-    code = pytest.main(["--reeval-evals-only", *map(options.in_full, words)], [front])
+    front, arguments = _Front(), [*map(options.in_full, words)]
+    if _has_option(arguments, "--reeval-resume"):
+        # The run may have been made by `python -m pytest`, which can import from here.
+        sys.path.append(os.getcwd())
+    code = pytest.main(["--reeval-evals-only", *arguments], [front])
     director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
     coordinator = director and director.coordinator
     if output.as_json:
         output.data = director.result() if director else None
         for problem in front.problems or (director.problems if director else ()):
             output.fail(problem)
-        if coordinator:
-            _warn_if_unfinished(output, coordinator)
+        if director and coordinator:
+            _warn_if_unfinished(output, coordinator, director.resume_arguments())
     elif coordinator:
         _advise(output, coordinator)
     return Exit.USAGE if code == pytest.ExitCode.USAGE_ERROR else int(code)
@@ -56,10 +61,10 @@ def validate(context: click.Context, words: Sequence[str]) -> int:
     return code
 
 
-def _warn_if_unfinished(output: Output, coordinator: Coordinator) -> None:
+def _warn_if_unfinished(output: Output, coordinator: Coordinator, arguments: Sequence[str]) -> None:
     run = coordinator.run
     if run and not run.regrade_of and (run.status != "complete" or run.summary.infra_error):
-        message = f"run {run.run_id} has attempts left to make: reeval run --resume {run.run_id}"
+        message = f"run {run.run_id} has attempts left to make. {how_to_resume(run, arguments)}"
         output.warn(WarningCode.RUN_INCOMPLETE, message)
 
 
@@ -101,26 +106,32 @@ class _Front:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_load_initial_conftests(
-        self, early_config: pytest.Config, args: list[str]
+        self, early_config: pytest.Config, parser: pytest.Parser, args: list[str]
     ) -> Generator[None, Any, Any]:
-        """Now that pytest has told options from arguments, those that are no paths are filters."""
+        """Once pytest has told options from arguments, those that are no paths are filters."""
         self.config, known = early_config, early_config.known_args_namespace
-        filters = [word for word in known.file_or_dir if not os.path.exists(word.split("::")[0])]
-        known.file_or_dir = [word for word in known.file_or_dir if word not in filters]
-        args[:] = _as_options(args, filters)
+        known.file_or_dir = list(filter(_is_path, known.file_or_dir))
         typed = early_config.invocation_params
         # The project's least coverage is meant for its ordinary tests, which are left out here.
         if hasattr(known, "cov_fail_under") and not _has_option(typed.args, "--cov-fail-under"):
             known.cov_fail_under = 0
-        # xdist starts its workers from these.
-        early_config.invocation_params = replace(typed, args=_as_options(typed.args, filters))
         try:
-            return (yield)
+            result = yield
         except Exception as error:
             if isinstance(error.__cause__, ReevalError):
                 raise error.__cause__ from None
             self.problems.append(ReevalError(Code.BAD_EVAL, f"pytest cannot collect here: {error}"))
             raise
+        # Only now are the conftests' options known, whose values are no filters.
+        filters = [word for word in parser.parse_known_args(args).file_or_dir if not _is_path(word)]
+        args[:] = _as_options(args, filters)
+        # xdist starts its workers from these.
+        early_config.invocation_params = replace(typed, args=_as_options(typed.args, filters))
+        return result
+
+
+def _is_path(word: str) -> bool:
+    return os.path.exists(word.split("::")[0])
 
 
 def _has_option(args: Sequence[str], name: str) -> bool:

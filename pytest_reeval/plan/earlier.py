@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.plan.config import DEFAULT_USD, Config
 from pytest_reeval.plan.limits import Limits, limits_then
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.plan.slots import Key, Slot
+from pytest_reeval.plan.stored_work import StoredWork, stored_work
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.versions import DIGEST_LENGTH, FINGERPRINT_VERSION, agree, as_version_1
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -21,6 +24,10 @@ if TYPE_CHECKING:
 
 SEARCHED = 100
 """How many of the newest runs are looked through for one to resume."""
+
+_CAP_OF_EARLIER_RELEASES = re.compile(
+    r"budget\.usd is \$([\d,]+\.\d+), .* Raise the budget to finish"
+)
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,14 @@ class Earlier:
             raise ReevalError(Code.RUN_LIVE, message)
         return cls(stored, resumes=False)
 
-    def flags(self, given: Flags) -> Flags:
-        """The flags that shaped its plan hold again."""
+    @property
+    def config_file(self) -> str | None:
+        """The name of the file that --reeval-config gave the run being resumed."""
+        name = self.stored.run.resume_flags.get("config") if self.resumes else None
+        return Path(name).name if isinstance(name, str) else None
+
+    def flags(self, given: Flags, config: Config) -> Flags:
+        """The flags that shaped its plan hold again, and on a resume those that limited it."""
         run = self.stored.run
         for name, now, then in (
             ("profile", given.profile, run.profile),
@@ -78,7 +91,20 @@ class Earlier:
             raise ReevalError(Code.INVALID_OPTION, message)
         given = replace(given, **{name.replace("-", "_"): value for name, value in saved.items()})
         shaped = replace(given, profile=run.profile or "", runs=run.runs, early_stop=run.early_stop)
-        return replace(shaped, regrades=not self.resumes)
+        if not self.resumes:
+            return replace(shaped, regrades=True)
+        return shaped.over({"budget-usd": self._cap_that_stopped_it(config), **run.resume_flags})
+
+    def _cap_that_stopped_it(self, config: Config) -> float | None:
+        """Earlier releases kept no cap, but they named it wherever it had stopped an attempt."""
+        run = self.stored.run
+        reasons = (attempt.skip.reason for attempt in run.attempts if attempt.skip)
+        found = next(filter(None, map(_CAP_OF_EARLIER_RELEASES.match, reasons)), None)
+        cap = float(found[1].replace(",", "")) if found else DEFAULT_USD
+        profile = config.profiles.get(run.profile or "")
+        stated = (profile and profile.budget.usd) or config.budget.usd
+        # Nothing tells a flag that beat the config from a config that has been raised since.
+        return cap if cap != DEFAULT_USD and not (stated and stated <= cap) else None
 
     @cached_property
     def planned(self) -> set[Key]:
@@ -103,6 +129,14 @@ class Earlier:
             return None if has_new_limits or slot.eval.project.flags.retry_doubtful else attempt
         return attempt if attempt and attempt.outcome in ("pass", "fail") else None
 
+    def work(self, slot: Slot) -> StoredWork | None:
+        """What a resume grades in place of running the agent."""
+        return self._work.get(slot.key) if self.resumes and not self.finished(slot) else None
+
+    @cached_property
+    def _work(self) -> dict[Key, StoredWork]:
+        return dict(stored_work(self.stored.run))
+
     def reason_to_skip(self, slot: Slot) -> str | None:
         if self.resumes:
             return "it is finished" if self.finished(slot) else None
@@ -124,7 +158,8 @@ class Earlier:
             raise ReevalError(Code.NOT_RESUMABLE, message)
         if lost := self.planned - set(_keys(evals)):
             id, key, _ = min(lost)
-            raise self._changed(f"{id} on {key} is gone, or is not selected")
+            fix = "Pass the paths and options that the run had"
+            raise self._changed(f"{id} on {key} is gone, or is not selected", fix)
         notes: dict[str, None] = {}
         by_cell = {slot.key[:2]: slot for slot in slots}
         for case in evals:
@@ -158,11 +193,12 @@ class Earlier:
         return ReevalError(
             Code.NOTHING_TO_RUN,
             f"run {self.stored.id} has no attempt to {'resume' if self.resumes else 'regrade'} "
-            "among the selected evals. Their ids and their cells' keys must be the same.",
+            "among the selected evals. Pass the paths that it had. The evals' ids and their cells' "
+            "keys must be the same.",
         )
 
-    def _changed(self, what: str) -> ReevalError:
-        message = f"run {self.stored.id} cannot be resumed: {what}. Undo that, or start a new run."
+    def _changed(self, what: str, fix: str = "Undo that") -> ReevalError:
+        message = f"run {self.stored.id} cannot be resumed: {what}. {fix}, or start a new run."
         return ReevalError(Code.NOT_RESUMABLE, message)
 
     def _limits(self, slot: Slot) -> Limits | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class Flags:
 
     profile: str | None = None
     """Empty for none at all, whatever the shell and the config say."""
+
+    config: str | None = None
+    """The name of the file that was given, which is in the project's root."""
 
     runs: int | None = None
     concurrency: int | None = None
@@ -59,6 +63,32 @@ class Flags:
             "min-delta": self.min_delta,
         }
         return {name: value for name, value in shaping.items() if value is not None}
+
+    def for_a_resume(self) -> dict[str, str | float | bool]:
+        """Those that limit a run, or say where its limits are."""
+        given = {
+            "config": self.config,
+            "budget-usd": self.usd,
+            "concurrency": self.concurrency,
+            "force": self.force,
+            "record": self.record,
+        }
+        return {name: value for name, value in given.items() if value}
+
+    def over(self, kept: Mapping[str, object]) -> Flags:
+        """With what `for_a_resume` once gave, wherever nothing is given anew."""
+
+        def number(name: str) -> float:
+            value = kept.get(name)
+            return value if isinstance(value, int | float) and 0 < value < math.inf else 0
+
+        return replace(
+            self,
+            usd=self.usd or number("budget-usd") or None,
+            concurrency=self.concurrency or int(number("concurrency")) or None,
+            force=self.force or bool(kept.get("force")),
+            record=self.record or bool(kept.get("record")),
+        )
 
 
 @dataclass(frozen=True, eq=False)

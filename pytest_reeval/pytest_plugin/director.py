@@ -17,9 +17,12 @@ from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin import reports
 from pytest_reeval.pytest_plugin.console import Console
 from pytest_reeval.pytest_plugin.link import Problems
+from pytest_reeval.pytest_plugin.resume_command import to_give_again
 from pytest_reeval.pytest_plugin.signals import Signals
 from pytest_reeval.results.gates import measured_by_failed_gates
-from pytest_reeval.results.render import Line, for_terminal
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.results.remarks import Remark
+from pytest_reeval.results.render import Line, Page, for_terminal
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.seat import Seat
@@ -79,6 +82,12 @@ class Director:
         if run := self.coordinator.run:
             return run.model_dump(mode="json")
         return {"evals": [case.model_dump(mode="json") for case in self.coordinator.brief.evals]}
+
+    def resume_arguments(self) -> list[str]:
+        assert self.coordinator
+        brief = self.coordinator.brief
+        redactor = Redactor(read_variables(Path(brief.root)), brief.secret_variables)
+        return list(to_give_again(self._config.invocation_params.args, redactor.text))
 
     def variables(self, root: Path) -> dict[str, str]:
         return read_variables(root)
@@ -256,7 +265,10 @@ class Director:
                 in_full=self._config.get_verbosity() > 0,
             )
         elif coordinator and (run := coordinator.run):
-            yield from for_terminal(run, width, in_full=self._config.get_verbosity() > 0)
+            in_full = self._config.get_verbosity() > 0
+            yield from for_terminal(run, width, in_full=in_full, arguments=self.resume_arguments())
+            for text in (*coordinator.allowance.closing_lines(run), *coordinator.what_was_saved()):
+                yield from Page(width).remark(Remark(text))
             if not coordinator.unsaved:
                 yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
         yield from self._epilogue

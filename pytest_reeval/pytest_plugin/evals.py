@@ -174,7 +174,7 @@ class Evals:
             verbosity=self._config.get_verbosity(),
             show_step=link.show_step,
             case_numbers={case: number for number, case in enumerate(cases)},
-            regraded=earlier if earlier and not earlier.resumes else None,
+            earlier=earlier,
         )
 
     async def _preflight(self, run: Shared) -> list[str]:

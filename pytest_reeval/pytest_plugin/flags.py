@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import pytest
@@ -26,6 +27,7 @@ def read_flags(config: pytest.Config, variables: Mapping[str, str]) -> Flags:
         raise ReevalError(Code.INVALID_OPTION, message)
     return Flags(
         profile=option.reeval_profile,
+        config=option.reeval_config and Path(option.reeval_config).name,
         tags=tuple(option.reeval_tag or ()),
         filters=tuple(option.reeval_filter or ()),
         model=option.reeval_model,

@@ -16,14 +16,16 @@ import pluggy
 import pytest
 
 import pytest_reeval
-from pytest_reeval.attempt import output
+from pytest_reeval.attempt import output, resumed
 from pytest_reeval.attempt.blame import SeveralFailed, deciding_error, diagnose
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
+from pytest_reeval.attempt.resumed import ResumedReplay
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
+from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.pytest_plugin import internals, routing
 from pytest_reeval.pytest_plugin.exclusive import Exclusive, SharedBody
 from pytest_reeval.pytest_plugin.expansion import planned
@@ -59,7 +61,13 @@ def attempt_for(request: pytest.FixtureRequest) -> Attempt:
 
 class Flight:
     def __init__(
-        self, item: pytest.Function, slot: Slot, run: Shared, *, holds_output: bool
+        self,
+        item: pytest.Function,
+        slot: Slot,
+        run: Shared,
+        *,
+        holds_output: bool,
+        refused: Life | None = None,
     ) -> None:
         self.item = item
         self.reports: list[pytest.TestReport] = []
@@ -70,6 +78,7 @@ class Flight:
         self.task: asyncio.Task[BaseException | None] | None = None
         self.shared: SharedBody | None = None
         self._slot = slot
+        self._refused = refused
         self._run = run
         self._output = Output() if holds_output else None
         self._limit = TimeLimit.of(item)
@@ -83,9 +92,26 @@ class Flight:
         task = self.task
         return bool(task and task.done() and not task.cancelled() and not task.exception())
 
+    @property
+    def needs_agent(self) -> bool:
+        """Whether its stored work has been given up, and its agent can run in this resume."""
+        replay = self.life and self.life.replay
+        return isinstance(replay, ResumedReplay) and bool(replay.refusal) and not replay.missing_key
+
+    def with_agent(self) -> Flight:
+        """Close this one, which has been torn down, and give the one to take its place."""
+        life, run = self.life, self._run
+        assert life
+        assert life.calls.fault
+        run.engine.run(life.close())
+        name = self.item.nodeid.partition("::")[2]
+        run.host.say(f"reeval: {name} is {resumed.why(life.calls.fault)}. Its agent runs again.")
+        internals.request_afresh(self.item)
+        return Flight(self.item, self._slot, run, holds_output=bool(self._output), refused=life)
+
     def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
-        self.life = Life(self.item.nodeid, self._slot, self._run, loop)
+        self.life = Life(self.item.nodeid, self._slot, self._run, loop, self._refused)
         if self._limit:
             clock = self.life.calls.clock
             clock.limit = min(clock.limit, self._limit.seconds)
@@ -190,6 +216,11 @@ class Flight:
             output.describe(record, life, self._raised)
             with_trace = record.outcome != "pass" or self._run.verbosity > 1
             files = dict(output.files(life, with_trace=with_trace))
+            if isinstance(life.replay, ResumedReplay):
+                life.replay.describe(record)
+            if has_work_to_grade(record):
+                progress = resumed.Progress.of(life).model_dump(mode="json")
+                files[resumed.FILE] = output.as_json(progress, self._run.redactor)
             if slot.eval.plan.questions and record.counted:
                 shown = self._run.engine.run(output.shown_to_questions(life))
                 files[SHOWN_FILE] = output.as_json(shown, self._run.redactor)

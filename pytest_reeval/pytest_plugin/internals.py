@@ -89,6 +89,11 @@ def call_without_a_runner(item: pytest.Function) -> None:
     item.runtest = partial(pytest.Function.runtest, item)  # type: ignore[method-assign]
 
 
+def request_afresh(item: pytest.Function) -> None:
+    """Forget the fixtures of an item that has been torn down, so that it can be set up again."""
+    item._initrequest()
+
+
 def run_phase(
     item: pytest.Item, when: Literal["setup", "call", "teardown"], **arguments: object
 ) -> pytest.TestReport:

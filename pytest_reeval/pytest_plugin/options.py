@@ -62,6 +62,10 @@ def in_full(word: str) -> str:
     return f"--reeval-{word[2:]}" if is_ours else word
 
 
+def takes_a_value(option: str) -> bool:
+    return option.removeprefix("--reeval-") in _VALUES | _OPTIONAL | _LISTS
+
+
 def short_help() -> str:
     names = {
         f"--{name} {metavar}": help

@@ -65,6 +65,19 @@ class Parked:
             state.stack = wider
 
 
+@contextmanager
+def among_its_collectors(item: pytest.Function) -> Iterator[None]:
+    """Let an item be set up again and parked, though later items may have left its module."""
+    state = item.session._setupstate
+    wider = state.stack
+    # A collector is left only if it has nothing to tear down.
+    state.stack = {node: wider.get(node, ([], None)) for node in item.listchain()[:-1]}
+    try:
+        yield
+    finally:
+        state.stack = wider
+
+
 def move_on(item: pytest.Function, nextitem: pytest.Function) -> bool:
     """Leave `item`'s collectors for `nextitem`'s, unless that would disturb a parked item."""
     if _conditions(item) != _conditions(nextitem):

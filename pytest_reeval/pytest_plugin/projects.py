@@ -6,6 +6,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import pluggy
@@ -76,8 +77,12 @@ class Projects:
                 self._redactors.append(Redactor(variables))
                 name, config = self._read(root, sources, variables)
                 flags = read_flags(self._config, variables)
-                if earlier := self._earlier(root, config):
-                    self.earlier[root], flags = earlier, earlier.flags(flags)
+                earlier = self._earlier(root, config)
+                if earlier and not flags.config and (file := earlier.config_file):
+                    name, config = self._read(root, [root / file], variables)
+                    flags = replace(flags, config=file)
+                if earlier:
+                    self.earlier[root], flags = earlier, earlier.flags(flags, config)
                 self._found[root] = Project(root, name, config, flags, variables)
             except ReevalError as error:
                 self._found[root] = error

@@ -67,10 +67,8 @@ class Scheduler:
             is_ready = flight.set_up()
             self._wait_for_the_process()
             if not shares:
-                return self._land(flight, nextitem, is_last=True)
-            if is_ready:
-                flight.start_beside_others(self._exclusive)
-            self._flights[flight] = parking.Parked(item)
+                return self._run_alone(flight, nextitem)
+            self._start(flight, is_ready=is_ready)
             goes_on = (
                 isinstance(nextitem, pytest.Function)
                 and self._can_share(nextitem)
@@ -78,6 +76,9 @@ class Scheduler:
             )
             room = self._concurrency - 1 if goes_on else 0
             while landing := self._next_to_land(must=self._places_taken() > room):
+                if landing.needs_agent:
+                    self._start_with_agent(landing)
+                    continue
                 self._land(landing, nextitem, is_last=not goes_on and len(self._flights) == 1)
                 if reason := session.shouldfail or session.shouldstop:
                     self.abort(str(reason))
@@ -130,6 +131,41 @@ class Scheduler:
         for flight in self._flights:
             if flight.life:
                 flight.life.calls.clock.pause()
+
+    def _run_alone(self, flight: Flight, nextitem: pytest.Item | None) -> None:
+        if flight.reports[0].passed:
+            flight.phase("call")
+        if not flight.needs_agent:
+            return self._land(flight, nextitem, is_last=True, calls=False)
+        flight.phase("teardown", nextitem=flight.item.parent)
+        flight = self._with_agent(flight)
+        flight.set_up()
+        return self._land(flight, nextitem, is_last=True)
+
+    def _start(self, flight: Flight, *, is_ready: bool) -> None:
+        if is_ready:
+            flight.start_beside_others(self._exclusive)
+        self._flights[flight] = parking.Parked(flight.item)
+
+    def _start_with_agent(self, flight: Flight) -> None:
+        parked, self._flights[flight] = self._flights[flight], None
+        assert parked
+        with parked.resumed(is_last=False):
+            flight.phase("teardown", nextitem=flight.item.parent)
+        flight = self._with_agent(flight)
+        with parking.among_its_collectors(flight.item):
+            try:
+                is_ready = flight.set_up()
+                self._wait_for_the_process()
+            except BaseException:
+                self._start(flight, is_ready=False)
+                raise
+            self._start(flight, is_ready=is_ready)
+
+    def _with_agent(self, refused: Flight) -> Flight:
+        del self._flights[refused]
+        self._flights[flight := refused.with_agent()] = None
+        return flight
 
     def _can_share(self, item: pytest.Item) -> bool:
         slot = self._slots.get(item)

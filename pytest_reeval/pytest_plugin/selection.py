@@ -14,13 +14,15 @@ from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.fingerprint import Source, add_fingerprints
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.plan.vetting import vet
+from pytest_reeval.plan.vetting import distinct_cells, vet
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.case_files import vet_baselines
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
 from pytest_reeval.pytest_plugin.internals import fixture_functions, picks_by_name, will_skip
 from pytest_reeval.pytest_plugin.python_files import PythonFiles
 from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.preflight import check_prices, routes_of
+from pytest_reeval.run.pricing import likely_spends
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 from pytest_reeval.spec.errors import Code, ReevalError
 
@@ -123,8 +125,20 @@ def _take_on(
         add_fingerprints(brief.evals, _sources(slots), project, secrets, read)
     if earlier:
         brief.follow(earlier, by_id)
+    if project.flags.dry_run:
+        brief.notes += _notes_on_prices(project, to_run)
+        brief.likely = likely_spends(to_run, project.config.prices)
     selection.brief = brief
     selection.slots, selection.to_run, selection.project = slots, to_run, project
+
+
+def _notes_on_prices(project: Project, slots: Sequence[Slot]) -> list[str]:
+    """What preflight will say, which a dry run does not come to."""
+    cells = distinct_cells(slots)
+    try:
+        return check_prices(project, routes_of(project, cells), cells)
+    except ReevalError as error:
+        return [f"the run would be refused: {error.message}"]
 
 
 def _sources(slots: Slots) -> Iterator[Source]:

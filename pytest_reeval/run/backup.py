@@ -6,7 +6,7 @@ import marshal
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 
@@ -32,13 +32,22 @@ class Backup:
         for path in filter(Path.is_file, paths):
             self.add({str(path.relative_to(self._folder)): path.read_bytes()})
 
-    def restore(self) -> bool:
-        """Write again what is missing, and say whether anything was."""
+    def pad(self, size: int) -> None:
+        """Hold so much more of the disk until it is closed, with bytes that do not compress."""
+        block = os.urandom(min(size, 2**17))
+        with self._lock:
+            self._file.seek(0, os.SEEK_END)
+            for _ in range(size // (len(block) or 1)):
+                self._file.write(block)
+
+    def restore(self, but: Sequence[str] = ()) -> bool:
+        """Write again what is missing, `but` for these folders, and say whether anything was."""
         was_missing = False
         for start, length in list(self._entries):
             offset = start + length
             for name, size in marshal.loads(os.pread(self._file.fileno(), length, start)).items():
-                if not os.path.exists(path := f"{self._folder}/{name}"):
+                path = f"{self._folder}/{name}"
+                if not os.path.exists(path) and not name.startswith(tuple(but)):
                     was_missing = True
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     Path(path).write_bytes(os.pread(self._file.fileno(), size, offset))

@@ -6,30 +6,28 @@ In one process its seat is called directly. Under xdist each worker has a seat, 
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import reduce
 from pathlib import Path
 
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
-from pytest_reeval.history.stored import ATTEMPT, StoredRun, load, records
-from pytest_reeval.models.budget import Spend
+from pytest_reeval.history.stored import StoredRun, load, records
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.record import AttemptRecord, Run, Skip
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.scoring import score_run
-from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder, new_run_id, writing
-from pytest_reeval.run.backup import Backup
+from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
+from pytest_reeval.run.allowance import Allowance
 from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.files import RunFiles, set_aside
 from pytest_reeval.run.forecast import Kinds
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
@@ -56,6 +54,7 @@ class Coordinator:
         self.store = Store(Path(brief.root))
         self.say = say
         self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd, say=say)
+        self.allowance = Allowance(brief, self.ledger, self._kinds)
         self.board = Board()
         self.scoreboard = Scoreboard(brief)
         self.run: Run | None = None
@@ -73,6 +72,7 @@ class Coordinator:
         self.unsaved: ReevalError | None = None
         """Why some of the run is not on disk."""
 
+        self._has_saved_record = False
         self._over_budget: str | None = None
         self._first_start: float | None = None
         self._room = asyncio.Condition()
@@ -87,28 +87,31 @@ class Coordinator:
         brief, root = self.brief, self.store.root
         run = brief.resumes or self._new_run()
         run.status, run.stop_reason, run.ended_at = "interrupted", None, None
-        run.hints, run.analysis = [], None
+        run.hints, run.analysis, run.resume_flags = [], None, brief.resume_flags
         run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes]))
         self.store.create()
         with writing(self.store.home):
             keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
             with keeper.opening():
-                folder = self.store.folder(run.run_id)
-                self._payments = Payments(folder)
-                if brief.resumes:
-                    earlier = load(self.store.record(run.run_id), is_live=False).run
-                    self._check_not_overtaken(earlier)
-                    run.other_cost_usd += self._payments.clear(earlier.attempts)
-                    self._keep_replaced(earlier, run)
+                self._payments = Payments(self.store.folder(run.run_id))
+                opening = self._carry_on(run) if brief.resumes else None
                 self.store.save_run(run)
-                self._backup = Backup(folder, self.store.home)
-                self._backup.add_existing(folder.rglob("*") if brief.resumes else ())
+                self._payments.forget()
+                self._files = RunFiles(self.store, run, len(brief.slots))
         self.run, self.keeper = run, keeper
-        for attempt in (each for each in brief.finished if each.counted):
-            self.ledger.learn(self._kinds(attempt.id), _spend_of(attempt))
-        if not brief.resumes:
+        if opening:
+            self.say(opening)
+        else:
             keeper.note_uncommitted_changes()
         return run
+
+    def _carry_on(self, run: Run) -> str:
+        """Take over what the run has so far, and say what it may spend."""
+        brief, earlier = self.brief, load(self.store.record(run.run_id), is_live=False).run
+        self._check_not_overtaken(earlier)
+        run.other_cost_usd += self._payments.take_lost(earlier.attempts)
+        set_aside(self.store, earlier, run, {brief.slots[each.id] for each in brief.finished})
+        return self.allowance.carry_on(run, earlier)
 
     def _check_not_overtaken(self, earlier: Run) -> None:
         """The run was read before it was locked, and preflight may have taken minutes."""
@@ -117,22 +120,6 @@ class Coordinator:
         if sum(a.outcome in ("pass", "fail") for a in attempts) > known:
             message = f"run {run_id} was resumed by another process meanwhile. See: reeval status"
             raise ReevalError(Code.RUN_LIVE, message)
-
-    def _keep_replaced(self, earlier: Run, run: Run) -> None:
-        """Move the attempts that are to be made again out of the way, with their files."""
-        kept = {self.brief.slots[attempt.id] for attempt in self.brief.finished}
-        folder, cases = self.store.folder(run.run_id), {case.id: case for case in run.evals}
-        for old in earlier.evals:
-            replaced = cases[old.id].replaced = list(old.replaced)
-            for attempt in old.attempts:
-                if (old.id, attempt.cell, attempt.n) in kept:
-                    continue
-                if attempt.started_at or attempt.error:
-                    was = attempt_folder(old.id, attempt.cell, attempt.n)
-                    attempt.folder = f"replaced/{was}.{len(replaced) + 1}"
-                    with suppress(FileNotFoundError):
-                        os.renames(folder / was, folder / attempt.folder)
-                    replaced.append(attempt)
 
     def _new_run(self) -> Run:
         brief, started_at = self.brief, datetime.now(UTC)
@@ -153,9 +140,11 @@ class Coordinator:
             fingerprint_version=brief.fingerprint_version,
         )
 
-    async def admit(self, id: str) -> Skip | None:
+    async def admit(self, id: str, *, runs_agent: bool) -> Skip | None:
+        """An attempt comes a second time if its stored work has been given up."""
         cell = self.scoreboard.cell(id)
         assert cell
+        await self._leave(id)
         limit = self.brief.max_concurrent.get(cell.harness)
 
         def has_room() -> bool:
@@ -166,16 +155,23 @@ class Coordinator:
         async with self._room:
             await self._room.wait_for(has_room)
         self._first_start = self._first_start or time.monotonic()
-        if skip := self._reason_to_skip(id):
+        if skip := self._reason_to_skip(id, runs_agent):
             return skip
         self.running[id] = running = Running(
             time.monotonic(), cell.harness, "waiting for the budget"
         )
-        await self.ledger.admit(id, self._kinds(id))
+        # Work that is paid for needs no turn, and says nothing of what an attempt costs.
+        if runs_agent:
+            await self.ledger.admit(id, self._kinds(id))
         running.since = time.monotonic()
-        if skip := self._reason_to_skip(id):
+        if skip := self._reason_to_skip(id, runs_agent):
             self.ledger.end(id, is_finished=False)
         return skip
+
+    async def _leave(self, id: str) -> None:
+        if self.running.pop(id, None):
+            async with self._room:
+                self._room.notify_all()
 
     def note_payment(self, attempt: str, usd: float) -> None:
         with self._saving(), _despite_deletion():
@@ -186,13 +182,13 @@ class Coordinator:
         assert cell
         return (case.id, cell.key), (case.group, cell.key), cell.harness
 
-    def _reason_to_skip(self, id: str) -> Skip | None:
+    def _reason_to_skip(self, id: str, runs_agent: bool) -> Skip | None:
         elapsed = time.monotonic() - (self._first_start or 0)
         if self.halted or id in self.ended:
             return Skip(cause="cancelled", reason=self.halted or "cancelled")
         if self.scoreboard.is_decided(id):
             return Skip(cause="early_stop", reason="early stop: the compare is decided")
-        if self.ledger.refusal:
+        if self.ledger.refusal and runs_agent:
             return Skip(cause="budget", reason=self.ledger.refusal)
         if self.brief.duration and elapsed > self.brief.duration:
             limit = show_seconds(self.brief.duration)
@@ -216,7 +212,7 @@ class Coordinator:
         if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
             attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
         with self._saving(), _despite_deletion():
-            await asyncio.to_thread(self._save_attempt, self.run.run_id, attempt, files)
+            await asyncio.to_thread(self._files.save_attempt, attempt, files)
             if not self.store.record(self.run.run_id).exists():
                 self._restore()
         for ruling in self.scoreboard.add(attempt):
@@ -226,22 +222,11 @@ class Coordinator:
                 self._over_budget = skip.reason
                 ruling = replace(ruling, failure=f"the budget stopped the run: {skip.reason}")
             self.rulings.append(ruling)
-        self.running.pop(attempt.id, None)
-        async with self._room:
-            self._room.notify_all()
-
-    def _save_attempt(
-        self, run_id: str, attempt: AttemptRecord, files: Mapping[str, bytes]
-    ) -> None:
-        kept = {name: data for name, data in files.items() if name not in DEBUG_FILES}
-        kept[ATTEMPT] = attempt.model_dump_json(indent=1).encode()
-        self._backup.add({f"{attempt.folder}/{name}": data for name, data in kept.items()})
-        self.store.save_attempt(run_id, attempt, files)
+        await self._leave(attempt.id)
 
     def _restore(self) -> None:
         assert self.run
-        self.store.create()
-        if self._backup.restore() and DELETED not in self.run.notes:
+        if self._files.restore() and DELETED not in self.run.notes:
             self.run.notes.append(DELETED)
         if not self.store.record(self.run.run_id).exists():
             assert self.keeper
@@ -265,16 +250,17 @@ class Coordinator:
             run.status, run.stop_reason = "interrupted", self.halted
         elif self._over_budget:
             run.status, run.stop_reason = "budget", self._over_budget
+            self.allowance.conclude(run)
         else:
             run.status = "complete"
-        with self._saving():
-            run.other_cost_usd += self._payments.clear(run.attempts)
+        run.other_cost_usd += self._payments.take_lost(run.attempts)
         score_run(run)
         run.hints = hints(*self.look_back(), only_new=True)
         if self.keeper:
             await asyncio.to_thread(self.keeper.settle)
-        with self._saving(), closing(self._backup):
+        with self._saving():
             self._restore()
+        self._files.make_room()
         self.save()
         self.store.prune_debug(self.brief.debug_keep)
 
@@ -288,8 +274,18 @@ class Coordinator:
         assert self.run
         self.run.ended_at = datetime.now(UTC)
         with self._saving():
-            self.store.save_summary(self.run.run_id, as_markdown(self.run))
+            # The record first, as it is all that a resume needs of a finished attempt.
             self.store.save_run(self.run)
+            self._has_saved_record = True
+            self._payments.forget()
+            self._files.save_the_rest()
+            self.store.save_summary(self.run.run_id, as_markdown(self.run))
+
+    def what_was_saved(self) -> Iterator[str]:
+        if self.unsaved and self._has_saved_record:
+            yield "Nothing was sent after the first failed write. Every finished attempt is saved."
+        elif self.unsaved:
+            yield "The record could not be saved, so a resume makes the last attempts again."
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
@@ -301,13 +297,8 @@ class Coordinator:
         except ReevalError as error:
             self.unsaved, self.halted = error, UNSAVED
             self.ledger.close(ReevalError(Code.BUDGET_SPENT, UNSAVED))
-            self.run.status, self.run.stop_reason = "interrupted", self.halted
-
-
-def _spend_of(attempt: AttemptRecord) -> Spend:
-    parts = (attempt.cost_usd, attempt.usage), (attempt.judge_cost_usd, attempt.judge_usage)
-    spends = (Spend.of(usd, usage.total, usage.output) for usd, usage in parts if usage)
-    return reduce(Spend.plus, spends, Spend())
+            if not self._has_saved_record:
+                self.run.status, self.run.stop_reason = "interrupted", self.halted
 
 
 def _despite_deletion() -> AbstractContextManager[None]:

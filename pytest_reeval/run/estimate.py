@@ -8,12 +8,15 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pytest_reeval.history.stored import recent_runs
+from pytest_reeval.models.budget import Spend
 from pytest_reeval.results.arms import arms, groups
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
+from pytest_reeval.run.pricing import REQUESTS, LikelySpend
 from pytest_reeval.spec.text import dollars, plural
 from pytest_reeval.spec.values import show_seconds
 
@@ -27,6 +30,16 @@ Planned = Mapping[tuple[str, str], int]
 class Typical(NamedTuple):
     seconds: float
     usd: float | None
+    spend: Spend
+
+
+class _Part(NamedTuple):
+    """The attempts of one cell."""
+
+    harness: str
+    attempts: int
+    typical: Typical | None
+    likely: LikelySpend | None
 
 
 def describe_plan(
@@ -47,6 +60,8 @@ def describe_plan(
     profile = f", profile {brief.profile}" if brief.profile else ""
     limits = [f"{dollars(brief.usd)} on models with a known price"]
     limits += [plural(brief.tokens, "token")] if brief.tokens else []
+    if not brief.tokens and any(each.attempt.unpriced_tokens for each in brief.likely.values()):
+        limits += [f"{UNPRICED_TOKENS:,} tokens on the others, {UNPRICED_OUTPUT:,} of them output"]
     limits += [show_seconds(brief.duration)] if brief.duration else []
     for remark in (
         *(Remark(f"note: {note}", "warning") for note in brief.notes),
@@ -91,17 +106,36 @@ def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
     if brief.regrade_of:
         yield Remark("No agent would be called: only the checks and judges run again.")
         return
-    typical = _history(recent_runs(store, store.root / brief.history, HISTORY))
-    known = [
-        (cell.harness, count, found)
-        for case in (brief.evals if typical else ())
+    if brief.graded:
+        attempts = plural(len(brief.graded), "attempt")
+        yield Remark(f"Stored work would be graded for {attempts}, with no agent if it is whole.")
+        planned = Counter(planned) - Counter(brief.slots[id][:2] for id in brief.graded)
+    typical = _history(brief, recent_runs(store, store.root / brief.history, HISTORY))
+    parts = [
+        _Part(
+            cell.harness,
+            count,
+            typical.get((case.id, cell.key)) or typical.get((cell.harness,)),
+            brief.likely.get((case.id, cell.key)),
+        )
+        for case in (brief.evals if typical or brief.likely else ())
         for cell in case.cells
         if (count := planned.get((case.id, cell.key)))
-        and (found := typical.get((case.id, cell.key)) or typical.get((cell.harness,)))
     ]
-    if not known:
-        yield Remark("No estimate of time or cost: these harnesses have not run here yet.")
-        return
+    if known := [(part.harness, part.attempts, part.typical) for part in parts if part.typical]:
+        yield from _from_history(brief, known, sum(planned.values()))
+    elif planned:
+        yield Remark("No estimate from history: these harnesses have not run here yet.")
+    guessed = [(p.attempts, p.likely.attempt) for p in parts if p.likely and not p.typical]
+    if usd := sum(count * spend.usd for count, spend in guessed):
+        attempts = plural(sum(count for count, _ in guessed), "attempt")
+        yield Remark(f"At {REQUESTS} requests each, {attempts} would cost about {dollars(usd)}.")
+    yield from (Remark(text, "warning") for text in _limits(brief, parts))
+
+
+def _from_history(
+    brief: Brief, known: Sequence[tuple[str, int, Typical]], planned: int
+) -> Iterator[Remark]:
     work: dict[str, float] = defaultdict(float)
     for harness, count, found in known:
         work[harness] += count * found.seconds
@@ -115,13 +149,51 @@ def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
     if any(found.usd is None for _, _, found in known):
         cost = f"at least {cost}" if usd else "an unknown cost"
     line = f"Likely {show_seconds(seconds)} at concurrency {brief.concurrency}, and {cost}"
-    unknown = sum(planned.values()) - sum(count for _, count, _ in known)
+    unknown = planned - sum(count for _, count, _ in known)
     yield Remark(line + f", plus {plural(unknown, 'attempt')} with no history" * (unknown > 0))
-    if usd > brief.usd or seconds > (brief.duration or seconds):
-        yield Remark("That is over the budget, which would stop the run early.", "warning")
+    if brief.duration and seconds > brief.duration:
+        started = f"{max(1, int(planned * brief.duration / seconds)):,} of the {planned:,}"
+        yield Remark(f"That is over budget.duration: about {started} would start.", "warning")
 
 
-def _history(runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
+def _limits(brief: Brief, parts: Sequence[_Part]) -> Iterator[str]:
+    """How the caps on dollars and tokens would hold the run back."""
+    caps = Ledger(tokens=brief.tokens, usd=brief.usd).caps
+
+    def share(spend: Spend) -> float:
+        return max(amount / cap for amount, cap in zip(spend, caps, strict=True))
+
+    def shown(spend: Spend) -> str:
+        is_usd = spend.usd / caps.usd == share(spend)
+        return dollars(spend.usd) if is_usd else plural(round(spend.tokens), "token")
+
+    agents = [(part.harness, part.likely) for part in parts if part.likely]
+    name, dearest = max(agents, key=lambda each: share(each[1].request), default=("", None))
+    if dearest and share(dearest.least_request) > 1:
+        reserves = f"reserves at least {shown(dearest.least_request)}"
+        yield f"The budget would buy no attempt of {name}, whose first request {reserves}."
+        return
+    planned, total = sum(part.attempts for part in parts), Spend()
+    for part in parts:
+        each = part.typical.spend if part.typical else part.likely and part.likely.attempt
+        total = total.plus(each or Spend(), part.attempts)
+    # The last request of all needs room for its worst case.
+    room = 1 - (share(dearest.least_request) if dearest else 0)
+    if share(total) > room:
+        bought = int(planned * room / share(total))
+        yield (
+            f"That is over the budget, which would buy about {bought:,} "
+            f"of the {plural(planned, 'attempt')}. They would take about {shown(total)}."
+        )
+    wanted = min(brief.concurrency, planned, brief.max_concurrent.get(name, planned))
+    if dearest and (at_once := max(1, int(1 / share(dearest.request)))) < wanted:
+        yield (
+            f"A request of {name} reserves about {shown(dearest.request)}, so the budget lets "
+            f"only {at_once} of them run at once, and not {wanted}."
+        )
+
+
+def _history(brief: Brief, runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
     past: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
     for run in (run for run in runs if not run.regrade_of):
         for case in run.evals:
@@ -129,11 +201,11 @@ def _history(runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
             for attempt in filter(lambda attempt: attempt.counted, case.attempts):
                 past[case.id, attempt.cell].append(attempt)
                 past[harnesses[attempt.cell],].append(attempt)
-    return {key: _typical(attempts) for key, attempts in past.items()}
+    return {key: _typical(brief, attempts) for key, attempts in past.items()}
 
 
-def _typical(attempts: Sequence[AttemptRecord]) -> Typical:
+def _typical(brief: Brief, attempts: Sequence[AttemptRecord]) -> Typical:
     """Means, since the rare long attempt is paid for too."""
     costs = [a.cost_usd + (a.judge_cost_usd or 0) for a in attempts if a.cost_usd is not None]
     seconds = fmean((attempt.duration_ms or 0) / 1000 for attempt in attempts)
-    return Typical(seconds, fmean(costs) if costs else None)
+    return Typical(seconds, fmean(costs) if costs else None, brief.mean_spend(attempts))

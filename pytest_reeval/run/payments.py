@@ -27,12 +27,15 @@ class Payments:
         with self._path.open("a") as file:
             print(json.dumps([attempt, usd]), file=file)
 
-    def clear(self, recorded: Iterable[AttemptRecord]) -> float:
+    def take_lost(self, recorded: Iterable[AttemptRecord]) -> float:
         """Gives what was paid by attempts that were lost before they could say so themselves."""
         for attempt in recorded:
             if attempt.started_at:
                 self._paid.pop(attempt.id, None)
         lost = sum(self._paid.values())
         self._paid.clear()
-        self._path.unlink(missing_ok=True)
         return lost
+
+    def forget(self) -> None:
+        """Once the record on disk has them all."""
+        self._path.unlink(missing_ok=True)

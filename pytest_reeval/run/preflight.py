@@ -23,6 +23,7 @@ from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.secret_files import drop_from_cache
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
+from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS
 from pytest_reeval.sandbox.known_secrets import note_on
 from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.host import Host
@@ -58,8 +59,9 @@ async def preflight(
     """Raises what stops every eval. What fails only some attempts is told."""
     cells = distinct_cells(slots)
     routes = routes_of(project, cells)
-    check_keys(project, routes)
-    notes = await asyncio.to_thread(check_prices, project, routes, cells) if routes else []
+    only_graded = cells.keys() - {s.cell for s in slots if not (earlier and earlier.work(s))}
+    check_keys(project, routes_of(project, cells, only_graded))
+    notes = await asyncio.to_thread(check_prices, project, routes, cells)
     Store(project.root).create()
     for case, cell in dict.fromkeys((slot.eval, slot.cell) for slot in slots if slot.cell):
         for source in project.files.sealed.get(case.id, ()):
@@ -80,11 +82,14 @@ async def preflight(
     )
 
 
-def routes_of(project: Project, cells: Cells) -> dict[Route, str]:
+def routes_of(
+    project: Project, cells: Cells, only_graded: Collection[CellPlan] = ()
+) -> dict[Route, str]:
     """Each model that the run will call, and who calls it."""
     routes: dict[Route, str] = {}
     for cell, case in cells.items():
-        routes |= dict.fromkeys(cell.recipe.routes, cell.harness.name)
+        if cell not in only_graded:
+            routes |= dict.fromkeys(cell.recipe.routes, cell.harness.name)
         if cell.judge_route:
             routes[cell.judge_route] = f"the judge {cell.options.judge.name}"
         for question in case.plan.questions:
@@ -118,28 +123,61 @@ def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
 
 
 def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:
-    notes = []
+    """Refuse a cap that could not hold. Returns notes on what the default cap does not cover."""
+    notes = dict.fromkeys(_check_unmetered(project, cells))
     for route in routes:
-        if has_price(route, project.config.prices):
+        if not route.is_metered or has_price(route, project.config.prices):
             continue
+        unknown = f"{route.model} has no known price"
         fix = (
             f"State its price in {project.config_name}, in dollars per million tokens: prices: "
             f'{{"{route.model}": {{input: 3, output: 15}}}}'
         )
-        unknown = f"{route.model} has no known price"
-        if not route.is_metered:
-            unknown = f"the use of {route.model} cannot be metered"
-            fix = "Cap the run with budget.attempts or budget.duration alone."
-        if project.budget.usd or (project.budget.tokens and not route.is_metered):
-            cap = "usd" if project.budget.usd else "tokens"
-            raise ReevalError(Code.OVER_BUDGET, f"budget.{cap} cannot hold, as {unknown}. {fix}")
-        for cell, case in cells.items():
-            if "usd" in case.needs and route in cell.recipe.routes:
-                message = f"{case.plan.where} checks what an attempt costs, but {unknown}. {fix}"
-                raise ReevalError(Code.UNSUPPORTED, message)
-        advice = "Set budget.tokens, or state its price." if route.is_metered else fix
-        notes.append(f"{unknown}, so no budget.usd caps it. {advice}")
-    return notes
+        if project.budget.usd:
+            raise ReevalError(Code.OVER_BUDGET, f"budget.usd cannot hold, as {unknown}. {fix}")
+        _refuse_checks_of_cost(cells, route, f"{unknown}. {fix}")
+        if tokens := project.budget.tokens:
+            cap = f"Only budget.tokens does, at {tokens:,}."
+        else:
+            cap = (
+                f"Such models together may use {UNPRICED_TOKENS:,} tokens, of which "
+                f"{UNPRICED_OUTPUT:,} may be output. Set budget.tokens, or state its price."
+            )
+        notes[f"{unknown}, so no budget.usd caps it. {cap}"] = None
+    return list(notes)
+
+
+def _check_unmetered(project: Project, cells: Cells) -> Iterator[str]:
+    cap = "usd" if project.budget.usd else "tokens" if project.budget.tokens else None
+    alone = "budget.attempts or budget.duration"
+    for cell in cells:
+        # A regrade runs the judges alone.
+        for agent in (each for each in cell.agents[project.flags.regrades :] if each.real):
+            routes = cell.recipe.routes if agent is cell.harness else agent.routes(project.gateways)
+            if route := next((route for route in routes if not route.is_metered), None):
+                unknown = f"the use of {route.model} cannot be metered"
+                fix = f"Cap the run with {alone} alone."
+                _refuse_checks_of_cost(cells, route, f"{unknown}. {fix}")
+            elif not routes:
+                unknown = f"{agent.name} declares no model, and so cannot be metered"
+                fix = (
+                    'Give it model="provider/model" and have it call the address that it is then '
+                    f"given, or cap the run with {alone} alone."
+                )
+            else:
+                continue
+            if cap:
+                raise ReevalError(
+                    Code.OVER_BUDGET, f"budget.{cap} cannot hold, as {unknown}. {fix}"
+                )
+            yield f"{unknown}. The budget neither caps nor counts what it spends. {fix}"
+
+
+def _refuse_checks_of_cost(cells: Cells, route: Route, why: str) -> None:
+    for cell, case in cells.items():
+        if "usd" in case.needs and route in cell.recipe.routes:
+            message = f"{case.plan.where} checks what an attempt costs, but {why}"
+            raise ReevalError(Code.UNSUPPORTED, message)
 
 
 async def _read_all(project: Project, cells: Cells, host: Host) -> list[str]:

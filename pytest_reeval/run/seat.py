@@ -8,6 +8,7 @@ from pytest_reeval.models.budget import Amounts, Need, Spend
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import Result
+from pytest_reeval.spec.errors import ReevalError
 
 
 class Seat:
@@ -32,8 +33,8 @@ class Seat:
         self._claims.remove(key)
         await self._coordinator.board.publish(key, result)
 
-    async def admit(self, id: str) -> dict[str, Any] | None:
-        skip = await self._coordinator.admit(id)
+    async def admit(self, id: str, runs_agent: bool) -> dict[str, Any] | None:
+        skip = await self._coordinator.admit(id, runs_agent=runs_agent)
         return skip.model_dump() if skip else None
 
     async def end(self, id: str, is_finished: bool) -> None:
@@ -41,7 +42,11 @@ class Seat:
 
     async def reserve(self, ticket: int, need: Need) -> int:
         self._tickets[ticket] = need["attempt"]
-        return await self._coordinator.ledger.reserve(ticket, need)
+        try:
+            return await self._coordinator.ledger.reserve(ticket, need)
+        except ReevalError:
+            self._coordinator.allowance.note_refusal(need)
+            raise
 
     async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
         if (attempt := self._tickets.pop(ticket, None)) and (usd := Spend(*spent).usd):

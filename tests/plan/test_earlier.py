@@ -119,7 +119,7 @@ def test_resume_goes_on_after_a_budget_and_after_infra_errors(project):
         """)
         assert project.run("--reeval-budget-usd=0.0001").record["status"] == "budget"
         model.fail(400, times=1)
-        assert project.resume().outcomes == {"passed": 1, "errors": 1}
+        assert project.resume("--reeval-budget-usd=1").outcomes == {"passed": 1, "errors": 1}
         asked = len(model.requests)
 
         result = project.resume()

@@ -56,6 +56,9 @@ class Desk:
     def read(self, root: str, name: str) -> bytes | None:
         return self._earlier[root].stored.read(name)
 
+    def files(self, root: str, below: str) -> list[str]:
+        return self._earlier[root].stored.files(below)
+
 
 class Enquirer:
     """A worker's end. A `root` is where the controller has the project."""
@@ -70,7 +73,7 @@ class Enquirer:
     def earlier(self, root: str, history: str) -> Earlier:
         record, state, resumes = self._ask("earlier", root, history)
         run = Run.model_validate_json(record)
-        lent = _LentRun(run, Path(run.run_id), state, lambda name: self._ask("read", root, name))
+        lent = _LentRun(run, Path(run.run_id), state, lambda what, of: self._ask(what, root, of))
         return Earlier(lent, resumes)
 
     def _ask(self, *question: str) -> Any:
@@ -81,7 +84,11 @@ class Enquirer:
 
 @dataclass(frozen=True)
 class _LentRun(StoredRun):
-    fetch: Callable[[str], bytes | None]
+    ask: Callable[[str, str], Any]
 
     def read(self, name: str) -> bytes | None:
-        return self.fetch(name)
+        content: bytes | None = self.ask("read", name)
+        return content
+
+    def files(self, below: str = ".") -> list[str]:
+        return list(self.ask("files", below))

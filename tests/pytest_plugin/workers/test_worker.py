@@ -156,3 +156,20 @@ def test_ctrl_c_ends_their_attempts(project, network):
     assert run.returncode == 130
     assert b"--resume" in out
     wait_for("! pgrep -fx 'sleep 600' >/dev/null")
+
+
+def test_they_grade_the_stored_work_of_a_run_that_is_resumed(project, network):
+    source = """
+        @pytest.mark.reeval(runs=2)
+        async def test_e(c):
+            await c.send("Greet.")
+            assert await c.exec("cat greet.txt")
+            assert await c.judge("Is it fine?")
+    """
+    judged(project, source)
+    assert project.run().code == 3  # The judge rejects a request with no key.
+    network.add("socket", ANTHROPIC_API_KEY=KEY)
+
+    result = project.resume(*network.options)
+
+    assert (result.code, [bool(each["workOf"]) for each in result.attempts]) == (0, [True, True])

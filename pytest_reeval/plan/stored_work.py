@@ -1,0 +1,71 @@
+"""Which attempts a resume tries to finish from their stored work, without paying the agent."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pytest_reeval.plan.slots import Key
+from pytest_reeval.results.record import AttemptRecord, Eval, Run
+from pytest_reeval.results.store import attempt_folder
+from pytest_reeval.spec.errors import Code
+
+MAX_GRADINGS = 3
+"""Work that has ended in an infra error on so many resumes may be its cause, and is given up."""
+
+_NOT_OF_THE_WORK = Code.BAD_CREDENTIALS.name, Code.OUT_OF_CREDIT.name, Code.PROVIDER_FAILED.name
+
+
+@dataclass(frozen=True)
+class StoredWork:
+    """Its folders are those that the attempts have once the resume has begun."""
+
+    attempt: AttemptRecord
+    """The one in which the agent ran."""
+
+    gradings: Sequence[AttemptRecord]
+    """Those in which earlier resumes tried to grade it."""
+
+
+def as_replaced(case: Eval, attempt: AttemptRecord) -> AttemptRecord:
+    """With the folder that a resume moves its files to."""
+    was = attempt_folder(case.id, attempt.cell, attempt.n)
+    return attempt.model_copy(update={"folder": f"replaced/{was}.{len(case.replaced) + 1}"})
+
+
+def has_work_to_grade(attempt: AttemptRecord) -> bool:
+    """Whether it was stopped with its turns all over and stored, and through no fault of theirs."""
+    if error := attempt.error:
+        spoiled = Code.INPUT_CHANGED.name, Code.NOT_RESTORABLE.name
+        is_stopped = error.kind == "infra" and not error.doubt and error.code not in spoiled
+    else:
+        is_stopped = bool(attempt.skip and attempt.skip.cuts_short)
+    has_turns = attempt.work_of or (attempt.turns and all(t.is_whole for t in attempt.turns))
+    return is_stopped and bool(has_turns)
+
+
+def stored_work(run: Run) -> Iterator[tuple[Key, StoredWork]]:
+    has_judged = any(attempt.judgements for attempt in run.attempts)
+    for case in run.evals:
+        tries: dict[Key, list[AttemptRecord]] = defaultdict(list)
+        unfinished = (as_replaced(case, each) for each in case.attempts if not each.counted)
+        for attempt in (*case.replaced, *unfinished):
+            key = case.id, attempt.cell, attempt.n
+            if attempt.work_of:
+                tries[key].append(attempt)
+            elif attempt.turns:
+                tries[key] = [attempt]
+        for key, (first, *gradings) in tries.items():
+            failures = sum(_may_be_of_the_work(each, has_judged) for each in gradings)
+            if all(map(has_work_to_grade, (first, *gradings))) and failures < MAX_GRADINGS:
+                yield key, StoredWork(first, gradings)
+
+
+def _may_be_of_the_work(grading: AttemptRecord, has_judged: bool) -> bool:
+    if not (error := grading.error):
+        return False
+    if error.code == Code.JUDGE_FAILED.name:
+        # A judge that has never answered is down, and new work would not change that.
+        return has_judged or bool(grading.judge_usage and grading.judge_usage.output)
+    return error.code not in _NOT_OF_THE_WORK

@@ -1,0 +1,143 @@
+"""What a run may spend each time that it is started, and whether that much can finish anything."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from pytest_reeval.models.budget import Need, Spend
+from pytest_reeval.plan.stored_work import has_work_to_grade
+from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
+from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.forecast import UNKNOWN_GROWTH, Kinds
+from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.spec.text import dollars, plural
+
+ONE_AT_A_TIME = 0.6
+"""Attempts that are expected to take this share of the budget can start, but not side by side."""
+
+_NOTHING = Spend()
+
+
+class Allowance:
+    def __init__(self, brief: Brief, ledger: Ledger, kinds: Callable[[str], Kinds]) -> None:
+        self._brief = brief
+        self._ledger = ledger
+        self._kinds = kinds
+
+        self._refused: dict[str | None, Spend] = {}
+        """By attempt, the least that its refused request had to reserve."""
+
+        self._kept: Shortfall | None = None
+
+    def note_refusal(self, need: Need) -> None:
+        least = Spend(*need["input"]).plus(Spend(*need["per_token"]), need["lowered"][0])
+        self._refused[need["attempt"]] = least
+
+    def carry_on(self, run: Run, earlier: Run) -> str:
+        """Have the ledger go by what the run has shown so far, and say what may be spent."""
+        finished = [attempt for attempt in self._brief.finished if attempt.counted]
+        for attempt in finished:
+            self._ledger.learn(self._kinds(attempt.id), self._brief.spend_of(attempt))
+        known = {kind for attempt in finished for kind in self._kinds(attempt.id)}
+        for kind, spent in self._stopped_midway(earlier).items():
+            if kind not in known and (share := self._share(spent)):
+                # Or they would share the money out as they did before, and again none would finish.
+                times = min(1 + UNKNOWN_GROWTH, ONE_AT_A_TIME / share)
+                self._ledger.learn([kind], _NOTHING.plus(spent, times))
+        short, run.shortfall = run.shortfall, None
+        if short and self._allowed(short.cap) <= short.allowed:
+            self._kept = short
+            self._ledger.refusal = f"budget.{short.cap} has not been raised."
+        paid = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in earlier.paid_attempts)
+        return (
+            f"reeval: resuming run {run.run_id}, which has spent "
+            f"{dollars(paid + run.other_cost_usd)}. It may spend {self._caps()} more."
+        )
+
+    def conclude(self, run: Run) -> None:
+        """If the budget has stopped the run and would do so again at once, say what to allow."""
+        left = [a for a in run.attempts if a.skip and a.skip.cause == "budget"]
+        if self._ledger.refusal and (short := self._kept or self._shortfall(run, left)):
+            run.shortfall, whole = short, _rounded_up(short.needed * len(left))
+            needed, fix = dollars(short.needed), f"add --budget-usd={whole:.10g} to the command"
+            if short.cap == "tokens":
+                needed, fix = f"{short.needed:,.0f}", f"set budget.tokens to {whole:.0f}"
+            run.stop_reason = (
+                f"{run.stop_reason} A resume cannot finish an attempt with so little, as one needs "
+                f"about {needed}. To allow for the {plural(len(left), 'attempt')} left, {fix}."
+            )
+
+    def closing_lines(self, run: Run) -> Iterator[str]:
+        brief, spent = self._brief, self._ledger.spent
+        is_unfinished = run.status != "complete" or run.summary.plain_errors
+        if not (spent.tokens or brief.usd_is_stated or brief.tokens) or brief.regrade_of:
+            return
+        if brief.resumes or is_unfinished:
+            tokens = f" and {plural(round(spent.tokens), 'token')}" if brief.tokens else ""
+            who = "This resume" if brief.resumes else "The run"
+            yield f"{who} spent {dollars(spent.usd)}{tokens} of the {self._caps()} allowed."
+        if is_unfinished and not run.shortfall:
+            yield f"Each resume may spend {self._caps()} more, unless it is given --budget-usd."
+
+    def _stopped_midway(self, earlier: Run) -> dict[Hashable, Spend]:
+        """The most that an attempt of each eval's cell had spent when the budget ended it."""
+        ids = {key: id for id, key in self._brief.slots.items() if id not in self._brief.graded}
+        most: dict[Hashable, Spend] = {}
+        for case in earlier.evals:
+            for attempt in (each for each in case.attempts if each.doubt == STOPPED):
+                if id := ids.get((case.id, attempt.cell, attempt.n)):
+                    kind = self._kinds(id)[1]
+                    most[kind] = max(
+                        most.get(kind, _NOTHING), self._brief.spend_of(attempt), key=self._share
+                    )
+        return most
+
+    def _shortfall(self, run: Run, left: Sequence[AttemptRecord]) -> Shortfall | None:
+        """Attempts start in order, so it is the first one left that must fit."""
+        graded = (a for a in left if self._is_only_to_grade(a))
+        if not (first := next(graded, None) or next(iter(left), None)):
+            return None
+        request = self._refused.get(first.id, _NOTHING)
+        least = needed = request
+        if not self._is_only_to_grade(first):
+            spent = self._brief.spend_of(first)
+            typical = self._typical(run, first.id) or _NOTHING
+            least = max(spent.plus(request), typical, key=self._share)
+            guess = _NOTHING.plus(max(spent, request, key=self._share), 1 + UNKNOWN_GROWTH)
+            needed = request.plus(typical if self._share(typical) > self._share(spent) else guess)
+        if self._share(least) <= 1:
+            return None
+        if least.usd > self._brief.usd:
+            return Shortfall(cap="usd", allowed=self._allowed("usd"), needed=needed.usd)
+        return Shortfall(cap="tokens", allowed=self._allowed("tokens"), needed=needed.tokens)
+
+    def _is_only_to_grade(self, attempt: AttemptRecord) -> bool:
+        """Not if this resume has already had to give its stored work up."""
+        was_given_up = attempt.id in self._brief.graded and not attempt.work_of
+        return has_work_to_grade(attempt) and not was_given_up
+
+    def _typical(self, run: Run, id: str) -> Spend | None:
+        alike = defaultdict(list)
+        for attempt in (each for each in run.attempts if each.counted):
+            for kind in self._kinds(attempt.id):
+                alike[kind].append(attempt)
+        closest = next(filter(None, map(alike.get, self._kinds(id))), None)
+        return self._brief.mean_spend(closest) if closest else None
+
+    def _share(self, spend: Spend) -> float:
+        return max(amount / cap for amount, cap in zip(spend, self._ledger.caps, strict=True))
+
+    def _allowed(self, cap: str) -> float:
+        return self._brief.usd if cap == "usd" else self._brief.tokens or 0
+
+    def _caps(self) -> str:
+        tokens = self._brief.tokens
+        return dollars(self._brief.usd) + (f" and {plural(tokens, 'token')}" if tokens else "")
+
+
+def _rounded_up(amount: float) -> float:
+    """To two digits."""
+    step = 10.0 ** (math.floor(math.log10(amount)) - 1)
+    return math.ceil(amount / step) * step

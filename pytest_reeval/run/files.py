@@ -1,0 +1,77 @@
+"""Writing a live run's files, on a disk that may fill up and in a folder that may be deleted."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from pytest_reeval.history.stored import ATTEMPT
+from pytest_reeval.plan.slots import Key
+from pytest_reeval.plan.stored_work import as_replaced
+from pytest_reeval.results.record import AttemptRecord, Run
+from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder
+from pytest_reeval.run.backup import Backup
+
+SPARE_BYTES, SPARE_BYTES_EACH, MOST_SPARE_BYTES = 4 * 2**20, 2048, 64 * 2**20
+"""Held for the record and the last attempts' files: so much, and more for each planned attempt."""
+
+
+class RunFiles:
+    def __init__(self, store: Store, run: Run, planned: int) -> None:
+        self._store = store
+        self._run = run
+        self._folder = folder = store.folder(run.run_id)
+        self._unwritten: list[tuple[AttemptRecord, Mapping[str, bytes]]] = []
+        self._backup = Backup(folder, store.home)
+        self._backup.add_existing(folder.rglob("*"))
+        spare = min(SPARE_BYTES + planned * SPARE_BYTES_EACH, MOST_SPARE_BYTES)
+        self._backup.pad(min(spare, shutil.disk_usage(store.home).free // 4))
+
+    def save_attempt(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+        kept = {name: data for name, data in files.items() if name not in DEBUG_FILES}
+        whole = kept | {ATTEMPT: attempt.model_dump_json(indent=1).encode()}
+        try:
+            self._backup.add({f"{attempt.folder}/{name}": data for name, data in whole.items()})
+            self._store.save_attempt(self._run.run_id, attempt, files)
+        except OSError:
+            if files:
+                self._unwritten.append((attempt, kept))
+                self._discard(attempt)
+            raise
+
+    def restore(self) -> bool:
+        """Write again what has been deleted, and say whether anything was."""
+        self._store.create()
+        return self._backup.restore(but=[f"{each.folder}/" for each, _ in self._unwritten])
+
+    def make_room(self) -> None:
+        """At the last moment, since whatever has filled the disk would take this room too."""
+        self._backup.close()
+
+    def save_the_rest(self) -> None:
+        """The files that met a full disk. Work that a resume can grade comes first."""
+        for attempt, files in sorted(self._unwritten, key=lambda each: each[0].counted):
+            try:
+                self._store.save_attempt(self._run.run_id, attempt, files)
+            except OSError:
+                self._discard(attempt)
+        self._unwritten.clear()
+
+    def _discard(self, attempt: AttemptRecord) -> None:
+        """A patch that was cut short must not be taken for the agent's work."""
+        shutil.rmtree(self._folder / str(attempt.folder), ignore_errors=True)
+
+
+def set_aside(store: Store, earlier: Run, run: Run, kept: Collection[Key]) -> None:
+    """Move the attempts that a resume makes again out of the way, with their files."""
+    folder, cases = store.folder(run.run_id), {case.id: case for case in run.evals}
+    for old in earlier.evals:
+        replaced = cases[old.id].replaced = list(old.replaced)
+        for attempt in old.attempts:
+            key = old.id, attempt.cell, attempt.n
+            if key not in kept and (attempt.started_at or attempt.error):
+                replaced.append(moved := as_replaced(old, attempt))
+                with suppress(FileNotFoundError):
+                    os.renames(folder / attempt_folder(*key), folder / str(moved.folder))
