@@ -15,6 +15,7 @@ from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.evidence import ExecResult, Match, Printed
 from pytest_reeval.attempt.matchers import Pattern, check_pattern, matches
 from pytest_reeval.attempt.steps import Kind, SandboxStep
+from pytest_reeval.provision.secret_files import masked_content
 from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, Spool
 from pytest_reeval.sandbox.sandbox import feed_and_collect
@@ -186,7 +187,9 @@ class Workspace:
             message = f"write_file() takes text or bytes (got {type(data).__name__})."
             raise ReevalError(Code.MISUSE, message)
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        await (await self._site()).sandbox.write({_path(path): content})
+        site = await self._site()
+        content = await masked_content(_path(path), content, site.host)
+        await site.sandbox.write({_path(path): content})
         self._begin("write", _path(path), content)
 
     @on_engine
