@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox
 
 _FIND_SKILLS = """
-import json, os, sys
-folders, installed, nests = json.load(sys.stdin)
+import glob, json, os, sys
+folders, installed, nests, patterns = json.load(sys.stdin)
 real = lambda path: os.path.realpath(os.path.expanduser(path))
 seen, found = set(map(real, installed)), {}
 for top in folders:
@@ -32,6 +32,13 @@ for top in folders:
                 found[folder] = manifest.read(4096).decode("latin-1")
         elif (nests or folder == top) and os.path.isdir(real(folder)):
             pending += [folder + "/" + name for name in sorted(os.listdir(real(folder)))]
+for pattern in patterns:
+    for path in sorted(glob.glob(os.path.expanduser(pattern))):
+        is_in_a_skill = os.path.exists(os.path.dirname(path) + "/SKILL.md")
+        if os.path.isfile(path) and os.access(path, os.R_OK) and not is_in_a_skill:
+            name = "~" + path[len(os.path.expanduser("~")):] if pattern[0] == "~" else path
+            with open(path, "rb") as file:
+                found[name] = file.read(4096).decode("latin-1")
 json.dump(found, sys.stdout)
 """
 
@@ -100,9 +107,9 @@ async def _configured(sandbox: Sandbox, layout: Layout) -> list[str]:
 
 
 async def other_skills(sandbox: Sandbox, layout: Layout, installed: list[str]) -> dict[str, str]:
-    """By folder, the name of each skill that the agent would load besides those `installed`."""
+    """By its path, the name of each skill that the agent would load besides those `installed`."""
     folders = [*filter(None, (layout.workspace_skills, layout.home_skills)), *layout.other_skills]
-    question = json.dumps([folders, installed, layout.nests_skills]).encode()
+    question = json.dumps([folders, installed, layout.nests_skills, layout.skill_files]).encode()
     done = await sandbox.exec(["python3", "-ISc", _FIND_SKILLS], stdin=question)
     try:
         manifests: dict[str, str] = json.loads(done.stdout)
@@ -110,6 +117,6 @@ async def other_skills(sandbox: Sandbox, layout: Layout, installed: list[str]) -
         message = f"the skills in the sandbox could not be listed{tail_of(done)}"
         raise ReevalError(Code.SANDBOX_FAILED, message) from None
     return {
-        folder: name_of(text.encode("latin-1"), os.path.basename(folder))
+        folder: name_of(text.encode("latin-1"), os.path.basename(folder).removesuffix(".md"))
         for folder, text in manifests.items()
     }

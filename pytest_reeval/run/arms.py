@@ -42,7 +42,7 @@ async def check_skills(
                 cause = error.message.partition("\n")[0]
                 notes.append(f"{where}: nothing shows that {name} lacks the skill, as {cause}")
         for folder, skill in found[key].items():
-            if held := tested & {skill, posixpath.basename(folder)}:
+            if held := tested & {skill, posixpath.basename(folder).removesuffix(".md")}:
                 raise ReevalError(Code.BAD_COMPARE, _refusal(where, arm, min(held), folder))
     return notes
 

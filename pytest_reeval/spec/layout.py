@@ -35,6 +35,9 @@ class Layout:
     nests_skills: bool = False
     """True if it also finds a skill in a subfolder of any of these folders."""
 
+    skill_files: tuple[str, ...] = ()
+    """Patterns of single files that its model is offered as skills, such as its commands."""
+
     transports: frozenset[Transport] = frozenset()
     plugin_parts: frozenset[PluginPart] = frozenset()
 

@@ -133,3 +133,13 @@ async def test_the_skills_that_are_found_are_those_that_the_agent_would_load(ope
         found = await other_skills(site.sandbox, site.recipe.layout, ["~/.agents/skills/house"])
 
         assert set(found.values()) == {"a", "c", "own"} | more
+
+
+async def test_a_command_is_a_skill_but_a_skills_own_page_is_not(open_site):
+    paths = "~/.c/a.md", ".c/b.md", ".c/skill/SKILL.md", ".c/skill/page.md", ".c/b.txt"
+    layout = {"skill_files": ("~/.c/*.md", ".c/*.md", ".c/*/*.md")}
+    site = await open_site(files=dict.fromkeys(paths, "No name."), layout=layout)
+
+    found = await other_skills(site.sandbox, site.recipe.layout, [])
+
+    assert found == {"~/.c/a.md": "a", ".c/b.md": "b"}
