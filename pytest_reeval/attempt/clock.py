@@ -17,6 +17,10 @@ class Clock:
         self._used = 0.0
         self._pauses = 0
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
     def restart(self) -> None:
         self._used = 0.0
 

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 MAX_UNRECORDED = 20
 
+_A_LINK = b" 120000\n"
+"""The mode of a symbolic link, in a patch."""
+
 _OF_NO_ACCOUNT = re.compile(r"(^|/)\.git/(?!HEAD$|index$|objects/|refs/)")
 """What is in git's folder but is no commit and no staged change. Some agents keep notes there."""
 
@@ -79,6 +82,16 @@ class Conversation:
                 self._add(prompt, reply, transcript, range(earlier, len(self.spans)))
                 self.unrecorded.append(unrecorded)
             return self.turns[-1]
+
+    def note_read(self, path: str, content: bytes | None) -> None:
+        """Keep what a check read, if the turns' patches alone may not give it."""
+        journal = self._life.journal
+        if self.turns and (
+            any(step.kind != "write" for step in journal.restorable.steps)
+            or any(self.unrecorded)
+            or any(_A_LINK in span.diff.raw for span in self.spans)
+        ):
+            journal.read(path, len(self.turns), content)
 
     async def _take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
         if replay := self._life.replay:

@@ -16,6 +16,7 @@ from pytest_reeval.spec.text import clip, shorten
 
 MAX_PAYLOAD = 64 * 1024
 MAX_OUTPUT = 64 * 1024
+MAX_READ = 8 * 1024
 MAX_COMMANDS = 1000
 """The last so many commands keep their output, for the logs and for a judge."""
 
@@ -57,6 +58,10 @@ class Journal:
         self.commands.append((number, result))
         self.trace("check", f"$ {result.command} -> {result.ending}")
 
+    def read(self, path: str, turn: int, content: bytes | None) -> None:
+        self.began(step := SandboxStep("read", path, turn, result=result_of_read(content)))
+        self._count(len(step.result.stdout) if step.result else 0)
+
     def _count(self, characters: int) -> None:
         self._room_for_steps -= characters
         self.restorable.complete = self._room_for_steps >= 0
@@ -68,6 +73,12 @@ def result_of(done: Completed) -> CommandResult:
         for output in (done.stdout, done.stderr)
     )
     return CommandResult(None if done.timed_out else done.exit_code, stdout, stderr)
+
+
+def result_of_read(content: bytes | None) -> CommandResult:
+    """As `cat` would have it."""
+    text = shorten((content or b"").decode(errors="replace"), MAX_READ)
+    return CommandResult(int(content is None), text, "")
 
 
 def _size(entry: dict[str, Any]) -> int:

@@ -84,7 +84,7 @@ class Judging:
             shown = given["state"]
             try:
                 answer = await judge(
-                    life.run.redactor.json(question),
+                    life.run.redactor.of_work.json(question),
                     shown,
                     images=images,
                     options=options,
@@ -129,7 +129,7 @@ class Judging:
             ],
             sandbox=sandbox,
         )
-        return await asyncio.to_thread(life.run.redactor.json, shown)
+        return await asyncio.to_thread(life.run.redactor.of_work.json, shown)
 
     async def _open_site(self, judge: Harness, meter: Meter) -> Site:
         life, project = self._life, self._life.run.project

@@ -21,6 +21,8 @@ from pytest_reeval.attempt.matchers import show_calls
 from pytest_reeval.attempt.replay import Replay
 from pytest_reeval.attempt.resumed import ResumedReplay
 from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.attempt.tracebacks import Traceback
+from pytest_reeval.attempt.watchdog import Watchdog
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.slots import Slot
@@ -28,6 +30,7 @@ from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Skip
+from pytest_reeval.sandbox import lifeline
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.host import Phase
@@ -84,6 +87,7 @@ class Life:
         self._opening: asyncio.Task[Site] | None = None
         self._tasks: list[asyncio.Task[Any]] = []
         self._body: asyncio.Task[Any] | None = None
+        self._watchdog = Watchdog(self.calls)
         self._loop = loop
         self._loop_answered = True
         self._zero = time.monotonic()
@@ -107,12 +111,16 @@ class Life:
         """Run an eval's body in the caller's task, and return what it raised."""
         checks.current.set(weakref.ref(self.checks))
         self._body = asyncio.current_task()
-        raised = None
+        raised: BaseException | None = None
         try:
             await self.calls.hop("start", self.site)
-            await body()
-        except KeyboardInterrupt:
-            raise
+            with self._watchdog.watching():
+                await body()
+        except KeyboardInterrupt as error:
+            is_agents = self.started_at and Traceback(error).has_code_newer_than(self.started_at)
+            if lifeline.hurry.is_set() or not is_agents:
+                raise
+            raised = RuntimeError("it tried to end the run").with_traceback(error.__traceback__)
         except BaseException as error:
             raised = error
         finally:
@@ -177,16 +185,12 @@ class Life:
             if not self.calls.timeout and (fault := blame.timeout_fault(self)):
                 self.calls.note(fault)
             self.calls.expire()
-            self._loop.call_soon_threadsafe(self._cancel_body)
+            self._watchdog.cancel()
             # Again and again, for a body that swallows its cancellation.
             await asyncio.sleep(1)
 
     def _seconds_lost(self) -> float:
         return self.agent_meter.seconds_lost + self.judge_meter.seconds_lost
-
-    def _cancel_body(self) -> None:
-        if self._body:
-            self._body.cancel()
 
     def _is_held_up(self) -> bool:
         """Whether its engine is silent, or it waits only for pytest's loop, which is blocked."""
@@ -198,7 +202,7 @@ class Life:
             self._loop_answered = False
             self._loop.call_soon_threadsafe(setattr, self, "_loop_answered", True)
             return False
-        return not self._body or asyncio.current_task(self._loop) is not self._body
+        return not self._watchdog.is_blocking()
 
     async def _wind_down(self, raised: BaseException | None) -> BaseException | None:
         calls = self.calls

@@ -106,10 +106,28 @@ class Replay:
                 raise unfaithful("the run was interrupted")
             self._is_verified = True
             self._check_masks()
+            has_passed = not raised and not life.checks.failed(None)
             with calls.clock.paused():
-                await self._verify(has_passed=not raised and not life.checks.failed(None))
+                await self._verify(has_passed=has_passed)
+            if not has_passed:
+                self._check_failure_is_new(raised)
         except ReevalError as error:
             calls.fault = error if error.code.exit is Exit.INFRA else unfaithful(error.message)
+
+    def _check_failure_is_new(self, raised: BaseException | None) -> None:
+        """The same code on the same work passes again, unless a judge has changed its mind."""
+        life, earlier = self._life, self._life.run.earlier
+        if not (earlier and life.slot.key[:2] in earlier.same_evals):
+            return
+        if (error := self.recorded.error) and error.code == Code.NOT_RESTORABLE.name:
+            raise ReevalError(Code.NOT_RESTORABLE, error.message)
+        had_failed = {check.label for check in self.recorded.checks if check.status != "pass"}
+        had_passed = {check.label for check in self.recorded.checks} - had_failed
+        failed = [check for check in life.checks.failed(raised) if not check.by_judge]
+        if label := next((check.label for check in failed if check.label in had_passed), None):
+            raise unfaithful(f"`{one_line(label)}` now fails, though the eval has not changed")
+        if self.recorded.outcome == "pass" and not life.judging.answered:
+            raise unfaithful("it now fails, though the eval has not changed")
 
     def _check_masks(self) -> None:
         """A check that now ends otherwise may have read what the record has masked."""
@@ -132,6 +150,8 @@ class Replay:
             [step for step in steps if not step.sealed and (step.turn or 0) <= taken]
             for steps in (today, recorded)
         )
+        read = {step.text for step in today if step.kind == "read"}
+        recorded = [step for step in recorded if step.kind != "read" or step.text in read]
         if made.complete and not any(step.turn and step.kind != "write" for step in today):
             return
 

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_reeval.attempt.journal import result_of
+from pytest_reeval.attempt.journal import result_of, result_of_read
 from pytest_reeval.attempt.steps import LISTENING, CommandResult, SandboxStep
 from pytest_reeval.provision.serve import serve
 from pytest_reeval.provision.site import Site
@@ -61,7 +61,7 @@ def new_commands(
     for step in today:
         if step.kind == "write":
             has_written |= key(step) not in known
-        elif step.turn and (has_written or key(step) not in known):
+        elif step.turn and step.kind != "read" and (has_written or key(step) not in known):
             found.append(step)
     return found
 
@@ -79,6 +79,8 @@ async def difference(
     for step, one, other in zip(recorded, first, second, strict=True):
         if step.kind == "serve" and not _ends_alike(step, one):
             return f"`{one_line(step.text)}` no longer comes up"
+        if step.kind == "read" and not (_ends_alike(step, one) and _is_alike(step, one, other)):
+            return f"{one_line(step.text)} is not the file that it was"
         if not _ends_alike(step, one):
             return f"`{one_line(step.text)}` had {_ending(step.result)}, and now has {_ending(one)}"
         if not _is_alike(step, one, other):
@@ -97,6 +99,8 @@ async def run_steps(
         env, data = site.check_env | step.env, step.data.encode()
         if step.kind == "write":
             await sandbox.write({step.text: data})
+        elif step.kind == "read":
+            return result_of_read(await sandbox.read(step.text))
         elif step.kind == "start":
             process = await sandbox.spawn(step.text, env=env, cwd=step.cwd)
             started.append(

@@ -160,7 +160,7 @@ class ResumedReplay(Replay):
     def _new_results(self) -> int:
         """How many more commands have ended than had then."""
         now, then = (
-            sum(bool(step.result) and not step.sealed for step in each.steps)
+            sum(not step.sealed and step.kind != "read" for step in each.steps if step.result)
             for each in (self._life.journal.restorable, self.restorable)
         )
         return now - then

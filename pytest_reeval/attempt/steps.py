@@ -17,7 +17,7 @@ MAX_DATA = 256 * 1024
 MAX_CHARACTERS = 16 * 2**20
 """Of all the steps of one attempt, with their results."""
 
-Kind = Literal["write", "exec", "start", "serve", "wait", "kill", "capture"]
+Kind = Literal["write", "exec", "start", "serve", "wait", "kill", "capture", "read"]
 
 _LOG = re.compile(
     r"\$ (.*?)\n(?:exit code (\d+)|timed out) after [^\n]*\n--- stdout\n(.*)\n--- stderr\n(.*)",
@@ -44,7 +44,7 @@ class SandboxStep:
 
     kind: Kind
     text: str
-    """The command, or the path that is written."""
+    """The command, or the path that is written or read."""
 
     turn: int | None
     """How many turns came before it. None if only its log is left, which has no options either."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +35,9 @@ class Earlier:
     stored: StoredRun
     resumes: bool
     """Otherwise it is regraded."""
+
+    same_evals: set[tuple[str, str]] = field(default_factory=set)
+    """The cells of a regrade whose eval is known to be as it was, by its id and their key."""
 
     @classmethod
     def find(cls, root: Path, history: str, resume: str, regrade: str | None) -> Earlier:
@@ -150,6 +153,13 @@ class Earlier:
             for cell in case.cells:
                 if digest := self._cells[case.id, cell.key].fingerprint.get("harness"):
                     cell.fingerprint["harness"] = digest
+
+    def note_same_evals(self, evals: Sequence[Eval]) -> None:
+        for case in evals:
+            for cell in case.cells:
+                then = self._cells[case.id, cell.key].fingerprint.get("eval")
+                if then and then == cell.fingerprint.get("eval"):
+                    self.same_evals.add((case.id, cell.key))
 
     def check_unchanged(self, evals: Sequence[Eval], slots: Iterable[Slot]) -> list[str]:
         """Raise if an eval changed since the run being resumed. Returns notes on new limits."""

@@ -56,6 +56,9 @@ def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[Need]:
 def check_needs(needs: frozenset[Need], cell: CellPlan, where: str) -> None:
     harness = cell.harness
     for need in sorted(needs):
+        if why := harness.why_off(need, cell.recipe.egress):
+            fix = 'Drop that check, or set egress to "proxy".'
+            raise ReevalError(Code.UNSUPPORTED, f"{where} checks {need}, but {why}. {fix}")
         if need in _TOOLS.values() and not harness.reports(need):
             what = "its tool calls" if need == "*" else f"its use of {need}"
         elif need == "tokens" and not harness.real and not cell.is_proof:

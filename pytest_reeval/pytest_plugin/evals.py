@@ -14,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from pytest_reeval.attempt import watchdog
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import (
@@ -208,6 +209,7 @@ class Evals:
             if error.code.exit is Exit.USAGE:
                 raise
             run.fault = error
+        config.add_cleanup(watchdog.install())
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
         limits = selection.brief.max_concurrent

@@ -17,7 +17,12 @@ import pytest
 
 import pytest_reeval
 from pytest_reeval.attempt import output, resumed
-from pytest_reeval.attempt.blame import SeveralFailed, deciding_error, diagnose
+from pytest_reeval.attempt.blame import (
+    SeveralFailed,
+    deciding_error,
+    diagnose,
+    unless_skipped_by_the_agent,
+)
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.context import Attempt
@@ -40,9 +45,10 @@ __tracebackhide__ = True
 
 key: pytest.StashKey[Flight] = pytest.StashKey()
 
+# The first stands for the standard library.
 _LIBRARIES = tuple(
     f"{Path(inspect.getfile(package)).parent}/"
-    for package in (asyncio, pluggy, pytest.Item, pytest_reeval)
+    for package in (traceback, pluggy, pytest.Item, pytest_reeval)
 )
 
 
@@ -174,7 +180,7 @@ class Flight:
             self._loop.run_until_complete(self.task)
         if self._output:
             self._output.add_to(self.item, "call")
-        self._raised = self.task.result()
+        self._raised = unless_skipped_by_the_agent(self.life, self.task.result())
         calls, limit = self.life.calls, self._limit
         if isinstance(self._raised, TimedOut) and limit and limit.seconds == calls.clock.limit:
             calls.fault = calls.fault or limit.fault()
@@ -273,7 +279,7 @@ def _without_traceback(error: BaseException | None) -> str | None:
     own = (
         f" ({Path(frame.filename).name}:{frame.lineno})"
         for frame in reversed(traceback.extract_tb(error.__traceback__))
-        if not frame.filename.startswith(_LIBRARIES)
+        if not frame.filename.startswith((*_LIBRARIES, "<"))
     )
     first, *rest = str(error).split("\n")
     place = next(own, "")

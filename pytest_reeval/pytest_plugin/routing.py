@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import pytest
 
+from pytest_reeval.attempt.watchdog import watched
 from pytest_reeval.pytest_plugin import pytest_files
 from pytest_reeval.pytest_plugin.internals import between_phases, saved_descriptors
 from pytest_reeval.pytest_plugin.output import STREAMS, Output
@@ -219,7 +220,7 @@ def _route_threads(patch: pytest.MonkeyPatch) -> None:
         start_thread(thread)
 
     def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> object:
-        return submit_job(pool, _call_for, _current(), partial(job, *args, **kwargs))
+        return submit_job(pool, _call_for, _current(), watched(partial(job, *args, **kwargs)))
 
     patch.setattr(threading.Thread, "start", start)
     patch.setattr(ThreadPoolExecutor, "submit", submit)

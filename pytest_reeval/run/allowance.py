@@ -123,7 +123,7 @@ class Allowance:
         for attempt in (each for each in run.attempts if each.counted):
             for kind in self._kinds(attempt.id):
                 alike[kind].append(attempt)
-        closest = next(filter(None, map(alike.get, self._kinds(id))), None)
+        closest = next(filter(None, map(alike.get, self._kinds(id)[:-1])), None)
         return self._brief.mean_spend(closest) if closest else None
 
     def _share(self, spend: Spend) -> float:

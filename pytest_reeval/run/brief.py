@@ -147,6 +147,7 @@ class Brief(BaseModel):
         if not earlier.resumes:
             self.regrade_of = earlier.stored.id
             earlier.lend_harnesses(self.evals)
+            earlier.note_same_evals(self.evals)
             return
         self.notes += earlier.check_unchanged(self.evals, slots.values())
         earlier.keep_version(self.evals)

@@ -253,6 +253,8 @@ class Coordinator:
             self.allowance.conclude(run)
         else:
             run.status = "complete"
+        if (overrun := self.ledger.overrun) and overrun not in run.notes:
+            run.notes.append(overrun)
         run.other_cost_usd += self._payments.take_lost(run.attempts)
         score_run(run)
         run.hints = hints(*self.look_back(), only_new=True)

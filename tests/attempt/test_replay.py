@@ -158,6 +158,18 @@ CASES = {
         'assert await (await c.seal(keep=["work"], files={"t": "false"})).exec("sh t")',
         "fail",
     ),
+    "report": (
+        '"chmod 600 work"',
+        'await c.exec("stat -c %a work > mode"); assert await c.has_file("mode", "600")',
+        SAME,
+        "not regraded",
+    ),
+    "like_a_duration": (
+        "CACHE",
+        'assert (await c.exec("echo $(cat ~/.cache/n 2>&- || echo 0).5s")).stdout[0] == "5"',
+        SAME,
+        "though the eval has not changed",
+    ),
     "looser": (
         "CACHE",
         'assert await c.exec("grep final work")',
