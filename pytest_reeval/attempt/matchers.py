@@ -17,10 +17,9 @@ from pytest_reeval.attempt.calls import check_arguments
 from pytest_reeval.attempt.evidence import Match
 from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used, tool_calls
 from pytest_reeval.harness.transcript import ToolCall
-from pytest_reeval.sandbox.diff import GENERATED_FOLDER, in_reach
+from pytest_reeval.sandbox.ignored import asked_about, matching, source_of
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.globs import matcher as glob_matcher
 from pytest_reeval.spec.text import listing, one_line
 from pytest_reeval.spec.usage import total_cost, total_usage
 from pytest_reeval.spec.values import Duration
@@ -159,28 +158,32 @@ class Matchers(ABC):
         )
 
     def _touches(self, diffs: Sequence[TurnDiff], patterns: Sequence[Pattern]) -> Match:
-        globs = [pattern for pattern in patterns if isinstance(pattern, str)]
-        expressions = [pattern for pattern in patterns if not isinstance(pattern, str)]
+        globs = (pattern for pattern in patterns if isinstance(pattern, str))
         if outside := next((glob for glob in globs if glob.startswith(("~/", "../"))), None):
             message = f"only changes in the workspace are tracked. Read {outside!r} instead."
             raise ReevalError(Code.MISUSE, message)
-        is_globbed = glob_matcher(globs) if globs else lambda path: False
+        life, wanted = self._life, matching(patterns) if patterns else lambda path: True
+        changes = [change for diff in diffs for change in diff.files]
+        ignored = [change for diff in diffs for change in diff.ignored]
+        found = [change for change in changes if wanted(change.path)]
+        if matched := [change for change in ignored if wanted(change.path)]:
+            spans = reversed(life.conversation.spans)
+            first = {each.path: each.status for span in spans for each in span.diff.ignored}
+            created = {path for path, status in first.items() if status == "added"}
+            found += asked_about(matched, patterns, life.sites[0].sandbox.ignored_names, created)
+        if not found and life.replay:
+            life.replay.check_listed(ignored, [source_of(pattern) for pattern in patterns])
 
-        def wanted(path: str) -> bool:
-            return path in globs or is_globbed(path) or any(e.search(path) for e in expressions)
+        def explain() -> str:
+            lists = {"changed": found or changes}
+            if matched and not found:
+                lists["ignored, and not named by the pattern"] = matched
+            return "\n".join(
+                listing(title, (f"{each.status} {each.path}" for each in shown))
+                for title, shown in lists.items()
+            )
 
-        sources = [*globs, *(expression.pattern for expression in expressions)]
-        ignored = in_reach((c for diff in diffs for c in diff.ignored), sources, GENERATED_FOLDER)
-        # Running the tests leaves new ignored files, such as reports, and is no change as such.
-        ignored = [change for change in ignored if patterns or change.status != "added"]
-        changes = [change for diff in diffs for change in diff.files] + ignored
-        found = [change for change in changes if not patterns or wanted(change.path)]
-        if not found and (replay := self._life.replay):
-            replay.check_listed(ignored, sources)
-        shown = found or changes
-        return Match(
-            bool(found), lambda: listing("changed", (f"{c.status} {c.path}" for c in shown))
-        )
+        return Match(bool(found), explain)
 
     def _spent(self, name: str) -> float:
         turns = self._turns

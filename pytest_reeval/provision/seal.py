@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import os
 import posixpath
 import tempfile
@@ -16,7 +17,7 @@ from pytest_reeval.provision.parcel import deliver, pack
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.site import Site
 from pytest_reeval.provision.tree import Item, Tree, checked_path, link_target, parents
-from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span, combined, in_reach, is_named
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span, combined, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -52,22 +53,25 @@ async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
     changes = combined(change for span in spans for change in span.diff.files)
     ignored = combined(change for span in spans for change in span.diff.ignored)
     marked = [change for change in changes if is_kept(change.path)]
-    reached = in_reach(ignored, arguments.keep, TOOL_FOLDER)
+    reached = [change for change in ignored if _is_reached(change.path, arguments.keep)]
     unmarked = [change for change in reached if is_kept(change.path)]
     if spans and spans[-1].is_replayed:
         _refuse_what_was_not_restored(reached, is_kept, arguments.keep)
 
-    async def carry(paths: list[str], mark: str | None) -> list[str]:
+    async def carry(files: list[Change], mark: str | None) -> list[Change]:
         """Gives the files of which the mark has no copy."""
-        if not paths:
+        if not files:
             return []
         with tempfile.TemporaryDirectory(prefix="reeval-seal-") as folder:
             packed, vetted = Path(folder, "packed"), Path(folder, "vetted")
             with packed.open("wb") as file:
-                await site.sandbox.pack(paths, file, mark)
+                if mark:
+                    await site.sandbox.pack([each.path for each in files], file, mark)
+                else:
+                    await site.sandbox.pack_unmarked(files, file)
             too_large = await asyncio.to_thread(_vet, packed, vetted, is_kept, hidden)
             await sealed.sandbox.unpack(vetted)
-        return too_large
+        return [change for change in files if change.path in too_large]
 
     sealed = await site.another()
     try:
@@ -76,6 +80,11 @@ async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
             await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)
         too_large = await carry(_written(marked), spans[-1].after) if spans else []
         await carry(too_large + _written(unmarked), None)
+        folders = await site.sandbox.empty_folders() if spans else []
+        if kept := [
+            f for f in folders if is_kept(f"{f}/") and _is_reached(f"{f}/", arguments.keep)
+        ]:
+            await sealed.sandbox.unpack(_archive_of(kept))
         await deliver(parcel, sealed.sandbox)
     except BaseException:
         await sealed.close()
@@ -83,14 +92,31 @@ async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
     return sealed
 
 
-def _written(changes: Sequence[Change]) -> list[str]:
-    return [change.path for change in changes if change.status != "deleted"]
+def _written(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if change.status != "deleted"]
+
+
+def _is_reached(path: str, keep: Sequence[str]) -> bool:
+    """A tool's folder comes only if a pattern names it, so that `*.js` spares node_modules."""
+    folder = TOOL_FOLDER.match(path)
+    return not folder or is_named(folder[1], keep)
+
+
+def _archive_of(folders: Sequence[str]) -> bytes:
+    import tarfile
+
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+        for folder in folders:
+            member = tarfile.TarInfo(folder)
+            member.type, member.mode = tarfile.DIRTYPE, 0o755
+            tar.addfile(member)
+    return archive.getvalue()
 
 
 def _refuse_what_was_not_restored(
     ignored: Sequence[Change], is_kept: Callable[[str], bool], keep: Sequence[str]
 ) -> None:
-    for path in _written(ignored):
+    for path in (change.path for change in _written(ignored)):
         # A record has some folders as a whole, and not the files in them.
         if is_kept(path) or (path.endswith("/") and is_named(Path(path).name, keep)):
             message = f"not regraded, as seal() keeps {one_line(path)}, which no patch holds."

@@ -14,7 +14,9 @@ Status = Literal["added", "modified", "deleted"]
 
 _CHANGE = re.compile(rb":([0-7]+) ([0-7]+) ([0-9a-f]+) ([0-9a-f]+) [AMTD]\0([^\0]+)\0")
 
-_TOOLS = "|".join(re.escape(name.decode()) for name in sorted(TOOL_FOLDERS))
+# A package may be called venv too, so a virtual environment is known by what it holds.
+_VENV = r"venv(?=/(?:(?:bin|lib|lib64|include|share|etc)(?:/|$)|pyvenv\.cfg|CACHEDIR|\.|$))"
+_TOOLS = "|".join([_VENV, *(re.escape(n.decode()) for n in sorted(TOOL_FOLDERS - {b"venv"}))])
 TOOL_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS})/")
 """Matches the start of a path in git's own folder, or in one of dependencies or caches."""
 
@@ -82,16 +84,6 @@ def is_named(folder: str, patterns: Iterable[str]) -> bool:
     return any(name.search(pattern) for pattern in patterns if not pattern.startswith("!"))
 
 
-def in_reach(
-    ignored: Iterable[Change], patterns: Iterable[str], folders: re.Pattern[str]
-) -> list[Change]:
-    """Without those in `folders` that no pattern names, so that `*.js` spares node_modules."""
-    found = [(change, folders.match(change.path)) for change in ignored]
-    names, patterns = {folder[1] for _, folder in found if folder}, list(patterns)
-    named = {name for name in names if is_named(name, patterns)}
-    return [change for change, folder in found if not folder or folder[1] in named]
-
-
 def parse_diff(output: bytes) -> Diff:
     """Read what the supervisor's `diff` prints. Raises `ValueError`."""
     files = []
@@ -108,9 +100,10 @@ def parse_diff(output: bytes) -> Diff:
     return Diff(tuple(files), output[position + 1 : -1], output.endswith(TRUNCATED))
 
 
-def parse_mark(output: bytes) -> tuple[str, tuple[Change, ...]]:
+def parse_mark(output: bytes) -> tuple[str, frozenset[str], tuple[Change, ...]]:
     """Read what the supervisor's `mark` prints. Raises `ValueError`."""
-    tree, *lines = output.split(b"\0")
+    head, *lines = output.split(b"\0")
+    tree, *names = head.split(b"/")
     if not re.fullmatch(rb"[0-9a-f]{40}", tree):
         raise ValueError("a mark that is no tree")
     changes = []
@@ -118,7 +111,7 @@ def parse_mark(output: bytes) -> tuple[str, tuple[Change, ...]]:
         before, after, path = line.split(b" ", 2)
         versions = ("" if each == b"-" else each.decode() for each in (before, after))
         changes.append(Change.between(parse_path(path), *versions))
-    return tree.decode(), tuple(changes)
+    return tree.decode(), frozenset(map(os.fsdecode, names)), tuple(changes)
 
 
 def parse_path(path: bytes) -> str:

@@ -71,6 +71,9 @@ class Sandbox:
         These are files of the workspace and, as "~/name", the names in the home folder.
         """
 
+        self.ignored_names: frozenset[str] = frozenset()
+        """The names that the rules in force ignore, as globs: `*.log`, or `dist` for `/dist/*`."""
+
         self._backend = backend
         self._instance = instance
         self._trace = trace
@@ -198,8 +201,13 @@ class Sandbox:
 
     async def mark(self) -> str:
         """Record the workspace. A sandbox's first mark also fixes which files are ignored."""
-        tree, self.unmarked = self._parse(parse_mark, await self._call("mark"))
+        tree, self.ignored_names, self.unmarked = self._parse(parse_mark, await self._call("mark"))
         return tree
+
+    async def empty_folders(self) -> list[str]:
+        """Those that the last mark found, outside tools' folders."""
+        output = await self._call("empty_folders")
+        return [self._parse(parse_path, path) for path in output.split(b"/\0")[:-1]]
 
     async def diff(self, spans: Sequence[tuple[str, str]], *, whole: bool = False) -> Diff:
         """What changed within these (before, after) pairs of marks, and not between them.
@@ -212,14 +220,20 @@ class Sandbox:
             return Diff()
         return self._parse(parse_diff, await self._call("diff", spans=changed, whole=whole))
 
-    async def pack(self, paths: Sequence[str], into: IO[bytes], mark: str | None) -> None:
-        """Write a tar of these paths of the workspace, as they were at `mark` or else are now."""
+    async def pack(self, paths: Sequence[str], into: IO[bytes], mark: str) -> None:
+        """Write a tar of these paths of the workspace, as they were at `mark`."""
         wanted = {path.encode(errors="surrogateescape") for path in paths}
         stdin = marshal.dumps(wanted, MARSHAL_VERSION)
-        if mark:
-            await self._run("pack", stdin, into, MAX_ARCHIVE_SIZE, mark=mark.encode())
-        else:
-            await self._run("pack_current", stdin, into, MAX_ARCHIVE_SIZE)
+        await self._run("pack", stdin, into, MAX_ARCHIVE_SIZE, mark=mark.encode())
+
+    async def pack_unmarked(self, changes: Sequence[Change], into: IO[bytes]) -> None:
+        """Write a tar of files as these changes left them or, without a copy of that, as now."""
+        versions = {
+            each.path.encode(errors="surrogateescape"): each.versions[1].encode()
+            for each in changes
+        }
+        stdin = marshal.dumps(versions, MARSHAL_VERSION)
+        await self._run("pack_unmarked", stdin, into, MAX_ARCHIVE_SIZE)
 
     async def listen(self, handler: Handler, port: int = 0) -> int:
         """Open a loopback port in the sandbox, whose connections are handled on the host."""

@@ -5,51 +5,86 @@ import subprocess
 import pytest
 
 HOLD = [
-    'first.changed(".env")',
-    'first.edited(".env")',
-    'first.changed("*.env", "other")',
-    'first.changed(re.compile(r"\\.env$"))',
-    'first.changed("gone.log")',
-    'first.changed("src/")',
-    "first.changed()",
-    'not first.changed("touched.log")',
-    'not first.changed("*.js")',
-    'not first.changed("tests/")',
-    'first.changed("node_modules/")',
-    'first.changed("node_modules/pad/*.js")',
-    'not first.changed("node_modules/other/")',
-    'first.changed("dist/*.js")',
-    'first.changed(".git/hooks/")',
-    '(first.diff.files, first.diff.patch) == ((), "")',
-    'second.edited(".env") and not second.changed(".env")',
-    'not second.edited("src/") and second.changed("src/")',
+    'edits.changed(".env")',
+    'edits.edited(".env")',
+    'edits.changed("*.env", "other")',
+    'edits.changed(re.compile(r"\\.env$"))',
+    'edits.changed("config/")',
+    'edits.changed("*.yaml")',
+    'not edits.changed("*.yaml", "!config/*")',
+    "edits.changed()",
+    'edits.changed("gone.log")',
+    'not edits.changed("touched.log")',
+    'edits.changed("settings.json")',
+    'edits.changed("src/")',
+    'edits.changed("pre-commit")',
+    'edits.changed(".git/hooks/")',
+    'edits.changed("new.py")',
+    'edits.changed("web/lib/")',
+    'edits.changed("*.pem")',
+    'edits.changed(re.compile(r".*\\.pem$"))',
+    'edits.changed("app/.env*")',
+    'edits.changed("uploads/")',
+    '(edits.diff.files, edits.diff.patch) == ((), "")',
+    'undoes.edited(".env") and not undoes.changed(".env")',
+    'not undoes.edited("src/") and undoes.changed("src/")',
     'not c.changed("mine.log")',
-    "not third.edited()",
-    'third.edited("report.log")',
+    "not builds.changed()",
+    "not builds.edited()",
+    "not builds_again.edited()",
+    'not builds.changed("*test*")',
+    'not builds.changed(re.compile("test"))',
+    'not builds.changed("src/")',
+    'not builds.changed("*.js", "*.py", "*.json")',
+    'not builds.changed("*.py", "other.log")',
+    'not builds.changed("package.json")',
+    'not builds.changed("index.html")',
+    'not builds.changed("config")',
+    'not builds.changed("node_modules/other/")',
+    'builds.changed("node_modules/")',
+    'builds.changed("node_modules/pad/*.js")',
+    'builds.changed("dist/*.js")',
+    'builds.changed("*.log")',
+    'builds.edited("test.log")',
 ]
 
 IGNORED = """
-files = {".env": "A=1", "gone.log": "", "touched.log": ""}
-files[".gitignore"] = ".env\\n*.log\\nlib/\\ndist/"
-FIRST = '''
-printf A=2 > .env; rm gone.log; touch touched.log
-mkdir -p src/lib node_modules/pad dist tests/__pycache__ .git/hooks
-touch src/lib/a.py node_modules/pad/a.js dist/a.js tests/__pycache__/a.pyc .git/hooks/pre-commit
+rules = ".env* *.log *.pem *.db *.egg-info/ local.yaml _version.py lib/ dist/ build/ target venv/"
+files = {
+    ".gitignore": "\\r\\n".join([*rules.split(), "node_modules", "/test-results"]),
+    "uploads/.gitignore": "*\\n!.gitignore",
+    ".env": "A=1",
+    **dict.fromkeys(["gone.log", "touched.log", "old.log", "config/local.yaml"], ""),
+    **dict.fromkeys(["build/settings.json", "src/venv/__init__.py", "target/test-a"], ""),
+    "node_modules/pad/package.json": "",
+}
+BUILD = '''
+mkdir -p src/a.egg-info src/__pycache__ dist test-results .git
+echo $$ | tee -a old.log test.log test.db test-results/.last-run.json target/test-a .git/config
+echo $$ | tee src/a.egg-info/PKG-INFO src/_version.py src/__pycache__/a.pyc dist/index.html
+echo $$ | tee dist/a.js node_modules/pad/a.js node_modules/pad/package.json
 '''
+EDIT = '''
+rm gone.log; touch touched.log; mkdir -p app web/lib .git/hooks
+echo 2 | tee .env config/local.yaml build/settings.json src/venv/__init__.py
+touch web/lib/new.py key.pem app/.env.local uploads/a .git/hooks/pre-commit
+'''
+turns = BUILD, BUILD, EDIT, "printf A=1 > .env"
 pytestmark = pytest.mark.reeval(
     environment=Environment("app", files=files),
-    harness=fake_harness(
-        script=[[{"exec": turn}] for turn in (FIRST, "printf A=1 > .env", "touch report.log")]
-    ),
+    harness=fake_harness(script=[[{"exec": turn}] for turn in turns]),
 )
 
 async def test_home(c):
     assert not (await c.send("One.")).changed("~/.bashrc")
 
+async def test_told(c):
+    assert (await c.send("One.")).changed("test*g")
+
 async def test_all(c):
-    first = await c.send("One.")
+    builds, builds_again, edits = [await c.send("Go.") for _ in range(3)]
     await c.write_file("mine.log", "")
-    second, third = await c.send("Two."), await c.send("Three.")
+    undoes = await c.send("Go.")
     with c.soft():
 """ + "".join(f"        assert {test}\n" for test in HOLD)
 
@@ -58,6 +93,11 @@ async def test_all(c):
 def test_matchers_see_ignored_files(shared_run, test):
     checks = shared_run(IGNORED).of("test_all")["checks"]
     assert {check["label"]: check["status"] for check in checks}[test] == "pass"
+
+
+def test_a_failure_shows_the_ignored_files_that_did_not_count(shared_run):
+    message = shared_run(IGNORED).of("test_told")["error"]["message"]
+    assert "ignored, and not named by the pattern:\n    added test.log" in message
 
 
 def test_a_path_that_is_not_tracked_is_refused(shared_run):

@@ -7,6 +7,7 @@ from pytest_reeval import ReevalError, directory
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.seal import Sealing, seal
 from pytest_reeval.sandbox.diff import Span
+from pytest_reeval.sandbox.supervisor.marks import MAX_COPIES
 from pytest_reeval.spec.errors import Code
 
 FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
@@ -21,7 +22,7 @@ async def sealed_after(open_site, backend, sh):
     """Let the agent run a command, then seal."""
     sealed = []
 
-    async def sealed_after(command, keep, files=None, given=None):
+    async def sealed_after(command, keep, files=None, given=None, then="true"):
         given = FILES | (given or {})
         site = await open_site(sandbox=backend, files=given, setup="echo ready > ~/set-up")
         before = await site.sandbox.mark()
@@ -29,7 +30,7 @@ async def sealed_after(open_site, backend, sh):
         after = await site.sandbox.mark()
         diff = replace(await site.sandbox.diff([(before, after)]), ignored=site.sandbox.unmarked)
         spans = [Span(before, after, diff)]
-        await sh(site, "echo by a check > src/later")
+        await sh(site, f"echo by a check > src/later; {then}")
         sealed.append(await seal(site, spans, sealing(keep, files)))
         return sealed[-1]
 
@@ -92,6 +93,46 @@ async def test_ignored_work_is_carried_but_no_tools_folder(sealed_after, ls, sh)
     )
     found = "find . ! -type d ! -name '*.py' ! -name .gitignore | sort; src/lib/link"
     assert await sh(sealed, found) == "./src/dist/a\n./src/lib/link\n./src/lib/new\nran"
+
+
+async def test_ignored_work_comes_as_the_agent_left_it(sealed_after, sh):
+    sealed = await sealed_after(
+        "cd src; mkdir lib; cd lib; echo agent | tee a b c; chmod +x b; ln -s a link",
+        then="cd src/lib; echo eval > a; chmod -x b; rm c; ln -sf b link",
+        keep=["/src/"],
+        given={".gitignore": "lib/"},
+    )
+    found = await sh(sealed, "cd src/lib; test -x b && cat a c && readlink link")
+    assert found == "agent\nagent\na"
+
+
+async def test_more_ignored_files_than_are_copied_all_come(sealed_after, sh):
+    sealed = await sealed_after(
+        f"mkdir src/lib; for n in $(seq {MAX_COPIES + 5}); do echo $n > src/lib/$n; done",
+        keep=["/src/"],
+        given={".gitignore": "lib/"},
+    )
+    assert int(await sh(sealed, "cat src/lib/* | wc -l")) == MAX_COPIES + 5
+
+
+async def test_a_package_called_venv_is_carried_but_no_virtual_environment(sealed_after, ls, sh):
+    sealed = await sealed_after(
+        "echo new > src/venv/__init__.py; python3 -m venv --without-pip src/old/venv",
+        keep=["/src/"],
+        given={".gitignore": "venv/", "src/venv/__init__.py": "old"},
+    )
+    assert await sh(sealed, "cat src/venv/__init__.py; ls -A src/old") == "new\ngone.py"
+
+
+async def test_the_folders_that_the_agent_left_empty_come(sealed_after, sh):
+    sealed = await sealed_after(
+        "mkdir unkept; cd src; mkdir -p 'é 1/deep' logs node_modules/a; rm old/gone.py",
+        then="touch src/logs/a; mkdir src/evals",
+        keep=["/src/"],
+        given={".gitignore": "logs/"},
+    )
+    found = await sh(sealed, "find . -type d -empty | LC_ALL=C sort")
+    assert found.splitlines() == ["./src/logs", "./src/old", "./src/é 1/deep"]
 
 
 async def test_a_file_too_large_for_a_mark_is_carried_whole(sealed_after, sh):

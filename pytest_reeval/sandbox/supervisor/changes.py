@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import marshal
 import os
+import stat
 
 from .files import chunks, open_regular
-from .place import Place
+from .marks import copy_of
+from .place import Place, contents
 from .store import build_tree, git, put, records
 from .terms import TOO_LARGE, TRUNCATED, WHOLE
 
@@ -100,14 +102,29 @@ def pack(place: Place, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
     out.writelines(chunks(git(place, "archive", build_tree(place, edits))))
 
 
-def pack_current(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
-    """Print a tar of the files and links that stdin names, as they are now."""
+def pack_unmarked(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+    """Print a tar of the files and links that stdin names, each in the version given with it.
+
+    One of which no copy was kept comes as it is now.
+    """
+    import io
     import tarfile
 
-    place.act_as_agent()
     os.chdir(place.workspace)
+    without_a_copy = []
     with tarfile.open(None, "w|", out) as tar:
-        for path in sorted(marshal.load(stdin)):
+        for path, version in sorted(marshal.load(stdin).items()):
+            if not (copy := contents(copy_of(place, path, version))):
+                without_a_copy.append(path)
+                continue
+            member, (mode, data) = tarfile.TarInfo(os.fsdecode(path)), marshal.loads(copy)
+            if stat.S_ISLNK(mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(data)
+            else:
+                member.size, member.mode = len(data), mode
+            tar.addfile(member, io.BytesIO(data))
+        place.act_as_agent()
+        for path in without_a_copy:
             member = tarfile.TarInfo(os.fsdecode(path))
             if os.path.islink(path):
                 member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(os.readlink(path))

@@ -27,11 +27,12 @@ _ALL: tuple[Callable[..., None], ...] = (
     files.unpack,
     files.list_files,
     marks.mark,
+    marks.empty_folders,
     marks.before_freeze,
     marks.after_thaw,
     changes.diff,
     changes.pack,
-    changes.pack_current,
+    changes.pack_unmarked,
     search.read_ends,
     search.search,
 )

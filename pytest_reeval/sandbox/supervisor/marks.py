@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 MAX_FILE_SIZE = 100 << 20
 
+MAX_COPIES, MAX_COPIED_SIZE = 1000, 32 << 20
+"""Of the ignored files that changed since the last mark, so many are copied, the smallest first."""
+
 
 def state_file(place: Place) -> str:
     return os.path.join(place.private, "state")
@@ -74,7 +77,10 @@ def _sign_path(path: bytes) -> Signature | None:
 
 
 def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
-    """Print the tree's id, then each change outside it since the last mark, with NULs between."""
+    """Print the tree's id, then each change outside it since the last mark, with NULs between.
+
+    The id is followed by the ignored names, each after a slash.
+    """
     state = _State(place)
     files = state.scope.files()
     known = state.signatures
@@ -95,11 +101,43 @@ def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     if gone or changed:
         state.tree = store.build_tree(place, edits(), state.tree)
     earlier = state.looks
-    state.looks = unmarked.look(place, state.scope.left_out(), files, earlier or {}, state.now)
-    changes = () if earlier is None else unmarked.changed(earlier, state.looks)
+    state.looks = unmarked.look(place, state.scope, files, earlier or {}, state.now)
+    changes = [] if earlier is None else list(unmarked.changed(earlier, state.looks))
+    _copy(place, {path: new for _, new, path in changes if new != b"-"}, owner)
+    head = b"/".join((state.tree, *state.scope.ignored_names))
     # Before it is saved, so that the changes are still there if this has to be run again.
-    out.write(b"\0".join((state.tree, *changes)))
+    out.write(b"\0".join((head, *map(b" ".join, changes))))
     state.save()
+
+
+def empty_folders(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+    """Print those that the last mark found, each with a slash and a NUL after it."""
+    out.writelines(path + b"\0" for path in _State(place).scope.empty_folders)
+
+
+def copy_of(place: Place, path: bytes, version: bytes) -> str:
+    """Where the mode and the contents of an ignored file are, if they were kept."""
+    return os.path.join(place.private, f"copy-{hash((path, version))}")
+
+
+def _copy(place: Place, versions: dict[bytes, bytes], owner: int) -> None:
+    """A seal wants them as the agent left them, whatever the eval does to them afterwards."""
+    paths = (path for path in versions if not (path[:2] == b"~/" or unmarked.is_a_tools(path)))
+    sizes = sorted((signature[0], path) for path in paths if (signature := _sign_path(path)))
+    room = MAX_COPIED_SIZE
+    for size, path in sizes[:MAX_COPIES]:
+        if (room := room - size) < 0:
+            return
+        # The file may be gone by now. And a full disk is for the sandbox's health check to tell.
+        try:
+            mode = os.lstat(path).st_mode
+            data = _link_target(path) if stat.S_ISLNK(mode) else _file_contents(path, owner)
+            if data is not None:
+                with open(new := os.path.join(place.private, "copy"), "wb") as file:
+                    file.write(marshal.dumps((mode, data)))
+                os.replace(new, copy_of(place, path, versions[path]))
+        except OSError:
+            continue
 
 
 def _record(path: bytes, found: os.stat_result, owner: int) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
 
 
@@ -26,6 +27,8 @@ class Scope:
         self.tracked: list[bytes] = saved.get("tracked", [])
         self.dependencies: set[bytes] | None = saved.get("dependencies")
         """The dependency folders that were there at the first mark, or None before it."""
+        self.ignored_names: list[bytes] = saved.get("ignored_names", [])
+        self.empty_folders: list[bytes] = saved.get("empty_folders", [])
         self._left_out: list[bytes] = []
 
     def save(self) -> dict[str, Any]:
@@ -52,12 +55,14 @@ class Scope:
         """Go down a level at a time, so that git is asked about all of its new paths at once."""
         files: dict[bytes, os.stat_result] = {}
         dependencies = set()
-        self._left_out = []
+        self._left_out, self.empty_folders = [], []
         folders = [b""]
         while folders:
             level = []
             for folder in folders:
-                for entry in entries(folder):
+                if not (inside := entries(folder)) and folder:
+                    self.empty_folders.append(folder)
+                for entry in inside:
                     is_folder = entry.is_dir(follow_symlinks=False)
                     path = folder + entry.name + b"/" * is_folder
                     if is_gits(entry) or (is_folder and entry.name in CACHE_FOLDERS):
@@ -114,6 +119,7 @@ class Scope:
                 copy.write(rules.get(path, b""))
         self.rules = rules
         self.is_ignored = {}
+        self.ignored_names = sorted({name for each in rules.items() for name in _names(*each)})
         return True
 
     def _tracked_though_ignored(self) -> list[bytes]:
@@ -125,6 +131,14 @@ class Scope:
 
     def _in_copies(self) -> tuple[str | bytes, ...]:
         return "-C", self._copies, "--work-tree=."
+
+
+def _names(path: bytes, rules: bytes) -> Iterator[bytes]:
+    """Of each rule in the .gitignore at `path`, the last part that is more than stars."""
+    for line in rules.replace(b"\xef\xbb\xbf", b"").replace(b"\0", b"\n").splitlines():
+        if line.strip() and not line.startswith((b"#", b"!")):
+            parts = [*path.split(b"/")[:-1], *line.rstrip().replace(b"\\", b"").split(b"/")]
+            yield from [part for part in parts if part.strip(b"*")][-1:]
 
 
 def _as_asked(path: bytes) -> bytes:

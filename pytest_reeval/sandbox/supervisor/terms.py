@@ -20,7 +20,7 @@ TOOL_FOLDERS = CACHE_FOLDERS | DEPENDENCY_FOLDERS | {b".git", b"bower_components
 TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
 """Starts the note that a mark has in place of such a file."""
 
-MAY_BE_QUICK = ("read", "read_ends", "write", "mark", "diff")
+MAY_BE_QUICK = ("read", "read_ends", "write", "mark", "diff", "empty_folders")
 QUICK_BYTES = 1 << 18
 """The most that a function takes in, reads or prints without a fork."""
 

@@ -1,4 +1,4 @@
-"""What marks leave out: enough to tell which files changed, and no copy of them."""
+"""What marks leave out: enough to tell which files changed."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
+    from .scope import Scope
+
     Looks = dict[bytes, tuple[int, int]]
     """By path, a number for a file's times and size, and one for its version."""
 
@@ -23,6 +25,7 @@ MAX_HASHED_FILES = 200
 MAX_HOME_ENTRIES = 1000
 """How many names of the home folder are looked at, and how much of each folder among them."""
 
+_SURELY_TOOLS = TOOL_FOLDERS - {b"venv"}
 _SHARED_IN_HOME = (b".config", b".local", b".local/share", b".local/state")
 _OF_NO_ACCOUNT = b"""
     cache .npm .reeval
@@ -31,13 +34,14 @@ _OF_NO_ACCOUNT = b"""
 """In the names of caches, and of what agents keep for themselves, which every turn changes."""
 
 
-def look(
-    place: Place, left_out: list[bytes], covered: Container[bytes], known: Looks, now: int
-) -> Looks:
-    """Each of the workspace's files that no mark covers, and each name in the home folder."""
+def look(place: Place, scope: Scope, covered: Container[bytes], known: Looks, now: int) -> Looks:
+    """Each of the workspace's files that no mark covers, and each name in the home folder.
+
+    The empty folders that it meets are added to the scope's.
+    """
     looks: Looks = {}
     room = MAX_HASHED_FILES
-    for path, found in _walk(left_out):
+    for path, found in _walk(scope.left_out(), scope.empty_folders):
         if path in covered:
             continue
         stamp = hash((found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino))
@@ -47,7 +51,7 @@ def look(
         elif stamp != old_stamp:
             may_read = room > 0 or version != old_stamp
             version = stamp
-            if may_read and found.st_size <= MAX_HASHED_SIZE and not _is_a_tools(path):
+            if may_read and found.st_size <= MAX_HASHED_SIZE and not is_a_tools(path):
                 room -= 1
                 version = _hash(path, found) or stamp
                 # A file that changed in this tick of the clock can change again and look the same.
@@ -55,28 +59,30 @@ def look(
         looks[path] = stamp, version
     home = os.fsencode(place.home) + b"/"
     for name in _names_in(home, b""):
-        files = zip(range(MAX_HOME_ENTRIES), _walk([home + name]))
+        files = zip(range(MAX_HOME_ENTRIES), _walk([home + name], []))
         if times := tuple((path, found.st_ctime_ns) for _, (path, found) in files):
             looks[b"~/" + name.rstrip(b"/")] = 0, hash(times)
     return looks
 
 
-def changed(before: Looks, after: Looks) -> Iterator[bytes]:
+def changed(before: Looks, after: Looks) -> Iterator[tuple[bytes, bytes, bytes]]:
     """Each path whose version differs, after its two versions. No file at all has the version -."""
     if before == after:
         return
     for path in sorted({path for path, _ in before.items() ^ after.items()}):
         old, new = (b"%d" % side[path][1] if path in side else b"-" for side in (before, after))
         if old != new:
-            yield b" ".join((old, new, path))
+            yield old, new, path
 
 
-def _walk(tops: Iterable[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
+def _walk(tops: Iterable[bytes], empty: list[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
     """The files at or below these paths, the shallowest first. A folder's ends with a slash."""
     paths = list(tops)
     for path in paths:
         if path.endswith(b"/"):
-            for entry in entries(path):
+            if not (inside := entries(path)) and not is_a_tools(path):
+                empty.append(path)
+            for entry in inside:
                 paths.append(entry.path + b"/" * entry.is_dir(follow_symlinks=False))
             continue
         try:
@@ -85,8 +91,9 @@ def _walk(tops: Iterable[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
             continue
 
 
-def _is_a_tools(path: bytes) -> bool:
-    return not TOOL_FOLDERS.isdisjoint(path.split(b"/"))
+def is_a_tools(path: bytes) -> bool:
+    # A package may be called venv too. A virtual environment has site-packages for its bulk.
+    return not _SURELY_TOOLS.isdisjoint(path.split(b"/"))
 
 
 def _hash(path: bytes, found: os.stat_result) -> int | None:
