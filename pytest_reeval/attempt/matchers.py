@@ -212,6 +212,9 @@ class Matchers(ABC):
         for tool in tools:
             if not self._life.cell.harness.reports(str(tool)):
                 raise self._unmeasured("its tool calls" if tool == "*" else f"its use of {tool}")
+            if why := self._life.cell.harness.why_off(str(tool), self._life.cell.recipe.egress):
+                message = f"{why}, so a check of it would show nothing."
+                raise self._life.calls.note(ReevalError(Code.UNMEASURED, message))
         return tool_calls(event for turn in self._turns for event in turn.transcript)
 
     def _unmeasured(self, what: str) -> ReevalError:
