@@ -99,7 +99,7 @@ class Gateway:
         of_checks = [(host, line) for host, is_check, line in requests if is_check]
         of_agent = {host: line for host, is_check, line in requests if not is_check}
         for host, line in (*of_checks, *of_agent.items()):
-            if (status := line["status"]) in (None, 502, 503, 504):
+            if (status := line["status"]) in (None, 429) or status >= 500:
                 yield host, line["reason"] or (f"HTTP {status}" if status else "no reply")
 
     def endpoint(self, route: Route, port: int) -> Endpoint:

@@ -15,6 +15,7 @@ from pytest_reeval.network.connector import Origin
 from pytest_reeval.network.peers import Client, Failed, Headers
 from pytest_reeval.network.streams import Stream, pump, run_until
 from pytest_reeval.network.swap import Swapper
+from pytest_reeval.network.websocket import SwappedWebSocket
 
 
 class Relay:
@@ -60,7 +61,8 @@ class Relay:
 
         await run_until(asyncio.FIRST_COMPLETED, upload(), download())
         if switched:
-            await splice(self.client.switch(), server.switch(), line)
+            outside = SwappedWebSocket(server.switch(), swapper) if swapper else server.switch()
+            await splice(self.client.switch(), outside, line)
         else:
             await self.client.send(h11.EndOfMessage())
 

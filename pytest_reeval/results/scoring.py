@@ -82,6 +82,8 @@ def _score_arm(measured: Bounded, loss: str | None, *, may_lose: bool, is_pooled
     """Gives the arm's cell, which for several cases is a pooled one."""
     arm, lift, worst, best = measured.arm, measured.lift, measured.worst, measured.best
     failure = loss or min_lift_failure(best.arm, best.lift)
+    if failure and worst is not best:
+        failure = f"even if the doubtful attempts went its way, {failure}"
     may_fail = min_lift_failure(worst.arm, worst.lift) or (may_lose and has_not_worse(arm))
     undecided = "the verdict" if measured.is_undecided else None
     undecided = "the gate on the lift" if may_fail and not failure else undecided

@@ -146,3 +146,12 @@ def test_early_stop_waits_until_doubt_changes_nothing(case, doubts, rounds):
     (_, arm) = arms([case((doubts + "F" * 12)[:12], "." * 12)])
 
     assert last_round(arm) == rounds
+
+
+@pytest.mark.parametrize("gate", [{"not_worse": True}, {"min_lift": 0.1}])
+def test_a_failed_gate_says_when_its_figures_assume_the_best(case, scored, gate):
+    run = scored(case("." * 10, "FFFFFFF???", kind="none", **gate))
+
+    failure = run.evals[0].cells[1].gate_failure
+    assert failure.startswith("even if the doubtful attempts went its way, ")
+    assert "3 of 10 passed" in failure
