@@ -135,6 +135,9 @@ class ClaudeCode(CliHarness):
             rules_order=order,
             home_skills="~/.claude/skills",
             workspace_skills=".claude/skills",
+            skill_files=tuple(
+                f"{top}.claude/commands/{name}" for top in ("", "~/") for name in ("*.md", "*/*.md")
+            ),
             transports=frozenset({"stdio", "http", "sse"}),
             plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
             loads_plugins=True,

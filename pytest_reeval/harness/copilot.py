@@ -133,6 +133,7 @@ class Copilot(AnyProviderHarness):
         workspace_skills=".github/skills",
         other_skills=(".agents/skills", ".claude/skills", "~/.agents/skills"),
         nests_skills=True,
+        skill_files=(".claude/commands/*.md",),
         transports=frozenset({"stdio", "http", "sse"}),
         plugin_parts=frozenset({"skills", "agents", "commands", "hooks", "mcp"}),
         loads_plugins=True,

@@ -159,6 +159,11 @@ class GrokBuild(CliHarness):
             "~/.cursor/skills",
         ),
         nests_skills=True,
+        skill_files=tuple(
+            f"{top}.{name}/commands/*.md"
+            for top in ("", "~/")
+            for name in ("grok", "claude", "agents")
+        ),
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "commands", "mcp"}),
         loads_plugins=True,

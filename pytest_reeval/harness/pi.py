@@ -133,6 +133,12 @@ class Pi(AnyProviderHarness):
         workspace_skills=".pi/skills",
         other_skills=(".agents/skills", "~/.agents/skills"),
         nests_skills=True,
+        skill_files=(
+            ".pi/skills/*.md",
+            f"{_HOME}/skills/*.md",
+            ".agents/skills/*/*.md",
+            "~/.agents/skills/*/*.md",
+        ),
         transports=frozenset({"stdio", "http"}),
         plugin_parts=frozenset({"skills", "commands", "mcp"}),
         plugin_folders={"commands": f"{_HOME}/prompts"},

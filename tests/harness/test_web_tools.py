@@ -120,3 +120,20 @@ async def test_each_of_codexs_searches_and_pages_is_in_the_transcript_and_paid_f
     searches = [call for call in agent.meter.calls if not call.offers_tools]
     assert [call.cost_usd for call in searches] == [pytest.approx(0.01)] * 3
     assert reply.cost_usd > 0.03
+
+
+@pytest.mark.parametrize(
+    ("check", "code"),
+    [("assert not turn.searched()", 2), ("assert turn.text and not turn.searched()", 3)],
+    ids=["by the plan", "in the attempt"],
+)
+def test_a_check_of_a_search_that_is_off_is_refused(project, docker_engine, check, code):
+    project.evals(f'async def test_e(c):\n    turn = await c.send("go")\n    {check}')
+    with ScriptedModel() as model:
+        harness = {"kind": "claude-code", "model": "claude-sonnet-5-6", "base_url": model.url}
+        config = {"harness": harness, "sandbox": {"kind": "docker"}, "egress": "deny-all"}
+        project.config(json.dumps(config))
+        result = project.run()
+
+    assert result.code == code
+    assert 'has no web_search under egress "deny-all"' in " ".join(result.out.split())
