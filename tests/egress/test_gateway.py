@@ -201,6 +201,30 @@ async def test_websockets_work(internet, start_gateway, brokered):
     assert gateway.requests[0]["status"] == (101 if brokered else 200)
 
 
+async def test_a_secret_that_a_websocket_echoes_is_swapped_back(internet, start_gateway):
+    long = "." * (256 * 1024 - 4)
+
+    async def echo(socket):
+        real = socket.request.headers["x-key"]
+        for message in (f"é {real}", [real[:4], real[4:]], real[:4], long + real, ""):
+            await socket.send(message)
+        await socket.close(reason=real)
+
+    gateway = await start_gateway()
+    key = gateway.broker("KEY", "real-value", ["chat.test"])
+    context = internet.authority.context_for("chat.test")
+    async with websockets.serve(echo, "127.0.0.1", 0, ssl=context) as server:
+        internet.place(server.sockets[0].getsockname()[1], "https://chat.test")
+        async with websockets.connect(
+            "wss://chat.test",
+            proxy=f"http://127.0.0.1:{gateway.port}",
+            ssl=gateway.trusting(),
+            additional_headers={"x-key": key},
+        ) as socket:
+            assert [each async for each in socket] == [f"é {key}", key, "real", long + key, ""]
+            assert socket.close_reason == key
+
+
 @pytest.mark.parametrize(
     ("request_", "status"),
     [
@@ -289,3 +313,17 @@ def test_importing_it_loads_nothing_heavy():
     script = "import sys, pytest_reeval.egress.gateway; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"cryptography", "genai_prices", "httpx"}.intersection(loaded)
+
+
+@pytest.mark.parametrize(
+    ("status", "is_down"), [(404, False), (429, True), (500, True), (529, True)]
+)
+async def test_which_answers_say_that_a_listed_host_is_down(
+    internet, start_gateway, status, is_down
+):
+    await internet.serve(lambda exchange: exchange.reply(status=status), at="http://api.test")
+    gateway = await start_gateway({"allow": ["api.test"]})
+
+    await gateway.client().get("http://api.test/")
+
+    assert list(gateway.outages()) == [("api.test:80", f"HTTP {status}")] * is_down
