@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_reeval.provision.cache import digest
+from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.hidden import HiddenFiles, Source
 from pytest_reeval.provision.tree import Item
 from pytest_reeval.spec.errors import Code, ReevalError
@@ -20,6 +23,9 @@ class NamedFiles:
 
     opened: dict[str, list[Path]] = field(default_factory=dict)
     """By an eval's id, what it reads itself in each attempt. No copy can stand in for those."""
+
+    varying: set[str] = field(default_factory=set)
+    """The evals that may send each attempt another prompt, though no input has changed."""
 
     _digests: dict[Path, str] = field(default_factory=dict)
 
@@ -39,6 +45,20 @@ class NamedFiles:
 
 
 def _digest(path: Path) -> str:
-    with suppress(OSError):
-        return Item(path).digest()
+    with suppress(OSError, ReevalError):
+        files = read_local(path) if path.is_dir() else {"": Item(path)}
+        return digest(sorted((name, _of_file(item)) for name, item in files.items()))
     return ""
+
+
+def _of_file(item: Item) -> str:
+    """Each turn asks for it again, so a file is read only if it may have changed."""
+    if not isinstance(item.source, Path):
+        return item.digest()
+    status = item.source.stat()
+    return _of_version(item.source, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.cache
+def _of_version(path: Path, version: object) -> str:
+    return Item(path).digest()

@@ -34,6 +34,7 @@ _VARIES = re.compile(
 )
 """What gives another result in each process or on each machine, though no input has changed."""
 
+_RUN_NUMBER = re.compile(r"\.n\b|\brequest\.node\b|\bfaker\b")
 _LOADS = re.compile(r"(?i)read|load|open|glob|dir|walk|file|env|pars|templ|config|setting|import_")
 
 
@@ -98,11 +99,26 @@ class Reach:
     def add(self, value: object) -> object:
         """Returns the value as JSON that is the same in any process."""
         plain = self._plain(value)
+        self._visit_pending()
+        return plain
+
+    def add_module(self, dotted: str) -> None:
+        """All of one that is imported by its name, which may not have happened yet."""
+        if found := self.code.modules.find(dotted, is_imported=False):
+            self._follow(found[0], [])
+            self._visit_pending()
+
+    def may_vary(self) -> bool:
+        """Whether it uses the clock, chance, the machine or the number of its attempt."""
+        used = (name for each in self.pieces for home, name in self.code.used_by(each) if not home)
+        in_code = (piece.has_a_set or _RUN_NUMBER.search(piece.text) for piece in self.pieces)
+        return any(in_code) or any(map(_VARIES.match, used))
+
+    def _visit_pending(self) -> None:
         while self._pending:
             module, name, is_running = self._pending.pop()
             if module:
                 self._visit_name(module, name, is_running)
-        return plain
 
     def _plain(self, value: object, depth: int = 0, within: frozenset[int] = frozenset()) -> object:
         if value is None or isinstance(value, str | int | float):
