@@ -197,7 +197,10 @@ class Workspace:
         """The file exists now, and contains the string or matches the regular expression."""
         check_pattern("has_file", pattern)
         name, sandbox = _path(path), (await self._site(_path(path))).sandbox
-        if (ends := await sandbox.read_ends(name, MAX_SEARCHED_HERE)) is None:
+        ends = await sandbox.read_ends(name, MAX_SEARCHED_HERE)
+        if not (ends and ends[1]):
+            self._note_read(name, ends[0] if ends else None)
+        if ends is None:
             files = listing("files that do exist", await sandbox.list_files())
             return Match(False, lambda: f"{one_line(name)} does not exist\n{files}")
         text, is_whole = _text(ends[0]), not ends[1]
@@ -216,7 +219,13 @@ class Workspace:
         return _found(found, path, pattern, _text(ends[0]))
 
     async def _read(self, path: StrPath) -> bytes | None:
-        return await (await self._site(_path(path))).sandbox.read(_path(path))
+        content = await (await self._site(_path(path))).sandbox.read(_path(path))
+        self._note_read(_path(path), content)
+        return content
+
+    def _note_read(self, path: str, content: bytes | None) -> None:
+        if not self._is_sealed:
+            self._life.conversation.note_read(path, content)
 
 
 class Sealed(Workspace):
