@@ -260,11 +260,13 @@ class Sandbox:
         if kills:
             size = await self._channel.ask("memory_limit") >> 20
             limit = f"{size >> 10}g" if size % 1024 == 0 else f"{size}m"
-            raise ReevalError(
-                Code.OUT_OF_MEMORY,
-                f"out of memory: {kills} process{'es' if kills > 1 else ''} killed at the {limit} "
-                "limit. Raise the sandbox's memory, as in docker(memory=...).",
+            why = (
+                f"at the {limit} limit. Raise the sandbox's memory, as in docker(memory=...)."
+                if size
+                else "as this machine ran out. Run fewer attempts at once, or use docker()."
             )
+            message = f"out of memory: {kills} process{'es' if kills > 1 else ''} killed {why}"
+            raise ReevalError(Code.OUT_OF_MEMORY, message)
         if is_full:
             message = "out of disk: the sandbox has no space left. Free some where it runs."
             raise ReevalError(Code.OUT_OF_DISK, message)

@@ -35,6 +35,8 @@ class Job:
     ) -> None:
         self.tree = control.id
         self.exit_code: int | None = None
+        self.earlier_oom_kills: int | None = None
+        """The machine's count when it began. None once the supervisor itself has killed it."""
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
         theirs = stdin[0], stdout[1], stderr[1]
         self.pid = (isinstance(work, Command) and work.spawn(self.tree, theirs)) or fork()
@@ -92,18 +94,23 @@ class Jobs:
         self._place = place
         self._running: dict[int, Job] = {}
         self._refused_forks = 0
+        self.oom_kills = 0
+        """Without a cgroup: the jobs that died of SIGKILL while the kernel killed for memory."""
 
     def start(
         self, control: Stream, io: Stream, work: Callable[[], None], clip_after: int | None
     ) -> None:
         self._place.repair()
+        earlier = self._place.machine_oom_kills()
         job = Job(control, io, work, clip_after, self._fork)
+        job.earlier_oom_kills = earlier
         self._running[job.pid] = job
 
     def terminate(self, tree: int) -> None:
         """Kill a job's own process, and none of its children."""
         for job in self._running.values():
             if job.tree == tree:
+                job.earlier_oom_kills = None
                 trees.send(job.pid, signal.SIGKILL)
 
     def kill(self, tree: int) -> None:
@@ -139,6 +146,8 @@ class Jobs:
             if job := self._running.pop(pid, None):
                 killer = os.WIFSIGNALED(status) and os.WTERMSIG(status)
                 job.exit_code = 128 + killer if killer else os.WEXITSTATUS(status)
+                if job.exit_code == 128 + signal.SIGKILL and job.earlier_oom_kills is not None:
+                    self.oom_kills += self._place.machine_oom_kills() > job.earlier_oom_kills
 
     def _fork(self) -> int:
         """Checks must still run after the agent has used up the process limit, so make room."""

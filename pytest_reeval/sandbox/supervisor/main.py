@@ -85,7 +85,7 @@ class Supervisor:
         request.close(b"%d" % self._jobs.has_strays())
 
     def on_oom_kills(self, request: Stream) -> None:
-        request.close(b"%d" % self._place.oom_kills())
+        request.close(b"%d" % (self._place.oom_kills() + self._jobs.oom_kills))
 
     def on_memory_limit(self, request: Stream) -> None:
         request.close(b"%d" % self._place.memory_limit())

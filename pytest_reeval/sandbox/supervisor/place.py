@@ -73,6 +73,12 @@ class Place:
     def oom_kills(self) -> int:
         return self._cgroup("memory.events", "memory/memory.oom_control", key=b"oom_kill")
 
+    def machine_oom_kills(self) -> int:
+        """The kernel's count for the whole machine, in a sandbox that sees no cgroup. Else 0."""
+        if self.root != "/" or os.path.isdir("/sys/fs/cgroup"):
+            return 0
+        return int(contents("/proc/vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
+
     def memory_limit(self) -> int:
         return self._cgroup("memory.max", "memory/memory.limit_in_bytes")
 
