@@ -226,6 +226,8 @@ def _of_exception(
         if turns and _WRONG_VALUE.search(error.message) and origin.has_computed_arguments():
             return Problem(kind="exception", message=error.message)
         return Problem(kind="eval", message=error.message, code=error.code.name)
+    if isinstance(error, TimedOut) and not in_fixture:
+        return Problem(kind="timeout", message=str(error))
     message = "".join(traceback.format_exception_only(error)).strip()
     if life and life.started_at and turns and origin.has_code_newer_than(life.started_at):
         return Problem(kind="exception", message=f"the agent's code raised {message}")
@@ -240,8 +242,6 @@ def _of_exception(
         return _infra(Code.HOST_DOWN, why, "with a host down" if turns else None)
     if isinstance(error, OSError) and (problem := _of_os_error(life, error, origin, message)):
         return problem
-    if isinstance(error, TimedOut):
-        return Problem(kind="timeout", message=str(error))
     if failed := life.checks.failed(error):
         check = next((check for check in failed if check.failure is error), failed[0])
         if is_assertion or not check.soft:

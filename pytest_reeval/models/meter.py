@@ -213,5 +213,7 @@ def _provider(route: Route) -> str:
 def _offers_tools(request: object) -> bool:
     if dig(request, "tool_choice", "name"):
         return False  # A tool that must be called is only a form to fill in, as for a title.
+    if dig(request, "tools") in ([{"googleSearch": {}}], [{"urlContext": {}}]):
+        return False  # Gemini's web tools make requests of their own, on another model.
     # In its code mode, Codex lists them in an item of the input.
     return any(dig(part, "tools") for part in (request, *items(request, "input")))
