@@ -164,6 +164,24 @@ CASES = {
         SAME,
         "not regraded",
     ),
+    "report_and_one_more_check": (
+        '"chmod 600 work"',
+        'await c.exec("stat -c %a work > mode"); assert await c.has_file("mode", "600")',
+        'await c.exec("stat -c %a work > mode"); assert "600" in await c.read_file("mode")',
+        "mode is not the file that it was",
+    ),
+    "link_and_another_check": (
+        '"mkdir lib; echo 5 > lib/n; ln -s lib/n link", **IGNORING',
+        'assert await c.has_file("link")',
+        'assert await c.has_file("link", "5")',
+        "link is not the file that it was",
+    ),
+    "stricter_about_a_noisy_report": (
+        "CACHE",
+        f'await c.exec("({NOISY}) > report"); assert await c.has_file("report", "draft")',
+        f'await c.exec("({NOISY}) > report"); assert await c.has_file("report", "final")',
+        "fail",
+    ),
     "like_a_duration": (
         "CACHE",
         'assert (await c.exec("echo $(cat ~/.cache/n 2>&- || echo 0).5s")).stdout[0] == "5"',
