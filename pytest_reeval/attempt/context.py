@@ -17,6 +17,7 @@ from pytest_reeval.attempt.calls import on_engine
 from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
 from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.matchers import Matchers
+from pytest_reeval.attempt.same_prompt import check_first_prompt
 from pytest_reeval.attempt.steps import LISTENING
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.attempt.workspace import Background, Sealed, Seconds, Workspace
@@ -85,7 +86,10 @@ class Attempt(Matchers, Workspace):
         """Take the next turn of the conversation or, if `fresh`, the first of a new one."""
         _require_text("send() needs a prompt", prompt)
         await self._check_inputs()
-        turn = await self._life.conversation.send(prompt, fresh=fresh)
+        life = self._life
+        if life.run.earlier and not life.conversation.turns:
+            await asyncio.to_thread(check_first_prompt, life, prompt)
+        turn = await life.conversation.send(prompt, fresh=fresh)
         await self._check_inputs()
         return turn
 

@@ -6,6 +6,7 @@ Only what builds a path is understood. `UNKNOWN` stands for a part that only an 
 from __future__ import annotations
 
 import ast
+import glob
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +28,8 @@ _LISTERS = {"glob", "rglob", "iterdir"}
 _FUNCTIONS: dict[str, Any] = {
     "Path": Path,
     "str": str,
+    "cwd": Path.cwd,
+    "getcwd": os.getcwd,
     **{name: getattr(os.path, name) for name in ("join", "dirname", "abspath", "realpath")},
 }
 
@@ -38,6 +41,9 @@ class Calls:
         self.modules, self.pieces = modules, pieces
         self.by_name: dict[str, list[tuple[ast.Call, Scope]]] = {}
         self.functions: dict[str, list[Scope]] = {}
+        self.variable_reads: list[tuple[ast.expr, Scope]] = []
+        """What names the variable in each `os.environ[...]` and `os.getenv(...)`."""
+
         for piece in pieces:
             self._index(piece.node, Scope(piece, None))
 
@@ -47,6 +53,8 @@ class Calls:
             self.functions.setdefault(getattr(node, "name", ""), []).append(scope)
         elif isinstance(node, ast.Call):
             self.by_name.setdefault(_called(node), []).append((node, scope))
+        if name := _variable_read(node):
+            self.variable_reads.append((name, scope))
         for child in ast.iter_child_nodes(node):
             self._index(child, scope)
 
@@ -85,8 +93,17 @@ class Scope:
 
 
 class Evaluator:
-    def __init__(self, calls: Calls, parameters: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        calls: Calls,
+        parameters: Mapping[str, object],
+        root: Path | None = None,
+        limit: int = MAX_VALUES,
+    ) -> None:
+        """`limit` is how many values of one expression are worked out."""
+        self._limit = limit
         self._calls = calls
+        self._root = root
         self._parameters = parameters
         self._known: dict[tuple[ast.AST, ast.AST], list[Any]] = {}
         self._depth = 0
@@ -97,9 +114,15 @@ class Evaluator:
         if (key := (node, scope.piece.node)) not in self._known:
             self._known[key] = []
             self._depth += 1
-            self._known[key] = list(itertools.islice(self._values(node, scope), MAX_VALUES))
+            self._known[key] = list(itertools.islice(self._values(node, scope), self._limit))
             self._depth -= 1
         return self._known[key]
+
+    def packages(self, node: ast.AST | None, scope: Scope) -> list[Path]:
+        """The folders of the project's packages that an expression names."""
+        imported = scope.piece.module.values.get(getattr(node, "id", ""))
+        names = [*self.values(node, scope), getattr(imported, "__name__", "")]
+        return [folder for name in names if (folder := self._calls.modules.folder(str(name)))]
 
     def _values(self, node: ast.AST, scope: Scope) -> Iterator[Any]:
         match node:
@@ -110,6 +133,11 @@ class Evaluator:
             case ast.Attribute(value=ast.Name(id="request"), attr="param"):
                 fixture = getattr(scope.function, "name", "")
                 yield from [self._parameters[fixture]] if fixture in self._parameters else ()
+            case ast.Attribute(value=ast.Name(id="request"), attr="path" | "fspath"):
+                yield from {piece.module.path for piece in self._calls.pieces}
+            case ast.Attribute(attr="rootpath" | "rootdir") if self._root:
+                # pytest's root may lie above the folder that has our config.
+                yield from (self._root, *self._root.parents[:2])
             case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name):
                 for piece in self._calls.pieces:
                     if isinstance(piece.node, ast.ClassDef):
@@ -141,7 +169,11 @@ class Evaluator:
 
     def _call(self, call: ast.Call, scope: Scope) -> Iterator[Any]:
         name, receiver = _called(call), getattr(call.func, "value", None)
-        if receiver and name in _METHODS | _LISTERS:
+        if dotted_name(call.func) in (["glob"], ["glob", "glob"], ["glob", "iglob"]):
+            yield from self._apply(_matching, call.args, scope)
+        elif name == "files" and (folders := self.packages(argument(call, 0, "anchor"), scope)):
+            yield from folders
+        elif receiver and name in _METHODS | _LISTERS:
 
             def method(value: Any, *arguments: Any) -> Any:
                 if not isinstance(value, str | Path) or UNKNOWN in f"{value}{arguments}" * (
@@ -161,7 +193,7 @@ class Evaluator:
 
     def _apply(self, function: Any, nodes: list[Any], scope: Scope) -> Iterator[Any]:
         choices = (self.values(node, scope) or [UNKNOWN] for node in nodes)
-        for arguments in itertools.islice(itertools.product(*choices), MAX_VALUES):
+        for arguments in itertools.islice(itertools.product(*choices), self._limit):
             # The values are the user's, and so may be what they raise.
             with suppress(Exception):
                 yield function(*arguments)
@@ -174,6 +206,8 @@ class Evaluator:
             yield from self._variable(name, scope.outer)
         elif name == "__file__":
             yield str(scope.piece.module.path)
+        elif name in ("__name__", "__package__"):
+            yield scope.piece.module.values.get(name, "")
         else:
             yield from list(self._global(scope.piece.module, [name])) or self._assigned(name, scope)
 
@@ -223,6 +257,20 @@ class Evaluator:
 
 def _called(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _variable_read(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Subscript(value=value, slice=name, ctx=ast.Load()):
+            return name if dotted_name(value)[-1:] == ["environ"] else None
+        case ast.Call(func=function, args=[name, *_]):
+            parts = dotted_name(function)
+            return name if parts[-1:] == ["getenv"] or parts[-2:] == ["environ", "get"] else None
+    return None
+
+
+def _matching(pattern: str) -> list[str]:
+    return list(itertools.islice(glob.iglob(pattern, recursive=True), MAX_VALUES))
 
 
 def argument(call: ast.Call, position: int | None, name: str) -> ast.expr | None:

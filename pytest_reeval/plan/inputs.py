@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from pathlib import Path
 
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.expressions import Calls
+from pytest_reeval.plan.lookups import modules_named, variables_named
 from pytest_reeval.plan.modules import Modules, Read
 from pytest_reeval.plan.paths import files_named
 from pytest_reeval.plan.project import Project
@@ -22,6 +25,7 @@ from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.globs import matcher
+from pytest_reeval.spec.secret_names import looks_secret
 
 
 class Inputs:
@@ -41,17 +45,19 @@ class Inputs:
         shared, reach, calls = self._reached(code)
         own = Reach(self._code, self._of_value)
         given = self._of_value(own.add(dict(parameters)))
+        root = self._project.root
+        for name in modules_named(calls, parameters):
+            own.add_module(name)
         if own.pieces:
             calls = Calls(self._modules, reach.pieces | own.pieces)
-        named, files = (
-            files_named(calls, parameters, case.folder, self._project.root),
-            self._project.files,
-        )
+        named, files = files_named(calls, parameters, case.folder, root), self._project.files
         files.hidden.written |= named.written
         sources = {*named.hidden, *reach.files, *own.files} if "seal" in calls.by_name else ()
         inputs = (source for source in sources if not is_among(source, named.written))
         hidden = {source: found for source in inputs if (found := files.hidden.add(source))}
-        read = [files.digest(path) for path in named.read]
+        read = [*map(files.digest, named.read), *self._of_variables(calls, parameters)]
+        if reach.may_vary() or own.may_vary():
+            files.varying.add(case.id)
         files.sealed[case.id], files.opened[case.id] = [*hidden], [*named.read_in_attempts]
         return _digest([shared, given, own.texts(), sorted({*hidden.values()}), sorted(read)])
 
@@ -71,9 +77,16 @@ class Inputs:
             return ""
         reach = Reach(self._code, self._of_value)
         enclosed = self._of_value(reach.add(functions))
-        named = files_named(Calls(self._modules, reach.pieces), {}, folder, self._project.root)
-        read = sorted(map(self._project.files.digest, named.read))
-        return _digest([enclosed, reach.texts(), read])
+        root = self._project.root
+        for name in modules_named(Calls(self._modules, reach.pieces), {}):
+            reach.add_module(name)
+        calls = Calls(self._modules, reach.pieces)
+        read = map(self._project.files.digest, files_named(calls, {}, folder, root).read)
+        return _digest([enclosed, reach.texts(), sorted([*read, *self._of_variables(calls, {})])])
+
+    def _of_variables(self, calls: Calls, parameters: Mapping[str, object]) -> list[str]:
+        names = filterfalse(looks_secret, variables_named(calls, parameters))
+        return [self._of_value([name, os.environ.get(name)]) for name in names]
 
     def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, Calls]:
         reach = Reach(self._code, self._of_value)

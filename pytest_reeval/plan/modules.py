@@ -107,6 +107,11 @@ class Modules:
                 return (module, parts[end:]) if module else None
         return None
 
+    def folder(self, dotted: str) -> Path | None:
+        """That of one of the project's packages or modules."""
+        found = self.find(dotted, is_imported=False)
+        return found[0].path.parent if found and not found[1] else None
+
     def resolve(self, start: Module, path: list[str]) -> Iterator[tuple[Module | None, str]]:
         """Where a dotted name is set: a module and a name in it, or else a library's dotted name.
 

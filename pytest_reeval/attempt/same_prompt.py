@@ -1,0 +1,42 @@
+"""Noticing on a resume that a prompt has changed by a way that no fingerprint sees."""
+
+from __future__ import annotations
+
+import re
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from pytest_reeval.results.redaction import REDACTED
+from pytest_reeval.spec.errors import Code, ReevalError
+
+if TYPE_CHECKING:
+    from pytest_reeval.attempt.life import Life
+
+MAX_COMPARED = 5
+
+_DIGIT = re.compile(r"\d")
+
+
+def check_first_prompt(life: Life, prompt: str) -> None:
+    """Blocks. It takes two earlier attempts that agree to show that the prompt does not vary."""
+    run, (id, cell, _) = life.run, life.slot.key
+    if not (run.earlier and run.earlier.resumes) or id in run.project.files.varying:
+        return
+    numbers = range(1, life.cell.options.runs + 1)
+    attempts = (run.earlier.attempts.get((id, cell, n)) for n in numbers)
+    kept = islice((each for each in attempts if each and each.counted and each.turns), MAX_COMPARED)
+    files = (run.earlier.stored.read(f"{each.folder}/turns/1.prompt.txt") for each in kept)
+    sent = [_words(content.decode(errors="replace")) for content in files if content]
+    now = _words(run.redactor.text(prompt).encode(errors="replace").decode())
+    # What was masked then need not be what is masked now.
+    if len(sent) > 1 and len(set(sent)) == 1 and now != sent[0] and REDACTED not in now + sent[0]:
+        raise ReevalError(
+            Code.INPUT_CHANGED,
+            "the prompt is not the one that this run's earlier attempts were sent. Undo what "
+            "changed it and resume, or start a new run.",
+        )
+
+
+def _words(prompt: str) -> str:
+    """Without ports, dates, ids and paths, which a session's fixture may choose afresh."""
+    return " ".join(word for word in prompt.split() if "/" not in word and not _DIGIT.search(word))
