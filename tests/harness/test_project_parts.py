@@ -1,6 +1,7 @@
 """Each real agent still reads the project's own rules, skills and settings beside ours."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +33,11 @@ PROJECTS = {
     "codex": (
         codex,
         "gpt-5.5",
-        {"OWN.md": LONG, ".codex/config.toml": 'project_doc_fallback_filenames = ["OWN.md"]'},
+        {
+            "OWN.md": LONG,
+            ".codex/config.toml": 'project_doc_fallback_filenames = ["OWN.md"]',
+            "~/.codex/config.toml": "features.omit_skill_descriptions = false",
+        },
     ),
     "copilot": (copilot, "openai/gpt-5.5", {"agents.md": "Use tabs."}),
     "gemini": (
@@ -60,8 +65,18 @@ async def test_an_agent_is_shown_what_the_project_had(start_cli, kind, name, fil
     layout, model = kind(name).layout, ScriptedModel()
     folders = {layout.workspace_skills, ".claude/skills", ".agents/skills", *layout.other_skills}
     places = [f"{top}/{inner}" for top in sorted(folders) for inner in ("a", "group/b")]
+    commands = [
+        f"{top}.{own}/commands" for top in ("", "~/") for own in ("claude", "agents", "grok")
+    ]
+    single = [
+        f"{top}/{inner}" for top in (*commands, *sorted(folders)) for inner in ("c", "group/d")
+    ]
+    places = [f"{place}{n}" for n, place in enumerate(places)]
+    places += [f"{place}{n}.md" for n, place in enumerate(single)]
     skills = {
-        f"{place}{n}/SKILL.md": f"---\nname: {place[-1]}{n}\ndescription: Mark{n}.\n---\nGo."
+        place if place.endswith(".md") else f"{place}/SKILL.md": (
+            f"---\nname: {Path(place).stem}\ndescription: Mark{n}.\n---\nGo."
+        )
         for n, place in enumerate(places)
     }
     house = skill.inline("house", description="Greets.", content="Say Ahoy.", preload=True)
@@ -74,6 +89,6 @@ async def test_an_agent_is_shown_what_the_project_had(start_cli, kind, name, fil
     shown = "\n".join(request.text for request in model.requests)
     assert "Use tabs." in shown
     assert "Say Ahoy." in shown
-    assert set(found) == {f"{p}{n}" for n, p in enumerate(places) if f"Mark{n}." in shown}
+    assert set(found) == {place for n, place in enumerate(places) if f"Mark{n}." in shown}
     if any("theirs" in text for text in files.values()):
         assert "theirs" in json.dumps([request.body for request in model.requests])
