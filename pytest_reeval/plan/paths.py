@@ -11,19 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_reeval.plan.callees import Use, use_of
 from pytest_reeval.plan.expressions import UNKNOWN, Calls, Evaluator, Scope, argument, items_of
-from pytest_reeval.plan.modules import dotted_name
+from pytest_reeval.plan.modules import dotted_name, is_library
 from pytest_reeval.spec.files import Directory, File
 
-_READERS = re.compile(r"open|(read|load)(_\w+)?")
+MAX_ITEMS = 32
+"""More values than this, given to a call that is not known to read, are data and not paths."""
+
+_READERS = {"open", "read_text", "read_bytes"}
 _WRITERS = {"write_text", "write_bytes", "touch", "unlink", "mkdir"}
 _COPIERS = {"copy", "copy2", "copyfile", "copytree", "move", "rmtree"}
+_RESOURCE_READERS = re.compile(r"(read|open)_(text|binary)|get_data|PackageLoader")
+_OUTPUT_OF_A_COMMAND = re.compile(r"(>|\s-o\b|\s--out|\b(rm|mv|cp|tee|touch)\s).*")
 
 
 @dataclass(frozen=True)
 class Named:
     read: frozenset[Path]
-    """The files that the code reads."""
+    """The files that the code reads, or gives to a library, and folders that are read whole."""
 
     read_in_attempts: frozenset[Path]
     written: frozenset[Path]
@@ -34,28 +40,72 @@ class Named:
 
 def files_named(code: Calls, parameters: Mapping[str, object], folder: Path, root: Path) -> Named:
     """`folder` is the eval's, and `root` the project's."""
-    evaluator = Evaluator(code, parameters)
+    evaluator = Evaluator(code, parameters, root)
+    brief = Evaluator(code, parameters, root, MAX_ITEMS)
     read: dict[Path, bool] = {}
     written: set[Path] = set()
     hidden: set[File | Directory] = set()
+
+    def note(paths: Iterable[Path], is_running: bool, *, is_checked: bool) -> None:
+        for path in paths:
+            if _is_an_input(path, is_running, root) and not folder.is_relative_to(path):
+                read[path] = read.get(path, False) or is_checked
+
     for name, calls in code.by_name.items():
         for call, scope in calls:
-            if name in _WRITERS or name in _COPIERS or _READERS.fullmatch(name):
+            is_running = code.pieces[scope.piece]
+            if _RESOURCE_READERS.fullmatch(name):
+                note(_resources(evaluator, call, scope), is_running, is_checked=is_running)
+            if name in _WRITERS or name in _COPIERS or name in _READERS:
                 is_write, target = _access(name, call, scope)
-                for path in _paths(evaluator.values(target, scope), Path.cwd(), folder):
-                    if is_write:
-                        written.add(path)
-                    elif _is_an_input(path, code.pieces[scope.piece], root):
-                        read[path] = read.get(path, False) or code.pieces[scope.piece]
+                paths = _paths(evaluator.values(target, scope), Path.cwd(), folder)
+                if is_write:
+                    written.update(paths)
+                else:
+                    note(filter(os.path.isfile, paths), is_running, is_checked=is_running)
             elif name in ("directory", "file") and "seal" in code.by_name:
                 hidden.update(_declared(evaluator, call, scope, folder))
             elif name == "seal":
                 given = _flattened(evaluator.values(argument(call, 1, "files"), scope))
                 paths = _paths((each for each in given if isinstance(each, Path)), folder, folder)
                 hidden.update(map(_declaration, paths))
-    kept = read.keys() - written
+            elif name not in code.functions and (use := use_of(name, call, scope)):
+                # A loader that was made on import reads its folder when it is asked.
+                is_checked = use is Use.LOADS and (is_running or name.endswith("Loader"))
+                paths = _given(use, evaluator if use is Use.LOADS else brief, call, scope, folder)
+                own = (each for each in paths if use is Use.LOADS or each.is_relative_to(root))
+                note(own, is_running, is_checked=is_checked)
+    kept = read.keys() - {above for path in written for above in (path, *path.parents)}
     in_attempts = frozenset(path for path in kept if read[path])
     return Named(frozenset(kept), in_attempts, frozenset(written), frozenset(hidden))
+
+
+def _given(
+    use: Use, evaluator: Evaluator, call: ast.Call, scope: Scope, folder: Path
+) -> Iterator[Path]:
+    """The paths among the arguments of a library's call."""
+    nodes = (*call.args, *(each.value for each in call.keywords if each.arg != "stdout"))
+    values = [value for node in nodes for value in evaluator.values(node, scope)]
+    lists = (each for each in values if isinstance(each, list | tuple))
+    given = [*values, *items_of(each for each in lists if len(each) <= MAX_ITEMS)]
+    texts = [str(each) for each in given if isinstance(each, str | Path)]
+    if use is Use.RUNS:
+        command = _OUTPUT_OF_A_COMMAND.sub("", " ".join(texts))
+        words = (word.strip("'\"") for word in command.split())
+        texts = [*words, *(text for text in texts if text in command)]
+    elif use is Use.UNKNOWN:
+        # Any other text may be a path in the sandbox.
+        texts = list(filter(os.path.isabs, texts))
+    for start in (Path.cwd(), scope.piece.module.path.parent):
+        paths = _paths(texts, start, folder)
+        yield from paths if use is Use.LOADS else filter(os.path.isfile, paths)
+
+
+def _resources(evaluator: Evaluator, call: ast.Call, scope: Scope) -> Iterator[Path]:
+    """What a package and a name in it stand for. Jinja's loader has a default for the name."""
+    names = evaluator.values(argument(call, 1, "package_path"), scope) or ["templates"]
+    for folder in evaluator.packages(argument(call, 0, "package_name"), scope):
+        yield from _paths(names, folder, folder)
 
 
 def _declared(
@@ -81,17 +131,16 @@ def _access(name: str, call: ast.Call, scope: Scope) -> tuple[bool, ast.expr | N
         is_method = receiver and owner not in (["io"], ["gzip"], ["codecs"])
         mode = getattr(argument(call, 0 if is_method else 1, "mode"), "value", "r")
         return bool(set(str(mode)) & set("wax+")), receiver if is_method else first
-    if name in _WRITERS or name in ("read_text", "read_bytes"):
-        return name in _WRITERS, receiver or first
-    # `pandas.read_csv` reads on the host, but a variable may stand for a sandbox.
-    return False, None if scope.variables.intersection(owner[:1]) else first
+    return name in _WRITERS, receiver or first
 
 
 def _is_an_input(path: Path, is_in_attempt: bool, root: Path) -> bool:
     """A log, or what an attempt reads outside the project, is likely a program's output."""
-    if path.name.startswith(".env") or path.suffix == ".log" or not os.path.isfile(path):
+    if path.name.startswith(".env") or path.suffix == ".log" or not os.path.exists(path):
         return False
-    return path.is_relative_to(root) or not (is_in_attempt or path.parts[1] in ("proc", "sys"))
+    if path.is_relative_to(root):
+        return not is_library(path)
+    return not is_in_attempt and os.path.isfile(path) and path.parts[1] not in ("proc", "sys")
 
 
 def _flattened(values: Iterable[Any], depth: int = 3) -> list[Any]:

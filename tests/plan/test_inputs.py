@@ -63,6 +63,72 @@ INPUTS = {
         },
     ),
     "opened": (HERE + SEND % "open(HERE / 'data.txt').read()", DATA),
+    "template": (
+        HERE
+        + "import jinja2\nT = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE / 't'))\n"
+        + SEND % "T.get_template('a').render()",
+        {"t/a": "{% include 'more/b' %}", "t/more/b": "OLD"},
+    ),
+    "template_beside": (
+        HERE
+        + "import jinja2\nT = jinja2.Environment(loader=jinja2.FileSystemLoader(HERE))\n"
+        + SEND % "T.get_template('data.txt').render()",
+        DATA,
+    ),
+    "template_package": (
+        "from jinja2 import Environment as E, PackageLoader\n"
+        + SEND % "E(loader=PackageLoader(__package__)).get_template('a').render()",
+        {"templates/a": "OLD"},
+    ),
+    "method": (
+        HERE + "import configparser\nasync def test_a(c):\n    i = configparser.ConfigParser()\n"
+        "    i.read(HERE / 'a.ini')\n    assert await c.send(i['a']['b'])",
+        {"a.ini": "[a]\nb = OLD"},
+    ),
+    "any_library": (
+        HERE + "import fileinput as f\n" + SEND % "[*f.FileInput(HERE / 'data.txt')][0]",
+        DATA,
+    ),
+    "globbed": (
+        HERE + "import glob\n" + SEND % "[open(p).read() for p in glob.glob(f'{HERE}/*.txt')][0]",
+        DATA,
+    ),
+    "resource": (
+        "from importlib.resources import files\n"
+        + SEND % "files('in_resource').joinpath('data.txt').read_text()",
+        DATA,
+    ),
+    "package_data": (
+        "import pkgutil\n" + SEND % "str(pkgutil.get_data(__name__, 'data.txt'))",
+        DATA,
+    ),
+    "by_name": (
+        "from importlib import import_module\n" + SEND % "import_module('.p', __package__).P",
+        {"p.py": "from .q import P", "q.py": "P = 'OLD'"},
+    ),
+    "by_unknown_name": (
+        "from importlib import import_module\n" + SEND % "import_module(f'@.p{c.n}').P",
+        {"p1.py": "P = 'OLD'"},
+    ),
+    "rootpath": (
+        "@pytest.fixture\ndef p(pytestconfig):\n"
+        "    return (pytestconfig.rootpath / 'in_rootpath/data.txt').read_text()\n"
+        + SEND.replace("(c)", "(c, p)")
+        % "p",
+        DATA,
+    ),
+    "script": (
+        HERE
+        + "import subprocess\n"
+        + SEND % "subprocess.check_output(['sh', HERE / 's'], text=True)",
+        {"s": "echo OLD"},
+    ),
+    "shell": (HERE + "import os\n" + SEND % "os.popen(f'cat {HERE}/data.txt').read()", DATA),
+    "variable_in_body": ("import os\n" + SEND % "os.environ['WORD']", {}),
+    "variable_by_helper": (
+        "from os import getenv\ndef f(n): return getenv(n)\n" + SEND % "f('WORD')",
+        {},
+    ),
     "harness": (
         "from .p import agent\n@pytest.mark.reeval(harness=function_harness(agent))\n"
         + SEND % "'a'",
@@ -108,6 +174,20 @@ NO_INPUTS = {
         + "    assert (HERE / 'data.txt').read_text()",
         DATA,
     ),
+    "key_in_body": ("import os\n" + SEND % "str(len(os.environ['MY_API_KEY']))", {}),
+    "machine": ("import os\n" + SEND % "os.environ['RUNNER_NAME']", {}),
+    "flag": (HERE + "import os\n" + SEND % "str(os.path.exists(HERE / 'data.txt'))", DATA),
+    "log": (
+        HERE + "import logging\n" + SEND % "str(logging.FileHandler(HERE / 'data.txt').close())",
+        DATA,
+    ),
+    "redirected": (HERE + "import os\n" + SEND % "str(os.system(f'date > {HERE}/data.txt'))", DATA),
+    "namesake": (
+        "async def test_a(c):\n    turn = await c.send('data.txt')\n"
+        "    assert not turn.changed('data.txt') and not re.search('data.txt', turn.text)\n"
+        "    assert not await (await c.seal(keep=['*'])).read_file('data.txt')",
+        DATA,
+    ),
     "other_test": (
         "class TestA:\n    def test_b(self): 'OLD'\n"
         + textwrap.indent(SEND.replace("(c)", "(self, c)") % "'a'", "    "),
@@ -120,6 +200,7 @@ NO_INPUTS = {
 def test_a_fingerprint_changes_with_an_input_and_with_nothing_else(project, tmp_path, monkeypatch):
     def fingerprints(word):
         monkeypatch.setenv("WORD", word)
+        monkeypatch.setenv("RUNNER_NAME", word)
         monkeypatch.setenv("MY_API_KEY", f"Zq8Lw2Xv7Tb1Ky6Hs3{word}")
         for name, (source, files) in (INPUTS | NO_INPUTS).items():
             package = f"in_{name}"
@@ -132,6 +213,7 @@ def test_a_fingerprint_changes_with_an_input_and_with_nothing_else(project, tmp_
         cases = result.record["evals"]
         return {e["id"][3:].partition("/")[0]: e["cells"][0]["fingerprint"] for e in cases}
 
+    project.write("pytest.ini", "")
     before = fingerprints("OLD")
     project.root = shutil.copytree(
         project.root, tmp_path / "a/b", ignore=lambda *_: ["__pycache__"]
@@ -267,6 +349,20 @@ def test_an_attempt_whose_own_file_changes_is_not_scored(project):
             os.system("echo Other > expected.txt")
             await c.send("Go.")
             assert await c.has_file("greet.txt", open("expected.txt").read())
+    """)
+
+    assert project.run().attempt["error"]["code"] == "INPUT_CHANGED"
+
+
+def test_an_attempt_whose_template_changes_is_not_scored(project):
+    project.write("t/a", "Go.")
+    project.evals("""
+        import jinja2, os
+        T = jinja2.Environment(loader=jinja2.FileSystemLoader("t"))
+
+        async def test_a(c):
+            os.system("echo Other > t/a")
+            await c.send(T.get_template("a").render())
     """)
 
     assert project.run().attempt["error"]["code"] == "INPUT_CHANGED"
