@@ -10,10 +10,10 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pytest_reeval.cases.searching import first_error, has_match
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
 from pytest_reeval.spec.errors import suggest
-from pytest_reeval.spec.schemas import JsonSchema
+from pytest_reeval.spec.schemas import JsonSchema, validator_of
+from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE
 
@@ -81,7 +81,7 @@ class Assertion(Declared):
             return re.compile(rf"\A\s*{re.escape((self.value or '').strip())}\s*\Z")
         return re.compile(self.value or "") if self.kind == "regex" else self.value
 
-    async def flaw_in(self, text: str, timeout: float) -> str | None:
+    def flaw_in(self, text: str) -> str | None:
         value = self.value or ""
         match self.kind:
             case "contains" if value not in text:
@@ -90,10 +90,10 @@ class Assertion(Declared):
                 return "has it"
             case "equals" if text.strip() != value.strip():
                 return "differs"
-            case "regex" if not await has_match(value, text, timeout):
+            case "regex" if not re.search(value, text):
                 return "has no match"
             case "json-schema":
-                return await _misfit(self.json_schema or {}, text, timeout)
+                return _misfit(self.json_schema or {}, text)
         return None
 
     @model_validator(mode="after")
@@ -124,10 +124,10 @@ def _compile(pattern: str) -> None:
         raise Invalid(f"is no regular expression: {error}") from None
 
 
-async def _misfit(schema: JsonSchema, text: str, timeout: float) -> str | None:
+def _misfit(schema: JsonSchema, text: str) -> str | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         return f"is not JSON ({error})"
-    found = await first_error(schema, value, timeout)
-    return found and f"is wrong at {found}"
+    found = next(validator_of(schema).iter_errors(value), None)
+    return f"is wrong at {found.json_path} ({one_line(found.message)})" if found else None

@@ -72,7 +72,7 @@ async def _assert(c: Attempt, assertion: Assertion, where: str) -> Match:
             return await c.has_file(found)
         name, text = found, data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     try:
-        flaw = await assertion.flaw_in(text, c.cell.options.timeout)
+        flaw = assertion.flaw_in(text)
     except asyncio.CancelledError:
         slow = _no(f"the search of {name} did not end in time. Its pattern may be backtracking.")
         c.check(slow, assertion.label, where=where)

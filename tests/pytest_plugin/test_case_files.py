@@ -337,9 +337,9 @@ def test_a_broken_file_stops_no_ordinary_test(project, args, code, outcomes):
     assert result.out.count('reeval: unknown option "tag"') == bool(code)
 
 
-def test_a_pattern_that_backtracks_ends_at_the_timeout_and_holds_up_no_other_case(project):
+def test_a_pattern_that_backtracks_ends_at_the_timeout_and_fails_no_other_case(project):
     text = json.dumps("a" * 64 + "!")
-    project.config(f"sandbox: {{kind: fake}}\ntimeout: 4s\nharness: {{kind: fake, text: '{text}'}}")
+    project.config(f"sandbox: {{kind: fake}}\ntimeout: 2s\nharness: {{kind: fake, text: '{text}'}}")
     checks = {
         "regex": "{kind: regex, value: '(a+)+$'}",
         "schema": "{kind: json-schema, json_schema: {pattern: '(a+)+$'}}",
