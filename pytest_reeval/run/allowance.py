@@ -104,7 +104,11 @@ class Allowance:
         if not self._is_only_to_grade(first):
             spent = self._brief.spend_of(first)
             typical = self._typical(run, first.id) or _NOTHING
-            least = max(spent.plus(request), typical, key=self._share)
+            # Beside others it may have paid for replies that were cut to leave them room.
+            was_alone = self._share(spent) >= 0.99 * self._share(self._ledger.spent)
+            if was_alone or self._is_stuck(run, first):
+                least = self._ledger.spent.plus(request)
+            least = max(least, typical, key=self._share)
             guess = _NOTHING.plus(max(spent, request, key=self._share), 1 + UNKNOWN_GROWTH)
             needed = request.plus(typical if self._share(typical) > self._share(spent) else guess)
         if self._share(least) <= 1:
@@ -112,6 +116,16 @@ class Allowance:
         if least.usd > self._brief.usd:
             return Shortfall(cap="usd", allowed=self._allowed("usd"), needed=needed.usd)
         return Shortfall(cap="tokens", allowed=self._allowed("tokens"), needed=needed.tokens)
+
+    def _is_stuck(self, run: Run, attempt: AttemptRecord) -> bool:
+        """Whether the budget has stopped it for the third time, with nothing else finished."""
+        replaced = (each for case in run.evals for each in case.replaced)
+        stops = sum(each.id == attempt.id and each.doubt == STOPPED for each in replaced)
+        now, before = (
+            sum(each.counted for each in attempts)
+            for attempts in (run.attempts, self._brief.finished)
+        )
+        return stops >= 2 and now == before
 
     def _is_only_to_grade(self, attempt: AttemptRecord) -> bool:
         """Not if this resume has already had to give its stored work up."""

@@ -53,6 +53,15 @@ def test_a_budget_for_one_attempt_finishes_one_on_each_resume(project, provider,
     assert result.code == 0
 
 
+def test_attempts_that_shared_too_little_are_soon_told_so(project, provider, prepare):  # noqa: F811
+    provider.steps, flags = 9, prepare(10)
+
+    first = project.run(*flags, "--reeval-budget-usd=1")
+    result = first if first.record["shortfall"] else project.resume(*flags)
+
+    assert result.record["shortfall"]["needed"] > 10 * REPLY
+
+
 @pytest.mark.parametrize("usd", [0.01, 1])
 def test_a_budget_that_buys_nothing_says_what_to_allow(project, provider, prepare, usd):  # noqa: F811
     provider.steps = 3 * (usd == 1)
