@@ -20,6 +20,7 @@ from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
 from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span
+from pytest_reeval.sandbox.ignored import HOOK
 from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS
 from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.text import one_line, plural
@@ -158,6 +159,6 @@ class Conversation:
 
 
 def as_recorded(ignored: Change) -> Change:
-    """A tool's folder stands for all that changed in it."""
-    folder = TOOL_FOLDER.match(ignored.path)
+    """A tool's folder stands for all that changed in it, apart from git's hooks."""
+    folder = None if HOOK.search(ignored.path) else TOOL_FOLDER.match(ignored.path)
     return Change.between(folder[0], "", "?") if folder else ignored

@@ -133,6 +133,12 @@ CASES = {
         'assert not c.changed(".env")',
         "fail",
     ),
+    "hook": (
+        '"mkdir -p .git/hooks; touch .git/hooks/pre-commit"',
+        'assert await c.has_file("work")',
+        'assert not c.changed("pre-commit")',
+        "fail",
+    ),
     "unchanged": ("CACHE", f'assert await c.exec("{NOISY}")', SAME, "pass"),
     "stricter_about_noisy_output": (
         "CACHE",
