@@ -52,7 +52,7 @@ class Code(enum.Enum):
     IMAGE_RESOURCE = Exit.INFRA, True, "An image build ran out of disk or memory."
     FETCH_FAILED = Exit.INFRA, False, "A workspace, skill or plugin could not be fetched or placed."
     FETCH_TRANSIENT = Exit.INFRA, True, "A fetch failed on the network."
-    INPUT_CHANGED = Exit.INFRA, False, "A file that the eval reads was changed during the run."
+    INPUT_CHANGED = Exit.INFRA, False, "A file or a prompt of the eval was changed during the run."
     SECRET_UNSET = Exit.INFRA, False, "A secret's variable is not set."
     SETUP_FAILED = Exit.INFRA, False, "A setup step or a fixture failed."
     SANDBOX_FAILED = Exit.INFRA, True, "The sandbox did not start, or died."
