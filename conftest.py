@@ -6,11 +6,11 @@ import os
 
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import DEFAULT_BASE
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.host import Host
 
 TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain")
 

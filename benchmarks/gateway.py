@@ -12,13 +12,13 @@ import timeit
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.egress.authority import Authority
 from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Route
 
 MEGABYTES = 1000

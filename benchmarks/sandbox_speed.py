@@ -7,11 +7,11 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.host import Host
 
 WITHOUT_IMAGE = {"bubblewrap": Bubblewrap(), "fake": FakeSandbox()}
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pytest_reeval.attempt.evidence import ExecResult as ExecResult
     from pytest_reeval.attempt.evidence import Verdict as Verdict
     from pytest_reeval.attempt.turn import Turn as Turn
+    from pytest_reeval.common.errors import ReevalError as ReevalError
     from pytest_reeval.harness.acp import Acp
     from pytest_reeval.harness.agent_tools import AgentTools as AgentTools
     from pytest_reeval.harness.agent_tools import McpTool as McpTool
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from pytest_reeval.spec.environment import Environment as Environment
     from pytest_reeval.spec.environment import Layer as Layer
     from pytest_reeval.spec.environment import Setup as Setup
-    from pytest_reeval.spec.errors import ReevalError as ReevalError
     from pytest_reeval.spec.files import Directory, File
     from pytest_reeval.spec.gateways import direct as direct
     from pytest_reeval.spec.gateways import openrouter as openrouter
@@ -85,7 +85,7 @@ _HOMES = {
     "ExecResult": "attempt.evidence:ExecResult",
     "Verdict": "attempt.evidence:Verdict",
     "Turn": "attempt.turn:Turn",
-    "ReevalError": "spec.errors:ReevalError",
+    "ReevalError": "common.errors:ReevalError",
     "Environment": "spec.environment:Environment",
     "Layer": "spec.environment:Layer",
     "Setup": "spec.environment:Setup",

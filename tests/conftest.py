@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models import transport
 from pytest_reeval.models.budget import Spend, Unlimited
-from pytest_reeval.spec.errors import Code, ReevalError
 
 from .engines import tcp_dockerd, tcp_engine, unix_dockerd, unix_engine  # noqa: F401
 from .support import PATIENCE, serving

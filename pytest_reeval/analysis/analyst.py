@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from pytest_reeval.analysis import claims
 from pytest_reeval.analysis.digest import Digest
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.prompt import Prompt
 from pytest_reeval.judge.questions import AnalysisOptions, FakeAnalysis
@@ -17,9 +19,7 @@ from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.results.record import Analysis
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Price
 
 _ROLE = f"""\

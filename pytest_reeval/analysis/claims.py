@@ -9,8 +9,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from pytest_reeval.analysis.digest import Digest, Entry
+from pytest_reeval.common.text import printable
 from pytest_reeval.results.record import Citation, Claim, ClaimKind
-from pytest_reeval.spec.text import printable
 
 MOST_CLAIMS = 10
 MAX_CHARACTERS = 400

@@ -11,14 +11,14 @@ from typing import Any
 
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.text import one_line, percent, printable, shorten
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.record import AttemptRecord, Eval, Recorded
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark, headline
 from pytest_reeval.results.summary import Section, sections
 from pytest_reeval.results.versions import changed_parts
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import one_line, percent, printable, shorten
 
 MAX_CHARACTERS = 60_000
 """About 20,000 tokens, of which the facts may take a third."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pytest_reeval.analysis.past import Past
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.arms import groups, tally_checks
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Hint
 from pytest_reeval.results.statistics import runs_to_decide
 from pytest_reeval.results.versions import changed_parts
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import one_line, plural
 
 FLAKY_ATTEMPTS = 6
 NEVER_FAILS_RUNS = 5

@@ -14,8 +14,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from pytest_reeval.analysis.tools import TOOLS, Json
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.history.archive import Archive
-from pytest_reeval.spec.errors import ReevalError
 
 _INSTRUCTIONS = """\
 The results of this project's evals of coding agents. To see why one fails, call failures, then \

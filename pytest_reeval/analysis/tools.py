@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.text import one_line, shorten
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.history.index import SCHEMA
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.results.render import as_markdown
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.text import one_line, shorten
 
 MAX_PAGE = 40_000
 MAX_VALUE = 2_000

@@ -27,12 +27,12 @@ from typing import TYPE_CHECKING
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
 from pytest_reeval.attempt.tracebacks import Traceback, is_newer, is_ours
+from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.turn import has_answered, provider_fault
 from pytest_reeval.models.refusals import Reason, reason_for
 from pytest_reeval.results.record import Problem
 from pytest_reeval.results.remarks import headline
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from pytest_reeval.attempt.clock import Clock
 from pytest_reeval.attempt.engine import GRACE, Engine
 from pytest_reeval.attempt.evidence import Evidence
-from pytest_reeval.spec.errors import Code, Exit, ReevalError, internal_error
+from pytest_reeval.common.errors import Code, Exit, ReevalError, internal_error
 from pytest_reeval.spec.values import show_seconds
 
 __tracebackhide__ = True

@@ -14,9 +14,9 @@ from typing import Any
 
 from pytest_reeval.attempt.calls import Calls
 from pytest_reeval.attempt.evidence import Evidence, Verdict, exhibits
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Trace
-from pytest_reeval.spec.text import one_line
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import one_line
 
 __tracebackhide__ = True
 

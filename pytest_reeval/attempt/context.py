@@ -21,13 +21,13 @@ from pytest_reeval.attempt.same_prompt import check_first_prompt
 from pytest_reeval.attempt.steps import LISTENING
 from pytest_reeval.attempt.turn import Turn
 from pytest_reeval.attempt.workspace import Background, Sealed, Seconds, Workspace
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import Duration
 
 if TYPE_CHECKING:

@@ -12,6 +12,8 @@ from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.diffs import Diffs, TurnDiff
 from pytest_reeval.attempt.steps import A_PROCESS
 from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.mcp_check import check_servers
@@ -22,8 +24,6 @@ from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span
 from pytest_reeval.sandbox.ignored import HOOK
 from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line, plural
 from pytest_reeval.spec.values import show_seconds
 
 if TYPE_CHECKING:

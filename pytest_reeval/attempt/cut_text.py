@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn, cast
 
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.common.errors import ReevalError
 
 __tracebackhide__ = True
 

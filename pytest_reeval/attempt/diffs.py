@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.engine import GRACE
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.diff import Change, Diff, Span, combined
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line, tail
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line, tail
 from pytest_reeval.spec.values import show_seconds
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 
 from pytest_reeval.attempt.evidence import ExecResult, Printed
 from pytest_reeval.attempt.steps import MAX_CHARACTERS, CommandResult, Restorable, SandboxStep
+from pytest_reeval.common.host import Phase
+from pytest_reeval.common.text import clip, shorten
 from pytest_reeval.sandbox.process import Completed
-from pytest_reeval.spec.host import Phase
-from pytest_reeval.spec.text import clip, shorten
 
 MAX_PAYLOAD = 64 * 1024
 MAX_OUTPUT = 64 * 1024

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather, reads
@@ -23,7 +24,6 @@ from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Judgement
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Diff
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

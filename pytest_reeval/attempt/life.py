@@ -23,6 +23,9 @@ from pytest_reeval.attempt.resumed import ResumedReplay
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.attempt.tracebacks import Traceback
 from pytest_reeval.attempt.watchdog import Watchdog
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Phase
+from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.slots import Slot
@@ -32,9 +35,6 @@ from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Skip
 from pytest_reeval.sandbox import lifeline
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Phase
-from pytest_reeval.spec.text import one_line
 
 __tracebackhide__ = True
 

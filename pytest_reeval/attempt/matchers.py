@@ -15,13 +15,13 @@ from pydantic import Field
 
 from pytest_reeval.attempt.calls import check_arguments
 from pytest_reeval.attempt.evidence import Match
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import listing, one_line
+from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used, tool_calls
 from pytest_reeval.harness.transcript import ToolCall
 from pytest_reeval.sandbox.ignored import asked_about, matching, source_of
 from pytest_reeval.spec.declared import Declared, must
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import listing, one_line
-from pytest_reeval.spec.usage import total_cost, total_usage
 from pytest_reeval.spec.values import Duration
 
 if TYPE_CHECKING:

@@ -12,6 +12,9 @@ from pytest_reeval.attempt import steps
 from pytest_reeval.attempt.conversation import as_recorded
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.text import printable, shorten, timestamp
+from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.harness.model_names import models_of
 from pytest_reeval.harness.turn import work_of
@@ -25,9 +28,6 @@ from pytest_reeval.results.record import (
     TurnRecord,
 )
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import printable, shorten, timestamp
-from pytest_reeval.spec.usage import total_cost, total_usage
 
 MAX_TEXT = 8 * 1024
 """Of a prompt, a reply or a message in the record. The attempt's files have them whole."""

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.attempt import restoration
 from pytest_reeval.attempt.steps import FILE, CommandResult, Restorable, SandboxStep
+from pytest_reeval.common.errors import Code, Exit, ReevalError
+from pytest_reeval.common.text import one_line
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.history.stored import StoredRun
@@ -20,9 +23,6 @@ from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import AttemptRecord, Judgement, TurnRecord
 from pytest_reeval.results.redaction import REDACTED
 from pytest_reeval.sandbox.diff import Change, is_named
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.text import one_line
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

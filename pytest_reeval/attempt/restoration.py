@@ -15,11 +15,11 @@ from dataclasses import replace
 
 from pytest_reeval.attempt.journal import result_of, result_of_read
 from pytest_reeval.attempt.steps import LISTENING, CommandResult, SandboxStep
+from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.serve import serve
 from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import feed_and_collect
-from pytest_reeval.spec.text import one_line
 
 Results = Sequence[CommandResult | None]
 

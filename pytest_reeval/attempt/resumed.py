@@ -20,6 +20,8 @@ from pydantic import BaseModel, ValidationError
 from pytest_reeval.attempt.lookahead import mentions_ahead, running_frames
 from pytest_reeval.attempt.replay import OUTSIDE, Replay, lacking, unfaithful
 from pytest_reeval.attempt.steps import SandboxStep
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.history.stored import ATTEMPT, StoredRun
@@ -27,8 +29,6 @@ from pytest_reeval.plan.stored_work import StoredWork
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import AttemptRecord, Judgement
 from pytest_reeval.results.redaction import REDACTED
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.models.budget import Budget
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.host import Host
 
 
 class Hub(Budget, Protocol):

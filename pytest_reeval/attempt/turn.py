@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from pytest_reeval.attempt.diffs import TurnDiff
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.attempt.workspace import Workspace
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.transcript import Event, Status
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.attempt.life import Life

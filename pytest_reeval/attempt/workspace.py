@@ -15,14 +15,14 @@ from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.evidence import ExecResult, Match, Printed
 from pytest_reeval.attempt.matchers import Pattern, check_pattern, matches
 from pytest_reeval.attempt.steps import Kind, SandboxStep
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import listing, one_line, tail
 from pytest_reeval.provision.secret_files import masked_content
 from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, Spool
 from pytest_reeval.sandbox.sandbox import feed_and_collect
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
 from pytest_reeval.spec.declared import Declared, must
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import listing, one_line, tail
 from pytest_reeval.spec.values import Duration, Flag, Text
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from pytest_reeval.common.errors import suggest
+from pytest_reeval.common.text import one_line
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
-from pytest_reeval.spec.errors import suggest
 from pytest_reeval.spec.schemas import JsonSchema, validator_of
-from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE
 

@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.history.git import git, path_of
 from pytest_reeval.provision.skills import MANIFEST, front_matter, name_of
-from pytest_reeval.spec.errors import ReevalError
 
 MAX_COMMITS = 50
 

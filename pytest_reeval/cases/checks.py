@@ -15,10 +15,10 @@ from pytest_reeval.cases.assertions import Assertion, FileGlob, is_globbed
 from pytest_reeval.cases.case import Budget, CallArgs, Case, Judge
 from pytest_reeval.cases.document import Steps
 from pytest_reeval.cases.uses import Use, uses_of
+from pytest_reeval.common.subset import is_subset
+from pytest_reeval.common.text import listing, plural, tail
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.transcript import Failure
-from pytest_reeval.spec.subset import is_subset
-from pytest_reeval.spec.text import listing, plural, tail
 
 __tracebackhide__ = True
 

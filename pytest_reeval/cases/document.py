@@ -12,10 +12,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
-from pytest_reeval.spec.datafile import read_text, refusing_bad_yaml, resolvers, screen
+from pytest_reeval.common.datafile import read_text, refusing_bad_yaml, resolvers, screen
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line
 from pytest_reeval.spec.declared import Origin, Unknown, field_path, validating
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line
 
 PLACEHOLDER = "TODO(reeval)"
 

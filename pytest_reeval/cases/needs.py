@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from pytest_reeval.cases.case import BUILT_IN, Case
 from pytest_reeval.cases.document import Steps
 from pytest_reeval.cases.uses import SERVER
+from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec import default_models
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
 
 
 def check_case(

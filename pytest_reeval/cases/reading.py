@@ -9,9 +9,9 @@ from typing import Any
 
 from pytest_reeval.cases.case import Case
 from pytest_reeval.cases.document import Document
+from pytest_reeval.common.errors import Code, suggest
 from pytest_reeval.plan.options import Texts
 from pytest_reeval.spec.declared import Declared, Unknown
-from pytest_reeval.spec.errors import Code, suggest
 from pytest_reeval.spec.mock import MockTool
 from pytest_reeval.spec.validators import at
 from pytest_reeval.spec.values import Text

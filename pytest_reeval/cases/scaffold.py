@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from pytest_reeval.cases.document import PLACEHOLDER
+from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.mock import Mock
 
 

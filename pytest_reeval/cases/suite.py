@@ -15,12 +15,12 @@ from pytest_reeval.cases.locate import skill_of
 from pytest_reeval.cases.needs import check_case
 from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cases.uses import SERVER
+from pytest_reeval.common.datafile import read_text
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.skills import MANIFEST, name_of
-from pytest_reeval.spec.datafile import read_text
 from pytest_reeval.spec.environment import Environment, Layer
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.skills import GitSkill, LocalSkill
 

@@ -13,6 +13,9 @@ from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
 from pytest_reeval.cli.output import Output, terminal_width
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
+from pytest_reeval.common.errors import Code, ReevalError, WarningCode
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import shown
 from pytest_reeval.history.liveness import is_live
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.judge.options import provider_of
@@ -28,9 +31,6 @@ from pytest_reeval.results.store import Store
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board, RunOnce
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
-from pytest_reeval.spec.host import Host
-from pytest_reeval.spec.text import shown
 
 _NO_MODEL = "For a model's explanation, set analysis.model or pass --model PROVIDER/MODEL."
 

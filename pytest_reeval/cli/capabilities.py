@@ -9,9 +9,9 @@ import click
 
 from pytest_reeval.cli.main import COMMANDS
 from pytest_reeval.cli.output import Output
+from pytest_reeval.common.errors import Code, WarningCode
 from pytest_reeval.results.record import SCHEMA_VERSION
 from pytest_reeval.spec.declared import registered
-from pytest_reeval.spec.errors import Code, WarningCode
 
 EXIT_CODES = {
     0: "Every gate held.",

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.history import git
 from pytest_reeval.history.stored import PATCH
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
 
 
 @click.command()

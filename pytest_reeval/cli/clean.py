@@ -9,14 +9,14 @@ import click
 from pytest_reeval.cli.options import config_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.reader import Place
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.project import read_config
 from pytest_reeval.results.store import Store
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.docker import Docker
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.text import plural, shown
 
 
 @click.command()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.history import bases, comparison
 from pytest_reeval.history.comparison_text import as_markdown, for_terminal
-from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
 
 _REFUSALS = {"incomplete": Code.RUN_INCOMPLETE, "nothing compared": Code.NOTHING_COMPARED}
 _NEXT_STEPS = {

@@ -17,14 +17,14 @@ import click
 from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import CollectionError, plan
+from pytest_reeval.common.errors import Code, Exit, ReevalError
+from pytest_reeval.common.text import plural
 from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin.selection import Selection
 from pytest_reeval.run import preflight
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.text import plural
 
 _TONES = {"ok": "good", "warn": "warning", "fail": "bad"}
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import Code, ReevalError, WarningCode
+from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.atif import trajectory
 from pytest_reeval.results.store import attempt_folder, writing
-from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
-from pytest_reeval.spec.text import plural, shown
 
 
 @click.command()

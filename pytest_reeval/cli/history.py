@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.history.rows import as_json
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import dollars, one_line, plural
 
 _MARKS = {"pass": ".", "fail": "F", "infra_error": "E", "skipped": "s"}
 _TONES = {"pass": "good", "fail": "bad", "infra_error": "warning"}

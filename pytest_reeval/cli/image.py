@@ -11,13 +11,13 @@ import click
 from pytest_reeval.cli.options import Group, config_option, profile_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import plan
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.once import Board, RunOnce
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.host import Host
 
 
 @click.group(cls=Group)

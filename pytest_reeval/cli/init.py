@@ -11,10 +11,10 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.output import Output
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.spec import default_models
-from pytest_reeval.spec.errors import Code, ReevalError
 
 AGENTS = {
     "claude-code": (default_models.CLAUDE, "ANTHROPIC_API_KEY"),

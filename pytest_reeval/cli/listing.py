@@ -17,13 +17,13 @@ from pytest_reeval.cases.locate import skill_of
 from pytest_reeval.cli.options import config_option, profile_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import plan
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.text import plural
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.skills import MANIFEST
 from pytest_reeval.pytest_plugin import search
 from pytest_reeval.pytest_plugin.case_files import CaseFile
 from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
-from pytest_reeval.spec.errors import Code
-from pytest_reeval.spec.text import plural
 
 
 class _Finder:

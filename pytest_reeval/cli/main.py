@@ -11,7 +11,7 @@ import click
 
 from pytest_reeval.cli.options import Group
 from pytest_reeval.cli.output import Output, stdout_to_stderr
-from pytest_reeval.spec.errors import Code, ReevalError, internal_error, suggest
+from pytest_reeval.common.errors import Code, ReevalError, internal_error, suggest
 
 COMMANDS = {
     "init": ("init:init", "Write a config, a first eval and the ignores."),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 
 @click.command()

@@ -17,10 +17,10 @@ import click
 
 from pytest_reeval.cases.scaffold import tool_library
 from pytest_reeval.cli.output import Output
+from pytest_reeval.common.datafile import MAX_BYTES, read_text
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.mcp_client import McpError, McpSession
-from pytest_reeval.spec.datafile import MAX_BYTES, read_text
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line
 
 TIMEOUT = 120
 """Seconds, with room for a server that is downloaded when it starts."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.common.errors import Code, ReevalError, suggest
 
 config_option = click.option(
     "--config", type=Path, metavar="PATH", help="The config, if not the nearest."

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import click
 
-from pytest_reeval.spec.errors import ReevalError, WarningCode
-from pytest_reeval.spec.text import printable
+from pytest_reeval.common.errors import ReevalError, WarningCode
+from pytest_reeval.common.text import printable
 
 _COLOURS = {"good": "green", "bad": "red", "warning": "yellow"}
 

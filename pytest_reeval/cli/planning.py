@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.pytest_plugin.evals import Evals
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.pytest_plugin.selection import Selection
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 class CollectionError(ReevalError):

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import WarningCode
+from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.archive import VIEWS
 from pytest_reeval.history.index import SCHEMA, Table
-from pytest_reeval.spec.errors import WarningCode
-from pytest_reeval.spec.text import one_line, plural
 
 
 @click.command()

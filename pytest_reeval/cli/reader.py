@@ -13,13 +13,13 @@ import click
 
 from pytest_reeval.cli.options import config_option
 from pytest_reeval.cli.output import Output
+from pytest_reeval.common.datafile import read_config_data
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.history.options import HistoryOptions
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.spec.datafile import read_config_data
 from pytest_reeval.spec.declared import Declared, Origin
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
 
 
 class _Config(Declared):

@@ -8,12 +8,12 @@ from typing import get_args
 import click
 
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import WarningCode
+from pytest_reeval.common.text import shown
 from pytest_reeval.history import recording
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.spec.errors import WarningCode
-from pytest_reeval.spec.text import shown
 
 
 @click.command()

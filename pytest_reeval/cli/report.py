@@ -16,12 +16,12 @@ import click
 from pytest_reeval.cli.doctor import examine
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.text import shown
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.store import DEBUG_FILES, Store, writing
-from pytest_reeval.spec.text import shown
 
 MOST_ATTEMPTS = 5
 

@@ -14,11 +14,11 @@ import pytest
 from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import unreadable
+from pytest_reeval.common.errors import Code, Exit, ReevalError, WarningCode
+from pytest_reeval.common.text import one_line
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.results.summary import how_to_resume
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.spec.errors import Code, Exit, ReevalError, WarningCode
-from pytest_reeval.spec.text import one_line
 
 _PASS_ON = {"ignore_unknown_options": True}
 

@@ -9,12 +9,12 @@ import click
 from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import terminal_width
 from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.common.errors import WarningCode
+from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.history.rows import as_json, outline
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.render import as_markdown, for_terminal
 from pytest_reeval.results.summary import totals
-from pytest_reeval.spec.errors import WarningCode
-from pytest_reeval.spec.text import one_line, shown
 from pytest_reeval.spec.values import show_seconds
 
 

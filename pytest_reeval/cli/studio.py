@@ -11,7 +11,7 @@ import click
 from pytest_reeval.cli.options import Group, config_option
 from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
-from pytest_reeval.spec.text import plural, shown
+from pytest_reeval.common.text import plural, shown
 
 
 @click.group(cls=Group, invoke_without_command=True)

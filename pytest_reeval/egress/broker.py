@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.network.connector import Origin
 from pytest_reeval.network.peers import Headers
 from pytest_reeval.network.swap import Swapper, masks
 from pytest_reeval.spec.egress import USERS_MACHINE, matches
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _BASIC = re.compile(rb"(basic +)(\S+)", re.IGNORECASE)
 

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 
 import h11
 
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
 from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
 from pytest_reeval.egress.models import Endpoint, Models
@@ -34,8 +36,6 @@ from pytest_reeval.network.peers import (
 from pytest_reeval.network.streams import Plain, Resumed, Stream, Tls, linger
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:

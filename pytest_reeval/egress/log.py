@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import timestamp
 from pytest_reeval.network.connector import Origin
 from pytest_reeval.network.peers import Problem, Refused
-from pytest_reeval.spec.host import Trace
-from pytest_reeval.spec.text import timestamp
 
 MAX_LINES = 10_000
 MAX_HOSTS = 1_000

@@ -14,6 +14,7 @@ from urllib.parse import parse_qs
 
 import h11
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.egress import cursor
 from pytest_reeval.egress.log import Line, RequestLog
 from pytest_reeval.egress.relay import Relay
@@ -29,7 +30,6 @@ from pytest_reeval.network.peers import Client, Headers, Refused, end_to_end, he
 from pytest_reeval.network.streams import run_until
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.egress import Egress
-from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.models import Route
 
 MAX_REQUEST_BYTES = 50 * 1024 * 1024

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from pydantic import ValidationError
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.acp_reader import AcpReader
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.gemini import GeminiReader
@@ -19,8 +21,6 @@ from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables, cu
 from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Json
 from pytest_reeval.harness.transcript import Other, Retry, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Server, Transport
 from pytest_reeval.spec.values import Duration, show_seconds
 

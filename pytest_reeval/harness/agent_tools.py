@@ -13,12 +13,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.mcp_client import McpClient, McpError
 from pytest_reeval.harness.own import MeteredModel
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.provision.skills import MANIFEST
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness import antigravity_log
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
@@ -15,9 +17,7 @@ from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled
 from pytest_reeval.harness.runners import run_with
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 BACKGROUND_GRACE = 30
 """A command left in the background may be a build that the agent waits for, or a server."""

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.json_lines import Lines
 from pytest_reeval.harness.process import (
@@ -30,10 +32,8 @@ from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Api, Route
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import tomli_w
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness import apply_patch, codex_rollout
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
@@ -15,7 +16,6 @@ from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.models.loose_json import dig, items
 from pytest_reeval.spec.layout import Layout, Server
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.egress.models import SearchRequest

@@ -6,12 +6,12 @@ import itertools
 import uuid
 from typing import TYPE_CHECKING, Literal
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.own import CommandLine, OwnAgent, agent_variables
 from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_killing
 from pytest_reeval.harness.transcript import Message, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Trace
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.any_provider import AnyProviderHarness
 from pytest_reeval.harness.apply_patch import changes
@@ -16,7 +17,6 @@ from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

@@ -6,13 +6,13 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, Literal
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.runners import run_with
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 _PROGRESS = (
     *("step-started", "step-completed", "model-call-completed", "thinking-completed"),

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import Field
 
+from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.mcp_client import call_mcp
 from pytest_reeval.harness.steps import Content, McpUse, Step, ToolUse, Turns
 from pytest_reeval.harness.transcript import Failure, Message, ToolCall, Transcript
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.values import Flag, Fraction, Text
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ImportString
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.agent_tools import AgentTools, BlockingTools, Errands, hand_over
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.own import MeteredModel, OwnAgent, cut_off
 from pytest_reeval.harness.transcript import Message, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Transport
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
@@ -17,7 +18,6 @@ from pytest_reeval.harness.runners import source
 from pytest_reeval.harness.transcript import Failure, Message, Reasoning, ToolCall
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

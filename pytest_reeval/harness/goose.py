@@ -8,17 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.any_provider import AnyProviderHarness
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.layout import Layout, Server
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 from urllib.parse import quote
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
 from pytest_reeval.harness.transcript import Event, Message, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.layout import Layout
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

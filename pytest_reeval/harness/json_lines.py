@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.loose_json import load
-from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_LINE_BYTES = 32 * 1024 * 1024
 

@@ -6,10 +6,10 @@ import asyncio
 import json
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import last_line, one_line
 from pytest_reeval.harness.mcp_client import HELLO, McpClient, McpError, ServerExited
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Server
-from pytest_reeval.spec.text import last_line, one_line
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site

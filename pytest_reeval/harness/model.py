@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Literal
 
 import h11
 
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import shorten
 from pytest_reeval.harness.agent_tools import AgentTools, McpTool, ToolResult
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.function import FunctionHarness
@@ -23,10 +25,8 @@ from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector, Origin
 from pytest_reeval.network.peers import Failed
-from pytest_reeval.spec.host import Trace
 from pytest_reeval.spec.layout import Transport
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.text import shorten
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
 from pytest_reeval.harness.apply_patch import changes
@@ -16,7 +17,6 @@ from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Layout, Server
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.models.routing import own_first, route_to
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid, must
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.models import Api, Route

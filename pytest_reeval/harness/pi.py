@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import ClassVar, Literal
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.any_provider import AnyProviderHarness, Wire
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
 from pytest_reeval.spec.layout import Layout, Server
-from pytest_reeval.spec.usage import Usage
 
 _PROVIDERS: dict[Wire, tuple[str, str, str]] = {
     "anthropic": ("anthropic", "anthropic-messages", ""),

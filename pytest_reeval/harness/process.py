@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.site import Site

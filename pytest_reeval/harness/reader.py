@@ -11,11 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.mcp_check import not_started
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
-from pytest_reeval.spec.usage import Usage
 
 if TYPE_CHECKING:
     from pytest_reeval.egress.models import SearchRequest

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox

@@ -12,8 +12,8 @@ from datetime import UTC, datetime, timedelta
 from types import UnionType
 from typing import Any, ClassVar, Literal, get_args
 
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import timestamp
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import timestamp
 
 MAX_EVENTS = 100_000
 MAX_CHARACTERS = 64 * 1024 * 1024

@@ -11,10 +11,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.transcript import Failure, Prompt, Status, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.usage import total_cost, total_usage
 
 if TYPE_CHECKING:
     from pytest_reeval.models.meter import Meter

@@ -12,13 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError, WarningCode, suggest
+from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.history.index import SCHEMA, Index, Table, is_corruption
 from pytest_reeval.history.liveness import is_live, live_runs
 from pytest_reeval.history.rows import Row, rows_of
 from pytest_reeval.history.stored import StoredRun, Unreadable, load, records
 from pytest_reeval.results.store import Store
-from pytest_reeval.spec.errors import Code, ReevalError, WarningCode, suggest
-from pytest_reeval.spec.text import one_line, shown
 
 T = TypeVar("T")
 Warn = Callable[[WarningCode, str], None]

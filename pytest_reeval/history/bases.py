@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import git
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.record import PROOFS
 from pytest_reeval.results.store import RUN_ID
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def default_head(archive: Archive) -> StoredRun:

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
+from pytest_reeval.common.text import one_line, percent, plural
 from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
 from pytest_reeval.results.record import Count
 from pytest_reeval.results.remarks import Tone, answered_by, headline
 from pytest_reeval.results.render import Line, escaped
-from pytest_reeval.spec.text import one_line, percent, plural
 
 MAX_COMMENT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import one_line
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import one_line
 
 MAX_PATCH_BYTES = 16 * 2**20
 """Of the uncommitted files together, and of their patch."""

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_reeval.common.text import printable
 from pytest_reeval.results.arms import groups
 from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.summary import sections
-from pytest_reeval.spec.text import printable
 
 MAX_SUMMARY_BYTES = 1_000_000
 """GitHub drops a step's summary that is over 1 MiB."""

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.rows import Row
 from pytest_reeval.results.record import SCHEMA_VERSION
-from pytest_reeval.spec.errors import Code, ReevalError
 
 SCHEMA = (Path(__file__).parent / "schema.sql").read_text(encoding="utf-8")
 

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import printable, shown
 from pytest_reeval.history import git, github, liveness
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.recording import patch_warning, record
@@ -15,8 +17,6 @@ from pytest_reeval.history.stored import PATCH, StoredRun
 from pytest_reeval.results.record import Run
 from pytest_reeval.results.render import Line
 from pytest_reeval.results.store import Store
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import printable, shown
 
 
 class Keeper:

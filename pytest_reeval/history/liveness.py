@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.results.store import Store
-from pytest_reeval.spec.errors import Code, ReevalError
 
 PATIENCE = 0.1
 """Asking takes the lock for an instant, which others must not mistake for a run."""

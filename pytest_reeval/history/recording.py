@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import listing, shown
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.history.stored import ATTEMPT, PATCH, StoredRun
 from pytest_reeval.results.store import writing
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import listing, shown
 
 # The same bytes in every branch and every release, or two branches that add them would conflict.
 _GIT_SETTINGS = {

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from pydantic.alias_generators import to_camel
 
+from pytest_reeval.common.text import one_line
 from pytest_reeval.history.comparison import is_measured
 from pytest_reeval.history.stored import StoredRun, Unreadable
 from pytest_reeval.results.arms import Sample, other_models, samples, tally_checks
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.remarks import answered_by
 from pytest_reeval.results.versions import as_version_1
-from pytest_reeval.spec.text import one_line
 
 Row = tuple[str, dict[str, object]]
 """The table, and the values by column. A table ignores those that it has no column for."""

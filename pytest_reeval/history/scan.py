@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+from pytest_reeval.common.text import one_line
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.text import one_line
 
 _PATCHED_FILE = re.compile(rb"^diff --git .* \"?b/(.*?)\"?$", re.MULTILINE)
 

@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from pytest_reeval.common.errors import Code, ReevalError, WarningCode
+from pytest_reeval.common.text import one_line, printable
 from pytest_reeval.results.record import SCHEMA_VERSION, AttemptRecord, Run, Status
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store, eval_folder
 from pytest_reeval.results.summary import sections
-from pytest_reeval.spec.errors import Code, ReevalError, WarningCode
-from pytest_reeval.spec.text import one_line, printable
 
 MAX_BYTES = 256 * 2**20
 """Of a record, and of each of its files."""

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.harness.turn import take_turn
@@ -18,10 +21,7 @@ from pytest_reeval.models.refusals import reason_for
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.environment import Environment
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.host import Trace
-from pytest_reeval.spec.text import one_line
 
 MAX_RETRIES = 1
 """The agent has retried its provider already, so these are for replies that hold no answer."""

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.options import Shown
 from pytest_reeval.judge.prompt import Images, Prompt
 from pytest_reeval.judge.questions import FakeAnalysis, Question
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Route
 
 _ASK = """\

@@ -11,6 +11,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.judge.prompt import Images, Prompt, abridged
 from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.judge.wire import answer_in
@@ -21,8 +23,6 @@ from pytest_reeval.models.reading import ModelCall
 from pytest_reeval.models.transport import MAX_RETRIES, ModelRequest, fetch
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host, Trace
 from pytest_reeval.spec.models import Route
 
 TIMEOUT = 180.0

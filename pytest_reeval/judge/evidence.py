@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.globs import matcher
 from pytest_reeval.harness.transcript import Event, Failure, Message, Reasoning, ToolCall
 from pytest_reeval.judge.fit import MAX_EXCERPT, excerpt
 from pytest_reeval.judge.options import Shown, State
 from pytest_reeval.judge.patch import show_files, show_patch
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, abridged
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.globs import matcher
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.diff import Diff

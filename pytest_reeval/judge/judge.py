@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from numbers import Real
 from weakref import WeakKeyDictionary
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import consult_agent
 from pytest_reeval.judge.client import Reply, consult
@@ -16,8 +18,6 @@ from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider
 from pytest_reeval.judge.prompt import MAX_QUESTION, Prompt
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision.site import Site
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host, Trace
 from pytest_reeval.spec.models import Route
 
 _ROLE = """\

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.options import Shown
-from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_CHARACTERS = 1_000_000
 MAX_QUESTION = 100_000

@@ -12,8 +12,8 @@ import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.prompt import Images
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.network.swap import masks
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Route
 
 SHORTEST_REAL_KEY = 8

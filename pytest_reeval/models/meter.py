@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Json, merged
 from pytest_reeval.models.budget import LEAST_OUTPUT, Budget, Need, Spend, Unlimited
@@ -18,9 +20,7 @@ from pytest_reeval.models.prices import load_prices
 from pytest_reeval.models.reading import ModelCall, Reading
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import HungUp
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage, total_cost
 
 SAFE_OUTPUT_LIMIT = 8192
 """The most to put in a request that has no limit. A higher one may be more than the model has."""

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
 
 ALIASES = {
     "anthropic": {

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.reader import Charge
 from pytest_reeval.models.backoff import asked_wait
@@ -17,9 +19,7 @@ from pytest_reeval.models.prices import cost
 from pytest_reeval.models.refusals import Reason, reason_for
 from pytest_reeval.models.worst_case import WorstCase
 from pytest_reeval.network.peers import HungUp
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage, total_cost
 from pytest_reeval.spec.values import show_seconds
 
 FASTEST_OUTPUT = 1000

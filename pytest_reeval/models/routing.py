@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
+from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.models import Api, Route
 

@@ -20,6 +20,7 @@ from urllib.parse import quote
 
 import h11
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.meter import Meter
@@ -28,7 +29,6 @@ from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import Origin
 from pytest_reeval.network.peers import Failed, Headers
 from pytest_reeval.network.swap import Swapper
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.models import Route
 
 SILENCE_SECONDS = 300

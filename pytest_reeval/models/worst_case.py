@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.reader import tier_of
 from pytest_reeval.models.budget import Spend
 from pytest_reeval.models.loose_json import count, dig, items
@@ -15,7 +16,6 @@ from pytest_reeval.models.media import MENTIONED, media_in
 from pytest_reeval.models.prices import cost
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
 
 UNSTATED_OUTPUT_TOKENS = 128_000
 """The output of a request that sets no limit of its own."""

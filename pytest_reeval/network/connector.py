@@ -16,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import h11
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.network.peers import Failed, Headers, Server
 from pytest_reeval.network.settings import proxy_for, tls_context
 from pytest_reeval.network.streams import CHUNK, Plain, Stream, Tls
@@ -23,7 +24,6 @@ from pytest_reeval.spec.egress import (
     USERS_MACHINE,
     as_address,
 )
-from pytest_reeval.spec.errors import ReevalError
 
 CONNECT_SECONDS = 30
 """For all of a connection's steps: the look-up, each address, a proxy and TLS."""

@@ -8,8 +8,8 @@ import ssl
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.egress import is_loopback
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _CA_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.options import Compare, EvalOptions
 from pytest_reeval.plan.overrides import overridden, plain_model
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec.egress import Egress
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @dataclass(frozen=True, eq=False)

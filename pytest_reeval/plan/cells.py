@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from pytest_reeval.common.errors import Code, ReevalError, suggest, within
+from pytest_reeval.common.text import repeated
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.fake import FakeHarness
 from pytest_reeval.judge.questions import Question
@@ -19,9 +21,7 @@ from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
-from pytest_reeval.spec.errors import Code, ReevalError, suggest, within
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.text import repeated
 
 _DEFAULT_EGRESS = Egress.model_construct()
 

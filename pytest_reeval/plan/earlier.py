@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.config import DEFAULT_USD, Config
 from pytest_reeval.plan.limits import Limits, limits_then
@@ -17,7 +18,6 @@ from pytest_reeval.plan.slots import Key, Slot
 from pytest_reeval.plan.stored_work import StoredWork, stored_work
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.versions import DIGEST_LENGTH, FINGERPRINT_VERSION, agree, as_version_1
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.history.archive import Archive

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.hidden import HiddenFiles, Source
 from pytest_reeval.provision.tree import Item
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @dataclass

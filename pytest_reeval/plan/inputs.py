@@ -10,6 +10,9 @@ from collections.abc import Iterable, Mapping
 from itertools import filterfalse
 from pathlib import Path
 
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.globs import matcher
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.expressions import Calls
 from pytest_reeval.plan.lookups import modules_named, variables_named
@@ -23,9 +26,6 @@ from pytest_reeval.provision.hidden import is_among
 from pytest_reeval.provision.tree import Item
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.globs import matcher
-from pytest_reeval.spec.secret_names import looks_secret
 
 
 class Inputs:

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.spec.errors import Code, ReevalError
 
 Need = Literal["shell", "skill", "web_search", "web_fetch", "*", "tokens", "usd", "own judge"]
 

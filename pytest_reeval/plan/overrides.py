@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.spec.declared import Declared, Origin
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.plan.cells import CellPlan

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CasePlan, CellPlan
 from pytest_reeval.plan.needs import Need
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import PROOFS, Eval
-from pytest_reeval.spec.errors import Code, ReevalError
 
 NO_CELL = "-"
 

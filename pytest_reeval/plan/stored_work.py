@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_reeval.common.errors import Code
 from pytest_reeval.plan.slots import Key
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
 from pytest_reeval.results.store import attempt_folder
-from pytest_reeval.spec.errors import Code
 
 MAX_GRADINGS = 3
 """Work that has ended in an infra error on so many resumes may be its cause, and is given up."""

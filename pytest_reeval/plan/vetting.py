@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from pytest_reeval.common.errors import Code, ReevalError, within
+from pytest_reeval.common.text import plural
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import check_needs
@@ -13,8 +15,6 @@ from pytest_reeval.plan.project import Project, in_ci
 from pytest_reeval.plan.redefined import redefined
 from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.results.gates import runs_needed
-from pytest_reeval.spec.errors import Code, ReevalError, within
-from pytest_reeval.spec.text import plural
 
 
 def distinct_cells(slots: Collection[Slot]) -> dict[CellPlan, EvalPlan]:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.tree import Item
-from pytest_reeval.spec.host import Host
 
 _UNUSED_FOR = 7 * 24 * 3600
 

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision import socks
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.egress import is_loopback
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import Duration, Flag, show_seconds
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.files import (
     GENERATED,
     PRIVATE,
@@ -26,7 +27,6 @@ from pytest_reeval.provision.skills import (
 )
 from pytest_reeval.provision.tree import Item, Tree, inside, under
 from pytest_reeval.spec.environment import Parts
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.plugins import AnyPlugin, LocalPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill, LocalSkill

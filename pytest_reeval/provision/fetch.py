@@ -11,18 +11,18 @@ import zlib
 from functools import partial
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision import marketplace, programs
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.git import check_out
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.tree import Item, Tree, inside, read_archive, write_archive
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.skills import GitSkill, NpmSkill
 from pytest_reeval.spec.sources import GitSource, NpmSource
-from pytest_reeval.spec.text import comma_separated
 
 Remote = GitSkill | NpmSkill | GitPlugin | NpmPlugin | MarketplacePlugin
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.globs import matcher
 from pytest_reeval.provision.evals import without_evals
 from pytest_reeval.provision.tree import Item, Tree, parents, read_folder, self_contained, under
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.files import Content, Directory, File
-from pytest_reeval.spec.globs import matcher
 
 PRIVATE = (".git", ".reeval/", ".DS_Store", ".env", ".env.*", "!.env.example", "!.env.sample")
 GENERATED = ("node_modules/", ".venv/", "__pycache__/", ".*_cache/", ".tox/")

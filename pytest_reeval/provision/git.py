@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.history.git import outside_a_hook
 from pytest_reeval.provision import programs
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.tree import Item, Mode, checked_path, parents
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.sources import GitSource
-from pytest_reeval.spec.text import comma_separated
 
 RETRY_AFTER: tuple[float, ...] = (1, 4)
 

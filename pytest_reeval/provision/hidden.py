@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.files import item_of, read_directory
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.secret_files import masked_copies
 from pytest_reeval.provision.tree import Tree, write_folder
 from pytest_reeval.sandbox.known_secrets import note_on
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.files import Content, Directory, File
-from pytest_reeval.spec.host import Host
 
 Source = File | Directory
 

@@ -7,10 +7,10 @@ import os
 import re
 from typing import TYPE_CHECKING, TypedDict
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.parcel import Parcel, deliver
 from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.provision.skills import MANIFEST, name_of
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:

@@ -7,10 +7,11 @@ import posixpath
 import re
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.plugins import DEFAULT_PLACES, read_json
 from pytest_reeval.provision.tree import Tree
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.sources import (
     GitSource,
     NpmSource,
@@ -18,7 +19,6 @@ from pytest_reeval.spec.sources import (
     is_registry_package,
     locate_repository,
 )
-from pytest_reeval.spec.text import comma_separated
 from pytest_reeval.spec.validators import inner_path
 
 CATALOG = ".claude-plugin/marketplace.json"

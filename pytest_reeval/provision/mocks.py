@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from pytest_reeval.common import subset
 from pytest_reeval.provision.tree import Item, Tree, under
-from pytest_reeval.spec import subset
 from pytest_reeval.spec.layout import Server
 from pytest_reeval.spec.mock import Mock
 
@@ -26,7 +26,7 @@ def mock_files(name: str, mock: Mock) -> Tree:
     files = {
         f"{name}.json": Item(json.dumps(tools).encode()),
         "server.py": Item(Path(__file__).with_name("mock_server.py").read_bytes()),
-        "pytest_reeval/spec/subset.py": Item(Path(subset.__file__).read_bytes()),
+        "pytest_reeval/common/subset.py": Item(Path(subset.__file__).read_bytes()),
     }
     return under(f"~/{_FOLDER}", files)
 

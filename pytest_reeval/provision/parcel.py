@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.tree import Tree, inside, write_archive
-from pytest_reeval.spec.host import Host
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Follow, Sandbox

@@ -8,14 +8,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.evals import without_evals
 from pytest_reeval.provision.files import refuse_clashes
 from pytest_reeval.provision.skills import named_skills, skill_folders
 from pytest_reeval.provision.tree import Item, Tree, inside, self_contained
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Layout, PluginPart, Server
 from pytest_reeval.spec.plugins import AnyPlugin, Build
-from pytest_reeval.spec.text import comma_separated
 
 MANIFEST = ".claude-plugin/plugin.json"
 ROOT_VARIABLE = "CLAUDE_PLUGIN_ROOT"

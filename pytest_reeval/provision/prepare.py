@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.contents import Contents
 from pytest_reeval.provision.engines import on_each, once_it_answers
@@ -22,8 +24,6 @@ from pytest_reeval.provision.secret_files import masked_copies
 from pytest_reeval.provision.skills import MANIFEST
 from pytest_reeval.provision.tree import Tree, write_folder
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.plugins import AnyPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.declared import Declared, Origin
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
 
 D = TypeVar("D", bound=Declared)
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.contents import Contents
 from pytest_reeval.provision.problems import about
 from pytest_reeval.spec.backend import Backend, ImageLayer
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.layout import Layout, Transport
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.secrets import Secret

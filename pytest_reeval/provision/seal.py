@@ -12,6 +12,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.globs import matcher
+from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.files import expand, refuse_clashes
 from pytest_reeval.provision.parcel import deliver, pack
 from pytest_reeval.provision.problems import about
@@ -20,10 +23,7 @@ from pytest_reeval.provision.tree import Item, Tree, checked_path, link_target, 
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span, combined, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.files import Files
-from pytest_reeval.spec.globs import matcher
-from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.validators import NOT_EMPTY, Globs
 
 _DELETE = """

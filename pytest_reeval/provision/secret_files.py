@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import cached, digest
 from pytest_reeval.provision.tree import Item, Tree, write_archive
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
-from pytest_reeval.spec.errors import Code
-from pytest_reeval.spec.host import Host
 
 
 def masked_copies(files: Iterable[tuple[str, Item]], host: Host) -> Tree:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.plugins import ROOT_VARIABLE, Plugin
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.layout import Server
 from pytest_reeval.spec.mcp import REFERENCE, address_of
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import one_line
 from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.environment import Setup
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import show_seconds
 
 _TAIL_LINES = 20

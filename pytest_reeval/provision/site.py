@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypedDict
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.egress.models import Endpoint
 from pytest_reeval.models.meter import Meter
@@ -22,8 +24,6 @@ from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.wiring import Wiring, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host, Trace
 from pytest_reeval.spec.layout import Loadout
 from pytest_reeval.spec.models import Route
 

@@ -8,13 +8,13 @@ import posixpath
 import re
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.globs import matcher
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.evals import without_evals
 from pytest_reeval.provision.files import expand, read_local
 from pytest_reeval.provision.tree import Item, Tree, inside, self_contained, under
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.globs import matcher
 from pytest_reeval.spec.skills import SKILL_NAME, GitSkill, InlineSkill, LocalSkill, NpmSkill
-from pytest_reeval.spec.text import comma_separated
 
 MANIFEST = "SKILL.md"
 

@@ -10,9 +10,9 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.egress import is_loopback
-from pytest_reeval.spec.errors import ReevalError
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Dial = Callable[[str, int], Awaitable[Streams]]

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Literal
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 MAX_FILES = 1_000_000
 MAX_ARCHIVE_BYTES = 512 * 2**20

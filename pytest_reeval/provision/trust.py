@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.certificates import BUNDLE_VARIABLES, NODE_VARIABLE, certificates_in
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.host import Host
 
 _FOLDER = ".reeval/certificates"
 _SYSTEM_BUNDLES = (

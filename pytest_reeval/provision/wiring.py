@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.provision.mocks import mock_server
 from pytest_reeval.provision.plugins import ROOT_VARIABLE
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.servers import fill_in
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.layout import Loadout, Server
 from pytest_reeval.spec.mcp import Http, Sse, Stdio, address_of
 from pytest_reeval.spec.mock import Mock

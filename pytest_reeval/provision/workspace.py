@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.host import Host
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.evals import about_evals, could_be_eval
 from pytest_reeval.provision.git import Checkout, Repository, check_out
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.secret_files import masked_archive
-from pytest_reeval.spec.errors import Code
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.sources import Git
 
 

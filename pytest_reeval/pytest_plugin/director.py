@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.common.errors import Code, Exit, ReevalError
+from pytest_reeval.common.text import plural, printable, shown
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin import reports
@@ -26,8 +28,6 @@ from pytest_reeval.results.render import Line, Page, for_terminal
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.seat import Seat
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.text import plural, printable, shown
 
 if TYPE_CHECKING:
     from pytest_reeval.pytest_plugin.selection import Selection

@@ -173,7 +173,7 @@ def pytest_exception_interact(
 
 
 def _is_ours(error: BaseException | None) -> bool:
-    return type(error).__module__ == "pytest_reeval.spec.errors"
+    return type(error).__module__ == "pytest_reeval.common.errors"
 
 
 def _evals(config: pytest.Config) -> Evals:

@@ -16,6 +16,8 @@ import pytest
 
 from pytest_reeval.attempt import watchdog
 from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.common.errors import Exit, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.pytest_plugin import (
     flight,
@@ -38,8 +40,6 @@ from pytest_reeval.pytest_plugin.selection import Selection, select
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.preflight import Findings, preflight
-from pytest_reeval.spec.errors import Exit, ReevalError
-from pytest_reeval.spec.host import Host
 
 NAME = "reeval-evals"
 NOT_RUN = "no eval can run: the reason is at the end"

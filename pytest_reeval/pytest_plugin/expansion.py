@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cascade import Level
 from pytest_reeval.plan.needs import read_needs
 from pytest_reeval.plan.options import Compare, EvalOptions
@@ -21,7 +22,6 @@ from pytest_reeval.pytest_plugin.internals import parametrize_each_case, sort_ca
 from pytest_reeval.pytest_plugin.options import register_marker
 from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _read = pytest.StashKey[Scope]()
 unreadable = pytest.StashKey["Unplanned"]()

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.options import MAX_RUNS
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.pytest_plugin.options import allows_unsandboxed
-from pytest_reeval.spec.errors import Code, ReevalError
 
 N = TypeVar("N", int, float)
 

@@ -29,6 +29,8 @@ from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.attempt.life import Life
 from pytest_reeval.attempt.resumed import ResumedReplay
 from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import printable
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.pytest_plugin import internals, routing
@@ -38,8 +40,6 @@ from pytest_reeval.pytest_plugin.output import Output, flush_c_streams
 from pytest_reeval.pytest_plugin.time_limit import TimeLimit
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.questions import SHOWN_FILE
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import printable
 
 __tracebackhide__ = True
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import pluggy
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
@@ -20,8 +22,6 @@ from pytest_reeval.pytest_plugin.flags import read_flags
 from pytest_reeval.pytest_plugin.link import link_of
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
 
 
 class Projects:

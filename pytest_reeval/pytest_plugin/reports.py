@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 
 from pytest_reeval.attempt.blame import BEFORE_A_TURN
+from pytest_reeval.common.text import printable
 from pytest_reeval.results.gates import Ruling
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec.text import printable
 
 Report = pytest.TestReport
 

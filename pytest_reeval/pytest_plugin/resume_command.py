@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.pytest_plugin import options
-from pytest_reeval.spec.secret_names import looks_secret
 
 _GIVEN_AGAIN = ("--reeval-config", "--reeval-base-url", "--reeval-allow-unsandboxed")
 

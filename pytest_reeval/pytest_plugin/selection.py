@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.fingerprint import Source, add_fingerprints
 from pytest_reeval.plan.project import Project
@@ -24,7 +25,6 @@ from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.pricing import likely_spends
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
-from pytest_reeval.spec.errors import Code, ReevalError
 
 Slots = Mapping[pytest.Item, Slot]
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import pytest
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
 __tracebackhide__ = True

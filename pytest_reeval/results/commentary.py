@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.results.record import Analysis, Hint
 from pytest_reeval.results.remarks import Remark
-from pytest_reeval.spec.text import dollars, one_line, plural
 
 MOST_IN_BRIEF = 3
 

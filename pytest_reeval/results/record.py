@@ -10,8 +10,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.results.statistics import Verdict
-from pytest_reeval.spec.usage import Usage
 
 SCHEMA_VERSION = 1
 

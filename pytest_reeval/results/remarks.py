@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pytest_reeval.common.text import dollars, one_line, percent, plural
 from pytest_reeval.results.gates import MIXED_GATE
 from pytest_reeval.results.record import AttemptRecord, Cell, CheckContrast, Count, Eval, Lift
-from pytest_reeval.spec.text import dollars, one_line, percent, plural
 from pytest_reeval.spec.values import show_seconds
 
 Tone = Literal["good", "bad", "warning", "plain"]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from pytest_reeval.common.text import dollars, percent, plural, printable
 from pytest_reeval.results.record import Cell, Run
 from pytest_reeval.results.remarks import (
     VERDICTS,
@@ -22,7 +23,6 @@ from pytest_reeval.results.remarks import (
     verdict,
 )
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
-from pytest_reeval.spec.text import dollars, percent, plural, printable
 
 Line = tuple[str, Tone]
 

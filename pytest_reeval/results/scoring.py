@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from pytest_reeval.common.text import plural
+from pytest_reeval.common.usage import total_cost
 from pytest_reeval.results import not_worse, statistics
 from pytest_reeval.results.arms import Sample, arms, bounds, groups, other_models, tally
 from pytest_reeval.results.gates import (
@@ -28,8 +30,6 @@ from pytest_reeval.results.record import (
     Run,
     Summary,
 )
-from pytest_reeval.spec.text import plural
-from pytest_reeval.spec.usage import total_cost
 
 K = 3
 """The k of pass@k and pass^k."""

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.results.record import AttemptRecord, Run
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
 
 DEBUG_FILES = ("debug.log", "trace.ndjson", "requests.ndjson")
 

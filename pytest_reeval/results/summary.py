@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.results import commentary, remarks
 from pytest_reeval.results.arms import groups
 from pytest_reeval.results.gates import fails_the_run, rule
 from pytest_reeval.results.record import Cell, Counts, Eval, Family, Outcome, Run
 from pytest_reeval.results.remarks import Remark, Tone
-from pytest_reeval.spec.text import dollars, one_line, plural
 
 _TONES: dict[str, Tone] = {
     "pass": "good",

@@ -6,6 +6,8 @@ import asyncio
 
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import digest_of
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.usage import total_cost
 from pytest_reeval.judge.questions import AnalysisOptions, Question
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.project import read_variables
@@ -17,9 +19,7 @@ from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import Asker
 from pytest_reeval.run.seat import Seat
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Price
-from pytest_reeval.spec.usage import total_cost
 
 
 async def ask_questions(coordinator: Coordinator) -> None:

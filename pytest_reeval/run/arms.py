@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from pytest_reeval.attempt.shared import Hub
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.slots import EvalPlan
@@ -14,8 +16,6 @@ from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.install import other_skills
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.site import Site
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 
 
 async def check_skills(

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.past import Past
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import git
 from pytest_reeval.history.keeper import Keeper
 from pytest_reeval.history.stored import StoredRun, load, records
@@ -34,7 +35,6 @@ from pytest_reeval.run.once import Board
 from pytest_reeval.run.payments import Payments
 from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
 UNSAVED = "its results cannot be saved"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from pytest_reeval.common.text import dollars, plural
 from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.models.budget import Spend
 from pytest_reeval.results.arms import arms, groups
@@ -17,7 +18,6 @@ from pytest_reeval.results.store import Store
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
 from pytest_reeval.run.pricing import REQUESTS, LikelySpend
-from pytest_reeval.spec.text import dollars, plural
 from pytest_reeval.spec.values import show_seconds
 
 HISTORY = 30

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar, cast
 
-from pytest_reeval.spec.errors import Code, ReevalError, internal_error
+from pytest_reeval.common.errors import Code, ReevalError, internal_error
 
 T = TypeVar("T")
 

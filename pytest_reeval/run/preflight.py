@@ -10,6 +10,8 @@ from dataclasses import replace
 from typing import TypedDict, TypeVar
 
 from pytest_reeval.attempt.shared import Hub
+from pytest_reeval.common.errors import Code, Exit, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.models.routing import unused_key_hint
@@ -25,8 +27,6 @@ from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
 from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS
 from pytest_reeval.sandbox.known_secrets import note_on
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.models import Route
 
 T = TypeVar("T")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.budget import LEAST_OUTPUT, Spend
 from pytest_reeval.models.prices import cost
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.run.ledger import ROOMY_OUTPUT
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
 
 FIRST_PROMPTS = {"model": 3_000, "pi": 8_000, "goose": 20_000, "opencode": 32_000, "codex": 36_000}
 """The tokens that are reserved for the input of an agent's first request, by its kind."""

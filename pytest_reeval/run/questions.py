@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.judge.answers import ask, vote
 from pytest_reeval.judge.options import Shown
 from pytest_reeval.judge.questions import Question
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.results.record import Answers, AttemptRecord, Cell, Eval, Reply
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.host import Host
 
 SHOWN_FILE = "question-input.json"
 

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Iterable
 from typing import cast
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.run.once import Result, unwrap
 from pytest_reeval.run.preflight import Findings
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 class RollCall:

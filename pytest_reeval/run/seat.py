@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.models.budget import Amounts, Need, Spend
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import Result
-from pytest_reeval.spec.errors import ReevalError
 
 
 class Seat:

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.spec.backend import AnyBackend, Backend
-from pytest_reeval.spec.errors import ReevalError
 
 
 class Snapshots:

@@ -12,6 +12,9 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import last_line
 from pytest_reeval.sandbox import folder, mounts, programs
 from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.sandbox.bootstrap import (
@@ -23,9 +26,6 @@ from pytest_reeval.sandbox.programs import ProgramLayer
 from pytest_reeval.sandbox.sandbox import START_TIMEOUT, Sandbox
 from pytest_reeval.sandbox.supervisor.place import AGENT_ID
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
-from pytest_reeval.spec.text import last_line
 
 _NODE = ("node", "npm", "npx")
 _NO_LIMITS = "bubblewrap() sets no limits. Use docker() for them."

@@ -6,9 +6,9 @@ import asyncio
 import marshal
 from collections.abc import Callable, Coroutine
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION
 from pytest_reeval.sandbox.supervisor.wire import MAX_PAYLOAD, WINDOW, Link, ProtocolError, Stream
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 class _Bell(asyncio.Event):

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.attach import attach
 from pytest_reeval.sandbox.docker_engine import root_cause
 from pytest_reeval.sandbox.lifeline import Lifeline
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
 

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox import leftovers
 from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_command
 from pytest_reeval.sandbox.container import Container, failing_as
@@ -22,8 +24,6 @@ from pytest_reeval.sandbox.images import prepare_image
 from pytest_reeval.sandbox.lifeline import Lifeline
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.declared import Invalid, current_origin, must
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 if TYPE_CHECKING:

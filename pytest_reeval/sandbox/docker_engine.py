@@ -8,8 +8,8 @@ import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import endpoint
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient

@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox import folder
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """The only variables of the host that a command sees."""

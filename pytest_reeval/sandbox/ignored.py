@@ -10,9 +10,9 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 
+from pytest_reeval.common.globs import matcher
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOOL_FOLDERS
-from pytest_reeval.spec.globs import matcher
 
 Pattern = str | re.Pattern[str]
 

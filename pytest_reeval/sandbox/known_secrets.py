@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import comma_separated
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.redaction.search import Span, merge
 from pytest_reeval.results.redaction.secret_values import CONTEXT, SecretValue, Where, secret_values
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
-from pytest_reeval.spec.text import comma_separated
 
 MASK = b"REDACTED"
 """With no brackets, it is as valid as the value was in YAML, in a URL and in a shell."""

@@ -19,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.spec.declared import registered
-from pytest_reeval.spec.errors import ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient

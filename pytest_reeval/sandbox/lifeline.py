@@ -11,9 +11,9 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.blocking import MAX_CALLS, in_daemon_thread, wait_out
 from pytest_reeval.sandbox.docker_engine import ping
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient

@@ -12,9 +12,9 @@ import tempfile
 import threading
 from contextlib import suppress
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import shells
 from pytest_reeval.sandbox.bootstrap import PYTHON_OPTIONS
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _PROGRAM = """\
 import sys

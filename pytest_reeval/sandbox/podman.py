@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.docker_engine import connect
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from docker import APIClient

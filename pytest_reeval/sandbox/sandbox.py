@@ -13,6 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Literal, TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.diff import Change, Diff, parse_diff, parse_mark, parse_path
@@ -28,9 +31,6 @@ from pytest_reeval.sandbox.supervisor.terms import (
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
 from pytest_reeval.sandbox.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, Instance
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Trace
-from pytest_reeval.spec.text import one_line
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from subprocess import DEVNULL
 from typing import IO, Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import leftovers
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _REMOVE = 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
 _RUN_THEN_REMOVE = f'"$@"; {_REMOVE}'

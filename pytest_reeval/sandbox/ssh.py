@@ -14,9 +14,9 @@ import tempfile
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import last_line
 from pytest_reeval.sandbox.endpoint import DEFAULT_ADDRESS
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import last_line
 
 _OPTIONS = (
     *("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "RequestTTY=no"),

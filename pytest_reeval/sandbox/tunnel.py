@@ -7,10 +7,10 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.supervisor.ports import CONNECTED
 from pytest_reeval.sandbox.supervisor.wire import MAX_CONNECTIONS, WINDOW, Stream
-from pytest_reeval.spec.errors import Code, ReevalError
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 

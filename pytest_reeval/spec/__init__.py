@@ -1,1 +1,1 @@
-"""What users declare, and the words that every other package shares."""
+"""What users declare: environments and their parts, sandboxes, gateways and prices."""

@@ -11,8 +11,8 @@ from typing import Annotated, ClassVar, Protocol, Self
 
 from pydantic import SerializeAsAny
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.spec.declared import Declared, by_kind
-from pytest_reeval.spec.host import Host
 from pytest_reeval.spec.values import Name
 
 

@@ -26,9 +26,9 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_snake
 
-from pytest_reeval.spec.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.secret_names import looks_secret
-from pytest_reeval.spec.text import clip, shown
+from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.secret_names import looks_secret
+from pytest_reeval.common.text import clip, shown
 
 
 @dataclass(frozen=True)

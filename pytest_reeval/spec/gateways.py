@@ -7,8 +7,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator
 
+from pytest_reeval.common.errors import suggest
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown
-from pytest_reeval.spec.errors import suggest
 from pytest_reeval.spec.values import ONE_OR_MORE
 
 _Kind = Literal["direct", "openrouter", "vercel"]

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
 from pytest_reeval.spec.mock import Mock
-from pytest_reeval.spec.secret_names import looks_secret
 from pytest_reeval.spec.secrets import Secret, Variables, text_or_secret
 from pytest_reeval.spec.validators import at, made_by, one_of
 from pytest_reeval.spec.values import Text

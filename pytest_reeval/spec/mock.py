@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from pytest_reeval.common.errors import suggest
+from pytest_reeval.common.subset import is_subset
 from pytest_reeval.spec.declared import Declared, Invalid, must
-from pytest_reeval.spec.errors import suggest
 from pytest_reeval.spec.schemas import JsonObject, JsonSchema
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.subset import is_subset
 from pytest_reeval.spec.validators import NOT_EMPTY, at, made_by
 from pytest_reeval.spec.values import ONE_OR_MORE
 

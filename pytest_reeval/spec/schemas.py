@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from pytest_reeval.common.text import one_line
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.text import one_line
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.egress import HostPattern
-from pytest_reeval.spec.secret_names import looks_secret
 from pytest_reeval.spec.validators import at, made_by
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag
 

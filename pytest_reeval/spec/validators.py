@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema
 
+from pytest_reeval.common.errors import ReevalError, suggest
+from pytest_reeval.common.globs import matcher
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown
-from pytest_reeval.spec.errors import ReevalError, suggest
-from pytest_reeval.spec.globs import matcher
 from pytest_reeval.spec.values import ONE_OR_MORE, Text
 
 

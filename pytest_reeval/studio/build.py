@@ -6,8 +6,8 @@ import heapq
 import shutil
 from pathlib import Path
 
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.site import content
 from pytest_reeval.studio.source import Source

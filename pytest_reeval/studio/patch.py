@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pytest_reeval.spec.text import clip
+from pytest_reeval.common.text import clip
 
 MAX_LINE = 2_000
 

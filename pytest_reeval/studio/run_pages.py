@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import get_args
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import comparison_text
 from pytest_reeval.history.bases import default_bases
 from pytest_reeval.history.comparison import compare
@@ -14,7 +15,6 @@ from pytest_reeval.history.rows import outline
 from pytest_reeval.results.arms import Sample, arm_key, arms, samples
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Role, Run
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.source import Source, View
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path, PurePosixPath
 from socketserver import ThreadingTCPServer
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.site import POLICY, content
 from pytest_reeval.studio.source import Source

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jinja2
 
+from pytest_reeval.common import text
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import comparison_text
 from pytest_reeval.results import remarks
-from pytest_reeval.spec import text
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.attempt_pages import attempt_file, attempt_page

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.archive import Archive
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @dataclass(frozen=True)

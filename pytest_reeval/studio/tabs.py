@@ -12,9 +12,9 @@ from typing import Annotated, Protocol, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, TypeAdapter, ValidationError
 
+from pytest_reeval.common.text import one_line, shorten
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Recorded
-from pytest_reeval.spec.text import one_line, shorten
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.patch import File, Line, lines_of
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.transcript import ToolCall, Transcript
@@ -20,7 +21,6 @@ from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
-from pytest_reeval.spec.host import Host
 
 T = TypeVar("T")
 

@@ -17,6 +17,8 @@ from typing import Any
 import pytest
 import pytest_asyncio
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import total_usage
 from pytest_reeval.harness import turn
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.base import Harness
@@ -25,10 +27,8 @@ from pytest_reeval.models import backoff, transport
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.environment import Environment
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.mcp import Http, Sse, mcp
 from pytest_reeval.spec.skills import skill
-from pytest_reeval.spec.usage import total_usage
 from pytest_reeval.testing.conversation import REAL_KEY, Conversation, converse
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER, REMOTE_SERVER
 from pytest_reeval.testing.scripted.model import ScriptedModel

@@ -18,12 +18,12 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.diff import Change
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.sandbox.supervisor.clip import GAP, OUTPUT_LIMIT
 from pytest_reeval.spec.backend import Backend
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 from pytest_reeval.testing.conversation import every_time
 
 Start = Callable[[str], Awaitable[Sandbox]]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from pytest_reeval import ReevalError
-from pytest_reeval.spec.subset import is_subset
+from pytest_reeval.common.subset import is_subset
 
 EXAMPLE = Path(__file__).parents[2] / "examples/skill_cases/skills/order-support/evals"
 

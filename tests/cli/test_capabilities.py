@@ -1,5 +1,5 @@
 from pytest_reeval.cli.main import COMMANDS
-from pytest_reeval.spec.errors import Code, WarningCode
+from pytest_reeval.common.errors import Code, WarningCode
 
 
 def test_capabilities_lists_every_command_and_code(ask):

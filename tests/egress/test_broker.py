@@ -9,7 +9,7 @@ import zlib
 import httpx
 import pytest
 
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.common.errors import ReevalError
 
 VALUE = "ghp_real/value+0123"
 

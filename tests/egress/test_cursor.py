@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from pytest_reeval import cursor, direct
+from pytest_reeval.common.errors import Code
 from pytest_reeval.egress.cursor import MAX_EXCHANGE_BYTES
 from pytest_reeval.models.prices import has_price
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Price
 
 KEY = "key_real_0123456789"

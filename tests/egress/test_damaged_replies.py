@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_reeval.common.errors import Code
 from pytest_reeval.models import apis, backoff, transport
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
 from pytest_reeval.testing.scripted.apis import anthropic, chat, gemini, responses
 from pytest_reeval.testing.scripted.exchange import USAGE, Call, Response, Tool

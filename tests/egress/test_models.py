@@ -7,11 +7,11 @@ import openai
 import pytest
 from google import genai
 
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.egress import models
 from pytest_reeval.models import backoff, transport
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing.scripted.model import ScriptedModel
 
 KEY = "sk-real-0123456789"

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from pytest_reeval import acp, mcp
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import transcript
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Other, Retry
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 
 from ..damage import damaged_json, rounds

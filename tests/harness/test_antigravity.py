@@ -5,11 +5,11 @@ import re
 import pytest
 
 from pytest_reeval import antigravity, skill
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.antigravity import MAX_PROMPT_BYTES
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.models.transport import MAX_RETRIES
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 

@@ -1,8 +1,8 @@
 import pytest
 
 from pytest_reeval import direct, openrouter, vercel
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.harness.any_provider import AnyProviderHarness
-from pytest_reeval.spec.errors import ReevalError
 
 
 class Agent(AnyProviderHarness):

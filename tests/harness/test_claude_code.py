@@ -7,11 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 from pytest_reeval import claude_code, docker, skill
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import claude_code as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
 from pytest_reeval.models.transport import MAX_RETRIES
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 

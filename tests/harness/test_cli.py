@@ -6,12 +6,12 @@ from typing import ClassVar
 import pytest
 
 from pytest_reeval import claude_code, codex, openrouter
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.cli import CliHarness, Command
 from pytest_reeval.harness.reader import Canonical, Reader
 from pytest_reeval.harness.transcript import Message, Other, Retry, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 
 PRELUDE = """

@@ -3,11 +3,11 @@
 import pytest
 
 from pytest_reeval import codex, mcp, skill
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import servers_used, skills_used, tool_calls
 from pytest_reeval.harness.codex import CodexReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from pytest_reeval import command_harness
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import command
 from pytest_reeval.harness.transcript import Message
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 
 GOOSE = """

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from pytest_reeval import ReevalError, copilot, direct, mcp, skill, vercel
+from pytest_reeval.common.errors import Code
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.copilot import CopilotReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from pytest_reeval import cursor, docker, mcp
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.cursor import CursorReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing.conversation import REAL_KEY
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from pytest_reeval import fake_harness, mcp, secret, skill
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Failure, Message
-from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 
 HOUSE = skill.inline("house", description="Greets.", content="Say ahoy.")

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from pytest_reeval import function_harness, mcp, skill
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.agent_tools import ToolResult
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER

@@ -3,11 +3,11 @@
 import pytest
 
 from pytest_reeval import ReevalError, acp, docker, gemini, mcp, openrouter, skill
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.gemini import GeminiReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from pytest_reeval import ReevalError, direct, goose, mcp, openrouter, skill
+from pytest_reeval.common.errors import Code
 from pytest_reeval.harness.goose import GooseReader
 from pytest_reeval.harness.transcript import Message, Reasoning
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from pytest_reeval import grok_build, mcp
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import grok_build as adapter
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.transcript import Message, Other, Reasoning
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.harness import json_lines
 from pytest_reeval.harness.json_lines import Lines, parse_object
-from pytest_reeval.spec.errors import ReevalError
 
 
 @pytest.mark.parametrize("seed", range(10))

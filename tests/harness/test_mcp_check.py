@@ -1,9 +1,9 @@
 import pytest
 
 from pytest_reeval import claude_code, docker, fake_harness, mcp, plugin
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import mcp_check
 from pytest_reeval.harness.mcp_check import check_servers
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER, REMOTE_SERVER
 

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from pytest_reeval import mcp, opencode, skill
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.opencode import OpenCodeReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 from pytest_reeval.testing.scripted.exchange import Call, Tool

@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_reeval import acp, command_harness, function_harness, openrouter, skill
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 
 HOUSE = {"name": "house", "description": "Greets.", "content": "Say ahoy."}

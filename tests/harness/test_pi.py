@@ -5,11 +5,11 @@ import json
 import pytest
 
 from pytest_reeval import mcp, pi, skill
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.pi import PiReader
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, Retry
-from pytest_reeval.spec.errors import ReevalError
-from pytest_reeval.spec.usage import Usage
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.harness_conformance import HarnessConformance
 

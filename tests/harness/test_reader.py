@@ -10,10 +10,10 @@ import pytest
 from pydantic import TypeAdapter
 
 import pytest_reeval
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import servers_used, skills_used
 from pytest_reeval.harness.json_lines import Lines
 from pytest_reeval.harness.transcript import Event, Other, Transcript, to_json
-from pytest_reeval.spec.usage import Usage
 
 from ..damage import ODD_VALUES, damaged_bytes, damaged_json, in_pieces, places, replaced, rounds
 from .test_cursor import UPDATES

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness import transcript as module
 from pytest_reeval.harness.transcript import (
     Message,
@@ -14,7 +15,6 @@ from pytest_reeval.harness.transcript import (
     ToolCall,
     Transcript,
 )
-from pytest_reeval.spec.errors import Code, ReevalError
 
 from ..seeded import seeded
 

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from pytest_reeval import fake_harness
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness import turn
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.turn import provider_fault
 from pytest_reeval.models.reading import ModelCall
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.usage import Usage
 
 
 def ok(side=False, model="main"):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.history import git as repository
-from pytest_reeval.spec.errors import ReevalError
 
 from ..support import git
 

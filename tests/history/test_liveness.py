@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.liveness import hold, is_live
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def test_one_holder_at_a_time(store):

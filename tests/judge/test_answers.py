@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.judge.answers import Response, Vote, ask, vote
 from pytest_reeval.judge.questions import FakeAnalysis, Question
-from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
 
 TIDY, MESSY = {"diff": "+tidy"}, {"diff": "+messy"}

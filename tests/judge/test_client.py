@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge import client
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.transport import MAX_RETRIES
-from pytest_reeval.spec.errors import Code, ReevalError
 
 GOOD = {"reason": "It adds.", "score": 0.9}
 TRIES = MAX_RETRIES + 1

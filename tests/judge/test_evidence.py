@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.transcript import Message, Prompt, Reasoning, ToolCall, TurnEnd
 from pytest_reeval.judge import evidence
 from pytest_reeval.judge.evidence import CommandEvidence, TurnEvidence, gather
@@ -10,7 +11,6 @@ from pytest_reeval.judge.patch import split_patch
 from pytest_reeval.sandbox.diff import Change, Diff
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.errors import Code, ReevalError
 
 CALL = ToolCall(tool="shell", native="Bash", input={"command": "ls"}, output="x" * 400, ok=True)
 EVENTS = [Prompt("Add."), Reasoning("Hm."), CALL, Message("Done."), TurnEnd("completed", 1)]

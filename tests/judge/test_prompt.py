@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, Prompt
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def prompt(shown, images=None):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, State
 from pytest_reeval.judge.questions import (
     AnalysisOptions,
@@ -11,7 +12,6 @@ from pytest_reeval.judge.questions import (
     Questions,
 )
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
 
 

@@ -6,9 +6,9 @@ import re
 import pytest
 from PIL import Image
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge import screenshots
 from pytest_reeval.judge.screenshots import MAX_SIDE, fit_images
-from pytest_reeval.spec.errors import Code, ReevalError
 
 GOOD = {"reason": "It is.", "score": 1}
 

@@ -8,9 +8,9 @@ from google.genai.types import GenerateContentResponse
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
 
 from ..seeded import seeded
 from .test_replies import damaged, valid

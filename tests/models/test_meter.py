@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_reeval.common.errors import Code
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.worst_case import (
     ADDED_INPUT_TOKENS,
     STORED_INPUT_TOKENS,
     UNSTATED_OUTPUT_TOKENS,
 )
-from pytest_reeval.spec.errors import Code
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 
 SONNET = Route(
     api="anthropic", provider="anthropic", model="claude-sonnet-4-5", base_url="", key_variable="K"

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.prices import ALIASES, cost, has_price
 from pytest_reeval.spec.models import Price, Route
-from pytest_reeval.spec.usage import Usage
 
 SONNET = Route(
     api="anthropic", provider="anthropic", model="claude-sonnet-4-5", base_url="", key_variable="K"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseCompletedEvent
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis import FORMATS, reader
-from pytest_reeval.spec.usage import Usage
 
 from ..seeded import seeded
 

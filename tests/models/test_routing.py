@@ -1,9 +1,9 @@
 import pytest
 from genai_prices import Usage, calc_price
 
+from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.models.routing import route_to, unused_key_hint
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.errors import Code, Exit, ReevalError
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, Gateways, direct, openrouter, vercel
 
 EVERY_API = ("openai", "anthropic", "google", "typesafe")

@@ -1,8 +1,8 @@
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.models.keys import auth_headers
 from pytest_reeval.network.settings import proxy_for, tls_context
-from pytest_reeval.spec.errors import ReevalError
 from pytest_reeval.spec.models import Route
 
 

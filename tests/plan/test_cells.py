@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_reeval import Environment, claude_code, fake_harness, fake_sandbox, git
-from pytest_reeval.spec.errors import Exit, ReevalError
+from pytest_reeval.common.errors import Exit, ReevalError
 
 A, B = Environment("a", files={"a": "1"}), Environment("b", files={"b": "1"})
 AB = {"baseline": A, "variants": [B]}

@@ -1,7 +1,7 @@
 import pytest
 
+from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.spec.errors import Exit, ReevalError
 
 SECRET = "hunter2-Zq81mVx0"
 

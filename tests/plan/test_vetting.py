@@ -1,9 +1,9 @@
 import pytest
 
 from pytest_reeval import Environment, command_harness
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.plan.vetting import check_gates, vet
-from pytest_reeval.spec.errors import ReevalError
 
 
 def test_an_agent_without_a_sandbox_is_refused_or_else_noted(plan):

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from pytest_reeval import ReevalError
+from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.capture import screenshot
 from pytest_reeval.provision.serve import serve
-from pytest_reeval.spec.errors import Code
 
 SERVER = "python3 -m http.server --bind 127.0.0.1 $PORT"
 

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision import engines
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.spec.environment import Environment
-from pytest_reeval.spec.errors import Code, ReevalError
 
 CONFTEST = """
 import asyncio, pathlib
@@ -133,7 +133,7 @@ def test_an_engine_that_is_down_at_first_is_used_once_it_is_up(
     tcp_engine.kill()
     on_cue(start=tcp_engine.start)
     project.evals("""
-        from pytest_reeval.spec.errors import ReevalError
+        from pytest_reeval.common.errors import ReevalError
 
         @pytest.mark.reeval(runs=3, environment=Environment("e", setup=["touch ready"]))
         async def test_e(c, cue):

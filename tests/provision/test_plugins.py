@@ -3,10 +3,10 @@ import json
 import pytest
 
 from pytest_reeval import Environment, ReevalError, bubblewrap, docker, mcp, plugin, secret, skill
+from pytest_reeval.common.errors import Code, Exit
 from pytest_reeval.provision import marketplace
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.provision.tree import Item
-from pytest_reeval.spec.errors import Code, Exit
 from pytest_reeval.spec.sources import GitSource, NpmSource
 
 MANIFEST = ".claude-plugin/plugin.json"

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from pytest_reeval import ReevalError, directory, file, git, mcp, plugin, secret, skill
+from pytest_reeval.common.errors import Exit
 from pytest_reeval.provision.prepare import prepare
-from pytest_reeval.spec.errors import Exit
 
 SKILL = skill.inline("a", description="d", content="c")
 

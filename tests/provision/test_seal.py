@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval import ReevalError, directory
+from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.seal import Sealing, seal
 from pytest_reeval.sandbox.diff import Span
 from pytest_reeval.sandbox.supervisor.marks import MAX_COPIES
-from pytest_reeval.spec.errors import Code
 
 FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
 

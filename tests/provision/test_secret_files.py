@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_reeval import directory, docker
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.common.errors import ReevalError
 
 KEY = "Zq8Lw2Xv7Tb1Ky6Hs3Jd9Fg5Mc0Pe4Un"
 ENVRC = f"export A={KEY}\n"

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pytest_reeval import Environment, ReevalError, Setup, secret
-from pytest_reeval.spec.errors import Code
+from pytest_reeval.common.errors import Code
 
 
 def stamp(name):

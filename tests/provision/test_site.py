@@ -4,8 +4,8 @@ import os
 import pytest
 
 from pytest_reeval import Environment, ReevalError, directory, file
+from pytest_reeval.common.errors import Code
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.errors import Code
 
 
 async def test_files_of_every_kind_arrive(open_site, backend, folder, sh):

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from pytest_reeval import Environment, ReevalError, skill
+from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.prepare import prepare
-from pytest_reeval.spec.errors import Code
 
 SKILLS = "~/.agents/skills"
 

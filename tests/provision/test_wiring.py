@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_reeval import ReevalError, mcp, secret
-from pytest_reeval.spec.errors import Code
+from pytest_reeval.common.errors import Code
 
 VALUE = "the-real-value-0123456789"
 

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_reeval import ReevalError, git
+from pytest_reeval.common.errors import Code
 from pytest_reeval.provision import git as fetching
 from pytest_reeval.provision.prepare import prepare
-from pytest_reeval.spec.errors import Code
 
 from .. import support
 

@@ -6,10 +6,10 @@ from statistics import fmean
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.budget import Need, Spend
 from pytest_reeval.run import ledger as module
 from pytest_reeval.run.ledger import Ledger
-from pytest_reeval.spec.errors import Code, ReevalError
 
 KINDS = "cell", "harness"
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval import Environment, bubblewrap, claude_code, fake_harness, plugin
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.diff import Change
 from pytest_reeval.sandbox.programs import ProgramLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing.conversation import converse
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 

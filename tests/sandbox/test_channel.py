@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import sandbox as sandbox_module
 from pytest_reeval.sandbox.bootstrap import supervisor_source
 from pytest_reeval.sandbox.supervisor.terms import DONE
 from pytest_reeval.sandbox.supervisor.wire import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def frame(kind, id, payload=b""):

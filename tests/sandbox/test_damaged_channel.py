@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.bootstrap import supervisor_source
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.errors import Code, ReevalError
 
 from ..damage import damaged_bytes, in_pieces, rounds
 

@@ -4,9 +4,9 @@ import uuid
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from pathlib import Path
 import certifi
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import docker_engine as engines
 from pytest_reeval.sandbox import endpoint
 from pytest_reeval.sandbox.docker_engine import connect
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @pytest.fixture

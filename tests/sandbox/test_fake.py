@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def is_running(pid):

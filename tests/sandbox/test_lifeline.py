@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import docker_engine, lifeline
 from pytest_reeval.sandbox.blocking import MAX_CALLS
 from pytest_reeval.sandbox.lifeline import Lifeline
 from pytest_reeval.sandbox.sdk_client import new_client
-from pytest_reeval.spec.errors import Code, ReevalError
 
 from ..support import serving
 

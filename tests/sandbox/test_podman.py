@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.images import DEFAULT_BASE
 from pytest_reeval.sandbox.podman import Podman
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 
 

@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 
 @pytest.mark.parametrize(

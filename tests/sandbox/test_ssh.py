@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import ssh
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.docker_engine import connect, socket_path
-from pytest_reeval.spec.errors import Code, ReevalError
 
 from ..support import SSHD, free_port, ssh_key, wait_until
 

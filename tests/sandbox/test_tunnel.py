@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.common.errors import ReevalError
 
 SERVER = """
 import socket, sys

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.spec.declared import Declared, Origin
 from pytest_reeval.spec.egress import Egress
-from pytest_reeval.spec.errors import ReevalError
 
 
 class Options(Declared):

@@ -15,8 +15,8 @@ from pytest_reeval import (
     secret,
     skill,
 )
+from pytest_reeval.common.errors import Exit
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.errors import Exit
 
 HERE = __file__.rpartition("/")[0]
 

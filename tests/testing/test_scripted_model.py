@@ -12,7 +12,7 @@ from google import genai
 from google.genai import errors as google_errors
 from google.genai import types as google_types
 
-from pytest_reeval.spec.errors import ReevalError
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.testing import ScriptedModel
 
 SHELL = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}

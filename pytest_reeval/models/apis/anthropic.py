@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
@@ -21,7 +22,6 @@ from pytest_reeval.models.apis.base import (
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 
 _AT_A_LIMIT = ("max_tokens", "model_context_window_exceeded")
 _OF_ANOTHER_MODEL = ("advisor_message", "fallback_message")

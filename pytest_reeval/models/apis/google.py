@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
@@ -22,7 +23,6 @@ from pytest_reeval.models.apis.base import (
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 
 _REQUEST_FIELDS = ("generationConfig", "safetySettings", "serviceTier")
 

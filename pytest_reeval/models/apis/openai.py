@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
@@ -25,7 +26,6 @@ from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage
 from pytest_reeval.models.loose_json import count, dig, items
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Route
-from pytest_reeval.spec.usage import Usage
 
 _CACHED = ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens")
 """Where Moonshot, Mistral and DeepSeek count the cached part of a prompt."""

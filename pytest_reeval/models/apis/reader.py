@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.stated_cost import stated_cost
 from pytest_reeval.models.loose_json import dig, items, load
 from pytest_reeval.models.sse import EventParser
-from pytest_reeval.spec.usage import Usage
 
 MAX_EVENT_BYTES = 64 * 1024 * 1024
 """Of one streamed event, or of a reply that is not streamed."""

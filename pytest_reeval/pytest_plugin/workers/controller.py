@@ -12,6 +12,8 @@ from typing import Any, cast
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import shown
 from pytest_reeval.pytest_plugin.director import Director
 from pytest_reeval.pytest_plugin.link import Problems
 from pytest_reeval.pytest_plugin.workers import likeness
@@ -23,8 +25,6 @@ from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.once import Result, wrap
 from pytest_reeval.run.roll_call import RollCall
 from pytest_reeval.run.seat import Seat
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.text import shown
 
 NAME = "reeval-workers"
 

@@ -12,6 +12,7 @@ from typing import TypedDict
 import pytest
 from pydantic import BaseModel
 
+from pytest_reeval.common.text import shown
 from pytest_reeval.history import git
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.modules import is_library
@@ -20,7 +21,6 @@ from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.tree import Item
 from pytest_reeval.pytest_plugin.selection import Selection
-from pytest_reeval.spec.text import shown
 
 SAME_VARIABLES = "Give them the same values of the variables that the project reads."
 

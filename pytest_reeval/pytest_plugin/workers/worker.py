@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import pytest
 
 from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.provision import engines
@@ -28,7 +29,6 @@ from pytest_reeval.run.preflight import Findings
 from pytest_reeval.run.seat import Seat
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.sandbox import leftovers
-from pytest_reeval.spec.errors import Code, ReevalError
 
 if TYPE_CHECKING:
     from pytest_reeval.pytest_plugin.selection import Selection

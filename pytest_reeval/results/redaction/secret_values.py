@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import unquote
 
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.results.redaction import throwaway
 from pytest_reeval.results.redaction.forms import encode
 from pytest_reeval.results.redaction.search import Span
-from pytest_reeval.spec.secret_names import looks_secret
 
 SHORTEST_DECLARED = 4
 SHORTEST_UNDECLARED = 8

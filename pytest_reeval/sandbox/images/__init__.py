@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.blocking import in_daemon_thread
 from pytest_reeval.sandbox.images.failures import explain_os_error
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.host import Host
 
 if TYPE_CHECKING:
     from docker import APIClient

@@ -12,6 +12,7 @@ from typing import Any
 from docker import APIClient, auth
 from docker.errors import APIError
 
+from pytest_reeval.common.text import clip
 from pytest_reeval.sandbox.images.context import archive
 from pytest_reeval.sandbox.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.images.failures import StepFailed
@@ -19,7 +20,6 @@ from pytest_reeval.sandbox.images.host_settings import FOLDER
 from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
 from pytest_reeval.sandbox.images.streams import events, long_call
 from pytest_reeval.sandbox.images.workbench import NETWORK, commit, container, inspect, workbench
-from pytest_reeval.spec.text import clip
 
 _NAME_IN_CONTEXT = ".reeval-dockerfile"
 _DRAFT_LABEL = "pytest-reeval.draft"

@@ -15,8 +15,8 @@ from typing import IO
 
 from docker.utils.build import PatternMatcher
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
-from pytest_reeval.spec.errors import Code, ReevalError
 
 MAX_FILES = 500_000
 MAX_BYTES = 4 * 1024**3

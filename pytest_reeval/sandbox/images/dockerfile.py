@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.images.context import Context
-from pytest_reeval.spec.errors import Code, ReevalError
 
 # Run records would rebuild the image every run, and these two files hold real keys.
 _ALWAYS_IGNORED = ("**/.reeval", ".env", ".env.local")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import re
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker_engine import root_cause
-from pytest_reeval.spec.errors import Code, ReevalError
 
 _SIGNS = (
     (

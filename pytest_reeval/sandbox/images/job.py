@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from docker.errors import APIError, DockerException
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import clip
 from pytest_reeval.sandbox.images.failures import StepFailed, classify
 from pytest_reeval.sandbox.images.host_settings import HostSettings
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
-from pytest_reeval.spec.text import clip
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")

@@ -12,6 +12,8 @@ from pathlib import Path
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.images import DEFAULT_BASE
 from pytest_reeval.sandbox.images.builder import Builder
 from pytest_reeval.sandbox.images.context import Context, archive
@@ -21,8 +23,6 @@ from pytest_reeval.sandbox.images.job import CHUNK_SIZE, Job
 from pytest_reeval.sandbox.images.workbench import Workbench, container, inspect, workbench
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
-from pytest_reeval.spec.host import Host
 
 REPOSITORY = "pytest-reeval"
 BASE_ARGUMENT = "REEVAL_BASE"

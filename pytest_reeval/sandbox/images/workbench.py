@@ -13,12 +13,12 @@ from typing import IO, Any
 from docker import APIClient
 from docker.errors import APIError
 
+from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.images.context import archive
 from pytest_reeval.sandbox.images.failures import StepFailed
 from pytest_reeval.sandbox.images.host_settings import REMOVE_TRACES
 from pytest_reeval.sandbox.images.job import Job
 from pytest_reeval.sandbox.images.streams import long_call, output
-from pytest_reeval.spec.text import one_line
 
 NETWORK = "host"
 """A build reaches what the user's own package managers do: a VPN, or a proxy on loopback."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_reeval.spec.usage import Usage
+from pytest_reeval.common.usage import Usage
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "call", "result"]

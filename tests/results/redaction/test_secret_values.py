@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.results.redaction import REDACTED, Redactor
 from pytest_reeval.results.redaction.throwaway import COMMON_WORDS
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
-from pytest_reeval.spec.host import Host
 
 NEIGHBOURS = {"DB_USER": "bookshop", "DB_HOST": "db.acmecorp.com"}
 WORDS = ["marigold", "bookshop", "bookshop_dev", "SuperSecret", "48151623"]

@@ -7,8 +7,8 @@ import uuid
 import pytest
 from docker.errors import APIError
 
+from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.images import job, prepare_image
-from pytest_reeval.spec.host import Host
 
 NO_OPTIONS = {"image": None, "from_": None, "dockerfile": None, "install": (), "layers": ()}
 

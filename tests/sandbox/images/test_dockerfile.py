@@ -1,8 +1,8 @@
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.images import context
 from pytest_reeval.sandbox.images.dockerfile import Dockerfile
-from pytest_reeval.spec.errors import Code, ReevalError
 
 ON_OUR_BASE = "ARG REEVAL_BASE\nFROM ${REEVAL_BASE}\n"
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.images.host_settings import HostSettings
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @pytest.fixture

@@ -4,14 +4,14 @@ import uuid
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.images import job
-from pytest_reeval.spec.errors import Code, ReevalError
 
 PREPARE = """
 import asyncio, os, pathlib, sys
 from pytest_reeval.sandbox.docker_engine import connect
 from pytest_reeval.sandbox.images import prepare_image
-from pytest_reeval.spec.host import Host
+from pytest_reeval.common.host import Host
 
 host = Host(root=pathlib.Path(sys.argv[1]), variables=os.environ, say=print, once=None)
 options = dict(image=None, from_=None, dockerfile=None, layers=(), host=host)

@@ -5,8 +5,8 @@ import tarfile
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 @pytest.fixture

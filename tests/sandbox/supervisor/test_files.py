@@ -3,8 +3,8 @@ import tarfile
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import sandbox as sandbox_module
-from pytest_reeval.spec.errors import Code, ReevalError
 
 
 def tar_of(*members):

@@ -1,8 +1,8 @@
 import pytest
 
 from pytest_reeval import ReevalError, bubblewrap
+from pytest_reeval.common.errors import Code
 from pytest_reeval.sandbox.docker import Docker
-from pytest_reeval.spec.errors import Code
 
 
 async def test_without_a_cgroup_a_kill_for_memory_takes_both_signs(start, plain, bubblewrap_works):

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import Docker
-from pytest_reeval.spec.errors import Code, ReevalError
 
 CHUNK = 1 << 18
 PATTERNS = ["é\r\n語", "é\n語", "\ufffd", "\ufeff", "b\r", re.compile(r"(?is)\A.?X.*É\s+\w")]

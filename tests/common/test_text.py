@@ -1,4 +1,4 @@
-from pytest_reeval.spec.text import dollars, one_line, percent
+from pytest_reeval.common.text import dollars, one_line, percent
 
 
 def test_a_rate_is_never_rounded_to_all_or_nothing():

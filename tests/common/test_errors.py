@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_reeval.spec.errors import Code, WarningCode
+from pytest_reeval.common.errors import Code, WarningCode
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/errors.md").read_text(encoding="utf-8")

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 MAX_BYTES = 2 * 1024 * 1024
 MAX_VALUES = 200_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common.errors import Code, ReevalError
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:

@@ -3,8 +3,8 @@ import random
 import pytest
 import yaml
 
-from pytest_reeval.spec import datafile
-from pytest_reeval.spec.errors import Code, ReevalError
+from pytest_reeval.common import datafile
+from pytest_reeval.common.errors import Code, ReevalError
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_reeval.spec.globs import matcher
+from pytest_reeval.common.globs import matcher
 
 PATHS = ["a.py", ".env", "src/b.py", "src/.c", "src/deep/d.js", "lib/src/e.js"]
 

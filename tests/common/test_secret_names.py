@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_reeval.spec.secret_names import looks_secret
+from pytest_reeval.common.secret_names import looks_secret
 
 SECRET = """
     KEY ANTHROPIC_API_KEY APIKEY apiKey x-api-key GITHUB_TOKEN NPM_AUTHTOKEN TOKEN_2 PGPASSWORD
