@@ -21,9 +21,9 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.common.text import plural
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.provision.skills import MANIFEST
-from pytest_reeval.pytest_plugin import search
-from pytest_reeval.pytest_plugin.case_files import CaseFile
-from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.collection import search
+from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned
 
 
 class _Finder:

@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.pytest_plugin.evals import Evals
-from pytest_reeval.pytest_plugin.projects import Projects
-from pytest_reeval.pytest_plugin.selection import Selection
+from pytest_reeval.pytest_plugin.collection.projects import Projects
+from pytest_reeval.pytest_plugin.collection.selection import Selection
+from pytest_reeval.pytest_plugin.runner import Evals
 
 
 class CollectionError(ReevalError):

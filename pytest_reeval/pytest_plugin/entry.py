@@ -17,16 +17,16 @@ from pytest_reeval.pytest_plugin import (
     hookspecs,
     options,
     spare_from_rewriting,
-    vscode,
     workers,
 )
-from pytest_reeval.pytest_plugin.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.compat import vscode
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from pytest_reeval.attempt.context import Attempt
-    from pytest_reeval.pytest_plugin.evals import Evals
+    from pytest_reeval.pytest_plugin.runner import Evals
 
 _MARKERS = (
     "reeval(**options): an eval's options. Every eval matches -m reeval.",
@@ -92,7 +92,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(vscode.ADAPTER):
         config.pluginmanager.register(vscode.VsCode(config))
     if config.getoption("reeval_evals_only"):
-        from pytest_reeval.pytest_plugin import search
+        from pytest_reeval.pytest_plugin.collection import search
 
         config.pluginmanager.register(search.EvalSearch(config), search.NAME)
     config.stash[_searched] = set()
@@ -150,7 +150,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
     if "c" not in metafunc.fixturenames:
         return (yield)
-    from pytest_reeval.pytest_plugin.internals import drop_anyio_backend, uses_fixture
+    from pytest_reeval.pytest_plugin.compat.pytest_internals import drop_anyio_backend, uses_fixture
 
     if uses_fixture(metafunc, "c", module=__name__):
         drop_anyio_backend(metafunc)
@@ -177,7 +177,7 @@ def _is_ours(error: BaseException | None) -> bool:
 
 
 def _evals(config: pytest.Config) -> Evals:
-    from pytest_reeval.pytest_plugin.evals import Evals
+    from pytest_reeval.pytest_plugin.runner import Evals
 
     return Evals.of(config)
 
@@ -199,8 +199,8 @@ def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None
 
 @pytest.fixture(scope="session")
 def _reeval_loop(request: pytest.FixtureRequest) -> Iterator[AbstractEventLoop]:
-    from pytest_reeval.pytest_plugin.internals import session_loop
-    from pytest_reeval.pytest_plugin.signals import eval_loop
+    from pytest_reeval.pytest_plugin.compat.pytest_internals import session_loop
+    from pytest_reeval.pytest_plugin.execution.signals import eval_loop
 
     with session_loop(request) as loop:
         request.config.stash[eval_loop] = loop
@@ -211,6 +211,6 @@ def _reeval_loop(request: pytest.FixtureRequest) -> Iterator[AbstractEventLoop]:
 def c(request: pytest.FixtureRequest) -> Attempt:
     """One attempt of an agent at this eval, in a sandbox of its own."""
     __tracebackhide__ = True
-    from pytest_reeval.pytest_plugin.flight import attempt_for
+    from pytest_reeval.pytest_plugin.execution.item_run import attempt_for
 
     return attempt_for(request)

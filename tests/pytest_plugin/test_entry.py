@@ -21,7 +21,7 @@ class TestOwnFixture:
         assert c == "mine"
 
 def test_imports():
-    heavy = {"docker", "httpx", "pydantic", "yaml", "pytest_reeval.pytest_plugin.evals"}
+    heavy = {"docker", "httpx", "pydantic", "yaml", "pytest_reeval.pytest_plugin.runner"}
     assert not heavy & sys.modules.keys()
 
 def test_fails():

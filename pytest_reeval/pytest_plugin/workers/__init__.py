@@ -25,7 +25,7 @@ def equip(node: Any) -> None:
     """Give a worker that is about to start its ways to the controller."""
 
     def answer(question: Any) -> None:
-        from pytest_reeval.pytest_plugin.workers.desk import Desk
+        from pytest_reeval.pytest_plugin.workers.queries import Desk
 
         desk.send(Desk.of(node.config).answer(*question))
 

@@ -14,11 +14,11 @@ import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
-from pytest_reeval.pytest_plugin.director import Director
-from pytest_reeval.pytest_plugin.link import Problems
-from pytest_reeval.pytest_plugin.workers import likeness
-from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
-from pytest_reeval.pytest_plugin.workers.losses import DESERTED, Losses
+from pytest_reeval.pytest_plugin.reporting.client import Problems
+from pytest_reeval.pytest_plugin.reporting.reporter import Director
+from pytest_reeval.pytest_plugin.workers import consistency
+from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Line, cut
+from pytest_reeval.pytest_plugin.workers.recovery import DESERTED, Losses
 from pytest_reeval.pytest_plugin.workers.worker import STOP
 from pytest_reeval.results.record import AttemptRecord, Problem
 from pytest_reeval.run.brief import Brief
@@ -58,7 +58,7 @@ class Workers:
         """Each problem, with the first worker that had it."""
 
         self._without_evals: str | None = None
-        self._first: likeness.Portrait | None = None
+        self._first: consistency.Portrait | None = None
         self._checksums: dict[str, int] = {}
         """Of each Python file, as the first local worker to import it found it."""
 
@@ -81,7 +81,7 @@ class Workers:
             self._without_evals = _name(node)
         if self._without_evals and director.coordinator:
             message = f"{self._without_evals} would skip every eval, unlike another worker."
-            director.refuse({f"{message} {likeness.SAME_VARIABLES}": Code.WORKER_DIFFERS.name})
+            director.refuse({f"{message} {consistency.SAME_VARIABLES}": Code.WORKER_DIFFERS.name})
         if "brief" not in greeting:
             return
         assert director.coordinator
@@ -151,12 +151,12 @@ class Workers:
                 message = f"{name} was saved while the workers were starting. Run the evals again."
                 self._director.refuse({message: Code.WORKER_DIFFERS.name})
 
-    def _vet(self, worker: _Worker, portrait: likeness.Portrait) -> None:
+    def _vet(self, worker: _Worker, portrait: consistency.Portrait) -> None:
         director, name = self._director, _name(worker.node)
         assert director.coordinator
         self._first = self._first or portrait
         root = director.coordinator.store.root
-        how = next(likeness.differences(self._config, root, portrait, self._first), None)
+        how = next(consistency.differences(self._config, root, portrait, self._first), None)
         if self._roll_call.has_passed:
             worker.flaw = how
         elif how:

@@ -18,12 +18,12 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.provision import engines
-from pytest_reeval.pytest_plugin.link import Problems
-from pytest_reeval.pytest_plugin.python_files import PythonFiles
-from pytest_reeval.pytest_plugin.signals import Signals
-from pytest_reeval.pytest_plugin.workers import likeness
-from pytest_reeval.pytest_plugin.workers.desk import Enquirer
-from pytest_reeval.pytest_plugin.workers.line import BEAT, Line, cut
+from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.execution.signals import Signals
+from pytest_reeval.pytest_plugin.reporting.client import Problems
+from pytest_reeval.pytest_plugin.workers import consistency
+from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Line, cut
+from pytest_reeval.pytest_plugin.workers.queries import Enquirer
 from pytest_reeval.run.once import Board, unwrap, wrap
 from pytest_reeval.run.preflight import Findings
 from pytest_reeval.run.seat import Seat
@@ -31,7 +31,7 @@ from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.sandbox import leftovers
 
 if TYPE_CHECKING:
-    from pytest_reeval.pytest_plugin.selection import Selection
+    from pytest_reeval.pytest_plugin.collection.selection import Selection
 
 NAME = "reeval-worker"
 STOP = "stop"
@@ -82,7 +82,7 @@ class WorkerLink:
             brief.root = self._on_controller(Path(brief.root))
             greeting["brief"] = brief.model_dump_json()
             if self.is_apart:
-                greeting["portrait"] = likeness.portray(self._config, selection)
+                greeting["portrait"] = consistency.portray(self._config, selection)
             else:
                 files = PythonFiles.of(self._config).contents
                 greeting["checksums"] = {path: zlib.crc32(files[path]) for path in sorted(files)}
@@ -130,7 +130,7 @@ class WorkerLink:
             self._line.close()
 
     def _on_controller(self, path: Path) -> str:
-        return likeness.on_controller(path, self._config)
+        return consistency.on_controller(path, self._config)
 
     def _tell(self, method: str, *arguments: object) -> None:
         with suppress(OSError):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TextIO
 
-from pytest_reeval.pytest_plugin.output import Spool
+from pytest_reeval.pytest_plugin.capture.output import Spool
 from pytest_reeval.results.redaction import Redactor
 
 PIPE_SIZE = 2**16

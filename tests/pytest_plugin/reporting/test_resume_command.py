@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from pytest_reeval.pytest_plugin.resume_command import to_give_again
+from pytest_reeval.pytest_plugin.reporting.resume_command import to_give_again
 
 
 @pytest.mark.parametrize(

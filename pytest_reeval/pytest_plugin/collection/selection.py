@@ -17,10 +17,14 @@ from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.plan.vetting import distinct_cells, vet
 from pytest_reeval.pytest_plugin import options
-from pytest_reeval.pytest_plugin.case_files import vet_baselines
-from pytest_reeval.pytest_plugin.expansion import Unplanned, planned
-from pytest_reeval.pytest_plugin.internals import fixture_functions, picks_by_name, will_skip
-from pytest_reeval.pytest_plugin.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.collection.case_files import vet_baselines
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.compat.pytest_internals import (
+    fixture_functions,
+    picks_by_name,
+    will_skip,
+)
 from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.pricing import likely_spends

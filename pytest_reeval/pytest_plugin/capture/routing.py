@@ -22,10 +22,10 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_reeval.attempt.watchdog import watched
-from pytest_reeval.pytest_plugin import pytest_files
-from pytest_reeval.pytest_plugin.internals import between_phases, saved_descriptors
-from pytest_reeval.pytest_plugin.output import STREAMS, Output
-from pytest_reeval.pytest_plugin.screen import Screen
+from pytest_reeval.pytest_plugin.capture.output import STREAMS, Output
+from pytest_reeval.pytest_plugin.capture.redacting_stream import Screen
+from pytest_reeval.pytest_plugin.compat import pytest_files
+from pytest_reeval.pytest_plugin.compat.pytest_internals import between_phases, saved_descriptors
 from pytest_reeval.results.redaction import Redactor
 
 __tracebackhide__ = True

@@ -17,9 +17,9 @@ from typing import Any
 
 import pytest
 
-from pytest_reeval.pytest_plugin import internals, parking
-from pytest_reeval.pytest_plugin.other_plugins import is_idle
-from pytest_reeval.pytest_plugin.python_files import is_the_projects, nested_code
+from pytest_reeval.pytest_plugin.collection.python_files import is_the_projects, nested_code
+from pytest_reeval.pytest_plugin.compat import pytest_internals, suspension
+from pytest_reeval.pytest_plugin.compat.other_plugins import is_idle
 
 _SAFE_FIXTURES = {"c", "tmp_path", "_function_scoped_runner"}
 
@@ -66,9 +66,9 @@ class Patchers:
         return None
 
     def _among_fixtures(self, item: pytest.Function) -> str | None:
-        if "request" in internals.argument_names(item):
+        if "request" in pytest_internals.argument_names(item):
             return "the fixture request"
-        for definition in parking.function_fixtures(item, lambda func: is_idle(func, item)):
+        for definition in suspension.function_fixtures(item, lambda func: is_idle(func, item)):
             if definition not in self._found:
                 is_safe = definition.argname in _SAFE_FIXTURES or "c" in definition.argnames
                 may_patch = (not is_safe and _has_teardown(definition)) or self._in_code(

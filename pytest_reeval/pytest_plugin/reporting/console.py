@@ -14,7 +14,7 @@ from typing import TextIO
 import pytest
 
 from pytest_reeval.common.text import clip, dollars, printable
-from pytest_reeval.pytest_plugin.routing import owned_by
+from pytest_reeval.pytest_plugin.capture.routing import owned_by
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.values import show_seconds
 

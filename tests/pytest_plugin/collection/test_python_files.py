@@ -84,7 +84,7 @@ def test_a_module_that_a_body_imports_is_the_one_that_was_read(project):
     project.write(
         "conftest.py",
         """
-        from pytest_reeval.pytest_plugin.python_files import PythonFiles
+        from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 
         def pytest_collection_modifyitems(config):
             PythonFiles.of(config).read(config.rootpath / "late.py")

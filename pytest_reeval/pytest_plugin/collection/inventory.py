@@ -10,7 +10,7 @@ import pytest
 
 from pytest_reeval.plan.locate import path_in
 from pytest_reeval.plan.slots import EvalPlan, Slot
-from pytest_reeval.pytest_plugin.expansion import planned
+from pytest_reeval.pytest_plugin.collection.expansion import planned
 
 
 class Inventory:

@@ -19,24 +19,20 @@ from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.plan.vetting import distinct_cells
-from pytest_reeval.pytest_plugin import (
-    flight,
-    heap,
-    internals,
-    other_plugins,
-    pytest_files,
-    reports,
-    routing,
-)
-from pytest_reeval.pytest_plugin.case_files import CaseFile
-from pytest_reeval.pytest_plugin.expansion import expand, planned
-from pytest_reeval.pytest_plugin.inventory import Inventory
-from pytest_reeval.pytest_plugin.link import link_of
-from pytest_reeval.pytest_plugin.projects import Projects
-from pytest_reeval.pytest_plugin.python_files import PythonFiles
-from pytest_reeval.pytest_plugin.rewrite import record_asserts
-from pytest_reeval.pytest_plugin.scheduler import Scheduler
-from pytest_reeval.pytest_plugin.selection import Selection, select
+from pytest_reeval.pytest_plugin import heap
+from pytest_reeval.pytest_plugin.capture import routing
+from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
+from pytest_reeval.pytest_plugin.collection.expansion import expand, planned
+from pytest_reeval.pytest_plugin.collection.inventory import Inventory
+from pytest_reeval.pytest_plugin.collection.projects import Projects
+from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
+from pytest_reeval.pytest_plugin.collection.rewrite import record_asserts
+from pytest_reeval.pytest_plugin.collection.selection import Selection, select
+from pytest_reeval.pytest_plugin.compat import other_plugins, pytest_files, pytest_internals
+from pytest_reeval.pytest_plugin.execution import item_run
+from pytest_reeval.pytest_plugin.execution.scheduler import Scheduler
+from pytest_reeval.pytest_plugin.reporting import reports
+from pytest_reeval.pytest_plugin.reporting.client import link_of
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.preflight import Findings, preflight
@@ -85,7 +81,7 @@ class Evals:
         self._files.pin([inspect.getfile(inspect.unwrap(metafunc.function))])
         # An id is in the terminal, the record, JUnit and pytest's cache, and must match in all.
         secrets = self._projects.secrets(metafunc.definition.path)
-        internals.replace_in_ids(metafunc, secrets, "REDACTED")
+        pytest_internals.replace_in_ids(metafunc, secrets, "REDACTED")
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
@@ -233,7 +229,7 @@ class Evals:
             sources.setdefault(code.co_filename, set()).add(code.co_firstlineno)
         return sources
 
-    def _hand_in(self, landed: flight.Flight) -> None:
+    def _hand_in(self, landed: item_run.Flight) -> None:
         earlier, slot = self.selection.earlier, self.selection.slots[landed.item]
         if way := landed.shared and landed.shared.patched_with:
             note = (
@@ -249,11 +245,11 @@ class Evals:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        if flight.key not in item.stash:
+        if item_run.key not in item.stash:
             return (yield)
         self._is_setting_up_an_eval = True
         try:
-            with item.stash[flight.key].in_fixtures("setup"):
+            with item.stash[item_run.key].in_fixtures("setup"):
                 return (yield)
         finally:
             self._is_setting_up_an_eval = False
@@ -261,9 +257,9 @@ class Evals:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
-        if flight.key not in item.stash:
+        if item_run.key not in item.stash:
             return (yield)
-        with item.stash[flight.key].in_fixtures("teardown"):
+        with item.stash[item_run.key].in_fixtures("teardown"):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -273,15 +269,15 @@ class Evals:
             return (yield)
         # What a wider fixture starts will outlive this attempt.
         owner = nullcontext() if fixturedef.scope == "function" else routing.owned_by(None)
-        with internals.on_session_loop(fixturedef.func), owner:
+        with pytest_internals.on_session_loop(fixturedef.func), owner:
             return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         __tracebackhide__ = True
-        if flight.key not in pyfuncitem.stash:
+        if item_run.key not in pyfuncitem.stash:
             return None
-        pyfuncitem.stash[flight.key].call()
+        pyfuncitem.stash[item_run.key].call()
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -315,7 +311,7 @@ class Evals:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if not call.excinfo:
             return (yield)
-        if current := item.stash.get(flight.key, None):
+        if current := item.stash.get(item_run.key, None):
             current.errors.setdefault(call.when, call.excinfo.value)
         # pytest parses the source to show it. A failed task that is collected meanwhile logs a
         # traceback, which parses too, and some Python 3.11s crash on that (CPython issue 106905).

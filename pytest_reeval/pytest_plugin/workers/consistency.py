@@ -20,7 +20,7 @@ from pytest_reeval.plan.vetting import distinct_cells
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.tree import Item
-from pytest_reeval.pytest_plugin.selection import Selection
+from pytest_reeval.pytest_plugin.collection.selection import Selection
 
 SAME_VARIABLES = "Give them the same values of the variables that the project reads."
 

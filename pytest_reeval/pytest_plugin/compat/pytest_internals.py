@@ -22,7 +22,7 @@ from _pytest.mark.expression import Expression
 from _pytest.runner import check_interactive_exception
 from _pytest.skipping import evaluate_skip_marks
 
-from pytest_reeval.pytest_plugin import vscode
+from pytest_reeval.pytest_plugin.compat import vscode
 
 ANYIO_FIXTURE = "anyio_backend"
 

@@ -12,8 +12,8 @@ from typing import Any
 import pytest
 
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.pytest_plugin.expansion import planned
-from pytest_reeval.pytest_plugin.internals import ANYIO_FIXTURE
+from pytest_reeval.pytest_plugin.collection.expansion import planned
+from pytest_reeval.pytest_plugin.compat.pytest_internals import ANYIO_FIXTURE
 
 _ACTS_ONLY_WITH = {
     **dict.fromkeys(("_pytest", "pytest_reeval", "pytest_asyncio", "anyio", "xdist"), ""),

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_reeval.sandbox.leftovers import OWNER_LABEL, owner
 
-from ..support import wait_until
+from ...support import wait_until
 
 EVALS = """
 import os

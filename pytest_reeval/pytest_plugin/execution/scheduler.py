@@ -17,12 +17,12 @@ import pytest
 from pytest_reeval.attempt.engine import GRACE
 from pytest_reeval.attempt.shared import Shared
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.pytest_plugin import parking
-from pytest_reeval.pytest_plugin.exclusive import Exclusive
-from pytest_reeval.pytest_plugin.flight import Flight
-from pytest_reeval.pytest_plugin.internals import between_phases, will_skip
-from pytest_reeval.pytest_plugin.patching import Patchers
-from pytest_reeval.pytest_plugin.routing import Routing, current_test_set
+from pytest_reeval.pytest_plugin.capture.routing import Routing, current_test_set
+from pytest_reeval.pytest_plugin.compat import suspension
+from pytest_reeval.pytest_plugin.compat.pytest_internals import between_phases, will_skip
+from pytest_reeval.pytest_plugin.execution.exclusive import Exclusive
+from pytest_reeval.pytest_plugin.execution.item_run import Flight
+from pytest_reeval.pytest_plugin.execution.patching import Patchers
 
 MAX_QUEUED = 200
 """How many attempts may be set up and waiting for their harness, while others pass them."""
@@ -42,7 +42,7 @@ class Scheduler:
         self._run = run
         self._routing = routing
         first = cast(pytest.Function, next(iter(slots)))
-        self._missing = parking.what_is_missing(first) if concurrency > 1 else None
+        self._missing = suspension.what_is_missing(first) if concurrency > 1 else None
         self._concurrency = 1 if self._missing else concurrency
         self._max_concurrent = max_concurrent
         self._hand_in = hand_in
@@ -56,7 +56,7 @@ class Scheduler:
             and (culprit := patchers.of(cast(pytest.Function, item)))
             and not will_skip(item)
         }
-        self._flights: dict[Flight, parking.Parked | None] = {}
+        self._flights: dict[Flight, suspension.Parked | None] = {}
 
     def take_turn(self, item: pytest.Function, nextitem: pytest.Item | None) -> None:
         shares, session = self._can_share(item), item.session
@@ -72,7 +72,7 @@ class Scheduler:
             goes_on = (
                 isinstance(nextitem, pytest.Function)
                 and self._can_share(nextitem)
-                and parking.move_on(item, nextitem)
+                and suspension.move_on(item, nextitem)
             )
             room = self._concurrency - 1 if goes_on else 0
             while landing := self._next_to_land(must=self._places_taken() > room):
@@ -145,7 +145,7 @@ class Scheduler:
     def _start(self, flight: Flight, *, is_ready: bool) -> None:
         if is_ready:
             flight.start_beside_others(self._exclusive)
-        self._flights[flight] = parking.Parked(flight.item)
+        self._flights[flight] = suspension.Parked(flight.item)
 
     def _start_with_agent(self, flight: Flight) -> None:
         parked, self._flights[flight] = self._flights[flight], None
@@ -153,7 +153,7 @@ class Scheduler:
         with parked.resumed(is_last=False):
             flight.phase("teardown", nextitem=flight.item.parent)
         flight = self._with_agent(flight)
-        with parking.among_its_collectors(flight.item):
+        with suspension.among_its_collectors(flight.item):
             try:
                 is_ready = flight.set_up()
                 self._wait_for_the_process()
@@ -215,5 +215,5 @@ class Scheduler:
                 flight.phase("call")
             flight.phase("teardown", nextitem=nextitem)
         del self._flights[flight]
-        parking.release(flight.item)
+        suspension.release(flight.item)
         self._hand_in(flight)

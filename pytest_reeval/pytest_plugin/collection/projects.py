@@ -19,7 +19,7 @@ from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import Project, in_ci, read_config
 from pytest_reeval.pytest_plugin.flags import read_flags
-from pytest_reeval.pytest_plugin.link import link_of
+from pytest_reeval.pytest_plugin.reporting.client import link_of
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
 

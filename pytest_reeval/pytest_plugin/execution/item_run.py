@@ -33,11 +33,12 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import printable
 from pytest_reeval.plan.slots import Slot
 from pytest_reeval.plan.stored_work import has_work_to_grade
-from pytest_reeval.pytest_plugin import internals, routing
-from pytest_reeval.pytest_plugin.exclusive import Exclusive, SharedBody
-from pytest_reeval.pytest_plugin.expansion import planned
-from pytest_reeval.pytest_plugin.output import Output, flush_c_streams
-from pytest_reeval.pytest_plugin.time_limit import TimeLimit
+from pytest_reeval.pytest_plugin.capture import routing
+from pytest_reeval.pytest_plugin.capture.output import Output, flush_c_streams
+from pytest_reeval.pytest_plugin.collection.expansion import planned
+from pytest_reeval.pytest_plugin.compat import pytest_internals
+from pytest_reeval.pytest_plugin.compat.pytest_timeout import TimeLimit
+from pytest_reeval.pytest_plugin.execution.exclusive import Exclusive, SharedBody
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.questions import SHOWN_FILE
 
@@ -91,7 +92,7 @@ class Flight:
         self._raised: BaseException | None = None
         self._cancelled: str | None = None
         item.stash[key] = self
-        internals.call_without_a_runner(item)
+        pytest_internals.call_without_a_runner(item)
 
     @property
     def has_result(self) -> bool:
@@ -112,7 +113,7 @@ class Flight:
         run.engine.run(life.close())
         name = self.item.nodeid.partition("::")[2]
         run.host.say(f"reeval: {name} is {resumed.why(life.calls.fault)}. Its agent runs again.")
-        internals.request_afresh(self.item)
+        pytest_internals.request_afresh(self.item)
         return Flight(self.item, self._slot, run, holds_output=bool(self._output), refused=life)
 
     def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
@@ -141,7 +142,7 @@ class Flight:
             self._output.release_errors()
             self._output.current_test = None
         with routing.owned_by(self._output):
-            self.reports.append(report := internals.run_phase(self.item, when, **arguments))
+            self.reports.append(report := pytest_internals.run_phase(self.item, when, **arguments))
         if report.failed and (told := _without_traceback(self.errors.get(when))):
             report.longrepr = told
         if self._output and when == "teardown":
@@ -153,7 +154,9 @@ class Flight:
 
     def start(self) -> None:
         assert self.life
-        values = {name: self.item.funcargs[name] for name in internals.argument_names(self.item)}
+        values = {
+            name: self.item.funcargs[name] for name in pytest_internals.argument_names(self.item)
+        }
         body, limit = partial(self.item.obj, **values), self._limit
         timed = (lambda: limit.armed_between_awaits(body())) if limit else body
         with routing.owned_by(self._output):

@@ -21,8 +21,8 @@ from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
 from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, shown
-from pytest_reeval.pytest_plugin.internals import add_introspection
-from pytest_reeval.pytest_plugin.python_files import PythonFiles, nested_code
+from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles, nested_code
+from pytest_reeval.pytest_plugin.compat.pytest_internals import add_introspection
 
 # pytest leaves names that start with "@" out of --showlocals.
 _STATEMENT, _CHECK = "@reeval_statement", "@reeval_check"

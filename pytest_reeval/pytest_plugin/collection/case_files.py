@@ -13,8 +13,8 @@ from pytest_reeval.attempt.context import Attempt
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.plan.slots import Slot
-from pytest_reeval.pytest_plugin.expansion import Unplanned, planned, unreadable
-from pytest_reeval.pytest_plugin.projects import Projects
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned, unreadable
+from pytest_reeval.pytest_plugin.collection.projects import Projects
 
 if TYPE_CHECKING:
     from pytest_reeval.cases.case import Case

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_reeval.testing import ScriptedModel
 
-from ..support import commit_all
+from ...support import commit_all
 
 FILE = "skills/house/evals/a.yaml"
 MANIFEST = "---\nname: house\ndescription: Greets.\n---\nSay Ahoy.\n"

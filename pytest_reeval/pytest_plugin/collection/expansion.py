@@ -18,9 +18,9 @@ from pytest_reeval.plan.options import Compare, EvalOptions
 from pytest_reeval.plan.scope import Scope
 from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.plan.vetting import check_gates
-from pytest_reeval.pytest_plugin.internals import parametrize_each_case, sort_calls
+from pytest_reeval.pytest_plugin.collection.projects import Projects
+from pytest_reeval.pytest_plugin.compat.pytest_internals import parametrize_each_case, sort_calls
 from pytest_reeval.pytest_plugin.options import register_marker
-from pytest_reeval.pytest_plugin.projects import Projects
 from pytest_reeval.spec.declared import Origin
 
 _read = pytest.StashKey[Scope]()

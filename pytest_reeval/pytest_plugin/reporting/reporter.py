@@ -16,11 +16,11 @@ from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural, printable, shown
 from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.pytest_plugin import reports
-from pytest_reeval.pytest_plugin.console import Console
-from pytest_reeval.pytest_plugin.link import Problems
-from pytest_reeval.pytest_plugin.resume_command import to_give_again
-from pytest_reeval.pytest_plugin.signals import Signals
+from pytest_reeval.pytest_plugin.execution.signals import Signals
+from pytest_reeval.pytest_plugin.reporting import reports
+from pytest_reeval.pytest_plugin.reporting.client import Problems
+from pytest_reeval.pytest_plugin.reporting.console import Console
+from pytest_reeval.pytest_plugin.reporting.resume_command import to_give_again
 from pytest_reeval.results.gates import measured_by_failed_gates
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
@@ -30,7 +30,7 @@ from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.seat import Seat
 
 if TYPE_CHECKING:
-    from pytest_reeval.pytest_plugin.selection import Selection
+    from pytest_reeval.pytest_plugin.collection.selection import Selection
     from pytest_reeval.run.preflight import Findings
 
 NAME = "reeval-director"

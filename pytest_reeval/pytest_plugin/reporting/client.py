@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from pytest_reeval.attempt.engine import Engine
     from pytest_reeval.plan.earlier import Earlier
-    from pytest_reeval.pytest_plugin.selection import Selection
+    from pytest_reeval.pytest_plugin.collection.selection import Selection
     from pytest_reeval.run.preflight import Findings
     from pytest_reeval.run.seat import Seat
 
@@ -50,6 +50,6 @@ def link_of(config: pytest.Config) -> Link:
         from pytest_reeval.pytest_plugin.workers.worker import WorkerLink
 
         return WorkerLink.of(config)
-    from pytest_reeval.pytest_plugin.director import Director
+    from pytest_reeval.pytest_plugin.reporting.reporter import Director
 
     return Director.of(config)

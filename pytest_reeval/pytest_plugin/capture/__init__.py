@@ -1,0 +1,1 @@
+"""Giving each attempt its own output, with secrets masked."""

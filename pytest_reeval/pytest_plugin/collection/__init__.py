@@ -1,0 +1,1 @@
+"""Finding evals, expanding each into items, and choosing which of them run."""

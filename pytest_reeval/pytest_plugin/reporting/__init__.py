@@ -1,0 +1,1 @@
+"""What pytest reports and prints about a run."""
