@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_reeval.common.host import Host
 from pytest_reeval.egress.authority import Authority
-from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.egress.proxy import Gateway
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.sandbox import Sandbox

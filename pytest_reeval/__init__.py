@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pytest_reeval.attempt.context import Attempt as Attempt
-    from pytest_reeval.attempt.evidence import ExecResult as ExecResult
-    from pytest_reeval.attempt.evidence import Verdict as Verdict
-    from pytest_reeval.attempt.turn import Turn as Turn
+    from pytest_reeval.attempt.api.context import Attempt as Attempt
+    from pytest_reeval.attempt.api.evidence import ExecResult as ExecResult
+    from pytest_reeval.attempt.api.evidence import Verdict as Verdict
+    from pytest_reeval.attempt.api.turn import Turn as Turn
     from pytest_reeval.common.errors import ReevalError as ReevalError
     from pytest_reeval.harness.acp import Acp
     from pytest_reeval.harness.agent_tools import AgentTools as AgentTools
@@ -81,10 +81,10 @@ if TYPE_CHECKING:
     secret: Callable[..., Secret]
 
 _HOMES = {
-    "Attempt": "attempt.context:Attempt",
-    "ExecResult": "attempt.evidence:ExecResult",
-    "Verdict": "attempt.evidence:Verdict",
-    "Turn": "attempt.turn:Turn",
+    "Attempt": "attempt.api.context:Attempt",
+    "ExecResult": "attempt.api.evidence:ExecResult",
+    "Verdict": "attempt.api.evidence:Verdict",
+    "Turn": "attempt.api.turn:Turn",
     "ReevalError": "common.errors:ReevalError",
     "Environment": "spec.environment:Environment",
     "Layer": "spec.environment:Layer",

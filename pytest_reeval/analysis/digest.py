@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.past import Past
+from pytest_reeval.analysis.recent_runs import Past
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import one_line, percent, printable, shorten
 from pytest_reeval.history.stored import StoredRun

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from pytest_reeval.analysis.past import Past
+from pytest_reeval.analysis.recent_runs import Past
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.stored import StoredRun

@@ -24,7 +24,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from pytest_reeval.attempt.calls import TimedOut
+from pytest_reeval.attempt.api.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
 from pytest_reeval.attempt.tracebacks import Traceback, is_newer, is_ours
 from pytest_reeval.common.errors import Code, Exit, ReevalError
@@ -35,7 +35,7 @@ from pytest_reeval.results.record import Problem
 from pytest_reeval.results.remarks import headline
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.life import Life
+    from pytest_reeval.attempt.state import Life
 
 LONGEST_PAUSE = 120
 """For how many seconds a model may think in silence, and still be taken to be at work."""

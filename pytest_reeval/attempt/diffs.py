@@ -12,13 +12,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from pytest_reeval.attempt.cut_text import CutText
-from pytest_reeval.attempt.engine import GRACE
+from pytest_reeval.attempt.api.cut_text import CutText
+from pytest_reeval.attempt.io_loop import GRACE
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.diff import Change, Diff, Span, combined
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.life import Life
+    from pytest_reeval.attempt.state import Life
 
 __tracebackhide__ = True
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pytest_reeval.attempt.cut_text import CutText
-from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
-from pytest_reeval.attempt.turn import Turn
+from pytest_reeval.attempt.api.cut_text import CutText
+from pytest_reeval.attempt.api.evidence import Evidence, ExecResult, Verdict
+from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for
@@ -19,14 +19,14 @@ from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions, Shown, State
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, TooLarge, size_of
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.plan.vetting import require_isolation
+from pytest_reeval.plan.validation import require_isolation
 from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Judgement
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Diff
 from pytest_reeval.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.life import Life
+    from pytest_reeval.attempt.state import Life
 
 LEAST_SHOWN = 8_000
 """A model that takes fewer characters of evidence than this is of no use as a judge."""

@@ -10,7 +10,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.results.redaction import REDACTED
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.life import Life
+    from pytest_reeval.attempt.state import Life
 
 MAX_COMPARED = 5
 

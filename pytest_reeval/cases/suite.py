@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.cases.baseline import NoBaseline, Previous, previous_version
 from pytest_reeval.cases.case import Case
 from pytest_reeval.cases.checks import run_case

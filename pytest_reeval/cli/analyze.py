@@ -10,7 +10,7 @@ import click
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.past import Past
+from pytest_reeval.analysis.recent_runs import Past
 from pytest_reeval.cli.output import Output, terminal_width
 from pytest_reeval.cli.reader import Place, Reader, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError, WarningCode

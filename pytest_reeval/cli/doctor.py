@@ -22,7 +22,7 @@ from pytest_reeval.common.text import plural
 from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 from pytest_reeval.run import preflight
 

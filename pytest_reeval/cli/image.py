@@ -13,7 +13,7 @@ from pytest_reeval.cli.output import Output
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.store import Store

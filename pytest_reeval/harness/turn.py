@@ -18,7 +18,7 @@ from pytest_reeval.harness.transcript import Failure, Prompt, Status, Transcript
 
 if TYPE_CHECKING:
     from pytest_reeval.models.meter import Meter
-    from pytest_reeval.models.reading import ModelCall
+    from pytest_reeval.models.metered_call import ModelCall
     from pytest_reeval.provision.site import Site
 
 PATIENCE: float = 20

@@ -19,7 +19,7 @@ from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Form, Json, Unusable
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.reading import ModelCall
+from pytest_reeval.models.metered_call import ModelCall
 from pytest_reeval.models.transport import MAX_RETRIES, ModelRequest, fetch
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector

@@ -16,8 +16,8 @@ from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Json, merged
 from pytest_reeval.models.budget import LEAST_OUTPUT, Budget, Need, Spend, Unlimited
 from pytest_reeval.models.loose_json import dig, items, load
+from pytest_reeval.models.metered_call import ModelCall, Reading
 from pytest_reeval.models.prices import load_prices
-from pytest_reeval.models.reading import ModelCall, Reading
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import HungUp
 from pytest_reeval.spec.models import Price, Route

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_reeval.common.errors import Code
-from pytest_reeval.plan.slots import Key
+from pytest_reeval.plan.attempts import Key
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
 from pytest_reeval.results.store import attempt_folder
 

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import one_line
-from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.egress.proxy import Gateway
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.sandbox.sandbox import Sandbox

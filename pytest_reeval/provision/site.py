@@ -11,8 +11,8 @@ from typing import TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
-from pytest_reeval.egress.gateway import Gateway
 from pytest_reeval.egress.models import Endpoint
+from pytest_reeval.egress.proxy import Gateway
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.cache import digest

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.egress.proxy import Gateway
 from pytest_reeval.provision.mocks import mock_server
 from pytest_reeval.provision.plugins import ROOT_VARIABLE
 from pytest_reeval.provision.prepare import Prepared

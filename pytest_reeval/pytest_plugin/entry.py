@@ -25,7 +25,7 @@ from pytest_reeval.pytest_plugin.compat import vscode
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from pytest_reeval.attempt.context import Attempt
+    from pytest_reeval.attempt.api.context import Attempt
     from pytest_reeval.pytest_plugin.runner import Evals
 
 _MARKERS = (

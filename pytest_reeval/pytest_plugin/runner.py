@@ -15,10 +15,10 @@ from typing import Any
 import pytest
 
 from pytest_reeval.attempt import watchdog
-from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.attempt.run_context import Shared
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin import heap
 from pytest_reeval.pytest_plugin.capture import routing
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile

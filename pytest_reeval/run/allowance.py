@@ -10,9 +10,9 @@ from pytest_reeval.common.text import dollars, plural
 from pytest_reeval.models.budget import Need, Spend
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
-from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.forecast import UNKNOWN_GROWTH, Kinds
 from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.run_plan import Brief
 
 ONE_AT_A_TIME = 0.6
 """Attempts that are expected to take this share of the budget can start, but not side by side."""

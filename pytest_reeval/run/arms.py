@@ -6,12 +6,12 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Mapping
 
-from pytest_reeval.attempt.shared import Hub
+from pytest_reeval.attempt.run_context import Hub
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.slots import EvalPlan
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.install import other_skills
 from pytest_reeval.provision.prepare import Prepared

@@ -15,10 +15,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.past import Past
+from pytest_reeval.analysis.recent_runs import Past
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import git
-from pytest_reeval.history.keeper import Keeper
+from pytest_reeval.history.recorder import Keeper
 from pytest_reeval.history.stored import StoredRun, load, records
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
@@ -27,12 +27,12 @@ from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
 from pytest_reeval.run.allowance import Allowance
-from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.files import RunFiles, set_aside
 from pytest_reeval.run.forecast import Kinds
 from pytest_reeval.run.ledger import Ledger
 from pytest_reeval.run.once import Board
 from pytest_reeval.run.payments import Payments
+from pytest_reeval.run.run_plan import Brief
 from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.values import show_seconds

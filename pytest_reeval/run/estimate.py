@@ -15,9 +15,9 @@ from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
 from pytest_reeval.run.pricing import REQUESTS, LikelySpend
+from pytest_reeval.run.run_plan import Brief
 from pytest_reeval.spec.values import show_seconds
 
 HISTORY = 30

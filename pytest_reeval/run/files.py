@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from pytest_reeval.history.stored import ATTEMPT
-from pytest_reeval.plan.slots import Key
+from pytest_reeval.plan.attempts import Key
 from pytest_reeval.plan.stored_work import as_replaced
 from pytest_reeval.results.record import AttemptRecord, Run
 from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder

@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypedDict, TypeVar
 
-from pytest_reeval.attempt.shared import Hub
+from pytest_reeval.attempt.run_context import Hub
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.models.routing import unused_key_hint
+from pytest_reeval.plan.attempts import EvalPlan, Slot
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.slots import EvalPlan, Slot
-from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.prepare import Prepared, fetch_sources, prepare, read
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.secret_files import drop_from_cache

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.budget import LEAST_OUTPUT, Spend
 from pytest_reeval.models.prices import cost
+from pytest_reeval.plan.attempts import Slot
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.slots import Slot
 from pytest_reeval.run.ledger import ROOMY_OUTPUT
 from pytest_reeval.spec.models import Price, Route
 

@@ -17,7 +17,7 @@ from pytest_reeval.results.gates import (
 from pytest_reeval.results.lift import last_round
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.scoring import score
-from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.run_plan import Brief
 
 
 class Scoreboard:

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_reeval.analysis.past import Past
+from pytest_reeval.analysis.recent_runs import Past
 from pytest_reeval.history.archive import Archive
 
 from ..history.conftest import case, make_run, reeval, root, save, store, version_1  # noqa: F401

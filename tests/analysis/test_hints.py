@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_reeval.analysis import past as past_module
+from pytest_reeval.analysis import recent_runs as past_module
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.results.record import Problem, Traffic
 

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from pytest_reeval.egress.authority import Authority
-from pytest_reeval.egress.gateway import Gateway
+from pytest_reeval.egress.proxy import Gateway
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network import connector
 from pytest_reeval.spec.egress import Egress

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_reeval.attempt.context import Attempt
+from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.plan.attempts import Slot
 from pytest_reeval.plan.project import Flags
-from pytest_reeval.plan.slots import Slot
 from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned, unreadable
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 

@@ -12,12 +12,12 @@ from typing import Any
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.plan.attempts import EvalPlan, Slot
 from pytest_reeval.plan.cascade import Level
 from pytest_reeval.plan.needs import read_needs
 from pytest_reeval.plan.options import Compare, EvalOptions
 from pytest_reeval.plan.scope import Scope
-from pytest_reeval.plan.slots import EvalPlan, Slot
-from pytest_reeval.plan.vetting import check_gates
+from pytest_reeval.plan.validation import check_gates
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 from pytest_reeval.pytest_plugin.compat.pytest_internals import parametrize_each_case, sort_calls
 from pytest_reeval.pytest_plugin.options import register_marker

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_reeval.plan.attempts import EvalPlan, Slot
 from pytest_reeval.plan.locate import path_in
-from pytest_reeval.plan.slots import EvalPlan, Slot
 from pytest_reeval.pytest_plugin.collection.expansion import planned
 
 

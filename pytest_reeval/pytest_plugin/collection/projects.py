@@ -15,8 +15,8 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
 from pytest_reeval.plan.config import Config
-from pytest_reeval.plan.earlier import Earlier
 from pytest_reeval.plan.locate import config_files
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import Project, in_ci, read_config
 from pytest_reeval.pytest_plugin.flags import read_flags
 from pytest_reeval.pytest_plugin.reporting.client import link_of

@@ -17,8 +17,8 @@ from types import FunctionType
 
 import pytest
 
+from pytest_reeval.attempt.api.matchers import Matchers
 from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
-from pytest_reeval.attempt.matchers import Matchers
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles, nested_code

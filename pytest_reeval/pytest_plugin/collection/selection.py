@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.earlier import Earlier
-from pytest_reeval.plan.fingerprint import Source, add_fingerprints
+from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.plan.fingerprints.fingerprint import Source, add_fingerprints
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.slots import Slot
-from pytest_reeval.plan.vetting import distinct_cells, vet
+from pytest_reeval.plan.validation import distinct_cells, vet
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.collection.case_files import vet_baselines
 from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned
@@ -25,9 +25,9 @@ from pytest_reeval.pytest_plugin.compat.pytest_internals import (
     picks_by_name,
     will_skip,
 )
-from pytest_reeval.run.brief import Brief
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.pricing import likely_spends
+from pytest_reeval.run.run_plan import Brief
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
 Slots = Mapping[pytest.Item, Slot]

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from pytest_reeval.plan.slots import Slot
+from pytest_reeval.plan.attempts import Slot
 from pytest_reeval.pytest_plugin.collection.expansion import planned
 from pytest_reeval.pytest_plugin.compat.pytest_internals import ANYIO_FIXTURE
 

@@ -16,22 +16,23 @@ import pluggy
 import pytest
 
 import pytest_reeval
-from pytest_reeval.attempt import output, resumed
+from pytest_reeval.attempt import output
+from pytest_reeval.attempt.api.calls import TimedOut
+from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.blame import (
     SeveralFailed,
     deciding_error,
     diagnose,
     unless_skipped_by_the_agent,
 )
-from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
-from pytest_reeval.attempt.context import Attempt
-from pytest_reeval.attempt.life import Life
-from pytest_reeval.attempt.resumed import ResumedReplay
-from pytest_reeval.attempt.shared import Shared
+from pytest_reeval.attempt.regrade import resumed
+from pytest_reeval.attempt.regrade.resumed import ResumedReplay
+from pytest_reeval.attempt.run_context import Shared
+from pytest_reeval.attempt.state import Life
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import printable
-from pytest_reeval.plan.slots import Slot
+from pytest_reeval.plan.attempts import Slot
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.pytest_plugin.capture import routing
 from pytest_reeval.pytest_plugin.capture.output import Output, flush_c_streams

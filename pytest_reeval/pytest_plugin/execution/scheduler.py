@@ -14,9 +14,9 @@ from typing import cast
 
 import pytest
 
-from pytest_reeval.attempt.engine import GRACE
-from pytest_reeval.attempt.shared import Shared
-from pytest_reeval.plan.slots import Slot
+from pytest_reeval.attempt.io_loop import GRACE
+from pytest_reeval.attempt.run_context import Shared
+from pytest_reeval.plan.attempts import Slot
 from pytest_reeval.pytest_plugin.capture.routing import Routing, current_test_set
 from pytest_reeval.pytest_plugin.compat import suspension
 from pytest_reeval.pytest_plugin.compat.pytest_internals import between_phases, will_skip

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import pytest
 
-    from pytest_reeval.attempt.engine import Engine
-    from pytest_reeval.plan.earlier import Earlier
+    from pytest_reeval.attempt.io_loop import Engine
+    from pytest_reeval.plan.previous_run import Earlier
     from pytest_reeval.pytest_plugin.collection.selection import Selection
+    from pytest_reeval.run.client import Seat
     from pytest_reeval.run.preflight import Findings
-    from pytest_reeval.run.seat import Seat
 
 Problems = dict[str, str]
 """Why no eval can run: each message, with the name of its code."""

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.attempt.io_loop import Engine
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural, printable, shown
-from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin.execution.signals import Signals
 from pytest_reeval.pytest_plugin.reporting import reports
@@ -25,9 +25,9 @@ from pytest_reeval.results.gates import measured_by_failed_gates
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Line, Page, for_terminal
-from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.client import Seat
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.run.seat import Seat
+from pytest_reeval.run.run_plan import Brief
 
 if TYPE_CHECKING:
     from pytest_reeval.pytest_plugin.collection.selection import Selection
@@ -200,11 +200,11 @@ class Director:
             workers.log_the_rest()
         self.announce(self.log)
         if coordinator.brief.questions and coordinator.run and not coordinator.halted:
-            from pytest_reeval.run.aftermath import ask_questions
+            from pytest_reeval.run.post_run import ask_questions
 
             self.engine.run(ask_questions(coordinator))
         if coordinator.brief.analysis and coordinator.run and not coordinator.halted:
-            from pytest_reeval.run.aftermath import explain
+            from pytest_reeval.run.post_run import explain
 
             self.engine.run(explain(coordinator))
         if error := coordinator.unsaved:

@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from pytest_reeval.common.text import shown
 from pytest_reeval.history import git
+from pytest_reeval.plan.fingerprints.modules import is_library
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.plan.modules import is_library
-from pytest_reeval.plan.vetting import distinct_cells
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.cache import digest
 from pytest_reeval.provision.files import read_local
 from pytest_reeval.provision.tree import Item

@@ -21,10 +21,10 @@ from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Line, cut
 from pytest_reeval.pytest_plugin.workers.recovery import DESERTED, Losses
 from pytest_reeval.pytest_plugin.workers.worker import STOP
 from pytest_reeval.results.record import AttemptRecord, Problem
-from pytest_reeval.run.brief import Brief
+from pytest_reeval.run.barrier import RollCall
+from pytest_reeval.run.client import Seat
 from pytest_reeval.run.once import Result, wrap
-from pytest_reeval.run.roll_call import RollCall
-from pytest_reeval.run.seat import Seat
+from pytest_reeval.run.run_plan import Brief
 
 NAME = "reeval-workers"
 

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.record import Run
 from pytest_reeval.run.once import Result, failure, unwrap

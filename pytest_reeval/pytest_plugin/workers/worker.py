@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
-from pytest_reeval.attempt.engine import Engine
+from pytest_reeval.attempt.io_loop import Engine
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.earlier import Earlier
+from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.provision import engines
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
@@ -24,9 +24,9 @@ from pytest_reeval.pytest_plugin.reporting.client import Problems
 from pytest_reeval.pytest_plugin.workers import consistency
 from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Line, cut
 from pytest_reeval.pytest_plugin.workers.queries import Enquirer
+from pytest_reeval.run.client import Seat
 from pytest_reeval.run.once import Board, unwrap, wrap
 from pytest_reeval.run.preflight import Findings
-from pytest_reeval.run.seat import Seat
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.sandbox import leftovers
 

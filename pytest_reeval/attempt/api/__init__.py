@@ -1,0 +1,1 @@
+"""What an eval calls: `c`, its turns, and the matchers."""

@@ -1,0 +1,306 @@
+"""Commands and files in a sandbox: the part of `c` that a turn and a sealed sandbox have too."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Coroutine, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, overload
+
+from pydantic import BeforeValidator, Field
+
+from pytest_reeval.attempt.api.calls import Calls, on_engine
+from pytest_reeval.attempt.api.cut_text import CutText
+from pytest_reeval.attempt.api.evidence import ExecResult, Match, Printed
+from pytest_reeval.attempt.api.matchers import Pattern, check_pattern, matches
+from pytest_reeval.attempt.regrade.steps import Kind, SandboxStep
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.text import listing, one_line, tail
+from pytest_reeval.provision.secret_files import masked_content
+from pytest_reeval.provision.site import Site
+from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, Spool
+from pytest_reeval.sandbox.sandbox import feed_and_collect
+from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
+from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.spec.values import Duration, Flag, Text
+
+if TYPE_CHECKING:
+    from pytest_reeval.attempt.state import Life
+
+__tracebackhide__ = True
+
+StrPath = str | os.PathLike[str]
+Seconds = float | str | timedelta
+
+MAX_SEARCHED_HERE = 8 << 20
+"""A larger file is searched in the sandbox."""
+
+
+class _Options(TypedDict, total=False):
+    timeout: Seconds | None
+    retries: int
+    interval: Seconds
+    env: Mapping[str, str] | None
+    cwd: StrPath | None
+    stdin: str | bytes | None
+
+
+class _Command(Declared):
+    cmd: Text
+    timeout: Duration | None
+    retries: Annotated[int, Field(strict=True, ge=0), must("be a whole number from 0")]
+    interval: Annotated[Duration | None, BeforeValidator(lambda value: value or None)]
+    env: dict[str, str]
+    stdin: Annotated[bytes, must("be text or bytes")]
+    background: Flag
+
+
+class Background:
+    """A command that runs on until it ends, is killed, or the attempt is over."""
+
+    def __init__(
+        self,
+        life: Life,
+        command: str,
+        process: Process,
+        completed: asyncio.Task[Completed],
+        *,
+        sealed: bool = False,
+    ) -> None:
+        self._life = life
+        self._calls = life.calls
+        self._command = command
+        self._process = process
+        self._completed = completed
+        self._is_sealed = sealed
+
+    @on_engine
+    async def wait(self) -> ExecResult:
+        step = _begin(self._life, "wait", self._command, sealed=self._is_sealed)
+        return _finish(self._life, step, await asyncio.shield(self._completed))
+
+    @on_engine
+    async def kill(self) -> ExecResult:
+        """Kill it and all that it started, and give what it had printed."""
+        step = _begin(self._life, "kill", self._command, sealed=self._is_sealed)
+        await self._process.kill()
+        return _finish(self._life, step, await asyncio.shield(self._completed))
+
+
+class Workspace:
+    """Paths are relative to the workspace, or start with `~/`."""
+
+    _life: Life
+    _is_sealed = False
+
+    @property
+    def _calls(self) -> Calls:
+        return self._life.calls
+
+    async def _site(self, path: str | None = None) -> Site:
+        """The sandbox. With a `path`, it is wanted in order to read that."""
+        site = await self._life.site()
+        if path and (replay := self._life.replay):
+            replay.check_read(site, path)
+        return site
+
+    def _begin(self, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
+        return _begin(self._life, kind, text, data, sealed=self._is_sealed, **options)
+
+    @overload
+    def exec(
+        self, /, cmd: str, *, background: Literal[True], **options: Unpack[_Options]
+    ) -> Coroutine[Any, Any, Background]: ...
+
+    @overload
+    def exec(
+        self, /, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
+    ) -> Coroutine[Any, Any, ExecResult]: ...
+
+    @on_engine
+    async def exec(
+        self,
+        cmd: str,
+        *,
+        timeout: Seconds | None = None,
+        retries: int = 0,
+        interval: Seconds = 1,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+        stdin: str | bytes | None = None,
+        background: bool = False,
+    ) -> Any:
+        """Run a shell command as the agent's user. Gives an `ExecResult`, or a `Background`."""
+        given = {"cmd": cmd, "timeout": timeout, "retries": retries, "interval": interval}
+        more = {"env": env or {}, "stdin": stdin or b"", "background": background}
+        command = self._life.arguments(_Command, "exec()", given | more)
+        if background and (retries or timeout):
+            message = "exec() cannot retry or time a background command. Drop one or the other."
+            raise ReevalError(Code.MISUSE, message)
+        site, folder = await self._site(), _path(cwd or ".")
+        variables = site.check_env | command.env
+        step = self._begin(
+            "start" if background else "exec",
+            cmd,
+            command.stdin,
+            env=command.env,
+            cwd=folder,
+            timeout=command.timeout,
+            retries=retries,
+            interval=command.interval or 0,
+        )
+        if background:
+            process = await site.sandbox.spawn(cmd, env=variables, cwd=folder, spool=True)
+            completed = self._life.beside(feed_and_collect(process, command.stdin))
+            return Background(self._life, cmd, process, completed, sealed=self._is_sealed)
+        self._life.show_step(f"$ {cmd}")
+        while True:
+            with site.gateway.checking():
+                done = await site.sandbox.exec(
+                    cmd,
+                    env=variables,
+                    cwd=folder,
+                    stdin=command.stdin,
+                    timeout=command.timeout,
+                    spool=True,
+                )
+            result = _finish(self._life, step, done)
+            if result.passed or (retries := retries - 1) < 0:
+                return result
+            await asyncio.sleep(command.interval or 0)
+
+    @on_engine
+    async def read_bytes(self, path: StrPath) -> bytes | None:
+        return await self._read(path)
+
+    @on_engine
+    async def read_file(self, path: StrPath) -> str | None:
+        """A file's text, or None if there is no such file."""
+        data = await self._read(path)
+        return None if data is None else data.decode(errors="replace")
+
+    @on_engine
+    async def write_file(self, path: StrPath, data: str | bytes) -> None:
+        """Put a file in place of whatever is there. It is in no diff until the agent changes it."""
+        if not isinstance(data, str | bytes):
+            message = f"write_file() takes text or bytes (got {type(data).__name__})."
+            raise ReevalError(Code.MISUSE, message)
+        content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
+        site = await self._site()
+        content = await masked_content(_path(path), content, site.host)
+        await site.sandbox.write({_path(path): content})
+        self._begin("write", _path(path), content)
+
+    @on_engine
+    async def has_file(self, path: StrPath, pattern: Pattern | None = None) -> Match:
+        """The file exists now, and contains the string or matches the regular expression."""
+        check_pattern("has_file", pattern)
+        name, sandbox = _path(path), (await self._site(_path(path))).sandbox
+        ends = await sandbox.read_ends(name, MAX_SEARCHED_HERE)
+        if not (ends and ends[1]):
+            self._note_read(name, ends[0] if ends else None)
+        if ends is None:
+            files = listing("files that do exist", await sandbox.list_files())
+            return Match(False, lambda: f"{one_line(name)} does not exist\n{files}")
+        text, is_whole = _text(ends[0]), not ends[1]
+        if is_whole or pattern is None:
+            return _Search(name, pattern, text)
+        return _found(await sandbox.search(name, pattern), name, pattern, text)
+
+    @on_engine
+    async def _search_if_large(self, path: str, pattern: Pattern | None) -> Match | None:
+        """As `has_file`, without a BOM and CRLF. None if the file is missing, or can be read."""
+        sandbox = (await self._site(path)).sandbox
+        ends = await sandbox.read_ends(path, 1 << 14)
+        if ends is None or ends[1] < MAX_SEARCHED_HERE:
+            return None
+        found = pattern is None or await sandbox.search(path, pattern, plain=True)
+        return _found(found, path, pattern, _text(ends[0]))
+
+    async def _read(self, path: StrPath) -> bytes | None:
+        content = await (await self._site(_path(path))).sandbox.read(_path(path))
+        self._note_read(_path(path), content)
+        return content
+
+    def _note_read(self, path: str, content: bytes | None) -> None:
+        if not self._is_sealed:
+            self._life.conversation.note_read(path, content)
+
+
+class Sealed(Workspace):
+    """A second sandbox, in which the agent has never been."""
+
+    _is_sealed = True
+
+    def __init__(self, life: Life, site: Site) -> None:
+        self._life = life
+        self._sealed = site
+
+    async def _site(self, path: str | None = None) -> Site:
+        return self._sealed
+
+    def __repr__(self) -> str:
+        return "<sealed sandbox>"
+
+
+class _Search(Match):
+    """It searches once it reaches the eval's thread, where the timeout can stop a slow pattern."""
+
+    def __init__(self, path: str, pattern: Pattern | None, text: str) -> None:
+        self._given: tuple[str, Pattern | None, str] | None = path, pattern, text
+
+    def present(self) -> None:
+        if self._given:
+            (path, pattern, text), self._given = self._given, None
+            found = _found(matches(pattern, text), path, pattern, text)
+            super().__init__(found.passed, found.explain)
+        super().present()
+
+
+def _path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ReevalError(Code.MISUSE, f"a path must be text (got {one_line(repr(path), 80)}).")
+    name = str(os.fspath(path))
+    if ".." in name.split("/"):
+        message = f'a path is inside the workspace or starts with ~/, without ".." (got {name!r}).'
+        raise ReevalError(Code.MISUSE, message)
+    return name
+
+
+def _found(found: bool, path: str, pattern: Pattern | None, text: str) -> Match:
+    state = "exists" if pattern is None else f"{'has' if found else 'lacks'} {pattern!r}"
+    shown = f":\n{tail(text)}" if text.strip() else ", and is empty"
+    return Match(found, lambda: f"{one_line(path)} {state}{shown}")
+
+
+def _begin(life: Life, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
+    step = SandboxStep(kind, text, len(life.conversation.turns), **options)
+    step.give(data)
+    life.journal.began(step)
+    return step
+
+
+def _finish(life: Life, step: SandboxStep, done: Completed) -> ExecResult:
+    def too_long() -> ReevalError:
+        message = (
+            f"`{one_line(step.text)}` printed over {MAX_SPOOL_SIZE >> 20} MiB, so a check cannot "
+            "read it all. Pipe it through grep, or write it to a file and use has_file()."
+        )
+        return life.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
+
+    def printed(ends: bytes, spool: Spool | None) -> Printed:
+        if spool is None or spool.size <= OUTPUT_LIMIT:
+            return Printed(_text(ends))
+        if not spool.is_past_limit:
+            return Printed(_text(ends), lambda: _text(spool.read()))
+        head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
+        return Printed(_text(ends), lambda: CutText.of(head, "", tail, too_long))
+
+    life.journal.ran(step, done)
+    outputs = map(printed, (done.stdout, done.stderr), done.spools or (None, None))
+    return ExecResult.of(step.text, done, *outputs)
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Restoring an attempt's stored work, to grade it without its agent."""

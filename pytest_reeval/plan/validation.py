@@ -1,0 +1,112 @@
+"""What can be checked of the selected attempts without a key, an engine or a network."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from pytest_reeval.common.errors import Code, ReevalError, within
+from pytest_reeval.common.text import plural
+from pytest_reeval.harness.base import Harness
+from pytest_reeval.plan.attempts import EvalPlan, Slot
+from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.needs import check_needs
+from pytest_reeval.plan.overrides import refuse_unread
+from pytest_reeval.plan.project import Project, in_ci
+from pytest_reeval.plan.redefined import redefined
+from pytest_reeval.results.gates import runs_needed
+
+
+def distinct_cells(slots: Collection[Slot]) -> dict[CellPlan, EvalPlan]:
+    """Each cell, with one of the cases that share it."""
+    return {slot.cell: slot.eval for slot in slots if slot.cell}
+
+
+def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: str) -> None:
+    if agent.real and not cell.sandbox.isolated and not project.flags.allow_unsandboxed:
+        raise ReevalError(
+            Code.UNSUPPORTED,
+            f"{where} would run {agent.name} on the {cell.sandbox.name} sandbox, which "
+            "is this machine with no isolation. Use docker(), or pass "
+            "--reeval-allow-unsandboxed, or set REEVAL_ALLOW_UNSANDBOXED=1 in the shell.",
+        )
+
+
+def vet(project: Project, slots: Collection[Slot]) -> list[str]:
+    """Refuse what cannot work, and return the notes on what can."""
+    notes: list[str] = []
+    cells = distinct_cells(slots)
+    refuse_unread(project.flags, cells)
+    _refuse_redefined(project, slots)
+    for cell, case in cells.items():
+        where = case.plan.where
+        if cell.options.only and in_ci(project.variables):
+            message = f"only in {where} is not allowed in CI, where it would hide the other evals."
+            raise ReevalError(Code.BAD_EVAL, f"{message} Remove it.")
+        for agent in cell.agents:
+            require_isolation(project, agent, cell, where)
+            if agent.real and not cell.sandbox.isolated:
+                notes.append(f"{agent.name} runs on this machine, with no isolation")
+        check_needs(case.needs, cell, where)
+        with within(where):
+            notes += [*(f"{where}: {note}" for note in case.plan.notes), *cell.recipe.check()]
+    limit = project.budget.attempts
+    if limit and len(slots) > limit and not project.flags.force:
+        profile = f" (profile {project.profile_name})" if project.profile_name else ""
+        raise ReevalError(
+            Code.OVER_BUDGET,
+            f"this run plans {len(slots)} attempts, over budget.attempts {limit}{profile}. Narrow "
+            "it with -m, -k or --reeval-runs, or raise the budget. --reeval-force runs it anyway.",
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _refuse_redefined(project: Project, slots: Collection[Slot]) -> None:
+    selected = {slot.eval.plan.where.partition("[")[0] for slot in slots}
+    for path in project.eval_files:
+        for name, first, second in redefined(path):
+            if (where := f"{project.relative(path)}::{name}") in selected:
+                raise ReevalError(
+                    Code.BAD_EVAL,
+                    f"{where} is declared twice, at lines {first} and {second}, so the first "
+                    "would never run. Rename one.",
+                )
+
+
+def check_gates(cases: Sequence[EvalPlan]) -> None:
+    """Refuse a gate on the lift that the runs of an eval's cases could never decide."""
+    plans = Counter(case.plan for case in cases)
+    pooled: Counter[tuple[str, str]] = Counter()
+    for plan, count in plans.items():
+        for cell in plan.cells if plan.options.pool else ():
+            pooled[cell.harness.name, cell.environment.name] += count
+    for plan in plans:
+        for cell in filter(lambda cell: cell.gate.on_lift, plan.cells):
+            count = pooled[cell.harness.name, cell.environment.name] if plan.options.pool else 1
+            gate, runs = cell.gate, cell.options.runs
+            needed = runs_needed(gate, count, plan.comparisons)
+            if needed is None:
+                problem = "can never be shown, as no interval's lower end reaches 1. Lower it."
+            elif needed > runs:
+                problem = (
+                    f"could never be decided by {plural(runs, 'run')} of each arm. "
+                    f"It needs at least {needed}: {_more_runs(cases[0].project, runs, needed)}."
+                )
+            else:
+                continue
+            named = 'gate="not_worse"' if gate.min_lift is None else f"min_lift={gate.min_lift:g}"
+            subject = f"compare's {named} in {plan.where}"
+            if (delta := cases[0].project.flags.min_delta) is not None and delta == gate.min_lift:
+                subject = f"--reeval-min-delta={delta:g} on {cases[0].group}"
+            raise ReevalError(Code.BAD_COMPARE, f"{subject} {problem}")
+
+
+def _more_runs(project: Project, runs: int, needed: int) -> str:
+    if project.flags.runs or project.flags.min_delta is not None:
+        return f"pass --reeval-runs={needed}"
+    if project.profile.limit.runs == runs:
+        return (
+            f"the profile {project.profile_name} limits runs, "
+            f'so set reeval(runs={needed}, pin=["runs"])'
+        )
+    return f"set reeval(runs={needed}), or add cases"

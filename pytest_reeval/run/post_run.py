@@ -1,0 +1,86 @@
+"""What is left to do when a run's attempts are over."""
+
+from __future__ import annotations
+
+import asyncio
+
+from pytest_reeval.analysis.analyst import Analyst
+from pytest_reeval.analysis.digest import digest_of
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.usage import total_cost
+from pytest_reeval.judge.questions import AnalysisOptions, Question
+from pytest_reeval.models.meter import Meter
+from pytest_reeval.plan.project import read_variables
+from pytest_reeval.results.record import Answers, Eval, Run
+from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.run.client import Seat
+from pytest_reeval.run.coordinator import Coordinator
+from pytest_reeval.run.once import RunOnce
+from pytest_reeval.run.questions import Asker
+from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.models import Price
+
+
+async def ask_questions(coordinator: Coordinator) -> None:
+    brief, run = coordinator.brief, coordinator.run
+    assert run
+    seat = Seat(coordinator, {})
+    host = _host(coordinator, seat)
+    asker = Asker(
+        folder=coordinator.store.folder(run.run_id),
+        host=host,
+        meter=Meter(seat, _prices(brief)),
+        gateways=_gateways(brief),
+        slots=asyncio.Semaphore(brief.concurrency),
+    )
+    redactor = Redactor(host.variables, run.secret_variables)
+
+    async def ask(case: Eval) -> None:
+        for question in brief.questions.get(case.id, ()):
+            answers = await asker.answer(case, Question.model_validate(question))
+            case.answers.append(Answers.model_validate(redactor.json(answers.model_dump())))
+
+    try:
+        await asyncio.gather(*map(ask, run.evals))
+    finally:
+        _add_cost(coordinator, run, asker.meter.cost_usd)
+
+
+async def explain(coordinator: Coordinator) -> None:
+    brief, run = coordinator.brief, coordinator.run
+    assert run
+    if run.summary.skipped == run.summary.attempts:
+        return
+    seat = Seat(coordinator, {})
+    host = _host(coordinator, seat)
+    analyst = Analyst(
+        options=AnalysisOptions.model_validate(brief.analysis),
+        gateways=_gateways(brief),
+        host=host,
+        redactor=Redactor(host.variables, run.secret_variables),
+        budget=seat,
+        prices=_prices(brief),
+        needs_price=brief.usd_is_stated,
+    )
+    run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
+    _add_cost(coordinator, run, run.analysis.cost_usd)
+
+
+def _add_cost(coordinator: Coordinator, run: Run, usd: float | None) -> None:
+    run.other_cost_usd += usd or 0
+    run.summary.cost_usd = total_cost([run.summary.cost_usd, usd])
+    coordinator.save()
+
+
+def _host(coordinator: Coordinator, seat: Seat) -> Host:
+    root = coordinator.store.root
+    return Host(root=root, variables=read_variables(root), say=coordinator.say, once=RunOnce(seat))
+
+
+def _gateways(brief: Brief) -> list[ModelGateway]:
+    return [ModelGateway.model_validate({"kind": kind}) for kind in brief.gateways]
+
+
+def _prices(brief: Brief) -> dict[str, Price]:
+    return {name: Price.model_validate(price) for name, price in brief.prices.items()}
