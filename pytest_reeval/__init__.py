@@ -17,23 +17,23 @@ if TYPE_CHECKING:
     from pytest_reeval.attempt.api.evidence import Verdict as Verdict
     from pytest_reeval.attempt.api.turn import Turn as Turn
     from pytest_reeval.common.errors import ReevalError as ReevalError
-    from pytest_reeval.harness.acp import Acp
-    from pytest_reeval.harness.agent_tools import AgentTools as AgentTools
-    from pytest_reeval.harness.agent_tools import McpTool as McpTool
-    from pytest_reeval.harness.antigravity import Antigravity
-    from pytest_reeval.harness.claude_code import ClaudeCode
-    from pytest_reeval.harness.codex import Codex
-    from pytest_reeval.harness.command import CommandHarness
-    from pytest_reeval.harness.copilot import Copilot
-    from pytest_reeval.harness.cursor import Cursor
+    from pytest_reeval.harness.agents.antigravity import Antigravity
+    from pytest_reeval.harness.agents.claude_code import ClaudeCode
+    from pytest_reeval.harness.agents.codex import Codex
+    from pytest_reeval.harness.agents.copilot import Copilot
+    from pytest_reeval.harness.agents.cursor import Cursor
+    from pytest_reeval.harness.agents.gemini import Gemini
+    from pytest_reeval.harness.agents.goose import Goose
+    from pytest_reeval.harness.agents.grok_build import GrokBuild
+    from pytest_reeval.harness.agents.opencode import OpenCode
+    from pytest_reeval.harness.agents.pi import Pi
+    from pytest_reeval.harness.custom.acp import Acp
+    from pytest_reeval.harness.custom.agent_tools import AgentTools as AgentTools
+    from pytest_reeval.harness.custom.agent_tools import McpTool as McpTool
+    from pytest_reeval.harness.custom.command import CommandHarness
+    from pytest_reeval.harness.custom.function import FunctionHarness
+    from pytest_reeval.harness.custom.model import ModelHarness
     from pytest_reeval.harness.fake import FakeHarness
-    from pytest_reeval.harness.function import FunctionHarness
-    from pytest_reeval.harness.gemini import Gemini
-    from pytest_reeval.harness.goose import Goose
-    from pytest_reeval.harness.grok_build import GrokBuild
-    from pytest_reeval.harness.model import ModelHarness
-    from pytest_reeval.harness.opencode import OpenCode
-    from pytest_reeval.harness.pi import Pi
     from pytest_reeval.judge.options import FakeJudge
     from pytest_reeval.judge.questions import FakeAnalysis
     from pytest_reeval.sandbox.bubblewrap import Bubblewrap
@@ -100,22 +100,22 @@ _HOMES = {
     "podman": "sandbox.podman:Podman",
     "bubblewrap": "sandbox.bubblewrap:Bubblewrap",
     "fake_sandbox": "sandbox.fake:FakeSandbox",
-    "claude_code": "harness.claude_code:ClaudeCode",
-    "antigravity": "harness.antigravity:Antigravity",
-    "cursor": "harness.cursor:Cursor",
-    "grok_build": "harness.grok_build:GrokBuild",
-    "acp": "harness.acp:Acp",
-    "command_harness": "harness.command:CommandHarness",
-    "function_harness": "harness.function:FunctionHarness",
-    "model_harness": "harness.model:ModelHarness",
-    "AgentTools": "harness.agent_tools:AgentTools",
-    "McpTool": "harness.agent_tools:McpTool",
-    "copilot": "harness.copilot:Copilot",
-    "gemini": "harness.gemini:Gemini",
-    "goose": "harness.goose:Goose",
-    "codex": "harness.codex:Codex",
-    "opencode": "harness.opencode:OpenCode",
-    "pi": "harness.pi:Pi",
+    "claude_code": "harness.agents.claude_code:ClaudeCode",
+    "antigravity": "harness.agents.antigravity:Antigravity",
+    "cursor": "harness.agents.cursor:Cursor",
+    "grok_build": "harness.agents.grok_build:GrokBuild",
+    "acp": "harness.custom.acp:Acp",
+    "command_harness": "harness.custom.command:CommandHarness",
+    "function_harness": "harness.custom.function:FunctionHarness",
+    "model_harness": "harness.custom.model:ModelHarness",
+    "AgentTools": "harness.custom.agent_tools:AgentTools",
+    "McpTool": "harness.custom.agent_tools:McpTool",
+    "copilot": "harness.agents.copilot:Copilot",
+    "gemini": "harness.agents.gemini:Gemini",
+    "goose": "harness.agents.goose:Goose",
+    "codex": "harness.agents.codex:Codex",
+    "opencode": "harness.agents.opencode:OpenCode",
+    "pi": "harness.agents.pi:Pi",
     "fake_harness": "harness.fake:FakeHarness",
     "fake_judge": "judge.options:FakeJudge",
     "fake_analysis": "judge.questions:FakeAnalysis",

@@ -41,7 +41,7 @@ def overridden(options: EvalOptions, flags: Flags) -> EvalOptions:
 
 def plain_model(name: str) -> Harness:
     """What runs an eval that has no harness, under --reeval-model."""
-    from pytest_reeval.harness.model import ModelHarness
+    from pytest_reeval.harness.custom.model import ModelHarness
 
     return ModelHarness.from_data({"model": name}, Origin("--reeval-model", Path.cwd()))
 

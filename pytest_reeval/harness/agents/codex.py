@@ -1,0 +1,268 @@
+"""Codex."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import tomli_w
+
+from pytest_reeval.common.usage import Usage
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.agents import apply_patch, codex_rollout
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
+from pytest_reeval.models.loose_json import dig, items
+from pytest_reeval.spec.layout import Layout, Server
+
+if TYPE_CHECKING:
+    from pytest_reeval.egress.models import SearchRequest
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
+
+class CodexReader(Reader):
+    tools: ClassVar[Mapping[str, Canonical]] = {
+        "exec_command": Canonical("shell", command="cmd"),
+        "spawn_agent": Canonical("agent"),
+        "update_plan": Canonical("todo"),
+    }
+    usage_is_cumulative = True
+
+    def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
+        super().__init__(transcript, workspace, servers)
+        self._begun: set[str] = set()
+        self._subagents: dict[str, str] = {}
+        """For each thread, the first call of this turn that addressed it."""
+
+    def read(self, event: Json) -> None:
+        match event["type"]:
+            case "thread.started":
+                self.session_id = event["thread_id"]
+            case "item.started" | "item.completed":
+                self._read_item(event["item"], done=event["type"] == "item.completed")
+            case "error" if event["message"].startswith("Reconnecting"):
+                self.transcript.add(Retry(event["message"]))
+            case "error":
+                self.error = event["message"]
+            case "turn.failed":
+                self.fail(event["error"]["message"])
+            case "turn.completed":
+                self.finished, self.error = True, None
+                self.usage = _usage(event["usage"])
+            case "turn.started" | "item.updated":
+                pass
+            case _:
+                self.keep(event)
+
+    async def look_back(self, sandbox: Sandbox) -> None:
+        """Calls that Codex refused, and what a subagent does, are only in each thread's file."""
+        if not self.session_id:
+            return
+        main = await codex_rollout.read(sandbox, self.session_id, last_turn=True)
+        since = main[0]["timestamp"]
+        self._insert_refused(codex_rollout.items(main, since))
+        seen = {self.session_id}
+        while thread := next((each for each in self._subagents if each not in seen), None):
+            seen.add(thread)
+            entries, parent = await codex_rollout.read(sandbox, thread), self._subagents[thread]
+            with self.beneath(parent):
+                for item in codex_rollout.items(entries, since):
+                    self._read_item(item, done=True, parent=parent)
+
+    def read_searches(self, sent: Sequence[SearchRequest]) -> None:
+        """Codex reports only a part of each request, and calls it completed even if it failed."""
+        events = self.transcript.events
+        reported = [e for e in events if isinstance(e, ToolCall) and e.native == "web_search"]
+        for request in sent:
+            ok, place, parent = request.line["status"] == 200, len(events), None
+            for tool, input in _web_calls(request.commands):
+                if call := next((c for c in reported if (c.tool, c.input) == (tool, input)), None):
+                    reported.remove(call)
+                    place, parent = self.find(call.id)[0], call.parent
+                else:
+                    with self.transcript.inserting(place):
+                        self.call(f"web_{len(events)}", "web_search", input, parent, means=tool)
+                self.transcript.amend(place, "", ok=ok)
+                place += 1
+
+    def _insert_refused(self, items: Iterable[Json]) -> None:
+        """Put each after what came before it. Printed items have other ids, so they are counted."""
+        events = self.transcript.events
+        ends: dict[str, deque[int]] = defaultdict(deque)
+        for end, event in enumerate(events, 1):
+            ends[event.native if isinstance(event, ToolCall) else event.type].append(end)
+        place, printed = max(ends["prompt"], default=0), len(events)
+        for item in items:
+            if item["type"] == "refused_call":
+                with self.transcript.inserting(place + len(events) - printed):
+                    self._read_item(item, done=True)
+            for kind in _events_of(item):
+                place = max(place, ends[kind].popleft() if ends[kind] else 0)
+
+    def _read_item(self, item: Json, *, done: bool, parent: str | None = None) -> None:
+        ok = item.get("status", "completed") == "completed"
+
+        def call(
+            native: str, input: Json, output: str = "", means: str = "", part: str = ""
+        ) -> None:
+            id = item["id"] + part
+            if id not in self._begun:
+                self._begun.add(id)
+                self.call(id, native, input, parent, means=means)
+            if done:
+                self.transcript.finish(id, output, ok=ok)
+
+        match item["type"]:
+            case "command_execution":
+                input = {"command": codex_rollout.unwrapped(item["command"])}
+                call("exec_command", input, item.get("aggregated_output", ""))
+            case "mcp_tool_call":
+                name, error = mcp_tool(item["server"], item["tool"]), item.get("error")
+                output = (
+                    error["message"] if error else text_of((item["result"] or {}).get("content"))
+                )
+                call(name, item["arguments"] or {}, output)
+            case "collab_tool_call":
+                call(item["tool"], {"prompt": item["prompt"]} if item.get("prompt") else {})
+                for thread in item["receiver_thread_ids"]:
+                    self._subagents.setdefault(thread, item["id"])
+            case _ if not done:
+                pass
+            case "agent_message":
+                self.transcript.add(Message(item["text"], parent))
+            case "reasoning":
+                self.transcript.add(Reasoning(item["text"], parent))
+            case "todo_list":
+                call("update_plan", {"items": item["items"]})
+            case "web_search" if url := (item.get("action") or {}).get("url"):
+                call("web_search", {"url": url}, means="web_fetch")
+            case "web_search":
+                queries = (item.get("action") or {}).get("queries") or [item["query"]]
+                for number, query in enumerate(queries):
+                    call("web_search", {"query": query}, part=f".{number}")
+            case "file_change":
+                for number, change in enumerate(item["changes"]):
+                    tool = "write" if change["kind"] == "add" else "edit"
+                    call("apply_patch", {"path": change["path"]}, means=tool, part=f".{number}")
+            case "refused_call":
+                patch = item["input"].get("input") if item["name"] == "apply_patch" else None
+                files = list(apply_patch.changes(patch)) if isinstance(patch, str) else []
+                for number, (tool, input) in enumerate(files or [("", item["input"])]):
+                    call(item["name"], input, item["output"], means=tool, part=f".{number}")
+            case _:
+                self.keep(item)
+
+
+class Codex(CliHarness):
+    """OpenAI's Codex CLI, with `OPENAI_API_KEY`. A `base_url` must serve the Responses API.
+
+    It reads and searches files in its shell, and does not report what a patch wrote. An MCP server
+    that does not start is an infra error.
+    """
+
+    kind: Literal["codex"] = "codex"
+    version: Version = "0.177.4"
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    package = "@openai/codex"
+    provider = "openai"
+    apis = ("openai",)
+    reader = CodexReader
+    unreported = frozenset({"read", "glob", "grep"})
+    provider_tools = frozenset({"web_search", "web_fetch"})
+    layout = Layout(
+        rules="AGENTS.md",
+        rules_order=("AGENTS.override.md", "AGENTS.md"),
+        rules_setting=(
+            "project_doc_fallback_filenames",
+            ".codex/config.toml",
+            "~/.codex/config.toml",
+        ),
+        rules_limit=32 * 1024,
+        home_skills="~/.agents/skills",
+        workspace_skills=".agents/skills",
+        other_skills=(".codex/skills", "~/.codex/skills"),
+        nests_skills=True,
+        transports=frozenset({"stdio", "http"}),
+        plugin_parts=frozenset({"skills", "mcp"}),
+    )
+
+    def command(self, setting: Setting) -> Command:
+        # A profile leaves config.toml to the environment.
+        argv = ["codex", "exec", "--profile=reeval"]
+        argv += ["resume", setting.session_id] if setting.resume else []
+        argv += ["--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
+        argv += ["--trust", f"--model={setting.route.model}", "-"]
+        provider = {
+            # By this name it knows that the server can compact a conversation for it.
+            "name": "OpenAI" if setting.is_direct else "reeval",
+            "base_url": f"{setting.url}/v1",
+            "env_key": "CODEX_API_KEY",
+            "supports_standalone_web_search": True,
+            "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT,
+        }
+        servers = setting.loadout.servers
+        config: Json = {
+            "model_provider": "reeval",
+            "model_providers": {"reeval": provider},
+            "check_for_update_on_startup": False,
+            "analytics": {"enabled": False},
+            "features": {"plugins": False},
+            "mcp_servers": {name: _configure(server) for name, server in servers.items()},
+        }
+        if (added := setting.loadout.rules_size) and (limit := self.layout.rules_limit):
+            # Or else the rules that were added would push out the project's, or be cut off.
+            config["project_doc_max_bytes"] = limit + added
+        if setting.restricts_egress:
+            config["web_search"] = "disabled"
+        if self.effort:
+            config["model_reasoning_effort"] = self.effort
+        files = {"~/.codex/reeval.config.toml": tomli_w.dumps(config)}
+        return Command(argv, {"CODEX_API_KEY": setting.key}, files)
+
+
+def _events_of(item: Json) -> list[str]:
+    """For each event that an item becomes, its type or the native name of its tool."""
+    match item["type"]:
+        case "file_change":
+            return ["apply_patch"] * len(item["changes"])
+        case "mcp_tool_call":
+            return [mcp_tool(item["server"], item["tool"])]
+        case "collab_tool_call":
+            return [item["tool"]]
+        case "command_execution":
+            return ["exec_command"]
+        case "web_search":
+            return ["web_search"] * len((item.get("action") or {}).get("queries") or [""])
+        case "agent_message":
+            return ["text"]
+    return [item["type"]]
+
+
+def _web_calls(commands: object) -> Iterator[tuple[str, Json]]:
+    for search in (*items(commands, "search_query"), *items(commands, "image_query")):
+        yield "web_search", {"query": str(dig(search, "q"))}
+    for kind in ("open", "find", "screenshot"):
+        for page in items(commands, kind):
+            yield "web_fetch", {"url": str(dig(page, "ref_id"))}
+
+
+def _configure(server: Server) -> Json:
+    where: Json = {"url": server.url, "http_headers": dict(server.headers)}
+    if server.transport == "stdio":
+        where = {"command": server.command, "args": server.args, "env": dict(server.env)}
+    # Unless it is required, the turn begins without a server that is slow to start.
+    return {**where, "required": True}
+
+
+def _usage(counts: Json) -> Usage:
+    read, written = counts["cached_input_tokens"], counts.get("cache_write_input_tokens", 0)
+    return Usage(
+        input=counts["input_tokens"] - read - written,
+        output=counts["output_tokens"],
+        cache_read=read,
+        cache_write=written,
+        reasoning=counts.get("reasoning_output_tokens", 0),
+    )

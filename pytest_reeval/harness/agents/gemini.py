@@ -1,0 +1,249 @@
+"""Gemini CLI."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from pytest_reeval.common.usage import Usage
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.agents.runners import source
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.reader import Canonical, Json, Reader
+from pytest_reeval.harness.transcript import Failure, Message, Reasoning, ToolCall
+from pytest_reeval.spec.declared import Invalid
+from pytest_reeval.spec.layout import Layout
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.sandbox import Sandbox
+
+_PINNED = "0.72.0"
+_SWAPS = {
+    "gemini-3-flash": "gemini-3.8-flash",
+    "gemini-3-pro-preview": "gemini-3.1-pro-preview",
+    "gemini-3.1-flash-lite": "gemini-3.5-flash-lite",
+    "gemini-3.5-flash": "gemini-3.8-flash",
+}
+"""The pinned CLI calls a successor in the place of each of these, whatever its settings."""
+
+_MCP_TITLE = re.compile(r"(?P<tool>\S+) \((?P<server>.+) MCP Server\)")
+_WRAPPER = re.compile(r"<untrusted_context[^>]*>\n(.*?)\n</untrusted_context>", re.DOTALL)
+_ENDED_BADLY = re.compile(r"\n(Exit Code|Signal): \w+(\n(Background PIDs|Process Group).*)*\Z")
+_URL = re.compile(r"""https?://[^\s<>"']*[^\s<>"'.,;:!?)]""")
+
+
+class GeminiReader(Reader):
+    """Exit codes, reasoning, subagents and most outputs are only in the session's files."""
+
+    tools: ClassVar[Mapping[str, Canonical]] = {
+        "run_shell_command": Canonical("shell"),
+        "read_file": Canonical("read", path="file_path"),
+        "write_file": Canonical("write", path="file_path"),
+        "replace": Canonical("edit", path="file_path"),
+        "glob": Canonical("glob"),
+        "grep_search": Canonical("grep"),
+        "activate_skill": Canonical("skill"),
+        "google_web_search": Canonical("web_search"),
+        "web_fetch": Canonical("web_fetch"),
+        "invoke_agent": Canonical("agent"),
+        "write_todos": Canonical("todo"),
+    }
+
+    _began = ""
+    _last_problem = ""
+
+    def read(self, event: Json) -> None:
+        match event:
+            case {"type": "init"}:
+                self.session_id, self._began = event["session_id"], event["timestamp"]
+            case {"type": "message", "role": "assistant"}:
+                self.transcript.add_fragment(Message(event["content"]))
+            case {"type": "message", "role": "user"}:
+                pass
+            case {"type": "tool_use"}:
+                self.call(event["tool_id"], event["tool_name"], event["parameters"])
+            case {"type": "tool_result"}:
+                ok = event["status"] == "success"
+                self.transcript.finish(event["tool_id"], event.get("output", ""), ok=ok)
+            case {"type": "error", "severity": "error"}:
+                self._last_problem = event["message"]
+            case {"type": "error"}:
+                self.transcript.add(Failure(event["message"]))
+            case {"type": "result"}:
+                self._read_result(event)
+            case _:
+                self.keep(event)
+
+    def call(
+        self, id: str, native: str, input: Json, parent: str | None = None, *, means: str = ""
+    ) -> None:
+        if native == "web_fetch" and (url := _URL.search(input.get("prompt", ""))):
+            input = {"url": url[0], **input}
+        super().call(id, native, input, parent, means=means)
+
+    def _read_result(self, event: Json) -> None:
+        if event["status"] != "success":
+            self.fail(event.get("error", {}).get("message") or self._last_problem)
+        self.finished = True
+        used = event["stats"]
+        output = used["total_tokens"] - used["input_tokens"]
+        self.usage = Usage(
+            input=used["input"],
+            cache_read=used["cached"],
+            output=output,
+            reasoning=output - used["output_tokens"],
+        )
+
+    async def look_back(self, sandbox: Sandbox) -> None:
+        events = self.transcript.events
+        places = {call.id: at for at, call in enumerate(events) if isinstance(call, ToolCall)}
+        responses = await self._responses(sandbox, f"session-*-{(self.session_id or '')[:8]}")
+        # Backwards, so that what is put in moves nothing that is still to be found.
+        place = len(events)
+        for response in reversed(responses):
+            for call in reversed([c for c in response.get("toolCalls", ()) if c["id"] in places]):
+                place = places[call["id"]]
+                self._complete(place, call)
+                if "agentId" in call:
+                    steps = await self._responses(sandbox, call["agentId"])
+                    with self.beneath(call["id"]):
+                        self._read_subagent(steps, parent=call["id"])
+            if response["content"] and place and isinstance(events[place - 1], Message):
+                place -= 1
+            with self.transcript.inserting(place):
+                self._read_thoughts(response)
+
+    async def complete_calls(self, sandbox: Sandbox, session: str) -> None:
+        """For a turn that was taken over ACP, where it sends no arguments and no exit codes."""
+        events = self.transcript.events
+        shown = {
+            call.id: (at, call) for at, call in enumerate(events) if isinstance(call, ToolCall)
+        }
+        for response in await self._responses(sandbox, f"session-*-{session[:8]}"):
+            for call in (each for each in response.get("toolCalls", ()) if each["id"] in shown):
+                place, event = shown[call["id"]]
+                self.transcript.add_input(place, call["args"])
+                if result := _result(call):
+                    self.transcript.amend(place, event.output, ok=result[1])
+
+    async def _responses(self, sandbox: Sandbox, name: str) -> list[Json]:
+        """The model's responses in this turn. Each is written again whenever it changes."""
+        find = ["find", f"{sandbox.home}/.gemini/tmp", "-name", f"{name}.jsonl"]
+        process = await sandbox.spawn([*find, "-exec", "grep", "-h", '^{"id"', "{}", "+"])
+        latest = {}
+        async for line in Lines(process.stdout):
+            record = parse_object(line) or {}
+            if record.get("type") == "gemini" and record["timestamp"] >= self._began:
+                latest[record["id"]] = record
+        return list(latest.values())
+
+    def _read_subagent(self, responses: list[Json], parent: str) -> None:
+        for response in responses:
+            self._read_thoughts(response, parent)
+            if response["content"]:
+                self.transcript.add(Message(response["content"], parent))
+            for call in response.get("toolCalls", ()):
+                self.call(call["id"], call["name"], call["args"], parent)
+                self._complete(len(self.transcript.events) - 1, call)
+
+    def _read_thoughts(self, response: Json, parent: str | None = None) -> None:
+        parts = (t[key] for t in response.get("thoughts", ()) for key in ("subject", "description"))
+        if text := "\n".join(filter(None, parts)):
+            self.transcript.add(Reasoning(text, parent))
+
+    def _complete(self, index: int, call: Json) -> None:
+        # The names of MCP tools are ambiguous, and long ones lose their middle.
+        if title := _MCP_TITLE.fullmatch(call.get("displayName", "")):
+            event = self.transcript.events[index]
+            assert isinstance(event, ToolCall)
+            self.transcript.events[index] = replace(event, tool=mcp_tool(**title.groupdict()))
+        if result := _result(call):
+            self.transcript.amend(index, result[0], ok=result[1])
+
+
+def _result(call: Json) -> tuple[str, bool] | None:
+    """The output of a call in a session's file, and whether it succeeded."""
+    match call.get("result"):
+        case [{"functionResponse": {"response": result}}, *_]:
+            output = _WRAPPER.sub(r"\1", result.get("error") or result.get("output", ""))
+            failed = call["name"] == "run_shell_command" and _ENDED_BADLY.search(output)
+            return output, call["status"] == "success" and not failed
+    return None
+
+
+class Gemini(CliHarness):
+    """Gemini CLI, on Google's models with `GEMINI_API_KEY`, or on a `base_url` with Google's API.
+
+    `effort` is the thinking level of Gemini 3 and later. The CLI fills in `$NAME` in the settings
+    of an MCP server, and `@path` in a prompt. `~/.gemini/settings.json` is overwritten, so put
+    settings of your own in the workspace's `.gemini/settings.json`.
+    """
+
+    kind: Literal["gemini"] = "gemini"
+    version: Version = _PINNED
+    effort: Literal["minimal", "low", "medium", "high"] | None = None
+
+    package = "@google/gemini-cli"
+    provider = "google"
+    apis = ("google",)
+    reader = GeminiReader
+    provider_tools = frozenset({"web_search"})
+    layout = Layout(
+        rules="GEMINI.md",
+        home_skills="~/.gemini/skills",
+        workspace_skills=".gemini/skills",
+        other_skills=(".agents/skills", "~/.agents/skills"),
+        transports=frozenset({"stdio", "http", "sse"}),
+        plugin_parts=frozenset({"skills", "mcp"}),
+    )
+
+    @model_validator(mode="after")
+    def _can_run_as_asked(self) -> Self:
+        if self.version == _PINNED and (other := _SWAPS.get(self.model.removeprefix("google/"))):
+            problem = f"cannot run {self.model}, as the CLI would call {other} instead"
+            raise Invalid(problem, "Name that model, or set an older version.", show_value=False)
+        if self.effort and re.search(r"gemini-[12]\b", self.model):
+            raise Invalid(
+                f"takes no effort for {self.model}", "Use Gemini 3 or later.", show_value=False
+            )
+        return self
+
+    def command(self, setting: Setting) -> Command:
+        argv = ["gemini", "--output-format=stream-json", "--yolo", f"--model={setting.route.model}"]
+        argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
+        preload = f"{setting.home}/.reeval/gemini.cjs"
+        env = {
+            "GOOGLE_GEMINI_BASE_URL": setting.url,
+            "GEMINI_API_KEY": setting.key,
+            "GEMINI_CLI_NO_RELAUNCH": "1",
+            "GEMINI_CLI_TRUST_WORKSPACE": "true",
+            "GEMINI_API_HEADERS_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
+            "NODE_OPTIONS": f'{setting.variables.get("NODE_OPTIONS", "")} --require="{preload}"',
+        }
+        settings = {"~/.gemini/settings.json": self._settings(setting)}
+        return Command(argv, env, {preload: source("gemini.cjs")}, settings=settings)
+
+    def _settings(self, setting: Setting) -> Json:
+        servers = {name: server.as_json() for name, server in setting.loadout.servers.items()}
+        settings: Json = {
+            "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
+            "mcpServers": servers,
+            "privacy": {"usageStatisticsEnabled": False},
+            "security": {"auth": {"selectedType": "gemini-api-key"}},
+        }
+        if setting.restricts_egress:
+            # Its web_fetch falls back to fetching for itself, once the gateway has refused it.
+            settings["tools"] = {"exclude": ["google_web_search"]}
+        if self.effort:
+            config = {"thinkingConfig": {"thinkingLevel": self.effort.upper()}}
+            chat = {
+                "match": {"isChatModel": True},
+                "modelConfig": {"generateContentConfig": config},
+            }
+            settings["modelConfigs"] = {"customOverrides": [chat]}
+        return settings

@@ -1,0 +1,185 @@
+"""pi."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from pytest_reeval.common.usage import Usage
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, Wire
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
+from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
+from pytest_reeval.spec.layout import Layout, Server
+
+_PROVIDERS: dict[Wire, tuple[str, str, str]] = {
+    "anthropic": ("anthropic", "anthropic-messages", ""),
+    "google": ("google", "google-generative-ai", "/v1beta"),
+    "responses": ("openai", "openai-responses", "/v1"),
+    "chat": ("compatible", "openai-completions", "/v1"),
+}
+"""For each format, pi's names for the provider and the API, and the version in its paths."""
+
+_HOME = "~/.pi/agent"
+
+_DEFINE_MODEL = """
+import { getBuiltinModel } from "@earendil-works/pi-ai/providers/all"
+
+const { provider, apiKey, listedAs, fixed, defaults } = %s
+const { compat, ...listed } = getBuiltinModel(...listedAs) ?? {}
+const model = { ...(listed.id ? listed : defaults), ...fixed }
+if (listed.api === fixed.api) model.compat = compat
+
+export default (pi) =>
+  pi.registerProvider(provider, { baseUrl: fixed.baseUrl, apiKey, models: [model] })
+"""
+"""An extension that gives pi one model, with what its catalogue says of it.
+
+Left to itself, pi takes a name that it lacks as a pattern, so that "gpt-5" calls a newer model.
+"""
+
+_UNLISTED_MODEL = {
+    "input": ["text"],
+    "contextWindow": 128_000,
+    "maxTokens": 16_384,
+    "thinkingLevelMap": {"xhigh": "xhigh", "max": "max"},
+    "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
+}
+
+_NOISE = re.compile(r"session|entry_appended|(agent|turn|message|auto_retry|tool_execution)_\w+")
+
+
+class PiReader(Reader):
+    tools: ClassVar[Mapping[str, Canonical]] = {
+        "bash": Canonical("shell"),
+        "read": Canonical("read"),
+        "write": Canonical("write"),
+        "edit": Canonical("edit"),
+    }
+
+    def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
+        super().__init__(transcript, workspace, ())
+        self._declared = {_spelled(server): server for server in servers}
+        for spelled, server in self._declared.items():
+            self.add_server(server, known_as=spelled)
+
+    def read(self, event: Json) -> None:
+        match event["type"]:
+            case "message_end" if event["message"]["role"] == "assistant":
+                self._read_message(event["message"])
+            case "tool_execution_start":
+                self.call(event["toolCallId"], event["toolName"], event["args"])
+            case "tool_execution_end":
+                self._read_result(event["toolCallId"], event["result"], ok=not event["isError"])
+            case "auto_retry_start":
+                self.transcript.add(Retry(event["errorMessage"]))
+            case "agent_settled":
+                self.finished = True
+            case kind if not _NOISE.fullmatch(kind):
+                self.keep(event)
+
+    def _read_message(self, message: Json) -> None:
+        # It exits 0 whatever became of its last call.
+        failed = message["stopReason"] in ("error", "aborted")
+        self.error = (message.get("errorMessage") or message["stopReason"]) if failed else None
+        used = message["usage"]
+        self.count(
+            Usage(
+                input=used["input"],
+                output=used["output"],
+                cache_read=used["cacheRead"],
+                cache_write=used["cacheWrite"],
+                reasoning=used.get("reasoning", 0),
+            )
+        )
+        for block in () if failed else message["content"]:
+            if text := block.get("text"):
+                self.transcript.add(Message(text))
+            elif text := block.get("thinking"):
+                self.transcript.add(Reasoning(text))
+
+    def _read_result(self, id: str, result: Json, *, ok: bool) -> None:
+        match result.get("details"):
+            # Only the result has the tool's own name: the call spells "get-page" as "get_page".
+            case {"server": server, "tool": tool}:
+                name = mcp_tool(self._declared.get(server, server), tool)
+                self.transcript.revise(replace(self.find(id)[1], tool=name))
+        self.transcript.finish(id, text_of(result["content"]), ok=ok)
+
+
+class Pi(AnyProviderHarness):
+    """pi, on a "provider/model" with that provider's key, or on any name with a `base_url`.
+
+    It has no subagents, and searches files and the web only in its shell. It takes the nearest
+    `effort` that a model has, and gives a model that it does not know a context of 128,000 tokens.
+    A plugin's commands keep only their description and their text.
+    """
+
+    kind: Literal["pi"] = "pi"
+    version: Version = "1.11.0"
+    effort: Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    package = "@earendil-works/pi-coding-agent"
+    reader = PiReader
+    unreported = frozenset({"glob", "grep", "web_search", "web_fetch"})
+    layout = Layout(
+        rules="AGENTS.md",
+        rules_order=("AGENTS.override.md", "AGENTS.md", "AGENTS.MD", "CLAUDE.md", "CLAUDE.MD"),
+        home_skills=f"{_HOME}/skills",
+        workspace_skills=".pi/skills",
+        other_skills=(".agents/skills", "~/.agents/skills"),
+        nests_skills=True,
+        skill_files=(
+            ".pi/skills/*.md",
+            f"{_HOME}/skills/*.md",
+            ".agents/skills/*/*.md",
+            "~/.agents/skills/*/*.md",
+        ),
+        transports=frozenset({"stdio", "http"}),
+        plugin_parts=frozenset({"skills", "commands", "mcp"}),
+        plugin_folders={"commands": f"{_HOME}/prompts"},
+    )
+
+    def command(self, setting: Setting) -> Command:
+        model = setting.route.model
+        provider, api, version = _PROVIDERS[self.wire(setting.route)]
+        maker, _, name = self.model.partition("/")
+        definition = {
+            "provider": provider,
+            "apiKey": setting.key,
+            "listedAs": [maker, name],
+            "fixed": {"id": model, "api": api, "baseUrl": setting.url + version},
+            "defaults": {**_UNLISTED_MODEL, "name": model, "reasoning": bool(self.effort)},
+        }
+        argv = ["pi", "--print", "--mode", "json", "--approve", "--session-id", setting.session_id]
+        argv += ["--provider", provider, "--model", model]
+        if self.effort:
+            argv += ["--thinking", self.effort]
+        servers = {_spelled(key): _configure(each) for key, each in setting.loadout.servers.items()}
+        files = {f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition)}
+        settings: Json = {
+            f"{_HOME}/mcp.json": {"mcpServers": servers},
+            f"{_HOME}/settings.json": {"httpIdleTimeoutMs": 1000 * REQUEST_TIMEOUT},
+        }
+        return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files, settings=settings)
+
+
+def _spelled(server: str) -> str:
+    return re.sub(r"\W", "_", server, flags=re.ASCII)
+
+
+def _configure(server: Server) -> Json:
+    if server.transport == "stdio":
+        where = {"command": server.command, "args": server.args, "env": _literal(server.env)}
+    else:
+        where = {"url": server.url, "headers": _literal(server.headers)}
+    return {**where, "exposure": "direct"}
+
+
+def _literal(values: Mapping[str, str]) -> dict[str, str]:
+    """pi would fill in "$NAME", and run a value that starts with "!"."""
+    return {name: re.sub(r"\$|^!", r"$\g<0>", value) for name, value in values.items()}

@@ -1,0 +1,246 @@
+"""Any agent that speaks the Agent Client Protocol on its stdio."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+
+from pydantic import ValidationError
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.harness.agents.gemini import GeminiReader
+from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.custom.acp_reader import AcpReader
+from pytest_reeval.harness.custom.base import CommandLine, OwnAgent, agent_variables, cut_off
+from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
+from pytest_reeval.harness.reader import ANOTHER_SHAPE, Json
+from pytest_reeval.harness.transcript import Other, Retry, Transcript
+from pytest_reeval.spec.layout import Server, Transport
+from pytest_reeval.spec.values import Duration, show_seconds
+
+if TYPE_CHECKING:
+    from acp import Client, RequestError
+    from acp.schema import PermissionOption
+
+    from pytest_reeval.provision.site import Site
+    from pytest_reeval.sandbox.process import Process
+
+
+class Acp(OwnAgent):
+    """Any Agent Client Protocol agent. One process holds the conversation, and may do all it asks.
+
+    The protocol has no word for a web search, a glob, a grep, a subagent or a to-do list, so checks
+    of those are refused. Tokens and cost are measured only if it is given a `model`.
+    """
+
+    kind: Literal["acp"] = "acp"
+    command: CommandLine
+    start_timeout: Duration = 90
+
+    mcp: tuple[Transport, ...] = get_args(Transport)
+    """The kinds of MCP server that it takes. The plan refuses an environment with another."""
+
+    positional = ("command",)
+    unreported = frozenset({"web_search", "glob", "grep", "agent", "todo"})
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        return frozenset(self.mcp)
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        # Its models take most of a second to build, which the other attempts must not wait for.
+        await asyncio.to_thread(importlib.import_module, "acp")
+        return _AcpSession(self, site, trace)
+
+
+class _Pipe:
+    """The library's transport. It reads updates itself, as the library drops unknown ones."""
+
+    def __init__(self, process: Process, reader: AcpReader, trace: Trace) -> None:
+        self.process = process
+        self.reader: AcpReader | None = reader
+        """None between turns, when what the agent says is only traced."""
+
+        self.error: ReevalError | None = None
+        self._lines = Lines(process.stdout)
+        self._trace = trace
+
+    async def send(self, message: Json) -> None:
+        try:
+            await self.process.write(json.dumps(message).encode() + b"\n")
+        except ReevalError as error:
+            self.error = error
+            raise ConnectionError from error
+
+    async def receive(self) -> Json | None:
+        try:
+            async for line in self._lines:
+                self._trace("harness", "event", raw=line[:CHARACTERS_SHOWN])
+                message = parse_object(line) or {}
+                if self.reader:
+                    _read(self.reader, line, message)
+                if "id" in message:
+                    return message
+        except ReevalError as error:
+            self.error = error
+        return None
+
+    async def close(self) -> None:
+        await self.process.close_stdin()
+
+
+def _read(reader: AcpReader, line: str, message: Json) -> None:
+    reader.transcript.add_raw(line)
+    match message:
+        case {"method": "session/update", "params": {"update": dict(update)}}:
+            reader.read(update)
+        case {"method": "session/request_permission", "params": {"toolCall": dict(call)}}:
+            reader.read_permission_request(call)
+        case {"id": _} if "method" not in message:
+            pass
+        case _ if line.strip():
+            reader.transcript.add(Other(message or line))
+
+
+class _Permissive:
+    """A client that offers no files and no terminal, so the agent uses the sandbox's own."""
+
+    async def request_permission(self, options: Sequence[PermissionOption], **_: Any) -> Json:
+        # "Always" would have some agents write a rule into the workspace.
+        for kind in ("allow_once", "allow_always"):
+            if option := next((option for option in options if option.kind == kind), None):
+                return {"outcome": {"outcome": "selected", "optionId": option.option_id}}
+        return {"outcome": {"outcome": "cancelled"}}
+
+
+class _AcpSession:
+    def __init__(self, harness: Acp, site: Site, trace: Trace) -> None:
+        self.version: str | None = None
+        self._harness = harness
+        self._site = site
+        self._trace = trace
+        self._id: str | None = None
+        self._name: str | None = None
+        self._is_cut_off = False
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        from acp import RequestError
+
+        if self._is_cut_off:
+            raise cut_off(self._harness)
+        sandbox = self._site.sandbox
+        reader = AcpReader(transcript, sandbox.workspace, self._site.loadout)
+        self._is_cut_off = True
+        try:
+            self._id = self._id or await self._open_twice(reader)
+            reply = await self._pipe.process.or_kill(self._prompt(self._id, prompt, reader))
+        except ConnectionError:
+            exit_code = await self._exit_code()
+            if exit_code and was_killing(self._site, transcript):
+                return Reply(text=reader.text, error=KILLED_ITSELF)
+            problem = f"exited with code {exit_code} before its turn had ended."
+        except RequestError as error:
+            problem = f"refused to open a session: {_describe(error)}."
+        except ValidationError as error:
+            problem = f"sent a {error.title} that the protocol does not allow."
+        else:
+            self._is_cut_off = False
+            if self._name == "gemini-cli":
+                await self._complete_calls(self._id, transcript)
+            return reply
+        raise failure(self._harness, problem, self._pipe.process)
+
+    async def _complete_calls(self, id: str, transcript: Transcript) -> None:
+        reader = GeminiReader(transcript, self._site.sandbox.workspace, ())
+        try:
+            await reader.complete_calls(self._site.sandbox, id)
+        except ANOTHER_SHAPE as error:
+            reader.keep(f"the files of {self._name} could not be read: {error!r}")
+
+    async def _open_twice(self, reader: AcpReader) -> str:
+        late = f"did not start within {show_seconds(self._harness.start_timeout)}"
+        with suppress(TimeoutError):
+            return await self._open(reader)
+        reader.transcript.add(Retry(f"{self._harness.kind} {late}"))
+        with suppress(TimeoutError):
+            return await self._open(reader)
+        fix = "Check that the command speaks ACP, and raise start_timeout if it is just slow."
+        raise failure(self._harness, f"{late} (tried twice). {fix}", self._pipe.process)
+
+    async def _open(self, reader: AcpReader) -> str:
+        from acp import connect_to_agent
+
+        command = self._harness.command
+        self._trace("harness", f"$ {command}")
+        process = await self._site.sandbox.spawn(command, env=agent_variables(self._site))
+        self._pipe = _Pipe(process, reader, self._trace)
+        self._agent = connect_to_agent(cast("Client", _Permissive()), self._pipe)
+        try:
+            handshake = asyncio.wait_for(self._shake_hands(), self._harness.start_timeout)
+            return await process.or_kill(handshake)
+        finally:
+            self._pipe.reader = None
+
+    async def _shake_hands(self) -> str:
+        from acp import PROTOCOL_VERSION
+
+        hello = await self._agent.initialize(protocol_version=PROTOCOL_VERSION)
+        if hello.agent_info:
+            self._name, self.version = hello.agent_info.name, hello.agent_info.version
+        speaks = hello.agent_capabilities and hello.agent_capabilities.mcp_capabilities
+        servers = self._site.loadout.servers
+        for name, server in servers.items():
+            if server.transport != "stdio" and not getattr(speaks, server.transport, False):
+                problem = f'cannot connect to the MCP server "{name}" over {server.transport}'
+                raise ReevalError(Code.UNSUPPORTED, f"{self._harness.name} {problem}")
+        session = await self._agent.new_session(
+            cwd=self._site.sandbox.workspace,
+            mcp_servers=[_configure(name, server) for name, server in servers.items()],
+        )
+        return session.session_id
+
+    async def _prompt(self, id: str, prompt: str, reader: AcpReader) -> Reply:
+        from acp import RequestError
+        from acp.schema import TextContentBlock
+
+        self._pipe.reader = reader
+        try:
+            text = TextContentBlock(type="text", text=prompt.encode(errors="replace").decode())
+            reason = (await self._agent.prompt(session_id=id, prompt=[text])).stop_reason
+        except RequestError as error:
+            return Reply(text=reader.text, error=_describe(error))
+        finally:
+            self._pipe.reader = None
+        # The usage in the response is left alone: some agents count only their last request.
+        return Reply(text=reader.text, error=None if reason == "end_turn" else f"stopped: {reason}")
+
+    async def _exit_code(self) -> int:
+        if self._pipe.error:
+            raise self._pipe.error
+        await self._site.sandbox.check_health()
+        return await self._pipe.process.wait()
+
+
+def _describe(error: RequestError) -> str:
+    return f"{error} {json.dumps(error.data)}" if error.data else str(error)
+
+
+def _configure(name: str, server: Server) -> Any:
+    from acp.schema import HttpMcpServer, McpServerStdio, SseMcpServer
+
+    def pairs(values: Mapping[str, str]) -> list[Any]:
+        return [{"name": name, "value": value} for name, value in values.items()]
+
+    if server.transport == "stdio":
+        # The protocol asks for an absolute path, and env finds the command on the sandbox's PATH.
+        args = [server.command, *server.args]
+        return McpServerStdio(name=name, command="/usr/bin/env", args=args, env=pairs(server.env))
+    remote = {"name": name, "url": server.url, "headers": pairs(server.headers)}
+    kind = HttpMcpServer if server.transport == "http" else SseMcpServer
+    return kind.model_validate({"type": server.transport, **remote})

@@ -1,0 +1,266 @@
+"""What an agent written in Python is handed: tools that act in the sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import functools
+import inspect
+import itertools
+import posixpath
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.harness.activity import mcp_tool
+from pytest_reeval.harness.custom.base import MeteredModel
+from pytest_reeval.harness.custom.mcp_client import McpClient, McpError
+from pytest_reeval.harness.transcript import ToolCall, Transcript
+from pytest_reeval.provision.skills import MANIFEST
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+T = TypeVar("T")
+
+_DESCRIPTION = re.compile(r"^description:[ \t]*(?:[>|][+-]?)?(.*(?:\n[ \t].*)*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """A call that goes wrong raises nothing: its model is meant to read why."""
+
+    output: str
+    ok: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class McpTool:
+    server: str
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+
+
+class Errands:
+    """Runs an agent's calls on the engine's loop, for as long as its turn lasts."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.transcript: Transcript | None = None
+        self._running: set[asyncio.Task[Any]] = set()
+
+        self.fault: asyncio.Future[ReevalError] = self.loop.create_future()
+        """Set if the sandbox fails, which the agent must not be able to catch and gloss over."""
+
+    async def run(self, work: Callable[[Transcript], Awaitable[T]]) -> T:
+        """From any loop."""
+        done = asyncio.run_coroutine_threadsafe(self._run(work), self.loop)
+        return await asyncio.wrap_future(done)
+
+    async def end_turn(self) -> None:
+        self.transcript = None
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _run(self, work: Callable[[Transcript], Awaitable[T]]) -> T:
+        task = asyncio.current_task()
+        if not (task and self.transcript):
+            raise asyncio.CancelledError
+        self._running.add(task)
+        try:
+            return await work(self.transcript)
+        except ReevalError as error:
+            if not self.fault.done():
+                self.fault.set_result(error)
+            raise
+        finally:
+            self._running.discard(task)
+
+
+class AgentTools:
+    """One for each conversation. The methods' docstrings are written for a model to read."""
+
+    def __init__(
+        self,
+        site: Site,
+        errands: Errands,
+        model: MeteredModel | None,
+        rules: str,
+        manifests: Mapping[str, tuple[str, str]],
+    ) -> None:
+        self.state: dict[str, Any] = {}
+        """The agent's own, kept from turn to turn."""
+
+        self.workspace = site.sandbox.workspace
+        self.rules = rules
+
+        self.skills = {name: _description(text) for name, (_, text) in manifests.items()}
+        """Each skill's description, by name."""
+
+        self._site = site
+        self._errands = errands
+        self._model = model
+        self._manifests = manifests
+        self._clients = {name: McpClient(site, s) for name, s in site.loadout.servers.items()}
+        self._ids = (f"call-{number}" for number in itertools.count(1))
+
+    @property
+    def model(self) -> MeteredModel:
+        if not self._model:
+            raise LookupError(
+                'the agent has no model. Give function_harness model="provider/model".'
+            )
+        return self._model
+
+    async def exec(self, command: str) -> ToolResult:
+        """Run a shell command in the workspace."""
+
+        async def run() -> ToolResult:
+            done = await self._site.sandbox.exec(command, env=self._site.agent_env)
+            output = (done.stdout + done.stderr).decode(errors="replace")
+            if done.exit_code == 0:
+                return ToolResult(output)
+            return ToolResult(f"{output.rstrip()}\n[exit code {done.exit_code}]".lstrip(), ok=False)
+
+        return await self._call("shell", {"command": command}, run)
+
+    async def read(self, path: str) -> ToolResult:
+        """Read a text file."""
+
+        async def run() -> ToolResult:
+            if (data := await self._site.sandbox.read(path)) is None:
+                return ToolResult(f"there is no file at {path}", ok=False)
+            return ToolResult(data.decode(errors="replace"))
+
+        return await self._call("read", {"path": self._relative(path)}, run)
+
+    async def write(self, path: str, content: str) -> ToolResult:
+        """Create or replace a text file, and make its folders."""
+
+        async def run() -> ToolResult:
+            # By a command, since `Sandbox.write` would clear away a folder that is in the way.
+            argv = ["sh", "-c", 'mkdir -p -- "$(dirname -- "$0")" && cat > "$0"', self._full(path)]
+            done = await self._site.sandbox.exec(argv, stdin=content.encode(errors="replace"))
+            return ToolResult(done.stderr.decode(errors="replace"), ok=done.exit_code == 0)
+
+        return await self._call("write", {"path": self._relative(path), "content": content}, run)
+
+    async def skill(self, name: str) -> ToolResult:
+        """Load a skill's instructions."""
+
+        async def run() -> ToolResult:
+            if name not in self._manifests:
+                return ToolResult(f'there is no skill "{name}"', ok=False)
+            folder, text = self._manifests[name]
+            return ToolResult(f"{text}\nThis skill's files are in {self._full(folder)}.")
+
+        return await self._call("skill", {"name": name}, run)
+
+    async def call_mcp(self, server: str, tool: str, arguments: Mapping[str, Any]) -> ToolResult:
+        """Call a tool of an MCP server."""
+
+        async def run() -> ToolResult:
+            if server not in self._clients:
+                return ToolResult(f'there is no MCP server "{server}"', ok=False)
+            return ToolResult(*await self._clients[server].call(tool, dict(arguments)))
+
+        return await self._call(mcp_tool(server, tool), dict(arguments), run)
+
+    async def mcp_tools(self) -> list[McpTool]:
+        """List the tools of every MCP server."""
+
+        async def run(transcript: Transcript) -> list[McpTool]:
+            return [tool for server in self._clients for tool in await self._tools_of(server)]
+
+        return await self._errands.run(run)
+
+    async def _tools_of(self, server: str) -> list[McpTool]:
+        try:
+            listed = await self._clients[server].tools()
+        except McpError as error:
+            message = f'the MCP server "{server}" did not list its tools: {error}'
+            raise ReevalError(Code.MCP_FAILED, message) from None
+        return [
+            McpTool(
+                server=server,
+                name=tool["name"],
+                description=tool.get("description", ""),
+                input_schema=tool["inputSchema"],
+            )
+            for tool in listed
+        ]
+
+    async def _call(
+        self, tool: str, input: dict[str, Any], run: Callable[[], Awaitable[ToolResult]]
+    ) -> ToolResult:
+        async def record(transcript: Transcript) -> ToolResult:
+            id = next(self._ids)
+            transcript.add(ToolCall(id=id, tool=tool, native=tool, input=input))
+            try:
+                result = await run()
+            except ReevalError as error:
+                if error.code is not Code.MISUSE:
+                    raise
+                # A path or a command that cannot be is the model's mistake, and not the eval's.
+                result = ToolResult(error.message, ok=False)
+            transcript.finish(id, result.output, ok=result.ok)
+            return result
+
+        return await self._errands.run(record)
+
+    def _full(self, path: str) -> str:
+        if path.startswith("~/"):
+            path = self._site.sandbox.home + path[1:]
+        return posixpath.normpath(posixpath.join(self.workspace, path))
+
+    def _relative(self, path: str) -> str:
+        return self._full(path).removeprefix(f"{self.workspace}/")
+
+
+class BlockingTools:
+    """`AgentTools` for a function that is not async: each method waits for its result."""
+
+    def __init__(self, tools: AgentTools, engine: asyncio.AbstractEventLoop) -> None:
+        self._tools = tools
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._tools, name)
+        return self._blocking(member) if inspect.iscoroutinefunction(member) else member
+
+    def _blocking(self, method: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., T]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> T:
+            try:
+                return asyncio.run_coroutine_threadsafe(
+                    method(*args, **kwargs), self._engine
+                ).result()
+            except concurrent.futures.CancelledError:
+                # Unlike that one, this is not caught by an agent's `except Exception`.
+                raise asyncio.CancelledError from None
+
+        return call
+
+
+async def hand_over(
+    site: Site, errands: Errands, model: MeteredModel | None, rules: str | None, skills: str | None
+) -> AgentTools:
+    """`rules` and `skills` are their places in the sandbox."""
+
+    async def text_at(path: str) -> str:
+        return (await site.sandbox.read(path) or b"").decode("utf-8-sig", errors="replace")
+
+    manifests = {
+        name: (f"{skills}/{name}", await text_at(f"{skills}/{name}/{MANIFEST}"))
+        for name in site.loadout.skills
+    }
+    return AgentTools(site, errands, model, await text_at(rules) if rules else "", manifests)
+
+
+def _description(manifest: str) -> str:
+    found = _DESCRIPTION.search(manifest)
+    return " ".join(found[1].split()).strip("\"'") if found else ""

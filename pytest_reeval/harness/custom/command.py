@@ -1,0 +1,76 @@
+"""Any program that reads a prompt and prints its answer."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from typing import TYPE_CHECKING, Literal
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.custom.base import CommandLine, OwnAgent, agent_variables
+from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_killing
+from pytest_reeval.harness.transcript import Message, Transcript
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+    from pytest_reeval.sandbox.process import Process
+
+MAX_REPLY_BYTES = 32 * 1024 * 1024
+
+
+class CommandHarness(OwnAgent):
+    """Any CLI: the prompt goes to its stdin, and its stdout is the reply. It reports no tools.
+
+    Each turn runs the command anew, with only that turn's prompt. It may resume a conversation of
+    its own by `REEVAL_SESSION` and `REEVAL_TURN`. Any exit code but 0 is an infra error.
+    """
+
+    kind: Literal["command"] = "command"
+    command: CommandLine
+
+    positional = ("command",)
+    unreported = frozenset({"*"})
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        return _CommandSession(self, site, trace)
+
+
+class _CommandSession:
+    version: str | None = None
+
+    def __init__(self, harness: CommandHarness, site: Site, trace: Trace) -> None:
+        self._harness = harness
+        self._site = site
+        self._trace = trace
+        self._env = agent_variables(site) | {"REEVAL_SESSION": str(uuid.uuid4())}
+        self._turns = itertools.count(1)
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        self._trace("harness", f"$ {self._harness.command}")
+        env = self._env | {"REEVAL_TURN": str(next(self._turns))}
+        process = await self._site.sandbox.spawn(self._harness.command, env=env)
+        printed = bytearray()
+        try:
+            exit_code = await process.or_kill(_converse(process, prompt, printed))
+        finally:
+            if text := printed.decode(errors="replace").rstrip():
+                transcript.add(Message(text))
+        if exit_code != 0:
+            await self._site.sandbox.check_health()
+            if was_killing(self._site, transcript):
+                return Reply(text=text, error=KILLED_ITSELF)
+            # A crash looks the same as giving up, and only one of them is the agent's doing.
+            raise failure(self._harness, f"exited with code {exit_code}.", process)
+        return Reply(text=text)
+
+
+async def _converse(process: Process, prompt: str, printed: bytearray) -> int:
+    async with feeding(process, prompt):
+        while data := await process.stdout.read(MAX_REPLY_BYTES):
+            printed += data
+            if len(printed) > MAX_REPLY_BYTES:
+                limit = f"more than {MAX_REPLY_BYTES >> 20} MB. Send its logs to stderr."
+                raise ReevalError(Code.LIMIT_EXCEEDED, f"the agent printed a reply of {limit}")
+        return await process.wait()

@@ -1,0 +1,156 @@
+"""An agent written in Python. It runs on the host, and its tools act in the sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ImportString
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Trace
+from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.custom.agent_tools import AgentTools, BlockingTools, Errands, hand_over
+from pytest_reeval.harness.custom.base import MeteredModel, OwnAgent, cut_off
+from pytest_reeval.harness.transcript import Message, Transcript
+from pytest_reeval.spec.layout import Transport
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+
+class FunctionHarness(OwnAgent):
+    """`fn(prompt, tools)` takes a turn and returns the reply. It may be async or not.
+
+    It runs on the host, in a thread of its conversation's own. Its `AgentTools` act in the
+    sandbox. An exception in it is an infra error.
+    """
+
+    kind: Literal["function"] = "function"
+
+    fn: ImportString[Callable[..., Any]]
+    """The function, or "module:name"."""
+
+    positional = ("fn",)
+    unreported = frozenset({"web_search", "web_fetch"})
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        return frozenset({"stdio"})
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        errands, model = Errands(), None
+        if self.model:
+            server = await asyncio.start_server(site.gateway.serve, "127.0.0.1", 0)
+            site.on_close(server.close)
+            model = MeteredModel.of(site, server.sockets[0].getsockname()[1])
+        tools = await hand_over(site, errands, model, self.rules, self.skills)
+        thread = _AgentThread()
+        site.on_close(thread.retire)
+        return _FunctionSession(self, tools, errands, thread, trace)
+
+
+class _AgentThread:
+    """Calls a function in a thread that holds up neither other attempts nor the process's exit.
+
+    Every async call is on one loop, so a client made in one turn still works in the next.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._task: asyncio.Future[Any] | None = None
+        self._is_cancelled = False
+        threading.Thread(target=self._serve, name="reeval-agent", daemon=True).start()
+
+    async def call(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+        """Its result, or else what it raised."""
+        outcome: Future[tuple[Any, BaseException | None]] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._calls.put((function, outcome))
+        try:
+            return await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            self._is_cancelled = True
+            if task := self._task:
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            raise
+
+    def retire(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        runner = asyncio.Runner()
+        for function, outcome in iter(self._calls.get, None):
+            try:
+                result = function()
+                if inspect.isawaitable(result):
+                    result = runner.run(self._await(result))
+                outcome.set_result((result, None))
+            except BaseException as error:
+                outcome.set_result((None, error))
+        runner.close()
+
+    async def _await(self, work: Awaitable[Any]) -> Any:
+        self._task = asyncio.ensure_future(work)
+        if self._is_cancelled:
+            self._task.cancel()
+        return await self._task
+
+
+class _FunctionSession:
+    version: str | None = None
+
+    def __init__(
+        self,
+        harness: FunctionHarness,
+        tools: AgentTools,
+        errands: Errands,
+        thread: _AgentThread,
+        trace: Trace,
+    ) -> None:
+        self._harness = harness
+        self._tools = tools if _is_async(harness.fn) else BlockingTools(tools, errands.loop)
+        self._errands = errands
+        self._thread = thread
+        self._trace = trace
+        self._is_cut_off = False
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        if self._is_cut_off:
+            raise cut_off(self._harness)
+        errands = self._errands
+        errands.transcript = transcript
+        call = asyncio.create_task(self._thread.call(lambda: self._harness.fn(prompt, self._tools)))
+        try:
+            await asyncio.wait((call, errands.fault), return_when="FIRST_COMPLETED")
+        finally:
+            self._is_cut_off = call.cancel()
+            await errands.end_turn()
+        if errands.fault.done():
+            raise errands.fault.result()
+        text, error = call.result()
+        if error:
+            self._trace("harness", "".join(traceback.format_exception(error)))
+            raise self._failure(f"raised {_describe(error)}")
+        if not isinstance(text, str):
+            raise self._failure(f"must return its reply as a str (got {type(text).__name__})")
+        transcript.add(Message(text))
+        return Reply(text=text)
+
+    def _failure(self, problem: str) -> ReevalError:
+        return ReevalError(Code.HARNESS_FAILED, f"{self._harness.name} {problem}")
+
+
+def _is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def _describe(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"

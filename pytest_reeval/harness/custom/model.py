@@ -1,0 +1,178 @@
+"""A plain model with no agent CLI: a loop of tool calls, run as a `function_harness` is."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+import h11
+
+from pytest_reeval.common.host import Trace
+from pytest_reeval.common.text import shorten
+from pytest_reeval.harness.base import Reply, Session
+from pytest_reeval.harness.custom.agent_tools import AgentTools, McpTool, ToolResult
+from pytest_reeval.harness.custom.base import MeteredModel, OwnAgent, ProviderModel
+from pytest_reeval.harness.custom.function import FunctionHarness
+from pytest_reeval.harness.transcript import Transcript
+from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.apis.base import Chat, ChatCall, ChatTool, Json
+from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
+from pytest_reeval.network.connection import Connection
+from pytest_reeval.network.connector import Connector, Origin
+from pytest_reeval.network.peers import Failed
+from pytest_reeval.spec.layout import Transport
+from pytest_reeval.spec.models import Route
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.site import Site
+
+MAX_STEPS = 100
+"""Requests in one turn. A model that goes on past them has ended its turn with no reply."""
+
+MAX_OUTPUT = 100_000
+"""Characters of a tool's output that the model is shown."""
+
+_Action = Callable[[Json], Awaitable[ToolResult]]
+
+
+class ModelHarness(OwnAgent):
+    """A model of any provider, with a shell, files, skills and stdio MCP servers as its tools.
+
+    Its system prompt is one line, the rules, and each skill's description. It installs nothing.
+    """
+
+    kind: Literal["model"] = "model"
+    model: ProviderModel
+
+    positional = ("model",)
+    unreported = frozenset({"web_search", "web_fetch", "glob", "grep", "edit", "agent", "todo"})
+
+    @property
+    def transports(self) -> frozenset[Transport]:
+        return frozenset({"stdio"})
+
+    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+        conversation = _Conversation(*site.recipe.routes)
+        harness = FunctionHarness.model_construct(**dict(self), fn=conversation.take_turn)
+        return _ModelSession(await harness.start(site, n=n, trace=trace), conversation)
+
+
+class _Conversation:
+    def __init__(self, route: Route) -> None:
+        self.error: str | None = None
+        """Why the last turn failed, if that was the model's own doing."""
+
+        self._format = FORMATS[route.api]
+        self._chat_type = ResponsesChat if needs_responses(route) else self._format.chat
+
+    async def take_turn(self, prompt: str, tools: AgentTools) -> str:
+        if not tools.state:
+            tools.state["chat"], tools.state["actions"] = await _begin(tools, self._chat_type)
+        chat: Chat = tools.state["chat"]
+        chat.say(prompt)
+        self.error = None
+        for _ in range(MAX_STEPS):
+            reply = await _ask(tools.model, chat)
+            # Nothing of such a reply is used. Its last call may be half of a file.
+            if self._is_cut_off(reply):
+                if chat.raise_limit():
+                    continue
+                self.error = "the model's reply was cut off at the most that it can write"
+                break
+            text, calls = chat.hear(json.loads(reply))
+            if not calls:
+                return text
+            chat.answer([(call, await _act(tools.state["actions"], call)) for call in calls])
+        return ""
+
+    def _is_cut_off(self, reply: bytes) -> bool:
+        reader = self._format.reader(streamed=False)
+        reader.feed(reply)
+        reader.end()
+        return reader.reached_limit
+
+
+class _ModelSession:
+    """A function has no way to say that its turn failed, so this says it."""
+
+    version: str | None = None
+
+    def __init__(self, session: Session, conversation: _Conversation) -> None:
+        self._session = session
+        self._conversation = conversation
+
+    async def send(self, prompt: str, transcript: Transcript) -> Reply:
+        return replace(await self._session.send(prompt, transcript), error=self._conversation.error)
+
+
+async def _begin(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[str, _Action]]:
+    own: dict[str, tuple[Callable[..., Awaitable[ToolResult]], tuple[str, ...]]] = {
+        "shell": (tools.exec, ("command",)),
+        "read_file": (tools.read, ("path",)),
+        "write_file": (tools.write, ("path", "content")),
+    }
+    if tools.skills:
+        own["load_skill"] = tools.skill, ("name",)
+    offered, actions = [], dict[str, _Action]()
+    for name, (method, parameters) in own.items():
+        properties = {parameter: {"type": "string"} for parameter in parameters}
+        schema = {"type": "object", "properties": properties, "required": parameters}
+        offered.append(ChatTool(name, method.__doc__ or "", schema))
+        actions[name] = functools.partial(_use, method, parameters)
+    for tool in await tools.mcp_tools():
+        offered.append(ChatTool(name := _spell(tool), tool.description, tool.input_schema))
+        actions[name] = functools.partial(tools.call_mcp, tool.server, tool.name)
+    skills = [f"The skill {name} can be loaded: {about}" for name, about in tools.skills.items()]
+    lead = f"You are a helpful assistant. Your working directory is {tools.workspace}."
+    system = "\n\n".join(filter(None, [lead, tools.rules, *skills]))
+    return chat_type(tools.model.name, system, offered), actions
+
+
+def _spell(tool: McpTool) -> str:
+    """Within what every provider takes as a name."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{tool.server}__{tool.name}")[-64:]
+
+
+async def _use(
+    method: Callable[..., Awaitable[ToolResult]], parameters: tuple[str, ...], arguments: Json
+) -> ToolResult:
+    values = [arguments.get(name) for name in parameters]
+    if not all(isinstance(value, str) for value in values):
+        return ToolResult(f"this tool takes text for {' and '.join(parameters)}", ok=False)
+    return await method(*values)
+
+
+async def _act(actions: dict[str, _Action], call: ChatCall) -> str:
+    if call.name not in actions:
+        return f'there is no tool "{call.name}"'
+    if call.arguments is None:
+        return "the arguments must be a JSON object"
+    result = await actions[call.name](call.arguments)
+    return shorten(result.output, MAX_OUTPUT) or "(no output)"
+
+
+async def _ask(model: MeteredModel, chat: Chat) -> bytes:
+    """The gateway tries again for it. What this raises is overruled by what the gateway saw."""
+    path, request = chat.request()
+    body = json.dumps(request, separators=(",", ":")).encode()
+    own = {"content-type": "application/json", "content-length": str(len(body))}
+    own |= {"authorization": f"Bearer {model.api_key}", **FORMATS[model.api].headers}
+    if key_header := FORMATS[model.api].key_header:
+        own[key_header] = model.api_key
+    headers = [(name.encode(), value.encode()) for name, value in own.items()]
+    gateway = Origin.parse(model.base_url, trusted=True)
+    # The gateway is on loopback, so the host's proxy variables are left out.
+    with closing(Connection(Connector({}))) as connection:
+        server = await connection.to(gateway)
+        head = connection.head(gateway, "POST", path, headers, plain_reply=True)
+        await server.send(head, h11.Data(body), h11.EndOfMessage())
+        status = (await server.response()).status_code
+        reply = b"".join([data async for data in server.body()])
+    if status != 200:
+        raise Failed(f"HTTP {status}: {shorten(reply.decode(errors='replace'), 500)}")
+    return reply

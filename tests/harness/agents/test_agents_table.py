@@ -1,0 +1,34 @@
+"""The docs' table of agents says what the harnesses declare."""
+
+import re
+from pathlib import Path
+
+from pytest_reeval.harness.cli import CliHarness
+from pytest_reeval.spec.declared import registered
+
+PAGE = Path(__file__).parents[3] / "docs/agents.md"
+
+
+def row(kind, harness):
+    layout = harness.model_construct().layout
+    columns = [
+        f"`{kind.replace('-', '_')}`",
+        harness.model_fields["version"].default,
+        ", ".join(harness.apis),
+        f"`{layout.rules}`",
+        f"`{layout.home_skills}`",
+        ", ".join(sorted(layout.transports)),
+        ", ".join(sorted(layout.plugin_parts)),
+        ", ".join(sorted(harness.unreported)) or "none",
+        "yes" if harness.run_end_to_end else "**no**",
+    ]
+    return f"| {' | '.join(columns)} |"
+
+
+def test_the_table_has_each_agent_as_it_is():
+    harnesses = {
+        kind: entry.load() for kind, entry in registered("pytest_reeval.harnesses").items()
+    }
+    rows = [row(kind, each) for kind, each in harnesses.items() if issubclass(each, CliHarness)]
+
+    assert re.findall(r"^\| `\w+` \| \d.*", PAGE.read_text(), re.MULTILINE) == sorted(rows)
