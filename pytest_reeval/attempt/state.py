@@ -29,9 +29,9 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
-from pytest_reeval.provision.site import Site
 from pytest_reeval.results.record import Skip
 from pytest_reeval.sandbox import lifeline
 from pytest_reeval.spec.declared import Declared

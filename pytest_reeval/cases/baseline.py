@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.history.git import git, path_of
-from pytest_reeval.provision.skills import MANIFEST, front_matter, name_of
+from pytest_reeval.provision.content.skills import MANIFEST, front_matter, name_of
 
 MAX_COMMITS = 50
 

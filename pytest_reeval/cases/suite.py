@@ -19,7 +19,7 @@ from pytest_reeval.common.datafile import read_text
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
-from pytest_reeval.provision.skills import MANIFEST, name_of
+from pytest_reeval.provision.content.skills import MANIFEST, name_of
 from pytest_reeval.spec.environment import Environment, Layer
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.skills import GitSkill, LocalSkill

@@ -20,7 +20,7 @@ from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.text import plural
 from pytest_reeval.plan.attempts import Slot
-from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.pytest_plugin.collection import search
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
 from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned

@@ -17,7 +17,7 @@ from pytest_reeval.judge.client import Reply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
 from pytest_reeval.judge.prompt import MAX_QUESTION, Prompt
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.site import Site
+from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.spec.models import Route
 
 _ROLE = """\

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.cache import cached, digest
-from pytest_reeval.provision.contents import Contents
+from pytest_reeval.provision.content.contents import Contents
+from pytest_reeval.provision.content.install import Additions
+from pytest_reeval.provision.content.packed_files import Parcel, pack
+from pytest_reeval.provision.content.plugins import Plugin
+from pytest_reeval.provision.content.secret_files import masked_copies
+from pytest_reeval.provision.content.skills import MANIFEST
+from pytest_reeval.provision.content.tree import Tree, write_folder
 from pytest_reeval.provision.engines import on_each, once_it_answers
-from pytest_reeval.provision.install import Additions
-from pytest_reeval.provision.parcel import Parcel, pack
-from pytest_reeval.provision.plugins import Plugin
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.secret_files import masked_copies
-from pytest_reeval.provision.skills import MANIFEST
-from pytest_reeval.provision.tree import Tree, write_folder
+from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.plugins import AnyPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.workspace import Exported
+    from pytest_reeval.provision.sources.workspace import Exported
 
 _BIG_BYTES = 4 * 2**20
 
@@ -142,13 +142,13 @@ async def fetch_sources(recipe: Recipe, host: Host) -> tuple[Exported | None, _F
     workspace = None
     fetched: _Fetched = {}
     if environment.workspace:
-        from pytest_reeval.provision.workspace import export
+        from pytest_reeval.provision.sources.workspace import export
 
         workspace = await export(environment.workspace, recipe.eval_files, host)
     parts: tuple[AnySkill | AnyPlugin, ...] = (*environment.skills, *environment.plugins)
     for part in parts:
         if part.source != "local" and not isinstance(part, InlineSkill):
-            from pytest_reeval.provision.fetch import fetch
+            from pytest_reeval.provision.sources.fetch import fetch
 
             fetched[part] = await fetch(part, host)
     return workspace, fetched

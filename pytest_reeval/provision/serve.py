@@ -6,8 +6,8 @@ import asyncio
 from dataclasses import dataclass
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.provision.setup import tail_of
-from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.values import show_seconds

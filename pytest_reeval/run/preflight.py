@@ -20,9 +20,9 @@ from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.previous_run import Earlier
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.validation import distinct_cells
+from pytest_reeval.provision.content.secret_files import drop_from_cache
 from pytest_reeval.provision.prepare import Prepared, fetch_sources, prepare, read
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.secret_files import drop_from_cache
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
 from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS

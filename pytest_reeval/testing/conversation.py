@@ -15,8 +15,8 @@ from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.site import Site
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment

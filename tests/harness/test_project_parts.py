@@ -17,7 +17,7 @@ from pytest_reeval import (
     pi,
     skill,
 )
-from pytest_reeval.provision.install import other_skills
+from pytest_reeval.provision.content.install import other_skills
 from pytest_reeval.testing import ScriptedModel
 from pytest_reeval.testing.mcp_servers import ECHO_SERVER
 

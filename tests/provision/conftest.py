@@ -3,8 +3,8 @@ from typing import get_args
 import pytest
 
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.site import Site
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.spec.egress import Egress

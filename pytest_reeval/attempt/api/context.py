@@ -155,7 +155,7 @@ class Attempt(Matchers, Workspace):
         self, /, server: Server | int, name: str | None = None, path: str = "/", **options: object
     ) -> Capture:
         """Take a screenshot. `options` are `viewport`, `full_page`, `wait` and `timeout`."""
-        from pytest_reeval.provision.capture import screenshot
+        from pytest_reeval.provision.browser.capture import screenshot
 
         captures = self._life.captures
         name = name or re.sub(r"[^a-z0-9_]+", "-", str(path).lower()).strip("-")[:60] or "root"

@@ -18,10 +18,10 @@ from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.custom.base import MeteredModel
 from pytest_reeval.harness.custom.mcp_client import McpClient, McpError
 from pytest_reeval.harness.transcript import ToolCall, Transcript
-from pytest_reeval.provision.skills import MANIFEST
+from pytest_reeval.provision.content.skills import MANIFEST
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.site import Site
+    from pytest_reeval.provision.agent_sandbox import Site
 
 T = TypeVar("T")
 

@@ -21,9 +21,9 @@ from pytest_reeval.plan.fingerprints.modules import Modules, Read
 from pytest_reeval.plan.fingerprints.paths import files_named
 from pytest_reeval.plan.fingerprints.reach import ProjectCode, Reach
 from pytest_reeval.plan.project import Project
-from pytest_reeval.provision.files import GENERATED, PRIVATE
-from pytest_reeval.provision.hidden import is_among
-from pytest_reeval.provision.tree import Item
+from pytest_reeval.provision.content.files import GENERATED, PRIVATE
+from pytest_reeval.provision.content.hidden import is_among
+from pytest_reeval.provision.content.tree import Item
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 

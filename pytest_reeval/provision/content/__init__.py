@@ -1,0 +1,1 @@
+"""The files, rules, skills and plugins that go into a sandbox."""

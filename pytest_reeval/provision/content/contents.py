@@ -1,0 +1,204 @@
+"""An environment's files, rules, skills and plugins: read, checked, and given their places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.provision.content.files import (
+    GENERATED,
+    PRIVATE,
+    expand,
+    item_of,
+    read_local,
+    refuse_clashes,
+)
+from pytest_reeval.provision.content.plugins import Plugin, read_plugin, refuse_unloadable
+from pytest_reeval.provision.content.prompts import prompts_of
+from pytest_reeval.provision.content.skills import (
+    MANIFEST,
+    chosen_skills,
+    inline_skill,
+    instructions,
+    read_skill_folder,
+)
+from pytest_reeval.provision.content.tree import Item, Tree, inside, under
+from pytest_reeval.provision.mcp.mocks import mock_files
+from pytest_reeval.provision.mcp.plugin_servers import check_servers, refuse_lookalikes
+from pytest_reeval.spec.environment import Parts
+from pytest_reeval.spec.mock import Mock
+from pytest_reeval.spec.plugins import AnyPlugin, LocalPlugin
+from pytest_reeval.spec.skills import AnySkill, InlineSkill, LocalSkill
+
+if TYPE_CHECKING:
+    from pytest_reeval.provision.recipe import Recipe
+
+
+class Contents:
+    """Reads the host's disk. A skill or plugin that has not been `fetched` yet is passed over."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        fetched: Mapping[AnySkill | AnyPlugin, Tree],
+        mask: Callable[[Tree], Tree] = dict,
+    ) -> None:
+        """All that is read goes through `mask`."""
+        self._recipe = recipe
+        self._fetched = fetched
+        self._mask = mask
+        self._files: Tree = {}
+        self.rules: Item | None = None
+        self.skills: dict[str, tuple[str, Tree]] = {}
+        self.preloaded: set[str] = set()
+        self.plugins: dict[str, Plugin] = {}
+        self.commands: list[str] = []
+        self.notes: list[str] = []
+
+        # What goes in the workspace waits for the setup of earlier layers, which makes the project.
+        self.rules_after = sum(len(layer.setup) for layer in recipe.environment.layers)
+        self._skills_after: dict[str, int] = {}
+        steps = 0
+        for layer in recipe.environment.layers:
+            self._files |= mask(expand(layer.files, recipe.eval_files))
+            self._add_skills(layer, steps)
+            self._add_plugins(layer)
+            if layer.rules:
+                self.rules_after = min(self.rules_after, steps)
+            steps += len(layer.setup)
+        if recipe.environment.rules:
+            path = recipe.rules_file()
+            self.rules = mask({path: item_of(recipe.environment.rules)})[path]
+        self.unplaced = (
+            self._files,
+            self.rules,
+            dict(self.skills),
+            sorted(self.preloaded),
+            {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
+        )
+        """All that was read, which is the same whatever the harness."""
+
+        for plugin in self.plugins.values():
+            self._admit(plugin)
+        refuse_lookalikes(self.plugins.values(), recipe)
+        self._refuse_namesakes()
+        self.skill_folders = {
+            name: f"{recipe.skills_folder(placement)}/{name}"
+            for name, (placement, _) in self.skills.items()
+        }
+        self.tree = self._lay_out()
+        """All but the rules and the skills."""
+
+        if self.preloaded:
+            recipe.rules_file()
+
+    @property
+    def instructions(self) -> bytes:
+        """What the preloaded skills add to the rules."""
+        return b"\n\n".join(
+            instructions(name, self.skill_folders[name], tree).read()
+            for name, (_, tree) in self.skills.items()
+            if name in self.preloaded
+        )
+
+    def placed_skills(self) -> Iterator[tuple[str, int, Tree]]:
+        """Each skill's folder, how many setup steps run before it comes, and its files."""
+        for name, (placement, tree) in self.skills.items():
+            folder = self.skill_folders[name]
+            after = self._skills_after[name] if placement == "workspace" else 0
+            yield folder, after, under(folder, tree)
+
+    def _add_skills(self, layer: Parts, steps: int) -> None:
+        sources: dict[str, AnySkill] = {}
+        for skill in layer.skills:
+            for name, tree in self._read_skills(skill).items():
+                _refuse_twice(layer, "skills", name, sources.get(name), skill)
+                sources[name] = skill
+                self.skills[name] = (skill.placement, inside(name, self._mask(under(name, tree))))
+                self._skills_after.setdefault(name, steps)
+                (self.preloaded.add if skill.preload else self.preloaded.discard)(name)
+
+    def _read_skills(self, skill: AnySkill) -> dict[str, Tree]:
+        if isinstance(skill, InlineSkill):
+            return {skill.name: inline_skill(skill)}
+        if isinstance(skill, LocalSkill):
+            return chosen_skills(skill, read_skill_folder(skill.path))
+        return chosen_skills(skill, self._fetched[skill]) if skill in self._fetched else {}
+
+    def _add_plugins(self, layer: Parts) -> None:
+        sources: dict[str, AnyPlugin] = {}
+        for declared in layer.plugins:
+            if isinstance(declared, LocalPlugin):
+                # Without a build, the packages that its servers need can only come with it.
+                needed = () if declared.build else ("!node_modules/",)
+                tree = read_local(declared.path, (*PRIVATE, *GENERATED, *needed))
+            elif declared in self._fetched:
+                tree = self._fetched[declared]
+            else:
+                continue
+            plugin = read_plugin(declared, self._mask(tree))
+            _refuse_twice(layer, "plugins", plugin.name, sources.get(plugin.name), declared)
+            sources[plugin.name] = declared
+            self.plugins[plugin.name] = plugin
+
+    def _admit(self, plugin: Plugin) -> None:
+        refuse_unloadable(plugin, self._recipe.layout, self._recipe.harness_name)
+        self.notes += check_servers(plugin, self._recipe)
+        if self._recipe.layout.loads_plugins:
+            return
+        for name, tree in plugin.skills.items():
+            if name in self.skills:
+                problem = f'the {plugin.name} plugin\'s skill "{name}" has the name of another'
+                raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or narrow it with only")
+            self.skills[name] = ("harness", tree | {MANIFEST: plugin.rooted(tree[MANIFEST])})
+        self.commands += prompts_of(plugin, "commands")
+
+    def _refuse_namesakes(self) -> None:
+        recipe = self._recipe
+        taken = {"skills": set(self.skills), "mcp": set(recipe.environment.mcp)}
+        for plugin in self.plugins.values():
+            for part in sorted(recipe.layout.unprefixed):
+                what = "skill" if part == "skills" else "MCP server"
+                names = set(plugin.skills if part == "skills" else plugin.servers)
+                if twice := taken[part] & names:
+                    raise ReevalError(
+                        Code.BAD_PART,
+                        f"{recipe.harness_name} would keep only one of the {plugin.name} plugin's "
+                        f'{what} "{min(twice)}" and another of that name: '
+                        "rename one, or narrow the plugin with only",
+                    )
+                taken[part] |= names
+
+    def _lay_out(self) -> Tree:
+        placed: Tree = {}
+        for name, server in self._recipe.environment.mcp.items():
+            if isinstance(server, Mock):
+                placed |= self._mask(mock_files(name, server))
+        for plugin in self.plugins.values():
+            if not plugin.build:
+                placed |= under(plugin.root, plugin.files)
+            for part, folder in self._recipe.layout.plugin_folders.items():
+                for name, prompt in prompts_of(plugin, part).items():
+                    placed[f"{folder}/{name}.md"] = prompt
+        skills = {path: item for *_, tree in self.placed_skills() for path, item in tree.items()}
+        for path in (placed | skills).keys() & self._recipe.environment.files.keys():
+            problem = f'files["{path}"] is also where a skill or a plugin goes'
+            raise ReevalError(Code.BAD_PART, f"{problem}. Keep one of them.")
+        tree = self._files | placed
+        # A symlink can stand for a folder.
+        refuse_clashes({p: item for p, item in (tree | skills).items() if item.mode != "symlink"})
+        return tree
+
+
+def _refuse_twice(
+    layer: Parts,
+    what: str,
+    name: str,
+    first: AnySkill | AnyPlugin | None,
+    second: AnySkill | AnyPlugin,
+) -> None:
+    if first:
+        both = " and ".join(f'{part.called}("{part.address}")' for part in (first, second))
+        problem = f'{layer.name} lists two {what} named "{name}", {both}'
+        raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or leave one out")

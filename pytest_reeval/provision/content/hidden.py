@@ -1,0 +1,108 @@
+"""Hidden tests, copied once for the whole run, so that every attempt is graded by the same ones."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.files import item_of, read_directory
+from pytest_reeval.provision.content.secret_files import masked_copies
+from pytest_reeval.provision.content.tree import Tree, write_folder
+from pytest_reeval.provision.problems import about
+from pytest_reeval.provision.sources.cache import cached, digest
+from pytest_reeval.sandbox.known_secrets import note_on
+from pytest_reeval.spec.files import Content, Directory, File
+
+Source = File | Directory
+
+_UNFORESEEN = (
+    "read now, and is in no fingerprint, as the eval's code does not show that path. To have a "
+    'change noticed, name it in the eval, as in directory(f"hidden/{name}").'
+)
+
+
+@dataclass
+class HiddenFiles:
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each source that the plan found in the evals' code, by its key."""
+
+    written: set[Path] = field(default_factory=set)
+    """What the evals write themselves, and so is read each time."""
+
+    def add(self, source: Source) -> str:
+        """Blocks. Returns its digest, or nothing if it cannot be an input of the run."""
+        if (key := _key(source)) not in self.digests:
+            try:
+                self.digests[key] = digest(_read(source))
+            except (OSError, ValueError, ReevalError):
+                # If `c.seal` is really given it, that will say what is wrong.
+                return ""
+        return self.digests[key]
+
+    async def keep(self, source: Source, host: Host) -> Path:
+        """The run's copy of it."""
+
+        @about("c.seal()")
+        def copy() -> str:
+            name = digest(tree := _read(source))
+            if self.digests.get(key, name) != name:
+                message = f"{source.path} was changed during the run. Undo that and resume."
+                raise ReevalError(Code.INPUT_CHANGED, message)
+            if key not in self.digests and not is_temporary:
+                host.say(f"warning: {source.path} is {_UNFORESEEN}")
+            if copies := masked_copies(tree.items(), host):
+                host.say(f"warning: {note_on(copies)}")
+            name = digest(name, copies)
+            return str(cached(host, name, partial(write_folder, tree | copies)))
+
+        key = _key(source)
+        is_temporary = not source.path.is_relative_to(host.root) or is_among(source, self.written)
+        if key not in self.digests and is_temporary:
+            folder = await asyncio.to_thread(copy)
+        else:
+            folder = await host.once(
+                f"hidden {digest(key, host.exposed)}", lambda: asyncio.to_thread(copy)
+            )
+            if not os.path.isdir(folder):
+                # The cache was removed in mid-run. The files are copied again if they are the same.
+                folder = await asyncio.to_thread(copy)
+        return Path(folder) if isinstance(source, Directory) else Path(folder, source.path.name)
+
+    async def kept(self, content: Content, host: Host) -> Content:
+        """One of the values of `files`, as the run's copies have it."""
+        try:
+            return await self._kept(content, host)
+        except ReevalError as error:
+            is_a_mistake = error.code is Code.BAD_PART
+            raise ReevalError(Code.MISUSE if is_a_mistake else error.code, error.message) from None
+
+    async def _kept(self, content: Content, host: Host) -> Content:
+        if isinstance(content, File):
+            return content.model_copy(update={"path": await self.keep(content, host)})
+        if isinstance(content, tuple):
+            copies = [(each, await self.keep(each, host)) for each in content]
+            return tuple(each.model_copy(update={"path": path}) for each, path in copies)
+        copy = masked_copies([("", item_of(content))], host)
+        return copy[""].read() if copy else content
+
+
+def is_among(source: Source, paths: Iterable[Path]) -> bool:
+    own = source.path
+    return any(each.is_relative_to(own) or own.is_relative_to(each) for each in paths)
+
+
+def _key(source: Source) -> str:
+    options = (source.glob, source.default_ignores) if isinstance(source, Directory) else ()
+    return repr((os.path.realpath(source.path), *options))
+
+
+def _read(source: Source) -> Tree:
+    if isinstance(source, Directory):
+        return read_directory(source)
+    return {source.path.name: item_of(source)}

@@ -1,0 +1,62 @@
+"""Files, packed once for as many sandboxes as need them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.tree import Tree, inside, write_archive
+from pytest_reeval.provision.sources.cache import cached, digest
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.sandbox import Follow, Sandbox
+
+# Up to here one write is quicker than an archive.
+_LOOSE_FILES = 200
+_LOOSE_BYTES = 2**20
+
+
+class Parcel(TypedDict):
+    """As JSON, so that `host.once` can share it."""
+
+    archives: list[list[str]]
+    """Pairs of an archive on the host, and the folder to unpack it in."""
+
+    loose: dict[str, str]
+    """Small files, each byte as one character."""
+
+
+def pack(tree: Tree, host: Host) -> Parcel:
+    """Blocks. What is edited on the host from now on does not reach a sandbox."""
+    if (
+        len(tree) <= _LOOSE_FILES
+        and all(item.mode == "file" for item in tree.values())
+        and sum(item.size for item in tree.values()) <= _LOOSE_BYTES
+    ):
+        return {"archives": [], "loose": {p: i.read().decode("latin-1") for p, i in tree.items()}}
+    workspace = {path: item for path, item in tree.items() if not path.startswith("~/")}
+    archives = [
+        [str(cached(host, f"{digest(files)}.tar", partial(_write, files))), folder]
+        for folder, files in ((".", workspace), ("~", inside("~", tree)))
+        if files
+    ]
+    return {"archives": archives, "loose": {}}
+
+
+def _write(files: Tree, archive: Path) -> None:
+    with archive.open("wb") as out:
+        # A file's path may lead through one of the symlinks.
+        write_archive(sorted(files.items(), key=lambda pair: pair[1].mode != "symlink"), out)
+
+
+async def deliver(
+    parcel: Parcel, sandbox: Sandbox, extra: Mapping[str, bytes] = {}, follow: Follow = "none"
+) -> None:
+    for archive, folder in parcel["archives"]:
+        await sandbox.unpack(Path(archive), sandbox.home if folder == "~" else folder, follow)
+    loose = {path: text.encode("latin-1") for path, text in parcel["loose"].items()}
+    if loose or extra:
+        await sandbox.write({**loose, **extra}, follow)

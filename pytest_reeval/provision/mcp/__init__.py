@@ -1,0 +1,1 @@
+"""Mock MCP servers, and the servers that plugins bring."""

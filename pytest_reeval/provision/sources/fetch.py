@@ -1,0 +1,104 @@
+"""Fetching the files of a skill or a plugin, once in a run."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import shutil
+import tarfile
+import tempfile
+import zlib
+from functools import partial
+from pathlib import Path
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import comma_separated
+from pytest_reeval.provision.content.files import read_local
+from pytest_reeval.provision.content.tree import Item, Tree, inside, read_archive, write_archive
+from pytest_reeval.provision.problems import about
+from pytest_reeval.provision.sources import marketplace, programs
+from pytest_reeval.provision.sources.cache import cached, digest
+from pytest_reeval.provision.sources.git import check_out
+from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
+from pytest_reeval.spec.skills import GitSkill, NpmSkill
+from pytest_reeval.spec.sources import GitSource, NpmSource
+
+Remote = GitSkill | NpmSkill | GitPlugin | NpmPlugin | MarketplacePlugin
+
+_NPM_TRANSIENT = re.compile(r"code (ECONN\w+|ETIMEDOUT|ENOTFOUND|EAI_AGAIN|ENET\w+|E429|E5\d\d)")
+
+
+async def fetch(part: Remote, host: Host) -> Tree:
+    with about(f'{part.called}("{part.address}")', Code.FETCH_FAILED):
+        if isinstance(part, MarketplacePlugin):
+            return await _from_marketplace(part, host)
+        return await _from_source(part, host)
+
+
+async def _from_source(source: GitSource | NpmSource, host: Host) -> Tree:
+    if isinstance(source, GitSource):
+        key = f"git archive {digest(source.address, source.token)}"
+        return await _read(await host.once(key, lambda: _archive(source, host)))
+    packed = await _read(await host.once(f"npm pack {source.spec}", lambda: _pack(source, host)))
+    # Whatever it is called, npm drops the top folder.
+    return _folder(source.path, {path.partition("/")[2]: item for path, item in packed.items()})
+
+
+async def _from_marketplace(plugin: MarketplacePlugin, host: Host) -> Tree:
+    name, _, place = plugin.spec.partition("@")
+    source = GitSource(repo=place, ref=plugin.ref, token=plugin.token)
+    if source.is_local and not source.ref and Path(place).is_dir():
+        files = await asyncio.to_thread(read_local, Path(place))
+    else:
+        files = await _from_source(source, host)
+    found = marketplace.find(name, source, files)
+    return _folder(found, files) if isinstance(found, str) else await _from_source(found, host)
+
+
+async def _archive(source: GitSource, host: Host) -> str:
+    checkout = await check_out(source, host)
+    files = await checkout.repository.list_tree(checkout.tree)
+
+    def write(archive: Path) -> None:
+        with archive.open("wb") as out:
+            write_archive(checkout.repository.read(files), out)
+
+    return str(await asyncio.to_thread(cached, host, f"{checkout.tree}.tar", write))
+
+
+async def _pack(source: NpmSource, host: Host) -> str:
+    if source.spec.startswith("/") and not Path(source.spec).exists():
+        fix = "Paths are relative to the file that declares them."
+        raise ReevalError(Code.FETCH_FAILED, f"there is no such folder or tarball. {fix}")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = ["npm", "pack", "--ignore-scripts", "--no-update-notifier", "--fetch-retries=2"]
+        command += ["--loglevel=error", "--pack-destination", scratch, "--", source.spec]
+        packed = await programs.run(command, host.variables, host.root)
+        tarball = next(Path(scratch).iterdir(), None)
+        if not packed.ok or not tarball:
+            lines = [
+                re.sub(r"^npm (error|ERR!) ?", "", line) for line in packed.stderr.splitlines()
+            ]
+            code = (
+                Code.FETCH_TRANSIENT if _NPM_TRANSIENT.search(packed.stderr) else Code.FETCH_FAILED
+            )
+            raise ReevalError(code, f"npm could not pack it ({'; '.join(filter(None, lines[:3]))})")
+        item = Item(tarball)
+        name = f"{await asyncio.to_thread(item.digest)}.tgz"
+        return str(await asyncio.to_thread(cached, host, name, partial(shutil.copy, tarball)))
+
+
+async def _read(archive: str) -> Tree:
+    with open(archive, "rb") as stream:
+        try:
+            return await asyncio.to_thread(read_archive, stream, "it")
+        except (tarfile.TarError, EOFError, zlib.error) as error:
+            raise ReevalError(Code.FETCH_FAILED, f"its archive is damaged ({error})") from None
+
+
+def _folder(path: str, tree: Tree) -> Tree:
+    if files := inside(path, tree):
+        return files
+    has = comma_separated(name.partition("/")[0] for name in tree)
+    raise ReevalError(Code.FETCH_FAILED, f'it has no directory "{path}"; its root has: {has}')

@@ -1,0 +1,119 @@
+"""Turning declared variables and MCP servers into what a sandbox is told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.provision.content.plugins import ROOT_VARIABLE
+from pytest_reeval.provision.mcp.mocks import mock_server
+from pytest_reeval.provision.mcp.plugin_servers import fill_in
+from pytest_reeval.provision.prepare import Prepared
+from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.spec.layout import Loadout, Server
+from pytest_reeval.spec.mcp import Http, Sse, Stdio, address_of
+from pytest_reeval.spec.mock import Mock
+from pytest_reeval.spec.secrets import Secret
+
+
+def proxy_variables(port: int) -> dict[str, str]:
+    proxy = f"http://127.0.0.1:{port}"
+    upper = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "localhost,127.0.0.1,::1"}
+    return (
+        upper | {name.lower(): value for name, value in upper.items()} | {"NODE_USE_ENV_PROXY": "1"}
+    )
+
+
+class Wiring:
+    """A recipe's variables and servers, with each secret lent through the gateway or exposed."""
+
+    def __init__(self, recipe: Recipe, host: Host, gateway: Gateway) -> None:
+        self._recipe = recipe
+        self._host = host
+        self._gateway = gateway
+        self.is_brokered = False
+        self.for_checks = self._values(recipe.variables, "env")
+        self.for_agent = {k: v for k, v in self.for_checks.items() if k in recipe.agent_variables}
+        self._servers = {
+            name: self._server(name, server)
+            for name, server in recipe.environment.mcp.items()
+            if not isinstance(server, Mock)
+        }
+
+    def loadout(self, prepared: Prepared, home: str, network: Mapping[str, str]) -> Loadout:
+        roots = {name: root.replace("~", home, 1) for name, root in prepared.plugins.items()}
+        servers = {
+            name: self._servers.get(name) or mock_server(name, home)
+            for name in self._recipe.environment.mcp
+        }
+        loads_plugins = self._recipe.layout.loads_plugins
+        for plugin, brought in ({} if loads_plugins else prepared.plugin_servers).items():
+            variables = self.for_agent | {ROOT_VARIABLE: roots[plugin]}
+            for name, fields in brought.items():
+                servers[f"{plugin}:{name}"] = fill_in(Server(**fields), variables)
+        # Some agents start a server with only the variables that it declares.
+        for name, server in servers.items():
+            if server.transport == "stdio":
+                servers[name] = replace(server, env={**network, **server.env})
+        rules = prepared.additions["rules"], prepared.additions["instructions"]
+        loadout = Loadout(
+            skills=tuple(prepared.skills),
+            preloaded=tuple(prepared.preloaded),
+            rules_size=sum(len(text) + len("\n\n") for text in rules if text),
+            commands=tuple(prepared.commands),
+            servers=servers,
+        )
+        if not loads_plugins:
+            return loadout
+        theirs = [f"{p}:{name}" for p, names in prepared.plugin_servers.items() for name in names]
+        return replace(loadout, plugins=roots, plugin_servers=tuple(theirs))
+
+    def _server(self, name: str, server: Stdio | Http | Sse) -> Server:
+        if isinstance(server, Stdio):
+            env = self._values(server.env, f"mcp.{name}.env")
+            return Server(transport="stdio", command=server.command, args=server.args, env=env)
+        own: tuple[str, ...] = ()
+        if address := address_of(server.url):
+            self._gateway.allow(*address)
+            own = (f"{address[0]}:{address[1]}",)
+        lent = {
+            secret.variable: value
+            for secret in server.secrets
+            if (value := self._lend(secret, f"mcp.{name}.headers", own))
+        }
+        headers = {
+            header: f"${{{value.variable}}}" if isinstance(value, Secret) else value
+            for header, value in server.headers.items()
+            if isinstance(value, str) or value.variable in lent
+        }
+        filled = fill_in(Server(transport=server.kind, headers=headers), lent)
+        return replace(filled, url=server.url)
+
+    def _values(self, declared: Mapping[str, str | Secret], field: str) -> dict[str, str]:
+        values = {
+            name: self._lend(value, f"{field}.{name}") if isinstance(value, Secret) else value
+            for name, value in declared.items()
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _lend(self, secret: Secret, field: str, also_to: tuple[str, ...] = ()) -> str | None:
+        value = self._host.variables.get(secret.variable)
+        if not value and secret.optional:
+            return None
+        if not value:
+            raise ReevalError(
+                Code.SECRET_UNSET,
+                f"the secret {secret.variable} for {field} in environment "
+                f"{self._recipe.environment.name} is not set. Set it in the environment or "
+                ".env.local, or declare it with optional=True.",
+            )
+        if secret.expose:
+            return value
+        self.is_brokered = True
+        hosts = (*secret.hosts, *also_to)
+        return self._gateway.broker(
+            secret.variable, value, hosts, checks_only=secret.to == "checks"
+        )

@@ -1,0 +1,31 @@
+import pytest
+
+from pytest_reeval.provision.content.plugins import Plugin
+from pytest_reeval.provision.content.prompts import prompts_of
+from pytest_reeval.provision.content.tree import Item
+
+
+@pytest.mark.parametrize(
+    ("written", "placed"),
+    [
+        ("Run ${CLAUDE_PLUGIN_ROOT}/a.sh", "Run $HOME/.reeval/plugins/review/a.sh"),
+        ("---\nmodel: opus\n---\nGo.", "---\n---\nGo."),
+        (
+            "---\nname: a\ndescription: |\n  One.\n\n  Two.\ntools: Read\n---\nGo.\n---\n",
+            "---\ndescription: |\n  One.\n\n  Two.\n---\nGo.\n---\n",
+        ),
+        (
+            "\ufeff---\r\ndescription: Café.\r\ntools: Read\r\n---\r\nGo.",
+            "---\ndescription: Café.\r\n---\r\nGo.",
+        ),
+    ],
+)
+def test_a_prompt_keeps_its_description_and_its_text(written, placed):
+    files = {"commands/git/push.md": Item(written.encode()), "commands/notes.txt": Item(b"")}
+    plugin = Plugin("review", files, ("commands",), skills={}, servers={}, build=None)
+
+    prompts = prompts_of(plugin, "commands")
+
+    assert {name: item.read().decode() for name, item in prompts.items()} == {
+        "review:git:push": placed
+    }
