@@ -8,9 +8,9 @@ import pytest
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.bubblewrap import Bubblewrap
-from pytest_reeval.sandbox.docker_engine import connect
-from pytest_reeval.sandbox.images import DEFAULT_BASE
+from pytest_reeval.sandbox.docker.engine import connect
+from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
+from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
 
 TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain")
 

@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
+from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.sandbox import Sandbox
 
 WITHOUT_IMAGE = {"bubblewrap": Bubblewrap(), "fake": FakeSandbox()}

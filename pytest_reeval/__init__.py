@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from pytest_reeval.harness.fake import FakeHarness
     from pytest_reeval.judge.options import FakeJudge
     from pytest_reeval.judge.questions import FakeAnalysis
-    from pytest_reeval.sandbox.bubblewrap import Bubblewrap
     from pytest_reeval.sandbox.docker import Docker
+    from pytest_reeval.sandbox.docker.podman import Podman
     from pytest_reeval.sandbox.fake import FakeSandbox
-    from pytest_reeval.sandbox.podman import Podman
+    from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
     from pytest_reeval.spec.environment import Environment as Environment
     from pytest_reeval.spec.environment import Layer as Layer
     from pytest_reeval.spec.environment import Setup as Setup
@@ -97,8 +97,8 @@ _HOMES = {
     "mcp": "spec.mcp:mcp",
     "plugin": "spec.plugins:plugin",
     "docker": "sandbox.docker:Docker",
-    "podman": "sandbox.podman:Podman",
-    "bubblewrap": "sandbox.bubblewrap:Bubblewrap",
+    "podman": "sandbox.docker.podman:Podman",
+    "bubblewrap": "sandbox.local.bubblewrap:Bubblewrap",
     "fake_sandbox": "sandbox.fake:FakeSandbox",
     "claude_code": "harness.agents.claude_code:ClaudeCode",
     "antigravity": "harness.agents.antigravity:Antigravity",

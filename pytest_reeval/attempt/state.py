@@ -33,7 +33,7 @@ from pytest_reeval.provision.agent_sandbox import Site
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.results.record import Skip
-from pytest_reeval.sandbox import lifeline
+from pytest_reeval.sandbox.docker import health
 from pytest_reeval.spec.declared import Declared
 
 __tracebackhide__ = True
@@ -118,7 +118,7 @@ class Life:
                 await body()
         except KeyboardInterrupt as error:
             is_agents = self.started_at and Traceback(error).has_code_newer_than(self.started_at)
-            if lifeline.hurry.is_set() or not is_agents:
+            if health.hurry.is_set() or not is_agents:
                 raise
             raised = RuntimeError("it tried to end the run").with_traceback(error.__traceback__)
         except BaseException as error:

@@ -22,7 +22,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from pytest_reeval.attempt.api.calls import Calls
-from pytest_reeval.sandbox import lifeline
+from pytest_reeval.sandbox.docker import health
 
 __tracebackhide__ = True
 
@@ -76,7 +76,7 @@ class Watchdog:
             return False
         was_seen, self._was_seen = self._was_seen, False
         # A body that goes on for a second after Ctrl-C or SIGTERM has swallowed the interrupt.
-        if was_seen and lifeline.hurry.is_set():
+        if was_seen and health.hurry.is_set():
             self._interrupted_at = self._interrupted_at or time.monotonic()
             if time.monotonic() > self._interrupted_at + 1:
                 self._to_raise = asyncio.CancelledError if body.cancelling() else KeyboardInterrupt

@@ -15,8 +15,7 @@ from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.project import read_config
 from pytest_reeval.results.store import Store
-from pytest_reeval.sandbox import leftovers
-from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.sandbox.docker import Docker, cleanup
 
 
 @click.command()
@@ -42,10 +41,10 @@ def clean(output: Output, keep: int | None, images: bool, config: Path | None) -
     for engine, each in backend.per_engine().items():
         try:
             client = each.client()
-            orphans += (swept := leftovers.sweep(client))
+            orphans += (swept := cleanup.sweep(client))
             output.say(f"Removed {plural(len(swept), 'orphan')} from {engine or 'the engine'}.")
             if images:
-                stale += (gone := leftovers.remove_stale_images(client, in_use))
+                stale += (gone := cleanup.remove_stale_images(client, in_use))
                 output.say(f"Removed {plural(len(gone), 'image')}. Each is built again at need.")
         except ReevalError as error:
             # A machine without an engine has no orphans, but one of a list of engines may.

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox import folder
+from pytest_reeval.sandbox.local import folder
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ")

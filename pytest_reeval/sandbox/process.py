@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, Clip
 from pytest_reeval.sandbox.supervisor.terms import DEATH_TIMEOUT
 from pytest_reeval.sandbox.supervisor.wire import WINDOW, Stream
+from pytest_reeval.sandbox.transport.channel import Channel
 
 T = TypeVar("T")
 

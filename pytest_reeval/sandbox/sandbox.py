@@ -17,9 +17,8 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
-from pytest_reeval.sandbox.channel import Channel
 from pytest_reeval.sandbox.diff import Change, Diff, parse_diff, parse_mark, parse_path
-from pytest_reeval.sandbox.folder import Folder
+from pytest_reeval.sandbox.local.folder import Folder
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process
 from pytest_reeval.sandbox.supervisor.terms import (
     DONE,
@@ -29,7 +28,8 @@ from pytest_reeval.sandbox.supervisor.terms import (
     REFUSED,
 )
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
-from pytest_reeval.sandbox.tunnel import Handler, Tunnels
+from pytest_reeval.sandbox.transport.channel import Channel
+from pytest_reeval.sandbox.transport.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, Instance
 from pytest_reeval.spec.values import show_seconds
 

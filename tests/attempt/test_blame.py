@@ -296,8 +296,8 @@ def test_faults_of_a_container_or_a_provider_are_infra_errors(project, docker_en
         project.evals(f"""
             import os
             from pytest_reeval.models import backoff
-            from pytest_reeval.sandbox.docker_engine import connect
-            from pytest_reeval.sandbox.leftovers import OWNER_LABEL, owner
+            from pytest_reeval.sandbox.docker.engine import connect
+            from pytest_reeval.sandbox.docker.cleanup import OWNER_LABEL, owner
 
             backoff.GIVE_UP_SECONDS = 1
 

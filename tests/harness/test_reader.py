@@ -16,7 +16,7 @@ from pytest_reeval.harness.json_lines import Lines
 from pytest_reeval.harness.transcript import Event, Other, Transcript, to_json
 
 from ..damage import ODD_VALUES, damaged_bytes, damaged_json, in_pieces, places, replaced, rounds
-from .test_cursor import UPDATES
+from .agents.test_cursor import UPDATES
 
 STREAMS = {
     path.stem: [json.loads(line) for line in path.read_bytes().splitlines()]

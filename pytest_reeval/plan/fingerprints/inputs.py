@@ -106,7 +106,7 @@ def _digest(value: object) -> str:
 
 
 def _dockerfile_digest(path: Path) -> str:
-    from pytest_reeval.sandbox.images.dockerfile import Dockerfile
+    from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 
     # What running the tests leaves behind is no change to them.
     is_generated = matcher((*PRIVATE, *GENERATED))

@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from pytest_reeval.sandbox import lifeline
+from pytest_reeval.sandbox.docker import health
 
 eval_loop = pytest.StashKey[asyncio.AbstractEventLoop]()
 
@@ -20,7 +20,7 @@ class Signals:
     def __init__(self, config: pytest.Config, *, heeds_sigterm: bool = True) -> None:
         self.received: int | None = None
         self._config = config
-        config.add_cleanup(lifeline.hurry.clear)
+        config.add_cleanup(health.hurry.clear)
         # A worker may be told twice: by the terminal, and by its controller.
         self._is_worker = hasattr(config, "workerinput")
         self._is_installed = threading.current_thread() is threading.main_thread()
@@ -43,7 +43,7 @@ class Signals:
     def _handle(self, number: int, frame: object) -> None:
         if not self.received:
             self.received = number
-            lifeline.hurry.set()
+            health.hurry.set()
             raise KeyboardInterrupt(signal.Signals(number).name)
         if not self._is_worker:
             # Each sandbox ends itself when its channel closes.

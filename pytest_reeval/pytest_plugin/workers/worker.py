@@ -28,7 +28,7 @@ from pytest_reeval.run.client import Seat
 from pytest_reeval.run.once import Board, unwrap, wrap
 from pytest_reeval.run.preflight import Findings
 from pytest_reeval.run.snapshots import Snapshots
-from pytest_reeval.sandbox import leftovers
+from pytest_reeval.sandbox.docker import cleanup
 
 if TYPE_CHECKING:
     from pytest_reeval.pytest_plugin.collection.selection import Selection
@@ -46,7 +46,7 @@ class WorkerLink:
         self.is_apart: bool = self._input["reeval"]["apart"]
         if not self.is_apart:
             # They share their snapshots, and one may finish long before the rest.
-            leftovers.hand_images_to(self._input["reeval"]["controller_pid"])
+            cleanup.hand_images_to(self._input["reeval"]["controller_pid"])
         self._snapshots = Snapshots()
         seat = _SeatApart(self._ask, self._snapshots) if self.is_apart else _Seat(self._ask)
         self.seat = cast(Seat, seat)

@@ -8,7 +8,7 @@ import stat
 
 from .files import chunks, open_regular
 from .marks import copy_of
-from .place import Place, contents
+from .paths import Place, contents
 from .store import build_tree, git, put, records
 from .terms import TOO_LARGE, TRUNCATED, WHOLE
 

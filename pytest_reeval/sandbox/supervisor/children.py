@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import trees
-from .place import Place, which
+from .paths import Place, which
 from .terms import REFUSED
 
 TYPE_CHECKING = False

@@ -8,7 +8,7 @@ import os
 import stat
 
 from .children import Refused
-from .place import Place, unlock
+from .paths import Place, unlock
 from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
 
 TYPE_CHECKING = False

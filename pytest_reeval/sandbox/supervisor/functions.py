@@ -11,7 +11,7 @@ import io
 import os
 
 from . import changes, files, marks, search
-from .place import Place
+from .paths import Place
 from .terms import QUICK_BYTES
 
 TYPE_CHECKING = False

@@ -11,7 +11,7 @@ import time
 from . import loop, trees
 from .children import Command, be_child
 from .clip import Clip
-from .place import Place
+from .paths import Place
 from .wire import Stream
 
 TYPE_CHECKING = False

@@ -9,7 +9,7 @@ import sys
 from . import functions, loop, marks, ports, store, trees
 from .children import Command
 from .jobs import Jobs
-from .place import Place
+from .paths import Place
 from .terms import DONE
 from .wire import Link, Stream
 

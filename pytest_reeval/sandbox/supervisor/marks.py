@@ -13,7 +13,7 @@ import stat
 
 from . import store, unmarked
 from .files import open_regular
-from .place import Place, contents
+from .paths import Place, contents
 from .scope import Scope
 from .terms import TOO_LARGE
 

@@ -6,7 +6,7 @@ import os
 import stat
 
 from .files import entries, is_gits, open_regular
-from .place import Place
+from .paths import Place
 from .store import git, records
 from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 

@@ -8,7 +8,7 @@ import os
 import resource
 
 from .files import chunks, open_regular
-from .place import Place
+from .paths import Place
 from .terms import FOUND
 
 TYPE_CHECKING = False

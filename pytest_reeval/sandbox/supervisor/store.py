@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from .place import Place
+from .paths import Place
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

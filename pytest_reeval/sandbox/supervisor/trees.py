@@ -12,7 +12,7 @@ import resource
 import sys
 import time
 
-from .place import contents
+from .paths import contents
 from .terms import DEATH_TIMEOUT
 
 TYPE_CHECKING = False

@@ -6,7 +6,7 @@ import os
 import stat
 
 from .files import entries, open_regular
-from .place import Place
+from .paths import Place
 from .terms import TOOL_FOLDERS
 
 TYPE_CHECKING = False

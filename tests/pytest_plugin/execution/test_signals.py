@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pytest_reeval.sandbox.leftovers import OWNER_LABEL, owner
+from pytest_reeval.sandbox.docker.cleanup import OWNER_LABEL, owner
 
 from ...support import wait_until
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.sandbox.channel import _Bell
 from pytest_reeval.sandbox.supervisor import wire
 from pytest_reeval.sandbox.supervisor.wire import HEADER, WINDOW, Link, ProtocolError
+from pytest_reeval.sandbox.transport.channel import _Bell
 
 from ...seeded import seeded
 

@@ -1,0 +1,251 @@
+"""The default sandbox: a container with no network, no privileges and limits."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.host import Host
+from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_command
+from pytest_reeval.sandbox.docker import cleanup
+from pytest_reeval.sandbox.docker.container import Container, failing_as
+from pytest_reeval.sandbox.docker.engine import connect
+from pytest_reeval.sandbox.docker.health import Lifeline
+from pytest_reeval.sandbox.docker.images import prepare_image
+from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
+from pytest_reeval.spec.declared import Invalid, current_origin, must
+from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+MIN_MEMORY = 64 << 20
+MIN_PIDS = 32
+
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
+
+
+def _bytes_in(size: object) -> int:
+    if not (parts := isinstance(size, str) and _SIZE.fullmatch(size)):
+        raise Invalid('must be a size such as "512m" or "4g"')
+    return int(float(parts[1]) * (1 << 20 if parts[2] in "mM" else 1 << 30))
+
+
+def _enough_memory(size: object) -> object:
+    if _bytes_in(size) < MIN_MEMORY:
+        raise Invalid(f'must be at least "{MIN_MEMORY >> 20}m"')
+    return size
+
+
+def _engines(host: object) -> object:
+    if host is None:
+        return None
+    hosts = host if isinstance(host, list | tuple) else [host]
+    if not hosts or not all(isinstance(each, str) and each.strip() for each in hosts):
+        raise Invalid("must be an engine's address, a Docker context's name, or a list of them")
+    distinct = tuple(dict.fromkeys(str(each).strip() for each in hosts))
+    return distinct if len(distinct) > 1 else distinct[0]
+
+
+def _existing(dockerfile: Path) -> Path:
+    if dockerfile.is_dir():
+        raise Invalid("must name the Dockerfile itself, not its folder")
+    if not dockerfile.is_file():
+        fix = f"There is no {dockerfile}. Paths are relative to {current_origin().folder}."
+        raise Invalid("does not exist", fix)
+    return dockerfile
+
+
+class Docker(Backend):
+    kind: str = "docker"
+
+    image: Text | None = None
+    """Used as it is, never pulled or built on. It needs sh, git and python3."""
+
+    from_: Text | None = None
+    """A Debian or Ubuntu image to build on."""
+
+    dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
+    install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
+    """Shell commands, run as root when the image is built."""
+
+    memory: Annotated[str, BeforeValidator(_enough_memory)] = "4g"
+    cpus: Annotated[
+        float, Field(strict=True, ge=0.1, allow_inf_nan=False), must("be a number of at least 0.1")
+    ] = 2
+    pids: Annotated[
+        int, Field(strict=True, ge=MIN_PIDS), must(f"be a whole number of at least {MIN_PIDS}")
+    ] = 1024
+    host: Annotated[Text | tuple[Text, ...] | None, BeforeValidator(_engines)] = None
+    """An address as in DOCKER_HOST, or the name of a Docker context, or a list of them."""
+
+    hints: ClassVar[Mapping[str, str]] = {
+        "root": "Commands never run as root. Put what needs it in install.",
+        "user": "Commands always run as the unprivileged user reeval.",
+        "network": 'Set egress on the eval or its environment: "allow-all" gives a real network.',
+        "env": "Set env on the eval or its environment.",
+        "volumes": "Nothing of the host is mounted. Use an environment's files or workspace.",
+    }
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        sources = {"image": self.image, "from_": self.from_, "dockerfile": self.dockerfile}
+        given = [name for name, value in sources.items() if value]
+        if len(given) > 1:
+            fix = "Keep one: image is used as it is, from_ is built on, and dockerfile is built."
+            raise Invalid(f"sets both {given[0]} and {given[1]}", fix, show_value=False)
+        if self.install and self.image:
+            fix = "An image is used as it is. Write from_ in place of image to build on it."
+            raise Invalid("sets both image and install", fix, show_value=False)
+        if self.install and self.dockerfile:
+            fix = "Put the commands in the Dockerfile as RUN lines."
+            raise Invalid("sets both dockerfile and install", fix, show_value=False)
+        return self
+
+    @property
+    def installs_layers(self) -> bool:
+        return not self.image
+
+    @property
+    def address(self) -> str | None:
+        """Its `host`, or the first of them."""
+        return self.host[0] if isinstance(self.host, tuple) else self.host
+
+    @property
+    def is_silent(self) -> bool:
+        return _lifeline(self).is_silent
+
+    def per_engine(self) -> Mapping[str, Self]:
+        if not isinstance(self.host, tuple):
+            return {"": self}
+        return {host: self.model_copy(update={"host": host}) for host in self.host}
+
+    def client(self) -> APIClient:
+        """The engine to use. It may block."""
+        return connect(self.address)
+
+    def diagnose(self) -> str:
+        client = self.client()
+        with failing_as("the engine did not answer"):
+            info = client.info()
+            if self.image and not client.images(self.image):
+                message = f"the image {self.image} was not found. Pull or build it first."
+                raise ReevalError(Code.IMAGE_MISSING, message)
+        memory = f"{info['MemTotal'] / 2**30:.0f} GB"
+        facts = [f"version {info['ServerVersion']}", f"{info['NCPU']} CPUs", memory]
+        return ", ".join([*facts, *(f"cannot limit {option}" for option in _unenforced(info))])
+
+    async def reach(self) -> None:
+        await _lifeline(self).reach()
+
+    async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
+        engine = _lifeline(self)
+        client = await engine.reach()
+        _sweep_once(client)
+        if lacking := _unenforced(await engine.call(_info, client)):
+            host.say(f"warning: the engine lacks the cgroups to limit {', '.join(lacking)}")
+        building = prepare_image(
+            client,
+            image=self.image,
+            from_=self.from_,
+            dockerfile=self.dockerfile,
+            install=self.install,
+            layers=layers,
+            host=host,
+            engine=self.address or "",
+        )
+        return await engine.unless_lost(building)
+
+    async def launch(self, image: str, *, network: bool) -> Instance:
+        engine = _lifeline(self)
+        info = await engine.call(self._get_ready, await engine.reach())
+        # An engine ignores the other limits that it cannot enforce, but refuses this one.
+        cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
+        container = Container(engine)
+        await container.start(self.container_config(image, network, cpus))
+        return container
+
+    async def discard(self, image: str) -> None:
+        async def remove(engine: Lifeline) -> None:
+            # What stays is left for a sweep. Pruning would take an untagged base too.
+            with suppress(OSError, ReevalError):
+                await engine.call((await engine.reach()).remove_image, image, noprune=True)
+
+        await asyncio.gather(*(remove(_lifeline(each)) for each in self.per_engine().values()))
+
+    def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
+        memory = _bytes_in(self.memory)
+        return {
+            "Image": image,
+            "Entrypoint": supervisor_command(),
+            "Cmd": [],
+            "User": "0:0",
+            "WorkingDir": "/",
+            "Healthcheck": {"Test": ["NONE"]},
+            # The supervisor ignores SIGTERM, for which an engine that restarts would wait.
+            "StopSignal": "SIGKILL",
+            # When the connection drops, stdin closes, the supervisor exits and the container goes.
+            "OpenStdin": True,
+            "StdinOnce": True,
+            "AttachStdin": True,
+            # This starts twice as fast as the network mode "none" alone.
+            "NetworkDisabled": not network,
+            "HostConfig": {
+                "NetworkMode": "default" if network else "none",
+                "AutoRemove": True,
+                "Init": False,
+                "LogConfig": {"Type": "none"},
+                "CapDrop": ["ALL"],
+                "CapAdd": SUPERVISOR_CAPABILITIES,
+                "SecurityOpt": ["no-new-privileges"],
+                "Memory": memory,
+                "MemorySwap": memory,
+                "NanoCpus": int(cpus * 1e9),
+                "PidsLimit": self.pids,
+            },
+        }
+
+    def _get_ready(self, client: APIClient) -> Mapping[str, Any]:
+        with _first_use[client]:
+            cleanup.sweep_if_killed(self.kind, self.address)
+            return _info(client)
+
+
+_lifelines: dict[str, Lifeline] = {}
+_first_use: defaultdict[APIClient, threading.Lock] = defaultdict(threading.Lock)
+
+
+def _lifeline(backend: Docker) -> Lifeline:
+    # A subclass may find its engine by options of its own.
+    own = {name: value for name, value in backend if name not in Docker.model_fields}
+    if (key := repr((type(backend), backend.address, own))) not in _lifelines:
+        name = f"the engine {backend.address}" if backend.address else "the engine"
+        _lifelines[key] = Lifeline(backend.client, name)
+    return _lifelines[key]
+
+
+@functools.cache
+def _info(client: APIClient) -> Mapping[str, Any]:
+    with failing_as("the engine did not answer"):
+        return dict(client.info())
+
+
+def _unenforced(info: Mapping[str, Any]) -> list[str]:
+    """Only where the engine warns too, as Docker does. Others may not fill in the flags."""
+    flags = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
+    return [option for option, flag in flags.items() if info.get("Warnings") and not info[flag]]
+
+
+@functools.cache
+def _sweep_once(client: APIClient) -> None:
+    threading.Thread(target=cleanup.sweep, args=[client], daemon=True).start()

@@ -1,0 +1,138 @@
+"""Removing what a process that was killed had no chance to.
+
+A running container needs none of this: it ends when its owner's connection does. That leaves
+containers that were created and not yet started, and frozen images. Both carry their owner's name.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import hashlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.spec.declared import registered
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+OWNER_LABEL = "pytest-reeval.owner"
+
+unstarted: set[str] = set()
+"""The names of this process's containers, from just before their creation until their start."""
+
+_image_owner: int | None = None
+
+
+def owner(pid: int) -> str:
+    return f"{_machine()}/{pid}"
+
+
+def image_owner_pid() -> int:
+    return _image_owner or os.getpid()
+
+
+def hand_images_to(pid: int) -> None:
+    """For processes that share frozen images, since one may finish long before the rest."""
+    global _image_owner
+    _image_owner = pid
+
+
+@functools.cache
+def _machine() -> str:
+    """Where a pid has its meaning. Machines and containers may share an engine, and a name."""
+    traits: list[object] = []
+    with suppress(OSError):
+        traits.append(os.stat("/proc/self/ns/pid").st_ino)
+        traits.append(Path("/etc/machine-id").read_bytes())
+    return f"{socket.gethostname()}/{hashlib.sha256(repr(traits).encode()).hexdigest()[:12]}"
+
+
+def is_dead(name: str) -> bool:
+    machine, _, pid = name.rpartition("/")
+    if machine != _machine() or not pid.isdigit():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def sweep(client: APIClient, just_died: str | None = None) -> list[str]:
+    """Remove what dead processes of this machine own. What fails is left for the next sweep."""
+
+    def orphans(listed: list[dict[str, dict[str, str]]]) -> list[str]:
+        owners = {str(item["Id"]): item["Labels"][OWNER_LABEL] for item in listed}
+        return [id for id, name in owners.items() if name == just_died or is_dead(name)]
+
+    removed = []
+    with suppress(OSError):
+        for container in orphans(client.containers(all=True, filters={"label": OWNER_LABEL})):
+            with suppress(OSError):
+                client.remove_container(container, v=True, force=True)
+                removed.append(container)
+        for image in orphans(client.images(all=True, filters={"label": OWNER_LABEL})):
+            with suppress(OSError):
+                client.remove_image(image, noprune=True)
+                removed.append(image)
+    return removed
+
+
+def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
+    """Remove the layers that we built and that none of the images `in_use` is made of."""
+    from pytest_reeval.sandbox.docker.images.stack import REPOSITORY
+
+    needed = set()
+    for image in in_use:
+        with suppress(OSError):
+            layers = client.history(image)  # type: ignore[no-untyped-call]
+            needed |= {layer["Id"] for layer in layers}
+    removed = []
+    for found in client.images(REPOSITORY):
+        for tag in found["RepoTags"] if found["Id"] not in needed else ():
+            # One that a container is using stays.
+            with suppress(OSError):
+                if tag.rpartition("/")[2].startswith(f"{REPOSITORY}:"):
+                    client.remove_image(tag)
+                    removed.append(tag)
+    return removed
+
+
+@functools.cache
+def sweep_if_killed(kind: str, host: str | None) -> None:
+    """Leave a shell waiting that sweeps this backend's engine, unless this process ends well."""
+    sweeper = [sys.executable, "-P", "-m", __name__, kind, host or "", owner(os.getpid())]
+    shell = subprocess.Popen(
+        ["/bin/sh", "-c", 'read all_is_well || exec "$@"', "sh", *sweeper],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+    # An xdist worker ends well even if the controller, which owns the images, was killed.
+    image_owner = owner(image_owner_pid())
+    atexit.register(lambda: unstarted or is_dead(image_owner) or shell.communicate(b"\n"))
+
+
+def _sweep_after(kind: str, host: str, name: str) -> None:
+    backend = registered("pytest_reeval.sandboxes")[kind].load()(host=host or None)
+    # The engine goes on with the calls that it had been sent, and with removing what was running.
+    for pause in (0, 2, 10):
+        time.sleep(pause)
+        with suppress(ReevalError):
+            sweep(backend.client(), name)
+
+
+if __name__ == "__main__":
+    _sweep_after(*sys.argv[1:])

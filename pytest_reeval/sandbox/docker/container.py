@@ -1,0 +1,103 @@
+"""One container's life, from its creation to its removal."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.docker import cleanup
+from pytest_reeval.sandbox.docker.attach import attach
+from pytest_reeval.sandbox.docker.engine import root_cause
+from pytest_reeval.sandbox.docker.health import Lifeline
+
+_REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
+
+
+@contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Every error of the SDK's calls is an `OSError`."""
+    try:
+        yield
+    except OSError as error:
+        if not _is_answer(error):
+            message = f"{what}: the engine is out of reach ({root_cause(error)}). Restart it."
+            raise ReevalError(Code.ENGINE_UNAVAILABLE, message) from None
+        reason = " ".join(str(getattr(error, "explanation", None) or error).split())
+        if "python3" in reason and "not found" in reason:
+            reason = "python3 is not on its PATH. An image needs sh, git and python3."
+        raise ReevalError(Code.SANDBOX_FAILED, f"{what}: {reason}") from None
+
+
+class Container:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def __init__(self, engine: Lifeline) -> None:
+        self._engine = engine
+        self._name = f"reeval-{secrets.token_hex(6)}"
+
+    async def start(self, config: dict[str, Any]) -> None:
+        engine, client = self._engine, self._engine.client
+        labels = {cleanup.OWNER_LABEL: cleanup.owner(os.getpid())}
+        create = functools.partial(client.create_container_from_config, name=self._name)
+        cleanup.unstarted.add(self._name)
+        try:
+            with failing_as("the sandbox did not start"):
+                await engine.call(create, {**config, "Labels": labels})
+                self.reader, self.writer = await engine.unless_lost(attach(client, self._name))
+                try:
+                    await engine.call(client.start, self._name)
+                except BaseException:
+                    self.writer.transport.abort()
+                    raise
+        except BaseException:
+            await self._remove()
+            raise
+        cleanup.unstarted.discard(self._name)
+        self._lost = engine.watch()
+        self._lost.add_done_callback(self._hang_up)
+
+    async def freeze(self) -> str:
+        config = {"Labels": {cleanup.OWNER_LABEL: cleanup.owner(cleanup.image_owner_pid())}}
+        with failing_as("the sandbox could not be frozen"):
+            made = await self._engine.call(self._engine.client.commit, self._name, conf=config)
+        return str(made["Id"])
+
+    async def stop(self) -> None:
+        try:
+            await self._remove()
+        finally:
+            self._lost.cancel()
+            self.writer.transport.abort()
+
+    def _hang_up(self, lost: asyncio.Future[None]) -> None:
+        if not lost.cancelled():
+            self.reader.set_exception(ConnectionError(self._engine.silence))
+            self.writer.transport.abort()
+
+    async def _remove(self) -> None:
+        remove = self._engine.client.remove_container
+        for pause in _REMOVAL_PAUSES:
+            try:
+                await self._engine.call(remove, self._name, v=True, force=True)
+                break
+            except (OSError, ReevalError) as error:
+                if not _is_answer(error):
+                    return  # It stays in `unstarted` if it is there, for the sweep at exit.
+                # A conflict is a container that is going by itself, and still holds its image.
+                if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
+                    break
+            await asyncio.sleep(pause)
+        cleanup.unstarted.discard(self._name)
+
+
+def _is_answer(error: Exception) -> bool:
+    """Whether the engine said it, as opposed to being out of reach."""
+    return getattr(error, "response", None) is not None

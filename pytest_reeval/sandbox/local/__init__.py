@@ -1,0 +1,1 @@
+"""Sandboxes that need no engine: bubblewrap, and a temporary folder."""

@@ -1,0 +1,102 @@
+"""What a bubblewrap sandbox sees, as arguments of bwrap. It starts with nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pytest_reeval.sandbox.local import programs
+from pytest_reeval.sandbox.supervisor.paths import AGENT_ID, AGENT_NAME, Place
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = f"/opt/reeval/bin:{SYSTEM_PATH}"
+HOSTNAME = "sandbox"
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+_ETC = """
+    alternatives ca-certificates/extracted crypto-policies fonts java* ld.so.cache mime.types
+    os-release pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services
+    ssl/cert.pem ssl/certs ssl/openssl.cnf
+"""
+"""The rest of /etc stays out: it has the machine's variables, tokens and agent settings."""
+
+_INSIDE = Place("/")
+_OWN_ETC = {
+    "passwd": "root:x:0:0::/root:/bin/sh\n"
+    f"{AGENT_NAME}:x:{AGENT_ID}:{AGENT_ID}::{_INSIDE.home}:/bin/sh\n",
+    "group": f"root:x:0:\n{AGENT_NAME}:x:{AGENT_ID}:\n",
+    "hosts": f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n",
+}
+
+
+def to_hide(project: Path) -> list[str]:
+    """The user's folders that lie within the system's, as /usr/src/app does."""
+    repositories = [folder for folder in project.parents if os.path.exists(folder / ".git")]
+    private = (project, *repositories, Path(os.path.expanduser("~")), Path(tempfile.gettempdir()))
+    real = (Path(os.path.realpath(folder)) for folder in private)
+    return sorted({str(folder) for folder in real if _is_within(folder.parent, _SYSTEM)})
+
+
+@functools.cache
+def of_the_host(names: tuple[str, ...], hidden: tuple[str, ...], path: str | None) -> list[str]:
+    """The system's folders but for `hidden`, and those of the programs that are on `path`."""
+    hidden = (*hidden, "/usr/local/etc")
+    return [*_system(hidden), *(word for name in names for word in _program(name, hidden, path))]
+
+
+def _system(hidden: tuple[str, ...]) -> Iterator[str]:
+    for folder in _SYSTEM:
+        if os.path.islink(folder):
+            yield from ("--symlink", os.readlink(folder), folder)
+        else:
+            yield from ("--ro-bind-try", folder, folder)
+    for pattern in _ETC.split():
+        for found in Path("/etc").glob(pattern):
+            yield from _put("--ro-bind-try", found, found)
+    for folder in hidden:
+        if os.path.isdir(folder) and not _is_within(Path(folder).parent, hidden):
+            yield from ("--tmpfs", folder, "--remount-ro", folder)
+
+
+def _program(name: str, hidden: tuple[str, ...], path: str | None) -> Iterator[str]:
+    if not (found := programs.find(name, path)):
+        return
+    program = found.program
+    if not _is_within(program, _SYSTEM) or _is_within(program, hidden):
+        base = Path("/opt/reeval/programs", name)
+        program = base / program.relative_to(found.base)
+        for part in found.parts:
+            yield from _put("--ro-bind", part, base / part.relative_to(found.base))
+    yield from _put("--symlink", program, f"/opt/reeval/bin/{name}")
+
+
+def of_its_own(folder: str, network: bool) -> Iterator[str]:
+    """The sandbox's folders and accounts, which this makes in `folder`."""
+    outside = Place(folder)
+    yield from ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
+    yield from ("--perms", "1777", "--tmpfs", "/dev/shm")
+    yield from _put("--symlink", _INSIDE.tmp, "/var/tmp")
+    for name in ("workspace", "home", "tmp", "private"):
+        os.makedirs(getattr(outside, name), 0o700 if name == "private" else 0o755, exist_ok=True)
+        yield from _put("--bind", getattr(outside, name), getattr(_INSIDE, name))
+    # No `rm -r`, `find` or glob gets through a folder that it cannot list.
+    yield from ("--chmod", "0111", os.path.dirname(_INSIDE.private))
+    for name, text in _OWN_ETC.items():
+        file = Path(folder, name)
+        file.write_text(text)
+        file.chmod(0o644)
+        yield from _put("--ro-bind", file, f"/etc/{name}")
+    if network:
+        yield from _put("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf")
+
+
+def _put(how: str, source: str | Path, target: str | Path) -> tuple[str, ...]:
+    """Left to itself, bwrap may make parents that only their owner can enter."""
+    return "--dir", os.path.dirname(target), how, str(source), str(target)
+
+
+def _is_within(path: Path, folders: Iterable[str]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)

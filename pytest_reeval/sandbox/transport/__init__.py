@@ -1,0 +1,1 @@
+"""The one stream into a sandbox, and the connections that it carries."""

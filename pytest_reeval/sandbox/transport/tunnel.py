@@ -1,0 +1,94 @@
+"""Connections between the host and a sandbox's loopback, as ordinary asyncio streams."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.supervisor.ports import CONNECTED
+from pytest_reeval.sandbox.supervisor.wire import MAX_CONNECTIONS, WINDOW, Stream
+from pytest_reeval.sandbox.transport.channel import Channel
+
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+class Tunnels:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._handlers: dict[bytes, Handler] = {}
+        self._serving = 0
+
+    async def listen(self, handler: Handler, port: int) -> int:
+        if not (bound := await self._channel.ask("listen", port=port)):
+            raise ReevalError(Code.SANDBOX_FAILED, f"port {port} is taken in the sandbox")
+        self._handlers[b"%d" % bound] = handler
+        return bound
+
+    def accept(self, stream: Stream, port: bytes) -> None:
+        # Twice the supervisor's own limit, since a handler can outlive its connection.
+        if port in self._handlers and self._serving < 2 * MAX_CONNECTIONS:
+            self._serving += 1
+            self._channel.run_beside(self._serve(self._handlers[port], stream))
+        else:
+            stream.close()
+
+    async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        stream = self._channel.request("connect", port=port)
+        try:
+            if not (first := await stream.read()):
+                self._channel.check()
+                raise ConnectionRefusedError(f"nothing listens on port {port} in the sandbox")
+            return await asyncio.open_connection(
+                sock=self._socket_for(stream, first.removeprefix(CONNECTED))
+            )
+        except BaseException:
+            stream.close()
+            raise
+
+    async def _serve(self, handler: Handler, stream: Stream) -> None:
+        loop = asyncio.get_running_loop()
+        reader = asyncio.StreamReader(WINDOW // 2)
+        made: list[asyncio.StreamWriter] = []
+        # With a callback, as in a server, so that `start_tls` takes the server's part.
+        protocol = asyncio.StreamReaderProtocol(reader, lambda reader, writer: made.append(writer))
+        try:
+            await loop.connect_accepted_socket(lambda: protocol, self._socket_for(stream))
+            with suppress(ConnectionError):
+                await handler(reader, made[0])
+        finally:
+            self._serving -= 1
+            (made[0] if made else stream).close()
+
+    def _socket_for(self, stream: Stream, first: bytes = b"") -> socket.socket:
+        """A real socket, so that TLS and everything else in asyncio works on it."""
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self._channel.run_beside(_bridge(ours, stream, first))
+        return theirs
+
+
+async def _bridge(peer: socket.socket, stream: Stream, first: bytes) -> None:
+    loop = asyncio.get_running_loop()
+    sending = asyncio.create_task(_send(peer, stream))
+    try:
+        with suppress(OSError):
+            await loop.sock_sendall(peer, first)
+            while data := await stream.read():
+                await loop.sock_sendall(peer, data)
+            peer.shutdown(socket.SHUT_WR)
+        await stream.until(lambda: stream.ended or stream.closed)
+    finally:
+        stream.close()
+        sending.cancel()
+        sending.add_done_callback(lambda task: peer.close())
+
+
+async def _send(peer: socket.socket, stream: Stream) -> None:
+    loop = asyncio.get_running_loop()
+    with suppress(OSError):
+        while not stream.closed and (data := await loop.sock_recv(peer, WINDOW // 2)):
+            await stream.write(data)
+    stream.end()

@@ -1,0 +1,113 @@
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
+from pytest_reeval.sandbox.docker.podman import Podman
+from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.testing.sandbox_conformance import SandboxConformance
+
+
+@pytest.fixture(scope="module")
+def service(require, docker_engine):
+    """The address of a private Podman that has reeval-test-plain, and no network but loopback."""
+    require(shutil.which("podman") and os.getuid() == 0, "needs the podman command, and root")
+    # Podman's helpers outlive the service, and may write to the folder while it is being removed.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        podman = [
+            *("podman", "--root", f"{folder}/root", "--runroot", f"{folder}/run"),
+            *("--tmpdir", f"{folder}/tmp", "--network-config-dir", f"{folder}/networks"),
+            *("--cgroup-manager", "cgroupfs", "--events-backend", "file"),
+        ]
+        path = Path(folder, "podman.sock")
+        serve = ["system", "service", "--time", "0", f"unix://{path}"]
+        # Podman's defaults are above the hard limits of some CI machines.
+        config = Path(folder, "containers.conf")
+        config.write_text('[containers]\ndefault_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]')
+        env = {**os.environ, "CONTAINERS_CONF": str(config)}
+        with subprocess.Popen(["unshare", "--net", "--mount", *podman, *serve], env=env) as process:
+            try:
+                while not path.exists():
+                    assert process.poll() is None
+                    time.sleep(0.05)
+                client = Podman(host=f"unix://{path}").client()
+                list(client.load_image(docker_engine.get_image("reeval-test-plain:latest")))
+                yield f"unix://{path}"
+            finally:
+                process.terminate()
+
+
+class TestPodman(SandboxConformance):
+    @pytest.fixture
+    def backend(self, service):
+        return Podman(host=service, image="reeval-test-plain")
+
+
+async def test_an_image_is_built(service, docker_engine, host, tmp_path):
+    client = Podman(host=service).client()
+    # The toolchain comes from Docker, because this Podman has no network to install it from.
+    toolchain = docker_engine.inspect_image(await Docker().prepare([], host))
+    for image in (DEFAULT_BASE, *toolchain["RepoTags"]):
+        list(client.load_image(docker_engine.get_image(image)))
+    host.variables["PIP_INDEX_URL"] = "http://127.0.0.1:1/simple"
+    (tmp_path / "Dockerfile").write_text(
+        "ARG REEVAL_BASE\nFROM $REEVAL_BASE\nRUN echo $PIP_INDEX_URL > /seen"
+    )
+    backend = Podman(host=service, dockerfile=tmp_path / "Dockerfile")
+    image = await backend.prepare([ImageLayer(title="a layer", run=("cp /seen /copy",))], host)
+
+    sandbox = await Sandbox.start(backend, image, trace=lambda *_, **__: None)
+    try:
+        assert await sandbox.read("/copy") == b"http://127.0.0.1:1/simple\n"
+    finally:
+        await sandbox.close()
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    """The runtime folder of a user who is not root, and has no Podman."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        for name in ("XDG_RUNTIME_DIR", "PATH", "HOME"):
+            monkeypatch.setenv(name, folder)
+        monkeypatch.delenv("CONTAINER_HOST", raising=False)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        uid = os.getuid() or 65534
+        monkeypatch.setattr(os, "getuid", lambda: uid)
+        yield Path(folder)
+
+
+def refusal():
+    with pytest.raises(ReevalError) as raised:
+        Podman().client()
+    assert raised.value.code is Code.ENGINE_UNAVAILABLE
+    return raised.value.message
+
+
+def test_not_installed_is_told_from_not_running(runtime):
+    assert refusal().startswith("Podman is not installed")
+    (runtime / "podman").touch(mode=0o755)
+    assert "systemctl --user start podman.socket" in refusal()
+
+
+@pytest.mark.parametrize("name", ["podman.sock", "podman-machine-default-api.sock"])
+def test_the_users_socket_is_found(runtime, name):
+    path = runtime / "podman" / name
+    path.parent.mkdir()
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(path))
+    os.chown(path, os.getuid(), -1)
+    assert refusal().startswith(f"Podman is not running at unix://{path}. Start it with")
+
+
+def test_container_host_wins(runtime, monkeypatch):
+    monkeypatch.setenv("CONTAINER_HOST", f"unix://{runtime}/mine.sock")
+    assert "mine.sock" in refusal()
