@@ -19,7 +19,7 @@ import yaml
 
 from pytest_reeval.cases.document import Document
 from pytest_reeval.cases.reading import read_cases
-from pytest_reeval.cli import schemas
+from pytest_reeval.cli.commands import schemas
 from pytest_reeval.plan.project import read_config
 from pytest_reeval.sandbox.docker.images.workbench import LABEL
 

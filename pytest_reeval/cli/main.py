@@ -37,13 +37,13 @@ COMMANDS = {
     "capabilities": ("capabilities:capabilities", "List the commands, exit codes and errors."),
     "schema": ("schemas:schema", "Print the JSON Schema of a record or of reeval.yaml."),
 }
-"""By name: where the command is, below this package, and its line in the help."""
+"""By name: where the command is, in `commands`, and its line in the help."""
 
 
 class _Commands(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         module, _, name = COMMANDS[cmd_name][0].partition(":")
-        command: click.Command = getattr(import_module(f"{__package__}.{module}"), name)
+        command: click.Command = getattr(import_module(f"{__package__}.commands.{module}"), name)
         return command
 
     def list_commands(self, ctx: click.Context) -> list[str]:

@@ -89,7 +89,7 @@ def _first_eval(folder: Path, skill: Path | None) -> tuple[Path, str]:
     path, starter = folder / "evals/test_greet.py", "test_greet.py.txt"
     if skill:
         path, starter = skill / f"evals/{skill.resolve().name}.eval.yaml", "cases.yaml.txt"
-    return path, files(__package__).joinpath("starter", starter).read_text(encoding="utf-8")
+    return path, files("pytest_reeval.cli").joinpath("starter", starter).read_text(encoding="utf-8")
 
 
 def _config_for(harness: str) -> str:

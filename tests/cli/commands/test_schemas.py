@@ -5,9 +5,9 @@ import jsonschema
 import pytest
 import yaml
 
-from pytest_reeval.cli import schemas
+from pytest_reeval.cli.commands import schemas
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PUBLISHED = {"config": schemas.of_config, "record": schemas.of_record}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.doctor import examine
+from pytest_reeval.cli.commands.doctor import examine
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.cli.reader import Reader, reads_runs
 from pytest_reeval.common.text import shown
