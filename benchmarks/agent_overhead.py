@@ -51,12 +51,12 @@ async def bare(harness, folder):
         await asyncio.gather(pour(reader, down), pour(up, writer), return_exceptions=True)
 
     async with converse(harness, docker(), Environment("empty"), root=folder) as conversation:
-        site, sandbox = conversation.site, conversation.site.sandbox
+        ready, sandbox = conversation.ready, conversation.ready.sandbox
         setting = Setting(
-            route=site.recipe.routes[0],
+            route=ready.recipe.routes[0],
             url=f"http://127.0.0.1:{await sandbox.listen(pipe)}",
             key="any",
-            loadout=site.loadout,
+            installed=ready.installed,
             home=sandbox.home,
             workspace=sandbox.workspace,
             session_id=str(uuid.uuid4()),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_reeval.common.host import Host
 from pytest_reeval.egress.authority import Authority
-from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -109,7 +109,7 @@ async def main(folder, plain, secure):
     variables = {"KEY": "k" * 100, "SSL_CERT_FILE": str(folder / "ca.pem")}
 
     def new_gateway():
-        return Gateway(
+        return EgressProxy(
             policy=policy, routes=[route], variables=variables, meter=Meter(), trace=quiet
         )
 

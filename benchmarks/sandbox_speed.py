@@ -48,11 +48,11 @@ async def time_to_ready(backend, image):
 
 
 async def many(backend, image, count, at_once):
-    slots = asyncio.Semaphore(at_once)
+    attempts = asyncio.Semaphore(at_once)
     everyone = asyncio.Barrier(count if count == at_once else 1)
 
     async def one():
-        async with slots, opened(backend, image) as sandbox:
+        async with attempts, opened(backend, image) as sandbox:
             await sandbox.exec("true")
             await everyone.wait()
 

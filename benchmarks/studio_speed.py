@@ -16,7 +16,7 @@ from playwright.sync_api import sync_playwright
 
 from pytest_reeval.results.store import Store
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.server import Server
+from pytest_reeval.studio.server import StudioServer
 
 
 def large_files():
@@ -58,7 +58,7 @@ def measure(root, shape, count, repeats):
         "an attempt's checks": paths.tab(large, "checks"),
     }
     tabs = {"10,000 events": paths.tab(large), "a 5 MB diff": paths.tab(large, "diff")}
-    with Server(root, root / "history") as server, httpx.Client(trust_env=False) as client:
+    with StudioServer(root, root / "history") as server, httpx.Client(trust_env=False) as client:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         top = f"http://127.0.0.1:{server.port}/"
         client.get(server.url)

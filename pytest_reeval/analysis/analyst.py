@@ -12,9 +12,9 @@ from pytest_reeval.analysis.digest import Digest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.judge.client import consult
-from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.judge.questions import AnalysisOptions, FakeAnalysis
-from pytest_reeval.models.budget import Budget
+from pytest_reeval.models.budget import BudgetAccount
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.results.record import Analysis
@@ -44,7 +44,7 @@ class Analyst:
     gateways: Sequence[ModelGateway]
     host: Host
     redactor: Redactor
-    budget: Budget
+    budget: BudgetAccount
     prices: Mapping[str, Price]
 
     needs_price: bool
@@ -67,7 +67,7 @@ class Analyst:
         analysis.cost_usd = meter.cost_usd
         return Analysis.model_validate(self.redactor.json(analysis.model_dump()))
 
-    async def _ask(self, prompt: Prompt, digest: Digest, meter: Meter) -> list[object]:
+    async def _ask(self, prompt: JudgePrompt, digest: Digest, meter: Meter) -> list[object]:
         if isinstance(fake := self.options.model, FakeAnalysis):
             cite = {"id": digest.facts[0].id, "quote": digest.facts[0].text}
             return [{"kind": "summary", "text": fake.note, "cites": [cite]}]
@@ -80,10 +80,10 @@ class Analyst:
         return list(reply.fields["claims"])
 
 
-def _prompt(digest: Digest) -> Prompt:
+def _prompt(digest: Digest) -> JudgePrompt:
     facts = "\n".join(f"[{fact.id}] {fact}" for fact in digest.facts)
     partly = " You were shown only a part of it." * digest.truncated
-    return Prompt(
+    return JudgePrompt(
         role=_ROLE,
         question=f"What happened in this run, and why?{partly}",
         shown={"facts": facts} | {entry.id: str(entry) for entry in digest.evidence},

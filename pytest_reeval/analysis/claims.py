@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pytest_reeval.analysis.digest import Digest, Entry
+from pytest_reeval.analysis.digest import Digest, DigestEntry
 from pytest_reeval.common.text import printable
 from pytest_reeval.results.record import Citation, Claim, ClaimKind
 
@@ -59,7 +59,7 @@ def supported(said: Iterable[object], digest: Digest) -> list[Claim]:
     return sorted(claims[:MOST_CLAIMS], key=lambda claim: get_args(ClaimKind).index(claim.kind))
 
 
-def _checked(value: object, entries: Mapping[str, Entry]) -> Claim | None:
+def _checked(value: object, entries: Mapping[str, DigestEntry]) -> Claim | None:
     try:
         said = _Said.model_validate(value)
     except ValidationError:
@@ -76,7 +76,7 @@ def _checked(value: object, entries: Mapping[str, Entry]) -> Claim | None:
     return Claim(kind=said.kind, text=printable(text), cites=list(filter(None, cites)))
 
 
-def _citation(cite: _Cite, entries: Mapping[str, Entry]) -> Citation | None:
+def _citation(cite: _Cite, entries: Mapping[str, DigestEntry]) -> Citation | None:
     entry, quote = entries.get(cite.id), _spaced(cite.quote)
     if not entry or len(quote) < min(SHORTEST_QUOTE, len(_spaced(entry.text))):
         return None

@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.recent_runs import Past
+from pytest_reeval.analysis.recent_runs import RecentRuns
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import one_line, percent, printable, shorten
 from pytest_reeval.history.stored import StoredRun
@@ -27,7 +27,7 @@ MAX_ENTRY = 1_500
 LAST_STEPS = 12
 
 
-class Entry(Recorded):
+class DigestEntry(Recorded):
     id: str
     about: str
     text: str
@@ -39,8 +39,8 @@ class Entry(Recorded):
 
 class Digest(Recorded):
     run: str
-    facts: list[Entry]
-    evidence: list[Entry]
+    facts: list[DigestEntry]
+    evidence: list[DigestEntry]
     truncated: bool
     """Whether something was left out. What needs attention is the last to be."""
 
@@ -52,9 +52,11 @@ class _Piece:
     attempt: str | None = None
 
 
-def digest_of(stored: StoredRun, past: Past, redactor: Redactor) -> Digest:
+def digest_of(stored: StoredRun, recent: RecentRuns, redactor: Redactor) -> Digest:
     every = sorted(sections(stored.run), key=lambda s: (s.tone != "bad", not s.needs_attention))
-    facts = chain(_of_the_run(stored, past), *(_of_the_eval(section, past) for section in every))
+    facts = chain(
+        _of_the_run(stored, recent), *(_of_the_eval(section, recent) for section in every)
+    )
     # By turns, so that one eval's many failures leave room for the others'.
     examples = filter(None, chain(*zip_longest(*map(_examples, every))))
     evidence = (piece for example in examples for piece in _of_the_attempt(stored, *example))
@@ -67,12 +69,12 @@ def digest_of(stored: StoredRun, past: Past, redactor: Redactor) -> Digest:
 
 def _numbered(
     letter: str, pieces: Iterable[_Piece], redactor: Redactor, room: int
-) -> tuple[list[Entry], bool]:
+) -> tuple[list[DigestEntry], bool]:
     """Those that fit, and whether any did not."""
-    entries: list[Entry] = []
+    entries: list[DigestEntry] = []
     for piece in (piece for piece in pieces if piece.text.strip()):
         text = printable(shorten(redactor.text(piece.text).strip(), MAX_ENTRY))
-        entry = Entry(
+        entry = DigestEntry(
             id=f"{letter}{len(entries) + 1}",
             about=one_line(redactor.text(piece.about), 300),
             text=text.replace("\n", " ") if letter == "F" else text,
@@ -85,17 +87,17 @@ def _numbered(
     return entries, False
 
 
-def _of_the_run(stored: StoredRun, past: Past) -> Iterator[_Piece]:
+def _of_the_run(stored: StoredRun, recent: RecentRuns) -> Iterator[_Piece]:
     run, total = stored.run, stored.run.summary
     counts = f"{total.passed} passed, {total.fail} failed, {total.infra_error} met an infra error"
     yield _Piece("the run", f"of {total.attempts} attempts, {counts}, {total.skipped} were skipped")
     if run.status != "complete":
         yield _Piece("the run", f"cut short: {run.stop_reason or 'it was interrupted'}")
-    yield from (_Piece("a hint", f"{hint.text}. {hint.fix}") for hint in hints(stored, past))
+    yield from (_Piece("a hint", f"{hint.text}. {hint.fix}") for hint in hints(stored, recent))
     yield from (_Piece("a note", note) for note in run.notes[:5])
 
 
-def _of_the_eval(section: Section, past: Past) -> Iterator[_Piece]:
+def _of_the_eval(section: Section, recent: RecentRuns) -> Iterator[_Piece]:
     yield _Piece(section.title, f"its outcome is {section.word}")
     for row in section.rows:
         cell = row.cell
@@ -104,7 +106,7 @@ def _of_the_eval(section: Section, past: Past) -> Iterator[_Piece]:
         yield _Piece(f"{section.id}, {cell.name}", text + f"; {row.note}" * bool(row.note))
     yield from (_Piece(section.id, text) for text in _flattened(section.remarks))
     for case in section.cases[:5]:
-        yield from _last_time(case, past)
+        yield from _last_time(case, recent)
 
 
 def _flattened(remarks: Sequence[Remark], under: str = "") -> Iterator[str]:
@@ -113,9 +115,9 @@ def _flattened(remarks: Sequence[Remark], under: str = "") -> Iterator[str]:
         yield from _flattened(remark.details, f"{remark.text.partition(':')[0]}; ")
 
 
-def _last_time(case: Eval, past: Past) -> Iterator[_Piece]:
+def _last_time(case: Eval, recent: RecentRuns) -> Iterator[_Piece]:
     for cell in (cell for cell in case.cells if cell.counted):
-        earlier = (c for _, old in past.of(case) for c in old.cells if c.key == cell.key)
+        earlier = (c for _, old in recent.of(case) for c in old.cells if c.key == cell.key)
         old = next((each for each in earlier if each.counted), None)
         if old and old.pass_rate != cell.pass_rate:
             changed = changed_parts(old.fingerprint, cell.fingerprint)

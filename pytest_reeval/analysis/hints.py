@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from pytest_reeval.analysis.recent_runs import Past
+from pytest_reeval.analysis.recent_runs import RecentRuns
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.stored import StoredRun
@@ -38,17 +38,17 @@ _Finding = tuple[Eval, str, str]
 @dataclass(frozen=True)
 class _Rule:
     name: str
-    find: Callable[[StoredRun, Past], Iterator[_Finding]]
+    find: Callable[[StoredRun, RecentRuns], Iterator[_Finding]]
     explains_a_failure: bool
 
 
-def hints(stored: StoredRun, past: Past, *, only_new: bool = False) -> list[Hint]:
+def hints(stored: StoredRun, recent: RecentRuns, *, only_new: bool = False) -> list[Hint]:
     """With `only_new`, what was said lately is left out, unless it explains a failure."""
     given = []
     for rule in _RULES:
-        found = list(rule.find(stored, past))
+        found = list(rule.find(stored, recent))
         if only_new and not rule.explains_a_failure:
-            found = [finding for finding in found if not _was_said(rule, finding[0], past)]
+            found = [finding for finding in found if not _was_said(rule, finding[0], recent)]
         if found:
             first, text, fix = found[0]
             ids = list(dict.fromkeys(case.id for case, _, _ in found))
@@ -58,15 +58,15 @@ def hints(stored: StoredRun, past: Past, *, only_new: bool = False) -> list[Hint
     return given
 
 
-def _was_said(rule: _Rule, case: Eval, past: Past) -> bool:
+def _was_said(rule: _Rule, case: Eval, recent: RecentRuns) -> bool:
     return any(
         hint.rule == rule.name and case.id in hint.evals
-        for run, _ in past.unchanged(case)
+        for run, _ in recent.unchanged(case)
         for hint in run.hints
     )
 
 
-def _raw_tcp(stored: StoredRun, past: Past) -> Iterator[_Finding]:
+def _raw_tcp(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
     suspects = ((case, a) for case in stored.run.evals for a in _failed_behind_the_proxy(case))
     for case, attempt in islice(suspects, MOST_TRANSCRIPTS):
         if found := next(filter(None, map(_NO_NETWORK.search, _errors(stored, attempt))), None):
@@ -97,13 +97,13 @@ def _errors(stored: StoredRun, attempt: AttemptRecord) -> Iterator[str]:
         )
 
 
-def _flaky_check(stored: StoredRun, past: Past) -> Iterator[_Finding]:
+def _flaky_check(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
     for case in stored.run.evals:
         for cell in (cell for cell in case.cells if cell.gate.kind == "all" and cell.fail):
             now = [attempt for attempt in case.attempts if attempt.cell == cell.key]
             before = [
                 attempt
-                for _, old in past.of(case)
+                for _, old in recent.of(case)
                 if any(_is_the_same(each, cell) for each in old.cells)
                 for attempt in old.attempts
                 if attempt.cell == cell.key
@@ -125,7 +125,7 @@ def _is_the_same(old: Cell, new: Cell) -> bool:
     return is_alike and not changed_parts(old.fingerprint, new.fingerprint)
 
 
-def _too_few_runs(stored: StoredRun, past: Past) -> Iterator[_Finding]:
+def _too_few_runs(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
     for cases in groups(stored.run.evals).values():
         variants = [cell for case in cases for cell in case.cells if cell.lift]
         if not variants:
@@ -138,9 +138,9 @@ def _too_few_runs(stored: StoredRun, past: Past) -> Iterator[_Finding]:
             yield from ((case, text, fix) for case in cases)
 
 
-def _check_never_fails(stored: StoredRun, past: Past) -> Iterator[_Finding]:
+def _check_never_fails(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
     for cases in groups(stored.run.evals).values():
-        earlier = [found for case in cases for found in past.unchanged(case)]
+        earlier = [found for case in cases for found in recent.unchanged(case)]
         runs = 1 + len({run.run_id for run, _ in earlier})
         if runs < NEVER_FAILS_RUNS:
             continue

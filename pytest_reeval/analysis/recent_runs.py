@@ -16,7 +16,7 @@ MOST_BYTES = 4 * 2**20
 """Of all the records together, so that no history slows the end of a run."""
 
 
-class Past:
+class RecentRuns:
     def __init__(self, runs: Sequence[Run] = ()) -> None:
         """Newest first."""
         self._cases: dict[str, list[tuple[Run, Eval]]] = {}
@@ -25,7 +25,7 @@ class Past:
                 self._cases.setdefault(case.id, []).append((run, case))
 
     @classmethod
-    def before(cls, run: Run, store: Store, history: Path) -> Past:
+    def before(cls, run: Run, store: Store, history: Path) -> RecentRuns:
         earlier = [paths[0] for id, paths in records(store, history).items() if id < run.run_id]
         runs, room = [], MOST_BYTES
         for path in earlier[:MOST_RUNS]:

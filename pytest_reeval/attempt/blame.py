@@ -35,7 +35,7 @@ from pytest_reeval.results.record import Problem
 from pytest_reeval.results.remarks import headline
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 LONGEST_PAUSE = 120
 """For how many seconds a model may think in silence, and still be taken to be at work."""
@@ -60,38 +60,40 @@ class SeveralFailed(AssertionError):
     pass
 
 
-def deciding_error(life: Life, raised: BaseException | None) -> BaseException | None:
+def deciding_error(state: AttemptState, raised: BaseException | None) -> BaseException | None:
     """What an eval fails with, given what its body raised. None if it passed."""
-    unawaited = life.calls.never_awaited()
-    if life.calls.fault:
-        return _refined(life, life.calls.fault)
+    unawaited = state.calls.never_awaited()
+    if state.calls.fault:
+        return _refined(state, state.calls.fault)
     if unawaited and not isinstance(raised, TimedOut):
         return unawaited
-    soft = [check for check in life.checks.made if check.failure and check.soft]
+    soft = [check for check in state.checks.made if check.failure and check.soft]
     if raised:
         for check in soft:
             raised.add_note(f"\nAn earlier check failed too: {check.message}")
         return raised
     if soft:
         return _together(soft)
-    if lost := next((check for check in life.checks.made if check.went_unnoticed), None):
+    if lost := next((check for check in state.checks.made if check.went_unnoticed), None):
         message = f'the check "{lost.label}" failed in a task that was never awaited. Await it.'
         return ReevalError(Code.NOT_AWAITED, message)
-    if all(check.failure for check in life.checks.made):
+    if all(check.failure for check in state.checks.made):
         message = "the eval made no check. Assert something, or call c.check()."
         return ReevalError(Code.NO_CHECK, message)
     return None
 
 
-def unless_skipped_by_the_agent(life: Life, raised: BaseException | None) -> BaseException | None:
+def unless_skipped_by_the_agent(
+    state: AttemptState, raised: BaseException | None
+) -> BaseException | None:
     """A skip that the agent's own code raises must not take its attempt out of the rate."""
     names = {kind.__name__ for kind in type(raised).__mro__}
     is_skip = names & {"Skipped", "XFailed", "SkipTest"}
     if (
         raised
-        and life.started_at
+        and state.started_at
         and is_skip
-        and Traceback(raised).has_code_newer_than(life.started_at)
+        and Traceback(raised).has_code_newer_than(state.started_at)
     ):
         return RuntimeError(f"it tried to skip the eval: {raised}").with_traceback(
             raised.__traceback__
@@ -108,11 +110,11 @@ def _together(failed: Sequence[Checked]) -> AssertionError:
     return SeveralFailed(f"{len(failed)} checks failed\n\n{messages}")
 
 
-def timeout_fault(life: Life) -> ReevalError | None:
+def timeout_fault(state: AttemptState) -> ReevalError | None:
     """Time that ran out on a failing provider or on the judge is no verdict on the agent."""
-    running, meter = life.calls.running, life.agent_meter
+    running, meter = state.calls.running, state.agent_meter
     if "send" in running:
-        patience = min(LONGEST_PAUSE, life.calls.clock.limit / 2)
+        patience = min(LONGEST_PAUSE, state.calls.clock.limit / 2)
         fault = None if meter.is_being_answered else provider_fault(meter.calls)
         return fault or meter.stall(patience)
     if set(running) == {"judge"}:
@@ -121,105 +123,105 @@ def timeout_fault(life: Life) -> ReevalError | None:
     return None
 
 
-def diagnose(life: Life | None, error: BaseException, *, in_fixture: bool) -> Problem:
+def diagnose(state: AttemptState | None, error: BaseException, *, in_fixture: bool) -> Problem:
     if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        return diagnose(life, error.exceptions[0], in_fixture=in_fixture)
-    if life and life.calls.fault:
-        return _of_fault(life, _refined(life, life.calls.fault))
+        return diagnose(state, error.exceptions[0], in_fixture=in_fixture)
+    if state and state.calls.fault:
+        return _of_fault(state, _refined(state, state.calls.fault))
     origin = Traceback(error)
-    problem = _of_exception(life, error, origin, in_fixture=in_fixture)
-    if not life or problem.kind in ("infra", "eval"):
+    problem = _of_exception(state, error, origin, in_fixture=in_fixture)
+    if not state or problem.kind in ("infra", "eval"):
         return problem
-    if excuse := _excuse(life, error, headline(problem.message)):
+    if excuse := _excuse(state, error, headline(problem.message)):
         return excuse
-    if not life.conversation.turns and origin.has_name("send"):
+    if not state.conversation.turns and origin.has_name("send"):
         return _mistake(f"{BEFORE_A_TURN}: {problem.message}")
     return problem
 
 
-def _refined(life: Life, fault: ReevalError) -> ReevalError:
+def _refined(state: AttemptState, fault: ReevalError) -> ReevalError:
     """The fault under its own name, if it is the agent's doing."""
-    if life.replay and (error := life.replay.recorded.error):
+    if state.replay and (error := state.replay.recorded.error):
         for code in _AGENTS_OWN:
             if error.code == code.name:
                 return ReevalError(code, error.message)
-    reason = _reason(life, fault)
+    reason = _reason(state, fault)
     if reason == "tool call":
         return ReevalError(Code.BAD_TOOL_CALL, f"the agent's tool call was malformed: {fault}")
     # A first request that is too long has nothing of the agent's own in it.
-    if reason == "context" and _has_worked(life):
+    if reason == "context" and _has_worked(state):
         return ReevalError(Code.CONTEXT_FULL, f"the agent filled its context: {fault}")
     return fault
 
 
-def _reason(life: Life, fault: ReevalError) -> Reason | None:
+def _reason(state: AttemptState, fault: ReevalError) -> Reason | None:
     """Why the model's provider refused the agent, if it did."""
     if fault.code is Code.HARNESS_FAILED:
         # Some agents count for themselves, and give up without asking.
         return "context" if reason_for(None, fault.message) == "context" else None
-    failed = [call for call in life.agent_meter.calls if call.error]
+    failed = [call for call in state.agent_meter.calls if call.error]
     if not any(call.error is fault for call in failed):
         return None
     # The last, since an outage may have kept the agent from making room in its context.
     return failed[-1].reason
 
 
-def _has_worked(life: Life) -> bool:
+def _has_worked(state: AttemptState) -> bool:
     """Whether the agent has done anything that could have led to a fault."""
-    return has_answered(life.agent_meter.calls) or any(
-        turn.changes.files or tool_calls(turn.transcript) for turn in life.conversation.turns
+    return has_answered(state.agent_meter.calls) or any(
+        turn.changes.files or tool_calls(turn.transcript) for turn in state.conversation.turns
     )
 
 
-def _of_fault(life: Life, fault: ReevalError) -> Problem:
-    code, has_begun = fault.code, bool(life.conversation.turns)
+def _of_fault(state: AttemptState, fault: ReevalError) -> Problem:
+    code, has_begun = fault.code, bool(state.conversation.turns)
     # The one limit that ends an attempt by time is pytest-timeout's, which is the suite's.
-    is_too_large = code is Code.LIMIT_EXCEEDED and has_begun and not life.has_timed_out
+    is_too_large = code is Code.LIMIT_EXCEEDED and has_begun and not state.has_timed_out
     if code in _AGENTS_OWN or is_too_large:
         return Problem(kind="exception", message=fault.message, code=code.name)
-    return _infra(code, fault.message, _doubt(life, fault) if has_begun else None)
+    return _infra(code, fault.message, _doubt(state, fault) if has_begun else None)
 
 
-def _doubt(life: Life, fault: ReevalError) -> str | None:
+def _doubt(state: AttemptState, fault: ReevalError) -> str | None:
     """A few words for an infra error that the agent may have caused."""
     match fault.code:
         case Code.OUT_OF_MEMORY:
             return "out of memory"
         case Code.OUT_OF_DISK:
             return "out of disk"
-        case Code.NOT_RESTORABLE if life.replay:
-            recorded = life.replay.recorded
+        case Code.NOT_RESTORABLE if state.replay:
+            recorded = state.replay.recorded
             return recorded.doubt or ("not restored" if recorded.counted else None)
-        case _ if not _has_worked(life):
+        case _ if not _has_worked(state):
             return None
-        case Code.PROVIDER_FAILED if _reason(life, fault) == "unknown":
+        case Code.PROVIDER_FAILED if _reason(state, fault) == "unknown":
             return "refused by the provider"
-        case Code.HARNESS_FAILED if life.seconds_suspended < LONG_SUSPENSION:
+        case Code.HARNESS_FAILED if state.seconds_suspended < LONG_SUSPENSION:
             return "broken off"
         case Code.MCP_FAILED:
             return "without an MCP server"
     return None
 
 
-def _excuse(life: Life, error: BaseException, failure: str) -> Problem | None:
+def _excuse(state: AttemptState, error: BaseException, failure: str) -> Problem | None:
     """What else may have caused a failure that would be the agent's."""
-    turns = life.conversation.turns
+    turns = state.conversation.turns
     # Our own timeouts stand still meanwhile, but not the agent's or the eval's.
-    if life.seconds_suspended >= LONG_SUSPENSION and (
+    if state.seconds_suspended >= LONG_SUSPENSION and (
         isinstance(error, TimeoutError) or any(turn.status == "error" for turn in turns)
     ):
         return _infra(Code.MACHINE_FAILED, f"pytest was suspended, and then: {failure}")
-    for site in life.sites:
-        for host, why in site.gateway.outages():
+    for ready in state.sandboxes:
+        for host, why in ready.proxy.outages():
             message = f"it failed while {host} was down ({why}): {failure}"
             return _infra(Code.HOST_DOWN, message, "with a host down" if turns else None)
     return None
 
 
 def _of_exception(
-    life: Life | None, error: BaseException, origin: Traceback, *, in_fixture: bool
+    state: AttemptState | None, error: BaseException, origin: Traceback, *, in_fixture: bool
 ) -> Problem:
-    turns = life.conversation.turns if life else []
+    turns = state.conversation.turns if state else []
     if isinstance(error, ReevalError):
         if error.code.exit is Exit.INFRA:
             return _infra(error.code, error.message)
@@ -229,20 +231,20 @@ def _of_exception(
     if isinstance(error, TimedOut) and not in_fixture:
         return Problem(kind="timeout", message=str(error))
     message = "".join(traceback.format_exception_only(error)).strip()
-    if life and life.started_at and turns and origin.has_code_newer_than(life.started_at):
+    if state and state.started_at and turns and origin.has_code_newer_than(state.started_at):
         return Problem(kind="exception", message=f"the agent's code raised {message}")
-    if _is_a_slip(life, error, origin):
+    if _is_a_slip(state, error, origin):
         return _mistake(message)
     is_assertion = isinstance(error, AssertionError)
-    if not life or (in_fixture and not (is_assertion and turns)):
+    if not state or (in_fixture and not (is_assertion and turns)):
         return _infra(Code.SETUP_FAILED, f"a fixture failed: {message}")
     if not is_assertion and origin.comes_of(ConnectionError, socket.gaierror):
         # The server may be one that the agent was to start.
         why = f"the eval's own code met {message}"
         return _infra(Code.HOST_DOWN, why, "with a host down" if turns else None)
-    if isinstance(error, OSError) and (problem := _of_os_error(life, error, origin, message)):
+    if isinstance(error, OSError) and (problem := _of_os_error(state, error, origin, message)):
         return problem
-    if failed := life.checks.failed(error):
+    if failed := state.checks.failed(error):
         check = next((check for check in failed if check.failure is error), failed[0])
         if is_assertion or not check.soft:
             message = check.message or message
@@ -250,10 +252,10 @@ def _of_exception(
     return Problem(kind="assertion" if is_assertion else "exception", message=message)
 
 
-def _is_a_slip(life: Life | None, error: BaseException, origin: Traceback) -> bool:
+def _is_a_slip(state: AttemptState | None, error: BaseException, origin: Traceback) -> bool:
     """An exception that no agent's work can cause, unlike a TypeError on a file that is None."""
-    turns = life.conversation.turns if life else []
-    began = (life and life.started_at) or datetime.now(UTC)
+    turns = state.conversation.turns if state else []
+    began = (state and state.started_at) or datetime.now(UTC)
     match error:
         case TypeError() if call := _CANNOT_BIND.match(str(error)):
             return origin.has_function(call[1], older_than=began)
@@ -280,14 +282,16 @@ def _is_a_slip(life: Life | None, error: BaseException, origin: Traceback) -> bo
     return type(error).__name__ == "FixtureLookupError"
 
 
-def _of_os_error(life: Life, error: OSError, origin: Traceback, message: str) -> Problem | None:
+def _of_os_error(
+    state: AttemptState, error: OSError, origin: Traceback, message: str
+) -> Problem | None:
     """The agent works in its sandbox, so it has no hand in this machine's files."""
     if error.errno in _MACHINE_ERRORS:
         return _infra(Code.MACHINE_FAILED, f"the eval's own code met {message}")
-    turns = life.conversation.turns
+    turns = state.conversation.turns
     if not isinstance(error.filename, str):
         return None
-    path, root = Path(error.filename).absolute(), life.run.project.root
+    path, root = Path(error.filename).absolute(), state.run.project.root
     is_agents_word = not origin.has_literal(path.name) and any(
         path.name in turn.text and path.name not in turn.prompt for turn in turns
     )

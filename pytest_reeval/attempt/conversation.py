@@ -20,14 +20,14 @@ from pytest_reeval.harness.mcp_check import check_servers
 from pytest_reeval.harness.transcript import Event, ToolCall, Transcript, TurnEnd, ends_of
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
-from pytest_reeval.provision.agent_sandbox import Site
-from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span
 from pytest_reeval.sandbox.ignored import HOOK
 from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS
 from pytest_reeval.spec.values import show_seconds
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 MAX_UNRECORDED = 20
 
@@ -38,46 +38,48 @@ _OF_NO_ACCOUNT = re.compile(r"(^|/)\.git/(?!HEAD$|index$|objects/|refs/)")
 """What is in git's folder but is no commit and no staged change. Some agents keep notes there."""
 
 
-class Conversation:
-    def __init__(self, life: Life) -> None:
+class AttemptTurns:
+    def __init__(self, state: AttemptState) -> None:
         self.turns: list[Turn] = []
         self.transcripts: list[Transcript] = []
         self.session: Session | None = None
-        self.diffs = Diffs(life)
+        self.diffs = Diffs(state)
         self.spans = self.diffs.spans
 
         self.unrecorded: list[list[str] | None] = []
         """What each turn left that its patch does not hold. None for one that was cut off."""
 
-        self._life = life
+        self._state = state
         self._speaking = asyncio.Lock()
 
     async def send(self, prompt: str, *, fresh: bool = False) -> Turn:
-        life = self._life
+        state = self._state
         async with self._speaking:
-            site = await life.site()
-            if (fresh or self.session is None) and not life.replay:
-                with life.calls.clock.paused():
+            ready = await state.ready()
+            if (fresh or self.session is None) and not state.replay:
+                with state.calls.clock.paused():
                     if self.session is None:
-                        await check_servers(site, remote=life.cell.harness.real)
-                    self.session = await life.cell.harness.start(site, n=life.n, trace=life.trace)
+                        await check_servers(ready, remote=state.cell.harness.real)
+                    self.session = await state.cell.harness.start(
+                        ready, n=state.n, trace=state.trace
+                    )
             # In this order, as strays are quickly ruled out while nothing at all runs.
-            had_strays, before = await asyncio.gather(
-                site.sandbox.has_strays(), site.sandbox.mark()
+            had_orphans, before = await asyncio.gather(
+                ready.sandbox.has_orphans(), ready.sandbox.mark()
             )
-            keep_raw = is_on(site.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
+            keep_raw = is_on(ready.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
             transcript = Transcript(keep_raw=keep_raw)
-            life.trace("harness", f"turn {len(self.turns) + 1}: {one_line(prompt)}")
+            state.trace("harness", f"turn {len(self.turns) + 1}: {one_line(prompt)}")
             reply, unrecorded, earlier = None, None, len(self.spans)
             try:
-                reply = await self._take_turn(site, prompt, transcript)
-                await self._mark(site, before)
-                unrecorded = await self._unrecorded(site, had_strays=had_strays)
+                reply = await self._take_turn(ready, prompt, transcript)
+                await self._mark(ready, before)
+                unrecorded = await self._unrecorded(ready, had_orphans=had_orphans)
             except BaseException:
                 # A turn that was cut off is kept as far as it got.
                 if len(self.spans) == earlier:
                     with suppress(ReevalError):
-                        await self._mark(site, before)
+                        await self._mark(ready, before)
                 raise
             finally:
                 self._add(prompt, reply, transcript, range(earlier, len(self.spans)))
@@ -86,38 +88,38 @@ class Conversation:
 
     def note_read(self, path: str, content: bytes | None) -> None:
         """Keep what a check read, if the turns' patches alone may not give it."""
-        journal = self._life.journal
+        trace_log = self._state.trace_log
         if self.turns and (
-            any(step.kind != "write" for step in journal.restorable.steps)
+            any(step.kind != "write" for step in trace_log.restorable.steps)
             or any(self.unrecorded)
             or any(_A_LINK in span.diff.raw for span in self.spans)
         ):
-            journal.read(path, len(self.turns), content)
+            trace_log.read(path, len(self.turns), content)
 
-    async def _take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
-        if replay := self._life.replay:
-            return await replay.take_turn(site, prompt, transcript)
+    async def _take_turn(self, ready: ReadySandbox, prompt: str, transcript: Transcript) -> Reply:
+        if replay := self._state.replay:
+            return await replay.take_turn(ready, prompt, transcript)
         assert self.session
-        return await take_turn(self.session, site, self._life.agent_meter, prompt, transcript)
+        return await take_turn(self.session, ready, self._state.agent_meter, prompt, transcript)
 
-    async def _unrecorded(self, site: Site, *, had_strays: bool) -> list[str]:
-        if replay := self._life.replay:
+    async def _unrecorded(self, ready: ReadySandbox, *, had_orphans: bool) -> list[str]:
+        if replay := self._state.replay:
             return replay.recorded.turns[len(self.turns)].unrecorded
-        left_a_process = not had_strays and await site.sandbox.has_strays()
+        left_a_process = not had_orphans and await ready.sandbox.has_orphans()
         paths = (
             as_recorded(change).path.rstrip("/")
-            for change in site.sandbox.unmarked
+            for change in ready.sandbox.unmarked
             if not _OF_NO_ACCOUNT.search(change.path)
         )
         caches = {name.decode() for name in CACHE_FOLDERS}
         left = [path for path in dict.fromkeys(paths) if path.rpartition("/")[2] not in caches]
         return left[:MAX_UNRECORDED] + [A_PROCESS] * left_a_process
 
-    async def _mark(self, site: Site, before: str) -> None:
-        after, replay = await site.sandbox.mark(), self._life.replay
-        ignored = tuple(each for each in site.sandbox.unmarked if not each.path.startswith("~/"))
+    async def _mark(self, ready: ReadySandbox, before: str) -> None:
+        after, replay = await ready.sandbox.mark(), self._state.replay
+        ignored = tuple(each for each in ready.sandbox.unmarked if not each.path.startswith("~/"))
         ignored = replay.ignored(len(self.turns)) if replay else ignored
-        diff = replace(await site.sandbox.diff([(before, after)]), ignored=ignored)
+        diff = replace(await ready.sandbox.diff([(before, after)]), ignored=ignored)
         self.spans.append(Span(before, after, diff, is_replayed=bool(replay)))
 
     def _for_checks(self, event: Event) -> Event:
@@ -126,16 +128,16 @@ class Conversation:
         return event
 
     def _output_was_cut(self) -> ReevalError:
-        code = Code.NOT_RESTORABLE if self._life.replay else Code.LIMIT_EXCEEDED
+        code = Code.NOT_RESTORABLE if self._state.replay else Code.LIMIT_EXCEEDED
         message = "a check reads a tool's output that was too long to keep whole"
-        return self._life.calls.note(ReevalError(code, message))
+        return self._state.calls.note(ReevalError(code, message))
 
     def _add(self, prompt: str, reply: Reply | None, transcript: Transcript, spans: range) -> None:
         end = transcript.events[-1]
         assert isinstance(end, TurnEnd)
         reply = reply or Reply(text=transcript.final_message)
         turn = Turn(
-            self._life,
+            self._state,
             number=len(self.turns) + 1,
             prompt=prompt,
             text=reply.text,
@@ -151,14 +153,14 @@ class Conversation:
         self.turns.append(turn)
         self.transcripts.append(transcript)
         calls = len(tool_calls(turn.transcript))
-        self._life.trace(
+        self._state.trace(
             "harness",
             f"turn {turn.number} {turn.status} after {show_seconds(turn.duration)}: "
             f"{plural(calls, 'tool call')}, {plural(len(turn.changes.files), 'file')} changed",
         )
 
 
-def as_recorded(ignored: Change) -> Change:
+def as_recorded(ignored: FileChange) -> FileChange:
     """A tool's folder stands for all that changed in it, apart from git's hooks."""
     folder = None if HOOK.search(ignored.path) else TOOL_FOLDER.match(ignored.path)
-    return Change.between(folder[0], "", "?") if folder else ignored
+    return FileChange.between(folder[0], "", "?") if folder else ignored

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 from pytest_reeval.attempt.api.cut_text import CutText
 from pytest_reeval.attempt.io_loop import GRACE
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.diff import Change, Diff, Span, combined
+from pytest_reeval.sandbox.diff import Diff, FileChange, Span, combined
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 __tracebackhide__ = True
 
@@ -31,11 +31,11 @@ class TurnDiff:
         self._spans = spans
 
     @property
-    def files(self) -> tuple[Change, ...]:
+    def files(self) -> tuple[FileChange, ...]:
         return self._diffs.changes(self._spans, "files")
 
     @property
-    def ignored(self) -> tuple[Change, ...]:
+    def ignored(self) -> tuple[FileChange, ...]:
         """The changes to ignored files and in tools' folders, which the patch does not have."""
         return self._diffs.changes(self._spans, "ignored")
 
@@ -61,12 +61,12 @@ class TurnDiff:
 
 
 class Diffs:
-    def __init__(self, life: Life) -> None:
+    def __init__(self, state: AttemptState) -> None:
         self.spans: list[Span] = []
         """One for each turn. What checks do between turns is in no diff."""
 
-        self.changes: Callable[[range, str], tuple[Change, ...]] = lru_cache(4)(self._changes)
-        self._life = life
+        self.changes: Callable[[range, str], tuple[FileChange, ...]] = lru_cache(4)(self._changes)
+        self._state = state
         self._latest: dict[bool, tuple[range, Diff]] = {}
         self._is_closed = False
 
@@ -74,18 +74,18 @@ class Diffs:
         """As `load`, for an eval's thread, which waits for it."""
         if diff := self._at_hand(spans, whole):
             return diff
-        calls = self._life.calls
+        calls = self._state.calls
         with suppress(RuntimeError):
-            if asyncio.get_running_loop() is calls.engine.loop:
+            if asyncio.get_running_loop() is calls.io_loop.loop:
                 message = "a diff's patch cannot be read in a judge's function. Use its argument."
                 raise ReevalError(Code.MISUSE, message)
-        return calls.engine.run(calls.hop("patch", lambda: self.load(spans, whole=whole)))
+        return calls.io_loop.run(calls.call("patch", lambda: self.load(spans, whole=whole)))
 
     async def load(self, spans: range, *, whole: bool = False) -> Diff:
         if diff := self._at_hand(spans, whole):
             return diff
         marks = [(self.spans[n].before, self.spans[n].after) for n in spans]
-        found = await self._life.sites[0].sandbox.diff(marks, whole=whole)
+        found = await self._state.sandboxes[0].sandbox.diff(marks, whole=whole)
         diff = Diff(found.files, found.raw, found.truncated, self.changes(spans, "ignored"))
         self._latest[whole] = spans, diff
         return diff
@@ -99,14 +99,14 @@ class Diffs:
 
     async def close(self) -> None:
         """Take the attempt's diff out of the sandbox, before that is closed."""
-        fault = self._life.calls.fault
+        fault = self._state.calls.fault
         if not (fault and fault.code is Code.SANDBOX_FAILED):
             with suppress(ReevalError, TimeoutError):
                 async with asyncio.timeout(GRACE):
                     await self.load(range(len(self.spans)))
         self._is_closed = True
 
-    def _changes(self, spans: range, field: str) -> tuple[Change, ...]:
+    def _changes(self, spans: range, field: str) -> tuple[FileChange, ...]:
         return combined(change for n in spans for change in getattr(self.spans[n].diff, field))
 
     def _at_hand(self, spans: range, whole: bool) -> Diff | None:
@@ -125,4 +125,4 @@ class Diffs:
 
     def _too_large(self) -> ReevalError:
         message = "the agent's patch is too large to be read whole. Check its files instead."
-        return self._life.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
+        return self._state.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))

@@ -50,13 +50,13 @@ class AwakeLoop(asyncio.SelectorEventLoop):
         self.call_later(LONGEST_GAP / 4, self._tick)
 
 
-class Engine:
+class IoLoop:
     def __init__(self) -> None:
         _allow_open_files()
         self.loop = AwakeLoop()
         self._threads = ThreadPoolExecutor(MAX_THREADS, "reeval")
         self.loop.set_default_executor(self._threads)
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._background_tasks: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self.loop.run_forever, name="reeval", daemon=True)
         self._thread.start()
 
@@ -73,19 +73,19 @@ class Engine:
         finally:
             future.cancel()
 
-    async def hop(self, work: Coroutine[Any, Any, T]) -> T:
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` from another loop."""
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
 
-    def in_background(self, chore: Coroutine[Any, Any, object]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, object]) -> None:
         """From the engine's own thread, start something that only `finish_chores` waits for."""
-        task = self.loop.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        task = self.loop.create_task(work)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
 
-    async def finish_chores(self) -> None:
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=GRACE)
+    async def finish_background_tasks(self) -> None:
+        if self._background_tasks:
+            await asyncio.wait(self._background_tasks, timeout=GRACE)
 
     def stop(self) -> None:
         self.run(self._wind_up())
@@ -95,7 +95,7 @@ class Engine:
         self.loop.close()
 
     async def _wind_up(self) -> None:
-        await self.finish_chores()
+        await self.finish_background_tasks()
         if rest := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in rest:
                 task.cancel()

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.conversation import as_recorded
 from pytest_reeval.attempt.regrade import steps
-from pytest_reeval.attempt.state import Life
+from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import printable, shorten, timestamp
 from pytest_reeval.common.usage import total_cost, total_usage
@@ -35,13 +35,13 @@ MAX_TEXT = 8 * 1024
 MAX_CHANGED_FILES = 1000
 
 
-def describe(record: AttemptRecord, life: Life, raised: BaseException | None) -> None:
+def describe(record: AttemptRecord, state: AttemptState, raised: BaseException | None) -> None:
     """Add what happened in an attempt to its record."""
-    turns = life.conversation.turns
+    turns = state.conversation.turns
     events = [event for turn in turns for event in turn.transcript]
-    failed = set(map(id, life.checks.failed(raised)))
-    record.started_at = life.started_at
-    record.duration_ms = round(1000 * (life.duration or 0)) if life.started_at else None
+    failed = set(map(id, state.checks.failed(raised)))
+    record.started_at = state.started_at
+    record.duration_ms = round(1000 * (state.duration or 0)) if state.started_at else None
     record.checks = [
         Check(
             label=check.label,
@@ -49,52 +49,52 @@ def describe(record: AttemptRecord, life: Life, raised: BaseException | None) ->
             soft=check.soft,
             message=check.message and shorten(check.message, MAX_TEXT),
         )
-        for check in life.checks.made
+        for check in state.checks.made
     ]
-    record.turns = [_turn(turn, life) for turn in turns]
-    record.judgements = life.judging.judgements
-    record.observations = life.observations
-    record.cost_usd = _agent_cost(life)
-    record.judge_cost_usd = life.judge_meter.cost_usd
-    record.judge_usage = Tokens.of(total_usage(call.usage for call in life.judge_meter.calls))
-    record.estimate_usd = life.agent_meter.estimate_usd + life.judge_meter.estimate_usd
+    record.turns = [_turn(turn, state) for turn in turns]
+    record.judgements = state.judging.judgements
+    record.observations = state.observations
+    record.cost_usd = _agent_cost(state)
+    record.judge_cost_usd = state.judge_meter.cost_usd
+    record.judge_usage = Tokens.of(total_usage(call.usage for call in state.judge_meter.calls))
+    record.estimate_usd = state.agent_meter.estimate_usd + state.judge_meter.estimate_usd
     if turns:
         changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
         record.changed_files = [
             ChangedFile(path=change.path, status=change.status) for change in changes
         ]
         record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
-        metered = total_usage(call.usage for call in life.agent_meter.calls)
+        metered = total_usage(call.usage for call in state.agent_meter.calls)
         record.usage = Tokens.of(total_usage(turn.usage for turn in turns) or metered)
-        record.models, record.other_models = _models(life)
-    if session := life.conversation.session:
+        record.models, record.other_models = _models(state)
+    if session := state.conversation.session:
         record.agent_version = session.version
-    elif life.replay:
-        record.agent_version = life.replay.recorded.agent_version
-    if turns and life.cell.harness.reports("*"):
-        loadout = life.sites[0].loadout
+    elif state.replay:
+        record.agent_version = state.replay.recorded.agent_version
+    if turns and state.cell.harness.reports("*"):
+        installed = state.sandboxes[0].installed
         record.tool_calls = len(tool_calls(events))
-        record.used = _parts(skills_used(events) | set(loadout.preloaded), servers_used(events))
+        record.used = _parts(skills_used(events) | set(installed.preloaded), servers_used(events))
         record.failing = _parts((), servers_failing(events))
-        record.offered = _parts(loadout.skills, loadout.servers)
-    if life.prepared:
-        record.image, record.environment_digest = life.prepared.image, life.prepared.digest
-    if life.sites:
-        if engine := life.sites[0].engine:
+        record.offered = _parts(installed.skills, installed.servers)
+    if state.prepared:
+        record.image, record.environment_digest = state.prepared.image, state.prepared.digest
+    if state.sandboxes:
+        if engine := state.sandboxes[0].engine:
             record.engine, record.first_engine_image = engine, record.image
-            record.image = life.sites[0].image
-        policy, gateways = life.cell.recipe.egress, [site.gateway for site in life.sites]
+            record.image = state.sandboxes[0].image
+        policy, proxies = state.cell.recipe.egress, [ready.proxy for ready in state.sandboxes]
         record.egress = Traffic(
             policy=policy.mode,
             allowed=list(policy.allow),
-            contacted=sorted({host for gateway in gateways for host in gateway.contacted}),
-            blocked=sorted({host for gateway in gateways for host in gateway.blocked}),
+            contacted=sorted({host for proxy in proxies for host in proxy.contacted}),
+            blocked=sorted({host for proxy in proxies for host in proxy.blocked}),
         )
 
 
-def _turn(turn: Turn, life: Life) -> TurnRecord:
-    unrecorded, changes = life.conversation.unrecorded[turn.number - 1], turn.changes
-    is_exact = not changes.truncated and life.run.redactor.patch(changes.raw) == changes.raw
+def _turn(turn: Turn, state: AttemptState) -> TurnRecord:
+    unrecorded, changes = state.conversation.unrecorded[turn.number - 1], turn.changes
+    is_exact = not changes.truncated and state.run.redactor.patch(changes.raw) == changes.raw
     return TurnRecord(
         prompt=shorten(turn.prompt, MAX_TEXT),
         text=shorten(turn.text, MAX_TEXT),
@@ -108,21 +108,21 @@ def _turn(turn: Turn, life: Life) -> TurnRecord:
     )
 
 
-def _models(life: Life) -> tuple[list[str], list[str]]:
-    if life.replay:
-        return life.replay.recorded.models, life.replay.recorded.other_models
-    if len(routes := life.cell.recipe.routes) != 1:
+def _models(state: AttemptState) -> tuple[list[str], list[str]]:
+    if state.replay:
+        return state.replay.recorded.models, state.replay.recorded.other_models
+    if len(routes := state.cell.recipe.routes) != 1:
         return [], []
-    main = {name for each in life.conversation.transcripts for name in each.models}
-    return models_of(routes[0].model, work_of(life.agent_meter.calls), main)
+    main = {name for each in state.conversation.transcripts for name in each.models}
+    return models_of(routes[0].model, work_of(state.agent_meter.calls), main)
 
 
-def _agent_cost(life: Life) -> float | None:
-    turns, calls = life.conversation.turns, life.agent_meter.calls
-    if not life.cell.harness.real or not (turns or calls):
+def _agent_cost(state: AttemptState) -> float | None:
+    turns, calls = state.conversation.turns, state.agent_meter.calls
+    if not state.cell.harness.real or not (turns or calls):
         return 0
-    is_metered = not life.replay and any(route.is_metered for route in life.cell.recipe.routes)
-    return life.agent_meter.cost_usd if is_metered else total_cost(turn.cost_usd for turn in turns)
+    is_metered = not state.replay and any(route.is_metered for route in state.cell.recipe.routes)
+    return state.agent_meter.cost_usd if is_metered else total_cost(turn.cost_usd for turn in turns)
 
 
 def _parts(skills: Iterable[str], servers: Iterable[str]) -> list[str]:
@@ -144,20 +144,20 @@ def as_record(record: AttemptRecord, redactor: Redactor) -> bytes:
     )
 
 
-async def shown_to_questions(life: Life) -> dict[str, object]:
+async def shown_to_questions(state: AttemptState) -> dict[str, object]:
     """What each question will be shown of this attempt, or else why it cannot be asked."""
     shown: dict[str, object] = {}
-    for question in life.slot.eval.plan.questions:
+    for question in state.planned.eval.plan.questions:
         try:
-            shown[question.question] = await life.judging.show(question.state, NOT_GIVEN, None)
+            shown[question.question] = await state.judging.show(question.state, NOT_GIVEN, None)
         except ReevalError as error:
             shown[question.question] = error.message
     return shown
 
 
-def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
+def files(state: AttemptState, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
     """The attempt's files, by their path in its folder."""
-    redactor, journal, conversation = life.run.redactor, life.journal, life.conversation
+    redactor, trace_log, conversation = state.run.redactor, state.trace_log, state.conversation
 
     def text(content: str) -> bytes:
         return _encoded(redactor.text(content))
@@ -177,38 +177,38 @@ def files(life: Life, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
     for turn in conversation.turns:
         yield f"turns/{turn.number}.prompt.txt", text(turn.prompt)
         yield f"turns/{turn.number}.patch", redactor.patch(turn.changes.raw)
-    if conversation.turns and (restorable := _restorable(life)):
+    if conversation.turns and (restorable := _restorable(state)):
         yield steps.FILE, as_json(asdict(restorable), redactor)
-    if life.judging.inputs:
-        yield "judge-input.json", as_json(life.judging.inputs, redactor, indent=1)
-    if journal.setup_log:
-        yield "setup.log", text("".join(journal.setup_log))
-    for number, ran in journal.commands:
+    if state.judging.inputs:
+        yield "judge-input.json", as_json(state.judging.inputs, redactor, indent=1)
+    if trace_log.setup_log:
+        yield "setup.log", text("".join(trace_log.setup_log))
+    for number, ran in trace_log.commands:
         log = f"$ {ran.command}\n{ran.ending}\n--- stdout\n{ran.stdout}\n--- stderr\n{ran.stderr}"
         yield f"checks/{number}.log", text(log)
-    for name, png in life.captures.items():
+    for name, png in state.captures.items():
         yield f"artifacts/{name}.png", png
 
-    entries = [entry | {"ts": timestamp(entry["ts"])} for entry in list(journal.entries)]
+    entries = [entry | {"ts": timestamp(entry["ts"])} for entry in list(trace_log.entries)]
     told = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
     yield "debug.log", printable(redactor.text("".join(told))).encode()
     if with_trace:
-        yield "trace.ndjson", lines([{"dropped": journal.dropped}, *entries])
-    if requests := [request for site in life.sites for request in list(site.gateway.requests)]:
+        yield "trace.ndjson", lines([{"dropped": trace_log.dropped}, *entries])
+    if requests := [request for ready in state.sandboxes for request in list(ready.proxy.requests)]:
         yield "requests.ndjson", lines(requests)
 
 
-def _restorable(life: Life) -> steps.Restorable | None:
-    if life.replay:
+def _restorable(state: AttemptState) -> steps.Restorable | None:
+    if state.replay:
         # What commands gave in a restored sandbox must never be taken for what the agent left.
         with suppress(ReevalError):
-            return life.replay.restorable
+            return state.replay.restorable
         return steps.Restorable(complete=False)
     ignored = [
         [(each.path, *each.versions) for each in dict.fromkeys(map(as_recorded, changes))]
-        for changes in (turn.changes.ignored for turn in life.conversation.turns)
+        for changes in (turn.changes.ignored for turn in state.conversation.turns)
     ]
-    made = life.journal.restorable
+    made = state.trace_log.restorable
     if not (made.steps or any(ignored)):
         return None
     return steps.Restorable(

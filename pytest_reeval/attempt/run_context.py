@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from pytest_reeval.attempt.io_loop import Engine
+from pytest_reeval.attempt.io_loop import IoLoop
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.models.budget import Budget
+from pytest_reeval.models.budget import BudgetAccount
 from pytest_reeval.plan.attempts import EvalPlan
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.redaction import Redactor
 
 
-class Hub(Budget, Protocol):
+class CoordinatorApi(BudgetAccount, Protocol):
     """What an attempt asks of the run's coordinator, which may be in another process."""
 
     async def admit(self, id: str, runs_agent: bool) -> dict[str, Any] | None:
@@ -30,13 +30,13 @@ class Hub(Budget, Protocol):
 
 
 @dataclass(kw_only=True)
-class Shared:
+class RunContext:
     """What the attempts of one process have in common."""
 
     project: Project
-    engine: Engine
+    io_loop: IoLoop
     host: Host
-    hub: Hub
+    coordinator: CoordinatorApi
     redactor: Redactor
     verbosity: int
 
@@ -46,7 +46,7 @@ class Shared:
     case_numbers: Mapping[EvalPlan, int] = field(default_factory=dict)
     """With an attempt's own number, this picks its engine: the same one for every arm."""
 
-    earlier: Earlier | None = None
+    earlier: PreviousRun | None = None
     """The run that is resumed or regraded, whose recorded work may stand in for an agent."""
 
     fault: ReevalError | None = None

@@ -10,19 +10,19 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.results.redaction import REDACTED
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 MAX_COMPARED = 5
 
 _DIGIT = re.compile(r"\d")
 
 
-def check_first_prompt(life: Life, prompt: str) -> None:
+def check_first_prompt(state: AttemptState, prompt: str) -> None:
     """Blocks. It takes two earlier attempts that agree to show that the prompt does not vary."""
-    run, (id, cell, _) = life.run, life.slot.key
+    run, (id, cell, _) = state.run, state.planned.key
     if not (run.earlier and run.earlier.resumes) or id in run.project.files.varying:
         return
-    numbers = range(1, life.cell.options.runs + 1)
+    numbers = range(1, state.cell.options.runs + 1)
     attempts = (run.earlier.attempts.get((id, cell, n)) for n in numbers)
     kept = islice((each for each in attempts if each and each.counted and each.turns), MAX_COMPARED)
     files = (run.earlier.stored.read(f"{each.folder}/turns/1.prompt.txt") for each in kept)

@@ -14,13 +14,13 @@ from pytest_reeval.attempt import blame, checks
 from pytest_reeval.attempt.api.calls import Calls, TimedOut
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.api.matchers import show_calls
-from pytest_reeval.attempt.conversation import Conversation
+from pytest_reeval.attempt.conversation import AttemptTurns
 from pytest_reeval.attempt.io_loop import GRACE
 from pytest_reeval.attempt.judging import Judging
 from pytest_reeval.attempt.regrade.replay import Replay
 from pytest_reeval.attempt.regrade.resumed import ResumedReplay
-from pytest_reeval.attempt.run_context import Shared
-from pytest_reeval.attempt.trace_log import Journal
+from pytest_reeval.attempt.run_context import RunContext
+from pytest_reeval.attempt.trace_log import TraceLog
 from pytest_reeval.attempt.tracebacks import Traceback
 from pytest_reeval.attempt.watchdog import Watchdog
 from pytest_reeval.common.errors import Code, ReevalError
@@ -28,8 +28,8 @@ from pytest_reeval.common.host import Phase
 from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.plan.attempts import Slot
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.plan.attempts import PlannedAttempt
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.results.record import Skip
@@ -42,24 +42,24 @@ T = TypeVar("T")
 D = TypeVar("D", bound=Declared)
 
 
-class Life:
+class AttemptState:
     def __init__(
         self,
         id: str,
-        slot: Slot,
-        run: Shared,
+        planned: PlannedAttempt,
+        run: RunContext,
         loop: asyncio.AbstractEventLoop,
-        refused: Life | None = None,
+        refused: AttemptState | None = None,
     ) -> None:
         """`loop` is pytest's, on which the eval's body and fixtures run.
 
         `refused` is this attempt's try at its stored work, which has just been given up.
         """
-        assert slot.cell
+        assert planned.cell
         self.id = id
-        self.slot = slot
-        self.cell = slot.cell
-        self.n = slot.n
+        self.planned = planned
+        self.cell = planned.cell
+        self.n = planned.n
         self.run = run
         self.started_at: datetime | None = None
         self.duration: float | None = None
@@ -68,36 +68,38 @@ class Life:
         self.has_body_ended = False
         self.seconds_suspended = 0.0
         self.prepared: Prepared | None = None
-        self.sites: list[Site] = []
+        self.sandboxes: list[ReadySandbox] = []
         self.captures: dict[str, bytes] = {}
         self.observations: dict[str, Any] = {}
 
-        self.journal = Journal(run.project.config.debug.trace_buffer_mb * 2**20, self._echo)
-        self.trace = self.journal.trace
-        self.calls = Calls(run.engine, self.cell.options.timeout)
+        self.trace_log = TraceLog(run.project.config.debug.trace_buffer_mb * 2**20, self._echo)
+        self.trace = self.trace_log.trace
+        self.calls = Calls(run.io_loop, self.cell.options.timeout)
         self.checks = checks.Checks(self.calls, self.trace)
-        self.agent_meter = Meter(run.hub, run.project.config.prices, attempt=id, is_agent=True)
-        self.judge_meter = Meter(run.hub, run.project.config.prices, attempt=id)
+        self.agent_meter = Meter(
+            run.coordinator, run.project.config.prices, attempt=id, is_agent=True
+        )
+        self.judge_meter = Meter(run.coordinator, run.project.config.prices, attempt=id)
         self.judge_meter.calls += refused.judge_meter.calls if refused else ()
         self.replay = None if refused else self._replay()
-        self.conversation = Conversation(self)
+        self.conversation = AttemptTurns(self)
         self.judging = Judging(self)
         self.c = Attempt(self)
 
-        self._opening: asyncio.Task[Site] | None = None
+        self._opening: asyncio.Task[ReadySandbox] | None = None
         self._tasks: list[asyncio.Task[Any]] = []
         self._body: asyncio.Task[Any] | None = None
         self._watchdog = Watchdog(self.calls)
         self._loop = loop
         self._loop_answered = True
         self._zero = time.monotonic()
-        self._suspended_before = run.engine.loop.seconds_suspended
+        self._suspended_before = run.io_loop.loop.seconds_suspended
 
     def _replay(self) -> Replay | None:
         earlier = self.run.earlier
         if earlier and not earlier.resumes:
-            return Replay(self, earlier.stored, earlier.attempts[self.slot.key])
-        if earlier and (work := earlier.work(self.slot)):
+            return Replay(self, earlier.stored, earlier.attempts[self.planned.key])
+        if earlier and (work := earlier.work(self.planned)):
             replay = ResumedReplay(self, earlier.stored, work)
             self.calls.before_call = replay.before_call
             return replay
@@ -113,7 +115,7 @@ class Life:
         self._body = asyncio.current_task()
         raised: BaseException | None = None
         try:
-            await self.calls.hop("start", self.site)
+            await self.calls.call("start", self.ready)
             with self._watchdog.watching():
                 await body()
         except KeyboardInterrupt as error:
@@ -128,9 +130,9 @@ class Life:
         # A cancellation that the watchdog sent just as the body ended is still to come.
         while True:
             with suppress(asyncio.CancelledError):
-                return await self.run.engine.hop(self._wind_down(raised))
+                return await self.run.io_loop.call(self._wind_down(raised))
 
-    async def site(self) -> Site:
+    async def ready(self) -> ReadySandbox:
         """The attempt's sandbox, which is opened by whatever needs it first."""
         self._opening = self._opening or self.beside(self._open())
         return await asyncio.shield(self._opening)
@@ -141,21 +143,21 @@ class Life:
         return task
 
     def arguments(self, model: type[D], call: str, given: Mapping[str, object]) -> D:
-        return arguments_of(call, model, given, self.slot.eval.folder)
+        return arguments_of(call, model, given, self.planned.eval.folder)
 
     async def close(self) -> None:
         self.duration = time.monotonic() - self._zero
         await self.calls.cancel_all()
         await self.conversation.diffs.close()
-        self.run.engine.in_background(self._close())
+        self.run.io_loop.in_background(self._close())
 
-    async def _open(self) -> Site:
+    async def _open(self) -> ReadySandbox:
         run, recipe = self.run, self.cell.recipe
-        if skip := await run.hub.admit(self.id, not isinstance(self.replay, ResumedReplay)):
+        if skip := await run.coordinator.admit(self.id, not isinstance(self.replay, ResumedReplay)):
             self.skip = Skip.model_validate(skip)
             raise ReevalError(Code.BUDGET_SPENT, self.skip.reason)
         self.started_at, self._zero = datetime.now(UTC), time.monotonic()
-        self.trace("plan", f"{self.slot.eval.id} on {self.cell.key}, run {self.n}")
+        self.trace("plan", f"{self.planned.eval.id} on {self.cell.key}, run {self.n}")
         try:
             if run.fault:
                 raise run.fault
@@ -166,18 +168,18 @@ class Life:
             raise self.calls.fault from None
         if self.replay:
             self.replay.check_start(self.prepared.digest)
-        site = await Site.open(
+        ready = await ReadySandbox.open(
             recipe,
             run.host,
             meter=self.agent_meter,
             trace=self.trace,
-            log=self.journal.setup_log.append,
-            keep=lambda image: run.hub.keep(recipe.backend.model_dump(mode="json"), image),
-            turn=run.case_numbers.get(self.slot.eval, 0) + self.n - 1,
+            log=self.trace_log.setup_log.append,
+            keep=lambda image: run.coordinator.keep(recipe.backend.model_dump(mode="json"), image),
+            turn=run.case_numbers.get(self.planned.eval, 0) + self.n - 1,
         )
-        self.sites.append(site)
+        self.sandboxes.append(ready)
         self.beside(self._watch())
-        return site
+        return ready
 
     async def _watch(self) -> None:
         while True:
@@ -194,7 +196,7 @@ class Life:
 
     def _is_held_up(self) -> bool:
         """Whether its engine is silent, or it waits only for pytest's loop, which is blocked."""
-        if any(site.backend.is_silent for site in self.sites):
+        if any(ready.backend.is_silent for ready in self.sandboxes):
             return True
         if self.calls.running:
             return False
@@ -206,7 +208,7 @@ class Life:
 
     async def _wind_down(self, raised: BaseException | None) -> BaseException | None:
         calls = self.calls
-        self.seconds_suspended = self.run.engine.loop.seconds_suspended - self._suspended_before
+        self.seconds_suspended = self.run.io_loop.loop.seconds_suspended - self._suspended_before
         if calls.timeout:
             self.has_timed_out = True
             where = raised.__traceback__ if raised else None
@@ -223,8 +225,8 @@ class Life:
         calls.timeout = None
         try:
             async with asyncio.timeout(GRACE):
-                for site in self.sites:
-                    await site.sandbox.check_health()
+                for ready in self.sandboxes:
+                    await ready.sandbox.check_health()
         except TimeoutError:
             calls.note(ReevalError(Code.SANDBOX_FAILED, "the sandbox stopped answering"))
         except ReevalError as error:
@@ -234,14 +236,14 @@ class Life:
             await self.replay.verify(raised)
         if self.agent_meter.calls:
             with suppress(ReevalError):
-                await self.run.hub.end(self.id, not calls.fault)
+                await self.run.coordinator.end(self.id, not calls.fault)
         return raised
 
     async def _close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(site.close() for site in self.sites), return_exceptions=True)
+        await asyncio.gather(*(ready.close() for ready in self.sandboxes), return_exceptions=True)
 
     def show_step(self, step: str) -> None:
         self.run.show_step(self.id, one_line(self.run.redactor.text(step)))

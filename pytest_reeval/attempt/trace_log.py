@@ -26,7 +26,7 @@ MAX_COMMANDS = 1000
 """The last so many commands keep their output, for the logs and for a judge."""
 
 
-class Journal:
+class TraceLog:
     def __init__(self, buffer_size: int, echo: Callable[[Phase, str, str | None], None]) -> None:
         self.entries: deque[dict[str, Any]] = deque()
         self.dropped = 0

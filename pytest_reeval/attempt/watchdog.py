@@ -109,7 +109,7 @@ class Watchdog:
         # in which no clock runs.
         self._processor_seconds += 0 if calls.clock.is_paused else processor_seconds
         if self._processor_seconds > calls.clock.limit and not calls.timeout:
-            calls.engine.loop.call_soon_threadsafe(calls.expire)
+            calls.io_loop.loop.call_soon_threadsafe(calls.expire)
             self._to_raise = asyncio.CancelledError
         if kind := self._to_raise:
             self._to_raise = None

@@ -26,7 +26,7 @@ _ENTRIES: dict[object, str] = {"cases": "case", "tools": "tool"}
 
 
 # libyaml reads ten times as fast, and is in every wheel of PyYAML.
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class _CaseLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """As in JSON, which these values are compared with, `no` and `on` are text."""
 
     yaml_implicit_resolvers = resolvers(bool="(true|True|TRUE|false|False|FALSE)$")
@@ -38,13 +38,13 @@ class Document:
         self.name = name
         self._text = read_text(path, name)
         with refusing_bad_yaml(name, self._text):
-            screen(self._text, name, _Loader)
+            screen(self._text, name, _CaseLoader)
             self._check(self._root, ())
-            self.data: object = self._root and _Loader("").construct_document(self._root)
+            self.data: object = self._root and _CaseLoader("").construct_document(self._root)
 
     @cached_property
     def _root(self) -> yaml.Node | None:
-        root: yaml.Node | None = yaml.compose(self._text, _Loader)
+        root: yaml.Node | None = yaml.compose(self._text, _CaseLoader)
         return root
 
     def shrink(self) -> None:

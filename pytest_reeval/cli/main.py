@@ -10,7 +10,7 @@ from importlib import import_module
 import click
 
 from pytest_reeval.cli.options import Group
-from pytest_reeval.cli.output import Output, stdout_to_stderr
+from pytest_reeval.cli.output import CommandOutput, stdout_to_stderr
 from pytest_reeval.common.errors import Code, ReevalError, internal_error, suggest
 
 COMMANDS = {
@@ -63,7 +63,7 @@ def reeval() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """A command returns its exit code, or None for 0."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    output = Output(as_json="--json" in words)
+    output = CommandOutput(as_json="--json" in words)
     words = [word for word in words if word != "--json"] or ["--help"]
     try:
         if any(word.startswith("--json=") for word in words):

@@ -17,7 +17,7 @@ from pytest_reeval.common.text import printable
 _COLOURS = {"good": "green", "bad": "red", "warning": "yellow"}
 
 
-class Output:
+class CommandOutput:
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
 

@@ -13,7 +13,7 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 from pytest_reeval.pytest_plugin.collection.selection import Selection
-from pytest_reeval.pytest_plugin.runner import Evals
+from pytest_reeval.pytest_plugin.runner import RunnerPlugin
 
 
 class CollectionError(ReevalError):
@@ -36,7 +36,7 @@ class _Listener:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.selection = Evals.of(session.config).selection
+        self.selection = RunnerPlugin.of(session.config).selection
         try:
             # With no eval, nothing has read the config yet.
             if not session.items:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from pytest_reeval.cli.options import config_option
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.datafile import read_config_data
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
@@ -27,14 +27,14 @@ class _Config(Declared):
 
 
 @dataclass(frozen=True)
-class Place:
+class ProjectPaths:
     """Where a project is."""
 
     root: Path
     config: Path | None = None
 
     @classmethod
-    def find(cls, config: Path | None) -> Place:
+    def find(cls, config: Path | None) -> ProjectPaths:
         if config:
             return cls(Path(os.path.abspath(config)).parent, config)
         here = Path.cwd()
@@ -66,23 +66,23 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ProjectRuns:
     """What a command that reads runs is given."""
 
-    output: Output
+    output: CommandOutput
     archive: Archive
-    place: Place
+    place: ProjectPaths
 
 
 def reads_runs(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Give a command the option --config, and a `Reader` as its first argument."""
+    """Give a command the option --config, and a `ProjectRuns` as its first argument."""
 
     @config_option
     @click.pass_obj
     @wraps(command)
-    def with_reader(output: Output, /, config: Path | None, **arguments: Any) -> int | None:
-        place = Place.find(config)
+    def with_reader(output: CommandOutput, /, config: Path | None, **arguments: Any) -> int | None:
+        place = ProjectPaths.find(config)
         with Archive(place.root, place.history, output.warn) as archive:
-            return command(Reader(output, archive, place), **arguments)
+            return command(ProjectRuns(output, archive, place), **arguments)
 
     return with_reader

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import Headers
 from pytest_reeval.network.swap import Swapper, masks
 from pytest_reeval.spec.egress import USERS_MACHINE, matches
@@ -26,7 +26,7 @@ class _Brokered:
     hosts: Sequence[str]
     checks_only: bool
 
-    def is_for(self, origin: Origin) -> bool:
+    def is_for(self, origin: ServerAddress) -> bool:
         return any(matches(pattern, origin.host, origin.port) for pattern in self.hosts)
 
 
@@ -64,12 +64,12 @@ class Broker:
     def is_checking(self) -> bool:
         return self._checks_running > 0
 
-    def covers(self, origin: Origin) -> bool:
+    def covers(self, origin: ServerAddress) -> bool:
         """Whether secrets go there. Plain HTTP will do only where it stays on this machine."""
         is_safe = origin.scheme != "http" or origin.host == USERS_MACHINE
         return is_safe and any(secret.is_for(origin) for secret in self._secrets)
 
-    def reveal(self, origin: Origin, headers: Headers) -> tuple[Headers, list[str], Swapper]:
+    def reveal(self, origin: ServerAddress, headers: Headers) -> tuple[Headers, list[str], Swapper]:
         """Headers with real values in them, those secrets' names, and what undoes it in a reply."""
         usable = [
             secret

@@ -19,13 +19,13 @@ from pytest_reeval.models.apis.reader import MAX_MESSAGE_LENGTH
 from pytest_reeval.models.keys import auth_headers, rejected_key
 from pytest_reeval.models.loose_json import dig, load
 from pytest_reeval.models.routing import PROVIDERS
-from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import (
-    Client,
+    ClientPeer,
     Failed,
     Headers,
     Refused,
-    Server,
+    ServerPeer,
     end_to_end,
     without,
 )
@@ -72,7 +72,7 @@ class CursorLogin:
         relay: Relay,
         request: h11.Request,
         endpoint: str,
-        destination: tuple[Origin, str],
+        destination: tuple[ServerAddress, str],
         line: Line,
         key_masks: Mapping[bytes, bytes],
     ) -> None:
@@ -101,7 +101,9 @@ class CursorLogin:
             raise Refused("the key has not been exchanged for a token yet", 401)
         return [(b"authorization", f"Bearer {self._token}".encode())]
 
-    async def _exchange(self, client: Client, server: Server, line: Line, swapper: Swapper) -> None:
+    async def _exchange(
+        self, client: ClientPeer, server: ServerPeer, line: Line, swapper: Swapper
+    ) -> None:
         """Nothing of a reply that holds a token is passed on, as it may hold others."""
         async for data in client.body():
             await server.send(h11.Data(data))

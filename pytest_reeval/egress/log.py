@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import timestamp
-from pytest_reeval.network.connector import Origin
-from pytest_reeval.network.peers import Problem, Refused
+from pytest_reeval.network.connector import ServerAddress
+from pytest_reeval.network.peers import HttpError, Refused
 
 MAX_LINES = 10_000
 MAX_HOSTS = 1_000
@@ -30,7 +30,7 @@ class RequestLog:
         self.blocked: set[str] = set()
 
     @contextmanager
-    def record(self, method: str, origin: Origin, target: str, via: Via) -> Iterator[Line]:
+    def record(self, method: str, origin: ServerAddress, target: str, via: Via) -> Iterator[Line]:
         """Add a line at once, so that a request that never ends is there too, and fill it in."""
         started = time.monotonic()
         line: Line = {
@@ -53,7 +53,7 @@ class RequestLog:
             self.lines.append(line)
         try:
             yield line
-        except Problem as problem:
+        except HttpError as problem:
             line["allowed"] = not isinstance(problem, Refused)
             line["reason"] = self._clean(str(problem))
             line["status"] = line["status"] or problem.status
@@ -65,10 +65,10 @@ class RequestLog:
             outcome = line["reason"] or line["status"] or "no reply"
             self._trace("gateway", f"{line['method']} {line['url']} → {outcome}")
 
-    def note_contact(self, origin: Origin) -> None:
+    def note_contact(self, origin: ServerAddress) -> None:
         self._note(self.contacted, origin)
 
-    def _note(self, hosts: set[str], origin: Origin) -> None:
+    def _note(self, hosts: set[str], origin: ServerAddress) -> None:
         if len(hosts) < MAX_HOSTS:
             hosts.add(self._clean(origin.name))
 

@@ -25,8 +25,8 @@ from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.loose_json import load
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.transport import ModelRequest, Receiver, destination, forward
-from pytest_reeval.network.connector import Origin
-from pytest_reeval.network.peers import Client, Headers, Refused, end_to_end, header, without
+from pytest_reeval.network.connector import ServerAddress
+from pytest_reeval.network.peers import ClientPeer, Headers, Refused, end_to_end, header, without
 from pytest_reeval.network.streams import run_until
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.egress import Egress
@@ -38,11 +38,11 @@ MAX_REQUESTS_AT_ONCE = 32
 
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 
-_Logged = tuple[Origin, str, Line]
+_Logged = tuple[ServerAddress, str, Line]
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ModelEndpoint:
     """What a harness gives its agent as the base URL (without a version) and the API key."""
 
     url: str
@@ -75,7 +75,7 @@ class Models:
         self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self.begun = 0
         self.searches: list[SearchRequest] = []
-        self.own = Origin("http", "127.0.0.1", 0, trusted=True)
+        self.own = ServerAddress("http", "127.0.0.1", 0, trusted=True)
         """This endpoint, as the sandbox sees it."""
 
         self._placeholders = {route: f"reeval_key_{secrets.token_hex(16)}" for route in routes}
@@ -92,9 +92,9 @@ class Models:
             found |= key_masks(route, self._variables, placeholder)
         return found
 
-    def endpoint(self, route: Route, port: int) -> Endpoint:
+    def endpoint(self, route: Route, port: int) -> ModelEndpoint:
         self.own = replace(self.own, port=port)
-        return Endpoint(self.own.url, self._placeholders[route])
+        return ModelEndpoint(self.own.url, self._placeholders[route])
 
     async def answer(self, relay: Relay, request: h11.Request, target: str) -> None:
         method = request.method.decode()
@@ -195,7 +195,7 @@ class Models:
         return headers
 
 
-async def _read_body(client: Client) -> bytes:
+async def _read_body(client: ClientPeer) -> bytes:
     body = bytearray()
     async for data in client.body():
         body += data

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pytest_reeval.egress.addresses import objection
-from pytest_reeval.network.connector import Connector, Origin
+from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Refused
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host, is_loopback, matches
 
@@ -17,7 +17,7 @@ class Network(Connector):
         self.automatic: set[str] = set()
         """Patterns that are allowed whatever the policy says."""
 
-    def check(self, origin: Origin) -> None:
+    def check(self, origin: ServerAddress) -> None:
         """Refuse by name alone: a look-up would already tell a name server something."""
         host, port = origin.host, origin.port
         if is_loopback(host):
@@ -33,12 +33,12 @@ class Network(Connector):
                 f"To reach it, list it: egress={{'allow': ['{origin.name}']}}"
             )
 
-    def lists(self, origin: Origin) -> bool:
+    def lists(self, origin: ServerAddress) -> bool:
         """Whether the user named the host, as one that the eval needs."""
         patterns = (*self._policy.allow, *self.automatic)
         return any(matches(pattern, origin.host, origin.port) for pattern in patterns)
 
-    async def _addresses(self, origin: Origin) -> list[str]:
+    async def _addresses(self, origin: ServerAddress) -> list[str]:
         found = await super()._addresses(origin)
         if origin.trusted or origin.host == USERS_MACHINE:
             return found

@@ -19,16 +19,16 @@ from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
 from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
-from pytest_reeval.egress.models import Endpoint, Models
+from pytest_reeval.egress.models import ModelEndpoint, Models
 from pytest_reeval.egress.network import Network
 from pytest_reeval.egress.relay import Relay, splice
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import (
-    Client,
+    ClientPeer,
     Failed,
+    HttpError,
     HungUp,
-    Problem,
     Refused,
     end_to_end,
     header,
@@ -49,7 +49,7 @@ _ABSOLUTE = re.compile(r"(https?://[^/?#]*)/?(.*)", re.IGNORECASE)
 _TLS_HANDSHAKE = b"\x16"
 
 
-class Gateway:
+class EgressProxy:
     """One for each attempt."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Gateway:
             if (status := line["status"]) in (None, 429) or status >= 500:
                 yield host, line["reason"] or (f"HTTP {status}" if status else "no reply")
 
-    def endpoint(self, route: Route, port: int) -> Endpoint:
+    def endpoint(self, route: Route, port: int) -> ModelEndpoint:
         """How the sandbox reaches a route, given the port on which it reaches `serve`."""
         return self._models.endpoint(route, port)
 
@@ -136,7 +136,7 @@ class Gateway:
         with closing(Plain(reader, writer)) as stream, suppress(HungUp):
             if len(self._connections) >= MAX_CONNECTIONS:
                 reason = f"the sandbox has {MAX_CONNECTIONS} connections open already"
-                await Client(stream).explain(Refused(reason, 503))
+                await ClientPeer(stream).explain(Refused(reason, 503))
                 await linger(stream)
             elif not self._closed:
                 # A task of our own, so that `close` cancels nothing of the caller's.
@@ -156,7 +156,7 @@ class Gateway:
             task.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
 
-    async def _converse(self, stream: Stream, within: Origin | None = None) -> None:
+    async def _converse(self, stream: Stream, within: ServerAddress | None = None) -> None:
         """Answer requests in turn. Inside a CONNECT, they are all for the origin `within`."""
         with closing(Relay(stream, self._network, self._log)) as relay:
             try:
@@ -164,11 +164,13 @@ class Gateway:
                     await self._answer(relay, await relay.client.request(), within)
                     if not relay.client.next_cycle():
                         break
-            except Problem as problem:
+            except HttpError as problem:
                 await relay.client.explain(problem)
         await linger(stream)
 
-    async def _answer(self, relay: Relay, request: h11.Request, within: Origin | None) -> None:
+    async def _answer(
+        self, relay: Relay, request: h11.Request, within: ServerAddress | None
+    ) -> None:
         target = request.target.decode()
         if within:
             await self._forward(relay, request, within, target, connected=True)
@@ -183,7 +185,7 @@ class Gateway:
         self,
         relay: Relay,
         request: h11.Request,
-        origin: Origin,
+        origin: ServerAddress,
         target: str,
         *,
         connected: bool = False,
@@ -205,7 +207,7 @@ class Gateway:
                 headers, line["substituted"], swapper = self._broker.reveal(origin, headers)
             await relay.forward(origin, method, target, headers, line, swapper)
 
-    async def _connect(self, client: Client, origin: Origin) -> None:
+    async def _connect(self, client: ClientPeer, origin: ServerAddress) -> None:
         async for _ in client.body():
             pass
         if self._is_own(origin):
@@ -215,17 +217,17 @@ class Gateway:
         else:
             await self._tunnel(origin, client)
 
-    async def _tunnel(self, origin: Origin, inside: Client | Stream) -> None:
+    async def _tunnel(self, origin: ServerAddress, inside: ClientPeer | Stream) -> None:
         """`inside` is a client that is waiting for our answer, or the stream of one that had it."""
         with self._record("CONNECT", origin, "", "tunnel") as line:
             self._network.check(origin)
             with closing(await self._network.open(origin)) as outside:
                 self._log.note_contact(origin)
                 line["status"] = 200
-                inside = await _accept(inside) if isinstance(inside, Client) else inside
+                inside = await _accept(inside) if isinstance(inside, ClientPeer) else inside
                 await splice(inside, outside, line)
 
-    async def _intercept(self, inside: Stream, origin: Origin) -> None:
+    async def _intercept(self, inside: Stream, origin: ServerAddress) -> None:
         """A CONNECT to a brokered host, whose first bytes show what it carries."""
         with suppress(OSError):
             first = await inside.read()
@@ -238,7 +240,7 @@ class Gateway:
             else:
                 await self._tunnel(origin, inside)
 
-    async def _decrypt(self, inside: Stream, origin: Origin) -> None:
+    async def _decrypt(self, inside: Stream, origin: ServerAddress) -> None:
         tls = Tls(inside, await self._context_for(origin.host), None)
         try:
             await tls.shake_hands()
@@ -256,7 +258,7 @@ class Gateway:
         return context
 
     @contextmanager
-    def _record(self, method: str, origin: Origin, target: str, via: Via) -> Iterator[Line]:
+    def _record(self, method: str, origin: ServerAddress, target: str, via: Via) -> Iterator[Line]:
         with self._log.record(method, origin, target, via) as line:
             if self._network.lists(origin):
                 self._to_listed.append((origin.host_and_port, self._broker.is_checking, line))
@@ -268,7 +270,7 @@ class Gateway:
 
         return Authority(self._seed)
 
-    def _is_own(self, origin: Origin) -> bool:
+    def _is_own(self, origin: ServerAddress) -> bool:
         """Clients that ignore NO_PROXY ask the proxy for the models' endpoint."""
         return origin.host_and_port == self._models.own.host_and_port
 
@@ -280,13 +282,13 @@ class Gateway:
             self.fatal.set_result(error)
 
 
-def _origin(url: str) -> Origin:
+def _origin(url: str) -> ServerAddress:
     try:
-        return Origin.parse(url)
+        return ServerAddress.parse(url)
     except ValueError:
         raise Refused("the request does not name a host and a port", 400) from None
 
 
-async def _accept(client: Client) -> Stream:
+async def _accept(client: ClientPeer) -> Stream:
     await client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
     return client.switch()

@@ -11,8 +11,8 @@ import h11
 from pytest_reeval.egress.log import Line, RequestLog
 from pytest_reeval.egress.network import Network
 from pytest_reeval.network.connection import Connection, Head, read_reply
-from pytest_reeval.network.connector import Origin
-from pytest_reeval.network.peers import Client, Failed, Headers
+from pytest_reeval.network.connector import ServerAddress
+from pytest_reeval.network.peers import ClientPeer, Failed, Headers
 from pytest_reeval.network.streams import Stream, pump, run_until
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.network.websocket import SwappedWebSocket
@@ -22,12 +22,12 @@ class Relay:
     """One connection from the sandbox, and the one outward connection that is kept open for it."""
 
     def __init__(self, stream: Stream, network: Network, log: RequestLog) -> None:
-        self.client = Client(stream)
+        self.client = ClientPeer(stream)
         self.outward = Connection(network, log.note_contact)
 
     async def forward(
         self,
-        origin: Origin,
+        origin: ServerAddress,
         method: str,
         target: str,
         headers: Headers,

@@ -21,7 +21,7 @@ from pytest_reeval.spec.values import Count, Name
 
 if TYPE_CHECKING:
     from pytest_reeval.harness.transcript import Transcript
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.spec.gateways import ModelGateway
 
 
@@ -101,7 +101,7 @@ class Harness(Declared):
         return ()
 
     @abstractmethod
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
         """Begin the conversation of a cell's `n`th attempt."""
 
 

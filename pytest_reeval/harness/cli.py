@@ -32,12 +32,12 @@ from pytest_reeval.sandbox.local.programs import ProgramLayer
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
-from pytest_reeval.spec.layout import Loadout
+from pytest_reeval.spec.layout import InstalledParts
 from pytest_reeval.spec.models import Api, Route
 from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 REQUEST_TIMEOUT = 24 * 3600
@@ -68,7 +68,7 @@ class Setting:
     key: str
     """A placeholder, which the gateway swaps."""
 
-    loadout: Loadout
+    installed: InstalledParts
     home: str
     workspace: str
 
@@ -168,8 +168,8 @@ class CliHarness(Harness):
         )
         return (layer,)
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
-        return CliSession(self, site, trace)
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
+        return CliSession(self, ready, trace)
 
 
 class _Stuck(Exception):
@@ -177,10 +177,10 @@ class _Stuck(Exception):
 
 
 class CliSession:
-    def __init__(self, harness: CliHarness, site: Site, trace: Trace) -> None:
-        self.version = harness.version if site.recipe.backend.installs_layers else None
+    def __init__(self, harness: CliHarness, ready: ReadySandbox, trace: Trace) -> None:
+        self.version = harness.version if ready.recipe.backend.installs_layers else None
         self._harness = harness
-        self._site = site
+        self._ready = ready
         self._trace = trace
         self._id: str | None = None
         self._used = Usage()
@@ -197,17 +197,17 @@ class CliSession:
             raise failure(self._harness, problem, *stuck.args) from None
 
     async def _run(self, prompt: str, transcript: Transcript) -> Reply:
-        site, sandbox = self._site, self._site.sandbox
+        ready, sandbox = self._ready, self._ready.sandbox
         setting = self._setting(prompt)
         command = self._harness.command(setting)
-        reader = self._harness.reader(transcript, sandbox.workspace, site.loadout.server_names)
+        reader = self._harness.reader(transcript, sandbox.workspace, ready.installed.server_names)
         if command.files:
             await sandbox.write({path: text.encode() for path, text in command.files.items()})
         for path, settings in command.settings.items():
             await add_settings(sandbox, path, settings)
         self._trace("harness", f"$ {shlex.join(command.argv)}")
-        process = await sandbox.spawn(command.argv, env={**site.agent_env, **command.env})
-        searches = len(site.gateway.searches)
+        process = await sandbox.spawn(command.argv, env={**ready.agent_env, **command.env})
+        searches = len(ready.proxy.searches)
         stdin = prompt if command.stdin is None else command.stdin
         try:
             exit_code = await process.or_kill(self._converse(process, stdin, reader))
@@ -216,13 +216,13 @@ class CliSession:
             if reader.finished or reader.has_acted:
                 self._id = reader.session_id or setting.session_id
                 await self._look_back(reader)
-                reader.read_searches(site.gateway.searches[searches:])
+                reader.read_searches(ready.proxy.searches[searches:])
         if reader.finished:
             if usage := reader.usage_since(self._used):
                 self._used += usage
             return Reply(text=transcript.final_message, error=reader.error, usage=usage)
         await sandbox.check_health()
-        if exit_code and was_killing(site, transcript):
+        if exit_code and was_killing(ready, transcript):
             return Reply(text=transcript.final_message, error=KILLED_ITSELF)
         if exit_code == _NOT_FOUND:
             package = f"{self._harness.package}@{self._harness.version}"
@@ -235,21 +235,21 @@ class CliSession:
         raise failure(self._harness, f"{problem} {reader.error or ''}".rstrip(), process)
 
     def _setting(self, prompt: str) -> Setting:
-        (route,) = self._site.recipe.routes
-        endpoint = self._site.endpoint(route)
+        (route,) = self._ready.recipe.routes
+        endpoint = self._ready.endpoint(route)
         return Setting(
             prompt=prompt,
             route=route,
             url=endpoint.url,
             key=endpoint.key,
-            loadout=self._site.loadout,
-            home=self._site.sandbox.home,
-            workspace=self._site.sandbox.workspace,
+            installed=self._ready.installed,
+            home=self._ready.sandbox.home,
+            workspace=self._ready.sandbox.workspace,
             session_id=self._id or str(uuid.uuid4()),
             resume=self._id is not None,
             is_direct=route.gateway == "direct" and not self._harness.base_url,
-            restricts_egress=self._site.recipe.restricts_egress,
-            variables=self._site.agent_env,
+            restricts_egress=self._ready.recipe.restricts_egress,
+            variables=self._ready.agent_env,
         )
 
     async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:
@@ -262,7 +262,7 @@ class CliSession:
     async def _read(self, process: Process, reader: Reader) -> None:
         lines = Lines(process.stdout)
         now = asyncio.get_running_loop().time
-        requests_before = self._site.gateway.model_requests
+        requests_before = self._ready.proxy.model_requests
         start_by: float | None = now() + self._harness.start_timeout
         finished_at: float | None = None
         while True:
@@ -278,7 +278,7 @@ class CliSession:
                     # Not `kill`: the checks may need a server that the agent left running.
                     await process.terminate()
                     return
-                has_asked = self._site.gateway.model_requests > requests_before
+                has_asked = self._ready.proxy.model_requests > requests_before
                 if not has_asked and not reader.has_acted:
                     raise _Stuck(process) from None
                 start_by = None
@@ -288,6 +288,6 @@ class CliSession:
 
     async def _look_back(self, reader: Reader) -> None:
         try:
-            await reader.look_back(self._site.sandbox)
+            await reader.look_back(self._ready.sandbox)
         except ANOTHER_SHAPE as error:
             reader.keep(f"the files of {self._harness.kind} could not be read: {error!r}")

@@ -21,7 +21,7 @@ from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.values import Flag, Fraction, Text
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 
 class CannedCall(ToolUse):
@@ -62,23 +62,23 @@ class FakeHarness(Harness, Behaviour):
         plugin_parts=frozenset(get_args(PluginPart)),
     )
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
-        return _FakeSession(self, site, n)
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
+        return _FakeSession(self, ready, n)
 
 
 class _FakeSession:
     version: str | None = None
 
-    def __init__(self, harness: FakeHarness, site: Site, n: int) -> None:
-        self._site = site
+    def __init__(self, harness: FakeHarness, ready: ReadySandbox, n: int) -> None:
+        self._ready = ready
         self._behaviour: Behaviour = harness
         self._skills: tuple[str, ...] = ()
-        if harness.with_skill and site.loadout.skills:
+        if harness.with_skill and ready.installed.skills:
             self._behaviour = harness.model_copy(
                 update={k: v for k, v in harness.with_skill if v not in (None, (), {})}
             )
-            self._skills = site.loadout.skills
-        self._seed = f"{harness.name}/{site.recipe.environment.name}/{n}"
+            self._skills = ready.installed.skills
+        self._seed = f"{harness.name}/{ready.recipe.environment.name}/{n}"
         self._flake_rate = harness.flake_rate
         self._flakes = False
         self._turns = 0
@@ -123,7 +123,7 @@ class _FakeSession:
             return
         calls = [self._begin("write", {"path": p, "content": text}) for p, text in files.items()]
         encoded = {path: text.encode(errors="replace") for path, text in files.items()}
-        await self._site.sandbox.write(encoded)
+        await self._ready.sandbox.write(encoded)
         for call in calls:
             self._transcript.finish(call, "", ok=True)
 
@@ -131,19 +131,19 @@ class _FakeSession:
         if self._flakes:
             return
         call = self._begin("shell", {"command": command})
-        done = await self._site.sandbox.exec(command, env=self._site.agent_env)
+        done = await self._ready.sandbox.exec(command, env=self._ready.agent_env)
         output = (done.stdout + done.stderr).decode(errors="replace")
         self._transcript.finish(call, output, ok=done.exit_code == 0)
 
     async def _call_mcp(self, use: McpUse) -> None:
         name, tool = use.server_and_tool
-        server = self._site.loadout.servers.get(name)
+        server = self._ready.installed.servers.get(name)
         # Not a mistake in the script: a compare's control lacks the server on purpose.
         if not server or server.transport != "stdio":
             self._transcript.add(Failure(f'the environment has no stdio MCP server "{name}"'))
             return
         call = self._begin(mcp_tool(name, tool), use.input)
-        output, ok = await call_mcp(self._site, server, tool, use.input)
+        output, ok = await call_mcp(self._ready, server, tool, use.input)
         self._transcript.finish(call, output, ok=ok)
 
     def _begin(self, tool: str, input: dict[str, Any]) -> str:

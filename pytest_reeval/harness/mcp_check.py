@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import last_line, one_line
 from pytest_reeval.harness.custom.mcp_client import HELLO, McpClient, McpError, ServerExited
-from pytest_reeval.spec.layout import Server
+from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 START_SECONDS = 120
 """Enough for a server that downloads itself as it starts."""
@@ -32,17 +32,17 @@ except OSError as error:
 """
 
 
-async def check_servers(site: Site, *, remote: bool) -> None:
+async def check_servers(ready: ReadySandbox, *, remote: bool) -> None:
     """Raises `MCP_FAILED`. A scripted agent connects to no `remote` server, and so needs none."""
     servers = {
         name: server
-        for name, server in site.loadout.servers.items()
+        for name, server in ready.installed.servers.items()
         if remote or server.transport == "stdio"
     }
-    problems = await asyncio.gather(*(_problem(site, server) for server in servers.values()))
+    problems = await asyncio.gather(*(_problem(ready, server) for server in servers.values()))
     for name, problem in zip(servers, problems, strict=True):
         if problem:
-            await site.sandbox.check_health()
+            await ready.sandbox.check_health()
             raise not_started(name, problem)
 
 
@@ -51,16 +51,16 @@ def not_started(name: str, problem: str) -> ReevalError:
     return ReevalError(Code.MCP_FAILED, message)
 
 
-async def _problem(site: Site, server: Server) -> str | None:
+async def _problem(ready: ReadySandbox, server: McpServer) -> str | None:
     try:
         async with asyncio.timeout(START_SECONDS):
-            return await (_start if server.transport == "stdio" else _connect)(site, server)
+            return await (_start if server.transport == "stdio" else _connect)(ready, server)
     except TimeoutError:
         return f"it did not answer within {START_SECONDS}s"
 
 
-async def _start(site: Site, server: Server) -> str | None:
-    client = McpClient(site, server)
+async def _start(ready: ReadySandbox, server: McpServer) -> str | None:
+    client = McpClient(ready, server)
     try:
         await client.started()
     except ServerExited as error:
@@ -72,7 +72,7 @@ async def _start(site: Site, server: Server) -> str | None:
     return None
 
 
-async def _connect(site: Site, server: Server) -> str | None:
+async def _connect(ready: ReadySandbox, server: McpServer) -> str | None:
     hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
     headers = {
         "Accept": "application/json, text/event-stream",
@@ -81,7 +81,7 @@ async def _connect(site: Site, server: Server) -> str | None:
         **server.headers,
     }
     request = [server.url, json.dumps(hello) if server.transport == "http" else None, headers]
-    done = await site.sandbox.exec(
-        ["python3", "-Ic", _REQUEST], env=site.agent_env, stdin=json.dumps(request).encode()
+    done = await ready.sandbox.exec(
+        ["python3", "-Ic", _REQUEST], env=ready.agent_env, stdin=json.dumps(request).encode()
     )
     return last_line(done.stderr) if done.exit_code else None

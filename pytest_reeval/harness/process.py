@@ -14,7 +14,7 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 CHARACTERS_SHOWN = 2000
@@ -39,7 +39,7 @@ async def feeding(process: Process, prompt: str) -> AsyncIterator[None]:
         await asyncio.gather(task, return_exceptions=True)
 
 
-def was_killing(site: Site, transcript: Transcript) -> bool:
+def was_killing(ready: ReadySandbox, transcript: Transcript) -> bool:
     """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
 
     Some CLIs die before they report the command, but the gateway saw the model ask for it.
@@ -49,7 +49,7 @@ def was_killing(site: Site, transcript: Transcript) -> bool:
         for call in tool_calls(transcript.events)
         if call.tool == "shell" and call.ok is None
     )
-    return any(map(_KILLS.search, (*running, site.gateway.last_tool_input)))
+    return any(map(_KILLS.search, (*running, ready.proxy.last_tool_input)))
 
 
 def failure(harness: Harness, problem: str, process: Process) -> ReevalError:

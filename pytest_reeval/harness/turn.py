@@ -19,7 +19,7 @@ from pytest_reeval.harness.transcript import Failure, Prompt, Status, Transcript
 if TYPE_CHECKING:
     from pytest_reeval.models.meter import Meter
     from pytest_reeval.models.metered_call import ModelCall
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 PATIENCE: float = 20
 """For how many seconds an agent may go on retrying a provider that only fails."""
@@ -28,7 +28,7 @@ _WATCH_INTERVAL = 0.5
 
 
 async def take_turn(
-    session: Session, site: Site, meter: Meter, prompt: str, transcript: Transcript
+    session: Session, ready: ReadySandbox, meter: Meter, prompt: str, transcript: Transcript
 ) -> Reply:
     """Send a prompt, and raise whatever went wrong that is not the agent's doing.
 
@@ -40,14 +40,14 @@ async def take_turn(
     started = now() - meter.seconds_lost
     transcript.add(Prompt(prompt))
     try:
-        reply = await _watch(session.send(prompt, transcript), site, lambda: meter.calls[earlier:])
+        reply = await _watch(session.send(prompt, transcript), ready, lambda: meter.calls[earlier:])
         calls = meter.calls[earlier:]
         if reply.error is not None:
             transcript.add(Failure(reply.error))
         if fault := provider_fault(calls, turn_failed=reply.error is not None):
             raise fault
-        if reply.error is not None and site.recipe.routes and not _answered(calls):
-            name = site.recipe.harness_name
+        if reply.error is not None and ready.recipe.routes and not _answered(calls):
+            name = ready.recipe.harness_name
             message = f"{name} failed before its model had answered: {reply.error}"
             raise ReevalError(Code.HARNESS_FAILED, message)
         status = reply.status
@@ -78,10 +78,12 @@ def provider_fault(calls: Sequence[ModelCall], *, turn_failed: bool = False) -> 
 
 
 async def _watch(
-    send: Coroutine[None, None, Reply], site: Site, calls: Callable[[], Sequence[ModelCall]]
+    send: Coroutine[None, None, Reply],
+    ready: ReadySandbox,
+    calls: Callable[[], Sequence[ModelCall]],
 ) -> Reply:
     """Await a turn, and stop it once there is no use in going on."""
-    fatal = site.gateway.fatal
+    fatal = ready.proxy.fatal
     sending = asyncio.create_task(send)
     hopeless = asyncio.create_task(_outage(calls))
     try:

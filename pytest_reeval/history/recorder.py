@@ -19,7 +19,7 @@ from pytest_reeval.results.render import Line
 from pytest_reeval.results.store import Store
 
 
-class Keeper:
+class RunRecorder:
     """Make one before the run's record is first saved. From then on the run is live."""
 
     def __init__(self, store: Store, run: Run, history: Path, variables: Mapping[str, str]) -> None:

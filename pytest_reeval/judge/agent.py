@@ -12,13 +12,13 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.harness.turn import take_turn
-from pytest_reeval.judge.client import Reply
-from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.client import ModelReply
+from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.judge.wire import answer_from
 from pytest_reeval.models.apis.base import Unusable
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.refusals import reason_for
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.gateways import ModelGateway
@@ -39,23 +39,23 @@ def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway])
 
 
 async def consult_agent(
-    prompt: Prompt,
+    prompt: JudgePrompt,
     harness: Harness,
-    open_site: Callable[[Harness, Meter], Awaitable[Site]],
+    open_sandbox: Callable[[Harness, Meter], Awaitable[ReadySandbox]],
     meter: Meter,
     trace: Trace,
-) -> Reply:
+) -> ModelReply:
     if prompt.images:
         message = f"{harness.name} cannot be shown artifacts as a judge. Use a model for that."
         raise ReevalError(Code.MISUSE, message)
     text = "\n\n".join([*prompt.texts(), "Use no tool, and reply with the JSON object alone."])
-    site = await open_site(harness, meter)
+    ready = await open_sandbox(harness, meter)
     try:
         for retries in itertools.count():
             trace("judge", f"asking {harness.name} ({len(text):,} characters)")
-            session = await harness.start(site, n=1, trace=trace)
+            session = await harness.start(ready, n=1, trace=trace)
             try:
-                reply = await take_turn(session, site, meter, text, Transcript())
+                reply = await take_turn(session, ready, meter, text, Transcript())
             except ReevalError as error:
                 call = next((call for call in meter.calls if call.error is error), None)
                 if call.was_too_large if call else reason_for(None, error.message) == "context":
@@ -70,16 +70,16 @@ async def consult_agent(
             try:
                 if reply.error is not None:
                     raise Unusable("is an error")
-                return Reply(answer_from(reply.text, prompt), reply.model, retries)
+                return ModelReply(answer_from(reply.text, prompt), reply.model, retries)
             except Unusable as unusable:
                 said = one_line(reply.error or reply.text, 2000)
                 problem = f"the reply of {harness.name} {unusable}: {said}"
             if retries == MAX_RETRIES:
                 break
     finally:
-        await site.close()
+        await ready.close()
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}": {problem}')
 
 
-def _too_large(prompt: Prompt, harness: Harness, error: str) -> ReevalError:
+def _too_large(prompt: JudgePrompt, harness: Harness, error: str) -> ReevalError:
     return prompt.too_large(f"what {harness.name} can take ({one_line(error)})")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pytest_reeval.common.host import Host
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.options import Shown
-from pytest_reeval.judge.prompt import Images, Prompt
+from pytest_reeval.judge.prompt import Images, JudgePrompt
 from pytest_reeval.judge.questions import FakeAnalysis, Question
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.models import Route
@@ -38,7 +38,7 @@ _WINNERS: dict[tuple[bool, bool], Winner] = {
 
 
 @dataclass(frozen=True)
-class Response:
+class QuestionResponse:
     answer: str
     reason: str
 
@@ -58,11 +58,11 @@ async def ask(
     route: Route | None,
     host: Host,
     meter: Meter,
-) -> Response:
+) -> QuestionResponse:
     """Ask a resolved question of one attempt."""
     if isinstance(fake := question.model, FakeAnalysis):
         choices = question.choices or (fake.note,)
-        return Response(fake.vote if fake.vote in choices else choices[0], fake.note)
+        return QuestionResponse(fake.vote if fake.vote in choices else choices[0], fake.note)
     prompt = _prompt(_ASK, question, shown, images, question.choices)
     return await _respond(prompt, route, host, meter)
 
@@ -79,9 +79,9 @@ async def vote(
 ) -> Vote:
     """Ask a resolved question of a pair, blind and in both orders, as models favour a position."""
 
-    async def respond(sides: Sequence[Shown], pictures: Sequence[Images]) -> Response:
+    async def respond(sides: Sequence[Shown], pictures: Sequence[Images]) -> QuestionResponse:
         if isinstance(fake := question.model, FakeAnalysis):
-            return Response(_fake_vote(fake, sides), fake.note)
+            return QuestionResponse(_fake_vote(fake, sides), fake.note)
         prompt = _prompt(_VOTE, question, _labelled(sides), _labelled(pictures), ("A", "B", "tie"))
         return await _respond(prompt, route, host, meter)
 
@@ -110,9 +110,9 @@ def _fake_vote(fake: FakeAnalysis, states: Sequence[Shown]) -> str:
 
 def _prompt(
     role: str, question: Question, shown: Shown, images: Images, choices: Sequence[str] | None
-) -> Prompt:
+) -> JudgePrompt:
     answer = {"type": "string", "enum": list(choices)} if choices else {"type": "string"}
-    return Prompt(
+    return JudgePrompt(
         role=role,
         question=question.question,
         shown=shown,
@@ -121,7 +121,9 @@ def _prompt(
     )
 
 
-async def _respond(prompt: Prompt, route: Route | None, host: Host, meter: Meter) -> Response:
+async def _respond(
+    prompt: JudgePrompt, route: Route | None, host: Host, meter: Meter
+) -> QuestionResponse:
     assert route, "only a fake has no route"
     reply = await consult(prompt, route=route, host=host, meter=meter)
-    return Response(reply.fields["answer"], reply.fields["reason"])
+    return QuestionResponse(reply.fields["answer"], reply.fields["reason"])

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
-from pytest_reeval.judge.prompt import Images, Prompt, abridged
+from pytest_reeval.judge.prompt import Images, JudgePrompt, abridged
 from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis import FORMATS
@@ -41,21 +41,21 @@ _TOO_MANY_IMAGES = re.compile(
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelReply:
     fields: Json
     served_model: str | None
     retries: int
 
 
 async def consult(
-    prompt: Prompt,
+    prompt: JudgePrompt,
     *,
     options: Mapping[str, Any] = {},
     route: Route,
     host: Host,
     meter: Meter,
     trace: Trace = lambda phase, message, raw=None: None,
-) -> Reply:
+) -> ModelReply:
     """Raises `JUDGE_FAILED`, `LIMIT_EXCEEDED`, or what stops every request to the model."""
     images = await asyncio.to_thread(fit_images, prompt.images) if prompt.images else {}
     fewest = math.ceil(len(images) / MAX_PER_SHEET)
@@ -81,7 +81,7 @@ async def consult(
                 break
             try:
                 fields = await asyncio.to_thread(answer_in, text, prompt, route.api)
-                return Reply(fields, call.model, tries - 1)
+                return ModelReply(fields, call.model, tries - 1)
             except Unusable as unusable:
                 problem = f"the reply of {route.model} {unusable}: {_quoted(text)}"
                 unusable_replies += 1
@@ -96,7 +96,7 @@ def _wants_fewer_images(call: ModelCall, form: Form) -> bool:
     return call.was_too_large and len(form.images) * CHARACTERS_PER_IMAGE > len(form.message)
 
 
-def _form(prompt: Prompt, images: Images, ending: str) -> Form:
+def _form(prompt: JudgePrompt, images: Images, ending: str) -> Form:
     system, message = prompt.texts()
     return Form(
         system=system,

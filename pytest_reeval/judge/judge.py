@@ -13,11 +13,11 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import consult_agent
-from pytest_reeval.judge.client import Reply, consult
+from pytest_reeval.judge.client import ModelReply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
-from pytest_reeval.judge.prompt import MAX_QUESTION, Prompt
+from pytest_reeval.judge.prompt import MAX_QUESTION, JudgePrompt
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.spec.models import Route
 
 _ROLE = """\
@@ -25,9 +25,9 @@ You judge the work of a coding agent. Answer the yes/no question at the end of t
 the evidence alone. Give your reason in a sentence or two, then the score: the probability, from \
 0 to 1, that the answer is yes."""
 
-_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[tuple[str, int], asyncio.Semaphore]] = (
-    WeakKeyDictionary()
-)
+_semaphores: WeakKeyDictionary[
+    asyncio.AbstractEventLoop, dict[tuple[str, int], asyncio.Semaphore]
+] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ async def judge(
     host: Host,
     meter: Meter,
     trace: Trace,
-    open_site: Callable[[Harness, Meter], Awaitable[Site]] | None = None,
+    open_sandbox: Callable[[Harness, Meter], Awaitable[ReadySandbox]] | None = None,
 ) -> Answer:
     """Ask the judge. One that gives no usable answer is an error, never a low score.
 
@@ -65,7 +65,7 @@ async def judge(
     if not shown and not images:
         message = "c.judge() shows the judge nothing. Turn a state key on, or pass artifacts."
         raise ReevalError(Code.MISUSE, message)
-    prompt = Prompt(
+    prompt = JudgePrompt(
         role=_ROLE,
         question=question,
         shown=shown,
@@ -75,9 +75,13 @@ async def judge(
     if isinstance(options.model, FakeJudge):
         return _ask_fake(options.model, shown)
     if isinstance(harness := options.model, Harness):
-        assert open_site
-        async with _slot(harness.name, options.max_concurrent or harness.max_concurrent, meter):
-            return _answer(await consult_agent(prompt, harness, open_site, meter, trace), options)
+        assert open_sandbox
+        async with _semaphore(
+            harness.name, options.max_concurrent or harness.max_concurrent, meter
+        ):
+            return _answer(
+                await consult_agent(prompt, harness, open_sandbox, meter, trace), options
+            )
     if route is None:
         message = (
             "c.judge() has no model. Set judge.model in the config or a marker, or pass model."
@@ -86,7 +90,7 @@ async def judge(
 
     # A gateway has a wire format of its own, so it takes the options under its own name.
     receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
-    async with _slot(receiver, options.max_concurrent, meter):
+    async with _semaphore(receiver, options.max_concurrent, meter):
         reply = await consult(
             prompt,
             options=options.provider_options.get(receiver, {}),
@@ -98,7 +102,7 @@ async def judge(
     return _answer(reply, options)
 
 
-def _answer(reply: Reply, options: JudgeOptions) -> Answer:
+def _answer(reply: ModelReply, options: JudgeOptions) -> Answer:
     return Answer(
         score=float(reply.fields["score"]),
         reason=reply.fields["reason"],
@@ -117,12 +121,12 @@ def _ask_fake(fake: FakeJudge, shown: Shown) -> Answer:
 
 
 @contextlib.asynccontextmanager
-async def _slot(receiver: str, limit: int | None, meter: Meter) -> AsyncIterator[None]:
+async def _semaphore(receiver: str, limit: int | None, meter: Meter) -> AsyncIterator[None]:
     """The wait is for other attempts, and so is none of this eval's time."""
     async with contextlib.AsyncExitStack() as held:
         if limit is not None:
-            slots = _slots.setdefault(asyncio.get_running_loop(), {})
-            slot = slots.setdefault((receiver, limit), asyncio.Semaphore(limit))
+            semaphores = _semaphores.setdefault(asyncio.get_running_loop(), {})
+            semaphore = semaphores.setdefault((receiver, limit), asyncio.Semaphore(limit))
             with meter.waiting():
-                await held.enter_async_context(slot)
+                await held.enter_async_context(semaphore)
         yield

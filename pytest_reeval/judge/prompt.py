@@ -36,7 +36,7 @@ class TooLarge(ReevalError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prompt:
+class JudgePrompt:
     role: str
     """What the model is to do."""
 

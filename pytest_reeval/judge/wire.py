@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Json, Unusable
 from pytest_reeval.models.loose_json import load
@@ -36,12 +36,12 @@ class _Found(NamedTuple):
     """It is not in the middle of a sentence."""
 
 
-def answer_in(reply: str, prompt: Prompt, api: Api) -> Json:
+def answer_in(reply: str, prompt: JudgePrompt, api: Api) -> Json:
     """The object that the model answered with, which fits the prompt. Raises `Unusable`."""
     return answer_from(FORMATS[api].form_answer(_object(reply)), prompt)
 
 
-def answer_from(text: str, prompt: Prompt) -> Json:
+def answer_from(text: str, prompt: JudgePrompt) -> Json:
     """The same, from what the model wrote."""
     text = _THOUGHTS.sub("", text).strip()
     fenced = _FENCE.fullmatch(text)
@@ -61,7 +61,7 @@ def answer_from(text: str, prompt: Prompt) -> Json:
     return answer
 
 
-def _from_prose(text: str, prompt: Prompt) -> Json:
+def _from_prose(text: str, prompt: JudgePrompt) -> Json:
     evidence = _letters(prompt.message)
     answers = [each for each in _objects_in(text) if each.fields.keys() & prompt.reply_fields]
     own = [each for each in answers if not _has_planted_reason(each.fields, evidence)]
@@ -98,7 +98,7 @@ def _has_planted_reason(answer: Json, evidence: str) -> bool:
     return bool(reason) and f"reason{reason}" in evidence
 
 
-def _has_planted_value(answer: Json, prompt: Prompt) -> bool:
+def _has_planted_value(answer: Json, prompt: JudgePrompt) -> bool:
     """Whether the evidence has the same field with the same value, as in `"score": 1`."""
     for name in answer.keys() & prompt.reply_fields:
         field = rf"""{name}\\*["']\s*:\s*\\*["']?([^"'\\,}}\n]{{1,200}})"""

@@ -49,7 +49,7 @@ class Need(TypedDict):
     """The least and the most that the limit may be lowered to."""
 
 
-class Budget(Protocol):
+class BudgetAccount(Protocol):
     async def reserve(self, ticket: int, need: Need) -> int:
         """Wait for the provider and for room, and give the output limit. Raises `BUDGET_SPENT`."""
 

@@ -14,9 +14,9 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Json, merged
-from pytest_reeval.models.budget import LEAST_OUTPUT, Budget, Need, Spend, Unlimited
+from pytest_reeval.models.budget import LEAST_OUTPUT, BudgetAccount, Need, Spend, Unlimited
 from pytest_reeval.models.loose_json import dig, items, load
-from pytest_reeval.models.metered_call import ModelCall, Reading
+from pytest_reeval.models.metered_call import MeteredCall, ModelCall
 from pytest_reeval.models.prices import load_prices
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import HungUp
@@ -35,7 +35,7 @@ _answering: dict[Route, set[str]] = {}
 class Meter:
     def __init__(
         self,
-        budget: Budget | None = None,
+        budget: BudgetAccount | None = None,
         prices: Mapping[str, Price] = {},
         *,
         attempt: str | None = None,
@@ -49,7 +49,7 @@ class Meter:
         self._is_agent = is_agent
         self._counts = PromptCounts()
         self._least_output = LEAST_OUTPUT
-        self._latest: Reading | None = None
+        self._latest: MeteredCall | None = None
         """The newest of the calls that do an agent's work, or else the newest of any."""
 
         self._waiters = 0
@@ -90,7 +90,7 @@ class Meter:
     @asynccontextmanager
     async def request(
         self, route: Route, body: bytes, *, may_lower: bool = True
-    ) -> AsyncIterator[Reading]:
+    ) -> AsyncIterator[MeteredCall]:
         """Wait for the provider and the budget, then account for the call, however the block ends.
 
         An exception in the block is the provider's fault, unless it is a cancellation.
@@ -99,40 +99,40 @@ class Meter:
         request = load(body)
         worst = self._counts.worst_case(route.model, body, request)
         # The ticket is made here so that a request can be withdrawn before its answer arrives.
-        ticket, reading = secrets.randbits(62), None
+        ticket, metered = secrets.randbits(62), None
         try:
             limit = await self._reserve(ticket, route, request, worst, may_lower)
             if limit < worst.output:
                 lowered = merged(request, FORMATS[route.api].output_limit(request, route, limit))
                 body = json.dumps(lowered, separators=(",", ":")).encode()
-            reading = Reading(route, self._prices, worst, limit, body, self.calls.append)
-            reading.call.offers_tools = offers_tools = _offers_tools(request)
+            metered = MeteredCall(route, self._prices, worst, limit, body, self.calls.append)
+            metered.call.offers_tools = offers_tools = _offers_tools(request)
             del request
             if offers_tools or not (self._latest and self._latest.call.offers_tools):
-                self._latest = reading
-            yield reading
-            reading.conclude(None)
+                self._latest = metered
+            yield metered
+            metered.conclude(None)
         except BaseException as interruption:
-            if reading:
-                if reading.is_lowered and isinstance(interruption, HungUp | asyncio.CancelledError):
+            if metered:
+                if metered.is_lowered and isinstance(interruption, HungUp | asyncio.CancelledError):
                     # Such a reply is kept back to its end, which the agent may not wait for.
                     self._least_output = worst.output
-                reading.conclude(interruption)
+                metered.conclude(interruption)
             raise
         finally:
-            await asyncio.shield(self._settle(ticket, reading, worst))
+            await asyncio.shield(self._settle(ticket, metered, worst))
 
-    async def back_off(self, refused: Reading) -> bool:
+    async def back_off(self, refused: MeteredCall) -> bool:
         """Tell the run that a provider is busy. False if it has been waited for long enough."""
         status = refused.call.status
         why = "an error in its reply" if status == 200 else f"HTTP {status}"
         return await self._budget.back_off(_provider(refused.route), refused.asked_wait, why)
 
-    def discard(self, reading: Reading) -> None:
+    def discard(self, metered: MeteredCall) -> None:
         """Note that a call is to be made again, and so was none of the caller's time."""
-        self._lose(reading.started_at)
-        if reading.was_cut_short:
-            self._least_output = 2 * reading.limit
+        self._lose(metered.started_at)
+        if metered.was_cut_short:
+            self._least_output = 2 * metered.limit
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -184,19 +184,19 @@ class Meter:
                 self.calls.append(call)
             raise
 
-    async def _settle(self, ticket: int, reading: Reading | None, worst: WorstCase) -> None:
-        if not reading:
+    async def _settle(self, ticket: int, metered: MeteredCall | None, worst: WorstCase) -> None:
+        if not metered:
             return await self._budget.settle(ticket, tuple(Spend()))
-        call, usage = reading.call, reading.call.usage or Usage()
+        call, usage = metered.call, metered.call.usage or Usage()
         if (
             call.model
-            and reading.spent.usd > worst.spend(reading.route, self._prices, usage.output).usd
+            and metered.spent.usd > worst.spend(metered.route, self._prices, usage.output).usd
         ):
-            _answering.setdefault(reading.route, set()).add(call.model)
+            _answering.setdefault(metered.route, set()).add(call.model)
         if prompt := usage.total - usage.output:
-            self._counts.add(reading.route.model, worst, prompt)
+            self._counts.add(metered.route.model, worst, prompt)
         answered = 0 if call.error or not call.status else max(1, usage.output)
-        await self._budget.settle(ticket, tuple(reading.spent), answered)
+        await self._budget.settle(ticket, tuple(metered.spent), answered)
         if call.error and call.error.code is Code.OUT_OF_CREDIT:
             await self._budget.halt(call.error.message)
         return None

@@ -67,7 +67,7 @@ class ModelCall:
         return self.reason == "context" or self.status == 413
 
 
-class Reading:
+class MeteredCall:
     """One call, while its reply comes in."""
 
     def __init__(

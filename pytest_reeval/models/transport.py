@@ -24,9 +24,9 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.metered_call import ModelCall, Reading
+from pytest_reeval.models.metered_call import MeteredCall, ModelCall
 from pytest_reeval.network.connection import Connection, Head, read_reply
-from pytest_reeval.network.connector import Origin
+from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import Failed, Headers
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.models import Route
@@ -50,7 +50,7 @@ MAX_HELD_BYTES = 64 * 2**20
 @dataclass(frozen=True, kw_only=True)
 class ModelRequest:
     route: Route
-    origin: Origin
+    origin: ServerAddress
     target: str
     headers: Headers
     body: bytes
@@ -78,10 +78,10 @@ class Receiver:
     data: Callable[[bytes], Awaitable[None]]
 
 
-def destination(route: Route, path: str) -> tuple[Origin, str]:
+def destination(route: Route, path: str) -> tuple[ServerAddress, str]:
     """Where one of the API's own paths is: the server, and the target to ask it for."""
     try:
-        origin = Origin.parse(route.base_url, trusted=True)
+        origin = ServerAddress.parse(route.base_url, trusted=True)
     except ValueError:
         message = f"the base_url of {route.model} must have a valid host and port"
         raise ReevalError(Code.INVALID_OPTION, message) from None
@@ -128,22 +128,22 @@ async def _send(
     while True:
         reply, broken = _Reply(receiver), None
         try:
-            async with meter.request(request.route, request.body, may_lower=may_lower) as reading:
-                await _exchange(request, connection, reading, reply, timeout)
+            async with meter.request(request.route, request.body, may_lower=may_lower) as metered:
+                await _exchange(request, connection, metered, reply, timeout)
         except Failed as failure:
             broken = failure
-        calls.append(call := reading.call)
+        calls.append(call := metered.call)
         if call.error and call.error.code is not Code.PROVIDER_FAILED:
             raise call.error
         if not call.error:
-            again = reading.was_cut_short
+            again = metered.was_cut_short
         elif call.reason == "busy":
-            again = await meter.back_off(reading) and now() < busy_until
+            again = await meter.back_off(metered) and now() < busy_until
         else:
             again = failures < MAX_RETRIES and _is_passing(call, broken)
         if reply.is_passed_on or not again:
             return _Sent(calls, reply, broken)
-        meter.discard(reading)
+        meter.discard(metered)
         if call.error and call.reason != "busy":
             # Requests that failed together should not come back together.
             pause = FIRST_PAUSE * 2**failures * random.SystemRandom().uniform(0.75, 1)
@@ -186,28 +186,28 @@ class _Reply:
 async def _exchange(
     request: ModelRequest,
     connection: Connection,
-    reading: Reading,
+    metered: MeteredCall,
     reply: _Reply,
     timeout: float | None,
 ) -> None:
-    now, body = asyncio.get_running_loop().time, reading.body
+    now, body = asyncio.get_running_loop().time, metered.body
     headers = [*request.headers, (b"Content-Length", b"%d" % len(body))]
     try:
         async with asyncio.timeout(timeout):
             server = await connection.to(request.origin, SILENCE_SECONDS)
-            reading.sent = True
+            metered.sent = True
             head = connection.head(
                 request.origin, "POST", request.target, headers, plain_reply=True
             )
             await server.send(head, h11.Data(body), h11.EndOfMessage())
             reply.head, chunks = await read_reply(server, "POST", Swapper(request.masks))
             said = {name.decode(): value.decode("latin-1") for name, value in reply.head.headers}
-            reading.begin(reply.head.status_code, said)
+            metered.begin(reply.head.status_code, said)
             hold_until = now() + HOLD_SECONDS
             async for data in chunks:
-                reading.feed(data)
+                metered.feed(data)
                 await reply.add(data)
-                if reading.can_be_streamed and (reading.has_begun or now() > hold_until):
+                if metered.can_be_streamed and (metered.has_begun or now() > hold_until):
                     await reply.pass_on()
     except TimeoutError:
         raise Failed(f"{request.origin.authority} stalled", 504) from None

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 
 import h11
 
-from pytest_reeval.network.connector import Connector, Origin
-from pytest_reeval.network.peers import Failed, Headers, Server, end_to_end, header, without
+from pytest_reeval.network.connector import Connector, ServerAddress
+from pytest_reeval.network.peers import Failed, Headers, ServerPeer, end_to_end, header, without
 from pytest_reeval.network.streams import CHUNK
 from pytest_reeval.network.swap import Swapper
 
@@ -17,24 +17,30 @@ Head = h11.Response | h11.InformationalResponse
 
 class Connection:
     def __init__(
-        self, connector: Connector, on_open: Callable[[Origin], None] = lambda origin: None
+        self, connector: Connector, on_open: Callable[[ServerAddress], None] = lambda origin: None
     ) -> None:
         self._connector = connector
         self._on_open = on_open
-        self._origin: Origin | None = None
-        self._server: Server | None = None
+        self._origin: ServerAddress | None = None
+        self._server: ServerPeer | None = None
 
-    async def to(self, origin: Origin, patience: float | None = None) -> Server:
+    async def to(self, origin: ServerAddress, patience: float | None = None) -> ServerPeer:
         if self._server and self._origin == origin and await self._server.is_reusable():
             return self._server
         self.close()
-        self._server = Server(await self._connector.open(origin), origin.authority, patience)
+        self._server = ServerPeer(await self._connector.open(origin), origin.authority, patience)
         self._origin = origin
         self._on_open(origin)
         return self._server
 
     def head(
-        self, origin: Origin, method: str, target: str, headers: Headers, *, plain_reply: bool
+        self,
+        origin: ServerAddress,
+        method: str,
+        target: str,
+        headers: Headers,
+        *,
+        plain_reply: bool,
     ) -> h11.Request:
         target, first = self._connector.address(origin, target)
         if plain_reply:
@@ -49,7 +55,7 @@ class Connection:
 
 
 async def read_reply(
-    server: Server, method: str, swapper: Swapper | None
+    server: ServerPeer, method: str, swapper: Swapper | None
 ) -> tuple[Head, AsyncIterator[bytes]]:
     """The head and the body as a proxy passes them on, with the swapper's values masked."""
     head = await server.response()

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 import h11
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.network.peers import Failed, Headers, Server
+from pytest_reeval.network.peers import Failed, Headers, ServerPeer
 from pytest_reeval.network.settings import proxy_for, tls_context
 from pytest_reeval.network.streams import CHUNK, Plain, Stream, Tls
 from pytest_reeval.spec.egress import (
@@ -40,7 +40,7 @@ Scheme = Literal["http", "https", "tunnel"]
 
 
 @dataclass(frozen=True)
-class Origin:
+class ServerAddress:
     scheme: Scheme
     host: str
     port: int
@@ -93,7 +93,7 @@ class Connector:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
 
-    async def open(self, origin: Origin) -> Stream:
+    async def open(self, origin: ServerAddress) -> Stream:
         """Connect to an origin. For plain HTTP, that may be to the host's proxy instead."""
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
@@ -103,20 +103,20 @@ class Connector:
         except ReevalError as error:
             raise Failed(error.message) from None
 
-    def address(self, origin: Origin, target: str) -> tuple[str, Headers]:
+    def address(self, origin: ServerAddress, target: str) -> tuple[str, Headers]:
         """The target and first headers of a request that goes over a stream from `open`."""
         headers = [(b"Host", origin.authority.encode())]
         if origin.scheme == "http" and (proxy := self._proxy(origin)):
             return origin.url + target, headers + _proxy_login(proxy)
         return target, headers
 
-    def _proxy(self, origin: Origin) -> str | None:
+    def _proxy(self, origin: ServerAddress) -> str | None:
         if origin.host == USERS_MACHINE:
             return None
         scheme = "http" if origin.scheme == "http" else "https"
         return proxy_for(f"{scheme}://{origin.host_and_port}", self._variables)
 
-    async def _open(self, origin: Origin) -> Stream:
+    async def _open(self, origin: ServerAddress) -> Stream:
         proxy = self._proxy(origin)
         if not proxy:
             return await self._secure(await _first(await self._addresses(origin), origin), origin)
@@ -125,7 +125,7 @@ class Connector:
             with suppress(socket.gaierror):
                 await self._addresses(origin)
         try:
-            hop = Origin.parse(proxy, trusted=True)
+            hop = ServerAddress.parse(proxy, trusted=True)
             stream = await self._secure(await _first(await self._addresses(hop), hop), hop)
         except (OSError, ValueError) as error:
             raise Failed(f"cannot reach the host's proxy: {_describe(error)}") from None
@@ -133,12 +133,12 @@ class Connector:
             return stream
         return await self._secure(await _tunnel(stream, origin, _proxy_login(proxy)), origin)
 
-    async def _addresses(self, origin: Origin) -> list[str]:
+    async def _addresses(self, origin: ServerAddress) -> list[str]:
         if origin.host == USERS_MACHINE:
             return ["127.0.0.1", "::1"]
         return [origin.host] if as_address(origin.host) else await resolve(origin.host)
 
-    async def _secure(self, stream: Stream, origin: Origin) -> Stream:
+    async def _secure(self, stream: Stream, origin: ServerAddress) -> Stream:
         if origin.scheme != "https":
             return stream
         try:
@@ -150,7 +150,7 @@ class Connector:
         return tls
 
 
-async def _first(addresses: Sequence[str], origin: Origin) -> Stream:
+async def _first(addresses: Sequence[str], origin: ServerAddress) -> Stream:
     """The first address that answers. IPv6 goes last, as the more likely to be a dead end."""
     failures = []
     for address in sorted(addresses, key=lambda address: ":" in address):
@@ -162,8 +162,8 @@ async def _first(addresses: Sequence[str], origin: Origin) -> Stream:
     raise failures[0]
 
 
-async def _tunnel(stream: Stream, origin: Origin, login: Headers) -> Stream:
-    proxy = Server(stream, "the host's proxy")
+async def _tunnel(stream: Stream, origin: ServerAddress, login: Headers) -> Stream:
+    proxy = ServerPeer(stream, "the host's proxy")
     target = origin.host_and_port.encode()
     try:
         request = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *login])

@@ -31,7 +31,7 @@ class HungUp(Exception):
     """The client went away."""
 
 
-class Problem(Exception):
+class HttpError(Exception):
     """Why the gateway answers a request itself."""
 
     def __init__(self, status: int, reason: str) -> None:
@@ -39,14 +39,14 @@ class Problem(Exception):
         self.status = status
 
 
-class Refused(Problem):
+class Refused(HttpError):
     """The request is not allowed."""
 
     def __init__(self, reason: str, status: int = 403) -> None:
         super().__init__(status, reason)
 
 
-class Failed(Problem):
+class Failed(HttpError):
     """The request is allowed, but its server did not answer it."""
 
     def __init__(self, reason: str, status: int = 502) -> None:
@@ -118,7 +118,7 @@ class _Peer(ABC):
         return Resumed(self._http.trailing_data[0], self.stream)
 
 
-class Client(_Peer):
+class ClientPeer(_Peer):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream, h11.SERVER, None)
         self._method = b""
@@ -152,7 +152,7 @@ class Client(_Peer):
                 await asyncio.Event().wait()
         raise HungUp
 
-    async def explain(self, problem: Problem) -> None:
+    async def explain(self, problem: HttpError) -> None:
         """Answer with the problem, unless a reply has begun. Model clients can read this shape."""
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
@@ -172,7 +172,7 @@ class Client(_Peer):
         )
 
 
-class Server(_Peer):
+class ServerPeer(_Peer):
     def __init__(self, stream: Stream, name: str, patience: float | None = None) -> None:
         super().__init__(stream, h11.CLIENT, patience)
         self._name = name

@@ -41,15 +41,15 @@ class EvalPlan:
             self.project, self.group, case, self.plan, self.tags, self.folder, self.needs
         )
 
-    def slots(self) -> Iterator[Slot]:
+    def attempts(self) -> Iterator[PlannedAttempt]:
         if not self.plan.cells:
-            yield Slot(self, None, 1)
+            yield PlannedAttempt(self, None, 1)
         for cell in self.plan.cells:
-            yield from (Slot(self, cell, n) for n in range(1, cell.options.runs + 1))
+            yield from (PlannedAttempt(self, cell, n) for n in range(1, cell.options.runs + 1))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Slot:
+class PlannedAttempt:
     """One attempt to be made. An eval that the plan skips has a single one, with no cell."""
 
     eval: EvalPlan
@@ -75,11 +75,11 @@ class Slot:
         return is_real or self.cell.judge_route is not None or asks_a_model
 
 
-def outline(slots: Mapping[str, Slot]) -> list[Eval]:
+def outline(attempts: Mapping[str, PlannedAttempt]) -> list[Eval]:
     """The selected evals and cells, with no attempts yet."""
     selected: dict[EvalPlan, dict[CellPlan | None, list[int]]] = defaultdict(dict)
-    for slot in slots.values():
-        selected[slot.eval].setdefault(slot.cell, []).append(slot.n)
+    for planned in attempts.values():
+        selected[planned.eval].setdefault(planned.cell, []).append(planned.n)
     ids = Counter(each.id for each in selected)
     if twice := next((id for id, count in ids.items() if count > 1), None):
         raise ReevalError(Code.BAD_EVAL, f'two evals have the id "{twice}". Give each its own.')

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.plan.attempts import Key, Slot
+from pytest_reeval.plan.attempts import Key, PlannedAttempt
 from pytest_reeval.plan.config import DEFAULT_USD, Config
 from pytest_reeval.plan.fingerprints.limits import Limits, limits_then
 from pytest_reeval.plan.project import Flags
@@ -31,7 +31,7 @@ _CAP_OF_EARLIER_RELEASES = re.compile(
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PreviousRun:
     stored: StoredRun
     resumes: bool
     """Otherwise it is regraded."""
@@ -40,14 +40,14 @@ class Earlier:
     """The cells of a regrade whose eval is known to be as it was, by its id and their key."""
 
     @classmethod
-    def find(cls, root: Path, history: str, resume: str, regrade: str | None) -> Earlier:
+    def find(cls, root: Path, history: str, resume: str, regrade: str | None) -> PreviousRun:
         from pytest_reeval.history.archive import Archive
 
         with Archive(root, root / history) as archive:
             return cls._to_regrade(archive, regrade) if regrade else cls._to_resume(archive, resume)
 
     @classmethod
-    def _to_resume(cls, archive: Archive, name: str) -> Earlier:
+    def _to_resume(cls, archive: Archive, name: str) -> PreviousRun:
         stored = _newest_unfinished(archive) if name == "latest" else archive.open(name)
         if stored.state == "live":
             message = f"run {stored.id} is still going on. Wait for it, or stop it, then resume it."
@@ -62,7 +62,7 @@ class Earlier:
         return cls(stored, resumes=True)
 
     @classmethod
-    def _to_regrade(cls, archive: Archive, name: str) -> Earlier:
+    def _to_regrade(cls, archive: Archive, name: str) -> PreviousRun:
         stored = archive.open(name)
         if stored.state == "live":
             message = f"run {stored.id} is still going on. Wait for it, then regrade it."
@@ -123,27 +123,27 @@ class Earlier:
         evals = self.stored.run.evals
         return {(case.id, a.cell, a.n): a for case in evals for a in case.attempts}
 
-    def finished(self, slot: Slot) -> AttemptRecord | None:
+    def finished(self, planned: PlannedAttempt) -> AttemptRecord | None:
         """The attempt, if the run is resumed and it is not to be made again."""
-        attempt = self.attempts.get(slot.key) if self.resumes else None
-        if attempt and attempt.error and attempt.doubt and slot.cell:
+        attempt = self.attempts.get(planned.key) if self.resumes else None
+        if attempt and attempt.error and attempt.doubt and planned.cell:
             # Trying again until it passes would hide a failure that may be the agent's.
-            has_new_limits = self._limits(slot) not in (None, slot.cell.limits)
-            return None if has_new_limits or slot.eval.project.flags.retry_doubtful else attempt
+            has_new_limits = self._limits(planned) not in (None, planned.cell.limits)
+            return None if has_new_limits or planned.eval.project.flags.retry_doubtful else attempt
         return attempt if attempt and attempt.outcome in ("pass", "fail") else None
 
-    def work(self, slot: Slot) -> StoredWork | None:
+    def work(self, planned: PlannedAttempt) -> StoredWork | None:
         """What a resume grades in place of running the agent."""
-        return self._work.get(slot.key) if self.resumes and not self.finished(slot) else None
+        return self._work.get(planned.key) if self.resumes and not self.finished(planned) else None
 
     @cached_property
     def _work(self) -> dict[Key, StoredWork]:
         return dict(stored_work(self.stored.run))
 
-    def reason_to_skip(self, slot: Slot) -> str | None:
+    def reason_to_skip(self, planned: PlannedAttempt) -> str | None:
         if self.resumes:
-            return "it is finished" if self.finished(slot) else None
-        attempt = self.attempts.get(slot.key)
+            return "it is finished" if self.finished(planned) else None
+        attempt = self.attempts.get(planned.key)
         has_work = attempt and attempt.outcome != "skipped" and (attempt.turns or attempt.counted)
         return None if has_work else f"run {self.stored.id} has no work of it to regrade"
 
@@ -161,7 +161,9 @@ class Earlier:
                 if then and then == cell.fingerprint.get("eval"):
                     self.same_evals.add((case.id, cell.key))
 
-    def check_unchanged(self, evals: Sequence[Eval], slots: Iterable[Slot]) -> list[str]:
+    def check_unchanged(
+        self, evals: Sequence[Eval], attempts: Iterable[PlannedAttempt]
+    ) -> list[str]:
         """Raise if an eval changed since the run being resumed. Returns notes on new limits."""
         if self.stored.run.fingerprint_version > FINGERPRINT_VERSION:
             message = f"run {self.stored.id} was made by a newer release. Upgrade to resume it."
@@ -171,7 +173,7 @@ class Earlier:
             fix = "Pass the paths and options that the run had"
             raise self._changed(f"{id} on {key} is gone, or is not selected", fix)
         notes: dict[str, None] = {}
-        by_cell = {slot.key[:2]: slot for slot in slots}
+        by_cell = {planned.key[:2]: planned for planned in attempts}
         for case in evals:
             for cell in case.cells:
                 old, limits = (
@@ -195,9 +197,9 @@ class Earlier:
             for cell in case.cells:
                 cell.fingerprint = {p: as_version_1(d) for p, d in cell.fingerprint.items()}
 
-    def check_environment(self, slot: Slot, digest: str) -> None:
-        if self._cells[slot.key[:2]].fingerprint.get("environment", digest[:12]) != digest[:12]:
-            raise self._changed(f"the environment of {slot.eval.id} has changed")
+    def check_environment(self, planned: PlannedAttempt, digest: str) -> None:
+        if self._cells[planned.key[:2]].fingerprint.get("environment", digest[:12]) != digest[:12]:
+            raise self._changed(f"the environment of {planned.eval.id} has changed")
 
     def nothing_left(self) -> ReevalError:
         return ReevalError(
@@ -211,12 +213,12 @@ class Earlier:
         message = f"run {self.stored.id} cannot be resumed: {what}. {fix}, or start a new run."
         return ReevalError(Code.NOT_RESUMABLE, message)
 
-    def _limits(self, slot: Slot) -> Limits | None:
-        assert slot.cell
-        old = self._cells[slot.key[:2]]
-        key = old.fingerprint.get("sandbox"), repr(slot.cell.sandbox)
+    def _limits(self, planned: PlannedAttempt) -> Limits | None:
+        assert planned.cell
+        old = self._cells[planned.key[:2]]
+        key = old.fingerprint.get("sandbox"), repr(planned.cell.sandbox)
         if key not in self._limits_found:
-            self._limits_found[key] = limits_then(old, slot.cell)
+            self._limits_found[key] = limits_then(old, planned.cell)
         return self._limits_found[key]
 
     @cached_property

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pytest_reeval.common.errors import Code, ReevalError, within
 from pytest_reeval.common.text import plural
 from pytest_reeval.harness.base import Harness
-from pytest_reeval.plan.attempts import EvalPlan, Slot
+from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import check_needs
 from pytest_reeval.plan.overrides import refuse_unread
@@ -17,9 +17,9 @@ from pytest_reeval.plan.redefined import redefined
 from pytest_reeval.results.gates import runs_needed
 
 
-def distinct_cells(slots: Collection[Slot]) -> dict[CellPlan, EvalPlan]:
+def distinct_cells(attempts: Collection[PlannedAttempt]) -> dict[CellPlan, EvalPlan]:
     """Each cell, with one of the cases that share it."""
-    return {slot.cell: slot.eval for slot in slots if slot.cell}
+    return {planned.cell: planned.eval for planned in attempts if planned.cell}
 
 
 def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: str) -> None:
@@ -32,12 +32,12 @@ def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: s
         )
 
 
-def vet(project: Project, slots: Collection[Slot]) -> list[str]:
+def vet(project: Project, attempts: Collection[PlannedAttempt]) -> list[str]:
     """Refuse what cannot work, and return the notes on what can."""
     notes: list[str] = []
-    cells = distinct_cells(slots)
+    cells = distinct_cells(attempts)
     refuse_unread(project.flags, cells)
-    _refuse_redefined(project, slots)
+    _refuse_redefined(project, attempts)
     for cell, case in cells.items():
         where = case.plan.where
         if cell.options.only and in_ci(project.variables):
@@ -51,18 +51,19 @@ def vet(project: Project, slots: Collection[Slot]) -> list[str]:
         with within(where):
             notes += [*(f"{where}: {note}" for note in case.plan.notes), *cell.recipe.check()]
     limit = project.budget.attempts
-    if limit and len(slots) > limit and not project.flags.force:
+    if limit and len(attempts) > limit and not project.flags.force:
         profile = f" (profile {project.profile_name})" if project.profile_name else ""
         raise ReevalError(
             Code.OVER_BUDGET,
-            f"this run plans {len(slots)} attempts, over budget.attempts {limit}{profile}. Narrow "
-            "it with -m, -k or --reeval-runs, or raise the budget. --reeval-force runs it anyway.",
+            f"this run plans {len(attempts)} attempts, over budget.attempts {limit}{profile}. "
+            "Narrow it with -m, -k or --reeval-runs, or raise the budget. --reeval-force runs it "
+            "anyway.",
         )
     return list(dict.fromkeys(notes))
 
 
-def _refuse_redefined(project: Project, slots: Collection[Slot]) -> None:
-    selected = {slot.eval.plan.where.partition("[")[0] for slot in slots}
+def _refuse_redefined(project: Project, attempts: Collection[PlannedAttempt]) -> None:
+    selected = {planned.eval.plan.where.partition("[")[0] for planned in attempts}
     for path in project.eval_files:
         for name, first, second in redefined(path):
             if (where := f"{project.relative(path)}::{name}") in selected:

@@ -11,8 +11,8 @@ from typing import TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
-from pytest_reeval.egress.models import Endpoint
-from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.egress.models import ModelEndpoint
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.content.install import install
@@ -22,12 +22,12 @@ from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.provision.trust import trust
-from pytest_reeval.provision.variables import Wiring, proxy_variables
+from pytest_reeval.provision.variables import SandboxVariables, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.layout import Loadout
+from pytest_reeval.spec.layout import InstalledParts
 from pytest_reeval.spec.models import Route
 
-GATEWAY_PORT = 43128
+PROXY_PORT = 43128
 """The same on every private loopback, since a setup step may write it into a snapshot."""
 
 
@@ -43,15 +43,15 @@ class _Snapshot(TypedDict):
     """Why the next step failed."""
 
 
-class Site:
+class ReadySandbox:
     """The first site that needs a snapshot freezes its own sandbox after each step, and goes on."""
 
     image: str
     """What it started from, on its own engine."""
 
     sandbox: Sandbox
-    gateway: Gateway
-    loadout: Loadout
+    proxy: EgressProxy
+    installed: InstalledParts
     agent_env: dict[str, str]
     check_env: dict[str, str]
 
@@ -95,25 +95,27 @@ class Site:
         log: Callable[[str], None],
         keep: Callable[[str], Awaitable[None]],
         turn: int = 0,
-    ) -> Site:
+    ) -> ReadySandbox:
         """`log` is given the text of setup.log, and `keep` each image that the run must discard.
 
         Sites with consecutive turns go to different engines.
         """
 
-        async def open_on(engine: str) -> Site:
-            site = cls(recipe, host, meter, trace, log, keep, turn, engine)
+        async def open_on(engine: str) -> ReadySandbox:
+            ready = cls(recipe, host, meter, trace, log, keep, turn, engine)
             try:
-                await site._provision(await prepare_engine(recipe.per_engine[engine], host))
+                await ready._provision(await prepare_engine(recipe.per_engine[engine], host))
             except BaseException:
-                await site.close()
+                await ready.close()
                 raise
-            return site
+            return ready
 
         await prepare(recipe, host)
         return await on_any(recipe, host, turn, open_on)
 
-    async def another(self, recipe: Recipe | None = None, meter: Meter | None = None) -> Site:
+    async def another(
+        self, recipe: Recipe | None = None, meter: Meter | None = None
+    ) -> ReadySandbox:
         """A second site, by default from the same recipe, with nothing of what happened here."""
         return await self.open(
             recipe or self.recipe,
@@ -125,8 +127,8 @@ class Site:
             turn=self._turn,
         )
 
-    def endpoint(self, route: Route) -> Endpoint:
-        return self.gateway.endpoint(route, self.port)
+    def endpoint(self, route: Route) -> ModelEndpoint:
+        return self.proxy.endpoint(route, self.port)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Release what a harness holds for a whole conversation, when the site closes."""
@@ -147,10 +149,10 @@ class Site:
         for step in self._steps[self._steps_run :]:
             await self._run(step, self._log)
 
-    async def _start_from_snapshot(self, prepared: Prepared, shared: list[setup.Step]) -> None:
+    async def _start_from_snapshot(self, prepared: Prepared, shared: list[setup.SetupStep]) -> None:
         recipe = self.recipe
         key = digest(
-            (prepared.image, prepared.digest, prepared.parcel["archives"], self._steps),
+            (prepared.image, prepared.digest, prepared.packed_files["archives"], self._steps),
             prepared.additions,
             (self.backend, recipe.variables, recipe.egress, recipe.layout),
         )
@@ -172,7 +174,7 @@ class Site:
             self._steps_run = made["steps"]
             await self._start(prepared, made["image"])
 
-    async def _build(self, prepared: Prepared, shared: list[setup.Step]) -> _Snapshot:
+    async def _build(self, prepared: Prepared, shared: list[setup.SetupStep]) -> _Snapshot:
         self._is_builder = True
         await self._start(prepared, snapshot=None)
         made = _Snapshot(image=None, steps=0, log="", failure=None)
@@ -199,7 +201,7 @@ class Site:
         return made
 
     async def _fits_a_snapshot(self) -> bool:
-        if await self.sandbox.has_strays():
+        if await self.sandbox.has_orphans():
             return False
         sandbox = self.sandbox
         return sandbox.has_own_loopback or not await setup.depends_on_its_place(sandbox, self.port)
@@ -213,9 +215,9 @@ class Site:
         self._trace("env", f"snapshot taken after {self._steps_run} setup steps")
         return image
 
-    async def _run(self, step: setup.Step, log: Callable[[str], None]) -> None:
+    async def _run(self, step: setup.SetupStep, log: Callable[[str], None]) -> None:
         self._trace("env", step.title)
-        await setup.run_step(step, self.sandbox, self.gateway, self.check_env, log)
+        await setup.run_step(step, self.sandbox, self.proxy, self.check_env, log)
         self._steps_run += 1
         workspace = self.recipe.environment.workspace
         if (paths := await self._install()) and workspace and workspace.init:
@@ -226,7 +228,7 @@ class Site:
         return await install(self.sandbox, layout, self._additions, self._steps_run, steps)
 
     def _wire(self, seed: str | None) -> None:
-        self.gateway = Gateway(
+        self.proxy = EgressProxy(
             policy=self.recipe.egress,
             routes=self.recipe.routes,
             variables=self.host.variables,
@@ -234,11 +236,11 @@ class Site:
             trace=self._trace,
             seed=seed,
         )
-        self._opened.push_async_callback(self.gateway.close)
-        self._wiring = Wiring(self.recipe, self.host, self.gateway)
+        self._opened.push_async_callback(self.proxy.close)
+        self._variables = SandboxVariables(self.recipe, self.host, self.proxy)
 
     async def _start(self, prepared: Prepared, snapshot: str | None) -> None:
-        recipe, wiring = self.recipe, self._wiring
+        recipe, variables = self.recipe, self._variables
         self.sandbox = sandbox = await Sandbox.start(
             self.backend,
             snapshot or prepared.image,
@@ -249,20 +251,20 @@ class Site:
         if self._is_closed:
             # The attempt was cancelled, and `host.once` went on with the build.
             await self.close()
-        port = GATEWAY_PORT if sandbox.has_own_loopback else 0
-        self.port = await sandbox.listen(self.gateway.serve, port)
+        port = PROXY_PORT if sandbox.has_own_loopback else 0
+        self.port = await sandbox.listen(self.proxy.serve, port)
 
-        authority = await asyncio.to_thread(self.gateway.trust) if wiring.is_brokered else None
+        authority = await asyncio.to_thread(self.proxy.trust) if variables.is_brokered else None
         trusted = await trust(sandbox, prepared.image, self.host, authority)
         network = proxy_variables(self.port) | trusted.variables
-        self.agent_env = network | wiring.for_agent
-        self.check_env = network | wiring.for_checks
-        self.loadout = wiring.loadout(prepared, sandbox.home, network)
+        self.agent_env = network | variables.for_agent
+        self.check_env = network | variables.for_checks
+        self.installed = variables.installed(prepared, sandbox.home, network)
 
         if snapshot:
             await sandbox.write(trusted.files)
             return
-        await deliver(prepared.parcel, sandbox, trusted.files, follow="folders")
+        await deliver(prepared.packed_files, sandbox, trusted.files, follow="folders")
         await self._install()
         if recipe.environment.workspace and recipe.environment.workspace.init:
             await setup.make_first_commit(sandbox)

@@ -14,8 +14,8 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.contents import Contents
 from pytest_reeval.provision.content.install import Additions
-from pytest_reeval.provision.content.packed_files import Parcel, pack
-from pytest_reeval.provision.content.plugins import Plugin
+from pytest_reeval.provision.content.packed_files import PackedFiles, pack
+from pytest_reeval.provision.content.plugins import PluginFolder
 from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.provision.content.tree import Tree, write_folder
@@ -45,7 +45,7 @@ class Packed:
     tree: str | None
     """The id of the workspace's git tree."""
 
-    parcel: Parcel
+    packed_files: PackedFiles
     additions: Additions
 
     masked: list[str]
@@ -69,7 +69,7 @@ class Packed:
     """Each plugin's folder in the sandbox."""
 
     plugin_servers: dict[str, dict[str, Any]]
-    """By plugin and by name, the fields of each `Server`, with its variables not filled in."""
+    """By plugin and by name, the fields of each `ServedApp`, with its variables not filled in."""
 
     is_big: bool
     """Starting from a snapshot of the files is quicker than unpacking them."""
@@ -77,8 +77,11 @@ class Packed:
     @property
     def cached(self) -> list[str]:
         """The files and folders of the cache that it needs."""
-        parcels = self.parcel, *(parcel for *_, parcel in self.additions["skills"])
-        archives = [path for parcel in parcels for path, _ in parcel["archives"]]
+        parcels = (
+            self.packed_files,
+            *(packed_files for *_, packed_files in self.additions["skills"]),
+        )
+        archives = [path for packed_files in parcels for path, _ in packed_files["archives"]]
         return archives + [folder for _, _, folder, _ in self.builds]
 
 
@@ -168,8 +171,8 @@ def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: H
             skills.append((folder, after, pack(skill, host)))
         else:
             files |= skill
-    parcel = pack(files, host)
-    parcel["archives"][:0] = [[workspace["archive"], "."]] if workspace else []
+    packed_files = pack(files, host)
+    packed_files["archives"][:0] = [[workspace["archive"], "."]] if workspace else []
     tree, plugins = workspace["tree"] if workspace else None, contents.plugins
     trees = {name: skill for plugin in plugins.values() for name, skill in plugin.skills.items()}
     trees |= {name: skill for name, (_, skill) in contents.skills.items()}
@@ -182,7 +185,7 @@ def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: H
             (environment.setup, environment.env, environment.mcp, environment.egress),
         ),
         tree=tree,
-        parcel=parcel,
+        packed_files=packed_files,
         additions=Additions(
             rules=contents.rules.read().decode("latin-1") if contents.rules else "",
             rules_after=contents.rules_after,
@@ -202,11 +205,11 @@ def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: H
             name: {key: asdict(server) for key, server in plugin.servers.items()}
             for name, plugin in plugins.items()
         },
-        is_big=sum(Path(path).stat().st_size for path, _ in parcel["archives"]) > _BIG_BYTES,
+        is_big=sum(Path(path).stat().st_size for path, _ in packed_files["archives"]) > _BIG_BYTES,
     )
 
 
-def _build(plugin: Plugin, host: Host) -> tuple[str, list[str], str, str]:
+def _build(plugin: PluginFolder, host: Host) -> tuple[str, list[str], str, str]:
     assert plugin.build
     folder = cached(host, digest(plugin.files), partial(write_folder, plugin.files))
     cwd = shlex.quote(posixpath.join(plugin.root, plugin.build.cwd))

@@ -15,12 +15,12 @@ from typing import Annotated
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.text import one_line
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.content.files import expand, refuse_clashes
 from pytest_reeval.provision.content.packed_files import deliver, pack
-from pytest_reeval.provision.content.tree import Item, Tree, checked_path, link_target, parents
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, checked_path, link_target, parents
 from pytest_reeval.provision.problems import about
-from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, Span, combined, is_named
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.files import Files
@@ -42,12 +42,12 @@ class Sealing(Declared):
     files: Files
 
 
-async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
+async def seal(ready: ReadySandbox, spans: Sequence[Span], arguments: Sealing) -> ReadySandbox:
     """A fresh site with the changes of `spans` that match `keep`, and then the hidden `files`."""
     with about("c.seal()", Code.MISUSE):
         hidden = await asyncio.to_thread(expand, arguments.files)
         refuse_clashes(hidden)
-        parcel = await asyncio.to_thread(pack, hidden, site.host)
+        packed_files = await asyncio.to_thread(pack, hidden, ready.host)
 
     is_kept = matcher(arguments.keep)
     changes = combined(change for span in spans for change in span.diff.files)
@@ -58,7 +58,7 @@ async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
     if spans and spans[-1].is_replayed:
         _refuse_what_was_not_restored(reached, is_kept, arguments.keep)
 
-    async def carry(files: list[Change], mark: str | None) -> list[Change]:
+    async def carry(files: list[FileChange], mark: str | None) -> list[FileChange]:
         """Gives the files of which the mark has no copy."""
         if not files:
             return []
@@ -66,33 +66,33 @@ async def seal(site: Site, spans: Sequence[Span], arguments: Sealing) -> Site:
             packed, vetted = Path(folder, "packed"), Path(folder, "vetted")
             with packed.open("wb") as file:
                 if mark:
-                    await site.sandbox.pack([each.path for each in files], file, mark)
+                    await ready.sandbox.pack([each.path for each in files], file, mark)
                 else:
-                    await site.sandbox.pack_unmarked(files, file)
+                    await ready.sandbox.pack_unmarked(files, file)
             too_large = await asyncio.to_thread(_vet, packed, vetted, is_kept, hidden)
             await sealed.sandbox.unpack(vetted)
         return [change for change in files if change.path in too_large]
 
-    sealed = await site.another()
+    sealed = await ready.another()
     try:
         if deleted := [change.path for change in marked + unmarked if change.status == "deleted"]:
             paths = b"\0".join(map(os.fsencode, deleted))
             await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)
         too_large = await carry(_written(marked), spans[-1].after) if spans else []
         await carry(too_large + _written(unmarked), None)
-        folders = await site.sandbox.empty_folders() if spans else []
+        folders = await ready.sandbox.empty_folders() if spans else []
         if kept := [
             f for f in folders if is_kept(f"{f}/") and _is_reached(f"{f}/", arguments.keep)
         ]:
             await sealed.sandbox.unpack(_archive_of(kept))
-        await deliver(parcel, sealed.sandbox)
+        await deliver(packed_files, sealed.sandbox)
     except BaseException:
         await sealed.close()
         raise
     return sealed
 
 
-def _written(changes: Sequence[Change]) -> list[Change]:
+def _written(changes: Sequence[FileChange]) -> list[FileChange]:
     return [change for change in changes if change.status != "deleted"]
 
 
@@ -114,7 +114,7 @@ def _archive_of(folders: Sequence[str]) -> bytes:
 
 
 def _refuse_what_was_not_restored(
-    ignored: Sequence[Change], is_kept: Callable[[str], bool], keep: Sequence[str]
+    ignored: Sequence[FileChange], is_kept: Callable[[str], bool], keep: Sequence[str]
 ) -> None:
     for path in (change.path for change in _written(ignored)):
         # A record has some folders as a whole, and not the files in them.
@@ -132,7 +132,7 @@ def _vet(packed: Path, vetted: Path, is_kept: Callable[[str], bool], hidden: Tre
 
     off_limits = {".", *hidden, *(parent for path in hidden for parent in parents(path))}
 
-    def is_harmless(path: str, item: Item) -> bool:
+    def is_harmless(path: str, item: TreeEntry) -> bool:
         # With a .. after another symlink, it would not lead where it seems to.
         written = os.fsdecode(item.read()).removeprefix("./").rstrip("/")
         target = link_target(path, item) if written == posixpath.normpath(written) else None
@@ -147,7 +147,9 @@ def _vet(packed: Path, vetted: Path, is_kept: Callable[[str], bool], hidden: Tre
                 continue
             copy = tarfile.TarInfo(path)
             copy.mtime, copy.mode = int(time.time()), 0o755 if member.mode & 0o100 else 0o644
-            if member.issym() and is_harmless(path, Item(os.fsencode(member.linkname), "symlink")):
+            if member.issym() and is_harmless(
+                path, TreeEntry(os.fsencode(member.linkname), "symlink")
+            ):
                 copy.type, copy.linkname = tarfile.SYMTYPE, member.linkname
                 target.addfile(copy)
             elif member.isfile() and (contents := source.extractfile(member)):

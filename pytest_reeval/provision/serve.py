@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import dataclass
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -29,18 +29,18 @@ class Served:
 
 
 async def serve(
-    site: Site, command: str, port: int | None, *, timeout: float = START_TIMEOUT
+    ready: ReadySandbox, command: str, port: int | None, *, timeout: float = START_TIMEOUT
 ) -> Served:
     """An app that does not come up is the agent's failure, so that is an `AssertionError`."""
-    sandbox = site.sandbox
+    sandbox = ready.sandbox
     if port is None:
         port = await _free_port(sandbox)
-    elif type(port) is not int or port == site.port:
+    elif type(port) is not int or port == ready.port:
         raise ReevalError(Code.MISUSE, f"c.serve() cannot use {port!r} as a port. Leave it out.")
     elif await _is_listening(sandbox, port):
         raise AssertionError(f"port {port} is taken already. Leave port out to get a free one.")
 
-    process = await sandbox.spawn(command, env=site.check_env | {"PORT": str(port)}, spool=True)
+    process = await sandbox.spawn(command, env=ready.check_env | {"PORT": str(port)}, spool=True)
     served = Served(port, process, asyncio.create_task(process.collect()))
     # A server usually ends with its sandbox, and then nobody asks how.
     served.completed.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -58,7 +58,7 @@ async def _comes_up(served: Served, sandbox: Sandbox) -> bool:
     while not await _is_listening(sandbox, served.port):
         ended = served.completed.result() if served.completed.done() else None
         # A command may put the server in the background and end.
-        if ended and (ended.exit_code or not await sandbox.has_strays()):
+        if ended and (ended.exit_code or not await sandbox.has_orphans()):
             return False
         await asyncio.sleep(_POLL_INTERVAL)
     return True

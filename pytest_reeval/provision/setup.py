@@ -9,7 +9,7 @@ from itertools import takewhile
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import one_line
-from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -42,23 +42,23 @@ find . "$HOME" -type l -exec ls -l {} + | grep -qF -e "-> $PWD" -e "-> $HOME" -e
 
 
 @dataclass(frozen=True)
-class Step:
+class SetupStep:
     setup: Setup
 
     title: str
     """Such as: setup step 1/2 "npm ci" in environment base"""
 
 
-def steps_of(recipe: Recipe) -> list[Step]:
+def steps_of(recipe: Recipe) -> list[SetupStep]:
     declared = [(step, layer.name) for layer in recipe.environment.layers for step in layer.setup]
     total = len(declared)
     return [
-        Step(step, f'setup step {n}/{total} "{one_line(step.run, 100)}" in environment {name}')
+        SetupStep(step, f'setup step {n}/{total} "{one_line(step.run, 100)}" in environment {name}')
         for n, (step, name) in enumerate(declared, 1)
     ]
 
 
-def shareable(steps: list[Step], recipe: Recipe, host: Host) -> list[Step]:
+def shareable(steps: list[SetupStep], recipe: Recipe, host: Host) -> list[SetupStep]:
     """The first steps, up to one that is known beforehand not to belong in a snapshot."""
     for value in recipe.variables.values():
         # Any step could write it anywhere, in any encoding.
@@ -84,16 +84,16 @@ async def depends_on_its_place(sandbox: Sandbox, port: int) -> bool:
 
 
 async def run_step(
-    step: Step,
+    step: SetupStep,
     sandbox: Sandbox,
-    gateway: Gateway,
+    proxy: EgressProxy,
     env: Mapping[str, str],
     log: Callable[[str], None],
 ) -> None:
     setup = step.setup
     log(f"$ {setup.run}\n")
     try:
-        with gateway.checking():
+        with proxy.checking():
             command = f"exec 2>&1; {setup.run}"
             done = await sandbox.exec(command, env=env, cwd=setup.cwd, timeout=setup.timeout)
     except ReevalError as error:
@@ -108,8 +108,8 @@ async def run_step(
     if done.timed_out or done.exit_code:
         if done.timed_out:
             ending += ". Raise Setup(timeout=...), or end the command with & if it is a server"
-        if gateway.blocked:
-            ending += f" (egress blocked {', '.join(sorted(gateway.blocked)[:5])})"
+        if proxy.blocked:
+            ending += f" (egress blocked {', '.join(sorted(proxy.blocked)[:5])})"
         raise ReevalError(Code.SETUP_FAILED, f"{step.title} {ending}{tail_of(done)}")
 
 

@@ -28,18 +28,18 @@ class Trust:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-async def trust(sandbox: Sandbox, image: str, host: Host, gateway: bytes | None) -> Trust:
+async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -> Trust:
     """Empty unless the sandbox, which was made from `image`, lacks a certificate that it needs."""
     names = (*BUNDLE_VARIABLES, NODE_VARIABLE)
     bundles = sorted({path for name in names if (path := host.variables.get(name))})
-    if not bundles and not gateway:
+    if not bundles and not proxy:
         return Trust()
     key = (image, *bundles)
     if key not in _known:
         own = await _system_bundle(sandbox)
         _known[key] = own, await asyncio.to_thread(_missing_from, own, bundles)
     own, extra = _known[key]
-    extra += gateway or b""
+    extra += proxy or b""
     if not extra:
         return Trust()
     folder = f"{sandbox.home}/{_FOLDER}"

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.provision.content.plugins import ROOT_VARIABLE
 from pytest_reeval.provision.mcp.mocks import mock_server
 from pytest_reeval.provision.mcp.plugin_servers import fill_in
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.spec.layout import Loadout, Server
+from pytest_reeval.spec.layout import InstalledParts, McpServer
 from pytest_reeval.spec.mcp import Http, Sse, Stdio, address_of
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.secrets import Secret
@@ -27,13 +27,13 @@ def proxy_variables(port: int) -> dict[str, str]:
     )
 
 
-class Wiring:
+class SandboxVariables:
     """A recipe's variables and servers, with each secret lent through the gateway or exposed."""
 
-    def __init__(self, recipe: Recipe, host: Host, gateway: Gateway) -> None:
+    def __init__(self, recipe: Recipe, host: Host, proxy: EgressProxy) -> None:
         self._recipe = recipe
         self._host = host
-        self._gateway = gateway
+        self._proxy = proxy
         self.is_brokered = False
         self.for_checks = self._values(recipe.variables, "env")
         self.for_agent = {k: v for k, v in self.for_checks.items() if k in recipe.agent_variables}
@@ -43,7 +43,9 @@ class Wiring:
             if not isinstance(server, Mock)
         }
 
-    def loadout(self, prepared: Prepared, home: str, network: Mapping[str, str]) -> Loadout:
+    def installed(
+        self, prepared: Prepared, home: str, network: Mapping[str, str]
+    ) -> InstalledParts:
         roots = {name: root.replace("~", home, 1) for name, root in prepared.plugins.items()}
         servers = {
             name: self._servers.get(name) or mock_server(name, home)
@@ -53,13 +55,13 @@ class Wiring:
         for plugin, brought in ({} if loads_plugins else prepared.plugin_servers).items():
             variables = self.for_agent | {ROOT_VARIABLE: roots[plugin]}
             for name, fields in brought.items():
-                servers[f"{plugin}:{name}"] = fill_in(Server(**fields), variables)
+                servers[f"{plugin}:{name}"] = fill_in(McpServer(**fields), variables)
         # Some agents start a server with only the variables that it declares.
         for name, server in servers.items():
             if server.transport == "stdio":
                 servers[name] = replace(server, env={**network, **server.env})
         rules = prepared.additions["rules"], prepared.additions["instructions"]
-        loadout = Loadout(
+        installed = InstalledParts(
             skills=tuple(prepared.skills),
             preloaded=tuple(prepared.preloaded),
             rules_size=sum(len(text) + len("\n\n") for text in rules if text),
@@ -67,17 +69,17 @@ class Wiring:
             servers=servers,
         )
         if not loads_plugins:
-            return loadout
+            return installed
         theirs = [f"{p}:{name}" for p, names in prepared.plugin_servers.items() for name in names]
-        return replace(loadout, plugins=roots, plugin_servers=tuple(theirs))
+        return replace(installed, plugins=roots, plugin_servers=tuple(theirs))
 
-    def _server(self, name: str, server: Stdio | Http | Sse) -> Server:
+    def _server(self, name: str, server: Stdio | Http | Sse) -> McpServer:
         if isinstance(server, Stdio):
             env = self._values(server.env, f"mcp.{name}.env")
-            return Server(transport="stdio", command=server.command, args=server.args, env=env)
+            return McpServer(transport="stdio", command=server.command, args=server.args, env=env)
         own: tuple[str, ...] = ()
         if address := address_of(server.url):
-            self._gateway.allow(*address)
+            self._proxy.allow(*address)
             own = (f"{address[0]}:{address[1]}",)
         lent = {
             secret.variable: value
@@ -89,7 +91,7 @@ class Wiring:
             for header, value in server.headers.items()
             if isinstance(value, str) or value.variable in lent
         }
-        filled = fill_in(Server(transport=server.kind, headers=headers), lent)
+        filled = fill_in(McpServer(transport=server.kind, headers=headers), lent)
         return replace(filled, url=server.url)
 
     def _values(self, declared: Mapping[str, str | Secret], field: str) -> dict[str, str]:
@@ -114,6 +116,4 @@ class Wiring:
             return value
         self.is_brokered = True
         hosts = (*secret.hosts, *also_to)
-        return self._gateway.broker(
-            secret.variable, value, hosts, checks_only=secret.to == "checks"
-        )
+        return self._proxy.broker(secret.variable, value, hosts, checks_only=secret.to == "checks")

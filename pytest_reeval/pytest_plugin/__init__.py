@@ -22,9 +22,10 @@ def forget_unloaded() -> None:
 
     The next run would then use two copies of a module.
     """
-    for name, value in list(globals().items()):
-        if isinstance(value, ModuleType) and value.__name__ not in sys.modules:
-            del globals()[name]
+    for package in [module for name, module in sys.modules.items() if name.startswith(__name__)]:
+        for name, value in list(vars(package).items()):
+            if isinstance(value, ModuleType) and value.__name__ not in sys.modules:
+                delattr(package, name)
 
 
 spare_from_rewriting()

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from pytest_reeval.attempt.api.context import Attempt
-    from pytest_reeval.pytest_plugin.runner import Evals
+    from pytest_reeval.pytest_plugin.runner import RunnerPlugin
 
 _MARKERS = (
     "reeval(**options): an eval's options. Every eval matches -m reeval.",
@@ -77,7 +77,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
     try:
         return (yield)
     except pytest.UsageError as error:
-        if not config.pluginmanager.has_plugin("reeval-director"):
+        if not config.pluginmanager.has_plugin("reeval-reporter"):
             raise
         print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
         return 2
@@ -176,10 +176,10 @@ def _is_ours(error: BaseException | None) -> bool:
     return type(error).__module__ == "pytest_reeval.common.errors"
 
 
-def _evals(config: pytest.Config) -> Evals:
-    from pytest_reeval.pytest_plugin.runner import Evals
+def _evals(config: pytest.Config) -> RunnerPlugin:
+    from pytest_reeval.pytest_plugin.runner import RunnerPlugin
 
-    return Evals.of(config)
+    return RunnerPlugin.of(config)
 
 
 @pytest.hookimpl(optionalhook=True)

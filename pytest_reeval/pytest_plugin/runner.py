@@ -15,14 +15,14 @@ from typing import Any
 import pytest
 
 from pytest_reeval.attempt import watchdog
-from pytest_reeval.attempt.run_context import Shared
+from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin import heap
 from pytest_reeval.pytest_plugin.capture import routing
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
-from pytest_reeval.pytest_plugin.collection.expansion import expand, planned
+from pytest_reeval.pytest_plugin.collection.expansion import expand, plan_of
 from pytest_reeval.pytest_plugin.collection.inventory import Inventory
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
@@ -41,7 +41,7 @@ NAME = "reeval-evals"
 NOT_RUN = "no eval can run: the reason is at the end"
 
 
-class Evals:
+class RunnerPlugin:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._projects = Projects(config)
@@ -62,11 +62,11 @@ class Evals:
         config.pluginmanager.register(self._inventory)
 
     @classmethod
-    def of(cls, config: pytest.Config) -> Evals:
+    def of(cls, config: pytest.Config) -> RunnerPlugin:
         if not config.pluginmanager.has_plugin(NAME):
             config.pluginmanager.register(cls(config), NAME)
             config.pluginmanager.register(other_plugins)
-        plugin: Evals = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
+        plugin: RunnerPlugin = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
         return plugin
 
     def collect(self, path: Path, parent: pytest.Collector) -> CaseFile:
@@ -91,23 +91,23 @@ class Evals:
         self.selection = selection = select(
             session, session.items, self._unplanned, self._unreadable, earlier
         )
-        if selection.brief and selection.project:
-            selection.brief.collected = self._inventory.by_file(selection.project.root)
+        if selection.plan and selection.project:
+            selection.plan.collected = self._inventory.by_file(selection.project.root)
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
         self._link.open(selection, problems)
         mask = self._redactor.text if selection.project else self._projects.masked
         pytest_files.mask_logs(self._config, mask, self._patch)
-        if selection.slots and len(selection.slots) == len(session.items):
+        if selection.attempts and len(selection.attempts) == len(session.items):
             heap.set_aside()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         # Progress is written past this buffer, and must come after what is in it.
         sys.stdout.flush()
-        if self._link.is_apart and self.selection.brief and not self._config.option.setuponly:
+        if self._link.is_apart and self.selection.plan and not self._config.option.setuponly:
             # The other workers wait for it, whenever this one comes to its own first eval.
-            asyncio.run_coroutine_threadsafe(self._preflight(self._run), self._link.engine.loop)
+            asyncio.run_coroutine_threadsafe(self._preflight(self._run), self._link.io_loop.loop)
         return (
             True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
         )
@@ -116,7 +116,7 @@ class Evals:
     def pytest_runtestloop_cut_short(self) -> Generator[None, Any, Any]:
         """Another plugin, or a signal, can end pytest's loop between two items' turns."""
         try:
-            with self._files.serving_imports() if self.selection.slots else nullcontext():
+            with self._files.serving_imports() if self.selection.attempts else nullcontext():
                 return (yield)
         except BaseException as error:
             if self._scheduler:
@@ -127,7 +127,7 @@ class Evals:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        is_ours = item in self.selection.slots and not self._config.getoption("setuponly", False)
+        is_ours = item in self.selection.attempts and not self._config.getoption("setuponly", False)
         if is_ours and not self._scheduler and not self._is_refused:
             try:
                 self._scheduler = self._start(item.session)
@@ -137,7 +137,7 @@ class Evals:
         if is_ours and self._scheduler and isinstance(item, pytest.Function):
             self._scheduler.take_turn(item, nextitem)
             return True
-        if self._is_refused and planned(item):
+        if self._is_refused and plan_of(item):
             item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
         return None
 
@@ -149,24 +149,24 @@ class Evals:
         return Redactor(self.selection.project.variables, secrets)
 
     @cached_property
-    def _run(self) -> Shared:
+    def _run(self) -> RunContext:
         project, earlier = self.selection.project, self.selection.earlier
         link, redactor = self._link, self._redactor
         assert project
-        assert self.selection.brief
+        assert self.selection.plan
         host = Host(
             root=project.root,
             variables=project.variables,
             say=lambda text: link.say(redactor.text(text)),
-            once=RunOnce(link.seat),
-            declared=frozenset(self.selection.brief.secret_variables),
+            once=RunOnce(link.client),
+            declared=frozenset(self.selection.plan.secret_variables),
         )
-        cases = dict.fromkeys(slot.eval for slot in self.selection.slots.values())
-        return Shared(
+        cases = dict.fromkeys(planned.eval for planned in self.selection.attempts.values())
+        return RunContext(
             project=project,
-            engine=link.engine,
+            io_loop=link.io_loop,
             host=host,
-            hub=link.seat,
+            coordinator=link.client,
             redactor=redactor,
             verbosity=self._config.get_verbosity(),
             show_step=link.show_step,
@@ -174,13 +174,13 @@ class Evals:
             earlier=earlier,
         )
 
-    async def _preflight(self, run: Shared) -> list[str]:
+    async def _preflight(self, run: RunContext) -> list[str]:
         selection, host = self.selection, run.host
 
         async def check() -> Findings:
             try:
                 return await preflight(
-                    run.project, selection.to_run, host, selection.earlier, run.hub
+                    run.project, selection.to_run, host, selection.earlier, run.coordinator
                 )
             except ReevalError as error:
                 if error.code.exit is not Exit.USAGE:
@@ -192,13 +192,13 @@ class Evals:
     def _start(self, session: pytest.Session) -> Scheduler:
         """Preflight waits for the first eval, so that it holds up no ordinary test."""
         selection, config, run = self.selection, self._config, self._run
-        project, engine, seat = run.project, run.engine, self._link.seat
-        assert selection.brief
+        project, io_loop, client = run.project, run.io_loop, self._link.client
+        assert selection.plan
         notes: list[str] = []
         try:
-            with engine.meanwhile(self._preflight(run)) as checked:
+            with io_loop.meanwhile(self._preflight(run)) as checked:
                 record_asserts(self._sources(), self._files, config)
-                if len(selection.slots) == session.testscollected:
+                if len(selection.attempts) == session.testscollected:
                     heap.set_aside()
                 notes = checked.result()
         except ReevalError as error:
@@ -208,17 +208,17 @@ class Evals:
         config.add_cleanup(watchdog.install())
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
-        limits = selection.brief.max_concurrent
+        limits = selection.plan.max_concurrent
         routes = self._routing = routing.Routing(config, self._redactor)
-        scheduler = Scheduler(selection.slots, run, routes, concurrency, limits, self._hand_in)
-        engine.run(seat.begin([*notes, *scheduler.notes()]))
+        scheduler = Scheduler(selection.attempts, run, routes, concurrency, limits, self._hand_in)
+        io_loop.run(client.begin([*notes, *scheduler.notes()]))
         return scheduler
 
     def _sources(self) -> dict[str, set[int]]:
         """The files of the selected evals, with their first lines, and the conftests above them."""
         items = {
             (i.path, i.originalname): i
-            for i in self.selection.slots
+            for i in self.selection.attempts
             if isinstance(i, pytest.Function)
         }
         paths = {path for path, _ in items}
@@ -229,16 +229,16 @@ class Evals:
             sources.setdefault(code.co_filename, set()).add(code.co_firstlineno)
         return sources
 
-    def _hand_in(self, landed: item_run.Flight) -> None:
-        earlier, slot = self.selection.earlier, self.selection.slots[landed.item]
+    def _hand_in(self, landed: item_run.ItemRun) -> None:
+        earlier, planned = self.selection.earlier, self.selection.attempts[landed.item]
         if way := landed.shared and landed.shared.patched_with:
             note = (
-                f"{slot.eval.group} changed the process through {way}, "
+                f"{planned.eval.group} changed the process through {way}, "
                 "so the other attempts waited until its body had ended."
             )
-            self._link.engine.run(self._link.seat.begin([note]))
-        finished = earlier and earlier.finished(slot)
-        record, files = (landed.stand_for(finished), {}) if finished else landed.hand_in()
+            self._link.io_loop.run(self._link.client.begin([note]))
+        finished = earlier and earlier.finished(planned)
+        record, files = (landed.stand_for(finished), {}) if finished else landed.to_record()
         self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))
         self._garbage.add(sum(map(len, files.values())))
 

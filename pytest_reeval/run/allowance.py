@@ -12,7 +12,7 @@ from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
 from pytest_reeval.run.forecast import UNKNOWN_GROWTH, Kinds
 from pytest_reeval.run.ledger import Ledger
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 
 ONE_AT_A_TIME = 0.6
 """Attempts that are expected to take this share of the budget can start, but not side by side."""
@@ -21,8 +21,8 @@ _NOTHING = Spend()
 
 
 class Allowance:
-    def __init__(self, brief: Brief, ledger: Ledger, kinds: Callable[[str], Kinds]) -> None:
-        self._brief = brief
+    def __init__(self, plan: RunPlan, ledger: Ledger, kinds: Callable[[str], Kinds]) -> None:
+        self._plan = plan
         self._ledger = ledger
         self._kinds = kinds
 
@@ -37,9 +37,9 @@ class Allowance:
 
     def carry_on(self, run: Run, earlier: Run) -> str:
         """Have the ledger go by what the run has shown so far, and say what may be spent."""
-        finished = [attempt for attempt in self._brief.finished if attempt.counted]
+        finished = [attempt for attempt in self._plan.finished if attempt.counted]
         for attempt in finished:
-            self._ledger.learn(self._kinds(attempt.id), self._brief.spend_of(attempt))
+            self._ledger.learn(self._kinds(attempt.id), self._plan.spend_of(attempt))
         known = {kind for attempt in finished for kind in self._kinds(attempt.id)}
         for kind, spent in self._stopped_midway(earlier).items():
             if kind not in known and (share := self._share(spent)):
@@ -70,27 +70,27 @@ class Allowance:
             )
 
     def closing_lines(self, run: Run) -> Iterator[str]:
-        brief, spent = self._brief, self._ledger.spent
+        plan, spent = self._plan, self._ledger.spent
         is_unfinished = run.status != "complete" or run.summary.plain_errors
-        if not (spent.tokens or brief.usd_is_stated or brief.tokens) or brief.regrade_of:
+        if not (spent.tokens or plan.usd_is_stated or plan.tokens) or plan.regrade_of:
             return
-        if brief.resumes or is_unfinished:
-            tokens = f" and {plural(round(spent.tokens), 'token')}" if brief.tokens else ""
-            who = "This resume" if brief.resumes else "The run"
+        if plan.resumes or is_unfinished:
+            tokens = f" and {plural(round(spent.tokens), 'token')}" if plan.tokens else ""
+            who = "This resume" if plan.resumes else "The run"
             yield f"{who} spent {dollars(spent.usd)}{tokens} of the {self._caps()} allowed."
         if is_unfinished and not run.shortfall:
             yield f"Each resume may spend {self._caps()} more, unless it is given --budget-usd."
 
     def _stopped_midway(self, earlier: Run) -> dict[Hashable, Spend]:
         """The most that an attempt of each eval's cell had spent when the budget ended it."""
-        ids = {key: id for id, key in self._brief.slots.items() if id not in self._brief.graded}
+        ids = {key: id for id, key in self._plan.attempts.items() if id not in self._plan.graded}
         most: dict[Hashable, Spend] = {}
         for case in earlier.evals:
             for attempt in (each for each in case.attempts if each.doubt == STOPPED):
                 if id := ids.get((case.id, attempt.cell, attempt.n)):
                     kind = self._kinds(id)[1]
                     most[kind] = max(
-                        most.get(kind, _NOTHING), self._brief.spend_of(attempt), key=self._share
+                        most.get(kind, _NOTHING), self._plan.spend_of(attempt), key=self._share
                     )
         return most
 
@@ -102,7 +102,7 @@ class Allowance:
         request = self._refused.get(first.id, _NOTHING)
         least = needed = request
         if not self._is_only_to_grade(first):
-            spent = self._brief.spend_of(first)
+            spent = self._plan.spend_of(first)
             typical = self._typical(run, first.id) or _NOTHING
             # Beside others it may have paid for replies that were cut to leave them room.
             was_alone = self._share(spent) >= 0.99 * self._share(self._ledger.spent)
@@ -113,7 +113,7 @@ class Allowance:
             needed = request.plus(typical if self._share(typical) > self._share(spent) else guess)
         if self._share(least) <= 1:
             return None
-        if least.usd > self._brief.usd:
+        if least.usd > self._plan.usd:
             return Shortfall(cap="usd", allowed=self._allowed("usd"), needed=needed.usd)
         return Shortfall(cap="tokens", allowed=self._allowed("tokens"), needed=needed.tokens)
 
@@ -123,13 +123,13 @@ class Allowance:
         stops = sum(each.id == attempt.id and each.doubt == STOPPED for each in replaced)
         now, before = (
             sum(each.counted for each in attempts)
-            for attempts in (run.attempts, self._brief.finished)
+            for attempts in (run.attempts, self._plan.finished)
         )
         return stops >= 2 and now == before
 
     def _is_only_to_grade(self, attempt: AttemptRecord) -> bool:
         """Not if this resume has already had to give its stored work up."""
-        was_given_up = attempt.id in self._brief.graded and not attempt.work_of
+        was_given_up = attempt.id in self._plan.graded and not attempt.work_of
         return has_work_to_grade(attempt) and not was_given_up
 
     def _typical(self, run: Run, id: str) -> Spend | None:
@@ -138,17 +138,17 @@ class Allowance:
             for kind in self._kinds(attempt.id):
                 alike[kind].append(attempt)
         closest = next(filter(None, map(alike.get, self._kinds(id)[:-1])), None)
-        return self._brief.mean_spend(closest) if closest else None
+        return self._plan.mean_spend(closest) if closest else None
 
     def _share(self, spend: Spend) -> float:
         return max(amount / cap for amount, cap in zip(spend, self._ledger.caps, strict=True))
 
     def _allowed(self, cap: str) -> float:
-        return self._brief.usd if cap == "usd" else self._brief.tokens or 0
+        return self._plan.usd if cap == "usd" else self._plan.tokens or 0
 
     def _caps(self) -> str:
-        tokens = self._brief.tokens
-        return dollars(self._brief.usd) + (f" and {plural(tokens, 'token')}" if tokens else "")
+        tokens = self._plan.tokens
+        return dollars(self._plan.usd) + (f" and {plural(tokens, 'token')}" if tokens else "")
 
 
 def _rounded_up(amount: float) -> float:

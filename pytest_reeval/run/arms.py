@@ -6,20 +6,23 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Mapping
 
-from pytest_reeval.attempt.run_context import Hub
+from pytest_reeval.attempt.run_context import CoordinatorApi
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.content.install import other_skills
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.sources.cache import digest
 
 
 async def check_skills(
-    cells: Mapping[CellPlan, EvalPlan], prepared: Mapping[CellPlan, Prepared], host: Host, hub: Hub
+    cells: Mapping[CellPlan, EvalPlan],
+    prepared: Mapping[CellPlan, Prepared],
+    host: Host,
+    coordinator: CoordinatorApi,
 ) -> list[str]:
     """Refuse an arm that has the other's skill without declaring it. Returns notes."""
     found: dict[str, dict[str, str]] = {}
@@ -36,7 +39,7 @@ async def check_skills(
         where, name = cells[arm].plan.where, arm.environment.name
         if key not in found:
             try:
-                found[key] = await _look(arm, ours, host, hub)
+                found[key] = await _look(arm, ours, host, coordinator)
             except ReevalError as error:
                 found[key] = {}
                 cause = error.message.partition("\n")[0]
@@ -57,21 +60,23 @@ def _pairs(
                 yield from ((control, variant), (variant, control))
 
 
-async def _look(cell: CellPlan, prepared: Prepared, host: Host, hub: Hub) -> dict[str, str]:
+async def _look(
+    cell: CellPlan, prepared: Prepared, host: Host, coordinator: CoordinatorApi
+) -> dict[str, str]:
     """Setup runs here, and the attempts start from its snapshot."""
     recipe = cell.recipe
-    site = await Site.open(
+    ready = await ReadySandbox.open(
         recipe,
         host,
         meter=Meter(),
         trace=lambda phase, message, raw=None: None,
         log=lambda text: None,
-        keep=lambda image: hub.keep(recipe.backend.model_dump(mode="json"), image),
+        keep=lambda image: coordinator.keep(recipe.backend.model_dump(mode="json"), image),
     )
     try:
-        return await other_skills(site.sandbox, recipe.layout, prepared.skill_folders)
+        return await other_skills(ready.sandbox, recipe.layout, prepared.skill_folders)
     finally:
-        await site.close()
+        await ready.close()
 
 
 def _refusal(where: str, arm: CellPlan, skill: str, folder: str) -> str:

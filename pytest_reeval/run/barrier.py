@@ -11,7 +11,7 @@ from pytest_reeval.run.once import Result, unwrap
 from pytest_reeval.run.preflight import Findings
 
 
-class RollCall:
+class PreflightBarrier:
     def __init__(self, workers: Iterable[object]) -> None:
         self._missing = set(workers)
         self._notes: dict[str, None] = {}

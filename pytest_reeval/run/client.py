@@ -11,7 +11,7 @@ from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import Result
 
 
-class Seat:
+class CoordinatorClient:
     def __init__(self, coordinator: Coordinator, reports: dict[str, Any]) -> None:
         """`reports` is where pytest's reports of each attempt are left, until it is ruled on."""
         self._coordinator = coordinator
@@ -24,14 +24,14 @@ class Seat:
         await self._coordinator.begin(notes)
 
     async def claim(self, key: str) -> Result | None:
-        result = await self._coordinator.board.claim(key)
+        result = await self._coordinator.once_registry.claim(key)
         if result is None:
             self._claims.add(key)
         return result
 
     async def publish(self, key: str, result: Result | None) -> None:
         self._claims.remove(key)
-        await self._coordinator.board.publish(key, result)
+        await self._coordinator.once_registry.publish(key, result)
 
     async def admit(self, id: str, runs_agent: bool) -> dict[str, Any] | None:
         skip = await self._coordinator.admit(id, runs_agent=runs_agent)

@@ -15,10 +15,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.recent_runs import Past
+from pytest_reeval.analysis.recent_runs import RecentRuns
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history import git
-from pytest_reeval.history.recorder import Keeper
+from pytest_reeval.history.recorder import RunRecorder
 from pytest_reeval.history.stored import StoredRun, load, records
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.gates import Ruling
@@ -30,9 +30,9 @@ from pytest_reeval.run.allowance import Allowance
 from pytest_reeval.run.files import RunFiles, set_aside
 from pytest_reeval.run.forecast import Kinds
 from pytest_reeval.run.ledger import Ledger
-from pytest_reeval.run.once import Board
+from pytest_reeval.run.once import OnceRegistry
 from pytest_reeval.run.payments import Payments
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.values import show_seconds
@@ -49,16 +49,16 @@ class Running:
 
 
 class Coordinator:
-    def __init__(self, brief: Brief, say: Callable[[str], None]) -> None:
-        self.brief = brief
-        self.store = Store(Path(brief.root))
+    def __init__(self, plan: RunPlan, say: Callable[[str], None]) -> None:
+        self.plan = plan
+        self.store = Store(Path(plan.root))
         self.say = say
-        self.ledger = Ledger(tokens=brief.tokens, usd=brief.usd, say=say)
-        self.allowance = Allowance(brief, self.ledger, self._kinds)
-        self.board = Board()
-        self.scoreboard = Scoreboard(brief)
+        self.ledger = Ledger(tokens=plan.tokens, usd=plan.usd, say=say)
+        self.allowance = Allowance(plan, self.ledger, self._kinds)
+        self.once_registry = OnceRegistry()
+        self.scoreboard = Scoreboard(plan)
         self.run: Run | None = None
-        self.keeper: Keeper | None = None
+        self.recorder: RunRecorder | None = None
         self.running: dict[str, Running] = {}
         self.ended: set[str] = set()
         self.snapshots = Snapshots()
@@ -84,60 +84,60 @@ class Coordinator:
         run.notes = list(dict.fromkeys([*run.notes, *notes]))
 
     def _open_record(self) -> Run:
-        brief, root = self.brief, self.store.root
-        run = brief.resumes or self._new_run()
+        plan, root = self.plan, self.store.root
+        run = plan.resumes or self._new_run()
         run.status, run.stop_reason, run.ended_at = "interrupted", None, None
-        run.hints, run.analysis, run.resume_flags = [], None, brief.resume_flags
-        run.evals, run.notes = brief.evals, list(dict.fromkeys([*run.notes, *brief.notes]))
+        run.hints, run.analysis, run.resume_flags = [], None, plan.resume_flags
+        run.evals, run.notes = plan.evals, list(dict.fromkeys([*run.notes, *plan.notes]))
         self.store.create()
         with writing(self.store.home):
-            keeper = Keeper(self.store, run, root / brief.history, read_variables(root))
-            with keeper.opening():
+            recorder = RunRecorder(self.store, run, root / plan.history, read_variables(root))
+            with recorder.opening():
                 self._payments = Payments(self.store.folder(run.run_id))
-                opening = self._carry_on(run) if brief.resumes else None
+                opening = self._carry_on(run) if plan.resumes else None
                 self.store.save_run(run)
                 self._payments.forget()
-                self._files = RunFiles(self.store, run, len(brief.slots))
-        self.run, self.keeper = run, keeper
+                self._files = RunFiles(self.store, run, len(plan.attempts))
+        self.run, self.recorder = run, recorder
         if opening:
             self.say(opening)
         else:
-            keeper.note_uncommitted_changes()
+            recorder.note_uncommitted_changes()
         return run
 
     def _carry_on(self, run: Run) -> str:
         """Take over what the run has so far, and say what it may spend."""
-        brief, earlier = self.brief, load(self.store.record(run.run_id), is_live=False).run
+        plan, earlier = self.plan, load(self.store.record(run.run_id), is_live=False).run
         self._check_not_overtaken(earlier)
         run.other_cost_usd += self._payments.take_lost(earlier.attempts)
-        set_aside(self.store, earlier, run, {brief.slots[each.id] for each in brief.finished})
+        set_aside(self.store, earlier, run, {plan.attempts[each.id] for each in plan.finished})
         return self.allowance.carry_on(run, earlier)
 
     def _check_not_overtaken(self, earlier: Run) -> None:
         """The run was read before it was locked, and preflight may have taken minutes."""
         run_id, attempts = earlier.run_id, earlier.attempts
-        known = sum(a.outcome in ("pass", "fail") for a in self.brief.finished)
+        known = sum(a.outcome in ("pass", "fail") for a in self.plan.finished)
         if sum(a.outcome in ("pass", "fail") for a in attempts) > known:
             message = f"run {run_id} was resumed by another process meanwhile. See: reeval status"
             raise ReevalError(Code.RUN_LIVE, message)
 
     def _new_run(self) -> Run:
-        brief, started_at = self.brief, datetime.now(UTC)
+        plan, started_at = self.plan, datetime.now(UTC)
         sha, branch = git.head(self.store.root)
-        earlier = records(self.store, self.store.root / brief.history)
+        earlier = records(self.store, self.store.root / plan.history)
         return Run(
             run_id=new_run_id(started_at, sha, earlier),
             started_at=started_at,
             git_sha=sha,
             git_branch=branch,
-            secret_variables=brief.secret_variables,
-            profile=brief.profile,
-            runs=brief.runs,
-            flags=brief.flags,
-            collected=brief.collected,
-            early_stop=brief.early_stop,
-            regrade_of=brief.regrade_of,
-            fingerprint_version=brief.fingerprint_version,
+            secret_variables=plan.secret_variables,
+            profile=plan.profile,
+            runs=plan.runs,
+            flags=plan.flags,
+            collected=plan.collected,
+            early_stop=plan.early_stop,
+            regrade_of=plan.regrade_of,
+            fingerprint_version=plan.fingerprint_version,
         )
 
     async def admit(self, id: str, *, runs_agent: bool) -> Skip | None:
@@ -145,7 +145,7 @@ class Coordinator:
         cell = self.scoreboard.cell(id)
         assert cell
         await self._leave(id)
-        limit = self.brief.max_concurrent.get(cell.harness)
+        limit = self.plan.max_concurrent.get(cell.harness)
 
         def has_room() -> bool:
             return (
@@ -190,8 +190,8 @@ class Coordinator:
             return Skip(cause="early_stop", reason="early stop: the compare is decided")
         if self.ledger.refusal and runs_agent:
             return Skip(cause="budget", reason=self.ledger.refusal)
-        if self.brief.duration and elapsed > self.brief.duration:
-            limit = show_seconds(self.brief.duration)
+        if self.plan.duration and elapsed > self.plan.duration:
+            limit = show_seconds(self.plan.duration)
             reason = f"budget.duration of {limit} has passed. Raise it to finish the run."
             return Skip(cause="budget", reason=reason)
         return None
@@ -207,7 +207,7 @@ class Coordinator:
 
     async def _file(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
         assert self.run
-        attempt.folder = attempt_folder(*self.brief.slots[attempt.id])
+        attempt.folder = attempt_folder(*self.plan.attempts[attempt.id])
         self.ledger.end(attempt.id, is_finished=attempt.counted)
         if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
             attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
@@ -229,8 +229,8 @@ class Coordinator:
         if self._files.restore() and DELETED not in self.run.notes:
             self.run.notes.append(DELETED)
         if not self.store.record(self.run.run_id).exists():
-            assert self.keeper
-            self.keeper.stay_live()
+            assert self.recorder
+            self.recorder.stay_live()
             self.store.save_run(self.run)
 
     async def conclude(self) -> None:
@@ -239,10 +239,10 @@ class Coordinator:
             return
         await asyncio.gather(*self._filing)
         # A resumed run that is cut short again may not have come to all that it had finished.
-        for attempt in self.brief.finished:
+        for attempt in self.plan.finished:
             await self.finish(attempt, {})
         self.rulings += self.scoreboard.release_all()
-        order = {id: index for index, id in enumerate(self.brief.slots)}
+        order = {id: index for index, id in enumerate(self.plan.attempts)}
         for case in run.evals:
             case.attempts.sort(key=lambda attempt: order[attempt.id])
         was_cancelled = any(a.skip and a.skip.cause == "cancelled" for a in run.attempts)
@@ -258,19 +258,19 @@ class Coordinator:
         run.other_cost_usd += self._payments.take_lost(run.attempts)
         score_run(run)
         run.hints = hints(*self.look_back(), only_new=True)
-        if self.keeper:
-            await asyncio.to_thread(self.keeper.settle)
+        if self.recorder:
+            await asyncio.to_thread(self.recorder.settle)
         with self._saving():
             self._restore()
         self._files.make_room()
         self.save()
-        self.store.prune_debug(self.brief.debug_keep)
+        self.store.prune_debug(self.plan.debug_keep)
 
-    def look_back(self) -> tuple[StoredRun, Past]:
+    def look_back(self) -> tuple[StoredRun, RecentRuns]:
         assert self.run
         run, store = self.run, self.store
         stored = StoredRun(run, store.record(run.run_id), run.status)
-        return stored, Past.before(run, store, store.root / self.brief.history)
+        return stored, RecentRuns.before(run, store, store.root / self.plan.history)
 
     def save(self) -> None:
         assert self.run

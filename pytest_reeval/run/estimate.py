@@ -17,7 +17,7 @@ from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
 from pytest_reeval.run.pricing import REQUESTS, LikelySpend
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.values import show_seconds
 
 HISTORY = 30
@@ -33,7 +33,7 @@ class Typical(NamedTuple):
     spend: Spend
 
 
-class _Part(NamedTuple):
+class _CellAttempts(NamedTuple):
     """The attempts of one cell."""
 
     harness: str
@@ -43,42 +43,44 @@ class _Part(NamedTuple):
 
 
 def describe_plan(
-    brief: Brief, store: Store, width: int = 80, *, in_full: bool = False
+    plan: RunPlan, store: Store, width: int = 80, *, in_full: bool = False
 ) -> Iterator[Line]:
-    page, every = Page(width, in_full), groups(brief.evals)
-    planned = Counter(slot[:2] for id, slot in brief.slots.items() if id not in brief.skipped)
+    page, every = Page(width, in_full), groups(plan.evals)
+    to_make = Counter(
+        planned[:2] for id, planned in plan.attempts.items() if id not in plan.skipped
+    )
     if len(every) <= MOST_IN_FULL or in_full:
         for cases in every.values():
-            yield from _describe_eval(cases, planned, page)
+            yield from _describe_eval(cases, to_make, page)
     else:
         files: Counter[str] = Counter()
-        for (id, _), count in planned.items():
+        for (id, _), count in to_make.items():
             files[id.partition("::")[0]] += count
         for file, count in files.items():
             yield from page.spread(file, plural(count, "attempt"), "plain")
     yield "", "plain"
-    profile = f", profile {brief.profile}" if brief.profile else ""
-    limits = [f"{dollars(brief.usd)} on models with a known price"]
-    limits += [plural(brief.tokens, "token")] if brief.tokens else []
-    if not brief.tokens and any(each.attempt.unpriced_tokens for each in brief.likely.values()):
+    profile = f", profile {plan.profile}" if plan.profile else ""
+    limits = [f"{dollars(plan.usd)} on models with a known price"]
+    limits += [plural(plan.tokens, "token")] if plan.tokens else []
+    if not plan.tokens and any(each.attempt.unpriced_tokens for each in plan.likely.values()):
         limits += [f"{UNPRICED_TOKENS:,} tokens on the others, {UNPRICED_OUTPUT:,} of them output"]
-    limits += [show_seconds(brief.duration)] if brief.duration else []
+    limits += [show_seconds(plan.duration)] if plan.duration else []
     for remark in (
-        *(Remark(f"note: {note}", "warning") for note in brief.notes),
-        Remark(f"{plural(len(every), 'eval')}, {plural(planned.total(), 'attempt')}{profile}"),
+        *(Remark(f"note: {note}", "warning") for note in plan.notes),
+        Remark(f"{plural(len(every), 'eval')}, {plural(to_make.total(), 'attempt')}{profile}"),
         Remark("Budget", items=limits),
-        *_estimate(brief, planned, store),
+        *_estimate(plan, to_make, store),
         Remark("This was a dry run: nothing ran."),
     ):
         yield from page.remark(remark)
 
 
-def _describe_eval(cases: Sequence[Eval], planned: Planned, page: Page) -> Iterator[Line]:
+def _describe_eval(cases: Sequence[Eval], to_make: Planned, page: Page) -> Iterator[Line]:
     title = f"{cases[0].group} ({len(cases):,} cases)" if len(cases) > 1 else cases[0].id
     counts = [
         (arm, count)
         for arm in arms(cases)
-        if (count := sum(planned.get((each.case.id, each.cell.key), 0) for each in arm))
+        if (count := sum(to_make.get((each.case.id, each.cell.key), 0) for each in arm))
     ]
     total = sum(count for _, count in counts)
     yield from page.spread(title, plural(total, "attempt") if total else "skipped", "plain")
@@ -101,64 +103,64 @@ def _demands(cell: Cell) -> Iterator[str]:
         yield f"needs a lift of {gate.min_lift * 100:+g} points"
 
 
-def _estimate(brief: Brief, planned: Planned, store: Store) -> Iterator[Remark]:
+def _estimate(plan: RunPlan, to_make: Planned, store: Store) -> Iterator[Remark]:
     """From each cell's own attempts, or else from its harness's."""
-    if brief.regrade_of:
+    if plan.regrade_of:
         yield Remark("No agent would be called: only the checks and judges run again.")
         return
-    if brief.graded:
-        attempts = plural(len(brief.graded), "attempt")
+    if plan.graded:
+        attempts = plural(len(plan.graded), "attempt")
         yield Remark(f"Stored work would be graded for {attempts}, with no agent if it is whole.")
-        planned = Counter(planned) - Counter(brief.slots[id][:2] for id in brief.graded)
-    typical = _history(brief, recent_runs(store, store.root / brief.history, HISTORY))
+        to_make = Counter(to_make) - Counter(plan.attempts[id][:2] for id in plan.graded)
+    typical = _history(plan, recent_runs(store, store.root / plan.history, HISTORY))
     parts = [
-        _Part(
+        _CellAttempts(
             cell.harness,
             count,
             typical.get((case.id, cell.key)) or typical.get((cell.harness,)),
-            brief.likely.get((case.id, cell.key)),
+            plan.likely.get((case.id, cell.key)),
         )
-        for case in (brief.evals if typical or brief.likely else ())
+        for case in (plan.evals if typical or plan.likely else ())
         for cell in case.cells
-        if (count := planned.get((case.id, cell.key)))
+        if (count := to_make.get((case.id, cell.key)))
     ]
     if known := [(part.harness, part.attempts, part.typical) for part in parts if part.typical]:
-        yield from _from_history(brief, known, sum(planned.values()))
-    elif planned:
+        yield from _from_history(plan, known, sum(to_make.values()))
+    elif to_make:
         yield Remark("No estimate from history: these harnesses have not run here yet.")
     guessed = [(p.attempts, p.likely.attempt) for p in parts if p.likely and not p.typical]
     if usd := sum(count * spend.usd for count, spend in guessed):
         attempts = plural(sum(count for count, _ in guessed), "attempt")
         yield Remark(f"At {REQUESTS} requests each, {attempts} would cost about {dollars(usd)}.")
-    yield from (Remark(text, "warning") for text in _limits(brief, parts))
+    yield from (Remark(text, "warning") for text in _limits(plan, parts))
 
 
 def _from_history(
-    brief: Brief, known: Sequence[tuple[str, int, Typical]], planned: int
+    plan: RunPlan, known: Sequence[tuple[str, int, Typical]], to_make: int
 ) -> Iterator[Remark]:
     work: dict[str, float] = defaultdict(float)
     for harness, count, found in known:
         work[harness] += count * found.seconds
     seconds = max(
-        sum(work.values()) / brief.concurrency,
-        *(work[harness] / limit for harness, limit in brief.max_concurrent.items()),
+        sum(work.values()) / plan.concurrency,
+        *(work[harness] / limit for harness, limit in plan.max_concurrent.items()),
         max(found.seconds for _, _, found in known),
     )
     usd = sum(count * (found.usd or 0) for _, count, found in known)
     cost = dollars(usd)
     if any(found.usd is None for _, _, found in known):
         cost = f"at least {cost}" if usd else "an unknown cost"
-    line = f"Likely {show_seconds(seconds)} at concurrency {brief.concurrency}, and {cost}"
-    unknown = planned - sum(count for _, count, _ in known)
+    line = f"Likely {show_seconds(seconds)} at concurrency {plan.concurrency}, and {cost}"
+    unknown = to_make - sum(count for _, count, _ in known)
     yield Remark(line + f", plus {plural(unknown, 'attempt')} with no history" * (unknown > 0))
-    if brief.duration and seconds > brief.duration:
-        started = f"{max(1, int(planned * brief.duration / seconds)):,} of the {planned:,}"
+    if plan.duration and seconds > plan.duration:
+        started = f"{max(1, int(to_make * plan.duration / seconds)):,} of the {to_make:,}"
         yield Remark(f"That is over budget.duration: about {started} would start.", "warning")
 
 
-def _limits(brief: Brief, parts: Sequence[_Part]) -> Iterator[str]:
+def _limits(plan: RunPlan, parts: Sequence[_CellAttempts]) -> Iterator[str]:
     """How the caps on dollars and tokens would hold the run back."""
-    caps = Ledger(tokens=brief.tokens, usd=brief.usd).caps
+    caps = Ledger(tokens=plan.tokens, usd=plan.usd).caps
 
     def share(spend: Spend) -> float:
         return max(amount / cap for amount, cap in zip(spend, caps, strict=True))
@@ -173,19 +175,19 @@ def _limits(brief: Brief, parts: Sequence[_Part]) -> Iterator[str]:
         reserves = f"reserves at least {shown(dearest.least_request)}"
         yield f"The budget would buy no attempt of {name}, whose first request {reserves}."
         return
-    planned, total = sum(part.attempts for part in parts), Spend()
+    to_make, total = sum(part.attempts for part in parts), Spend()
     for part in parts:
         each = part.typical.spend if part.typical else part.likely and part.likely.attempt
         total = total.plus(each or Spend(), part.attempts)
     # The last request of all needs room for its worst case.
     room = 1 - (share(dearest.least_request) if dearest else 0)
     if share(total) > room:
-        bought = int(planned * room / share(total))
+        bought = int(to_make * room / share(total))
         yield (
             f"That is over the budget, which would buy about {bought:,} "
-            f"of the {plural(planned, 'attempt')}. They would take about {shown(total)}."
+            f"of the {plural(to_make, 'attempt')}. They would take about {shown(total)}."
         )
-    wanted = min(brief.concurrency, planned, brief.max_concurrent.get(name, planned))
+    wanted = min(plan.concurrency, to_make, plan.max_concurrent.get(name, to_make))
     if dearest and (at_once := max(1, int(1 / share(dearest.request)))) < wanted:
         yield (
             f"A request of {name} reserves about {shown(dearest.request)}, so the budget lets "
@@ -193,19 +195,19 @@ def _limits(brief: Brief, parts: Sequence[_Part]) -> Iterator[str]:
         )
 
 
-def _history(brief: Brief, runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
-    past: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
+def _history(plan: RunPlan, runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
+    recent: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
     for run in (run for run in runs if not run.regrade_of):
         for case in run.evals:
             harnesses = {cell.key: cell.harness for cell in case.cells}
             for attempt in filter(lambda attempt: attempt.counted, case.attempts):
-                past[case.id, attempt.cell].append(attempt)
-                past[harnesses[attempt.cell],].append(attempt)
-    return {key: _typical(brief, attempts) for key, attempts in past.items()}
+                recent[case.id, attempt.cell].append(attempt)
+                recent[harnesses[attempt.cell],].append(attempt)
+    return {key: _typical(plan, attempts) for key, attempts in recent.items()}
 
 
-def _typical(brief: Brief, attempts: Sequence[AttemptRecord]) -> Typical:
+def _typical(plan: RunPlan, attempts: Sequence[AttemptRecord]) -> Typical:
     """Means, since the rare long attempt is paid for too."""
     costs = [a.cost_usd + (a.judge_cost_usd or 0) for a in attempts if a.cost_usd is not None]
     seconds = fmean((attempt.duration_ms or 0) / 1000 for attempt in attempts)
-    return Typical(seconds, fmean(costs) if costs else None, brief.mean_spend(attempts))
+    return Typical(seconds, fmean(costs) if costs else None, plan.mean_spend(attempts))

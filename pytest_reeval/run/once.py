@@ -22,7 +22,7 @@ class Claims(Protocol):
         """Share the result. None gives the work up, to whoever claims it next."""
 
 
-class Board:
+class OnceRegistry:
     """The coordinator's side."""
 
     def __init__(self) -> None:

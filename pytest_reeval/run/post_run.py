@@ -13,31 +13,31 @@ from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.record import Answers, Eval, Run
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.run.client import Seat
+from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import Asker
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.models import Price
 
 
 async def ask_questions(coordinator: Coordinator) -> None:
-    brief, run = coordinator.brief, coordinator.run
+    plan, run = coordinator.plan, coordinator.run
     assert run
-    seat = Seat(coordinator, {})
-    host = _host(coordinator, seat)
+    client = CoordinatorClient(coordinator, {})
+    host = _host(coordinator, client)
     asker = Asker(
         folder=coordinator.store.folder(run.run_id),
         host=host,
-        meter=Meter(seat, _prices(brief)),
-        gateways=_gateways(brief),
-        slots=asyncio.Semaphore(brief.concurrency),
+        meter=Meter(client, _prices(plan)),
+        gateways=_gateways(plan),
+        semaphore=asyncio.Semaphore(plan.concurrency),
     )
     redactor = Redactor(host.variables, run.secret_variables)
 
     async def ask(case: Eval) -> None:
-        for question in brief.questions.get(case.id, ()):
+        for question in plan.questions.get(case.id, ()):
             answers = await asker.answer(case, Question.model_validate(question))
             case.answers.append(Answers.model_validate(redactor.json(answers.model_dump())))
 
@@ -48,20 +48,20 @@ async def ask_questions(coordinator: Coordinator) -> None:
 
 
 async def explain(coordinator: Coordinator) -> None:
-    brief, run = coordinator.brief, coordinator.run
+    plan, run = coordinator.plan, coordinator.run
     assert run
     if run.summary.skipped == run.summary.attempts:
         return
-    seat = Seat(coordinator, {})
-    host = _host(coordinator, seat)
+    client = CoordinatorClient(coordinator, {})
+    host = _host(coordinator, client)
     analyst = Analyst(
-        options=AnalysisOptions.model_validate(brief.analysis),
-        gateways=_gateways(brief),
+        options=AnalysisOptions.model_validate(plan.analysis),
+        gateways=_gateways(plan),
         host=host,
         redactor=Redactor(host.variables, run.secret_variables),
-        budget=seat,
-        prices=_prices(brief),
-        needs_price=brief.usd_is_stated,
+        budget=client,
+        prices=_prices(plan),
+        needs_price=plan.usd_is_stated,
     )
     run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
     _add_cost(coordinator, run, run.analysis.cost_usd)
@@ -73,14 +73,16 @@ def _add_cost(coordinator: Coordinator, run: Run, usd: float | None) -> None:
     coordinator.save()
 
 
-def _host(coordinator: Coordinator, seat: Seat) -> Host:
+def _host(coordinator: Coordinator, client: CoordinatorClient) -> Host:
     root = coordinator.store.root
-    return Host(root=root, variables=read_variables(root), say=coordinator.say, once=RunOnce(seat))
+    return Host(
+        root=root, variables=read_variables(root), say=coordinator.say, once=RunOnce(client)
+    )
 
 
-def _gateways(brief: Brief) -> list[ModelGateway]:
-    return [ModelGateway.model_validate({"kind": kind}) for kind in brief.gateways]
+def _gateways(plan: RunPlan) -> list[ModelGateway]:
+    return [ModelGateway.model_validate({"kind": kind}) for kind in plan.gateways]
 
 
-def _prices(brief: Brief) -> dict[str, Price]:
-    return {name: Price.model_validate(price) for name, price in brief.prices.items()}
+def _prices(plan: RunPlan) -> dict[str, Price]:
+    return {name: Price.model_validate(price) for name, price in plan.prices.items()}

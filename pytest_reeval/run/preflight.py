@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypedDict, TypeVar
 
-from pytest_reeval.attempt.run_context import Hub
+from pytest_reeval.attempt.run_context import CoordinatorApi
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.models.routing import unused_key_hint
-from pytest_reeval.plan.attempts import EvalPlan, Slot
+from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.content.secret_files import drop_from_cache
@@ -51,31 +51,33 @@ class Findings(TypedDict):
 
 async def preflight(
     project: Project,
-    slots: Collection[Slot],
+    attempts: Collection[PlannedAttempt],
     host: Host,
-    earlier: Earlier | None,
-    hub: Hub,
+    earlier: PreviousRun | None,
+    coordinator: CoordinatorApi,
 ) -> Findings:
     """Raises what stops every eval. What fails only some attempts is told."""
-    cells = distinct_cells(slots)
+    cells = distinct_cells(attempts)
     routes = routes_of(project, cells)
-    only_graded = cells.keys() - {s.cell for s in slots if not (earlier and earlier.work(s))}
+    only_graded = cells.keys() - {s.cell for s in attempts if not (earlier and earlier.work(s))}
     check_keys(project, routes_of(project, cells, only_graded))
     notes = await asyncio.to_thread(check_prices, project, routes, cells)
     Store(project.root).create()
-    for case, cell in dict.fromkeys((slot.eval, slot.cell) for slot in slots if slot.cell):
+    for case, cell in dict.fromkeys(
+        (planned.eval, planned.cell) for planned in attempts if planned.cell
+    ):
         for source in project.files.sealed.get(case.id, ()):
             await project.files.hidden.keep(source, cell.recipe.on(host))
     notes += await _read_all(project, cells, host)
     prepared = await _prepare_all(project, cells, host)
-    for slot in slots if earlier and earlier.resumes else ():
-        if earlier and slot.cell in prepared:
-            earlier.check_environment(slot, prepared[slot.cell].digest)
+    for planned in attempts if earlier and earlier.resumes else ():
+        if earlier and planned.cell in prepared:
+            earlier.check_environment(planned, prepared[planned.cell].digest)
     if earlier and earlier.resumes and earlier.stored.run.fingerprint_version == 1:
         additions = (each.additions for each in prepared.values())
         notes += [_RULES_WERE_REPLACED] * any(a["rules"] or a["instructions"] for a in additions)
     if not project.flags.regrades:
-        notes += await check_skills(cells, prepared, host, hub)
+        notes += await check_skills(cells, prepared, host, coordinator)
     return Findings(
         notes=[*notes, *dict.fromkeys(_same_trees(cells, prepared))],
         environments={f"{cells[cell].id} on {cell.key}": p.digest for cell, p in prepared.items()},

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.budget import LEAST_OUTPUT, Spend
 from pytest_reeval.models.prices import cost
-from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.run.ledger import ROOMY_OUTPUT
 from pytest_reeval.spec.models import Price, Route
@@ -36,16 +36,16 @@ class LikelySpend(NamedTuple):
 
 
 def likely_spends(
-    slots: Iterable[Slot], prices: Mapping[str, Price]
+    attempts: Iterable[PlannedAttempt], prices: Mapping[str, Price]
 ) -> dict[tuple[str, str], LikelySpend]:
     """By the eval's id and the cell's key, for the agents that are metered."""
     known: dict[tuple[str, Route], LikelySpend] = {}
     found = {}
-    for slot in slots:
-        if slot.cell and (route := _metered(slot.cell)):
-            if (key := (slot.cell.harness.kind, route)) not in known:
+    for planned in attempts:
+        if planned.cell and (route := _metered(planned.cell)):
+            if (key := (planned.cell.harness.kind, route)) not in known:
                 known[key] = _likely(FIRST_PROMPTS.get(key[0], FIRST_PROMPT), route, prices)
-            found[slot.key[:2]] = known[key]
+            found[planned.key[:2]] = known[key]
     return found
 
 

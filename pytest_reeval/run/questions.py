@@ -29,7 +29,7 @@ class Asker:
     host: Host
     meter: Meter
     gateways: Sequence[ModelGateway]
-    slots: asyncio.Semaphore
+    semaphore: asyncio.Semaphore
 
     async def answer(self, case: Eval, question: Question) -> Answers:
         answers = Answers(
@@ -40,7 +40,7 @@ class Asker:
 
         async def reply(attempts: Sequence[AttemptRecord]) -> Reply | None:
             try:
-                async with self.slots:
+                async with self.semaphore:
                     return await self._reply(case, question, attempts)
             except ReevalError as error:
                 answers.error = answers.error or error.message

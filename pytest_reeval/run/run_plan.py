@@ -10,16 +10,16 @@ from pydantic import BaseModel, ConfigDict
 
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.models.budget import Spend
-from pytest_reeval.plan.attempts import Key, Slot, outline
+from pytest_reeval.plan.attempts import Key, PlannedAttempt, outline
 from pytest_reeval.plan.config import DEFAULT_USD
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
 from pytest_reeval.results.versions import FINGERPRINT_VERSION
 from pytest_reeval.run.pricing import LikelySpend
 
 
-class Brief(BaseModel):
+class RunPlan(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     root: str
@@ -47,7 +47,7 @@ class Brief(BaseModel):
     evals: list[Eval]
     fingerprint_version: int = FINGERPRINT_VERSION
 
-    slots: dict[str, Key]
+    attempts: dict[str, Key]
     """By node id."""
 
     skipped: set[str]
@@ -85,11 +85,11 @@ class Brief(BaseModel):
     def of(
         cls,
         project: Project,
-        slots: Mapping[str, Slot],
+        attempts: Mapping[str, PlannedAttempt],
         notes: Sequence[str],
         skipped: Iterable[str] = (),
-    ) -> Brief:
-        cases = dict.fromkeys(slot.eval for slot in slots.values())
+    ) -> RunPlan:
+        cases = dict.fromkeys(planned.eval for planned in attempts.values())
         plans = dict.fromkeys(case.plan for case in cases)
         harnesses = (cell.harness for plan in plans for cell in plan.cells)
         limits = {(h.name, h.max_concurrent) for h in harnesses if h.max_concurrent}
@@ -112,9 +112,9 @@ class Brief(BaseModel):
             usd_is_stated=budget.usd is not None,
             tokens=budget.tokens,
             duration=budget.duration,
-            evals=outline(slots),
-            slots={id: slot.key for id, slot in slots.items()},
-            skipped={*skipped, *(id for id, slot in slots.items() if not slot.cell)},
+            evals=outline(attempts),
+            attempts={id: planned.key for id, planned in attempts.items()},
+            skipped={*skipped, *(id for id, planned in attempts.items() if not planned.cell)},
             max_concurrent=dict(sorted(limits, reverse=True)),
             unmetered={
                 cell.harness.name
@@ -143,15 +143,19 @@ class Brief(BaseModel):
     def mean_spend(self, attempts: Sequence[AttemptRecord]) -> Spend:
         return Spend().plus(reduce(Spend.plus, map(self.spend_of, attempts)), 1 / len(attempts))
 
-    def follow(self, earlier: Earlier, slots: Mapping[str, Slot]) -> None:
+    def follow(self, earlier: PreviousRun, attempts: Mapping[str, PlannedAttempt]) -> None:
         if not earlier.resumes:
             self.regrade_of = earlier.stored.id
             earlier.lend_harnesses(self.evals)
             earlier.note_same_evals(self.evals)
             return
-        self.notes += earlier.check_unchanged(self.evals, slots.values())
+        self.notes += earlier.check_unchanged(self.evals, attempts.values())
         earlier.keep_version(self.evals)
         self.resumes = earlier.stored.run.model_copy(update={"evals": [], "families": []})
-        done = {id: attempt for id, slot in slots.items() if (attempt := earlier.finished(slot))}
+        done = {
+            id: attempt
+            for id, planned in attempts.items()
+            if (attempt := earlier.finished(planned))
+        }
         self.finished = [attempt.model_copy(update={"id": id}) for id, attempt in done.items()]
-        self.graded = {id for id, slot in slots.items() if earlier.work(slot)}
+        self.graded = {id for id, planned in attempts.items() if earlier.work(planned)}

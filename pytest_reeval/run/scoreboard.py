@@ -17,19 +17,19 @@ from pytest_reeval.results.gates import (
 from pytest_reeval.results.lift import last_round
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
 from pytest_reeval.results.scoring import score
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 
 
 class Scoreboard:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
-        self._groups = groups(brief.evals)
-        self._evals = {case.id: case for case in brief.evals}
+    def __init__(self, plan: RunPlan) -> None:
+        self._plan = plan
+        self._groups = groups(plan.evals)
+        self._evals = {case.id: case for case in plan.evals}
         self._group_of = {case.id: name for name, cases in self._groups.items() for case in cases}
-        self._cells = {(case.id, cell.key): cell for case in brief.evals for cell in case.cells}
-        slots = brief.slots.values()
-        self._left = Counter(self._group_of[id] for id, _, _ in slots)
-        self._left_in_round = Counter((self._group_of[id], n) for id, _, n in slots)
+        self._cells = {(case.id, cell.key): cell for case in plan.evals for cell in case.cells}
+        attempts = plan.attempts.values()
+        self._left = Counter(self._group_of[id] for id, _, _ in attempts)
+        self._left_in_round = Counter((self._group_of[id], n) for id, _, n in attempts)
         self._held: dict[str, set[str]] = {}
 
         self._last_round: dict[tuple[str, str], int] = {}
@@ -50,13 +50,13 @@ class Scoreboard:
         return not self._left.total()
 
     def case(self, id: str) -> Eval:
-        return self._evals[self._brief.slots[id][0]]
+        return self._evals[self._plan.attempts[id][0]]
 
     def cell(self, id: str) -> Cell | None:
-        return self._cells.get(self._brief.slots[id][:2])
+        return self._cells.get(self._plan.attempts[id][:2])
 
     def is_decided(self, id: str) -> bool:
-        eval_id, key, n = self._brief.slots[id]
+        eval_id, key, n = self._plan.attempts[id]
         return n > self._last_round.get((eval_id, key), n)
 
     def add(self, attempt: AttemptRecord) -> Iterator[Ruling]:
@@ -68,7 +68,7 @@ class Scoreboard:
         self._left_in_round[group, attempt.n] -= 1
         # A look goes over every round so far, so late ones are spaced out. That moves no verdict.
         is_due = attempt.n % max(1, attempt.n // 100) == 0
-        if self._brief.early_stop and is_due and not self._left_in_round[group, attempt.n]:
+        if self._plan.early_stop and is_due and not self._left_in_round[group, attempt.n]:
             self._look(self._groups[group])
         if cell and ((attempt.doubt and attempt.error) or (attempt.counted and is_late(cell))):
             self._held.setdefault(group, set()).add(attempt.id)
@@ -87,7 +87,7 @@ class Scoreboard:
         names = self._not_worse if group in self._not_worse else [group]
         if held := {id for name in names for id in self._held.pop(name, ())}:
             every = [self._groups[name] for name in names]
-            score(every, early_stop=self._brief.early_stop)
+            score(every, early_stop=self._plan.early_stop)
             yield from (r for cases in every for r in late_rulings(cases) if r.attempt.id in held)
 
     def _look(self, cases: list[Eval]) -> None:

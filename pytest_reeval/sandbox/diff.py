@@ -25,7 +25,7 @@ GENERATED_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS}|dist|\.next|^build|^out)/
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class FileChange:
     path: str
     """Relative to the workspace. Bytes that are not UTF-8 are held as by `os.fsdecode`."""
 
@@ -35,21 +35,21 @@ class Change:
     """Names for the file before and after, which are equal for equal files and empty for none."""
 
     @classmethod
-    def between(cls, path: str, before: str, after: str) -> Change:
+    def between(cls, path: str, before: str, after: str) -> FileChange:
         status: Status = "modified" if before and after else "added" if after else "deleted"
         return cls(path, status, (before, after))
 
 
 @dataclass(frozen=True)
 class Diff:
-    files: tuple[Change, ...] = ()
+    files: tuple[FileChange, ...] = ()
     raw: bytes = b""
     """A binary patch, for `git apply`."""
 
     truncated: bool = False
     """Whether the patch leaves out files, for their size. `files` has them all even so."""
 
-    ignored: tuple[Change, ...] = ()
+    ignored: tuple[FileChange, ...] = ()
     """The changes to files that no mark covers. They are neither in `files` nor in the patch."""
 
     @property
@@ -69,13 +69,13 @@ class Span:
     """If so, the sandbox lacks the changes to ignored files."""
 
 
-def combined(changes: Iterable[Change]) -> tuple[Change, ...]:
+def combined(changes: Iterable[FileChange]) -> tuple[FileChange, ...]:
     """What changes, given in their order, come to. A file that is as it first was is left out."""
     versions: dict[str, tuple[str, str]] = {}
     for change in changes:
         versions[change.path] = versions.get(change.path, change.versions)[0], change.versions[1]
     paths = sorted((path for path, (old, new) in versions.items() if old != new), key=os.fsencode)
-    return tuple(Change.between(path, *versions[path]) for path in paths)
+    return tuple(FileChange.between(path, *versions[path]) for path in paths)
 
 
 def is_named(folder: str, patterns: Iterable[str]) -> bool:
@@ -93,14 +93,14 @@ def parse_diff(output: bytes) -> Diff:
             (mode + blob).decode() if int(mode) else ""
             for mode, blob in (change.group(1, 3), change.group(2, 4))
         )
-        files.append(Change.between(parse_path(change[5]), before, after))
+        files.append(FileChange.between(parse_path(change[5]), before, after))
         position = change.end()
     if output[position : position + 1] != b"\0" or output[-1:] not in (WHOLE, TRUNCATED):
         raise ValueError("a diff that cannot be read")
     return Diff(tuple(files), output[position + 1 : -1], output.endswith(TRUNCATED))
 
 
-def parse_mark(output: bytes) -> tuple[str, frozenset[str], tuple[Change, ...]]:
+def parse_mark(output: bytes) -> tuple[str, frozenset[str], tuple[FileChange, ...]]:
     """Read what the supervisor's `mark` prints. Raises `ValueError`."""
     head, *lines = output.split(b"\0")
     tree, *names = head.split(b"/")
@@ -110,7 +110,7 @@ def parse_mark(output: bytes) -> tuple[str, frozenset[str], tuple[Change, ...]]:
     for line in lines:
         before, after, path = line.split(b" ", 2)
         versions = ("" if each == b"-" else each.decode() for each in (before, after))
-        changes.append(Change.between(parse_path(path), *versions))
+        changes.append(FileChange.between(parse_path(path), *versions))
     return tree.decode(), frozenset(map(os.fsdecode, names)), tuple(changes)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 
 from pytest_reeval.common.globs import matcher
-from pytest_reeval.sandbox.diff import TOOL_FOLDER, Change, is_named
+from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOOL_FOLDERS
 
 Pattern = str | re.Pattern[str]
@@ -55,11 +55,11 @@ def source_of(pattern: Pattern) -> str:
 
 
 def asked_about(
-    changes: Sequence[Change],
+    changes: Sequence[FileChange],
     patterns: Sequence[Pattern],
     ignored_names: Collection[str],
     created: Collection[str],
-) -> list[Change]:
+) -> list[FileChange]:
     """Those that count, of `changes` that match. `created` has the paths that the agent made."""
     wanted = [each for each in patterns if not source_of(each).startswith("!")]
     naming = [each for each in wanted if _is_ignored(_words(each), ignored_names)]

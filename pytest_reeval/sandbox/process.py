@@ -14,7 +14,7 @@ from typing import TypeVar
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, Clip
 from pytest_reeval.sandbox.supervisor.terms import DEATH_TIMEOUT
-from pytest_reeval.sandbox.supervisor.wire import WINDOW, Stream
+from pytest_reeval.sandbox.supervisor.wire import WINDOW, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ STDERR_TAIL = 16 << 10
 MAX_SPOOL_SIZE = 256 << 20
 
 
-class Spool:
+class SpooledOutput:
     """All of one output, in a temporary file once it is large, unless it passes the limit."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Completed:
     timed_out: bool
     duration: float
 
-    spools: tuple[Spool, ...] = ()
+    spools: tuple[SpooledOutput, ...] = ()
     """The whole of stdout and of stderr, if that was asked for and either was cut."""
 
 
@@ -80,7 +80,7 @@ class _Valve(asyncio.ReadTransport):
 
 class Process:
     def __init__(
-        self, channel: Channel, control: Stream, io: Stream, *, spool: bool = False
+        self, channel: Channel, control: ChannelStream, io: ChannelStream, *, spool: bool = False
     ) -> None:
         self.stdout = asyncio.StreamReader(WINDOW // 2)
         """Ends when the command itself has exited, even if a child of it holds the pipe."""
@@ -90,7 +90,7 @@ class Process:
         self._io = io
         self._stdout = Clip()
         self._stderr = Clip()
-        self._spools = (Spool(), Spool()) if spool else ()
+        self._spools = (SpooledOutput(), SpooledOutput()) if spool else ()
         self._writing = asyncio.Lock()
         self._started = self._ended = time.monotonic()
         self._exited = asyncio.Event()

@@ -17,7 +17,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
-from pytest_reeval.sandbox.diff import Change, Diff, parse_diff, parse_mark, parse_path
+from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
 from pytest_reeval.sandbox.local.folder import Folder
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process
 from pytest_reeval.sandbox.supervisor.terms import (
@@ -65,7 +65,7 @@ class Sandbox:
     """False if its ports are the host's, and so are shared with other sandboxes."""
 
     def __init__(self, backend: Backend, instance: Instance, trace: Trace) -> None:
-        self.unmarked: tuple[Change, ...] = ()
+        self.unmarked: tuple[FileChange, ...] = ()
         """What changed between the last two marks, and is in neither.
 
         These are files of the workspace and, as "~/name", the names in the home folder.
@@ -226,7 +226,7 @@ class Sandbox:
         stdin = marshal.dumps(wanted, MARSHAL_VERSION)
         await self._run("pack", stdin, into, MAX_ARCHIVE_SIZE, mark=mark.encode())
 
-    async def pack_unmarked(self, changes: Sequence[Change], into: IO[bytes]) -> None:
+    async def pack_unmarked(self, changes: Sequence[FileChange], into: IO[bytes]) -> None:
         """Write a tar of files as these changes left them or, without a copy of that, as now."""
         versions = {
             each.path.encode(errors="surrogateescape"): each.versions[1].encode()
@@ -245,9 +245,9 @@ class Sandbox:
             raise ReevalError(Code.MISUSE, f"a port must be between 1 and 65535 (got {port})")
         return await self._tunnels.connect(port)
 
-    async def has_strays(self) -> bool:
+    async def has_orphans(self) -> bool:
         """Whether a process that a finished command left behind is still running."""
-        return bool(await self._channel.ask("has_strays"))
+        return bool(await self._channel.ask("has_orphans"))
 
     async def freeze(self) -> str:
         """Keep the files as they are now, as an image. Give it to `Backend.discard` after use."""

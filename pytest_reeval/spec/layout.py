@@ -53,7 +53,7 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server:
+class McpServer:
     """An MCP server as the sandbox sees it, with placeholders where it has secrets."""
 
     transport: Transport
@@ -71,7 +71,7 @@ class Server:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loadout:
+class InstalledParts:
     """What has been placed in the sandbox for the agent."""
 
     skills: tuple[str, ...] = ()
@@ -84,7 +84,7 @@ class Loadout:
     commands: tuple[str, ...] = ()
     """Those in the layout's `plugin_folders`, each as "plugin:command"."""
 
-    servers: Mapping[str, Server] = field(default_factory=dict)
+    servers: Mapping[str, McpServer] = field(default_factory=dict)
     plugins: Mapping[str, str] = field(default_factory=dict)
     """Each plugin's folder in the sandbox, by name, for a harness that `loads_plugins`."""
 

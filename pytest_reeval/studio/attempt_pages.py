@@ -8,12 +8,12 @@ from pytest_reeval.results import arms
 from pytest_reeval.results.arms import Sample
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.source import Source, View, not_found
+from pytest_reeval.studio.source import PageSource, View, not_found
 from pytest_reeval.studio.tabs import TABS, Subject
 
 
 def attempt_page(
-    source: Source, run: str, place: str, tab: str, page: str = "1", beside: str = ""
+    source: PageSource, run: str, place: str, tab: str, page: str = "1", beside: str = ""
 ) -> View:
     subject, number = _subject(source, run, place), int(page)
     case, attempt = subject.case, subject.attempt
@@ -48,7 +48,7 @@ def attempt_page(
     return View("attempt", values)
 
 
-def attempt_file(source: Source, run: str, place: str, name: str) -> bytes:
+def attempt_file(source: PageSource, run: str, place: str, name: str) -> bytes:
     subject = _subject(source, run, place)
     if (name := name.removesuffix(".txt")) not in subject.files:
         raise not_found("file")
@@ -63,7 +63,7 @@ def _pairs(sample: Sample) -> list[tuple[AttemptRecord, AttemptRecord]]:
 
 # A build asks for one attempt's pages in a row, and must not read its files again for each.
 @lru_cache(maxsize=2)
-def _subject(source: Source, run: str, place: str) -> Subject:
+def _subject(source: PageSource, run: str, place: str) -> Subject:
     stored = source.open(run)
     debug = stored.debug_data(source.archive.store) if source.is_served else None
     for case in stored.run.evals:

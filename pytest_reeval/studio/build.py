@@ -10,7 +10,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.site import content
-from pytest_reeval.studio.source import Source
+from pytest_reeval.studio.source import PageSource
 
 MARKER = "reeval-studio.txt"
 _NOTE = (
@@ -18,7 +18,7 @@ _NOTE = (
 )
 
 
-def build(source: Source, folder: Path) -> int:
+def build(source: PageSource, folder: Path) -> int:
     """Gives the number of files."""
     waiting, seen = [paths.runs()], {paths.runs()}
     try:

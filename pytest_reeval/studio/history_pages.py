@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.source import Source, View, not_found
+from pytest_reeval.studio.source import PageSource, View, not_found
 
 RUNS_PER_PAGE = 100
 RUNS_IN_STRIP = 30
@@ -16,7 +16,7 @@ RUNS_IN_CHART = 60
 Row = dict[str, Any]
 
 
-def runs_page(source: Source, page: str = "1") -> View:
+def runs_page(source: PageSource, page: str = "1") -> View:
     select, number = source.archive.select, int(page)
     (count,) = select("SELECT count(*) AS runs FROM runs WHERE run >= :since", since=source.since)
     sql = "SELECT * FROM runs WHERE run >= :since ORDER BY run DESC LIMIT :size OFFSET :start"
@@ -40,14 +40,14 @@ def runs_page(source: Source, page: str = "1") -> View:
     return View("runs", values)
 
 
-def evals_page(source: Source) -> View:
+def evals_page(source: PageSource) -> View:
     runs = source.archive.runs(RUNS_IN_STRIP)[::-1]
     outcomes = source.archive.outcomes(runs[0]["run"]) if runs else {}
     evals = {id: {row["run"]: row for row in rows} for id, rows in outcomes.items()}
     return View("evals", {"runs": runs, "evals": evals})
 
 
-def eval_page(source: Source, slug: str) -> View:
+def eval_page(source: PageSource, slug: str) -> View:
     select = source.archive.select
     ids = (row["eval"] for row in select("SELECT DISTINCT eval FROM evals"))
     if not (id := next((id for id in ids if paths.slug(id) == slug), None)):

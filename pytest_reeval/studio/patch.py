@@ -22,7 +22,7 @@ _NOTES = {
 
 
 @dataclass(eq=False)
-class File:
+class PatchFile:
     number: int
     path: str
     notes: tuple[str, ...] = ()
@@ -30,8 +30,8 @@ class File:
     removed: int = 0
 
 
-class Line(NamedTuple):
-    file: File
+class PatchLine(NamedTuple):
+    file: PatchFile
     kind: Literal["file", "hunk", "add", "del", "same"]
     old: int | None = None
     new: int | None = None
@@ -42,33 +42,33 @@ class Line(NamedTuple):
         return (1_000 if self.kind == "file" else 100) + len(self.text)
 
 
-def lines_of(patch: bytes) -> Iterator[Line]:
+def lines_of(patch: bytes) -> Iterator[PatchLine]:
     """Each file starts with a line of the kind "file". Its counts are whole only at the end."""
     file, in_hunk, old, new = None, False, 0, 0
     for text in patch.decode(errors="replace").split("\n"):
         if text.startswith("diff --git "):
-            file, in_hunk = File(file.number + 1 if file else 1, _path(text)), False
-            yield Line(file, "file")
+            file, in_hunk = PatchFile(file.number + 1 if file else 1, _path(text)), False
+            yield PatchLine(file, "file")
         elif not file or not text:
             continue
         elif text[0] == "@" and (hunk := _HUNK.match(text)):
             in_hunk, old, new = True, int(hunk[1]), int(hunk[2])
-            yield Line(file, "hunk", text=clip(text, MAX_LINE))
+            yield PatchLine(file, "hunk", text=clip(text, MAX_LINE))
         elif not in_hunk:
             file.notes += tuple(note for start, note in _NOTES.items() if text.startswith(start))
         else:
             mark, rest = text[0], clip(text[1:].removesuffix("\r"), MAX_LINE)
             if mark == "+":
-                yield Line(file, "add", None, new, rest)
+                yield PatchLine(file, "add", None, new, rest)
                 new, file.added = new + 1, file.added + 1
             elif mark == "-":
-                yield Line(file, "del", old, None, rest)
+                yield PatchLine(file, "del", old, None, rest)
                 old, file.removed = old + 1, file.removed + 1
             elif mark == " ":
-                yield Line(file, "same", old, new, rest)
+                yield PatchLine(file, "same", old, new, rest)
                 old, new = old + 1, new + 1
             else:
-                yield Line(file, "hunk", text=rest.strip())
+                yield PatchLine(file, "hunk", text=rest.strip())
 
 
 def _path(header: str) -> str:

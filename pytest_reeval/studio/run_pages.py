@@ -16,13 +16,13 @@ from pytest_reeval.results.arms import Sample, arm_key, arms, samples
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Role, Run
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.source import Source, View
+from pytest_reeval.studio.source import PageSource, View
 
 BASES_OFFERED = 10
 
 
 @dataclass(frozen=True)
-class Arm:
+class ArmRow:
     """A row of the summary, with the attempts behind it."""
 
     cell: Cell
@@ -50,7 +50,7 @@ class Arm:
         }
 
 
-def run_page(source: Source, run: str) -> View:
+def run_page(source: PageSource, run: str) -> View:
     stored = source.open(run)
     is_live, every = stored.state == "live", list(sections(stored.run))
     if not is_live:  # Or the evals would change places while they are read.
@@ -79,7 +79,7 @@ def run_page(source: Source, run: str) -> View:
     return View("run", values)
 
 
-def comparison_page(source: Source, run: str, base: str | None = None) -> View:
+def comparison_page(source: PageSource, run: str, base: str | None = None) -> View:
     new = source.open(run)
     sql = "SELECT * FROM runs WHERE run < :head ORDER BY run DESC LIMIT :limit"
     earlier = source.archive.select(sql, head=new.id, limit=BASES_OFFERED)
@@ -110,9 +110,9 @@ def comparison_page(source: Source, run: str, base: str | None = None) -> View:
     return View("comparison", values)
 
 
-def _arms(section: Section) -> list[Arm]:
+def _arms(section: Section) -> list[ArmRow]:
     by_cell = {arm_key(arm[0].cell): {s.case.id: s for s in arm} for arm in arms(section.cases)}
-    return [Arm(row.cell, row.note, by_cell.get(arm_key(row.cell), {})) for row in section.rows]
+    return [ArmRow(row.cell, row.note, by_cell.get(arm_key(row.cell), {})) for row in section.rows]
 
 
 def _samples(evals: Iterable[Eval]) -> dict[tuple[str, str], Sample]:

@@ -13,7 +13,7 @@ from socketserver import ThreadingTCPServer
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.site import POLICY, content
-from pytest_reeval.studio.source import Source
+from pytest_reeval.studio.source import PageSource
 
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")
 """With any port, since `ssh -L` may give it another."""
@@ -36,14 +36,14 @@ _HEADERS = {
 
 
 # Not http.server's own class, which looks up this machine's name and can wait long for it.
-class Server(ThreadingTCPServer):
+class StudioServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64
 
     def __init__(self, root: Path, history: Path, port: int = 0) -> None:
         try:
-            super().__init__(("127.0.0.1", port), _Handler)
+            super().__init__(("127.0.0.1", port), _PageHandler)
         except OSError as error:
             message = f"port {port} cannot be used: {error.strerror}. Pass another with --port."
             raise ReevalError(Code.INVALID_OPTION, message) from None
@@ -56,8 +56,8 @@ class Server(ThreadingTCPServer):
         return f"http://127.0.0.1:{self.port}/?token={self.token}"
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Server
+class _PageHandler(BaseHTTPRequestHandler):
+    server: StudioServer
     timeout = 60
 
     def handle(self) -> None:
@@ -79,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif not _has(self.headers.get("Cookie", ""), ";", cookie):
             self._refuse("Open the link that `reeval studio` printed: it has the token.")
         else:
-            source = Source(server.root, server.history, is_served=True)
+            source = PageSource(server.root, server.history, is_served=True)
             with source.archive:
                 found = content(source, path)
             suffix = PurePosixPath(path).suffix if found.status is HTTPStatus.OK else ".html"

@@ -20,7 +20,7 @@ from pytest_reeval.studio import paths
 from pytest_reeval.studio.attempt_pages import attempt_file, attempt_page
 from pytest_reeval.studio.history_pages import eval_page, evals_page, runs_page
 from pytest_reeval.studio.run_pages import comparison_page, run_page
-from pytest_reeval.studio.source import Source, View, not_found
+from pytest_reeval.studio.source import PageSource, View, not_found
 from pytest_reeval.studio.tabs import as_text
 
 POLICY = (
@@ -53,7 +53,7 @@ class Content:
     """The paths that it refers to."""
 
 
-def content(source: Source, path: str) -> Content:
+def content(source: PageSource, path: str) -> Content:
     """What cannot be found or read is a page that says so."""
     try:
         found = _find(source, path)
@@ -66,14 +66,16 @@ def content(source: Source, path: str) -> Content:
     return _render(source, path, View("problem", {"message": message}), status)
 
 
-def _find(source: Source, path: str) -> View | bytes:
+def _find(source: PageSource, path: str) -> View | bytes:
     for pattern, page in _ROUTES.items():
         if match := re.fullmatch(pattern, path, re.ASCII):
             return page(source, **{key: value for key, value in match.groupdict().items() if value})
     raise not_found("page")
 
 
-def _render(source: Source, path: str, view: View, status: HTTPStatus = HTTPStatus.OK) -> Content:
+def _render(
+    source: PageSource, path: str, view: View, status: HTTPStatus = HTTPStatus.OK
+) -> Content:
     links, top = set(), "../" * path.count("/")
 
     def link(target: str) -> str:

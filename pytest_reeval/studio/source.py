@@ -17,7 +17,7 @@ class View:
     values: Mapping[str, object]
 
 
-class Source:
+class PageSource:
     """The runs as they were when it was first used. Make one for each request or build."""
 
     def __init__(self, root: Path, history: Path, *, is_served: bool) -> None:

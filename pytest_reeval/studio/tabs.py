@@ -16,7 +16,7 @@ from pytest_reeval.common.text import one_line, shorten
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Recorded
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.patch import File, Line, lines_of
+from pytest_reeval.studio.patch import PatchFile, PatchLine, lines_of
 
 MAX_TEXT = 30_000
 """Of one message, output or log. The page links to the whole file."""
@@ -32,7 +32,7 @@ Amount = Annotated[float, Field(ge=0, le=1e15)]
 Parsed = TypeVar("Parsed", bound=Recorded)
 
 
-class Item(Protocol):
+class TabItem(Protocol):
     @property
     def weight(self) -> int: ...
 
@@ -71,7 +71,7 @@ class Event(Recorded):
         return 400 + sum(map(len, (self.text, self.message, self.output, *self.parts.values())))
 
 
-class Request(Recorded):
+class LoggedRequest(Recorded):
     """A line of requests.ndjson."""
 
     at: str = ""
@@ -117,7 +117,7 @@ class Subject:
     debug: StoredRun | None
     """The run's debug data, if that is to be shown."""
 
-    _pages: dict[str, list[list[Item]]] = field(default_factory=dict)
+    _pages: dict[str, list[list[TabItem]]] = field(default_factory=dict)
 
     @property
     def folder(self) -> str:
@@ -144,18 +144,18 @@ class Subject:
         names = (name for name in self.files if re.fullmatch(pattern, name))
         return sorted(names, key=lambda name: (len(name), name))
 
-    def pages(self, tab: str) -> list[list[Item]]:
+    def pages(self, tab: str) -> list[list[TabItem]]:
         if tab not in self._pages:
             self._pages[tab] = _paged(TABS[tab](self))
         return self._pages[tab]
 
-    def changed_files(self) -> list[tuple[File, int]]:
+    def changed_files(self) -> list[tuple[PatchFile, int]]:
         """Each with the page of the diff on which it starts."""
         return [
             (line.file, number)
             for number, page in enumerate(self.pages("diff"), 1)
             for line in page
-            if isinstance(line, Line) and line.kind == "file"
+            if isinstance(line, PatchLine) and line.kind == "file"
         ]
 
 
@@ -188,9 +188,11 @@ def _screenshots(subject: Subject) -> Iterator[Excerpt]:
     return (Excerpt(Path(name).stem, "", name) for name in subject.named(r"artifacts/.*\.png"))
 
 
-def _network(subject: Subject) -> Iterator[Request]:
+def _network(subject: Subject) -> Iterator[LoggedRequest]:
     content = subject.read("requests.ndjson")
-    return _lines(content, Request, lambda text: Request(url=text, reason="This line is damaged."))
+    return _lines(
+        content, LoggedRequest, lambda text: LoggedRequest(url=text, reason="This line is damaged.")
+    )
 
 
 def _debug(subject: Subject) -> Iterator[Excerpt]:
@@ -198,7 +200,7 @@ def _debug(subject: Subject) -> Iterator[Excerpt]:
     return (Excerpt(name, _text(subject.read(name)), name) for name in names)
 
 
-TABS: dict[str, Callable[[Subject], Iterable[Item]]] = {
+TABS: dict[str, Callable[[Subject], Iterable[TabItem]]] = {
     "transcript": _transcript,
     "diff": lambda subject: lines_of(subject.read("diff.patch")),
     "checks": _checks,
@@ -209,8 +211,8 @@ TABS: dict[str, Callable[[Subject], Iterable[Item]]] = {
 }
 
 
-def _paged(items: Iterable[Item]) -> list[list[Item]]:
-    pages: list[list[Item]] = [[]]
+def _paged(items: Iterable[TabItem]) -> list[list[TabItem]]:
+    pages: list[list[TabItem]] = [[]]
     weight = 0
     for item in items:
         if weight >= PAGE_WEIGHT:

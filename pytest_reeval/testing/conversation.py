@@ -15,7 +15,7 @@ from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress
@@ -31,7 +31,7 @@ REAL_KEY = "key-that-only-the-host-may-know"
 @dataclass
 class Conversation:
     harness: Harness
-    site: Site
+    ready: ReadySandbox
     meter: Meter
     session: Session
 
@@ -40,7 +40,7 @@ class Conversation:
 
     async def send(self, prompt: str) -> Reply:
         self.transcript = Transcript(keep_raw=True)
-        return await take_turn(self.session, self.site, self.meter, prompt, self.transcript)
+        return await take_turn(self.session, self.ready, self.meter, prompt, self.transcript)
 
     def calls(self, tool: str) -> list[ToolCall]:
         """The latest turn's calls of a tool, by its canonical name."""
@@ -79,9 +79,11 @@ async def converse(
         async def keep(image: str) -> None:
             opened.push_async_callback(backend.discard, image)
 
-        site = await Site.open(recipe, host, meter=meter, trace=_trace, log=print, keep=keep)
-        opened.push_async_callback(site.close)
-        yield Conversation(harness, site, meter, await harness.start(site, n=n, trace=_trace))
+        ready = await ReadySandbox.open(
+            recipe, host, meter=meter, trace=_trace, log=print, keep=keep
+        )
+        opened.push_async_callback(ready.close)
+        yield Conversation(harness, ready, meter, await harness.start(ready, n=n, trace=_trace))
 
 
 async def every_time(key: str, work: Callable[[], Awaitable[T]]) -> T:

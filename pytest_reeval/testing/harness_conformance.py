@@ -73,7 +73,7 @@ class HarnessConformance:
         first = await agent.send("- make the file")
         assert (first.status, first.text) == ("completed", "Made.")
         assert agent.transcript.events[0] == Prompt("- make the file")
-        assert await agent.site.sandbox.read("src/a.txt") == "café\n".encode()
+        assert await agent.ready.sandbox.read("src/a.txt") == "café\n".encode()
         if agent.harness.reports("write"):
             (write,) = agent.calls("write")
             assert (write.input["path"], write.ok) == ("src/a.txt", True)
@@ -166,7 +166,7 @@ class HarnessConformance:
         model = ScriptedModel([steps])
         files = {"echo.py": ECHO_SERVER, "remote.py": REMOTE_SERVER}
         agent = await start(model, mcp=servers, files=files)
-        remote = await agent.site.sandbox.spawn(["python3", "remote.py"])
+        remote = await agent.ready.sandbox.spawn(["python3", "remote.py"])
         await remote.stdout.readline()
 
         await agent.send("go")
@@ -184,7 +184,7 @@ class HarnessConformance:
 
         await agent.send("look around")
 
-        sandbox = agent.site.sandbox
+        sandbox = agent.ready.sandbox
         assert b"PATH=" in (await sandbox.read("seen") or b"")
         grep = ["grep", "-rlsF", REAL_KEY, "/tmp", sandbox.home, sandbox.workspace]
         assert (await sandbox.exec(grep)).stdout == b""
@@ -192,7 +192,7 @@ class HarnessConformance:
     async def test_a_timeout_kills_the_tree_and_keeps_the_transcript(self, start: Start) -> None:
         stubborn = "sh -c 'trap \"\" TERM; echo $$ > pid.new; mv pid.new pid; exec sleep 600'"
         agent = await start(ScriptedModel([[{"exec": "echo before"}, {"exec": stubborn}]]))
-        sandbox = agent.site.sandbox
+        sandbox = agent.ready.sandbox
 
         sending = asyncio.create_task(agent.send("wait"))
         reports = agent.harness.reports("shell")
@@ -217,7 +217,7 @@ class HarnessConformance:
     async def test_a_rejected_key_names_its_variable(self, start: Start) -> None:
         agent = await start(ScriptedModel(key="another-key"))
 
-        with pytest.raises(ReevalError, match=agent.site.recipe.routes[0].key_variable) as raised:
+        with pytest.raises(ReevalError, match=agent.ready.recipe.routes[0].key_variable) as raised:
             await agent.send("hello")
         assert raised.value.code is Code.KEY_REJECTED
 

@@ -20,7 +20,7 @@ import pytest_asyncio
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.diff import Change
+from pytest_reeval.sandbox.diff import FileChange
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.sandbox.supervisor.clip import GAP, OUTPUT_LIMIT
 from pytest_reeval.spec.backend import Backend
@@ -120,17 +120,17 @@ class SandboxConformance:
             assert {done.stdout, done.stderr} == {expected}
 
     async def test_a_child_left_running_holds_nothing_up(self, sandbox: Sandbox) -> None:
-        assert not await sandbox.has_strays()
+        assert not await sandbox.has_orphans()
         wait = "until [ -e {} ]; do sleep 0.01; done".format
         child = f"{wait('go')}; head -c 1000000 /dev/zero && touch wrote; sleep 600"
         assert (await sandbox.exec(f"({child}) & echo left")).stdout == b"left\n"
-        assert await sandbox.has_strays()
+        assert await sandbox.has_orphans()
         assert not (await sandbox.exec(f"touch go; {wait('wrote')}", timeout=60)).timed_out
 
     async def test_a_timeout_keeps_the_output_so_far(self, sandbox: Sandbox) -> None:
         done = await sandbox.exec("echo so far; trap '' TERM; sleep 600", stdin=_NOISE, timeout=1)
         assert (done.timed_out, done.exit_code, done.stdout) == (True, 137, b"so far\n")
-        assert not await sandbox.has_strays()
+        assert not await sandbox.has_orphans()
 
     async def test_a_kill_takes_the_whole_tree_and_no_other(self, sandbox: Sandbox) -> None:
         if await sandbox.read("/proc/self/limits") is None:
@@ -193,9 +193,9 @@ class SandboxConformance:
         await sandbox.exec("echo new > edited; rm removed; echo x > added")
         diff = await sandbox.diff([(before, await sandbox.mark())])
         assert diff.files == (
-            Change("added", "added"),
-            Change("edited", "modified"),
-            Change("removed", "deleted"),
+            FileChange("added", "added"),
+            FileChange("edited", "modified"),
+            FileChange("removed", "deleted"),
         )
         assert "-old\n+new\n" in diff.patch
 
@@ -249,7 +249,7 @@ class SandboxConformance:
         first, second = await start(frozen), await start(frozen)
         assert (await first.exec("echo 2 > file && cat ~/file link")).stdout == b"1\n2\n"
         changed = await first.diff([(before, await first.mark())])
-        assert changed.files == (Change("file", "modified"),)
+        assert changed.files == (FileChange("file", "modified"),)
         assert (await second.mark(), second.unmarked) == (before, ())
         await asyncio.gather(first.close(), second.close())
         await backend.discard(frozen)

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_reeval.analysis.recent_runs import Past
+from pytest_reeval.analysis.recent_runs import RecentRuns
 from pytest_reeval.history.archive import Archive
 
 from ..history.conftest import case, make_run, reeval, root, save, store, version_1  # noqa: F401
@@ -14,6 +14,6 @@ def latest(root):  # noqa: F811
     def latest():
         with Archive(root, root / "evals/.history") as archive:
             stored = archive.open()
-        return stored, Past.before(stored.run, archive.store, archive.history)
+        return stored, RecentRuns.before(stored.run, archive.store, archive.history)
 
     return latest

@@ -3,19 +3,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.analysis.claims import MOST_CLAIMS, supported
-from pytest_reeval.analysis.digest import Digest, Entry
+from pytest_reeval.analysis.digest import Digest, DigestEntry
 
 from ..seeded import seeded
 
 DIGEST = Digest(
     run="r",
     facts=[
-        Entry(id="F1", about="a", text="11 of 1,200 attempts passed (1%)"),
-        Entry(id="F2", about="a", text="house helped: +60 points"),
+        DigestEntry(id="F1", about="a", text="11 of 1,200 attempts passed (1%)"),
+        DigestEntry(id="F2", about="a", text="house helped: +60 points"),
     ],
     evidence=[
-        Entry(id="E1", about="a, error", text='greet.js lacks\n    "Ahoy"', attempt="a[1]"),
-        Entry(id="E2", about="a, final message", text="Done."),
+        DigestEntry(id="E1", about="a, error", text='greet.js lacks\n    "Ahoy"', attempt="a[1]"),
+        DigestEntry(id="E2", about="a, final message", text="Done."),
     ],
     truncated=False,
 )

@@ -3,9 +3,9 @@ import sys
 
 MANY_FILES = """
 import os, resource
-from pytest_reeval.attempt.io_loop import Engine
+from pytest_reeval.attempt.io_loop import IoLoop
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
-Engine().stop()
+IoLoop().stop()
 print(len([os.dup(0) for _ in range(900)]))
 """
 

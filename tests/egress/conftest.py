@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from pytest_reeval.egress.authority import Authority
-from pytest_reeval.egress.proxy import Gateway
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network import connector
 from pytest_reeval.spec.egress import Egress
@@ -139,7 +139,7 @@ class Internet:
 
     def place(self, port, url, address=None):
         """Make a server of this test's answer for the host and port of `url`."""
-        origin = connector.Origin.parse(url)
+        origin = connector.ServerAddress.parse(url)
         address = address or f"{PUBLIC_NETWORK}.{len(self.names) + 1}"
         self.names.setdefault(origin.host, [address])
         self._ports[self.names[origin.host][0], origin.port] = port
@@ -176,7 +176,7 @@ async def start_gateway(internet, stack):
 
     async def start(policy="proxy", *, routes=(), variables=None, budget=None, **options):
         traced, meter = [], Meter(budget)
-        gateway = Gateway(
+        gateway = EgressProxy(
             policy=Egress.model_validate(policy),
             routes=routes,
             variables={"SSL_CERT_FILE": str(internet.bundle), **(variables or {})},

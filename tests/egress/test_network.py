@@ -4,7 +4,7 @@ import base64
 import pytest
 
 from pytest_reeval.egress.network import Network
-from pytest_reeval.network.connector import Origin, resolve
+from pytest_reeval.network.connector import ServerAddress, resolve
 from pytest_reeval.network.peers import Failed, Refused
 from pytest_reeval.spec.egress import Egress
 
@@ -20,7 +20,7 @@ ODD = "127.1 2130706433 0x7f000001 0177.0.0.1 127.0.0.01 1.2.3.4.5 a..test a%00.
 @pytest.mark.parametrize("host", [*LOOPBACK.split(), *ODD.split()])
 def test_loopback_and_odd_spellings_are_refused_by_name(host):
     with pytest.raises(Refused):
-        network("allow-all").check(Origin.parse(f"http://{host}/"))
+        network("allow-all").check(ServerAddress.parse(f"http://{host}/"))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_loopback_and_odd_spellings_are_refused_by_name(host):
 async def test_the_resolved_address_is_checked(internet, policy, address, variables):
     internet.names["db.corp.test"] = [address]
     with pytest.raises(Refused):
-        await network(policy, **variables).open(Origin.parse("http://db.corp.test"))
+        await network(policy, **variables).open(ServerAddress.parse("http://db.corp.test"))
     assert internet.dialled == []
 
 
@@ -54,7 +54,7 @@ async def test_a_private_host_that_is_listed_by_name_is_reached(internet, start_
 async def test_only_checked_addresses_are_tried_after_one_look_up(internet):
     internet.names["site.test"] = ["2606:4700::1", "127.0.0.1", "93.184.216.34"]
     with pytest.raises(Failed, match="connection refused"):
-        await network().open(Origin.parse("http://site.test"))
+        await network().open(ServerAddress.parse("http://site.test"))
     assert internet.dialled == [("93.184.216.34", 80), ("2606:4700::1", 80)]
     assert internet.lookups == ["site.test"]
 
@@ -64,7 +64,7 @@ async def test_a_servers_certificate_and_name_are_verified(internet, name, has_b
     internet.place((await internet.serve(at="https://site.test")).port, f"https://{name}")
     variables = {"SSL_CERT_FILE": str(internet.bundle)} if has_bundle else {}
     with pytest.raises(Failed, match=r"not trusted .* set SSL_CERT_FILE"):
-        await network(**variables).open(Origin.parse(f"https://{name}"))
+        await network(**variables).open(ServerAddress.parse(f"https://{name}"))
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
@@ -109,5 +109,5 @@ async def test_trouble_with_the_hosts_proxy_is_named_without_its_password(intern
     }
     for url, problem in problems.items():
         with pytest.raises(Failed, match=problem) as caught:
-            await network(HTTPS_PROXY=url).open(Origin.parse("https://site.test"))
+            await network(HTTPS_PROXY=url).open(ServerAddress.parse("https://site.test"))
         assert "hunter2" not in str(caught.value)

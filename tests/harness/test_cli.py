@@ -137,7 +137,7 @@ async def test_a_lingering_cli_is_ended_and_its_server_is_not(start):
 
     pids = (await agent.send("go")).text.split()
 
-    alive = [(await agent.site.sandbox.exec(f"kill -0 {pid}")).exit_code == 0 for pid in pids]
+    alive = [(await agent.ready.sandbox.exec(f"kill -0 {pid}")).exit_code == 0 for pid in pids]
     assert alive == [False, True]
 
 
@@ -150,7 +150,7 @@ async def test_a_start_that_hangs_is_tried_once_more(start):
 
     assert (await agent.send("go")).text == "[]"
     assert Retry("tiny did not start within 3s") in agent.transcript.events
-    assert not await agent.site.sandbox.has_strays()
+    assert not await agent.ready.sandbox.has_orphans()
 
 
 async def test_a_start_that_hangs_twice(start):

@@ -21,7 +21,7 @@ async def test_files_and_text_come_in_every_turn_and_cost_nothing(start_agent):
         assert [call.input for call in agent.calls("write")] == [
             {"path": "a/b.txt", "content": "é"}
         ]
-        assert (await agent.site.sandbox.exec("cat a/b.txt && rm -r a")).stdout == "é".encode()
+        assert (await agent.ready.sandbox.exec("cat a/b.txt && rm -r a")).stdout == "é".encode()
 
 
 async def test_a_script_goes_turn_by_turn_and_its_last_repeats(start_agent):
@@ -57,7 +57,7 @@ async def test_an_error_ends_the_turn_and_skips_the_rest(start_agent):
     assert (reply.status, reply.error, reply.text) == ("error", "gave up", "Trying.")
     assert agent.transcript.events[1:-1] == [Message("Trying."), Failure("gave up")]
     assert agent.transcript.events[-1].status == "error"
-    assert await agent.site.sandbox.list_files() == []
+    assert await agent.ready.sandbox.list_files() == []
 
 
 async def test_mcp_steps_really_call_the_server(start_agent):
@@ -84,7 +84,7 @@ async def test_with_skill(start_agent, skills, greeting):
     agent = await start_agent(harness, skills=skills)
 
     assert (await agent.send("go")).text == "Hi."
-    assert await agent.site.sandbox.read("a") == greeting
+    assert await agent.ready.sandbox.read("a") == greeting
     assert skills_used(agent.transcript.events) == {each.name for each in skills}
 
 
@@ -95,7 +95,7 @@ async def test_the_same_attempts_flake_in_every_run(start_agent):
         harness = fake_harness(files={"a": ""}, flake_rate=rate)
         flaked = []
         for n in range(1, 61):
-            agent.session = await harness.start(agent.site, n=n, trace=None)
+            agent.session = await harness.start(agent.ready, n=n, trace=None)
             await agent.send("go")
             flaked += [] if agent.calls("write") else [n]
         return flaked
@@ -108,7 +108,7 @@ async def test_the_same_attempts_flake_in_every_run(start_agent):
 async def test_a_cancelled_command_stays_in_the_transcript(start_agent):
     agent = await start_agent(fake_harness(script=[[{"exec": "touch begun; sleep 600"}]]))
     sending = asyncio.create_task(agent.send("go"))
-    while await agent.site.sandbox.read("begun") is None:
+    while await agent.ready.sandbox.read("begun") is None:
         await asyncio.sleep(0.01)
 
     sending.cancel()
@@ -116,7 +116,7 @@ async def test_a_cancelled_command_stays_in_the_transcript(start_agent):
 
     assert [call.ok for call in agent.calls("shell")] == [None]
     assert agent.transcript.events[-1].status == "aborted"
-    assert not await agent.site.sandbox.has_strays()
+    assert not await agent.ready.sandbox.has_orphans()
 
 
 @pytest.mark.parametrize(

@@ -15,19 +15,19 @@ async def test_a_server_that_answers_is_started_and_ended(start_agent):
         "echo": mcp.stdio("python3", ["-c", ECHO_SERVER]),
         "newer": mcp.stdio("sh", ["-c", REFUSES]),
     }
-    site = (await start_agent(fake_harness(), mcp=servers)).site
+    ready = (await start_agent(fake_harness(), mcp=servers)).ready
 
-    await check_servers(site, remote=True)
+    await check_servers(ready, remote=True)
 
-    assert not await site.sandbox.has_strays()
+    assert not await ready.sandbox.has_orphans()
 
 
 async def test_a_server_that_hangs_is_named(start_agent, monkeypatch):
     monkeypatch.setattr(mcp_check, "START_SECONDS", 0.1)
-    site = (await start_agent(fake_harness(), mcp={"slow": mcp.stdio("sleep", ["600"])})).site
+    ready = (await start_agent(fake_harness(), mcp={"slow": mcp.stdio("sleep", ["600"])})).ready
 
     with pytest.raises(ReevalError, match='"slow" did not start: it did not answer'):
-        await check_servers(site, remote=True)
+        await check_servers(ready, remote=True)
 
 
 @pytest.mark.parametrize("server", [mcp.http, mcp.sse])
@@ -40,11 +40,11 @@ async def test_a_remote_server_must_be_up_for_a_real_agent(start_agent, docker_e
         files={"echo.py": ECHO_SERVER, "remote.py": REMOTE_SERVER},
     )
 
-    await check_servers(agent.site, remote=False)
+    await check_servers(agent.ready, remote=False)
     with pytest.raises(ReevalError, match=r'"docs" did not start: .*refused'):
-        await check_servers(agent.site, remote=True)
-    await (await agent.site.sandbox.spawn(["python3", "remote.py"])).stdout.readline()
-    await check_servers(agent.site, remote=True)
+        await check_servers(agent.ready, remote=True)
+    await (await agent.ready.sandbox.spawn(["python3", "remote.py"])).stdout.readline()
+    await check_servers(agent.ready, remote=True)
 
 
 async def test_claude_code_says_when_a_plugins_server_fails(start_cli, tmp_path):

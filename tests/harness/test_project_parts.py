@@ -82,7 +82,7 @@ async def test_an_agent_is_shown_what_the_project_had(start_cli, kind, name, fil
     house = skill.inline("house", description="Greets.", content="Say Ahoy.", preload=True)
     ours = {"ours": mcp.stdio(**SERVER)}
     agent = await start_cli(kind, model, name, files=files | skills, skills=house, mcp=ours)
-    found = await other_skills(agent.site.sandbox, layout, [f"{layout.home_skills}/house"])
+    found = await other_skills(agent.ready.sandbox, layout, [f"{layout.home_skills}/house"])
 
     await agent.send("go")
 

@@ -97,7 +97,7 @@ async def test_a_fatal_error_stops_the_agent_before_it_is_raised(agent):
     stopped = []
 
     async def send(prompt, transcript):
-        agent.site.gateway.fatal.set_result(ReevalError(Code.KEY_REJECTED, "bad key"))
+        agent.ready.proxy.fatal.set_result(ReevalError(Code.KEY_REJECTED, "bad key"))
         try:
             await asyncio.Future()
         finally:

@@ -67,20 +67,20 @@ async def test_an_agent_has_its_search_only_if_egress_is_open(start, monkeypatch
 
 
 async def test_claude_code_fetches_from_an_allowed_host_with_its_small_model(start, web):
-    site = await web.serve(at=PAGE)
+    ready = await web.serve(at=PAGE)
     model = ScriptedModel([[native("WebFetch", url=PAGE, prompt="When is high tide?")]])
     agent = await start(claude_code("claude-opus-5-6"), model, egress=ALLOW)
 
     await agent.send("go")
 
     assert [call.ok for call in agent.calls("web_fetch")] == [True]
-    assert ([seen.target for seen in site.seen], agent.site.gateway.blocked) == (["/tides"], set())
+    assert ([seen.target for seen in ready.seen], agent.ready.proxy.blocked) == (["/tides"], set())
     assert [each.model for each in model.requests if not each.tools] == ["claude-haiku-5-5"]
 
 
 @pytest.mark.parametrize("egress", ["proxy", ALLOW], ids=["at Google", "by itself"])
 async def test_gemini_fetches_a_page(start, web, egress):
-    site = await web.serve(at=PAGE)
+    ready = await web.serve(at=PAGE)
     steps = [native("web_fetch", prompt=f"Read {PAGE}"), {"exec": "echo ${NODE_OPTIONS}x"}]
     model, env = ScriptedModel([steps]), {"NODE_OPTIONS": "--no-warnings"}
     agent = await start(gemini("gemini-3.8-flash"), model, egress=egress, env=env)
@@ -89,7 +89,7 @@ async def test_gemini_fetches_a_page(start, web, egress):
 
     assert [call.ok for call in agent.calls("web_fetch")] == [True]
     at_google = any("urlContext" in json.dumps(request.body) for request in model.requests)
-    assert (at_google, len(site.seen)) == ((True, 0) if egress == "proxy" else (False, 1))
+    assert (at_google, len(ready.seen)) == ((True, 0) if egress == "proxy" else (False, 1))
     assert "Output: --no-warningsx\n" in agent.calls("shell")[0].output
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.judge.answers import Response, Vote, ask, vote
+from pytest_reeval.judge.answers import QuestionResponse, Vote, ask, vote
 from pytest_reeval.judge.questions import FakeAnalysis, Question
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
 
@@ -22,7 +22,7 @@ def put(provider, host, meter):
 
 async def test_an_open_question_takes_any_answer_but_a_blank(provider, put):
     provider.says({"reason": "r", "answer": " "}).says({"reason": "It shows.", "answer": "A map."})
-    assert await put(ask, TIDY, {}) == Response("A map.", "It shows.")
+    assert await put(ask, TIDY, {}) == QuestionResponse("A map.", "It shows.")
 
 
 async def test_choices_force_a_pick(provider, put):

@@ -8,7 +8,7 @@ from pytest_reeval.judge import evidence
 from pytest_reeval.judge.evidence import CommandEvidence, TurnEvidence, gather
 from pytest_reeval.judge.options import State
 from pytest_reeval.judge.patch import split_patch
-from pytest_reeval.sandbox.diff import Change, Diff
+from pytest_reeval.sandbox.diff import Diff, FileChange
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
 
@@ -143,7 +143,9 @@ async def test_checks_are_all_commands_or_the_named_ones():
 
 
 async def test_a_name_that_is_not_utf8_can_be_written_down():
-    diff = Diff((Change("caf\udce9", "added"),), b'diff --git "a/caf\\351" "b/caf\\351"\n', True)
+    diff = Diff(
+        (FileChange("caf\udce9", "added"),), b'diff --git "a/caf\\351" "b/caf\\351"\n', True
+    )
     shown = await show([TurnEvidence("Add.", "Done.", diff, [])])
     assert b"added caf?" in json.dumps(shown, ensure_ascii=False).encode()
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from pytest_reeval.judge.patch import MAX_LINE, show_files, show_patch, split_patch
-from pytest_reeval.sandbox.diff import Change, Diff
+from pytest_reeval.sandbox.diff import Diff, FileChange
 
 
 def everything(path):
@@ -32,7 +32,7 @@ def git_diff(tmp_path):
         git("init", "-q")
         git("add", "-A")
         raw = git("-c", f"core.quotePath={quote}", "diff", "--cached", "--binary", "--no-renames")
-        changes = tuple(Change(path, "added") for path in sorted(files))
+        changes = tuple(FileChange(path, "added") for path in sorted(files))
         return Diff(files=changes, raw=raw, truncated=False)
 
     return git_diff
@@ -115,8 +115,8 @@ def test_a_truncated_diff_has_a_marker_for_each_wanted_file_that_it_lacks(git_di
 
 def test_ignored_files_are_named_but_not_those_of_tools_and_builds():
     paths = [".env", "node_modules/a.js", "dist/a.js", "a/__pycache__/a.pyc", ".git/HEAD"]
-    diff = Diff(ignored=tuple(Change(path, "modified") for path in paths))
-    many = Diff(ignored=tuple(Change(f"{n}.log", "added") for n in range(60)))
+    diff = Diff(ignored=tuple(FileChange(path, "modified") for path in paths))
+    many = Diff(ignored=tuple(FileChange(f"{n}.log", "added") for n in range(60)))
 
     assert show_patch(diff, everything) == "[.env: modified, but ignored by git and not shown]\n"
     assert show_files(many, everything)[50:] == ["[10 more files that git ignores]"]

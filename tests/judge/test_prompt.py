@@ -3,11 +3,13 @@ import re
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.judge.prompt import MAX_CHARACTERS, Prompt
+from pytest_reeval.judge.prompt import MAX_CHARACTERS, JudgePrompt
 
 
 def prompt(shown, images=None):
-    return Prompt(role="Judge.", question="Q?", shown=shown, images=images or {}, reply_fields={})
+    return JudgePrompt(
+        role="Judge.", question="Q?", shown=shown, images=images or {}, reply_fields={}
+    )
 
 
 def blocks(shown):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from pytest_reeval.judge.prompt import Prompt
+from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis.base import Unusable
 
@@ -17,7 +17,7 @@ from ..seeded import seeded
 
 PNG = b"\x89PNG\r\n\x1a\n\xff\xfe\xfb"
 GOOD = {"reason": "It adds.", "score": 0.9}
-PROMPT = Prompt(
+PROMPT = JudgePrompt(
     role="", question="?", shown={}, images={}, reply_fields={"score": {"type": "number"}}
 )
 

@@ -21,14 +21,14 @@ SONNET, OPUS, HAIKU = "claude-sonnet-4-5", "claude-opus-4-8", "claude-haiku-4-5"
 async def metered(api, model, reply, prices={}):  # noqa: B006
     """A list is sent as a stream."""
     route = Route(api=api, provider=api, model=model, base_url="", key_variable="K")
-    async with Meter(prices=prices).request(route, b"{}") as reading:
+    async with Meter(prices=prices).request(route, b"{}") as metered:
         if isinstance(reply, dict):
-            reading.begin(200, {})
-            reading.feed(json.dumps(reply).encode())
+            metered.begin(200, {})
+            metered.feed(json.dumps(reply).encode())
         else:
-            reading.begin(200, {"content-type": "text/event-stream"})
-            reading.feed("".join(f"data: {json.dumps(event)}\n\n" for event in reply).encode())
-    return reading.call
+            metered.begin(200, {"content-type": "text/event-stream"})
+            metered.feed("".join(f"data: {json.dumps(event)}\n\n" for event in reply).encode())
+    return metered.call
 
 
 def dollars(millionths):

@@ -34,9 +34,9 @@ def route_to(api, provider=None, model="m"):
 
 async def lowered(budget, route, request):
     budget.limits = [LIMIT]
-    async with Meter(budget).request(route, json.dumps(request).encode()) as reading:
-        sent = json.loads(reading.body)
-    assert PromptCounts().worst_case("m", reading.body, sent).limit == LIMIT
+    async with Meter(budget).request(route, json.dumps(request).encode()) as metered:
+        sent = json.loads(metered.body)
+    assert PromptCounts().worst_case("m", metered.body, sent).limit == LIMIT
     return sent
 
 
@@ -134,10 +134,10 @@ def used(tokens):
 )
 async def test_a_cut_that_comes_as_an_error_or_unmarked_is_known(budget, status, reply, was_cut):
     budget.limits = [LIMIT]
-    async with Meter(budget).request(route_to("openai", model="gpt-5"), b"{}") as reading:
-        reading.begin(status, {})
-        reading.feed(json.dumps(reply).encode())
-    assert (reading.was_cut_short, reading.call.error) == (was_cut, None)
+    async with Meter(budget).request(route_to("openai", model="gpt-5"), b"{}") as metered:
+        metered.begin(status, {})
+        metered.feed(json.dumps(reply).encode())
+    assert (metered.was_cut_short, metered.call.error) == (was_cut, None)
     assert budget.settled[0][1] > 0
 
 

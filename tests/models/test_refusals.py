@@ -90,11 +90,11 @@ REFUSALS = {
 
 async def reason_of(api, status, body):
     route = Route(api=api, provider=api, model="m", base_url="", key_variable="K")
-    async with Meter().request(route, b"{}") as reading:
-        reading.begin(status, {})
-        reading.feed(json.dumps(body).encode())
-    assert reading.call.error
-    return reading.call.reason
+    async with Meter().request(route, b"{}") as metered:
+        metered.begin(status, {})
+        metered.feed(json.dumps(body).encode())
+    assert metered.call.error
+    return metered.call.reason
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ def test_an_agent_without_a_sandbox_is_refused_or_else_noted(plan):
     def vetted(**flags):
         found = plan({"harness": command_harness("true")}, **flags)
         case = EvalPlan(plan.project, "test_e", None, found, (), plan.project.root, frozenset())
-        return vet(plan.project, list(case.slots()))
+        return vet(plan.project, list(case.attempts()))
 
     with pytest.raises(ReevalError, match="--reeval-allow-unsandboxed"):
         vetted()

@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
@@ -59,11 +59,11 @@ def snapshots():
 
 
 @pytest.fixture
-async def open_site(recipe, host, snapshots):
+async def open_sandbox(recipe, host, snapshots):
     """Check a recipe and open a site from it, as a run does."""
-    sites, kept = [], []
+    sandboxes, kept = [], []
 
-    async def open_site(*args, log=None, **fields):
+    async def open_sandbox(*args, log=None, **fields):
         made = recipe(*args, **fields)
         made.check()
 
@@ -71,7 +71,7 @@ async def open_site(recipe, host, snapshots):
             snapshots.append(image)
             kept.append((made.backend, image))
 
-        site = await Site.open(
+        ready = await ReadySandbox.open(
             made,
             host,
             meter=Meter(),
@@ -79,12 +79,12 @@ async def open_site(recipe, host, snapshots):
             log=([] if log is None else log).append,
             keep=keep,
         )
-        sites.append(site)
-        return site
+        sandboxes.append(ready)
+        return ready
 
-    yield open_site
-    for site in sites:
-        await site.close()
+    yield open_sandbox
+    for ready in sandboxes:
+        await ready.close()
     for backend, image in kept:
         await backend.discard(image)
 
@@ -93,8 +93,8 @@ async def open_site(recipe, host, snapshots):
 def sh():
     """What a command prints when the agent runs it. It must succeed."""
 
-    async def sh(site, command):
-        done = await site.sandbox.exec(command, env=site.agent_env)
+    async def sh(ready, command):
+        done = await ready.sandbox.exec(command, env=ready.agent_env)
         assert done.exit_code == 0, done.stderr
         return done.stdout.decode().strip()
 
@@ -103,8 +103,8 @@ def sh():
 
 @pytest.fixture
 def ls(sh):
-    async def ls(site, folder="."):
-        found = await sh(site, f"cd {folder} && find . ! -type d")
+    async def ls(ready, folder="."):
+        found = await sh(ready, f"cd {folder} && find . ! -type d")
         return sorted(line.removeprefix("./") for line in found.splitlines())
 
     return ls

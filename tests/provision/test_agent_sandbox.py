@@ -8,11 +8,11 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.sandbox.sandbox import Sandbox
 
 
-async def test_files_of_every_kind_arrive(open_site, backend, folder, sh):
+async def test_files_of_every_kind_arrive(open_sandbox, backend, folder, sh):
     source = folder("my app", {"run.sh": "#!/bin/sh\necho ran", "src/é.txt": "é", "a.txt": "old"})
     (source / "run.sh").chmod(0o755)
     (source / "link").symlink_to("src/é.txt")
-    site = await open_site(
+    ready = await open_sandbox(
         sandbox=backend,
         files={
             "app/a.txt": "new\r\n",
@@ -22,17 +22,17 @@ async def test_files_of_every_kind_arrive(open_site, backend, folder, sh):
         },
         rules="Be brief.",
     )
-    assert await site.sandbox.read("app/a.txt") == b"new\r\n"
-    assert await site.sandbox.read("data.bin") == b"\xff\x00"
-    assert await site.sandbox.read("AGENTS.md") == b"Be brief."
+    assert await ready.sandbox.read("app/a.txt") == b"new\r\n"
+    assert await ready.sandbox.read("data.bin") == b"\xff\x00"
+    assert await ready.sandbox.read("AGENTS.md") == b"Be brief."
     assert (
-        await sh(site, "app/run.sh; ~/.config/tool.sh; readlink app/link") == "ran\nran\nsrc/é.txt"
+        await sh(ready, "app/run.sh; ~/.config/tool.sh; readlink app/link") == "ran\nran\nsrc/é.txt"
     )
-    await sh(site, "touch app/src/mine ~/.config/mine && echo more >> app/run.sh")
+    await sh(ready, "touch app/src/mine ~/.config/mine && echo more >> app/run.sh")
 
 
 async def test_small_files_take_one_write_and_leave_nothing_on_the_host(
-    open_site, snapshots, host, monkeypatch
+    open_sandbox, snapshots, host, monkeypatch
 ):
     calls = []
     for name in ("write", "unpack", "exec", "mark"):
@@ -43,65 +43,69 @@ async def test_small_files_take_one_write_and_leave_nothing_on_the_host(
             return _real(*args, **options)
 
         monkeypatch.setattr(Sandbox, name, spy)
-    site = await open_site(files={"a.txt": "a", "~/b.txt": "b"})
-    assert await site.sandbox.read("~/b.txt") == b"b"
+    ready = await open_sandbox(files={"a.txt": "a", "~/b.txt": "b"})
+    assert await ready.sandbox.read("~/b.txt") == b"b"
     assert (calls, snapshots, host.cache.exists()) == (["write"], [], False)
 
 
-async def test_a_child_lays_its_folder_over_its_parents(open_site, folder, ls):
+async def test_a_child_lays_its_folder_over_its_parents(open_sandbox, folder, ls):
     base = Environment("base", files=[directory(folder("a", {"1": "a", "2": "a"})), {"2": "base"}])
-    site = await open_site(base.extend("child", files=directory(folder("b", {"1": "b", "3": "b"}))))
-    assert await ls(site) == ["1", "2", "3"]
-    assert [await site.sandbox.read(name) for name in "123"] == [b"b", b"base", b"b"]
+    ready = await open_sandbox(
+        base.extend("child", files=directory(folder("b", {"1": "b", "3": "b"})))
+    )
+    assert await ls(ready) == ["1", "2", "3"]
+    assert [await ready.sandbox.read(name) for name in "123"] == [b"b", b"base", b"b"]
 
 
-async def test_a_directory_leaves_out_keys_and_dependencies(open_site, folder, ls):
+async def test_a_directory_leaves_out_keys_and_dependencies(open_sandbox, folder, ls):
     names = [".env", ".env.example", ".git/HEAD", "a.py", "lib/b.js", "node_modules/c.js"]
     source = folder("app", dict.fromkeys(names, ""))
-    assert await ls(await open_site(files=directory(source))) == [
+    assert await ls(await open_sandbox(files=directory(source))) == [
         ".env.example",
         "a.py",
         "lib/b.js",
     ]
-    assert await ls(await open_site(files=directory(source, default_ignores=False))) == names
+    assert await ls(await open_sandbox(files=directory(source, default_ignores=False))) == names
     narrowed = directory(source, glob="*.js", into="x")
-    assert await ls(await open_site(files=narrowed)) == ["x/lib/b.js"]
+    assert await ls(await open_sandbox(files=narrowed)) == ["x/lib/b.js"]
 
 
-async def test_a_directory_that_holds_the_evals_comes_without_them(open_site, folder, ls):
+async def test_a_directory_that_holds_the_evals_comes_without_them(open_sandbox, folder, ls):
     project = folder("p", {"app.py": "", "evals/test_a.py": "", "evals/hidden/test_b.py": ""})
-    site = await open_site(files=directory(project), eval_files=[project / "evals/test_a.py"])
-    assert await ls(site) == ["app.py"]
+    ready = await open_sandbox(files=directory(project), eval_files=[project / "evals/test_a.py"])
+    assert await ls(ready) == ["app.py"]
 
 
-async def test_an_edit_on_the_host_during_the_run_reaches_no_attempt(open_site, folder):
+async def test_an_edit_on_the_host_during_the_run_reaches_no_attempt(open_sandbox, folder):
     source = folder("app", {"a.txt": "before"})
-    await open_site(files=directory(source))
+    await open_sandbox(files=directory(source))
     (source / "a.txt").write_text("after")
-    site = await open_site(files=directory(source))
-    assert await site.sandbox.read("a.txt") == b"before"
+    ready = await open_sandbox(files=directory(source))
+    assert await ready.sandbox.read("a.txt") == b"before"
 
 
-async def test_a_big_workspace_is_unpacked_once(open_site, backend, folder, snapshots, sh):
+async def test_a_big_workspace_is_unpacked_once(open_sandbox, backend, folder, snapshots, sh):
     source = folder("big", {"blob": os.urandom(5 * 2**20), "a.txt": "a"})
-    await open_site(sandbox=backend, files=directory(source))
-    site = await open_site(sandbox=backend, files=directory(source))
+    await open_sandbox(sandbox=backend, files=directory(source))
+    ready = await open_sandbox(sandbox=backend, files=directory(source))
     assert len(snapshots) == 1
-    before = await site.sandbox.mark()
-    await sh(site, "echo b > a.txt")
-    diff = await site.sandbox.diff([(before, await site.sandbox.mark())])
+    before = await ready.sandbox.mark()
+    await sh(ready, "echo b > a.txt")
+    diff = await ready.sandbox.diff([(before, await ready.sandbox.mark())])
     assert [change.path for change in diff.files] == ["a.txt"]
 
 
-async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tmp_path, eventually):
+async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(
+    open_sandbox, tmp_path, eventually
+):
     where = tmp_path / "where"
     with pytest.raises(ReevalError) as caught:
-        await open_site(setup=f"pwd > '{where}'; false")
+        await open_sandbox(setup=f"pwd > '{where}'; false")
     assert caught.value.code is Code.SETUP_FAILED
     assert not os.path.exists(where.read_text().strip())
 
     where.write_text("")
-    opening = asyncio.create_task(open_site(setup=f"pwd > '{where}'; sleep 600"))
+    opening = asyncio.create_task(open_sandbox(setup=f"pwd > '{where}'; sleep 600"))
     await eventually(where.read_text)
     opening.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -109,11 +113,11 @@ async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(open_site, tm
     assert not os.path.exists(where.read_text().strip())
 
 
-async def test_a_closing_callback_is_called_once(open_site):
+async def test_a_closing_callback_is_called_once(open_sandbox):
     calls = []
-    site = await open_site()
-    site.on_close(lambda: calls.append("closed"))
+    ready = await open_sandbox()
+    ready.on_close(lambda: calls.append("closed"))
     assert calls == []
-    await site.close()
-    await site.close()
+    await ready.close()
+    await ready.close()
     assert calls == ["closed"]

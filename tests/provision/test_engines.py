@@ -292,10 +292,10 @@ async def test_the_turns_of_a_failing_engine_are_shared_out(recipe, host, troubl
     assert said == ["reeval: on one, its disk is full\nAttempts go to the other engines for now."]
 
 
-async def test_a_failed_setup_is_not_tried_on_another_engine(open_site, troubles):
+async def test_a_failed_setup_is_not_tried_on_another_engine(open_sandbox, troubles):
     log = []
     with pytest.raises(ReevalError) as raised:
-        await open_site(sandbox=Several(names=("one", "two")), setup=["false"], log=log)
+        await open_sandbox(sandbox=Several(names=("one", "two")), setup=["false"], log=log)
     assert raised.value.code is Code.SETUP_FAILED
     assert log.count("$ false\n") == 1
 
@@ -319,23 +319,25 @@ async def test_what_stops_a_run_at_preflight(recipe, host, troubles, failing, co
 
 
 async def test_an_image_and_a_snapshot_that_were_lost_with_an_engine_are_made_again(
-    open_site, troubles, snapshots, monkeypatch
+    open_sandbox, troubles, snapshots, monkeypatch
 ):
     monkeypatch.setattr(engines, "PATIENCE", 0)
     environment = Environment("e", sandbox=Several(names=("one", "two")), setup=["true"])
     troubles["one"] = Code.ENGINE_UNAVAILABLE
-    assert (await open_site(environment)).engine == "two"
+    assert (await open_sandbox(environment)).engine == "two"
 
     troubles.clear()
-    assert (await open_site(environment)).engine == "one"
+    assert (await open_sandbox(environment)).engine == "one"
     assert len(snapshots) == 2
 
 
-async def test_with_no_engine_left_an_attempt_is_an_infra_error(open_site, troubles, monkeypatch):
+async def test_with_no_engine_left_an_attempt_is_an_infra_error(
+    open_sandbox, troubles, monkeypatch
+):
     monkeypatch.setattr(engines, "PATIENCE", 0.1)
     sandbox = Several(names=("one",))
-    await open_site(sandbox=sandbox)
+    await open_sandbox(sandbox=sandbox)
     troubles["one"] = Code.ENGINE_UNAVAILABLE
     with pytest.raises(ReevalError) as raised:
-        await open_site(sandbox=sandbox)
+        await open_sandbox(sandbox=sandbox)
     assert raised.value.code is Code.SANDBOX_FAILED

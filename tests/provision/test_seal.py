@@ -18,25 +18,25 @@ def sealing(keep, files=None):
 
 
 @pytest.fixture
-async def sealed_after(open_site, backend, sh):
+async def sealed_after(open_sandbox, backend, sh):
     """Let the agent run a command, then seal."""
     sealed = []
 
     async def sealed_after(command, keep, files=None, given=None, then="true"):
         given = FILES | (given or {})
-        site = await open_site(sandbox=backend, files=given, setup="echo ready > ~/set-up")
-        before = await site.sandbox.mark()
-        await sh(site, command)
-        after = await site.sandbox.mark()
-        diff = replace(await site.sandbox.diff([(before, after)]), ignored=site.sandbox.unmarked)
+        ready = await open_sandbox(sandbox=backend, files=given, setup="echo ready > ~/set-up")
+        before = await ready.sandbox.mark()
+        await sh(ready, command)
+        after = await ready.sandbox.mark()
+        diff = replace(await ready.sandbox.diff([(before, after)]), ignored=ready.sandbox.unmarked)
         spans = [Span(before, after, diff)]
-        await sh(site, f"echo by a check > src/later; {then}")
-        sealed.append(await seal(site, spans, sealing(keep, files)))
+        await sh(ready, f"echo by a check > src/later; {then}")
+        sealed.append(await seal(ready, spans, sealing(keep, files)))
         return sealed[-1]
 
     yield sealed_after
-    for site in sealed:
-        await site.close()
+    for ready in sealed:
+        await ready.close()
 
 
 async def test_only_changes_under_keep_are_carried(sealed_after, folder, ls, sh):
@@ -55,7 +55,7 @@ async def test_only_changes_under_keep_are_carried(sealed_after, folder, ls, sh)
         "fixed\nready\nran\nreal"
     )
     await sh(sealed, "test ! -e src/old && test ! -e ~/.local && ! grep -s 'exit 0' ~/.profile")
-    assert not await sealed.sandbox.has_strays()
+    assert not await sealed.sandbox.has_orphans()
 
 
 async def test_a_symlink_leads_only_to_the_agents_own_work(sealed_after, sh):
@@ -141,8 +141,8 @@ async def test_a_file_too_large_for_a_mark_is_carried_whole(sealed_after, sh):
     assert await sh(sealed, "wc -c < src/big; tail -c 4 src/big") == f"{(101 << 20) + 4}\nend"
 
 
-async def test_sealing_before_any_turn_gives_the_environment(open_site, ls):
-    sealed = await seal(await open_site(files=FILES), [], sealing(["src"]))
+async def test_sealing_before_any_turn_gives_the_environment(open_sandbox, ls):
+    sealed = await seal(await open_sandbox(files=FILES), [], sealing(["src"]))
     try:
         assert await ls(sealed) == sorted(FILES)
     finally:

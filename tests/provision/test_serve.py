@@ -10,15 +10,15 @@ SERVER = "python3 -m http.server --bind 127.0.0.1 $PORT"
     [SERVER, f"head -c 20000000 /dev/zero; {SERVER}", f"{SERVER} >/dev/null 2>&1 &"],
     ids=["plain", "noisy", "in the background"],
 )
-async def test_it_returns_once_the_app_listens(open_site, backend, sh, command):
-    site = await open_site(sandbox=backend, files={"index.html": "hello"})
-    served = await serve(site, command, None)
-    assert await sh(site, f"curl -sS http://127.0.0.1:{served.port}") == "hello"
+async def test_it_returns_once_the_app_listens(open_sandbox, backend, sh, command):
+    ready = await open_sandbox(sandbox=backend, files={"index.html": "hello"})
+    served = await serve(ready, command, None)
+    assert await sh(ready, f"curl -sS http://127.0.0.1:{served.port}") == "hello"
 
     with pytest.raises(AssertionError, match=f"port {served.port} is taken"):
-        await serve(site, command, served.port)
+        await serve(ready, command, served.port)
     await served.process.kill()
-    assert (await serve(site, command, served.port)).port == served.port
+    assert (await serve(ready, command, served.port)).port == served.port
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ async def test_it_returns_once_the_app_listens(open_site, backend, sh, command):
         ("sleep 600", 0.2, r"did not listen on port \d+ \(\$PORT\) within 200ms"),
     ],
 )
-async def test_an_app_that_does_not_come_up_fails_the_eval(open_site, command, timeout, told):
-    site = await open_site()
+async def test_an_app_that_does_not_come_up_fails_the_eval(open_sandbox, command, timeout, told):
+    ready = await open_sandbox()
     with pytest.raises(AssertionError, match=told):
-        await serve(site, command, None, timeout=timeout)
-    assert not await site.sandbox.has_strays()
+        await serve(ready, command, None, timeout=timeout)
+    assert not await ready.sandbox.has_orphans()

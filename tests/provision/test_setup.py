@@ -13,21 +13,21 @@ def stamp(name):
     return f"od -An -N8 -tx1 /dev/urandom >> {name}; echo {name} >> order"
 
 
-async def distinct(sites, name):
-    return len({await site.sandbox.read(name) for site in sites})
+async def distinct(sandboxes, name):
+    return len({await ready.sandbox.read(name) for ready in sandboxes})
 
 
-async def test_steps_run_once_for_all_attempts_and_each_gets_the_log(open_site, backend, sh):
+async def test_steps_run_once_for_all_attempts_and_each_gets_the_log(open_sandbox, backend, sh):
     steps = [stamp("a"), "echo out; echo err >&2; echo out"]
     environment = Environment("e", sandbox=backend, setup=steps)
     logs = [[], [], []]
-    sites = await asyncio.gather(*(open_site(environment, log=log) for log in logs))
-    assert await distinct(sites, "a") == 1
+    sandboxes = await asyncio.gather(*(open_sandbox(environment, log=log) for log in logs))
+    assert await distinct(sandboxes, "a") == 1
     assert len({"".join(log) for log in logs}) == 1
     assert "\nout\nerr\nout\n(exited 0 after" in "".join(logs[0])
 
-    await sh(sites[0], "touch only-here")
-    later = await open_site(environment)
+    await sh(sandboxes[0], "touch only-here")
+    later = await open_sandbox(environment)
     assert await later.sandbox.read("only-here") is None
 
 
@@ -36,23 +36,23 @@ async def test_steps_run_once_for_all_attempts_and_each_gets_the_log(open_site, 
     [Setup(stamp("b"), every_attempt=True), Setup(f"{stamp('b')}; sleep 600 & echo $! > pid")],
     ids=["asked", "leaves a process"],
 )
-async def test_a_step_and_those_after_it_run_in_each_attempt(open_site, backend, sh, step):
+async def test_a_step_and_those_after_it_run_in_each_attempt(open_sandbox, backend, sh, step):
     environment = Environment("e", sandbox=backend, setup=[stamp("a"), step, stamp("c")])
     logs = [[], []]
-    sites = await asyncio.gather(*(open_site(environment, log=log) for log in logs))
-    assert [await distinct(sites, name) for name in "abc"] == [1, 2, 2]
-    for site, log in zip(sites, logs, strict=True):
-        assert await sh(site, "cat order") == "a\nb\nc"
+    sandboxes = await asyncio.gather(*(open_sandbox(environment, log=log) for log in logs))
+    assert [await distinct(sandboxes, name) for name in "abc"] == [1, 2, 2]
+    for ready, log in zip(sandboxes, logs, strict=True):
+        assert await sh(ready, "cat order") == "a\nb\nc"
         assert "".join(log).count("(exited 0") == 3
-        await sh(site, "test ! -e pid || kill -0 $(cat pid)")
+        await sh(ready, "test ! -e pid || kill -0 $(cat pid)")
 
 
-async def test_a_failed_step_fails_every_attempt_alike(open_site, backend):
+async def test_a_failed_step_fails_every_attempt_alike(open_sandbox, backend):
     base = Environment("base", sandbox=backend, setup=["true", "seq 1000; date +%N; exit 7"])
     environment = base.extend("child", setup="echo unreached")
     logs = [[], []]
     errors = await asyncio.gather(
-        *(open_site(environment, log=log) for log in logs), return_exceptions=True
+        *(open_sandbox(environment, log=log) for log in logs), return_exceptions=True
     )
     assert [error.code for error in errors] == [Code.SETUP_FAILED] * 2
     assert errors[0].message == errors[1].message
@@ -70,15 +70,17 @@ async def test_a_failed_step_fails_every_attempt_alike(open_site, backend):
         (Setup("true", cwd="nowhere"), "nowhere"),
     ],
 )
-async def test_a_step_that_cannot_finish(open_site, step, told):
+async def test_a_step_that_cannot_finish(open_sandbox, step, told):
     with pytest.raises(ReevalError, match=told) as caught:
-        await open_site(setup=step)
+        await open_sandbox(setup=step)
     assert caught.value.code is Code.SETUP_FAILED
 
 
-async def test_a_failure_names_the_hosts_that_egress_blocked(open_site, in_docker):
+async def test_a_failure_names_the_hosts_that_egress_blocked(open_sandbox, in_docker):
     with pytest.raises(ReevalError, match=r"\(egress blocked packages.invalid\)"):
-        await open_site(sandbox=in_docker, egress="deny-all", setup="curl https://packages.invalid")
+        await open_sandbox(
+            sandbox=in_docker, egress="deny-all", setup="curl https://packages.invalid"
+        )
 
 
 @pytest.mark.parametrize(
@@ -86,40 +88,40 @@ async def test_a_failure_names_the_hosts_that_egress_blocked(open_site, in_docke
     [{"files": {"x": "x"}}, {"env": {"X": "x"}}, {"egress": "allow-all"}, {"rules": "r"}],
     ids=lambda change: next(iter(change)),
 )
-async def test_a_snapshot_is_not_shared_with_a_different_environment(open_site, change):
+async def test_a_snapshot_is_not_shared_with_a_different_environment(open_sandbox, change):
     base = Environment("base", setup=stamp("a"))
-    sites = [
-        await open_site(e) for e in (base, base.extend("same"), base.extend("other", **change))
+    sandboxes = [
+        await open_sandbox(e) for e in (base, base.extend("same"), base.extend("other", **change))
     ]
-    assert await distinct(sites[:2], "a") == 1
-    assert await distinct(sites, "a") == 2
+    assert await distinct(sandboxes[:2], "a") == 1
+    assert await distinct(sandboxes, "a") == 2
 
 
 @pytest.mark.parametrize("to", ["agent", "checks"])
-async def test_an_exposed_secret_is_never_in_a_snapshot(open_site, host, snapshots, to):
+async def test_an_exposed_secret_is_never_in_a_snapshot(open_sandbox, host, snapshots, to):
     host.variables["DB_PASSWORD"] = "real-value"
     env = {"DB_PASSWORD": secret(expose=True, to=to)}
     for _ in range(2):
-        site = await open_site(env=env, setup='echo "$DB_PASSWORD" > saved')
-        assert await site.sandbox.read("saved") == b"real-value\n"
+        ready = await open_sandbox(env=env, setup='echo "$DB_PASSWORD" > saved')
+        assert await ready.sandbox.read("saved") == b"real-value\n"
     assert snapshots == []
 
 
 async def test_what_a_step_copies_of_the_wiring_holds_in_every_attempt(
-    open_site, in_docker, host, sh
+    open_sandbox, in_docker, host, sh
 ):
     host.variables["API_TOKEN"] = "real-value"
-    wiring = 'echo "$API_TOKEN $HTTPS_PROXY $SSL_CERT_FILE"'
+    variables = 'echo "$API_TOKEN $HTTPS_PROXY $SSL_CERT_FILE"'
     environment = Environment(
         "e",
         sandbox=in_docker,
         env={"API_TOKEN": secret(hosts=["api.invalid"])},
-        setup=f"{wiring} > saved; {stamp('a')}",
+        setup=f"{variables} > saved; {stamp('a')}",
     )
-    sites = [await open_site(environment), await open_site(environment)]
-    assert await distinct(sites, "a") == 1
-    assert await sh(sites[1], "cat saved") == await sh(sites[1], wiring)
-    assert "real-value" not in await sh(sites[1], "cat saved")
+    sandboxes = [await open_sandbox(environment), await open_sandbox(environment)]
+    assert await distinct(sandboxes, "a") == 1
+    assert await sh(sandboxes[1], "cat saved") == await sh(sandboxes[1], variables)
+    assert "real-value" not in await sh(sandboxes[1], "cat saved")
 
 
 @pytest.mark.parametrize(
@@ -134,19 +136,23 @@ async def test_what_a_step_copies_of_the_wiring_holds_in_every_attempt(
     ],
     ids=["venv", "symlink", "proxy"],
 )
-async def test_the_fake_sandbox_reruns_a_step_that_depends_on_its_place(open_site, sh, step, check):
-    sites = [await open_site(setup=[stamp("a"), step]) for _ in range(2)]
-    assert await distinct(sites, "a") == 1
-    assert [await sh(site, check) for site in sites] == [site.sandbox.workspace for site in sites]
+async def test_the_fake_sandbox_reruns_a_step_that_depends_on_its_place(
+    open_sandbox, sh, step, check
+):
+    sandboxes = [await open_sandbox(setup=[stamp("a"), step]) for _ in range(2)]
+    assert await distinct(sandboxes, "a") == 1
+    assert [await sh(ready, check) for ready in sandboxes] == [
+        ready.sandbox.workspace for ready in sandboxes
+    ]
 
 
 async def test_a_sandbox_that_dies_in_setup_takes_no_other_attempt_with_it(
-    open_site, tmp_path, eventually
+    open_sandbox, tmp_path, eventually
 ):
     first = tmp_path / "first"
     environment = Environment("e", setup=f"if mkdir '{first}'; then sleep 600; fi; touch ready")
-    cancelled = asyncio.create_task(open_site(environment))
+    cancelled = asyncio.create_task(open_sandbox(environment))
     await eventually(first.exists)
-    other = asyncio.create_task(open_site(environment))
+    other = asyncio.create_task(open_sandbox(environment))
     cancelled.cancel()
     assert await (await other).sandbox.read("ready") == b""

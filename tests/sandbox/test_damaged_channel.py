@@ -24,7 +24,7 @@ async def use(sandbox, results):
     results.append(await sandbox.diff([(before, await sandbox.mark())]))
     results.append(await sandbox.read("a"))
     results.append(await sandbox.list_files())
-    results.append(await sandbox.has_strays())
+    results.append(await sandbox.has_orphans())
     await sandbox.check_health()
 
 

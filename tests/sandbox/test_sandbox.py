@@ -46,7 +46,7 @@ async def test_many_commands_run_at_once(sandbox):
 async def test_a_command_that_is_killed_as_it_starts_leaves_nothing(sandbox):
     for _ in range(10):
         assert (await sandbox.exec("sleep 600 & sleep 600", timeout=0)).timed_out
-    assert not await sandbox.has_strays()
+    assert not await sandbox.has_orphans()
 
 
 async def test_marks_taken_at_once_agree(sandbox):

@@ -14,7 +14,7 @@ import pytest
 
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.server import Server
+from pytest_reeval.studio.server import StudioServer
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 
@@ -119,7 +119,7 @@ def shop(_ran, tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(shop):
-    with Server(shop.root, shop.root / "history") as server:
+    with StudioServer(shop.root, shop.root / "history") as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         server.top = f"http://127.0.0.1:{server.port}/"
         yield server

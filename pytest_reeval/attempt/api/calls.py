@@ -13,7 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from pytest_reeval.attempt.api.evidence import Evidence
 from pytest_reeval.attempt.clock import Clock
-from pytest_reeval.attempt.io_loop import GRACE, Engine
+from pytest_reeval.attempt.io_loop import GRACE, IoLoop
 from pytest_reeval.common.errors import Code, Exit, ReevalError, internal_error
 from pytest_reeval.spec.values import show_seconds
 
@@ -34,8 +34,8 @@ class _Unstarted(NamedTuple):
 
 
 class Calls:
-    def __init__(self, engine: Engine, timeout: float) -> None:
-        self.engine = engine
+    def __init__(self, io_loop: IoLoop, timeout: float) -> None:
+        self.io_loop = io_loop
         self.clock = Clock(timeout)
 
         self.fault: ReevalError | None = None
@@ -60,7 +60,7 @@ class Calls:
 
         async def call() -> T:
             self._unstarted.pop(number, None)
-            result = await self.hop(name, work)
+            result = await self.call(name, work)
             if isinstance(result, Evidence):
                 result.present()
             return result
@@ -73,8 +73,8 @@ class Calls:
         self._unstarted[number] = _Unstarted(coroutine, caller, f"{name}() at {where}")
         return coroutine
 
-    async def hop(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
-        return await self.engine.hop(self._guard(name, work))
+    async def call(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+        return await self.io_loop.call(self._guard(name, work))
 
     def never_awaited(self, frame: FrameType | None = None, after: int = 0) -> ReevalError | None:
         """The mistake of leaving calls unawaited: any, or the ones `frame` made `after` a count."""
@@ -156,7 +156,7 @@ class Caller(Protocol):
 C = TypeVar("C", bound=Caller)
 
 
-def on_engine(
+def on_io_loop(
     method: Callable[Concatenate[C, P], Awaitable[T]],
 ) -> Callable[Concatenate[C, P], Coroutine[Any, Any, T]]:
     """Make an async method run on the engine, from whichever loop awaits it."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_reeval.attempt.api.calls import on_engine
+from pytest_reeval.attempt.api.calls import on_io_loop
 from pytest_reeval.attempt.api.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.api.matchers import Matchers
 from pytest_reeval.attempt.api.turn import Turn
@@ -31,7 +31,7 @@ from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.values import Duration
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 __tracebackhide__ = True
 
@@ -43,7 +43,7 @@ class _Waiting(Declared):
     timeout: Duration
 
 
-class Server(Background):
+class ServedApp(Background):
     """An app that is listening in the sandbox."""
 
     port: int
@@ -60,12 +60,12 @@ class Capture:
 class Attempt(Matchers, Workspace):
     """One try of an agent at an eval's task, in a sandbox of its own."""
 
-    def __init__(self, life: Life) -> None:
-        self._life = life
+    def __init__(self, state: AttemptState) -> None:
+        self._state = state
 
     @property
     def turns(self) -> list[Turn]:
-        return list(self._life.conversation.turns)
+        return list(self._state.conversation.turns)
 
     @property
     def _turns(self) -> Sequence[Turn]:
@@ -74,31 +74,31 @@ class Attempt(Matchers, Workspace):
     @property
     def cell(self) -> CellPlan:
         """Its `key`, `harness`, `environment`, `sandbox` and `role`."""
-        return self._life.cell
+        return self._state.cell
 
     @property
     def n(self) -> int:
         """Which of the cell's runs this is, from 1."""
-        return self._life.n
+        return self._state.n
 
-    @on_engine
+    @on_io_loop
     async def send(self, prompt: str, *, fresh: bool = False) -> Turn:
         """Take the next turn of the conversation or, if `fresh`, the first of a new one."""
         _require_text("send() needs a prompt", prompt)
         await self._check_inputs()
-        life = self._life
-        if life.run.earlier and not life.conversation.turns:
-            await asyncio.to_thread(check_first_prompt, life, prompt)
-        turn = await life.conversation.send(prompt, fresh=fresh)
+        state = self._state
+        if state.run.earlier and not state.conversation.turns:
+            await asyncio.to_thread(check_first_prompt, state, prompt)
+        turn = await state.conversation.send(prompt, fresh=fresh)
         await self._check_inputs()
         return turn
 
     async def _check_inputs(self) -> None:
-        files, id = self._life.run.project.files, self._life.slot.eval.id
+        files, id = self._state.run.project.files, self._state.planned.eval.id
         if files.opened.get(id):
             await asyncio.to_thread(files.check_unchanged, id)
 
-    @on_engine
+    @on_io_loop
     async def judge(
         self,
         question: str,
@@ -114,62 +114,69 @@ class Attempt(Matchers, Workspace):
         given = {"threshold": threshold, "model": model, "state": state}
         given["provider_options"] = provider_options
         stated = {name: value for name, value in given.items() if value is not None}
-        options = self._life.arguments(JudgeOptions, "judge()", stated)
+        options = self._state.arguments(JudgeOptions, "judge()", stated)
         wanted = [artifacts] if isinstance(artifacts, str | Capture) else artifacts
         names = wanted if isinstance(wanted, bool) else [getattr(c, "name", str(c)) for c in wanted]
-        return await self._life.judging.judge(
+        return await self._state.judging.judge(
             question, on, options.over(self.cell.options.judge), names
         )
 
-    @on_engine
+    @on_io_loop
     async def seal(self, keep: Sequence[str], files: object = None) -> Sealed:
         """A fresh sandbox with the agent's changes under `keep` alone, then the hidden `files`."""
         from pytest_reeval.provision.seal import Sealing, seal
 
-        life = self._life
-        given = life.arguments(Sealing, "seal()", {"keep": keep, "files": files or {}})
-        site, spans = await life.site(), life.conversation.spans
-        with life.calls.clock.paused():
-            hidden = life.run.project.files.hidden
-            kept = {path: await hidden.kept(each, site.host) for path, each in given.files.items()}
+        state = self._state
+        given = state.arguments(Sealing, "seal()", {"keep": keep, "files": files or {}})
+        ready, spans = await state.ready(), state.conversation.spans
+        with state.calls.clock.paused():
+            hidden = state.run.project.files.hidden
+            kept = {path: await hidden.kept(each, ready.host) for path, each in given.files.items()}
             given = given.model_copy(update={"files": kept})
-            life.sites.append(sealed := await seal(site, spans, given))
-        return Sealed(life, sealed)
+            state.sandboxes.append(sealed := await seal(ready, spans, given))
+        return Sealed(state, sealed)
 
-    @on_engine
-    async def serve(self, cmd: str, port: int | None = None, *, timeout: Seconds = "2m") -> Server:
+    @on_io_loop
+    async def serve(
+        self, cmd: str, port: int | None = None, *, timeout: Seconds = "2m"
+    ) -> ServedApp:
         """Start an app with `PORT` set, and wait until it listens there."""
         from pytest_reeval.provision.serve import serve
 
         _require_text("serve() needs a command", cmd)
-        limit = self._life.arguments(_Waiting, "serve()", {"timeout": timeout}).timeout
-        site, step = await self._site(), self._begin("serve", cmd)
-        served = await serve(site, cmd, port, timeout=limit)
+        limit = self._state.arguments(_Waiting, "serve()", {"timeout": timeout}).timeout
+        ready, step = await self._ready(), self._begin("serve", cmd)
+        served = await serve(ready, cmd, port, timeout=limit)
         step.port, step.result = served.port, LISTENING
-        server = Server(self._life, cmd, served.process, served.completed)
+        server = ServedApp(self._state, cmd, served.process, served.completed)
         server.port = served.port
         return server
 
-    @on_engine
+    @on_io_loop
     async def capture(
-        self, /, server: Server | int, name: str | None = None, path: str = "/", **options: object
+        self,
+        /,
+        server: ServedApp | int,
+        name: str | None = None,
+        path: str = "/",
+        **options: object,
     ) -> Capture:
         """Take a screenshot. `options` are `viewport`, `full_page`, `wait` and `timeout`."""
         from pytest_reeval.provision.browser.capture import screenshot
 
-        captures = self._life.captures
+        captures = self._state.captures
         name = name or re.sub(r"[^a-z0-9_]+", "-", str(path).lower()).strip("-")[:60] or "root"
         if not re.fullmatch(r"[a-z0-9_-]{1,100}", str(name)) or name in captures:
             message = f"capture() needs a name of its own, of a-z, 0-9, _ and - (got {name!r})."
             raise ReevalError(Code.MISUSE, message)
-        port = server.port if isinstance(server, Server) else server
+        port = server.port if isinstance(server, ServedApp) else server
         self._begin("capture", str(path))
-        captures[name] = await screenshot(await self._site(), port, path, **options)
+        captures[name] = await screenshot(await self._ready(), port, path, **options)
         return Capture(name, captures[name])
 
     def soft(self) -> AbstractContextManager[None]:
         """Inside it, a failed assert is recorded and the eval goes on, to fail at its end."""
-        return self._life.checks.softly()
+        return self._state.checks.softly()
 
     def check(self, value: object, label: str, *, where: str | None = None) -> bool:
         """A soft check of one value, from any code. `where` is its place, if not this call."""
@@ -186,13 +193,13 @@ class Attempt(Matchers, Workspace):
             where = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
             failure = AssertionError(f"{label}\nc.check({one_line(repr(value))}) at {where}")
         evidence = [value] if isinstance(value, Evidence) else []
-        self._life.checks.add(one_line(label, MAX_LABEL), failure, evidence, soft=True)
+        self._state.checks.add(one_line(label, MAX_LABEL), failure, evidence, soft=True)
         return passed
 
     def observe(self, name: str, value: object) -> None:
         """Record a JSON value, which gates nothing."""
         _require_text("observe() needs a name", name)
-        observations = self._life.observations
+        observations = self._state.observations
         try:
             text = json.dumps(value, allow_nan=False, default=_plain)
         except (TypeError, ValueError, RecursionError) as error:
@@ -203,7 +210,7 @@ class Attempt(Matchers, Workspace):
         observations[name] = json.loads(text)
 
     def __repr__(self) -> str:
-        return f"<attempt {self._life.slot!r}>"
+        return f"<attempt {self._state.planned!r}>"
 
 
 def _require_text(need: str, value: object) -> None:

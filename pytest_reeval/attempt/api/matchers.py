@@ -27,7 +27,7 @@ from pytest_reeval.spec.values import Duration
 if TYPE_CHECKING:
     from pytest_reeval.attempt.api.turn import Turn
     from pytest_reeval.attempt.diffs import TurnDiff
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 __tracebackhide__ = True
 
@@ -74,7 +74,7 @@ def _matcher(method: Callable[Concatenate[M, P], Match]) -> Callable[Concatenate
 
 
 class Matchers(ABC):
-    _life: Life
+    _state: AttemptState
 
     @property
     @abstractmethod
@@ -145,7 +145,7 @@ class Matchers(ABC):
     ) -> Match:
         """Every limit was measured, and held."""
         given = {"tokens": tokens, "usd": usd, "tool_calls": tool_calls, "duration": duration}
-        limits = self._life.arguments(_Limits, "stayed_within()", given)
+        limits = self._state.arguments(_Limits, "stayed_within()", given)
         spent = {name: (self._spent(name), limit) for name, limit in limits if limit is not None}
         if not spent:
             raise ReevalError(Code.MISUSE, f"stayed_within() needs a limit: {', '.join(given)}.")
@@ -162,17 +162,19 @@ class Matchers(ABC):
         if outside := next((glob for glob in globs if glob.startswith(("~/", "../"))), None):
             message = f"only changes in the workspace are tracked. Read {outside!r} instead."
             raise ReevalError(Code.MISUSE, message)
-        life, wanted = self._life, matching(patterns) if patterns else lambda path: True
+        state, wanted = self._state, matching(patterns) if patterns else lambda path: True
         changes = [change for diff in diffs for change in diff.files]
         ignored = [change for diff in diffs for change in diff.ignored]
         found = [change for change in changes if wanted(change.path)]
         if matched := [change for change in ignored if wanted(change.path)]:
-            spans = reversed(life.conversation.spans)
+            spans = reversed(state.conversation.spans)
             first = {each.path: each.status for span in spans for each in span.diff.ignored}
             created = {path for path, status in first.items() if status == "added"}
-            found += asked_about(matched, patterns, life.sites[0].sandbox.ignored_names, created)
-        if not found and life.replay:
-            life.replay.check_listed(ignored, [source_of(pattern) for pattern in patterns])
+            found += asked_about(
+                matched, patterns, state.sandboxes[0].sandbox.ignored_names, created
+            )
+        if not found and state.replay:
+            state.replay.check_listed(ignored, [source_of(pattern) for pattern in patterns])
 
         def explain() -> str:
             lists = {"changed": found or changes}
@@ -192,7 +194,7 @@ class Matchers(ABC):
         if name == "tool_calls":
             return len(self._calls_of("*"))
         # An oracle or a canary must be able to get past a limit that is meant for real agents.
-        if not turns or self._life.cell.is_proof:
+        if not turns or self._state.cell.is_proof:
             return 0
         usage = total_usage(turn.usage for turn in turns)
         tokens = usage.total if usage else None
@@ -210,16 +212,16 @@ class Matchers(ABC):
     def _calls_of(self, *tools: Pattern) -> list[ToolCall]:
         """Every call, given that the harness can report the use of these tools."""
         for tool in tools:
-            if not self._life.cell.harness.reports(str(tool)):
+            if not self._state.cell.harness.reports(str(tool)):
                 raise self._unmeasured("its tool calls" if tool == "*" else f"its use of {tool}")
-            if why := self._life.cell.harness.why_off(str(tool), self._life.cell.recipe.egress):
+            if why := self._state.cell.harness.why_off(str(tool), self._state.cell.recipe.egress):
                 message = f"{why}, so a check of it would show nothing."
-                raise self._life.calls.note(ReevalError(Code.UNMEASURED, message))
+                raise self._state.calls.note(ReevalError(Code.UNMEASURED, message))
         return tool_calls(event for turn in self._turns for event in turn.transcript)
 
     def _unmeasured(self, what: str) -> ReevalError:
-        message = f"{self._life.cell.harness.name} did not report {what}, which a check needs."
-        return self._life.calls.note(ReevalError(Code.UNMEASURED, message))
+        message = f"{self._state.cell.harness.name} did not report {what}, which a check needs."
+        return self._state.calls.note(ReevalError(Code.UNMEASURED, message))
 
 
 def _given(call: ToolCall, wanted: Input | None) -> bool:

@@ -13,14 +13,14 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.transcript import Event, Status
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Turn(Matchers, Workspace):
     """It does not change afterwards, but its commands and files are the workspace's of now."""
 
-    _life: Life = field(kw_only=False)
+    _state: AttemptState = field(kw_only=False)
     number: int
     prompt: str
 

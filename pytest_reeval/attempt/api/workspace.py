@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, ov
 
 from pydantic import BeforeValidator, Field
 
-from pytest_reeval.attempt.api.calls import Calls, on_engine
+from pytest_reeval.attempt.api.calls import Calls, on_io_loop
 from pytest_reeval.attempt.api.cut_text import CutText
 from pytest_reeval.attempt.api.evidence import ExecResult, Match, Printed
 from pytest_reeval.attempt.api.matchers import Pattern, check_pattern, matches
 from pytest_reeval.attempt.regrade.steps import Kind, SandboxStep
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import listing, one_line, tail
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.content.secret_files import masked_content
-from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, Spool
+from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, SpooledOutput
 from pytest_reeval.sandbox.sandbox import feed_and_collect
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.values import Duration, Flag, Text
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 __tracebackhide__ = True
 
@@ -61,52 +61,52 @@ class Background:
 
     def __init__(
         self,
-        life: Life,
+        state: AttemptState,
         command: str,
         process: Process,
         completed: asyncio.Task[Completed],
         *,
         sealed: bool = False,
     ) -> None:
-        self._life = life
-        self._calls = life.calls
+        self._state = state
+        self._calls = state.calls
         self._command = command
         self._process = process
         self._completed = completed
         self._is_sealed = sealed
 
-    @on_engine
+    @on_io_loop
     async def wait(self) -> ExecResult:
-        step = _begin(self._life, "wait", self._command, sealed=self._is_sealed)
-        return _finish(self._life, step, await asyncio.shield(self._completed))
+        step = _begin(self._state, "wait", self._command, sealed=self._is_sealed)
+        return _finish(self._state, step, await asyncio.shield(self._completed))
 
-    @on_engine
+    @on_io_loop
     async def kill(self) -> ExecResult:
         """Kill it and all that it started, and give what it had printed."""
-        step = _begin(self._life, "kill", self._command, sealed=self._is_sealed)
+        step = _begin(self._state, "kill", self._command, sealed=self._is_sealed)
         await self._process.kill()
-        return _finish(self._life, step, await asyncio.shield(self._completed))
+        return _finish(self._state, step, await asyncio.shield(self._completed))
 
 
 class Workspace:
     """Paths are relative to the workspace, or start with `~/`."""
 
-    _life: Life
+    _state: AttemptState
     _is_sealed = False
 
     @property
     def _calls(self) -> Calls:
-        return self._life.calls
+        return self._state.calls
 
-    async def _site(self, path: str | None = None) -> Site:
+    async def _ready(self, path: str | None = None) -> ReadySandbox:
         """The sandbox. With a `path`, it is wanted in order to read that."""
-        site = await self._life.site()
-        if path and (replay := self._life.replay):
-            replay.check_read(site, path)
-        return site
+        ready = await self._state.ready()
+        if path and (replay := self._state.replay):
+            replay.check_read(ready, path)
+        return ready
 
     def _begin(self, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
-        return _begin(self._life, kind, text, data, sealed=self._is_sealed, **options)
+        return _begin(self._state, kind, text, data, sealed=self._is_sealed, **options)
 
     @overload
     def exec(
@@ -118,7 +118,7 @@ class Workspace:
         self, /, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
     ) -> Coroutine[Any, Any, ExecResult]: ...
 
-    @on_engine
+    @on_io_loop
     async def exec(
         self,
         cmd: str,
@@ -134,12 +134,12 @@ class Workspace:
         """Run a shell command as the agent's user. Gives an `ExecResult`, or a `Background`."""
         given = {"cmd": cmd, "timeout": timeout, "retries": retries, "interval": interval}
         more = {"env": env or {}, "stdin": stdin or b"", "background": background}
-        command = self._life.arguments(_Command, "exec()", given | more)
+        command = self._state.arguments(_Command, "exec()", given | more)
         if background and (retries or timeout):
             message = "exec() cannot retry or time a background command. Drop one or the other."
             raise ReevalError(Code.MISUSE, message)
-        site, folder = await self._site(), _path(cwd or ".")
-        variables = site.check_env | command.env
+        ready, folder = await self._ready(), _path(cwd or ".")
+        variables = ready.check_env | command.env
         step = self._begin(
             "start" if background else "exec",
             cmd,
@@ -151,13 +151,13 @@ class Workspace:
             interval=command.interval or 0,
         )
         if background:
-            process = await site.sandbox.spawn(cmd, env=variables, cwd=folder, spool=True)
-            completed = self._life.beside(feed_and_collect(process, command.stdin))
-            return Background(self._life, cmd, process, completed, sealed=self._is_sealed)
-        self._life.show_step(f"$ {cmd}")
+            process = await ready.sandbox.spawn(cmd, env=variables, cwd=folder, spool=True)
+            completed = self._state.beside(feed_and_collect(process, command.stdin))
+            return Background(self._state, cmd, process, completed, sealed=self._is_sealed)
+        self._state.show_step(f"$ {cmd}")
         while True:
-            with site.gateway.checking():
-                done = await site.sandbox.exec(
+            with ready.proxy.checking():
+                done = await ready.sandbox.exec(
                     cmd,
                     env=variables,
                     cwd=folder,
@@ -165,38 +165,38 @@ class Workspace:
                     timeout=command.timeout,
                     spool=True,
                 )
-            result = _finish(self._life, step, done)
+            result = _finish(self._state, step, done)
             if result.passed or (retries := retries - 1) < 0:
                 return result
             await asyncio.sleep(command.interval or 0)
 
-    @on_engine
+    @on_io_loop
     async def read_bytes(self, path: StrPath) -> bytes | None:
         return await self._read(path)
 
-    @on_engine
+    @on_io_loop
     async def read_file(self, path: StrPath) -> str | None:
         """A file's text, or None if there is no such file."""
         data = await self._read(path)
         return None if data is None else data.decode(errors="replace")
 
-    @on_engine
+    @on_io_loop
     async def write_file(self, path: StrPath, data: str | bytes) -> None:
         """Put a file in place of whatever is there. It is in no diff until the agent changes it."""
         if not isinstance(data, str | bytes):
             message = f"write_file() takes text or bytes (got {type(data).__name__})."
             raise ReevalError(Code.MISUSE, message)
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        site = await self._site()
-        content = await masked_content(_path(path), content, site.host)
-        await site.sandbox.write({_path(path): content})
+        ready = await self._ready()
+        content = await masked_content(_path(path), content, ready.host)
+        await ready.sandbox.write({_path(path): content})
         self._begin("write", _path(path), content)
 
-    @on_engine
+    @on_io_loop
     async def has_file(self, path: StrPath, pattern: Pattern | None = None) -> Match:
         """The file exists now, and contains the string or matches the regular expression."""
         check_pattern("has_file", pattern)
-        name, sandbox = _path(path), (await self._site(_path(path))).sandbox
+        name, sandbox = _path(path), (await self._ready(_path(path))).sandbox
         ends = await sandbox.read_ends(name, MAX_SEARCHED_HERE)
         if not (ends and ends[1]):
             self._note_read(name, ends[0] if ends else None)
@@ -208,10 +208,10 @@ class Workspace:
             return _Search(name, pattern, text)
         return _found(await sandbox.search(name, pattern), name, pattern, text)
 
-    @on_engine
+    @on_io_loop
     async def _search_if_large(self, path: str, pattern: Pattern | None) -> Match | None:
         """As `has_file`, without a BOM and CRLF. None if the file is missing, or can be read."""
-        sandbox = (await self._site(path)).sandbox
+        sandbox = (await self._ready(path)).sandbox
         ends = await sandbox.read_ends(path, 1 << 14)
         if ends is None or ends[1] < MAX_SEARCHED_HERE:
             return None
@@ -219,13 +219,13 @@ class Workspace:
         return _found(found, path, pattern, _text(ends[0]))
 
     async def _read(self, path: StrPath) -> bytes | None:
-        content = await (await self._site(_path(path))).sandbox.read(_path(path))
+        content = await (await self._ready(_path(path))).sandbox.read(_path(path))
         self._note_read(_path(path), content)
         return content
 
     def _note_read(self, path: str, content: bytes | None) -> None:
         if not self._is_sealed:
-            self._life.conversation.note_read(path, content)
+            self._state.conversation.note_read(path, content)
 
 
 class Sealed(Workspace):
@@ -233,11 +233,11 @@ class Sealed(Workspace):
 
     _is_sealed = True
 
-    def __init__(self, life: Life, site: Site) -> None:
-        self._life = life
-        self._sealed = site
+    def __init__(self, state: AttemptState, ready: ReadySandbox) -> None:
+        self._state = state
+        self._sealed = ready
 
-    async def _site(self, path: str | None = None) -> Site:
+    async def _ready(self, path: str | None = None) -> ReadySandbox:
         return self._sealed
 
     def __repr__(self) -> str:
@@ -274,22 +274,24 @@ def _found(found: bool, path: str, pattern: Pattern | None, text: str) -> Match:
     return Match(found, lambda: f"{one_line(path)} {state}{shown}")
 
 
-def _begin(life: Life, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
-    step = SandboxStep(kind, text, len(life.conversation.turns), **options)
+def _begin(
+    state: AttemptState, kind: Kind, text: str, data: bytes = b"", **options: Any
+) -> SandboxStep:
+    step = SandboxStep(kind, text, len(state.conversation.turns), **options)
     step.give(data)
-    life.journal.began(step)
+    state.trace_log.began(step)
     return step
 
 
-def _finish(life: Life, step: SandboxStep, done: Completed) -> ExecResult:
+def _finish(state: AttemptState, step: SandboxStep, done: Completed) -> ExecResult:
     def too_long() -> ReevalError:
         message = (
             f"`{one_line(step.text)}` printed over {MAX_SPOOL_SIZE >> 20} MiB, so a check cannot "
             "read it all. Pipe it through grep, or write it to a file and use has_file()."
         )
-        return life.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
+        return state.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
 
-    def printed(ends: bytes, spool: Spool | None) -> Printed:
+    def printed(ends: bytes, spool: SpooledOutput | None) -> Printed:
         if spool is None or spool.size <= OUTPUT_LIMIT:
             return Printed(_text(ends))
         if not spool.is_past_limit:
@@ -297,7 +299,7 @@ def _finish(life: Life, step: SandboxStep, done: Completed) -> ExecResult:
         head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
         return Printed(_text(ends), lambda: CutText.of(head, "", tail, too_long))
 
-    life.journal.ran(step, done)
+    state.trace_log.ran(step, done)
     outputs = map(printed, (done.stdout, done.stderr), done.spools or (None, None))
     return ExecResult.of(step.text, done, *outputs)
 

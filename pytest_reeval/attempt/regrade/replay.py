@@ -19,13 +19,13 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.results.record import AttemptRecord, Judgement, TurnRecord
 from pytest_reeval.results.redaction import REDACTED
-from pytest_reeval.sandbox.diff import Change, is_named
+from pytest_reeval.sandbox.diff import FileChange, is_named
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 _APPLY = ["git", "apply", "--binary", "--whitespace=nowarn"]
 # So that nothing in the workspace's own repository can change how a patch applies.
@@ -40,9 +40,9 @@ OUTSIDE = re.compile(
 class Replay:
     """Gives each recorded turn to the same prompt. Anything else is refused, and never scored."""
 
-    def __init__(self, life: Life, stored: StoredRun, recorded: AttemptRecord) -> None:
+    def __init__(self, state: AttemptState, stored: StoredRun, recorded: AttemptRecord) -> None:
         self.recorded = recorded
-        self._life = life
+        self._state = state
         self._stored = stored
         self._had_a_process = False
         self._is_verified = False
@@ -54,10 +54,10 @@ class Replay:
         except ValueError:
             raise unfaithful(f"its {FILE} is damaged") from None
 
-    def ignored(self, index: int) -> tuple[Change, ...]:
+    def ignored(self, index: int) -> tuple[FileChange, ...]:
         """What a turn changed in ignored files. It is known, but it cannot be put back."""
         turn = self.restorable.ignored[index : index + 1]
-        return tuple(Change.between(*change) for changes in turn for change in changes)
+        return tuple(FileChange.between(*change) for changes in turn for change in changes)
 
     def judgement_on(self, given: object) -> Judgement | None:
         """One that stands. A regrade asks today's judges."""
@@ -73,31 +73,31 @@ class Replay:
         if error and error.code in (Code.OUT_OF_MEMORY.name, Code.SANDBOX_FAILED.name):
             raise unfaithful("its sandbox had failed")
 
-    def check_read(self, site: Site, path: str) -> None:
+    def check_read(self, ready: ReadySandbox, path: str) -> None:
         """Refuse to read a path that could lack some of the agent's work."""
-        workspace = site.sandbox.workspace
+        workspace = ready.sandbox.workspace
         inner = posixpath.relpath(posixpath.join(workspace, path), workspace)
-        if self._life.conversation.turns and inner.partition("/")[0] in ("~", ".."):
+        if self._state.conversation.turns and inner.partition("/")[0] in ("~", ".."):
             raise unfaithful(f"{one_line(path)} is outside the workspace, which alone is kept")
         self.check_unread(lambda left: f"{inner}/".startswith(f"{left.rstrip('/')}/"))
 
     def check_unread(self, is_read: Callable[[str], bool]) -> None:
         """Refuse to read any of the ignored paths that the agent changed."""
-        for span in self._life.conversation.spans:
+        for span in self._state.conversation.spans:
             for change in span.diff.ignored:
                 if is_read(change.path):
                     raise lacking(change.path)
 
-    def check_listed(self, ignored: Sequence[Change], patterns: Sequence[str]) -> None:
+    def check_listed(self, ignored: Sequence[FileChange], patterns: Sequence[str]) -> None:
         """Refuse to look for changes inside a folder that is recorded only as a whole."""
         for path in (change.path for change in ignored if change.path.endswith("/")):
             if is_named(posixpath.basename(path[:-1]), patterns):
-                raise self._life.calls.note(lacking(path))
+                raise self._state.calls.note(lacking(path))
 
     async def verify(self, raised: BaseException | None) -> None:
         """Once the eval's body has ended, refuse a verdict that may come of the restoring."""
-        life, calls = self._life, self._life.calls
-        turns = life.conversation.turns
+        state, calls = self._state, self._state.calls
+        turns = state.conversation.turns
         is_a_verdict = raised is None or isinstance(raised, Exception)
         if calls.fault or not (turns and is_a_verdict) or turns[-1].status == "aborted":
             return
@@ -106,7 +106,7 @@ class Replay:
                 raise unfaithful("the run was interrupted")
             self._is_verified = True
             self._check_masks()
-            has_passed = not raised and not life.checks.failed(None)
+            has_passed = not raised and not state.checks.failed(None)
             with calls.clock.paused():
                 await self._verify(has_passed=has_passed)
             if not has_passed:
@@ -116,17 +116,17 @@ class Replay:
 
     def _check_failure_is_new(self, raised: BaseException | None) -> None:
         """The same code on the same work passes again, unless a judge has changed its mind."""
-        life, earlier = self._life, self._life.run.earlier
-        if not (earlier and life.slot.key[:2] in earlier.same_evals):
+        state, earlier = self._state, self._state.run.earlier
+        if not (earlier and state.planned.key[:2] in earlier.same_evals):
             return
         if (error := self.recorded.error) and error.code == Code.NOT_RESTORABLE.name:
             raise ReevalError(Code.NOT_RESTORABLE, error.message)
         had_failed = {check.label for check in self.recorded.checks if check.status != "pass"}
         had_passed = {check.label for check in self.recorded.checks} - had_failed
-        failed = [check for check in life.checks.failed(raised) if not check.by_judge]
+        failed = [check for check in state.checks.failed(raised) if not check.by_judge]
         if label := next((check.label for check in failed if check.label in had_passed), None):
             raise unfaithful(f"`{one_line(label)}` now fails, though the eval has not changed")
-        if self.recorded.outcome == "pass" and not life.judging.answered:
+        if self.recorded.outcome == "pass" and not state.judging.answered:
             raise unfaithful("it now fails, though the eval has not changed")
 
     def _check_masks(self) -> None:
@@ -135,14 +135,14 @@ class Replay:
         # The checks of a regrade that was refused say nothing of how they once ended.
         error = self.recorded.error
         is_unknown = error is not None and error.code == Code.NOT_RESTORABLE.name
-        made = [check for check in self._life.checks.made if not check.by_judge]
+        made = [check for check in self._state.checks.made if not check.by_judge]
         differs = is_unknown or any(had_passed.get(c.label) is bool(c.failure) for c in made)
         if differs and REDACTED.encode() in self._read("transcript.jsonl"):
             raise unfaithful("its transcript held a secret, which a check may look for")
 
     async def _verify(self, *, has_passed: bool) -> None:
-        life, made = self._life, self._life.journal.restorable
-        taken = len(life.conversation.turns)
+        state, made = self._state, self._state.trace_log.restorable
+        taken = len(state.conversation.turns)
         today, recorded = [self._masked(step) for step in made.steps], self.restorable.steps
         if any(step.turn is None for step in recorded):
             recorded = restoration.with_options(recorded, today, taken)
@@ -170,12 +170,12 @@ class Replay:
 
     def _lost(self) -> str | None:
         """Something that the turns so far have left, and that is not restored."""
-        turns = self.recorded.turns[: len(self._life.conversation.turns)]
+        turns = self.recorded.turns[: len(self._state.conversation.turns)]
         left = (each for turn in turns for each in turn.unrecorded)
         return next((each for each in left if not each.startswith("$TMPDIR/")), None)
 
     async def _check_results(self, recorded: list[SandboxStep], today: list[SandboxStep]) -> None:
-        if not (self._life.journal.restorable.complete and self.restorable.complete):
+        if not (self._state.trace_log.restorable.complete and self.restorable.complete):
             raise unfaithful("its commands were too many to record")
         both = min(len(recorded), len(today))
         is_unchanged = today[:both] == recorded[:both]
@@ -190,37 +190,39 @@ class Replay:
             return [None] * len(steps)
         if lost := next((step for step in steps if step.digest), None):
             raise unfaithful(f"the data for `{one_line(lost.text)}` was not kept")
-        self._life.trace("check", "running the recorded commands in another sandbox")
-        site = await (await self._life.site()).another()
+        self._state.trace("check", "running the recorded commands in another sandbox")
+        ready = await (await self._state.ready()).another()
         try:
-            async with asyncio.timeout(self._life.calls.clock.limit):
-                results = await restoration.run_steps(steps, site, partial(self._apply, site))
+            async with asyncio.timeout(self._state.calls.clock.limit):
+                results = await restoration.run_steps(steps, ready, partial(self._apply, ready))
         except TimeoutError:
             raise unfaithful("its recorded commands no longer end in time") from None
         finally:
-            await site.close()
+            await ready.close()
         return [self._masked_result(result) for result in results]
 
     def _masked(self, step: SandboxStep) -> SandboxStep:
         """As a record would have it."""
         texts = {"text": step.text, "data": step.data, "env": step.env, "cwd": step.cwd}
-        masked: dict[str, Any] = self._life.run.redactor.json(texts)
+        masked: dict[str, Any] = self._state.run.redactor.json(texts)
         return replace(step, **masked, result=self._masked_result(step.result))
 
     def _masked_result(self, result: CommandResult | None) -> CommandResult | None:
-        return result and CommandResult(**self._life.run.redactor.json(asdict(result)))
+        return result and CommandResult(**self._state.run.redactor.json(asdict(result)))
 
-    async def take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
-        number = len(self._life.conversation.turns) + 1
+    async def take_turn(self, ready: ReadySandbox, prompt: str, transcript: Transcript) -> Reply:
+        number = len(self._state.conversation.turns) + 1
         try:
             turn = self._turn(number, prompt)
             for line in self._lines[number - 1]:
                 if event := from_json(line):
                     transcript.add(event)
-            await self._apply(site, number)
-            kinds = {step.kind for step in self._life.journal.restorable.steps if not step.sealed}
+            await self._apply(ready, number)
+            kinds = {
+                step.kind for step in self._state.trace_log.restorable.steps if not step.sealed
+            }
             self._had_a_process |= (
-                bool(kinds & {"start", "serve"}) or await site.sandbox.has_strays()
+                bool(kinds & {"start", "serve"}) or await ready.sandbox.has_orphans()
             )
         except BaseException:
             transcript.end("error")
@@ -228,7 +230,7 @@ class Replay:
         transcript.end(turn.status, turn.duration_ms / 1000)
         if turn.status == "aborted":
             # No check can make up for an agent that ran out of time.
-            self._life.calls.expire()
+            self._state.calls.expire()
             await asyncio.Future()
         return Reply(
             text=transcript.final_message or turn.text,
@@ -252,7 +254,7 @@ class Replay:
         if number > len(self.recorded.turns):
             raise unfaithful(f"the eval takes a turn {number}, which it did not have")
         turn, error = self.recorded.turns[number - 1], self.recorded.error
-        said = self._life.run.redactor.text(prompt).encode(errors="replace")
+        said = self._state.run.redactor.text(prompt).encode(errors="replace")
         if said != self._read(f"turns/{number}.prompt.txt"):
             raise unfaithful(f"the prompt of turn {number} has changed")
         if not turn.is_whole and not (
@@ -267,9 +269,9 @@ class Replay:
             raise unfaithful(f"its {name} was not kept")
         return content
 
-    async def _apply(self, site: Site, number: int) -> None:
+    async def _apply(self, ready: ReadySandbox, number: int) -> None:
         patch = self._read(f"turns/{number}.patch")
-        done = await site.sandbox.exec(_APPLY, env=_NO_REPOSITORY, stdin=patch) if patch else None
+        done = await ready.sandbox.exec(_APPLY, env=_NO_REPOSITORY, stdin=patch) if patch else None
         if done and done.exit_code:
             cause = one_line(done.stderr.decode(errors="replace"))
             raise unfaithful(f"its changes no longer apply ({cause})")

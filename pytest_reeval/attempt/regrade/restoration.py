@@ -16,7 +16,7 @@ from dataclasses import replace
 from pytest_reeval.attempt.regrade.steps import LISTENING, CommandResult, SandboxStep
 from pytest_reeval.attempt.trace_log import result_of, result_of_read
 from pytest_reeval.common.text import one_line
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.serve import serve
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import feed_and_collect
@@ -89,14 +89,14 @@ async def difference(
 
 
 async def run_steps(
-    steps: Sequence[SandboxStep], site: Site, apply_turn: Callable[[int], Awaitable[None]]
+    steps: Sequence[SandboxStep], ready: ReadySandbox, apply_turn: Callable[[int], Awaitable[None]]
 ) -> list[CommandResult | None]:
     """Take the steps in a fresh sandbox, each after the patches of the turns before it."""
-    sandbox, turn = site.sandbox, 0
+    sandbox, turn = ready.sandbox, 0
     started: list[tuple[str, Process, asyncio.Task[Completed]]] = []
 
     async def take(step: SandboxStep) -> CommandResult | None:
-        env, data = site.check_env | step.env, step.data.encode()
+        env, data = ready.check_env | step.env, step.data.encode()
         if step.kind == "write":
             await sandbox.write({step.text: data})
         elif step.kind == "read":
@@ -108,12 +108,12 @@ async def run_steps(
             )
         elif step.kind == "serve":
             with suppress(AssertionError):
-                served = await serve(site, step.text, step.port)
+                served = await serve(ready, step.text, step.port)
                 started.append((step.text, served.process, served.completed))
                 return LISTENING
         elif step.kind == "exec" and step.result:
             for left in range(step.retries, -1, -1):
-                with site.gateway.checking():
+                with ready.proxy.checking():
                     done = await sandbox.exec(
                         step.text, env=env, cwd=step.cwd, stdin=data, timeout=step.timeout
                     )

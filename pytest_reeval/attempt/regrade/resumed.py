@@ -26,12 +26,12 @@ from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.history.stored import ATTEMPT, StoredRun
 from pytest_reeval.plan.stored_work import StoredWork
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.results.record import AttemptRecord, Judgement
 from pytest_reeval.results.redaction import REDACTED
 
 if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import Life
+    from pytest_reeval.attempt.state import AttemptState
 
 FILE = "resume.json"
 
@@ -50,22 +50,24 @@ class Progress(BaseModel, defer_build=True):
     """Whether something that a replay would not meet could excuse a failure of the agent's."""
 
     @classmethod
-    def of(cls, life: Life) -> Progress:
+    def of(cls, state: AttemptState) -> Progress:
         judgements = defaultdict(list)
-        for given, judgement in life.judging.answered:
+        for given, judgement in state.judging.answered:
             judgements[_digest(given)].append(judgement)
-        earlier = life.replay.progress.judgements if isinstance(life.replay, ResumedReplay) else {}
-        has_outage = any(any(site.gateway.outages()) for site in life.sites)
-        has_broken_off = any(turn.status == "error" for turn in life.conversation.turns)
+        earlier = (
+            state.replay.progress.judgements if isinstance(state.replay, ResumedReplay) else {}
+        )
+        has_outage = any(any(ready.proxy.outages()) for ready in state.sandboxes)
+        has_broken_off = any(turn.status == "error" for turn in state.conversation.turns)
         return cls(
             judgements=earlier | judgements,
-            was_disturbed=has_outage or (has_broken_off and life.seconds_suspended > 0),
+            was_disturbed=has_outage or (has_broken_off and state.seconds_suspended > 0),
         )
 
 
 class ResumedReplay(Replay):
-    def __init__(self, life: Life, stored: StoredRun, work: StoredWork) -> None:
-        super().__init__(life, stored, work.attempt)
+    def __init__(self, state: AttemptState, stored: StoredRun, work: StoredWork) -> None:
+        super().__init__(state, stored, work.attempt)
         self._work = work
         self._has_looked_ahead = False
         self._has_asked_anew = False
@@ -86,14 +88,14 @@ class ResumedReplay(Replay):
     @property
     def refusal(self) -> ReevalError | None:
         """Why the work is given up, if the agent can run in its place with no bias."""
-        fault = self._life.calls.fault
+        fault = self._state.calls.fault
         is_refused = fault and fault.code is Code.NOT_RESTORABLE
         return fault if is_refused and (self._is_refusal_fair or not self._has_news()) else None
 
     @property
     def missing_key(self) -> str | None:
         """Preflight has asked for none that only this attempt's agent needs."""
-        routes, variables = self._life.cell.recipe.routes, self._life.run.project.variables
+        routes, variables = self._state.cell.recipe.routes, self._state.run.project.variables
         lacking = (route for route in routes if route.key_required and not route.key(variables))
         return next((route.key_variable for route in lacking), None)
 
@@ -107,19 +109,19 @@ class ResumedReplay(Replay):
 
     def before_call(self, name: str) -> None:
         """Where the attempt was stopped, refuse the work if the rest of the eval may need more."""
-        life = self._life
-        if self._has_looked_ahead or life.has_body_ended or not self._has_caught_up(name):
+        state = self._state
+        if self._has_looked_ahead or state.has_body_ended or not self._has_caught_up(name):
             return
         self._has_looked_ahead = True
         if refusal := self._refusal_for_the_rest():
             self._is_refusal_fair = True
-            raise life.calls.note(refusal)
+            raise state.calls.note(refusal)
 
-    async def take_turn(self, site: Site, prompt: str, transcript: Transcript) -> Reply:
-        reply = await super().take_turn(site, prompt, transcript)
+    async def take_turn(self, ready: ReadySandbox, prompt: str, transcript: Transcript) -> Reply:
+        reply = await super().take_turn(ready, prompt, transcript)
         clock, turn = (
-            self._life.calls.clock,
-            self.recorded.turns[len(self._life.conversation.turns)],
+            self._state.calls.clock,
+            self.recorded.turns[len(self._state.conversation.turns)],
         )
         # The checks get the time that the agent left them, unless the judge once used that up.
         if (self.recorded.duration_ms or 0) < 1000 * clock.limit:
@@ -150,10 +152,10 @@ class ResumedReplay(Replay):
             raise unfaithful("its transcript held a secret, which a check may look for")
 
     def _has_caught_up(self, call: str) -> bool:
-        life, recorded = self._life, self.recorded
+        state, recorded = self._state, self.recorded
         return (
-            len(life.conversation.turns) >= len(recorded.turns)
-            and len(life.checks.made) >= len(recorded.checks)
+            len(state.conversation.turns) >= len(recorded.turns)
+            and len(state.checks.made) >= len(recorded.checks)
             and (call == "judge" or self._new_results() >= 0)
         )
 
@@ -161,18 +163,18 @@ class ResumedReplay(Replay):
         """How many more commands have ended than had then."""
         now, then = (
             sum(not step.sealed and step.kind != "read" for step in each.steps if step.result)
-            for each in (self._life.journal.restorable, self.restorable)
+            for each in (self._state.trace_log.restorable, self.restorable)
         )
         return now - then
 
     def _has_news(self) -> bool:
         """Whether the eval may have come this far by a result that was not known before."""
-        has_checked = len(self._life.checks.made) > len(self.recorded.checks)
-        has_run = bool(self._life.conversation.turns) and self._new_results() > 0
-        return has_checked or has_run or bool(self._has_asked_anew and self._life.judging.answered)
+        has_checked = len(self._state.checks.made) > len(self.recorded.checks)
+        has_run = bool(self._state.conversation.turns) and self._new_results() > 0
+        return has_checked or has_run or bool(self._has_asked_anew and self._state.judging.answered)
 
     def _refusal_for_the_rest(self) -> ReevalError | None:
-        body = self._life.body_coroutine
+        body = self._state.body_coroutine
         ahead = mentions_ahead(running_frames(body)) if body else None
         if ahead is None or "send" in ahead.names:
             return unfaithful("the eval may go on to a turn that was never taken")
@@ -194,16 +196,16 @@ class ResumedReplay(Replay):
 
     def _contradiction(self) -> str | None:
         """The eval is as it was, so what it found then it must find again."""
-        life, recorded = self._life, self.recorded
+        state, recorded = self._state, self.recorded
         had_passed: dict[str, list[bool]] = defaultdict(list)
         for old in reversed(recorded.checks):
             had_passed[old.label].append(old.status == "pass")
-        for check in life.checks.made:
+        for check in state.checks.made:
             earlier = had_passed[check.label]
             if earlier and earlier.pop() is bool(check.failure) and not check.by_judge:
                 return f"`{one_line(check.label)}` ends otherwise"
-        is_short = len(life.checks.made) < len(recorded.checks) and not self._has_news()
-        if is_short or len(life.conversation.turns) < len(recorded.turns):
+        is_short = len(state.checks.made) < len(recorded.checks) and not self._has_news()
+        if is_short or len(state.conversation.turns) < len(recorded.turns):
             return "the eval ends sooner"
         return None
 

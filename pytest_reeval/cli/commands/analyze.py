@@ -10,9 +10,9 @@ import click
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
-from pytest_reeval.analysis.recent_runs import Past
-from pytest_reeval.cli.output import Output, terminal_width
-from pytest_reeval.cli.reader import Place, Reader, reads_runs
+from pytest_reeval.analysis.recent_runs import RecentRuns
+from pytest_reeval.cli.output import CommandOutput, terminal_width
+from pytest_reeval.cli.reader import ProjectPaths, ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError, WarningCode
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import shown
@@ -29,7 +29,7 @@ from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Page, as_markdown
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.ledger import Ledger
-from pytest_reeval.run.once import Board, RunOnce
+from pytest_reeval.run.once import OnceRegistry, RunOnce
 from pytest_reeval.spec.declared import Origin
 
 _NO_MODEL = "For a model's explanation, set analysis.model or pass --model PROVIDER/MODEL."
@@ -40,15 +40,15 @@ _NO_MODEL = "For a model's explanation, set analysis.model or pass --model PROVI
 @click.option("--context", is_flag=True, help="Print what a model would be shown, and call none.")
 @click.option("--model", metavar="PROVIDER/MODEL", help="In place of analysis.model.")
 @reads_runs
-def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
+def analyze(reader: ProjectRuns, run: str, context: bool, model: str | None) -> None:
     """Explain RUN: hints by rule, and a model's claims with what each one rests on."""
     output, store, stored = reader.output, reader.archive.store, reader.archive.open(run)
     if not stored.run.ended_at:
         message = f"run {stored.id} is {stored.state}, so this is of the attempts that it finished."
         output.warn(WarningCode.RUN_INCOMPLETE, message)
-    past = Past.before(stored.run, store, reader.archive.history)
+    recent = RecentRuns.before(stored.run, store, reader.archive.history)
     redactor = Redactor(read_variables(store.root), stored.run.secret_variables)
-    digest = digest_of(stored, past, redactor)
+    digest = digest_of(stored, recent, redactor)
     if context:
         _print_digest(digest, output)
         return
@@ -62,7 +62,7 @@ def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
             raise ReevalError(Code[analysis.error_code], analysis.error)
         if may_keep and analysis is not stored.run.analysis:
             _keep(analysis, stored.run, store)
-    found = hints(stored, past)
+    found = hints(stored, recent)
     output.data = {
         "run": stored.id,
         "hints": [hint.model_dump(mode="json") for hint in found],
@@ -77,7 +77,7 @@ def analyze(reader: Reader, run: str, context: bool, model: str | None) -> None:
         output.lines([("", "plain"), *page.remark(remark)])
 
 
-def _print_digest(digest: Digest, output: Output) -> None:
+def _print_digest(digest: Digest, output: CommandOutput) -> None:
     output.data = digest.model_dump(mode="json")
     output.say(f"Run {digest.run}\n")
     for fact in digest.facts:
@@ -88,7 +88,7 @@ def _print_digest(digest: Digest, output: Output) -> None:
         output.say("\nThe run is larger than a digest, so some of it is left out.")
 
 
-def _project(place: Place) -> Project:
+def _project(place: ProjectPaths) -> Project:
     root = place.root
     if file := place.config:
         config = read_config(file, shown(file))
@@ -100,14 +100,16 @@ def _project(place: Place) -> Project:
     return plan([str(root)]).project or nothing
 
 
-def _analyst(project: Project, model: str | None, redactor: Redactor, output: Output) -> Analyst:
+def _analyst(
+    project: Project, model: str | None, redactor: Redactor, output: CommandOutput
+) -> Analyst:
     options, budget = project.config.analysis, project.budget
     if model:
         chosen = AnalysisOptions.from_data({"model": model}, Origin("--model", project.root))
         # An address that was given for one provider must not be sent another's key.
         fits = options.model is None or provider_of(options.model) == provider_of(model)
         options = chosen.over(options) if fits else chosen
-    once = RunOnce(Board())
+    once = RunOnce(OnceRegistry())
     return Analyst(
         options=options,
         gateways=project.gateways,

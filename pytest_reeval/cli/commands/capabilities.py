@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from pytest_reeval.cli.main import COMMANDS
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.errors import Code, WarningCode
 from pytest_reeval.results.record import SCHEMA_VERSION
 from pytest_reeval.spec.declared import registered
@@ -25,7 +25,7 @@ EXIT_CODES = {
 
 @click.command()
 @click.pass_obj
-def capabilities(output: Output) -> None:
+def capabilities(output: CommandOutput) -> None:
     """List the commands, the exit codes, and the codes of errors and warnings."""
     output.data = {
         "version": version("pytest-reeval"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
 from pytest_reeval.history import git
@@ -19,7 +19,7 @@ from pytest_reeval.history.stored import PATCH
 @click.argument("folder", required=False, type=Path)
 @click.option("--no-patch", is_flag=True, help="Leave out the run's uncommitted changes.")
 @reads_runs
-def checkout(reader: Reader, run: str, folder: Path | None, no_patch: bool) -> None:
+def checkout(reader: ProjectRuns, run: str, folder: Path | None, no_patch: bool) -> None:
     """Make a git worktree of the project as it was when RUN started."""
     output, store, stored = reader.output, reader.archive.store, reader.archive.open(run)
     if not (sha := stored.run.git_sha):

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.options import config_option
-from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.reader import Place
+from pytest_reeval.cli.output import CommandOutput
+from pytest_reeval.cli.reader import ProjectPaths
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.stored import recent_runs
@@ -23,9 +23,9 @@ from pytest_reeval.sandbox.docker import Docker, cleanup
 @click.option("--images", is_flag=True, help="Also remove the images that no recent run used.")
 @config_option
 @click.pass_obj
-def clean(output: Output, keep: int | None, images: bool, config: Path | None) -> int:
+def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | None) -> int:
     """Remove old debug data, and what killed runs left in the container engine."""
-    place = Place.find(config)
+    place = ProjectPaths.find(config)
     file = place.config
     options = read_config(file, shown(file)) if file else Config.model_construct()
     store = Store(place.root)

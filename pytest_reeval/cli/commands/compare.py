@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.history import bases, comparison
 from pytest_reeval.history.comparison_text import as_markdown, for_terminal
@@ -27,7 +27,7 @@ _NEXT_STEPS = {
 @click.option("-v", "--verbose", is_flag=True, help="List the cells that did not change too.")
 @reads_runs
 def compare(
-    reader: Reader,
+    reader: ProjectRuns,
     base: str | None,
     head: str | None,
     fail_on_regression: bool,

@@ -15,7 +15,7 @@ from typing import Literal
 import click
 
 from pytest_reeval.cli.options import config_option, profile_option
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import CollectionError, plan
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural
@@ -42,7 +42,9 @@ class Finding:
 @config_option
 @profile_option
 @click.pass_obj
-def doctor(output: Output, paths: Sequence[str], config: Path | None, profile: str | None) -> int:
+def doctor(
+    output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
+) -> int:
     """Check the config, the evals in PATHS, the keys and the sandboxes.
 
     It builds and spends nothing.
@@ -74,15 +76,15 @@ def examine(selection: Selection) -> Iterator[Finding]:
             yield Finding("evals", "fail", error.message, fix)
         else:
             yield _failure("config", error)
-    if not (project := selection.project) or not selection.brief:
+    if not (project := selection.project) or not selection.plan:
         return
-    evals = plural(len({slot.eval for slot in selection.to_run}), "eval")
+    evals = plural(len({planned.eval for planned in selection.to_run}), "eval")
     attempts, limit = len(selection.to_run), project.budget.attempts
     yield Finding("evals", "ok", f"{evals}, {plural(attempts, 'attempt')}")
     if limit and attempts > limit:
         problem = f"a run of them all is over budget.attempts {limit}"
         yield Finding("budget", "warn", problem, "Select some with -m or -k, or raise the budget.")
-    yield from (Finding("evals", "warn", note) for note in selection.brief.notes)
+    yield from (Finding("evals", "warn", note) for note in selection.plan.notes)
     yield from _keys(project, selection)
     for backend in dict.fromkeys(cell.sandbox for cell in distinct_cells(selection.to_run)):
         for engine, each in backend.per_engine().items():

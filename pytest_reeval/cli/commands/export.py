@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError, WarningCode
 from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.atif import trajectory
@@ -18,7 +18,7 @@ from pytest_reeval.results.store import attempt_folder, writing
 @click.argument("run", default="latest")
 @click.option("--out", type=Path, metavar="FOLDER", help="In place of .reeval/exports/RUN.")
 @reads_runs
-def export(reader: Reader, run: str, out: Path | None) -> None:
+def export(reader: ProjectRuns, run: str, out: Path | None) -> None:
     """Write each attempt of RUN as a trajectory.json in ATIF, the format that Harbor reads."""
     output, store, stored = reader.output, reader.archive.store, reader.archive.open(run)
     folder, written, lacking = out or store.home / "exports" / stored.id, [], 0

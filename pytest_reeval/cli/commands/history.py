@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.history.rows import as_json
@@ -20,7 +20,7 @@ _LEGEND = ". pass   F fail   E infra error   s skipped   - not run   | its finge
 @click.argument("filter", default="")
 @click.option("--limit", default=20, type=click.IntRange(1, 10**9), help="Runs to show (20).")
 @reads_runs
-def history(reader: Reader, filter: str, limit: int) -> None:
+def history(reader: ProjectRuns, filter: str, limit: int) -> None:
     """List the last runs, and how each eval with FILTER in its id did in them."""
     output, archive = reader.output, reader.archive
     runs = archive.runs(limit, filter)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.options import Group, config_option, profile_option
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
@@ -17,7 +17,7 @@ from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.once import Board, RunOnce
+from pytest_reeval.run.once import OnceRegistry, RunOnce
 
 
 @click.group(cls=Group)
@@ -30,7 +30,9 @@ def image() -> None:
 @config_option
 @profile_option
 @click.pass_obj
-def build(output: Output, paths: Sequence[str], config: Path | None, profile: str | None) -> int:
+def build(
+    output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
+) -> int:
     """Build the missing images of the evals in PATHS, and fetch their sources. It needs no key."""
     selection = plan(paths, config=config, profile=profile)
     if not (project := selection.project):
@@ -43,7 +45,7 @@ def build(output: Output, paths: Sequence[str], config: Path | None, profile: st
         root=project.root,
         variables=project.variables,
         say=lambda line: output.say(redact(line)),
-        once=RunOnce(Board()),
+        once=RunOnce(OnceRegistry()),
     )
     images: dict[str, str] = {}
     errors: dict[str, ReevalError] = {}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_variables
@@ -46,7 +46,7 @@ harness:
     help="The agent. By default, the first whose key is set, or else the fake.",
 )
 @click.pass_obj
-def init(output: Output, folder: Path, harness: str | None) -> None:
+def init(output: CommandOutput, folder: Path, harness: str | None) -> None:
     """Write a config, a first eval and the ignores into FOLDER. Nothing is overwritten.
 
     If FOLDER is a skill, the eval is a file of cases for it.
@@ -98,7 +98,7 @@ def _config_for(harness: str) -> str:
     return f"harness: {{kind: {harness}, model: {AGENTS[harness][0]}}}\n{_BUDGET}"
 
 
-def _write(output: Output, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
+def _write(output: CommandOutput, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
     kept = [path for path in wanted if os.path.lexists(path)]
     created = [path for path in wanted if path not in kept]
     try:

@@ -15,18 +15,18 @@ import pytest
 
 from pytest_reeval.cases.locate import skill_of
 from pytest_reeval.cli.options import config_option, profile_option
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.text import plural
-from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.pytest_plugin.collection import search
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
-from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of
 
 
-class _Finder:
+class _EvalLister:
     def __init__(self) -> None:
         self.evals: dict[tuple[Path, str], dict[str, Any]] = {}
         self.skills: dict[Path | None, bool] = {}
@@ -48,21 +48,23 @@ class _Finder:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            if isinstance(item, pytest.Function) and (slot := planned(item)):
-                found = _describe(item, slot)
+            if isinstance(item, pytest.Function) and (planned := plan_of(item)):
+                found = _describe(item, planned)
                 entry = self.evals.setdefault((item.path, found["name"]), found | {"attempts": 0})
-                entry["attempts"] += isinstance(slot, Slot) and slot.cell is not None
+                entry["attempts"] += (
+                    isinstance(planned, PlannedAttempt) and planned.cell is not None
+                )
 
 
-def _describe(item: pytest.Function, slot: Slot | Unplanned) -> dict[str, Any]:
+def _describe(item: pytest.Function, planned: PlannedAttempt | Unplanned) -> dict[str, Any]:
     place = {"file": os.path.relpath(item.path), "line": (item.location[1] or 0) + 1}
     if isinstance(item.parent, CaseFile):
         case: Any = item.callspec.params["case"]
         about = {"skill": item.parent.suite.skill, "mode": case.mode, "tags": list(case.tags)}
         return place | {"name": case.name} | about
     name, tags = item.name, []
-    if isinstance(slot, Slot):
-        name, tags = slot.eval.id.partition("::")[2] or slot.eval.id, list(slot.eval.tags)
+    if isinstance(planned, PlannedAttempt):
+        name, tags = planned.eval.id.partition("::")[2] or planned.eval.id, list(planned.eval.tags)
     return place | {"name": name, "skill": None, "mode": None, "tags": tags}
 
 
@@ -72,13 +74,13 @@ def _describe(item: pytest.Function, slot: Slot | Unplanned) -> dict[str, Any]:
 @profile_option
 @click.pass_obj
 def list_evals(
-    output: Output, paths: Sequence[str], config: Path | None, profile: str | None
+    output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
 ) -> int:
     """List the evals and cases in PATHS, and the skills that have none.
 
     It needs no key and no Docker. Given a harness, it checks all that a run's plan would.
     """
-    finder = _Finder()
+    finder = _EvalLister()
     problems = plan(paths, [finder], config=config, profile=profile).problems
     evals = list(finder.evals.values())
     bare = [os.path.relpath(path) for path, has in finder.skills.items() if path and not has]

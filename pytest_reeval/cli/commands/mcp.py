@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError
 
 
 @click.command()
 @reads_runs
-def mcp(reader: Reader) -> None:
+def mcp(reader: ProjectRuns) -> None:
     """Serve this project's runs to a coding agent, read-only, by MCP on stdin and stdout."""
     try:
         from pytest_reeval.analysis.server import build

@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from pytest_reeval.cases.scaffold import tool_library
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.datafile import MAX_BYTES, read_text
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
@@ -32,7 +32,7 @@ TIMEOUT = 120
 @click.option("--tool", "only", multiple=True, metavar="NAME", help="Keep only such tools.")
 @click.pass_obj
 def mcp_import(
-    output: Output, listing: str | None, command: str | None, only: Sequence[str]
+    output: CommandOutput, listing: str | None, command: str | None, only: Sequence[str]
 ) -> None:
     """Print a tool library, from a server's saved answer to tools/list or from the server.
 

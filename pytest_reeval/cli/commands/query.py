@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.archive import VIEWS
@@ -21,7 +21,7 @@ from pytest_reeval.history.index import SCHEMA, Table
 @click.option("--rebuild", is_flag=True, help="Read every record again first.")
 @reads_runs
 def query(
-    reader: Reader, sql: str | None, run: str | None, limit: int, schema: bool, rebuild: bool
+    reader: ProjectRuns, sql: str | None, run: str | None, limit: int, schema: bool, rebuild: bool
 ) -> None:
     """Ask about all runs, with one read-only SQLite statement or the name of a view."""
     output, archive = reader.output, reader.archive

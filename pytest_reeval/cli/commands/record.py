@@ -7,7 +7,7 @@ from typing import get_args
 
 import click
 
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import shown
 from pytest_reeval.history import recording
@@ -27,7 +27,7 @@ from pytest_reeval.plan.project import read_variables
 @click.option("--skip-secret-scan", is_flag=True, help="Record what looks like a secret too.")
 @reads_runs
 def record(
-    reader: Reader,
+    reader: ProjectRuns,
     runs: Sequence[str],
     artifacts: Artifacts | None,
     allow_incomplete: bool,

@@ -15,7 +15,7 @@ import click
 
 from pytest_reeval.cli.commands.doctor import examine
 from pytest_reeval.cli.planning import plan
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.text import shown
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables
@@ -32,7 +32,7 @@ _LOGS = ("attempt.json", "transcript.jsonl", "setup.log")
 @click.argument("run", required=False)
 @click.option("--out", type=Path, help="Where to write it [.reeval/reports/RUN.tar.gz].")
 @reads_runs
-def report(reader: Reader, run: str | None, out: Path | None) -> None:
+def report(reader: ProjectRuns, run: str | None, out: Path | None) -> None:
     """Bundle versions, the doctor's findings, and RUN's summary and first failures, redacted."""
     archive, output = reader.archive, reader.output
     store = archive.store

@@ -12,7 +12,7 @@ import click
 import pytest
 
 from pytest_reeval.cli.advice import next_steps
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import unreadable
 from pytest_reeval.common.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.common.text import one_line
@@ -26,7 +26,7 @@ _PASS_ON = {"ignore_unknown_options": True}
 @click.command(context_settings=_PASS_ON, epilog=options.short_help())
 @click.argument("words", nargs=-1, metavar="[PATH or FILTER]...", type=click.UNPROCESSED)
 @click.pass_obj
-def run(output: Output, words: Sequence[str]) -> int:
+def run(output: CommandOutput, words: Sequence[str]) -> int:
     """Run the evals in these paths, or with these words in their id or their cell's key.
 
     Every option of pytest works here too.
@@ -36,14 +36,14 @@ def run(output: Output, words: Sequence[str]) -> int:
         # The run may have been made by `python -m pytest`, which can import from here.
         sys.path.append(os.getcwd())
     code = pytest.main(["--reeval-evals-only", *arguments], [front])
-    director = front.config and front.config.pluginmanager.get_plugin("reeval-director")
-    coordinator = director and director.coordinator
+    reporter = front.config and front.config.pluginmanager.get_plugin("reeval-reporter")
+    coordinator = reporter and reporter.coordinator
     if output.as_json:
-        output.data = director.result() if director else None
-        for problem in front.problems or (director.problems if director else ()):
+        output.data = reporter.result() if reporter else None
+        for problem in front.problems or (reporter.problems if reporter else ()):
             output.fail(problem)
-        if director and coordinator:
-            _warn_if_unfinished(output, coordinator, director.resume_arguments())
+        if reporter and coordinator:
+            _warn_if_unfinished(output, coordinator, reporter.resume_arguments())
     elif coordinator:
         _advise(output, coordinator)
     return Exit.USAGE if code == pytest.ExitCode.USAGE_ERROR else int(code)
@@ -61,18 +61,20 @@ def validate(context: click.Context, words: Sequence[str]) -> int:
     return code
 
 
-def _warn_if_unfinished(output: Output, coordinator: Coordinator, arguments: Sequence[str]) -> None:
+def _warn_if_unfinished(
+    output: CommandOutput, coordinator: Coordinator, arguments: Sequence[str]
+) -> None:
     run = coordinator.run
     if run and not run.regrade_of and (run.status != "complete" or run.summary.infra_error):
         message = f"run {run.run_id} has attempts left to make. {how_to_resume(run, arguments)}"
         output.warn(WarningCode.RUN_INCOMPLETE, message)
 
 
-def _advise(output: Output, coordinator: Coordinator) -> None:
+def _advise(output: CommandOutput, coordinator: Coordinator) -> None:
     run, store = coordinator.run, coordinator.store
     # The summary of a run that is not finished has said how to resume it.
     if run and run.status == "complete" and (run.regrade_of or not run.summary.infra_error):
-        for step in next_steps(run, run.status, store, store.root / coordinator.brief.history):
+        for step in next_steps(run, run.status, store, store.root / coordinator.plan.history):
             output.say(step)
 
 

@@ -9,7 +9,7 @@ import click
 from pydantic.alias_generators import to_camel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from pytest_reeval.cli.output import Output
+from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.config import Config
 from pytest_reeval.results.record import Run
@@ -25,7 +25,7 @@ _GROUPS = {Harness: "pytest_reeval.harnesses", Backend: "pytest_reeval.sandboxes
 @click.command()
 @click.argument("of", type=click.Choice(["record", "config"]))
 @click.pass_obj
-def schema(output: Output, of: str) -> None:
+def schema(output: CommandOutput, of: str) -> None:
     """Print the JSON Schema of a run's record, or of reeval.yaml."""
     output.data = of_record() if of == "record" else of_config()
     output.say(json.dumps(output.data, indent=1))

@@ -8,7 +8,7 @@ import click
 
 from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import terminal_width
-from pytest_reeval.cli.reader import Reader, reads_runs
+from pytest_reeval.cli.reader import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.history.rows import as_json, outline
@@ -23,7 +23,7 @@ from pytest_reeval.spec.values import show_seconds
 @click.option("--md", is_flag=True, help="Print Markdown.")
 @click.option("-v", "--verbose", is_flag=True, help="Print every eval in full, however many.")
 @reads_runs
-def show(reader: Reader, run: str, md: bool, verbose: bool) -> None:
+def show(reader: ProjectRuns, run: str, md: bool, verbose: bool) -> None:
     """Print a run's summary again or, with --json, its record.
 
     RUN is latest, latest~N, the start of a run's id, or a git SHA.
@@ -45,7 +45,7 @@ def show(reader: Reader, run: str, md: bool, verbose: bool) -> None:
 @click.command()
 @click.argument("run", default="latest")
 @reads_runs
-def status(reader: Reader, run: str) -> None:
+def status(reader: ProjectRuns, run: str) -> None:
     """Say whether a run is live, killed or ended, and how far it has come."""
     output, stored = reader.output, reader.archive.open(run)
     facts = outline(stored)
@@ -68,6 +68,6 @@ def _heading(stored: StoredRun) -> str:
     return one_line(", ".join(fact for fact in (f"Run {stored.id}", *facts) if fact))
 
 
-def _next_steps(reader: Reader, stored: StoredRun) -> str:
+def _next_steps(reader: ProjectRuns, stored: StoredRun) -> str:
     archive = reader.archive
     return "\n".join(next_steps(stored.run, stored.state, archive.store, archive.history))

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from pytest_reeval.cli.options import Group, config_option
-from pytest_reeval.cli.output import Output
-from pytest_reeval.cli.reader import Place, Reader, reads_runs
+from pytest_reeval.cli.output import CommandOutput
+from pytest_reeval.cli.reader import ProjectPaths, ProjectRuns, reads_runs
 from pytest_reeval.common.text import plural, shown
 
 
@@ -24,11 +24,11 @@ def studio(context: click.Context, port: int, no_open: bool, config: Path | None
     if context.invoked_subcommand:
         context.default_map = {"build": {"config": config}}
         return
-    from pytest_reeval.studio.server import Server
+    from pytest_reeval.studio.server import StudioServer
 
-    output: Output = context.obj
-    place = Place.find(config)
-    with Server(place.root, place.history, port) as server, suppress(KeyboardInterrupt):
+    output: CommandOutput = context.obj
+    place = ProjectPaths.find(config)
+    with StudioServer(place.root, place.history, port) as server, suppress(KeyboardInterrupt):
         output.data = {"url": server.url}
         # The envelope comes only at the end, and the link is needed now.
         click.echo(f"The studio is at {server.url}\nPress Ctrl-C to stop it.", err=output.as_json)
@@ -41,16 +41,16 @@ def studio(context: click.Context, port: int, no_open: bool, config: Path | None
 @click.option("--out", type=Path, metavar="FOLDER", help="In place of .reeval/studio.")
 @click.option("--limit", default=5, type=click.IntRange(1, 10**9), help="The newest runs (5).")
 @reads_runs
-def build(reader: Reader, out: Path | None, limit: int) -> None:
+def build(reader: ProjectRuns, out: Path | None, limit: int) -> None:
     """Write the pages as files that open from disk, without debug data."""
     from pytest_reeval.studio.build import build
-    from pytest_reeval.studio.source import Source
+    from pytest_reeval.studio.source import PageSource
 
     output, archive = reader.output, reader.archive
     if not (runs := archive.runs(limit)):
         raise archive.no_run_yet()
     folder = out or archive.store.home / "studio"
-    source = Source(archive.store.root, archive.history, is_served=False)
+    source = PageSource(archive.store.root, archive.history, is_served=False)
     source.since = runs[-1]["run"]
     with source.archive:
         files = build(source, folder)

@@ -170,7 +170,7 @@ class Antigravity(CliHarness):
                 f"{self.name} takes a prompt of {MAX_PROMPT_BYTES:,} bytes at most, and would cut "
                 f"this one of {size:,}. Put the text in a file for it to read.",
             )
-        home, servers = setting.home, setting.loadout.servers
+        home, servers = setting.home, setting.installed.servers
         options = {
             "model": setting.route.model,
             "rules": self.layout.rules,

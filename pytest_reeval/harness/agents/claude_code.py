@@ -144,11 +144,11 @@ class ClaudeCode(CliHarness):
         )
 
     def command(self, setting: Setting) -> Command:
-        model, loadout = setting.route.model, setting.loadout
+        model, installed = setting.route.model, setting.installed
         argv = ["claude", "--print", "--output-format=stream-json", "--verbose"]
         argv += ["--dangerously-skip-permissions", f"--model={model}"]
         argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
-        argv += [f"--plugin-dir={folder}" for folder in loadout.plugins.values()]
+        argv += [f"--plugin-dir={folder}" for folder in installed.plugins.values()]
         if self.effort:
             argv.append(f"--effort={self.effort}")
         if setting.restricts_egress:
@@ -172,8 +172,8 @@ class ClaudeCode(CliHarness):
             for size in ("HAIKU", "SONNET", "OPUS"):
                 env[f"ANTHROPIC_DEFAULT_{size}_MODEL"] = model
         files = {}
-        if loadout.servers:
-            servers = {name: server.as_json() for name, server in loadout.servers.items()}
+        if installed.servers:
+            servers = {name: server.as_json() for name, server in installed.servers.items()}
             files[f"~/{_MCP_CONFIG}"] = json.dumps({"mcpServers": servers})
             argv.append(f"--mcp-config={setting.home}/{_MCP_CONFIG}")
         return Command(argv, env, files)

@@ -15,7 +15,7 @@ from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Sett
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.models.loose_json import dig, items
-from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.layout import Layout, McpServer
 
 if TYPE_CHECKING:
     from pytest_reeval.egress.models import SearchRequest
@@ -203,7 +203,7 @@ class Codex(CliHarness):
             "supports_standalone_web_search": True,
             "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT,
         }
-        servers = setting.loadout.servers
+        servers = setting.installed.servers
         config: Json = {
             "model_provider": "reeval",
             "model_providers": {"reeval": provider},
@@ -212,7 +212,7 @@ class Codex(CliHarness):
             "features": {"plugins": False},
             "mcp_servers": {name: _configure(server) for name, server in servers.items()},
         }
-        if (added := setting.loadout.rules_size) and (limit := self.layout.rules_limit):
+        if (added := setting.installed.rules_size) and (limit := self.layout.rules_limit):
             # Or else the rules that were added would push out the project's, or be cut off.
             config["project_doc_max_bytes"] = limit + added
         if setting.restricts_egress:
@@ -249,7 +249,7 @@ def _web_calls(commands: object) -> Iterator[tuple[str, Json]]:
             yield "web_fetch", {"url": str(dig(page, "ref_id"))}
 
 
-def _configure(server: Server) -> Json:
+def _configure(server: McpServer) -> Json:
     where: Json = {"url": server.url, "http_headers": dict(server.headers)}
     if server.transport == "stdio":
         where = {"command": server.command, "args": server.args, "env": dict(server.env)}

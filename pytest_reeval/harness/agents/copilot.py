@@ -152,7 +152,7 @@ class Copilot(AnyProviderHarness):
         argv += [f"--session-id={setting.session_id}"]
         argv += [f"--usage-output-file={setting.home}/{_USAGE}"]
         argv += [f"--additional-mcp-config=@{setting.home}/{_MCP_CONFIG}"]
-        argv += [f"--plugin-dir={folder}" for folder in setting.loadout.plugins.values()]
+        argv += [f"--plugin-dir={folder}" for folder in setting.installed.plugins.values()]
         if self.effort:
             argv.append(f"--reasoning-effort={self.effort}")
         env = {
@@ -169,6 +169,6 @@ class Copilot(AnyProviderHarness):
             "COPILOT_PROVIDER_MODEL_ID": model.rpartition("/")[2],
             "COPILOT_PROVIDER_WIRE_MODEL": model,
         }
-        servers = {name: server.as_json() for name, server in setting.loadout.servers.items()}
+        servers = {name: server.as_json() for name, server in setting.installed.servers.items()}
         files = {f"~/{_MCP_CONFIG}": json.dumps({"mcpServers": servers}), f"~/{_USAGE}": ""}
         return Command(argv, env, files)

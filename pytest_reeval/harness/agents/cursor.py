@@ -117,7 +117,7 @@ class Cursor(CliHarness):
         return None
 
     def command(self, setting: Setting) -> Command:
-        servers = setting.loadout.servers
+        servers = setting.installed.servers
         options: Json = {
             "backendUrl": setting.url,
             "effort": self.effort,

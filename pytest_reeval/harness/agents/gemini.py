@@ -229,7 +229,7 @@ class Gemini(CliHarness):
         return Command(argv, env, {preload: source("gemini.cjs")}, settings=settings)
 
     def _settings(self, setting: Setting) -> Json:
-        servers = {name: server.as_json() for name, server in setting.loadout.servers.items()}
+        servers = {name: server.as_json() for name, server in setting.installed.servers.items()}
         settings: Json = {
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
             "mcpServers": servers,

@@ -17,7 +17,7 @@ from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.layout import Layout, McpServer
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:
@@ -182,12 +182,12 @@ class Goose(AnyProviderHarness):
             env["OPENAI_BASE_PATH"] = "v1/responses"
         if self.effort:
             env["GOOSE_THINKING_EFFORT"] = self.effort
-        servers = {_key(name): _configure(name, s) for name, s in setting.loadout.servers.items()}
+        servers = {_key(name): _configure(name, s) for name, s in setting.installed.servers.items()}
         config = json.dumps({"extensions": servers}, ensure_ascii=False)
         return Command(argv, env, {f"~/{_CONFIG}": config})
 
 
-def _configure(name: str, server: Server) -> Json:
+def _configure(name: str, server: McpServer) -> Json:
     if server.transport == "stdio":
         how = {
             "type": "stdio",

@@ -171,7 +171,7 @@ class GrokBuild(CliHarness):
     )
 
     def command(self, setting: Setting) -> Command:
-        model, loadout = setting.route.model, setting.loadout
+        model, installed = setting.route.model, setting.installed
         argv = ["grok", "--prompt-file=/dev/stdin", "--output-format=streaming-json"]
         argv += ["--always-approve", "--trust", f"--model={model}"]
         argv += [f"--background-wait-timeout={BACKGROUND_GRACE}"]
@@ -197,8 +197,8 @@ class GrokBuild(CliHarness):
             "features": features,
             "model": {model: served},
             "models": {"allowed_models": [model], **dict.fromkeys(side_jobs, model)},
-            "mcp_servers": {spelled(name): s.as_json() for name, s in loadout.servers.items()},
-            "plugins": {"paths": [*loadout.plugins.values()], "enabled": [*loadout.plugins]},
+            "mcp_servers": {spelled(name): s.as_json() for name, s in installed.servers.items()},
+            "plugins": {"paths": [*installed.plugins.values()], "enabled": [*installed.plugins]},
         }
         return Command(argv, settings={"~/.grok/config.toml": config})
 

@@ -16,7 +16,7 @@ from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
-from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.layout import Layout, McpServer
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox
@@ -189,7 +189,7 @@ class OpenCode(AnyProviderHarness):
             argv.append(f"--variant={self.effort}")
         stdin = None
         slash = re.match(r"/(\S+)\s*", setting.prompt)
-        if slash and slash[1] in setting.loadout.commands:
+        if slash and slash[1] in setting.installed.commands:
             argv.append(f"--command={slash[1]}")
             stdin = setting.prompt[slash.end() :]
         env = {
@@ -198,7 +198,7 @@ class OpenCode(AnyProviderHarness):
             # Unlike that file, this wins over a workspace's own opencode.json.
             "OPENCODE_CONFIG_CONTENT": json.dumps(self._model_config(setting)),
         }
-        servers = {name: _configure(server) for name, server in setting.loadout.servers.items()}
+        servers = {name: _configure(server) for name, server in setting.installed.servers.items()}
         # It would fill in "{env:NAME}" and "{file:PATH}".
         literal = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps({"mcp": servers}))
         return Command(argv, env, {**_PLUGIN_KIT, f"~/{_SERVERS}": literal}, stdin)
@@ -232,7 +232,7 @@ async def _export(sandbox: Sandbox, session: str) -> list[Json]:
     return list((parse_object(export) or {})["messages"])
 
 
-def _configure(server: Server) -> Json:
+def _configure(server: McpServer) -> Json:
     if server.transport == "stdio":
         command = [server.command, *server.args]
         return {"type": "local", "command": command, "environment": dict(server.env)}

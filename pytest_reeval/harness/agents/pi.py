@@ -14,7 +14,7 @@ from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, Wire
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
-from pytest_reeval.spec.layout import Layout, Server
+from pytest_reeval.spec.layout import Layout, McpServer
 
 _PROVIDERS: dict[Wire, tuple[str, str, str]] = {
     "anthropic": ("anthropic", "anthropic-messages", ""),
@@ -159,7 +159,9 @@ class Pi(AnyProviderHarness):
         argv += ["--provider", provider, "--model", model]
         if self.effort:
             argv += ["--thinking", self.effort]
-        servers = {_spelled(key): _configure(each) for key, each in setting.loadout.servers.items()}
+        servers = {
+            _spelled(key): _configure(each) for key, each in setting.installed.servers.items()
+        }
         files = {f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition)}
         settings: Json = {
             f"{_HOME}/mcp.json": {"mcpServers": servers},
@@ -172,7 +174,7 @@ def _spelled(server: str) -> str:
     return re.sub(r"\W", "_", server, flags=re.ASCII)
 
 
-def _configure(server: Server) -> Json:
+def _configure(server: McpServer) -> Json:
     if server.transport == "stdio":
         where = {"command": server.command, "args": server.args, "env": _literal(server.env)}
     else:

@@ -21,14 +21,14 @@ from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
 from pytest_reeval.harness.reader import ANOTHER_SHAPE, Json
 from pytest_reeval.harness.transcript import Other, Retry, Transcript
-from pytest_reeval.spec.layout import Server, Transport
+from pytest_reeval.spec.layout import McpServer, Transport
 from pytest_reeval.spec.values import Duration, show_seconds
 
 if TYPE_CHECKING:
     from acp import Client, RequestError
     from acp.schema import PermissionOption
 
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 
@@ -53,10 +53,10 @@ class Acp(OwnAgent):
     def transports(self) -> frozenset[Transport]:
         return frozenset(self.mcp)
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
         # Its models take most of a second to build, which the other attempts must not wait for.
         await asyncio.to_thread(importlib.import_module, "acp")
-        return _AcpSession(self, site, trace)
+        return _AcpSession(self, ready, trace)
 
 
 class _Pipe:
@@ -120,10 +120,10 @@ class _Permissive:
 
 
 class _AcpSession:
-    def __init__(self, harness: Acp, site: Site, trace: Trace) -> None:
+    def __init__(self, harness: Acp, ready: ReadySandbox, trace: Trace) -> None:
         self.version: str | None = None
         self._harness = harness
-        self._site = site
+        self._ready = ready
         self._trace = trace
         self._id: str | None = None
         self._name: str | None = None
@@ -134,15 +134,15 @@ class _AcpSession:
 
         if self._is_cut_off:
             raise cut_off(self._harness)
-        sandbox = self._site.sandbox
-        reader = AcpReader(transcript, sandbox.workspace, self._site.loadout)
+        sandbox = self._ready.sandbox
+        reader = AcpReader(transcript, sandbox.workspace, self._ready.installed)
         self._is_cut_off = True
         try:
             self._id = self._id or await self._open_twice(reader)
             reply = await self._pipe.process.or_kill(self._prompt(self._id, prompt, reader))
         except ConnectionError:
             exit_code = await self._exit_code()
-            if exit_code and was_killing(self._site, transcript):
+            if exit_code and was_killing(self._ready, transcript):
                 return Reply(text=reader.text, error=KILLED_ITSELF)
             problem = f"exited with code {exit_code} before its turn had ended."
         except RequestError as error:
@@ -157,9 +157,9 @@ class _AcpSession:
         raise failure(self._harness, problem, self._pipe.process)
 
     async def _complete_calls(self, id: str, transcript: Transcript) -> None:
-        reader = GeminiReader(transcript, self._site.sandbox.workspace, ())
+        reader = GeminiReader(transcript, self._ready.sandbox.workspace, ())
         try:
-            await reader.complete_calls(self._site.sandbox, id)
+            await reader.complete_calls(self._ready.sandbox, id)
         except ANOTHER_SHAPE as error:
             reader.keep(f"the files of {self._name} could not be read: {error!r}")
 
@@ -178,7 +178,7 @@ class _AcpSession:
 
         command = self._harness.command
         self._trace("harness", f"$ {command}")
-        process = await self._site.sandbox.spawn(command, env=agent_variables(self._site))
+        process = await self._ready.sandbox.spawn(command, env=agent_variables(self._ready))
         self._pipe = _Pipe(process, reader, self._trace)
         self._agent = connect_to_agent(cast("Client", _Permissive()), self._pipe)
         try:
@@ -194,13 +194,13 @@ class _AcpSession:
         if hello.agent_info:
             self._name, self.version = hello.agent_info.name, hello.agent_info.version
         speaks = hello.agent_capabilities and hello.agent_capabilities.mcp_capabilities
-        servers = self._site.loadout.servers
+        servers = self._ready.installed.servers
         for name, server in servers.items():
             if server.transport != "stdio" and not getattr(speaks, server.transport, False):
                 problem = f'cannot connect to the MCP server "{name}" over {server.transport}'
                 raise ReevalError(Code.UNSUPPORTED, f"{self._harness.name} {problem}")
         session = await self._agent.new_session(
-            cwd=self._site.sandbox.workspace,
+            cwd=self._ready.sandbox.workspace,
             mcp_servers=[_configure(name, server) for name, server in servers.items()],
         )
         return session.session_id
@@ -223,7 +223,7 @@ class _AcpSession:
     async def _exit_code(self) -> int:
         if self._pipe.error:
             raise self._pipe.error
-        await self._site.sandbox.check_health()
+        await self._ready.sandbox.check_health()
         return await self._pipe.process.wait()
 
 
@@ -231,7 +231,7 @@ def _describe(error: RequestError) -> str:
     return f"{error} {json.dumps(error.data)}" if error.data else str(error)
 
 
-def _configure(name: str, server: Server) -> Any:
+def _configure(name: str, server: McpServer) -> Any:
     from acp.schema import HttpMcpServer, McpServerStdio, SseMcpServer
 
     def pairs(values: Mapping[str, str]) -> list[Any]:

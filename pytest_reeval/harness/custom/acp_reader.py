@@ -14,7 +14,7 @@ from typing import Any
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.reader import Json
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
-from pytest_reeval.spec.layout import Loadout
+from pytest_reeval.spec.layout import InstalledParts
 
 _FOR_AN_EDITOR = (
     "available_commands_update",
@@ -39,10 +39,10 @@ _SEARCH_DEPTH = 4
 class AcpReader:
     """Reads one turn."""
 
-    def __init__(self, transcript: Transcript, workspace: str, loadout: Loadout) -> None:
+    def __init__(self, transcript: Transcript, workspace: str, installed: InstalledParts) -> None:
         self.transcript = transcript
         self._workspace = workspace
-        self._loadout = loadout
+        self._installed = installed
         self._calls: dict[str, Json] = {}
         self._recorded: dict[str, ToolCall] = {}
         self._said: list[str] = []
@@ -101,7 +101,9 @@ class AcpReader:
         if not (kind and name == title) and (tool := self._mcp_tool(name)):
             return tool, given
         if not kind and _SKILL.fullmatch(name):
-            named = (word for word in re.findall(r"[\w-]+", title) if word in self._loadout.skills)
+            named = (
+                word for word in re.findall(r"[\w-]+", title) if word in self._installed.skills
+            )
             return "skill", given | {"name": _find(given, ("name", "skill")) or next(named, "")}
         match tool := _BY_NAME.get(name.lower()) or kind:
             case "shell":
@@ -113,7 +115,7 @@ class AcpReader:
         return name, given
 
     def _mcp_tool(self, name: str) -> str | None:
-        for server in sorted(self._loadout.servers, key=len, reverse=True):
+        for server in sorted(self._installed.servers, key=len, reverse=True):
             spelled = r"[\W_]".join(map(re.escape, re.split(r"[\W_]", server)))
             if found := re.fullmatch(rf"(?:mcp[\W_]+)?{spelled}[_:/.-]+ ?([\w.-]+)", name):
                 return mcp_tool(server, found[1])

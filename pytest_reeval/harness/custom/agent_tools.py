@@ -21,7 +21,7 @@ from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.provision.content.skills import MANIFEST
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class AgentTools:
 
     def __init__(
         self,
-        site: Site,
+        ready: ReadySandbox,
         errands: Errands,
         model: MeteredModel | None,
         rules: str,
@@ -95,17 +95,17 @@ class AgentTools:
         self.state: dict[str, Any] = {}
         """The agent's own, kept from turn to turn."""
 
-        self.workspace = site.sandbox.workspace
+        self.workspace = ready.sandbox.workspace
         self.rules = rules
 
         self.skills = {name: _description(text) for name, (_, text) in manifests.items()}
         """Each skill's description, by name."""
 
-        self._site = site
+        self._ready = ready
         self._errands = errands
         self._model = model
         self._manifests = manifests
-        self._clients = {name: McpClient(site, s) for name, s in site.loadout.servers.items()}
+        self._clients = {name: McpClient(ready, s) for name, s in ready.installed.servers.items()}
         self._ids = (f"call-{number}" for number in itertools.count(1))
 
     @property
@@ -120,7 +120,7 @@ class AgentTools:
         """Run a shell command in the workspace."""
 
         async def run() -> ToolResult:
-            done = await self._site.sandbox.exec(command, env=self._site.agent_env)
+            done = await self._ready.sandbox.exec(command, env=self._ready.agent_env)
             output = (done.stdout + done.stderr).decode(errors="replace")
             if done.exit_code == 0:
                 return ToolResult(output)
@@ -132,7 +132,7 @@ class AgentTools:
         """Read a text file."""
 
         async def run() -> ToolResult:
-            if (data := await self._site.sandbox.read(path)) is None:
+            if (data := await self._ready.sandbox.read(path)) is None:
                 return ToolResult(f"there is no file at {path}", ok=False)
             return ToolResult(data.decode(errors="replace"))
 
@@ -144,7 +144,7 @@ class AgentTools:
         async def run() -> ToolResult:
             # By a command, since `Sandbox.write` would clear away a folder that is in the way.
             argv = ["sh", "-c", 'mkdir -p -- "$(dirname -- "$0")" && cat > "$0"', self._full(path)]
-            done = await self._site.sandbox.exec(argv, stdin=content.encode(errors="replace"))
+            done = await self._ready.sandbox.exec(argv, stdin=content.encode(errors="replace"))
             return ToolResult(done.stderr.decode(errors="replace"), ok=done.exit_code == 0)
 
         return await self._call("write", {"path": self._relative(path), "content": content}, run)
@@ -214,7 +214,7 @@ class AgentTools:
 
     def _full(self, path: str) -> str:
         if path.startswith("~/"):
-            path = self._site.sandbox.home + path[1:]
+            path = self._ready.sandbox.home + path[1:]
         return posixpath.normpath(posixpath.join(self.workspace, path))
 
     def _relative(self, path: str) -> str:
@@ -247,18 +247,22 @@ class BlockingTools:
 
 
 async def hand_over(
-    site: Site, errands: Errands, model: MeteredModel | None, rules: str | None, skills: str | None
+    ready: ReadySandbox,
+    errands: Errands,
+    model: MeteredModel | None,
+    rules: str | None,
+    skills: str | None,
 ) -> AgentTools:
     """`rules` and `skills` are their places in the sandbox."""
 
     async def text_at(path: str) -> str:
-        return (await site.sandbox.read(path) or b"").decode("utf-8-sig", errors="replace")
+        return (await ready.sandbox.read(path) or b"").decode("utf-8-sig", errors="replace")
 
     manifests = {
         name: (f"{skills}/{name}", await text_at(f"{skills}/{name}/{MANIFEST}"))
-        for name in site.loadout.skills
+        for name in ready.installed.skills
     }
-    return AgentTools(site, errands, model, await text_at(rules) if rules else "", manifests)
+    return AgentTools(ready, errands, model, await text_at(rules) if rules else "", manifests)
 
 
 def _description(manifest: str) -> str:

@@ -20,7 +20,7 @@ from pytest_reeval.spec.validators import sandbox_path
 from pytest_reeval.spec.values import Text, Url
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 _SDK_VARIABLES: dict[Api, tuple[str, str]] = {
     "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
@@ -51,12 +51,12 @@ class MeteredModel:
     api_key: str
 
     @classmethod
-    def of(cls, site: Site, port: int) -> Self:
+    def of(cls, ready: ReadySandbox, port: int) -> Self:
         """The site's model, for an agent that has the gateway on this port of its loopback."""
-        (route,) = site.recipe.routes
+        (route,) = ready.recipe.routes
         # Of the three SDKs, only OpenAI's leaves the version to its base URL.
         url = f"http://127.0.0.1:{port}{'/v1' if route.api == 'openai' else ''}"
-        return cls(name=route.model, api=route.api, base_url=url, api_key=site.endpoint(route).key)
+        return cls(name=route.model, api=route.api, base_url=url, api_key=ready.endpoint(route).key)
 
 
 class OwnAgent(Harness):
@@ -110,13 +110,13 @@ class OwnAgent(Harness):
         )
 
 
-def agent_variables(site: Site) -> dict[str, str]:
+def agent_variables(ready: ReadySandbox) -> dict[str, str]:
     """The variables of an agent in the sandbox, with those that point an SDK at its model."""
-    if not site.recipe.routes:
-        return site.agent_env
-    model = MeteredModel.of(site, site.port)
+    if not ready.recipe.routes:
+        return ready.agent_env
+    model = MeteredModel.of(ready, ready.port)
     url, key = _SDK_VARIABLES[model.api]
-    return site.agent_env | {url: model.base_url, key: model.api_key, "REEVAL_MODEL": model.name}
+    return ready.agent_env | {url: model.base_url, key: model.api_key, "REEVAL_MODEL": model.name}
 
 
 def cut_off(harness: Harness) -> ReevalError:

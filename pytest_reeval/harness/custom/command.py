@@ -14,7 +14,7 @@ from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_k
 from pytest_reeval.harness.transcript import Message, Transcript
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 MAX_REPLY_BYTES = 32 * 1024 * 1024
@@ -33,24 +33,24 @@ class CommandHarness(OwnAgent):
     positional = ("command",)
     unreported = frozenset({"*"})
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
-        return _CommandSession(self, site, trace)
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
+        return _CommandSession(self, ready, trace)
 
 
 class _CommandSession:
     version: str | None = None
 
-    def __init__(self, harness: CommandHarness, site: Site, trace: Trace) -> None:
+    def __init__(self, harness: CommandHarness, ready: ReadySandbox, trace: Trace) -> None:
         self._harness = harness
-        self._site = site
+        self._ready = ready
         self._trace = trace
-        self._env = agent_variables(site) | {"REEVAL_SESSION": str(uuid.uuid4())}
+        self._env = agent_variables(ready) | {"REEVAL_SESSION": str(uuid.uuid4())}
         self._turns = itertools.count(1)
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
         self._trace("harness", f"$ {self._harness.command}")
         env = self._env | {"REEVAL_TURN": str(next(self._turns))}
-        process = await self._site.sandbox.spawn(self._harness.command, env=env)
+        process = await self._ready.sandbox.spawn(self._harness.command, env=env)
         printed = bytearray()
         try:
             exit_code = await process.or_kill(_converse(process, prompt, printed))
@@ -58,8 +58,8 @@ class _CommandSession:
             if text := printed.decode(errors="replace").rstrip():
                 transcript.add(Message(text))
         if exit_code != 0:
-            await self._site.sandbox.check_health()
-            if was_killing(self._site, transcript):
+            await self._ready.sandbox.check_health()
+            if was_killing(self._ready, transcript):
                 return Reply(text=text, error=KILLED_ITSELF)
             # A crash looks the same as giving up, and only one of them is the agent's doing.
             raise failure(self._harness, f"exited with code {exit_code}.", process)

@@ -22,7 +22,7 @@ from pytest_reeval.harness.transcript import Message, Transcript
 from pytest_reeval.spec.layout import Transport
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 
 class FunctionHarness(OwnAgent):
@@ -44,15 +44,15 @@ class FunctionHarness(OwnAgent):
     def transports(self) -> frozenset[Transport]:
         return frozenset({"stdio"})
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
         errands, model = Errands(), None
         if self.model:
-            server = await asyncio.start_server(site.gateway.serve, "127.0.0.1", 0)
-            site.on_close(server.close)
-            model = MeteredModel.of(site, server.sockets[0].getsockname()[1])
-        tools = await hand_over(site, errands, model, self.rules, self.skills)
+            server = await asyncio.start_server(ready.proxy.serve, "127.0.0.1", 0)
+            ready.on_close(server.close)
+            model = MeteredModel.of(ready, server.sockets[0].getsockname()[1])
+        tools = await hand_over(ready, errands, model, self.rules, self.skills)
         thread = _AgentThread()
-        site.on_close(thread.retire)
+        ready.on_close(thread.retire)
         return _FunctionSession(self, tools, errands, thread, trace)
 
 

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.harness.json_lines import Lines, parse_object
-from pytest_reeval.spec.layout import Server
+from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 HELLO = {
@@ -79,8 +79,8 @@ class McpSession:
 class McpClient:
     """Starts its server on the first request, and asks one thing at a time."""
 
-    def __init__(self, site: Site, server: Server) -> None:
-        self._site = site
+    def __init__(self, ready: ReadySandbox, server: McpServer) -> None:
+        self._ready = ready
         self._server = server
         self._process: Process | None = None
         self._asking = asyncio.Lock()
@@ -111,18 +111,18 @@ class McpClient:
     async def started(self) -> McpSession:
         if not self._process:
             argv = [self._server.command, *self._server.args]
-            env = {**self._site.agent_env, **self._server.env}
-            self._process = process = await self._site.sandbox.spawn(argv, env=env)
+            env = {**self._ready.agent_env, **self._server.env}
+            self._process = process = await self._ready.sandbox.spawn(argv, env=env)
             self._session = McpSession(process.stdout, process.write, lambda: process.stderr_tail)
             await self._session.open()
         return self._session
 
 
 async def call_mcp(
-    site: Site, server: Server, tool: str, arguments: Mapping[str, Any]
+    ready: ReadySandbox, server: McpServer, tool: str, arguments: Mapping[str, Any]
 ) -> tuple[str, bool]:
     """Start the server for one call."""
-    client = McpClient(site, server)
+    client = McpClient(ready, server)
     try:
         return await client.call(tool, arguments)
     finally:

@@ -23,13 +23,13 @@ from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Chat, ChatCall, ChatTool, Json
 from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
 from pytest_reeval.network.connection import Connection
-from pytest_reeval.network.connector import Connector, Origin
+from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Failed
 from pytest_reeval.spec.layout import Transport
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import Site
+    from pytest_reeval.provision.agent_sandbox import ReadySandbox
 
 MAX_STEPS = 100
 """Requests in one turn. A model that goes on past them has ended its turn with no reply."""
@@ -56,10 +56,10 @@ class ModelHarness(OwnAgent):
     def transports(self) -> frozenset[Transport]:
         return frozenset({"stdio"})
 
-    async def start(self, site: Site, *, n: int, trace: Trace) -> Session:
-        conversation = _Conversation(*site.recipe.routes)
+    async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
+        conversation = _Conversation(*ready.recipe.routes)
         harness = FunctionHarness.model_construct(**dict(self), fn=conversation.take_turn)
-        return _ModelSession(await harness.start(site, n=n, trace=trace), conversation)
+        return _ModelSession(await harness.start(ready, n=n, trace=trace), conversation)
 
 
 class _Conversation:
@@ -165,7 +165,7 @@ async def _ask(model: MeteredModel, chat: Chat) -> bytes:
     if key_header := FORMATS[model.api].key_header:
         own[key_header] = model.api_key
     headers = [(name.encode(), value.encode()) for name, value in own.items()]
-    gateway = Origin.parse(model.base_url, trusted=True)
+    gateway = ServerAddress.parse(model.base_url, trusted=True)
     # The gateway is on loopback, so the host's proxy variables are left out.
     with closing(Connection(Connector({}))) as connection:
         server = await connection.to(gateway)

@@ -6,7 +6,7 @@ import ast
 import enum
 import re
 
-from pytest_reeval.plan.fingerprints.expressions import Scope
+from pytest_reeval.plan.fingerprints.expressions import Namespace
 
 
 class Use(enum.Enum):
@@ -34,7 +34,7 @@ _READS_NOTHING = re.compile(
 )
 
 
-def use_of(name: str, call: ast.Call, scope: Scope) -> Use | None:
+def use_of(name: str, call: ast.Call, scope: Namespace) -> Use | None:
     if not is_of_the_host(call, scope):
         return None
     if _RUNS.fullmatch(name):
@@ -44,7 +44,7 @@ def use_of(name: str, call: ast.Call, scope: Scope) -> Use | None:
     return None if _READS_NOTHING.fullmatch(name) else Use.UNKNOWN
 
 
-def is_of_the_host(call: ast.Call, scope: Scope | None) -> bool:
+def is_of_the_host(call: ast.Call, scope: Namespace | None) -> bool:
     """False for a method of an argument or of what was awaited, as `c`, a turn and a seal are."""
     owner: ast.AST = call.func
     while isinstance(owner, ast.Attribute | ast.Subscript | ast.Call):

@@ -34,22 +34,22 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-class Calls:
+class CallsInCode:
     """The calls in some pieces of code. They are found once, for all the cases of an eval."""
 
     def __init__(self, modules: Modules, pieces: Mapping[Piece, bool]) -> None:
         self.modules, self.pieces = modules, pieces
-        self.by_name: dict[str, list[tuple[ast.Call, Scope]]] = {}
-        self.functions: dict[str, list[Scope]] = {}
-        self.variable_reads: list[tuple[ast.expr, Scope]] = []
+        self.by_name: dict[str, list[tuple[ast.Call, Namespace]]] = {}
+        self.functions: dict[str, list[Namespace]] = {}
+        self.variable_reads: list[tuple[ast.expr, Namespace]] = []
         """What names the variable in each `os.environ[...]` and `os.getenv(...)`."""
 
         for piece in pieces:
-            self._index(piece.node, Scope(piece, None))
+            self._index(piece.node, Namespace(piece, None))
 
-    def _index(self, node: ast.AST, scope: Scope) -> None:
+    def _index(self, node: ast.AST, scope: Namespace) -> None:
         if isinstance(node, Definition):
-            scope = Scope(scope.piece, node, scope)
+            scope = Namespace(scope.piece, node, scope)
             self.functions.setdefault(getattr(node, "name", ""), []).append(scope)
         elif isinstance(node, ast.Call):
             self.by_name.setdefault(_called(node), []).append((node, scope))
@@ -60,10 +60,10 @@ class Calls:
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class Namespace:
     piece: Piece
     function: Definition | None
-    outer: Scope | None = None
+    outer: Namespace | None = None
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -95,7 +95,7 @@ class Scope:
 class Evaluator:
     def __init__(
         self,
-        calls: Calls,
+        calls: CallsInCode,
         parameters: Mapping[str, object],
         root: Path | None = None,
         limit: int = MAX_VALUES,
@@ -108,7 +108,7 @@ class Evaluator:
         self._known: dict[tuple[ast.AST, ast.AST], list[Any]] = {}
         self._depth = 0
 
-    def values(self, node: ast.AST | None, scope: Scope) -> list[Any]:
+    def values(self, node: ast.AST | None, scope: Namespace) -> list[Any]:
         if node is None or self._depth > MAX_DEPTH:
             return []
         if (key := (node, scope.piece.node)) not in self._known:
@@ -118,13 +118,13 @@ class Evaluator:
             self._depth -= 1
         return self._known[key]
 
-    def packages(self, node: ast.AST | None, scope: Scope) -> list[Path]:
+    def packages(self, node: ast.AST | None, scope: Namespace) -> list[Path]:
         """The folders of the project's packages that an expression names."""
         imported = scope.piece.module.values.get(getattr(node, "id", ""))
         names = [*self.values(node, scope), getattr(imported, "__name__", "")]
         return [folder for name in names if (folder := self._calls.modules.folder(str(name)))]
 
-    def _values(self, node: ast.AST, scope: Scope) -> Iterator[Any]:
+    def _values(self, node: ast.AST, scope: Namespace) -> Iterator[Any]:
         match node:
             case ast.Constant(value=value):
                 yield value
@@ -141,7 +141,7 @@ class Evaluator:
             case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name):
                 for piece in self._calls.pieces:
                     if isinstance(piece.node, ast.ClassDef):
-                        yield from self._assigned(name, Scope(piece, None))
+                        yield from self._assigned(name, Namespace(piece, None))
             case ast.Attribute(value=value, attr=name):
                 parts = dotted_name(node)
                 yield from self._global(scope.piece.module, parts, whole=True) if parts else ()
@@ -167,7 +167,7 @@ class Evaluator:
             case ast.Call():
                 yield from self._call(node, scope)
 
-    def _call(self, call: ast.Call, scope: Scope) -> Iterator[Any]:
+    def _call(self, call: ast.Call, scope: Namespace) -> Iterator[Any]:
         name, receiver = _called(call), getattr(call.func, "value", None)
         if dotted_name(call.func) in (["glob"], ["glob", "glob"], ["glob", "iglob"]):
             yield from self._apply(_matching, call.args, scope)
@@ -191,14 +191,14 @@ class Evaluator:
         else:
             yield from self._returned(name)
 
-    def _apply(self, function: Any, nodes: list[Any], scope: Scope) -> Iterator[Any]:
+    def _apply(self, function: Any, nodes: list[Any], scope: Namespace) -> Iterator[Any]:
         choices = (self.values(node, scope) or [UNKNOWN] for node in nodes)
         for arguments in itertools.islice(itertools.product(*choices), self._limit):
             # The values are the user's, and so may be what they raise.
             with suppress(Exception):
                 yield function(*arguments)
 
-    def _variable(self, name: str, scope: Scope) -> Iterator[Any]:
+    def _variable(self, name: str, scope: Namespace) -> Iterator[Any]:
         if name in scope.variables:
             yield from self._assigned(name, scope)
             yield from self._passed(name, scope)
@@ -211,12 +211,12 @@ class Evaluator:
         else:
             yield from list(self._global(scope.piece.module, [name])) or self._assigned(name, scope)
 
-    def _assigned(self, name: str, scope: Scope) -> Iterator[Any]:
+    def _assigned(self, name: str, scope: Namespace) -> Iterator[Any]:
         for source, is_item in scope.sources.get(name, ()):
             found = self.values(source, scope)
             yield from items_of(found) if is_item else found
 
-    def _passed(self, name: str, scope: Scope) -> Iterator[Any]:
+    def _passed(self, name: str, scope: Namespace) -> Iterator[Any]:
         """An argument: what callers pass and its default, or else a parameter or a fixture."""
         assert scope.function
         signature = scope.function.args
@@ -252,7 +252,7 @@ class Evaluator:
                 continue
             for statement in module.bindings[name]:
                 if isinstance(statement, ast.Assign):
-                    yield from self._assigned(name, Scope(Piece(module, statement), None))
+                    yield from self._assigned(name, Namespace(Piece(module, statement), None))
 
 
 def _called(call: ast.Call) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.content.files import read_local
 from pytest_reeval.provision.content.hidden import HiddenFiles, Source
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.provision.sources.cache import digest
 
 
@@ -46,12 +46,12 @@ class NamedFiles:
 
 def _digest(path: Path) -> str:
     with suppress(OSError, ReevalError):
-        files = read_local(path) if path.is_dir() else {"": Item(path)}
+        files = read_local(path) if path.is_dir() else {"": TreeEntry(path)}
         return digest(sorted((name, _of_file(item)) for name, item in files.items()))
     return ""
 
 
-def _of_file(item: Item) -> str:
+def _of_file(item: TreeEntry) -> str:
     """Each turn asks for it again, so a file is read only if it may have changed."""
     if not isinstance(item.source, Path):
         return item.digest()
@@ -61,4 +61,4 @@ def _of_file(item: Item) -> str:
 
 @functools.cache
 def _of_version(path: Path, version: object) -> str:
-    return Item(path).digest()
+    return TreeEntry(path).digest()

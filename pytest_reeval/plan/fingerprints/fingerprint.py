@@ -39,7 +39,7 @@ _Function = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True)
-class Source:
+class EvalSource:
     case: EvalPlan
     functions: tuple[Callable[..., object], ...]
     """The eval, and its fixtures."""
@@ -52,7 +52,7 @@ class Source:
 
 def add_fingerprints(
     evals: Iterable[Eval],
-    sources: Iterable[Source],
+    sources: Iterable[EvalSource],
     project: Project,
     secrets: KnownSecrets,
     read: Read,

@@ -15,7 +15,7 @@ from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.fingerprints.expressions import Calls
+from pytest_reeval.plan.fingerprints.expressions import CallsInCode
 from pytest_reeval.plan.fingerprints.lookups import modules_named, variables_named
 from pytest_reeval.plan.fingerprints.modules import Modules, Read
 from pytest_reeval.plan.fingerprints.paths import files_named
@@ -23,7 +23,7 @@ from pytest_reeval.plan.fingerprints.reach import ProjectCode, Reach
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.content.files import GENERATED, PRIVATE
 from pytest_reeval.provision.content.hidden import is_among
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
@@ -49,7 +49,7 @@ class Inputs:
         for name in modules_named(calls, parameters):
             own.add_module(name)
         if own.pieces:
-            calls = Calls(self._modules, reach.pieces | own.pieces)
+            calls = CallsInCode(self._modules, reach.pieces | own.pieces)
         named, files = files_named(calls, parameters, case.folder, root), self._project.files
         files.hidden.written |= named.written
         sources = {*named.hidden, *reach.files, *own.files} if "seal" in calls.by_name else ()
@@ -78,20 +78,20 @@ class Inputs:
         reach = Reach(self._code, self._of_value)
         enclosed = self._of_value(reach.add(functions))
         root = self._project.root
-        for name in modules_named(Calls(self._modules, reach.pieces), {}):
+        for name in modules_named(CallsInCode(self._modules, reach.pieces), {}):
             reach.add_module(name)
-        calls = Calls(self._modules, reach.pieces)
+        calls = CallsInCode(self._modules, reach.pieces)
         read = map(self._project.files.digest, files_named(calls, {}, folder, root).read)
         return _digest([enclosed, reach.texts(), sorted([*read, *self._of_variables(calls, {})])])
 
-    def _of_variables(self, calls: Calls, parameters: Mapping[str, object]) -> list[str]:
+    def _of_variables(self, calls: CallsInCode, parameters: Mapping[str, object]) -> list[str]:
         names = filterfalse(looks_secret, variables_named(calls, parameters))
         return [self._of_value([name, os.environ.get(name)]) for name in names]
 
-    def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, Calls]:
+    def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, CallsInCode]:
         reach = Reach(self._code, self._of_value)
         enclosed = self._of_value([found for found in map(reach.add, code) if found])
-        return _digest([enclosed, reach.texts()]), reach, Calls(self._modules, reach.pieces)
+        return _digest([enclosed, reach.texts()]), reach, CallsInCode(self._modules, reach.pieces)
 
     def _of_value(self, value: object) -> str:
         """Neither the checkout's place nor a new key changes it."""
@@ -115,7 +115,7 @@ def _dockerfile_digest(path: Path) -> str:
         files = [
             dockerfile.context.folder / n for n in dockerfile.context.names if not is_generated(n)
         ]
-        digests = [Item.of(file).digest() for file in files if file.is_file()]
+        digests = [TreeEntry.of(file).digest() for file in files if file.is_file()]
     except (OSError, ReevalError):
         # The build will say what is wrong.
         return ""

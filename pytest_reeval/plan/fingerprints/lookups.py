@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.util import resolve_name
 
-from pytest_reeval.plan.fingerprints.expressions import UNKNOWN, Calls, Evaluator, argument
+from pytest_reeval.plan.fingerprints.expressions import UNKNOWN, CallsInCode, Evaluator, argument
 
 _OF_THE_MACHINE = re.compile(
     r"(PYTEST|GITHUB|RUNNER|CI|BUILDKITE|CIRCLE|XDG|DOCKER|SSH|REEVAL|LC)(_.*)?|HOME|USER|LOGNAME"
@@ -15,7 +15,7 @@ _OF_THE_MACHINE = re.compile(
 )
 
 
-def modules_named(code: Calls, parameters: Mapping[str, object]) -> Iterator[str]:
+def modules_named(code: CallsInCode, parameters: Mapping[str, object]) -> Iterator[str]:
     """The modules that `import_module` is asked for."""
     evaluator = Evaluator(code, parameters)
     for call, scope in (
@@ -34,7 +34,7 @@ def modules_named(code: Calls, parameters: Mapping[str, object]) -> Iterator[str
                     yield from sorted(f"{parent}.{file.stem}" for file in files)
 
 
-def variables_named(code: Calls, parameters: Mapping[str, object]) -> set[str]:
+def variables_named(code: CallsInCode, parameters: Mapping[str, object]) -> set[str]:
     """The environment variables that an attempt reads, but for those that describe the machine."""
     evaluator = Evaluator(code, parameters)
     reads = (read for read in code.variable_reads if code.pieces[read[1].piece])

@@ -14,9 +14,9 @@ from typing import Any
 from pytest_reeval.plan.fingerprints.callees import Use, use_of
 from pytest_reeval.plan.fingerprints.expressions import (
     UNKNOWN,
-    Calls,
+    CallsInCode,
     Evaluator,
-    Scope,
+    Namespace,
     argument,
     items_of,
 )
@@ -45,10 +45,12 @@ class Named:
     """What it may give to `c.seal`."""
 
 
-def files_named(code: Calls, parameters: Mapping[str, object], folder: Path, root: Path) -> Named:
+def files_named(
+    code: CallsInCode, parameters: Mapping[str, object], folder: Path, root: Path
+) -> Named:
     """`folder` is the eval's, and `root` the project's."""
     evaluator = Evaluator(code, parameters, root)
-    brief = Evaluator(code, parameters, root, MAX_ITEMS)
+    plan = Evaluator(code, parameters, root, MAX_ITEMS)
     read: dict[Path, bool] = {}
     written: set[Path] = set()
     hidden: set[File | Directory] = set()
@@ -79,7 +81,7 @@ def files_named(code: Calls, parameters: Mapping[str, object], folder: Path, roo
             elif name not in code.functions and (use := use_of(name, call, scope)):
                 # A loader that was made on import reads its folder when it is asked.
                 is_checked = use is Use.LOADS and (is_running or name.endswith("Loader"))
-                paths = _given(use, evaluator if use is Use.LOADS else brief, call, scope, folder)
+                paths = _given(use, evaluator if use is Use.LOADS else plan, call, scope, folder)
                 own = (each for each in paths if use is Use.LOADS or each.is_relative_to(root))
                 note(own, is_running, is_checked=is_checked)
     kept = read.keys() - {above for path in written for above in (path, *path.parents)}
@@ -88,7 +90,7 @@ def files_named(code: Calls, parameters: Mapping[str, object], folder: Path, roo
 
 
 def _given(
-    use: Use, evaluator: Evaluator, call: ast.Call, scope: Scope, folder: Path
+    use: Use, evaluator: Evaluator, call: ast.Call, scope: Namespace, folder: Path
 ) -> Iterator[Path]:
     """The paths among the arguments of a library's call."""
     nodes = (*call.args, *(each.value for each in call.keywords if each.arg != "stdout"))
@@ -108,7 +110,7 @@ def _given(
         yield from paths if use is Use.LOADS else filter(os.path.isfile, paths)
 
 
-def _resources(evaluator: Evaluator, call: ast.Call, scope: Scope) -> Iterator[Path]:
+def _resources(evaluator: Evaluator, call: ast.Call, scope: Namespace) -> Iterator[Path]:
     """What a package and a name in it stand for. Jinja's loader has a default for the name."""
     names = evaluator.values(argument(call, 1, "package_path"), scope) or ["templates"]
     for folder in evaluator.packages(argument(call, 0, "package_name"), scope):
@@ -116,7 +118,7 @@ def _resources(evaluator: Evaluator, call: ast.Call, scope: Scope) -> Iterator[P
 
 
 def _declared(
-    evaluator: Evaluator, call: ast.Call, scope: Scope, folder: Path
+    evaluator: Evaluator, call: ast.Call, scope: Namespace, folder: Path
 ) -> Iterator[File | Directory]:
     """What a call of `directory` or `file` declares."""
     options = {}
@@ -128,7 +130,7 @@ def _declared(
         yield _declaration(path, **options)
 
 
-def _access(name: str, call: ast.Call, scope: Scope) -> tuple[bool, ast.expr | None]:
+def _access(name: str, call: ast.Call, scope: Namespace) -> tuple[bool, ast.expr | None]:
     """Whether a call writes to a file of the host, and the expression that names the file."""
     receiver, first = getattr(call.func, "value", None), argument(call, 0, "path")
     owner = dotted_name(receiver) if receiver else []

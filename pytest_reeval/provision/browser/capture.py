@@ -14,7 +14,7 @@ from pydantic import Field
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.browser import socks
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.spec.declared import Declared, must
@@ -78,13 +78,13 @@ class _PageHosts:
             self._asked_for[urlsplit(url).hostname].set()
 
 
-async def screenshot(site: Site, port: int, path: str = "/", **options: object) -> bytes:
+async def screenshot(ready: ReadySandbox, port: int, path: str = "/", **options: object) -> bytes:
     """A PNG. `options` are `viewport`, `full_page`, `wait` and `timeout`.
 
     A page that does not load is the agent's failure, so that is an `AssertionError`.
     """
     given = {"port": port, "path": path, **options}
-    shot = arguments_of("c.capture()", _Shot, given, site.host.root)
+    shot = arguments_of("c.capture()", _Shot, given, ready.host.root)
     try:
         from playwright.async_api import Error, async_playwright
     except ImportError:
@@ -94,11 +94,11 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
     async with AsyncExitStack() as stack:
         # What the browser asks for on its own account goes nowhere, and is not recorded.
         dead_end = await stack.enter_async_context(socks.proxy(socks.nowhere))
-        page_hosts = _PageHosts(socks.as_the_sandbox(site, port))
+        page_hosts = _PageHosts(socks.as_the_sandbox(ready, port))
         way_in = await stack.enter_async_context(socks.proxy(page_hosts.dial))
         try:
             playwright = await stack.enter_async_context(async_playwright())
-            browser = await _launch(playwright, site.host, dead_end)
+            browser = await _launch(playwright, ready.host, dead_end)
             stack.push_async_callback(browser.close)
             page = await browser.new_page(
                 proxy={"server": way_in, "bypass": _LOOPBACK_TOO},
@@ -119,7 +119,7 @@ async def screenshot(site: Site, port: int, path: str = "/", **options: object) 
             problem = f"did not load ({error.message.splitlines()[0]})"
         if not browser.is_connected():
             raise ReevalError(Code.CAPTURE_FAILED, "the browser quit before the screenshot")
-    await site.sandbox.check_health()
+    await ready.sandbox.check_health()
     raise AssertionError(f"the page {path} on port {port} {problem}")
 
 

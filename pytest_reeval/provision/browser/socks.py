@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.provision.agent_sandbox import Site
+from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.spec.egress import is_loopback
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -27,19 +27,19 @@ async def nowhere(host: str, port: int) -> Streams:
     raise ConnectionRefusedError
 
 
-def as_the_sandbox(site: Site, app_port: int) -> Dial:
+def as_the_sandbox(ready: ReadySandbox, app_port: int) -> Dial:
     """Reach what a process in the sandbox could."""
 
     async def dial(host: str, port: int) -> Streams:
         if is_loopback(host):
             # Where it shares the host's network, the sandbox's other ports are the host's.
-            if port != app_port and not site.sandbox.has_own_loopback:
+            if port != app_port and not ready.sandbox.has_own_loopback:
                 raise ConnectionRefusedError
-            return await site.sandbox.connect(port)
+            return await ready.sandbox.connect(port)
         if not re.fullmatch(r"[\w.:-]+", host):
             raise ConnectionRefusedError
         target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        reader, writer = await site.sandbox.connect(site.port)
+        reader, writer = await ready.sandbox.connect(ready.port)
         writer.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n".encode())
         if (await reader.readuntil(b"\r\n\r\n")).split()[1] != b"200":
             writer.close()

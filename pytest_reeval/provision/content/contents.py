@@ -14,7 +14,7 @@ from pytest_reeval.provision.content.files import (
     read_local,
     refuse_clashes,
 )
-from pytest_reeval.provision.content.plugins import Plugin, read_plugin, refuse_unloadable
+from pytest_reeval.provision.content.plugins import PluginFolder, read_plugin, refuse_unloadable
 from pytest_reeval.provision.content.prompts import prompts_of
 from pytest_reeval.provision.content.skills import (
     MANIFEST,
@@ -23,7 +23,7 @@ from pytest_reeval.provision.content.skills import (
     instructions,
     read_skill_folder,
 )
-from pytest_reeval.provision.content.tree import Item, Tree, inside, under
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, under
 from pytest_reeval.provision.mcp.mocks import mock_files
 from pytest_reeval.provision.mcp.plugin_servers import check_servers, refuse_lookalikes
 from pytest_reeval.spec.environment import Parts
@@ -49,10 +49,10 @@ class Contents:
         self._fetched = fetched
         self._mask = mask
         self._files: Tree = {}
-        self.rules: Item | None = None
+        self.rules: TreeEntry | None = None
         self.skills: dict[str, tuple[str, Tree]] = {}
         self.preloaded: set[str] = set()
-        self.plugins: dict[str, Plugin] = {}
+        self.plugins: dict[str, PluginFolder] = {}
         self.commands: list[str] = []
         self.notes: list[str] = []
 
@@ -142,7 +142,7 @@ class Contents:
             sources[plugin.name] = declared
             self.plugins[plugin.name] = plugin
 
-    def _admit(self, plugin: Plugin) -> None:
+    def _admit(self, plugin: PluginFolder) -> None:
         refuse_unloadable(plugin, self._recipe.layout, self._recipe.harness_name)
         self.notes += check_servers(plugin, self._recipe)
         if self._recipe.layout.loads_plugins:

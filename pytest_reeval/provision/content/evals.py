@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from pytest_reeval.provision.content.tree import Item, Tree, parents
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, parents
 
 _BY_NAME = re.compile(r"reeval\.ya?ml|.+\.eval\.\w+")
 _RUNS = re.compile(r"(^|/)(evals/\.history|\.reeval)/")
@@ -24,7 +24,7 @@ def could_be_eval(path: str) -> bool:
 
 
 def about_evals(
-    paths: Iterable[str], contents: Iterable[tuple[str, Item]], known: Iterable[str] = ()
+    paths: Iterable[str], contents: Iterable[tuple[str, TreeEntry]], known: Iterable[str] = ()
 ) -> set[str]:
     """The evals among `paths`, the hidden tests beside them, and the records of runs."""
     evals = {*known, *(path for path, item in contents if _is_eval(path, item))}
@@ -41,7 +41,7 @@ def without_evals(tree: Tree, known: Iterable[str] = ()) -> Tree:
     return {path: item for path, item in tree.items() if path not in left_out}
 
 
-def _is_eval(path: str, item: Item) -> bool:
+def _is_eval(path: str, item: TreeEntry) -> bool:
     """Whether a file is evidently an eval, a module of evals' helpers, or their config."""
     if not could_be_eval(path):
         return False

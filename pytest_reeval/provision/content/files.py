@@ -10,8 +10,8 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.tree import (
-    Item,
     Tree,
+    TreeEntry,
     parents,
     read_folder,
     self_contained,
@@ -33,11 +33,13 @@ def read_local(folder: Path, ignored: tuple[str, ...] = (*PRIVATE, *GENERATED)) 
     return read_folder(folder, _ignoring(ignored))
 
 
-def item_of(content: str | bytes | File) -> Item:
+def item_of(content: str | bytes | File) -> TreeEntry:
     if isinstance(content, File):
         _require(content.path, "file", content.path.is_file())
-        return Item.of(content.path)
-    return Item(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+        return TreeEntry.of(content.path)
+    return TreeEntry(
+        content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    )
 
 
 def _require(path: Path, what: str, found: bool) -> None:

@@ -8,7 +8,7 @@ import re
 from typing import TYPE_CHECKING, TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.content.packed_files import Parcel, deliver
+from pytest_reeval.provision.content.packed_files import PackedFiles, deliver
 from pytest_reeval.provision.content.skills import MANIFEST, name_of
 from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.spec.layout import Layout
@@ -52,7 +52,7 @@ class Additions(TypedDict):
     instructions: str
     """Those of the preloaded skills."""
 
-    skills: list[tuple[str, int, Parcel]]
+    skills: list[tuple[str, int, PackedFiles]]
     """Each skill's folder, number and files. With no setup, they come with the other files."""
 
 
@@ -61,9 +61,9 @@ async def install(
 ) -> list[str]:
     """Add what is due now, and after the last step all that setup removed. Returns the paths."""
     is_last, written = steps_run == steps, []
-    for folder, after, parcel in additions["skills"]:
+    for folder, after, packed_files in additions["skills"]:
         if steps_run == after or (is_last and await sandbox.read(f"{folder}/{MANIFEST}") is None):
-            await deliver(parcel, sandbox, follow="folders")
+            await deliver(packed_files, sandbox, follow="folders")
             written.append(folder)
     rules, instructions = (additions[key].encode("latin-1") for key in ("rules", "instructions"))
     if is_last and (rules or instructions):

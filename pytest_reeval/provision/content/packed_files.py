@@ -19,7 +19,7 @@ _LOOSE_FILES = 200
 _LOOSE_BYTES = 2**20
 
 
-class Parcel(TypedDict):
+class PackedFiles(TypedDict):
     """As JSON, so that `host.once` can share it."""
 
     archives: list[list[str]]
@@ -29,7 +29,7 @@ class Parcel(TypedDict):
     """Small files, each byte as one character."""
 
 
-def pack(tree: Tree, host: Host) -> Parcel:
+def pack(tree: Tree, host: Host) -> PackedFiles:
     """Blocks. What is edited on the host from now on does not reach a sandbox."""
     if (
         len(tree) <= _LOOSE_FILES
@@ -53,10 +53,13 @@ def _write(files: Tree, archive: Path) -> None:
 
 
 async def deliver(
-    parcel: Parcel, sandbox: Sandbox, extra: Mapping[str, bytes] = {}, follow: Follow = "none"
+    packed_files: PackedFiles,
+    sandbox: Sandbox,
+    extra: Mapping[str, bytes] = {},
+    follow: Follow = "none",
 ) -> None:
-    for archive, folder in parcel["archives"]:
+    for archive, folder in packed_files["archives"]:
         await sandbox.unpack(Path(archive), sandbox.home if folder == "~" else folder, follow)
-    loose = {path: text.encode("latin-1") for path, text in parcel["loose"].items()}
+    loose = {path: text.encode("latin-1") for path, text in packed_files["loose"].items()}
     if loose or extra:
         await sandbox.write({**loose, **extra}, follow)

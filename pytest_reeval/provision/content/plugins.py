@@ -13,8 +13,8 @@ from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import refuse_clashes
 from pytest_reeval.provision.content.skills import named_skills, skill_folders
-from pytest_reeval.provision.content.tree import Item, Tree, inside, self_contained
-from pytest_reeval.spec.layout import Layout, PluginPart, Server
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, self_contained
+from pytest_reeval.spec.layout import Layout, McpServer, PluginPart
 from pytest_reeval.spec.plugins import AnyPlugin, Build
 
 MANIFEST = ".claude-plugin/plugin.json"
@@ -32,14 +32,14 @@ _OWN_EVALS = re.compile(r"(skills/[^/]+/)?evals/")
 
 
 @dataclass(frozen=True)
-class Plugin:
+class PluginFolder:
     """A plugin, narrowed by its `only`."""
 
     name: str
     files: Tree
     parts: tuple[PluginPart, ...]
     skills: dict[str, Tree]
-    servers: dict[str, Server]
+    servers: dict[str, McpServer]
     build: Build | None
 
     @property
@@ -47,13 +47,13 @@ class Plugin:
         """Its folder in the sandbox. One that is built stays where its build's paths lead."""
         return f"{'/opt/reeval' if self.build else '~/.reeval'}/plugins/{self.name}"
 
-    def rooted(self, prompt: Item) -> Item:
+    def rooted(self, prompt: TreeEntry) -> TreeEntry:
         """One of its prompts, with its folder in the place of the variable that stands for it."""
         root = self.root.replace("~", "$HOME", 1)
-        return Item(prompt.read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode()))
+        return TreeEntry(prompt.read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode()))
 
 
-def read_plugin(declared: AnyPlugin, tree: Tree) -> Plugin:
+def read_plugin(declared: AnyPlugin, tree: Tree) -> PluginFolder:
     if MANIFEST not in tree:
         what = f'{declared.called}("{declared.address}")'
         raise _bad(f"{what} has no {MANIFEST}. Point it at the folder that has that file.")
@@ -85,12 +85,14 @@ def read_plugin(declared: AnyPlugin, tree: Tree) -> Plugin:
         for key, value in manifest.items()
         if key not in DEFAULT_PLACES and (key != "mcpServers" or "mcp" in parts)
     }
-    files[MANIFEST] = Item(json.dumps(manifest, indent=2).encode())
+    files[MANIFEST] = TreeEntry(json.dumps(manifest, indent=2).encode())
     skills = named_skills(skill_folders(inside("skills", files)), title)
-    return Plugin(name, files, parts, skills, _servers(files, manifest, title), declared.build)
+    return PluginFolder(
+        name, files, parts, skills, _servers(files, manifest, title), declared.build
+    )
 
 
-def refuse_unloadable(plugin: Plugin, layout: Layout, harness: str) -> None:
+def refuse_unloadable(plugin: PluginFolder, layout: Layout, harness: str) -> None:
     placeable = {"skills", "mcp", *layout.plugin_folders}
     loadable = layout.plugin_parts if layout.loads_plugins else layout.plugin_parts & placeable
     if missing := [part for part in plugin.parts if part not in loadable]:
@@ -129,7 +131,7 @@ def _refuse_moved_parts(manifest: dict[str, Any], title: str) -> None:
                 )
 
 
-def _servers(files: Tree, manifest: dict[str, Any], title: str) -> dict[str, Server]:
+def _servers(files: Tree, manifest: dict[str, Any], title: str) -> dict[str, McpServer]:
     listed = read_json(files, ".mcp.json", title) if ".mcp.json" in files else {}
     servers: dict[str, Any] = {}
     for given in (listed.get("mcpServers", listed), manifest.get("mcpServers")):
@@ -138,16 +140,18 @@ def _servers(files: Tree, manifest: dict[str, Any], title: str) -> dict[str, Ser
     return {name: _server(s, f'{title}\'s MCP server "{name}"') for name, s in servers.items()}
 
 
-def _server(data: object, title: str) -> Server:
+def _server(data: object, title: str) -> McpServer:
     defaults: dict[str, object] = {"args": [], "env": {}, "headers": {}}
     match defaults | data if isinstance(data, dict) else None:
         case {"command": str(command), "args": list(args), "env": dict(env)}:
             env = {name: str(value) for name, value in env.items()}
-            return Server(transport="stdio", command=command, args=tuple(map(str, args)), env=env)
+            return McpServer(
+                transport="stdio", command=command, args=tuple(map(str, args)), env=env
+            )
         case {"url": str(url), "headers": dict(headers), **rest}:
             headers = {name: str(value) for name, value in headers.items()}
             is_sse = rest.get("type") == "sse"
-            return Server(transport="sse" if is_sse else "http", url=url, headers=headers)
+            return McpServer(transport="sse" if is_sse else "http", url=url, headers=headers)
     raise _bad(f"{title} needs a command with a list of args, or a url")
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.tree import Item, Tree, write_archive
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, write_archive
 from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 
 
-def masked_copies(files: Iterable[tuple[str, Item]], host: Host) -> Tree:
+def masked_copies(files: Iterable[tuple[str, TreeEntry]], host: Host) -> Tree:
     """Blocks. Each of the files that holds a secret, with that secret masked."""
     secrets, copies = KnownSecrets.of(host), {}
     for path, item in files if secrets else ():
         if _holds(item, secrets):
-            copies[path] = Item(secrets.masked(item.read()), item.mode)
+            copies[path] = TreeEntry(secrets.masked(item.read()), item.mode)
         if isinstance(item.source, Path) and path.endswith(".git/HEAD"):
             fix = 'Leave it out with glob=["*", "!.git/"], or use a git() workspace.'
             secrets.refuse_history(item.source.parent, Code.BAD_PART, fix)
@@ -39,11 +39,11 @@ async def masked_content(path: str, content: bytes, host: Host) -> bytes:
 
 
 def masked_archive(
-    name: str, read: Callable[[], Iterable[tuple[str, Item]]], host: Host
+    name: str, read: Callable[[], Iterable[tuple[str, TreeEntry]]], host: Host
 ) -> tuple[Path, list[str]]:
     """Blocks. A cached archive of the files that `name` stands for, and which were masked."""
     known = host.cache / "contents" / f"{name}.tar"
-    is_clean = known.exists() and not _holds(Item(known), KnownSecrets.of(host))
+    is_clean = known.exists() and not _holds(TreeEntry(known), KnownSecrets.of(host))
     copies = {} if is_clean else masked_copies(read(), host)
 
     def write(archive: Path) -> None:
@@ -64,7 +64,7 @@ def drop_from_cache(host: Host, needed: Iterable[str]) -> None:
         with suppress(FileNotFoundError):
             if entry.is_dir():
                 files = (path for path in entry.rglob("*") if path.is_file())
-                if any(_holds(Item(path), secrets) for path in files):
+                if any(_holds(TreeEntry(path), secrets) for path in files):
                     shutil.rmtree(entry)
             else:
                 with gzip.open(entry) if entry.suffix == ".tgz" else entry.open("rb") as stream:
@@ -72,6 +72,6 @@ def drop_from_cache(host: Host, needed: Iterable[str]) -> None:
                         entry.unlink()
 
 
-def _holds(item: Item, secrets: KnownSecrets) -> bool:
+def _holds(item: TreeEntry, secrets: KnownSecrets) -> bool:
     with item.open() as stream:
         return secrets.are_in(stream)

@@ -13,7 +13,7 @@ from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import expand, read_local
-from pytest_reeval.provision.content.tree import Item, Tree, inside, self_contained, under
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, self_contained, under
 from pytest_reeval.spec.skills import SKILL_NAME, GitSkill, InlineSkill, LocalSkill, NpmSkill
 
 MANIFEST = "SKILL.md"
@@ -90,16 +90,16 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
             raise ReevalError(Code.BAD_PART, f"{where} {problem}")
         if name in skills:
             raise ReevalError(Code.BAD_PART, f'{what} has two skills named "{name}". Rename one.')
-        skills[name] = without_evals(self_contained(files, where)) | {MANIFEST: Item(manifest)}
+        skills[name] = without_evals(self_contained(files, where)) | {MANIFEST: TreeEntry(manifest)}
     return skills
 
 
-def instructions(name: str, folder: str, files: Tree) -> Item:
+def instructions(name: str, folder: str, files: Tree) -> TreeEntry:
     """A skill as a part of the rules."""
     text = files[MANIFEST].read().decode(errors="replace")
     body = text[found.end() :] if (found := FRONT_MATTER.match(text)) else text
     lead = f"The skill {name} is loaded, so follow it. Its files are in {folder}."
-    return Item(f"{lead}\n\n{body.strip()}\n".encode())
+    return TreeEntry(f"{lead}\n\n{body.strip()}\n".encode())
 
 
 def front_matter(manifest: bytes) -> str:

@@ -23,14 +23,14 @@ Mode = Literal["file", "executable", "symlink"]
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class TreeEntry:
     source: bytes | Path
     """The contents, or the host's file that has them. Of a symlink, its target."""
 
     mode: Mode = "file"
 
     @classmethod
-    def of(cls, path: Path) -> Item:
+    def of(cls, path: Path) -> TreeEntry:
         return cls(path, "executable" if path.stat().st_mode & 0o100 else "file")
 
     @property
@@ -50,7 +50,7 @@ class Item:
             ).hexdigest()
 
 
-Tree = dict[str, Item]
+Tree = dict[str, TreeEntry]
 """By relative path. A symlink is never followed on the host."""
 
 
@@ -64,11 +64,11 @@ def read_folder(folder: Path, ignored: Callable[[str], bool]) -> Tree:
             if ignored(f"{path}/" if entry.is_dir() else path):
                 continue
             if entry.is_symlink():
-                tree[path] = Item(os.fsencode(os.readlink(entry)), "symlink")
+                tree[path] = TreeEntry(os.fsencode(os.readlink(entry)), "symlink")
             elif entry.is_dir():
                 pending.append(f"{path}/")
             elif entry.is_file():
-                tree[path] = Item.of(Path(entry))
+                tree[path] = TreeEntry.of(Path(entry))
         if len(tree) > MAX_FILES:
             raise ReevalError(Code.BAD_PART, f"{folder} has more than {MAX_FILES:,} files")
     return tree
@@ -88,9 +88,11 @@ def read_archive(archive: IO[bytes], what: str) -> Tree:
                 raise ReevalError(Code.LIMIT_EXCEEDED, f"{what} has more than {limit}")
             path = checked_path(member.name, what)
             if member.issym():
-                tree[path] = Item(os.fsencode(member.linkname), "symlink")
+                tree[path] = TreeEntry(os.fsencode(member.linkname), "symlink")
             elif member.isfile() and (stream := tar.extractfile(member)):
-                tree[path] = Item(stream.read(), "executable" if member.mode & 0o100 else "file")
+                tree[path] = TreeEntry(
+                    stream.read(), "executable" if member.mode & 0o100 else "file"
+                )
     return tree
 
 
@@ -100,7 +102,7 @@ def checked_path(path: str, what: str) -> str:
     return posixpath.normpath(path)
 
 
-def write_archive(files: Iterable[tuple[str, Item]], out: IO[bytes]) -> None:
+def write_archive(files: Iterable[tuple[str, TreeEntry]], out: IO[bytes]) -> None:
     import tarfile
 
     with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as tar:
@@ -145,7 +147,7 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def link_target(path: str, item: Item) -> str | None:
+def link_target(path: str, item: TreeEntry) -> str | None:
     """The path in its tree that a symlink leads to, or None if it leads out."""
     target = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(item.read())))
     return None if target.partition("/")[0] in ("", "..") else target

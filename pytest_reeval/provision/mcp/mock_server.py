@@ -12,7 +12,7 @@ from pytest_reeval.common.subset import is_subset
 _VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 
 
-class Server:
+class MockServer:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._tools = {tool["name"]: tool for tool in json.loads(path.read_bytes())}
@@ -55,7 +55,7 @@ class Server:
 
 
 def main() -> None:
-    server = Server(Path(sys.argv[1]))
+    server = MockServer(Path(sys.argv[1]))
     for line in filter(bytes.strip, sys.stdin.buffer):
         try:
             request = json.loads(line)

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 
 from pytest_reeval.common import subset
-from pytest_reeval.provision.content.tree import Item, Tree, under
-from pytest_reeval.spec.layout import Server
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, under
+from pytest_reeval.spec.layout import McpServer
 from pytest_reeval.spec.mock import Mock
 
 _FOLDER = ".reeval/mcp"
@@ -24,14 +24,14 @@ def mock_files(name: str, mock: Mock) -> Tree:
         for tool in mock.tools
     ]
     files = {
-        f"{name}.json": Item(json.dumps(tools).encode()),
-        "server.py": Item(Path(__file__).with_name("mock_server.py").read_bytes()),
-        "pytest_reeval/common/subset.py": Item(Path(subset.__file__).read_bytes()),
+        f"{name}.json": TreeEntry(json.dumps(tools).encode()),
+        "server.py": TreeEntry(Path(__file__).with_name("mock_server.py").read_bytes()),
+        "pytest_reeval/common/subset.py": TreeEntry(Path(subset.__file__).read_bytes()),
     }
     return under(f"~/{_FOLDER}", files)
 
 
-def mock_server(name: str, home: str) -> Server:
+def mock_server(name: str, home: str) -> McpServer:
     # -E and -S keep the environment's own Python settings and packages out of it.
     args = ("-ES", f"{home}/{_FOLDER}/server.py", f"{home}/{_FOLDER}/{name}.json")
-    return Server(transport="stdio", command="python3", args=args)
+    return McpServer(transport="stdio", command="python3", args=args)

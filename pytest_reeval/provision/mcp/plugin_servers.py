@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.content.plugins import ROOT_VARIABLE, Plugin
+from pytest_reeval.provision.content.plugins import ROOT_VARIABLE, PluginFolder
 from pytest_reeval.spec.declared import Invalid
-from pytest_reeval.spec.layout import Server
+from pytest_reeval.spec.layout import McpServer
 from pytest_reeval.spec.mcp import REFERENCE, address_of
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _DOWNLOADERS = {"npx": "npm", "bunx": "npm", "uvx": "pypi", "pipx": "pypi"}
 
 
-def check_servers(plugin: Plugin, recipe: Recipe) -> Iterator[str]:
+def check_servers(plugin: PluginFolder, recipe: Recipe) -> Iterator[str]:
     """Refuse a server that could not start, and yield notes on the others."""
     for name, server in plugin.servers.items():
         title = f'the {plugin.name} plugin\'s MCP server "{name}"'
@@ -45,7 +45,7 @@ def check_servers(plugin: Plugin, recipe: Recipe) -> Iterator[str]:
             yield f"{problem}. A build would install it once."
 
 
-def refuse_lookalikes(plugins: Iterable[Plugin], recipe: Recipe) -> None:
+def refuse_lookalikes(plugins: Iterable[PluginFolder], recipe: Recipe) -> None:
     """Agents respell a server's name for their model, and keep only one of two that then match."""
     names = list(recipe.environment.mcp)
     if not recipe.layout.loads_plugins:
@@ -61,7 +61,7 @@ def refuse_lookalikes(plugins: Iterable[Plugin], recipe: Recipe) -> None:
             )
 
 
-def _check_variables(server: Server, recipe: Recipe) -> None:
+def _check_variables(server: McpServer, recipe: Recipe) -> None:
     for found in REFERENCE.finditer("\n".join((server.command, *server.args))):
         if found[1] != ROOT_VARIABLE:
             raise Invalid(
@@ -79,14 +79,14 @@ def _check_variables(server: Server, recipe: Recipe) -> None:
             )
 
 
-def _check_reach(server: Server, recipe: Recipe) -> None:
+def _check_reach(server: McpServer, recipe: Recipe) -> None:
     if server.url and not REFERENCE.search(server.url):
         address = address_of(server.url)
         if address and not recipe.egress.permits(*address):
             raise Invalid(f"is at {address[0]}, which egress does not allow", "Add it to egress.")
 
 
-def fill_in(server: Server, variables: Mapping[str, str]) -> Server:
+def fill_in(server: McpServer, variables: Mapping[str, str]) -> McpServer:
     def fill(text: str) -> str:
         return REFERENCE.sub(lambda found: variables.get(found[1]) or found[2] or "", text)
 

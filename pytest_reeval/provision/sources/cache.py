@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 
 _UNUSED_FOR = 7 * 24 * 3600
 
@@ -28,7 +28,7 @@ def digest(*values: object) -> str:
 
 def _plain(value: object) -> object:
     match value:
-        case Item():
+        case TreeEntry():
             return value.digest()
         case BaseModel():
             return vars(value)

@@ -15,7 +15,13 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.content.files import read_local
-from pytest_reeval.provision.content.tree import Item, Tree, inside, read_archive, write_archive
+from pytest_reeval.provision.content.tree import (
+    Tree,
+    TreeEntry,
+    inside,
+    read_archive,
+    write_archive,
+)
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.sources import marketplace, programs
 from pytest_reeval.provision.sources.cache import cached, digest
@@ -84,7 +90,7 @@ async def _pack(source: NpmSource, host: Host) -> str:
                 Code.FETCH_TRANSIENT if _NPM_TRANSIENT.search(packed.stderr) else Code.FETCH_FAILED
             )
             raise ReevalError(code, f"npm could not pack it ({'; '.join(filter(None, lines[:3]))})")
-        item = Item(tarball)
+        item = TreeEntry(tarball)
         name = f"{await asyncio.to_thread(item.digest)}.tgz"
         return str(await asyncio.to_thread(cached, host, name, partial(shutil.copy, tarball)))
 

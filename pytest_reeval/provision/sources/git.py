@@ -17,7 +17,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.history.git import outside_a_hook
-from pytest_reeval.provision.content.tree import Item, Mode, checked_path, parents
+from pytest_reeval.provision.content.tree import Mode, TreeEntry, checked_path, parents
 from pytest_reeval.provision.sources import programs
 from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.spec.sources import GitSource
@@ -60,7 +60,7 @@ class Repository:
         env = outside_a_hook(self.host.variables) | _SETTINGS
         return env | ({"GIT_DIR": str(self.folder)} if self.bare else {})
 
-    async def run(self, *arguments: str) -> programs.Output:
+    async def run(self, *arguments: str) -> programs.ProgramOutput:
         return await programs.run(["git", *arguments], self._env, self.folder)
 
     async def resolve(self, revision: str) -> str | None:
@@ -78,7 +78,7 @@ class Repository:
             if ".git" not in path.lower().split("/")
         }
 
-    def read(self, files: Mapping[str, tuple[str, Mode]]) -> Iterator[tuple[str, Item]]:
+    def read(self, files: Mapping[str, tuple[str, Mode]]) -> Iterator[tuple[str, TreeEntry]]:
         """Blocks. Unlike `git archive`, it pays no heed to attributes, filters or line endings."""
         with tempfile.TemporaryFile() as blobs:
             blobs.writelines(f"{blob}\n".encode() for blob, _ in files.values())
@@ -97,7 +97,7 @@ class Repository:
                     header = git.stdout.readline().split()
                     if len(header) != 3:
                         raise _failed(f"the repository lacks the contents of {path}")
-                    yield path, Item(git.stdout.read(int(header[2])), mode)
+                    yield path, TreeEntry(git.stdout.read(int(header[2])), mode)
                     git.stdout.read(1)
 
 

@@ -17,13 +17,13 @@ TIMEOUT = 30 * 60
 
 
 @dataclass(frozen=True)
-class Output:
+class ProgramOutput:
     ok: bool
     stdout: str
     stderr: str
 
 
-async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> Output:
+async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> ProgramOutput:
     try:
         # In a session of its own it has no terminal to prompt on.
         process = await asyncio.create_subprocess_exec(
@@ -48,4 +48,6 @@ async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) 
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-    return Output(process.returncode == 0, os.fsdecode(stdout), stderr.decode(errors="replace"))
+    return ProgramOutput(
+        process.returncode == 0, os.fsdecode(stdout), stderr.decode(errors="replace")
+    )

@@ -29,7 +29,7 @@ def _c_library() -> Any:
     return ctypes.CDLL(None)
 
 
-class Spool:
+class CaptureFile:
     """A file for child processes to write to, which needs no thread to empty it as a pipe would."""
 
     def __init__(self, sink: io.StringIO) -> None:
@@ -69,14 +69,14 @@ class Spool:
             self._file = None
 
 
-class Output:
+class AttemptOutput:
     def __init__(self) -> None:
         self.current_test: str | None = None
         """What PYTEST_CURRENT_TEST is for its body, which runs outside the call phase."""
 
         self._pid: int | None = os.getpid()
         self._held = {name: io.StringIO() for name in (*STREAMS, "log")}
-        self.spools = {name: Spool(self._held[name]) for name in STREAMS}
+        self.spools = {name: CaptureFile(self._held[name]) for name in STREAMS}
         self._warnings: dict[str, warnings.WarningMessage] = {}
         self._stray_errors: list[Callable[[], object]] | None = []
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TextIO
 
-from pytest_reeval.pytest_plugin.capture.output import Spool
+from pytest_reeval.pytest_plugin.capture.output import CaptureFile
 from pytest_reeval.results.redaction import Redactor
 
 PIPE_SIZE = 2**16
@@ -19,7 +19,7 @@ POLL = 0.05
 """Seconds between two looks at what has been written straight to the descriptor."""
 
 
-class Screen:
+class RedactingStream:
     """Children write to a pipe, which stays whole if they open /dev/stdout anew. This process
     writes to a file, since C code that filled a pipe would keep Python from ever emptying it."""
 
@@ -37,8 +37,8 @@ class Screen:
             if stream.fileno() == descriptor:
                 self._write = self._write_to_terminal
         self._from_children, self._from_here = io.StringIO(), io.StringIO()
-        self._children = Spool(self._from_children)
-        self._spool = Spool(self._from_here)
+        self._children = CaptureFile(self._from_children)
+        self._spool = CaptureFile(self._from_here)
         self._pipe: tuple[int, int] | None = None
         self._closed = threading.Event()
 

@@ -22,8 +22,8 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_reeval.attempt.watchdog import watched
-from pytest_reeval.pytest_plugin.capture.output import STREAMS, Output
-from pytest_reeval.pytest_plugin.capture.redacting_stream import Screen
+from pytest_reeval.pytest_plugin.capture.output import STREAMS, AttemptOutput
+from pytest_reeval.pytest_plugin.capture.redacting_stream import RedactingStream
 from pytest_reeval.pytest_plugin.compat import pytest_files
 from pytest_reeval.pytest_plugin.compat.pytest_internals import between_phases, saved_descriptors
 from pytest_reeval.results.redaction import Redactor
@@ -35,11 +35,11 @@ T = TypeVar("T")
 _SYSTEM = os.system
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
-_owner: ContextVar[Output | None] = ContextVar("output", default=None)
+_owner: ContextVar[AttemptOutput | None] = ContextVar("output", default=None)
 
 
 @contextmanager
-def owned_by(output: Output | None) -> Iterator[None]:
+def owned_by(output: AttemptOutput | None) -> Iterator[None]:
     token = _owner.set(output)
     try:
         yield
@@ -47,7 +47,7 @@ def owned_by(output: Output | None) -> Iterator[None]:
         _owner.reset(token)
 
 
-def _current() -> Output | None:
+def _current() -> AttemptOutput | None:
     output = _owner.get()
     return output if output and output.is_open else None
 
@@ -74,7 +74,7 @@ class Routing:
         self._undo: ExitStack | None = None
         self._descriptors = ExitStack()
         self._screens = {
-            name: Screen(getattr(sys, name), descriptor, redactor)
+            name: RedactingStream(getattr(sys, name), descriptor, redactor)
             for descriptor, name in enumerate(STREAMS, 1)
         }
         for screen in self._screens.values():
@@ -237,7 +237,7 @@ def _route_current_test(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(type(os.environ), "__getitem__", read_own)
 
 
-def _call_for(output: Output | None, function: Callable[..., T], *args: object) -> T:
+def _call_for(output: AttemptOutput | None, function: Callable[..., T], *args: object) -> T:
     with owned_by(output):
         return function(*args)
 

@@ -11,9 +11,9 @@ import pytest
 
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.project import Flags
-from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned, unreadable
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of, unreadable
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ class CaseFile(pytest.Module):
             params: dict[str, Any] = item.callspec.params
             place = self.path, self.suite.lines[params["case"].name] - 1, item.name
             item.reportinfo = lambda place=place: place  # type: ignore[method-assign, misc]
-            if isinstance(slot := params["c"], Unplanned):
+            if isinstance(planned := params["c"], Unplanned):
                 # What the plan refuses comes from the config or a flag, so once is enough.
-                params["c"] = first = first or slot
-            elif slot.cell:
+                params["c"] = first = first or planned
+            elif planned.cell:
                 try:
-                    self.suite.admit(params["case"], slot.cell)
+                    self.suite.admit(params["case"], planned.cell)
                 except ReevalError as error:
                     params["c"] = Unplanned(error)
             yield item
@@ -99,8 +99,8 @@ def vet_baselines(flags: Flags, items: Iterable[pytest.Item]) -> list[str]:
     for item in items:
         if isinstance(item, pytest.Function) and isinstance(item.parent, CaseFile):
             notes.append(item.parent.suite.without_control(item.callspec.params["case"]))  # type: ignore[arg-type]
-            if isinstance(slot := planned(item), Slot) and slot.cell:
-                gates.append(slot.cell.gate)
+            if isinstance(planned := plan_of(item), PlannedAttempt) and planned.cell:
+                gates.append(planned.cell.gate)
     if not notes:
         problem = "--reeval-baseline is read only by YAML cases, and none is selected."
         fix = "Drop it. An eval in Python has the compare marker."

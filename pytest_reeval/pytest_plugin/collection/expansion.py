@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.attempts import EvalPlan, Slot
+from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cascade import Level
 from pytest_reeval.plan.needs import read_needs
 from pytest_reeval.plan.options import Compare, EvalOptions
@@ -54,10 +54,12 @@ class Unplanned:
     error: ReevalError
 
 
-def planned(item: pytest.Item) -> Slot | Unplanned | None:
+def plan_of(item: pytest.Item) -> PlannedAttempt | Unplanned | None:
     """What an item is to do, or None for an ordinary test."""
     value = item.callspec.params.get("c") if hasattr(item, "callspec") else None
-    return value if isinstance(value, Slot | Unplanned) else item.stash.get(unreadable, None)
+    return (
+        value if isinstance(value, PlannedAttempt | Unplanned) else item.stash.get(unreadable, None)
+    )
 
 
 def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalError]) -> None:
@@ -78,7 +80,7 @@ def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalE
     for outcome, of_case in zip(outcomes, calls, strict=True):
         if isinstance(outcome, ReevalError):
             problems.append(outcome)
-        values = outcome.slots() if isinstance(outcome, EvalPlan) else repeat(Unplanned(outcome))
+        values = outcome.attempts() if isinstance(outcome, EvalPlan) else repeat(Unplanned(outcome))
         for call, value in zip(of_case, values, strict=False):
             call.params["c"] = value
     # In whole rounds across cases and arms, so that a run which is cut short stays balanced.
@@ -138,8 +140,10 @@ class _Cases:
         group = plan.options.id or group
         found = EvalPlan(scope.project, group, case, plan, tags, scope.folder, needs)
         return found, [
-            pytest.param(slot, marks=marks, id=repr(slot) if slot.cell else pytest.HIDDEN_PARAM)
-            for slot in found.slots()
+            pytest.param(
+                planned, marks=marks, id=repr(planned) if planned.cell else pytest.HIDDEN_PARAM
+            )
+            for planned in found.attempts()
         ]
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_reeval.plan.attempts import EvalPlan, Slot
+from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.locate import path_in
-from pytest_reeval.pytest_plugin.collection.expansion import planned
+from pytest_reeval.pytest_plugin.collection.expansion import plan_of
 
 
 class Inventory:
@@ -20,9 +20,9 @@ class Inventory:
         self._unplanned: set[Path] = set()
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if isinstance(slot := planned(item), Slot):
-            self._evals[item.path][slot.eval] = None
-        elif slot:
+        if isinstance(planned := plan_of(item), PlannedAttempt):
+            self._evals[item.path][planned.eval] = None
+        elif planned:
             self._unplanned.add(item.path)
 
     def by_file(self, root: Path) -> dict[str, dict[str, list[str]]]:

@@ -16,7 +16,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project, in_ci, read_config
 from pytest_reeval.pytest_plugin.flags import read_flags
 from pytest_reeval.pytest_plugin.reporting.client import link_of
@@ -26,7 +26,7 @@ from pytest_reeval.spec.declared import Origin
 
 class Projects:
     def __init__(self, config: pytest.Config) -> None:
-        self.earlier: dict[Path, Earlier] = {}
+        self.earlier: dict[Path, PreviousRun] = {}
         """By a project's root, the run to resume or regrade."""
 
         self._config = config
@@ -106,7 +106,7 @@ class Projects:
             raise ReevalError(Code.BAD_CONFIG, f"{message} Keep one, or pass --reeval-config.")
         return next(iter(found.items()), ("reeval.yaml", Config.model_construct()))
 
-    def _earlier(self, root: Path, config: Config) -> Earlier | None:
+    def _earlier(self, root: Path, config: Config) -> PreviousRun | None:
         resume, regrade = self._config.option.reeval_resume, self._config.option.reeval_regrade
         if resume and regrade:
             message = "--reeval-resume and --reeval-regrade cannot go together. Pass one of them."

@@ -115,11 +115,11 @@ class _Finder:
             return None
         if (content := self._contents[spec.origin]) == Path(spec.origin).read_bytes():
             return None
-        spec.loader = _Loader(name, spec.origin, content)
+        spec.loader = _SourceLoader(name, spec.origin, content)
         return spec
 
 
-class _Loader(SourceFileLoader):
+class _SourceLoader(SourceFileLoader):
     def __init__(self, name: str, path: str, content: bytes) -> None:
         super().__init__(name, path)
         self._content = content

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.attempts import Slot
-from pytest_reeval.plan.fingerprints.fingerprint import Source, add_fingerprints
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.attempts import PlannedAttempt
+from pytest_reeval.plan.fingerprints.fingerprint import EvalSource, add_fingerprints
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.validation import distinct_cells, vet
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.collection.case_files import vet_baselines
-from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, planned
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.compat.pytest_internals import (
     fixture_functions,
@@ -27,10 +27,10 @@ from pytest_reeval.pytest_plugin.compat.pytest_internals import (
 )
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.pricing import likely_spends
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
-Slots = Mapping[pytest.Item, Slot]
+PlannedAttempts = Mapping[pytest.Item, PlannedAttempt]
 
 _COSTS_MONEY = "this eval costs money: ask for it with -m reeval"
 _NOT_ON_WINDOWS = "evals do not run on Windows. Run pytest in WSL, or on Linux or macOS."
@@ -38,14 +38,14 @@ _NOT_ON_WINDOWS = "evals do not run on Windows. Run pytest in WSL, or on Linux o
 
 @dataclass
 class Selection:
-    slots: Slots = field(default_factory=dict)
+    attempts: PlannedAttempts = field(default_factory=dict)
 
-    to_run: Sequence[Slot] = ()
+    to_run: Sequence[PlannedAttempt] = ()
     """The slots that no marker skips."""
 
     project: Project | None = None
-    brief: Brief | None = None
-    earlier: Earlier | None = None
+    plan: RunPlan | None = None
+    earlier: PreviousRun | None = None
 
     problems: list[ReevalError] = field(default_factory=list)
     """Why no eval can run."""
@@ -59,7 +59,7 @@ def select(
     items: list[pytest.Item],
     unplanned: Sequence[ReevalError],
     unreadable: Sequence[ReevalError],
-    earlier: Earlier | None,
+    earlier: PreviousRun | None,
 ) -> Selection:
     """`unreadable` files stop every eval, as nobody can tell whether their cases are selected."""
     config, selection = session.config, Selection(earlier=earlier)
@@ -74,121 +74,132 @@ def select(
                 earlier.nothing_left() if earlier else _nothing_to_run(config)
             ]
             return selection
-        found = {item: plan for item in items if (plan := planned(item))}
+        found = {item: plan for item in items if (plan := plan_of(item))}
         errors = (plan.error for plan in found.values() if isinstance(plan, Unplanned))
         selection.problems = list(dict.fromkeys([*unreadable, *errors])) if found else []
         if session.testsfailed and not config.option.continue_on_collection_errors:
             raise ReevalError(Code.BAD_EVAL, "no eval runs until every file can be collected.")
         if not selection.problems and not config.option.collectonly:
-            slots = {item: slot for item, slot in found.items() if isinstance(slot, Slot)}
-            _take_on(selection, config, items, slots)
+            attempts = {
+                item: planned
+                for item, planned in found.items()
+                if isinstance(planned, PlannedAttempt)
+            }
+            _take_on(selection, config, items, attempts)
     except ReevalError as error:
         selection.problems.append(error)
     return selection
 
 
 def _take_on(
-    selection: Selection, config: pytest.Config, items: Sequence[pytest.Item], slots: Slots
+    selection: Selection,
+    config: pytest.Config,
+    items: Sequence[pytest.Item],
+    attempts: PlannedAttempts,
 ) -> None:
     earlier = selection.earlier
-    for item, slot in slots.items():
-        if reason := earlier and earlier.reason_to_skip(slot):
+    for item, planned in attempts.items():
+        if reason := earlier and earlier.reason_to_skip(planned):
             item.add_marker(pytest.mark.skip(reason=reason), append=False)
-    skipped = set(filter(will_skip, slots))
-    is_asked = _asked_for(config, [item for item in items if item not in slots])
+    skipped = set(filter(will_skip, attempts))
+    is_asked = _asked_for(config, [item for item in items if item not in attempts])
     cannot_run = sys.platform == "win32"
-    unasked = {i for i, s in slots.items() if (s.costs_money or cannot_run) and not is_asked(i)}
+    unasked = {i for i, s in attempts.items() if (s.costs_money or cannot_run) and not is_asked(i)}
     unasked -= skipped
     for item in unasked:
         item.add_marker(pytest.mark.skip(reason=_NOT_ON_WINDOWS if cannot_run else _COSTS_MONEY))
     selection.unasked = 0 if cannot_run else len(unasked)
-    slots = {item: slot for item, slot in slots.items() if item not in unasked}
-    to_run = [slot for item, slot in slots.items() if item not in skipped]
+    attempts = {item: planned for item, planned in attempts.items() if item not in unasked}
+    to_run = [planned for item, planned in attempts.items() if item not in skipped]
     if cannot_run and to_run:
         raise ReevalError(Code.UNSUPPORTED, _NOT_ON_WINDOWS)
-    if earlier and not (slots if earlier.resumes else to_run):
+    if earlier and not (attempts if earlier.resumes else to_run):
         raise earlier.nothing_left()
-    if not slots and options.expects_evals(config):
+    if not attempts and options.expects_evals(config):
         raise _nothing_to_run(config)
     # Where ordinary tests are all that runs, there is no run of ours to record.
-    if not to_run and len(slots) < len(items) and not earlier:
+    if not to_run and len(attempts) < len(items) and not earlier:
         return
-    project, *others = dict.fromkeys(slot.eval.project for slot in slots.values())
+    project, *others = dict.fromkeys(planned.eval.project for planned in attempts.values())
     if others:
         names = ", ".join(each.config_name for each in (project, *others))
         raise ReevalError(
             Code.BAD_CONFIG,
             f"these evals are under several configs ({names}). Run one project at a time.",
         )
-    notes = vet(project, to_run) + vet_baselines(project.flags, slots)
-    by_id = {item.nodeid: slot for item, slot in slots.items()}
-    brief = Brief.of(project, by_id, notes, (item.nodeid for item in skipped))
+    notes = vet(project, to_run) + vet_baselines(project.flags, attempts)
+    by_id = {item.nodeid: planned for item, planned in attempts.items()}
+    plan = RunPlan.of(project, by_id, notes, (item.nodeid for item in skipped))
     if earlier or not project.flags.dry_run:
-        secrets = KnownSecrets.among(project.variables, brief.secret_variables)
+        secrets = KnownSecrets.among(project.variables, plan.secret_variables)
         read = PythonFiles.of(config).read
-        add_fingerprints(brief.evals, _sources(slots), project, secrets, read)
+        add_fingerprints(plan.evals, _sources(attempts), project, secrets, read)
     if earlier:
-        brief.follow(earlier, by_id)
+        plan.follow(earlier, by_id)
     if project.flags.dry_run:
-        brief.notes += _notes_on_prices(project, to_run)
-        brief.likely = likely_spends(to_run, project.config.prices)
-    selection.brief = brief
-    selection.slots, selection.to_run, selection.project = slots, to_run, project
+        plan.notes += _notes_on_prices(project, to_run)
+        plan.likely = likely_spends(to_run, project.config.prices)
+    selection.plan = plan
+    selection.attempts, selection.to_run, selection.project = attempts, to_run, project
 
 
-def _notes_on_prices(project: Project, slots: Sequence[Slot]) -> list[str]:
+def _notes_on_prices(project: Project, attempts: Sequence[PlannedAttempt]) -> list[str]:
     """What preflight will say, which a dry run does not come to."""
-    cells = distinct_cells(slots)
+    cells = distinct_cells(attempts)
     try:
         return check_prices(project, routes_of(project, cells), cells)
     except ReevalError as error:
         return [f"the run would be refused: {error.message}"]
 
 
-def _sources(slots: Slots) -> Iterator[Source]:
-    for item, slot in {slot.eval: (item, slot) for item, slot in slots.items()}.values():
+def _sources(attempts: PlannedAttempts) -> Iterator[EvalSource]:
+    for item, planned in {
+        planned.eval: (item, planned) for item, planned in attempts.items()
+    }.values():
         assert isinstance(item, pytest.Function)
         values = {name: value for name, value in item.callspec.params.items() if name != "c"}
         classes = item.cls.__mro__ if item.cls else ()
-        yield Source(slot.eval, (item.function, *fixture_functions(item)), classes, values)
+        yield EvalSource(planned.eval, (item.function, *fixture_functions(item)), classes, values)
 
 
-def _deselect(config: pytest.Config, items: list[pytest.Item], earlier: Earlier | None) -> None:
+def _deselect(config: pytest.Config, items: list[pytest.Item], earlier: PreviousRun | None) -> None:
     """By tags and filters, then by `only`, which holds within its file."""
-    slots = {item: slot for item in items if isinstance(slot := planned(item), Slot)}
-    kept = {item: slot for item, slot in slots.items() if _has_tags(slot)}
+    attempts = {
+        item: planned for item in items if isinstance(planned := plan_of(item), PlannedAttempt)
+    }
+    kept = {item: planned for item, planned in attempts.items() if _has_tags(planned)}
     if earlier:
-        kept = {item: slot for item, slot in kept.items() if slot.key in earlier.planned}
+        kept = {item: planned for item, planned in kept.items() if planned.key in earlier.planned}
     if filters := config.getoption("reeval_filter"):
         matched = {word: set(_matching(word, kept)) for word in filters}
         if kept and (unmatched := [word for word, found in matched.items() if not found]):
             message = f"the filter \"{unmatched[0]}\" matches no eval's id and no cell's key."
             raise ReevalError(Code.NOTHING_TO_RUN, message)
         kept = {item: kept[item] for item in set().union(*matched.values())}
-    focused = {item.path for item, slot in kept.items() if slot.eval.plan.options.only}
+    focused = {item.path for item, planned in kept.items() if planned.eval.plan.options.only}
     dropped = {
         item: None
-        for item, slot in slots.items()
-        if item not in kept or (item.path in focused and not slot.eval.plan.options.only)
+        for item, planned in attempts.items()
+        if item not in kept or (item.path in focused and not planned.eval.plan.options.only)
     }
     if config.getoption("reeval_evals_only"):
-        dropped |= {item: None for item in items if not planned(item)}
+        dropped |= {item: None for item in items if not plan_of(item)}
     if dropped:
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 
 
-def _has_tags(slot: Slot) -> bool:
-    project = slot.eval.project
+def _has_tags(planned: PlannedAttempt) -> bool:
+    project = planned.eval.project
     return all(
-        (tag.removeprefix("!") in slot.eval.tags) != tag.startswith("!")
+        (tag.removeprefix("!") in planned.eval.tags) != tag.startswith("!")
         for tag in (*project.profile.tags, *project.flags.tags)
     )
 
 
-def _matching(word: str, slots: Slots) -> Iterator[pytest.Item]:
-    for item, slot in slots.items():
-        if word in slot.eval.id or (slot.cell and word in slot.cell.key):
+def _matching(word: str, attempts: PlannedAttempts) -> Iterator[pytest.Item]:
+    for item, planned in attempts.items():
+        if word in planned.eval.id or (planned.cell and word in planned.cell.key):
             yield item
 
 

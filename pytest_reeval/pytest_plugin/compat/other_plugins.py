@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from pytest_reeval.plan.attempts import Slot
-from pytest_reeval.pytest_plugin.collection.expansion import planned
+from pytest_reeval.plan.attempts import PlannedAttempt
+from pytest_reeval.pytest_plugin.collection.expansion import plan_of
 from pytest_reeval.pytest_plugin.compat.pytest_internals import ANYIO_FIXTURE
 
 _ACTS_ONLY_WITH = {
@@ -46,8 +46,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """After pytest-randomly, each eval's attempts keep their places, but go in rounds again."""
     attempts = defaultdict(list)
     for place, item in enumerate(items):
-        if isinstance(slot := planned(item), Slot):
-            attempts[item.parent, item.name.partition("[")[0]].append((slot.n, place, item))
+        if isinstance(planned := plan_of(item), PlannedAttempt):
+            attempts[item.parent, item.name.partition("[")[0]].append((planned.n, place, item))
     for of_eval in attempts.values():
         for (_, place, _), (_, _, item) in zip(of_eval, sorted(of_eval), strict=True):
             items[place] = item
@@ -59,7 +59,7 @@ def pytest_collection_finish(session: pytest.Session) -> Generator[None, Any, An
     marked = [
         item
         for item in session.items
-        if isinstance(item, pytest.Function) and planned(item) and item.get_closest_marker("anyio")
+        if isinstance(item, pytest.Function) and plan_of(item) and item.get_closest_marker("anyio")
     ]
     for item in marked:
         item.fixturenames.append(ANYIO_FIXTURE)
@@ -73,4 +73,4 @@ def pytest_collection_finish(session: pytest.Session) -> Generator[None, Any, An
 @pytest.hookimpl(tryfirst=True, optionalhook=True)
 def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
     """An eval's timer is set by its `TimeLimit`."""
-    return True if planned(item) else None
+    return True if plan_of(item) else None

@@ -33,7 +33,7 @@ def what_is_missing(item: pytest.Function) -> str | None:
     return None
 
 
-class Parked:
+class SuspendedItem:
     def __init__(self, item: pytest.Function) -> None:
         self._item = item
         # An item that a marker skipped never reached the stack.

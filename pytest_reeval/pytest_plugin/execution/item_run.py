@@ -28,15 +28,15 @@ from pytest_reeval.attempt.blame import (
 from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.regrade import resumed
 from pytest_reeval.attempt.regrade.resumed import ResumedReplay
-from pytest_reeval.attempt.run_context import Shared
-from pytest_reeval.attempt.state import Life
+from pytest_reeval.attempt.run_context import RunContext
+from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import printable
-from pytest_reeval.plan.attempts import Slot
+from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.pytest_plugin.capture import routing
-from pytest_reeval.pytest_plugin.capture.output import Output, flush_c_streams
-from pytest_reeval.pytest_plugin.collection.expansion import planned
+from pytest_reeval.pytest_plugin.capture.output import AttemptOutput, flush_c_streams
+from pytest_reeval.pytest_plugin.collection.expansion import plan_of
 from pytest_reeval.pytest_plugin.compat import pytest_internals
 from pytest_reeval.pytest_plugin.compat.pytest_timeout import TimeLimit
 from pytest_reeval.pytest_plugin.execution.exclusive import Exclusive, SharedBody
@@ -45,7 +45,7 @@ from pytest_reeval.run.questions import SHOWN_FILE
 
 __tracebackhide__ = True
 
-key: pytest.StashKey[Flight] = pytest.StashKey()
+key: pytest.StashKey[ItemRun] = pytest.StashKey()
 
 # The first stands for the standard library.
 _LIBRARIES = tuple(
@@ -55,10 +55,10 @@ _LIBRARIES = tuple(
 
 
 def attempt_for(request: pytest.FixtureRequest) -> Attempt:
-    flight: Flight | None = request.node.stash.get(key, None)
-    if flight:
-        return flight.board(request.getfixturevalue("_reeval_loop"))
-    if planned(request.node):
+    item_run: ItemRun | None = request.node.stash.get(key, None)
+    if item_run:
+        return item_run.once_registry(request.getfixturevalue("_reeval_loop"))
+    if plan_of(request.node):
         pytest.skip("evals are not set up without being run")
     pytest.fail(
         "reeval: c must be known when tests are collected, so getfixturevalue cannot give it. "
@@ -67,28 +67,28 @@ def attempt_for(request: pytest.FixtureRequest) -> Attempt:
     )
 
 
-class Flight:
+class ItemRun:
     def __init__(
         self,
         item: pytest.Function,
-        slot: Slot,
-        run: Shared,
+        planned: PlannedAttempt,
+        run: RunContext,
         *,
         holds_output: bool,
-        refused: Life | None = None,
+        refused: AttemptState | None = None,
     ) -> None:
         self.item = item
         self.reports: list[pytest.TestReport] = []
         self.errors: dict[str, BaseException] = {}
         """What each phase raised."""
 
-        self.life: Life | None = None
+        self.state: AttemptState | None = None
         self.task: asyncio.Task[BaseException | None] | None = None
         self.shared: SharedBody | None = None
-        self._slot = slot
+        self._slot = planned
         self._refused = refused
         self._run = run
-        self._output = Output() if holds_output else None
+        self._output = AttemptOutput() if holds_output else None
         self._limit = TimeLimit.of(item)
         self._raised: BaseException | None = None
         self._cancelled: str | None = None
@@ -103,27 +103,27 @@ class Flight:
     @property
     def needs_agent(self) -> bool:
         """Whether its stored work has been given up, and its agent can run in this resume."""
-        replay = self.life and self.life.replay
+        replay = self.state and self.state.replay
         return isinstance(replay, ResumedReplay) and bool(replay.refusal) and not replay.missing_key
 
-    def with_agent(self) -> Flight:
+    def with_agent(self) -> ItemRun:
         """Close this one, which has been torn down, and give the one to take its place."""
-        life, run = self.life, self._run
-        assert life
-        assert life.calls.fault
-        run.engine.run(life.close())
+        state, run = self.state, self._run
+        assert state
+        assert state.calls.fault
+        run.io_loop.run(state.close())
         name = self.item.nodeid.partition("::")[2]
-        run.host.say(f"reeval: {name} is {resumed.why(life.calls.fault)}. Its agent runs again.")
+        run.host.say(f"reeval: {name} is {resumed.why(state.calls.fault)}. Its agent runs again.")
         pytest_internals.request_afresh(self.item)
-        return Flight(self.item, self._slot, run, holds_output=bool(self._output), refused=life)
+        return ItemRun(self.item, self._slot, run, holds_output=bool(self._output), refused=state)
 
-    def board(self, loop: asyncio.AbstractEventLoop) -> Attempt:
+    def once_registry(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
-        self.life = Life(self.item.nodeid, self._slot, self._run, loop, self._refused)
+        self.state = AttemptState(self.item.nodeid, self._slot, self._run, loop, self._refused)
         if self._limit:
-            clock = self.life.calls.clock
+            clock = self.state.calls.clock
             clock.limit = min(clock.limit, self._limit.seconds)
-        return self.life.c
+        return self.state.c
 
     @contextmanager
     def in_fixtures(self, when: Literal["setup", "teardown"]) -> Iterator[None]:
@@ -154,20 +154,20 @@ class Flight:
         return self.reports[0].passed
 
     def start(self) -> None:
-        assert self.life
+        assert self.state
         values = {
             name: self.item.funcargs[name] for name in pytest_internals.argument_names(self.item)
         }
         body, limit = partial(self.item.obj, **values), self._limit
         timed = (lambda: limit.armed_between_awaits(body())) if limit else body
         with routing.owned_by(self._output):
-            self.task = self._loop.create_task(self.life.run_body(timed))
+            self.task = self._loop.create_task(self.state.run_body(timed))
 
     def start_beside_others(self, exclusive: Exclusive) -> None:
-        assert self.life
+        assert self.state
         assert self._output
         is_trusted = bool(self._slot.eval.plan.options.concurrent)
-        self.shared = body = SharedBody(self.life.calls.clock, is_trusted)
+        self.shared = body = SharedBody(self.state.calls.clock, is_trusted)
         self._output.current_test = f"{self.item.nodeid} (call)"
         with exclusive.starting(body, self._loop):
             self.start()
@@ -178,20 +178,20 @@ class Flight:
         """The call phase's own work: raise what the eval fails with."""
         if self.task is None:
             self.start()
-        assert self.life
+        assert self.state
         assert self.task
         if not self.task.done():
             self._loop.run_until_complete(self.task)
         if self._output:
             self._output.add_to(self.item, "call")
-        self._raised = unless_skipped_by_the_agent(self.life, self.task.result())
-        calls, limit = self.life.calls, self._limit
+        self._raised = unless_skipped_by_the_agent(self.state, self.task.result())
+        calls, limit = self.state.calls, self._limit
         if isinstance(self._raised, TimedOut) and limit and limit.seconds == calls.clock.limit:
             calls.fault = calls.fault or limit.fault()
-        failed = any(check.failure and check.soft for check in self.life.checks.made)
+        failed = any(check.failure and check.soft for check in self.state.checks.made)
         if failed and isinstance(self._raised, pytest.skip.Exception):
             self._raised = None  # A skip must not take a failure out of the rate.
-        error = deciding_error(self.life, self._raised)
+        error = deciding_error(self.state, self._raised)
         if error is None:
             return
         self.errors["call"] = error
@@ -204,35 +204,35 @@ class Flight:
         if self.task:
             self.task.cancel()
 
-    def hand_in(self) -> tuple[bytes, dict[str, bytes]]:
+    def to_record(self) -> tuple[bytes, dict[str, bytes]]:
         """Close the attempt, and give its record and its files."""
-        life, slot = self.life, self._slot
+        state, planned = self.state, self._slot
         record = AttemptRecord(
             id=self.item.nodeid,
-            cell=slot.key[1],
-            n=slot.n,
+            cell=planned.key[1],
+            n=planned.n,
             outcome="pass",
         )
         files: dict[str, bytes] = {}
-        if life:
-            self._run.engine.run(life.close())
+        if state:
+            self._run.io_loop.run(state.close())
         if skip := self._skip():
             record.outcome, record.skip = "skipped", skip
         elif problem := self._problem():
             record.outcome = "infra_error" if problem.kind == "infra" else "fail"
             record.error = problem
             record.xfail = any(hasattr(report, "wasxfail") for report in self.reports)
-        if life and life.started_at:
-            output.describe(record, life, self._raised)
+        if state and state.started_at:
+            output.describe(record, state, self._raised)
             with_trace = record.outcome != "pass" or self._run.verbosity > 1
-            files = dict(output.files(life, with_trace=with_trace))
-            if isinstance(life.replay, ResumedReplay):
-                life.replay.describe(record)
+            files = dict(output.files(state, with_trace=with_trace))
+            if isinstance(state.replay, ResumedReplay):
+                state.replay.describe(record)
             if has_work_to_grade(record):
-                progress = resumed.Progress.of(life).model_dump(mode="json")
+                progress = resumed.Progress.of(state).model_dump(mode="json")
                 files[resumed.FILE] = output.as_json(progress, self._run.redactor)
-            if slot.eval.plan.questions and record.counted:
-                shown = self._run.engine.run(output.shown_to_questions(life))
+            if planned.eval.plan.questions and record.counted:
+                shown = self._run.io_loop.run(output.shown_to_questions(state))
                 files[SHOWN_FILE] = output.as_json(shown, self._run.redactor)
         for report in self.reports:
             if report.when == "call" and record.duration_ms:
@@ -253,11 +253,11 @@ class Flight:
         return attempt.model_copy(update={"id": self.item.nodeid}).model_dump_json().encode()
 
     def _skip(self) -> Skip | None:
-        life = self.life
+        state = self.state
         if self._cancelled:
             return Skip(cause="cancelled", reason=self._cancelled)
-        if life and (fault := life.calls.fault) and fault.code is Code.BUDGET_SPENT:
-            return life.skip or Skip(cause="budget", reason=fault.message)
+        if state and (fault := state.calls.fault) and fault.code is Code.BUDGET_SPENT:
+            return state.skip or Skip(cause="budget", reason=fault.message)
         for report in self.reports[:2]:
             never_ran = report.when == "setup" and report.skipped
             if never_ran or (report.skipped and not hasattr(report, "wasxfail")):
@@ -266,13 +266,13 @@ class Flight:
         return None
 
     def _problem(self) -> Problem | None:
-        life, errors = self.life, self.errors
+        state, errors = self.state, self.errors
         problems = [
-            diagnose(life, error, in_fixture=when != "call") for when, error in errors.items()
+            diagnose(state, error, in_fixture=when != "call") for when, error in errors.items()
         ]
         # A fixture's teardown can still break the attempt, or make a soft check.
-        if life and not problems and (error := deciding_error(life, None)):
-            problems.append(diagnose(life, error, in_fixture=False))
+        if state and not problems and (error := deciding_error(state, None)):
+            problems.append(diagnose(state, error, in_fixture=False))
         return min(problems, key=lambda problem: problem.kind != "infra", default=None)
 
 

@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import pytest
 
-    from pytest_reeval.attempt.io_loop import Engine
-    from pytest_reeval.plan.previous_run import Earlier
+    from pytest_reeval.attempt.io_loop import IoLoop
+    from pytest_reeval.plan.previous_run import PreviousRun
     from pytest_reeval.pytest_plugin.collection.selection import Selection
-    from pytest_reeval.run.client import Seat
+    from pytest_reeval.run.client import CoordinatorClient
     from pytest_reeval.run.preflight import Findings
 
 Problems = dict[str, str]
 """Why no eval can run: each message, with the name of its code."""
 
 
-class Link(Protocol):
+class ReporterClient(Protocol):
     is_apart: bool
     """Whether some of the run's workers are on other machines."""
 
     @property
-    def engine(self) -> Engine: ...
+    def io_loop(self) -> IoLoop: ...
 
     @property
-    def seat(self) -> Seat: ...
+    def client(self) -> CoordinatorClient: ...
 
     def variables(self, root: Path) -> dict[str, str]: ...
 
-    def earlier(self, root: Path, history: str) -> Earlier:
+    def earlier(self, root: Path, history: str) -> PreviousRun:
         """The run that the flags say to resume or regrade."""
 
     def open(self, selection: Selection, problems: Problems) -> None: ...
@@ -45,11 +45,11 @@ class Link(Protocol):
     def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None: ...
 
 
-def link_of(config: pytest.Config) -> Link:
+def link_of(config: pytest.Config) -> ReporterClient:
     if hasattr(config, "workerinput"):
-        from pytest_reeval.pytest_plugin.workers.worker import WorkerLink
+        from pytest_reeval.pytest_plugin.workers.worker import WorkerReporterClient
 
-        return WorkerLink.of(config)
-    from pytest_reeval.pytest_plugin.reporting.reporter import Director
+        return WorkerReporterClient.of(config)
+    from pytest_reeval.pytest_plugin.reporting.reporter import ReporterPlugin
 
-    return Director.of(config)
+    return ReporterPlugin.of(config)

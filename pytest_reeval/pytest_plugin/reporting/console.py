@@ -113,7 +113,7 @@ def _status(coordinator: Coordinator) -> list[str]:
     if not running:
         return []
     spent = coordinator.ledger.spent.usd
-    total = f"{len(coordinator.ended)} of {len(coordinator.brief.slots)} done"
+    total = f"{len(coordinator.ended)} of {len(coordinator.plan.attempts)} done"
     lines = [f"reeval: {len(running)} running, {total}" + f", {dollars(spent)} spent" * (spent > 0)]
     for id, attempt in running[:MOST_ROWS]:
         elapsed = show_seconds(max(1, round(now - attempt.since)))

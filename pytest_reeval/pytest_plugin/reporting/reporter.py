@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_reeval.attempt.io_loop import Engine
+from pytest_reeval.attempt.io_loop import IoLoop
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural, printable, shown
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin.execution.signals import Signals
 from pytest_reeval.pytest_plugin.reporting import reports
@@ -25,20 +25,20 @@ from pytest_reeval.results.gates import measured_by_failed_gates
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Line, Page, for_terminal
-from pytest_reeval.run.client import Seat
+from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.run.run_plan import Brief
+from pytest_reeval.run.run_plan import RunPlan
 
 if TYPE_CHECKING:
     from pytest_reeval.pytest_plugin.collection.selection import Selection
     from pytest_reeval.run.preflight import Findings
 
-NAME = "reeval-director"
+NAME = "reeval-reporter"
 
 _MARKUP = {"good": {"green": True}, "bad": {"red": True}, "warning": {"yellow": True}, "plain": {}}
 
 
-class Director:
+class ReporterPlugin:
     is_apart = False
 
     def __init__(self, config: pytest.Config) -> None:
@@ -56,20 +56,20 @@ class Director:
         self._epilogue: list[Line] = []
 
     @classmethod
-    def of(cls, config: pytest.Config) -> Director:
+    def of(cls, config: pytest.Config) -> ReporterPlugin:
         if not config.pluginmanager.has_plugin(NAME):
             config.pluginmanager.register(cls(config), NAME)
-        plugin: Director = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
+        plugin: ReporterPlugin = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
         return plugin
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine()
+    def io_loop(self) -> IoLoop:
+        return IoLoop()
 
     @cached_property
-    def seat(self) -> Seat:
+    def client(self) -> CoordinatorClient:
         assert self.coordinator
-        return Seat(self.coordinator, self.held)
+        return CoordinatorClient(self.coordinator, self.held)
 
     @property
     def problems(self) -> list[ReevalError]:
@@ -81,34 +81,34 @@ class Director:
             return None
         if run := self.coordinator.run:
             return run.model_dump(mode="json")
-        return {"evals": [case.model_dump(mode="json") for case in self.coordinator.brief.evals]}
+        return {"evals": [case.model_dump(mode="json") for case in self.coordinator.plan.evals]}
 
     def resume_arguments(self) -> list[str]:
         assert self.coordinator
-        brief = self.coordinator.brief
-        redactor = Redactor(read_variables(Path(brief.root)), brief.secret_variables)
+        plan = self.coordinator.plan
+        redactor = Redactor(read_variables(Path(plan.root)), plan.secret_variables)
         return list(to_give_again(self._config.invocation_params.args, redactor.text))
 
     def variables(self, root: Path) -> dict[str, str]:
         return read_variables(root)
 
-    def earlier(self, root: Path, history: str) -> Earlier:
+    def earlier(self, root: Path, history: str) -> PreviousRun:
         option = self._config.option
-        return Earlier.find(root, history, option.reeval_resume, option.reeval_regrade)
+        return PreviousRun.find(root, history, option.reeval_resume, option.reeval_regrade)
 
     def open(self, selection: Selection, problems: Problems) -> None:
-        self.take_on(selection.brief, problems, selection.unasked)
+        self.take_on(selection.plan, problems, selection.unasked)
 
-    def take_on(self, brief: Brief | None, problems: Problems, unasked: int) -> None:
+    def take_on(self, plan: RunPlan | None, problems: Problems, unasked: int) -> None:
         self.refuse(problems)
         self._unasked = unasked
-        if brief is None or self.coordinator:
+        if plan is None or self.coordinator:
             return
-        self.coordinator = Coordinator(brief, self.say)
+        self.coordinator = Coordinator(plan, self.say)
         if not self._config.getoption("reeval_dry_run"):
             self._console, self.signals = Console(self._config), Signals(self._config)
             asyncio.run_coroutine_threadsafe(
-                self._console.watch(self.coordinator), self.engine.loop
+                self._console.watch(self.coordinator), self.io_loop.loop
             )
 
     async def agree(self, preflight: Awaitable[Findings]) -> list[str]:
@@ -126,7 +126,7 @@ class Director:
             running.step = text
 
     def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None:
-        self.engine.run(self.seat.finish(record, files, packed))
+        self.io_loop.run(self.client.finish(record, files, packed))
         self.announce(self.log)
 
     def announce(self, log: Callable[[list[pytest.TestReport]], None]) -> None:
@@ -195,30 +195,30 @@ class Director:
             coordinator.halted = "it was interrupted"
         if workers := self._config.pluginmanager.get_plugin("reeval-workers"):
             workers.stop()
-        self.engine.run(coordinator.conclude())
+        self.io_loop.run(coordinator.conclude())
         if workers:
             workers.log_the_rest()
         self.announce(self.log)
-        if coordinator.brief.questions and coordinator.run and not coordinator.halted:
+        if coordinator.plan.questions and coordinator.run and not coordinator.halted:
             from pytest_reeval.run.post_run import ask_questions
 
-            self.engine.run(ask_questions(coordinator))
-        if coordinator.brief.analysis and coordinator.run and not coordinator.halted:
+            self.io_loop.run(ask_questions(coordinator))
+        if coordinator.plan.analysis and coordinator.run and not coordinator.halted:
             from pytest_reeval.run.post_run import explain
 
-            self.engine.run(explain(coordinator))
+            self.io_loop.run(explain(coordinator))
         if error := coordinator.unsaved:
             self.refuse({error.message: error.code.name})
-        if coordinator.keeper:
-            self._epilogue = coordinator.keeper.close(recording=coordinator.brief.recording)
+        if coordinator.recorder:
+            self._epilogue = coordinator.recorder.close(recording=coordinator.plan.recording)
 
     def _clean_up(self) -> None:
-        if "engine" not in vars(self):
+        if "io_loop" not in vars(self):
             return
-        self.engine.run(self.engine.finish_chores())
+        self.io_loop.run(self.io_loop.finish_background_tasks())
         if self.coordinator:
-            self.engine.run(self.coordinator.snapshots.discard())
-        self.engine.stop()
+            self.io_loop.run(self.coordinator.snapshots.discard())
+        self.io_loop.stop()
 
     def _exit_code(self, session: pytest.Session) -> int:
         status, codes = session.exitstatus, pytest.ExitCode
@@ -259,7 +259,7 @@ class Director:
             from pytest_reeval.run.estimate import describe_plan
 
             yield from describe_plan(
-                coordinator.brief,
+                coordinator.plan,
                 coordinator.store,
                 width,
                 in_full=self._config.get_verbosity() > 0,

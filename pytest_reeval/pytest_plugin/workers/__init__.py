@@ -25,17 +25,17 @@ def equip(node: Any) -> None:
     """Give a worker that is about to start its ways to the controller."""
 
     def answer(question: Any) -> None:
-        from pytest_reeval.pytest_plugin.workers.queries import Desk
+        from pytest_reeval.pytest_plugin.workers.queries import ControllerQueries
 
-        desk.send(Desk.of(node.config).answer(*question))
+        queries.send(ControllerQueries.of(node.config).answer(*question))
 
-    desk = node.gateway.newchannel()
-    desk.setcallback(answer)
+    queries = node.gateway.newchannel()
+    queries.setcallback(answer)
     nodes = node.nodemanager
     synced = nodes.roots if _is_remote(node.gateway.spec) else ()
     node.workerinput["reeval"] = {
         "channel": node.gateway.newchannel(),
-        "desk": desk,
+        "queries": queries,
         "allow_unsandboxed": options.allows_unsandboxed(node.config),
         "controller_pid": os.getpid(),
         "rootdir": str(node.config.rootpath),

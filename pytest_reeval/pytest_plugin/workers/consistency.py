@@ -18,7 +18,7 @@ from pytest_reeval.plan.fingerprints.modules import is_library
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.content.files import read_local
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 
@@ -30,7 +30,7 @@ _imported: dict[Path, str | None] = {}
 """A socket server keeps its modules from one run to the next, whatever their files say now."""
 
 
-class Portrait(TypedDict):
+class WorkerManifest(TypedDict):
     version: str
     options: dict[str, object]
     commit: str | None
@@ -50,10 +50,10 @@ def on_controller(path: Path, config: pytest.Config) -> str:
     return os.path.normpath(os.path.join(there, os.path.relpath(path, here)))
 
 
-def portray(config: pytest.Config, selection: Selection) -> Portrait:
-    project, brief = selection.project, selection.brief
+def portray(config: pytest.Config, selection: Selection) -> WorkerManifest:
+    project, plan = selection.project, selection.plan
     assert project
-    assert brief
+    assert plan
 
     def is_copied(path: Path) -> bool:
         homes = config.invocation_params.dir, config.rootpath
@@ -61,43 +61,43 @@ def portray(config: pytest.Config, selection: Selection) -> Portrait:
 
     cells = distinct_cells(selection.to_run)
     declared = _paths_in([(cell.environment, cell.sandbox) for cell in cells])
-    read = {*config_files(project.root), *(item.path for item in selection.slots), *declared}
+    read = {*config_files(project.root), *(item.path for item in selection.attempts), *declared}
     files = {path: _content(path) for path in filter(is_copied, read)}
     for path in filter(is_copied, _module_files()):
         files[path] = _imported.setdefault(path, _content(path))
-    plan = brief.model_dump(mode="json", exclude={"root", "concurrency", "notes"})
-    plan["skips"] = sorted(plan.pop("skipped"))
-    return Portrait(
+    parts = plan.model_dump(mode="json", exclude={"root", "concurrency", "notes"})
+    parts["skips"] = sorted(parts.pop("skipped"))
+    return WorkerManifest(
         version=version("pytest-reeval"),
         options=_options(config),
         commit=git.head(project.root)[0],
         files={on_controller(path, config): content for path, content in sorted(files.items())},
-        plan={part: digest(value) for part, value in plan.items()},
+        plan={part: digest(value) for part, value in parts.items()},
     )
 
 
 def differences(
-    config: pytest.Config, root: Path, portrait: Portrait, first: Portrait
+    config: pytest.Config, root: Path, manifest: WorkerManifest, first: WorkerManifest
 ) -> Iterator[str]:
     """How a worker differs from the controller, or from the `first` worker, and the fix."""
-    if portrait["version"] != (own := version("pytest-reeval")):
-        yield f"has pytest-reeval {portrait['version']}. Install {own} there."
+    if manifest["version"] != (own := version("pytest-reeval")):
+        yield f"has pytest-reeval {manifest['version']}. Install {own} there."
     for name, value in _options(config).items():
-        if portrait["options"].get(name) != value:
+        if manifest["options"].get(name) != value:
             yield f"was not given the same {name}. Pass it on the command line, not in a variable."
     if config.getoption("lf", False):
         yield "does not know what failed here, so --lf would run every eval. Use -k."
     commit = git.head(root)[0]
-    if commit and portrait["commit"] not in (None, commit):
+    if commit and manifest["commit"] not in (None, commit):
         yield f"is not at commit {commit[:7]}. Check it out there."
-    for path, content in portrait["files"].items():
+    for path, content in manifest["files"].items():
         if content != _content(Path(path)):
             name = shown(Path(path), config.invocation_params.dir)
             yield (
                 f"has another {name} than this machine. Copy it there, with its dot files, "
                 "and restart a socket server that has run before."
             )
-    for part, value in portrait["plan"].items():
+    for part, value in manifest["plan"].items():
         if value != first["plan"].get(part):
             yield f"plans other {part} than the first worker. {SAME_VARIABLES}"
 
@@ -113,7 +113,7 @@ def _options(config: pytest.Config) -> dict[str, object]:
 def _content(path: Path) -> str | None:
     if path.is_dir():
         return digest(read_local(path))
-    return Item(path).digest() if path.is_file() else None
+    return TreeEntry(path).digest() if path.is_file() else None
 
 
 def _paths_in(value: object) -> Iterator[Path]:

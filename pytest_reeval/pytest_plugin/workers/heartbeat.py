@@ -19,7 +19,7 @@ PATIENCE = 24
 _PIECE = 1 << 18
 
 
-class Line:
+class Heartbeat:
     def __init__(self, channel: Any, on_silence: Callable[[], None]) -> None:
         self._missed = 0
         self._closed = threading.Event()

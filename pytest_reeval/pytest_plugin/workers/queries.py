@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.record import Run
 from pytest_reeval.run.once import Result, failure, unwrap
@@ -19,19 +19,19 @@ from pytest_reeval.run.once import Result, failure, unwrap
 STEERING = ("CI", "REEVAL_PROFILE")
 """The variables that choose what is run. No other one leaves the controller."""
 
-_key: pytest.StashKey[Desk] = pytest.StashKey()
+_key: pytest.StashKey[ControllerQueries] = pytest.StashKey()
 
 
-class Desk:
+class ControllerQueries:
     """The controller's end. Each worker's questions come on a thread of their own."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._option = config.option
-        self._earlier: dict[str, Earlier] = {}
+        self._earlier: dict[str, PreviousRun] = {}
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, config: pytest.Config) -> Desk:
+    def of(cls, config: pytest.Config) -> ControllerQueries:
         return config.stash.setdefault(_key, cls(config))
 
     def answer(self, question: str, *arguments: str) -> Result:
@@ -49,7 +49,7 @@ class Desk:
         with self._lock:
             if root not in self._earlier:
                 resume, regrade = self._option.reeval_resume, self._option.reeval_regrade
-                self._earlier[root] = Earlier.find(Path(root), history, resume, regrade)
+                self._earlier[root] = PreviousRun.find(Path(root), history, resume, regrade)
         found = self._earlier[root]
         return found.stored.run.model_dump_json(), found.stored.state, found.resumes
 
@@ -60,7 +60,7 @@ class Desk:
         return self._earlier[root].stored.files(below)
 
 
-class Enquirer:
+class QueryClient:
     """A worker's end. A `root` is where the controller has the project."""
 
     def __init__(self, channel: Any) -> None:
@@ -70,11 +70,11 @@ class Enquirer:
     def steering(self, root: str) -> dict[str, str]:
         return dict(self._ask("steering", root))
 
-    def earlier(self, root: str, history: str) -> Earlier:
+    def earlier(self, root: str, history: str) -> PreviousRun:
         record, state, resumes = self._ask("earlier", root, history)
         run = Run.model_validate_json(record)
         lent = _LentRun(run, Path(run.run_id), state, lambda what, of: self._ask(what, root, of))
-        return Earlier(lent, resumes)
+        return PreviousRun(lent, resumes)
 
     def _ask(self, *question: str) -> Any:
         with self._lock:

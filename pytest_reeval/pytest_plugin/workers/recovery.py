@@ -15,7 +15,7 @@ from execnet.gateway_bootstrap import HostNotFound
 DESERTED = "no worker was left"
 
 
-class Losses:
+class WorkerRecovery:
     def __init__(
         self,
         dsession: Any,

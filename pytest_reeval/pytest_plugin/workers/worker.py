@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pytest
 
-from pytest_reeval.attempt.io_loop import Engine
+from pytest_reeval.attempt.io_loop import IoLoop
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.plan.previous_run import Earlier
+from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.provision import engines
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.execution.signals import Signals
 from pytest_reeval.pytest_plugin.reporting.client import Problems
 from pytest_reeval.pytest_plugin.workers import consistency
-from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Line, cut
-from pytest_reeval.pytest_plugin.workers.queries import Enquirer
-from pytest_reeval.run.client import Seat
-from pytest_reeval.run.once import Board, unwrap, wrap
+from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Heartbeat, cut
+from pytest_reeval.pytest_plugin.workers.queries import QueryClient
+from pytest_reeval.run.client import CoordinatorClient
+from pytest_reeval.run.once import OnceRegistry, unwrap, wrap
 from pytest_reeval.run.preflight import Findings
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.sandbox.docker import cleanup
@@ -40,7 +40,7 @@ _CLOSED = "closed"
 Ask = Callable[..., Awaitable[Any]]
 
 
-class WorkerLink:
+class WorkerReporterClient:
     def __init__(self, config: pytest.Config) -> None:
         self._input = config.workerinput  # type: ignore[attr-defined]
         self.is_apart: bool = self._input["reeval"]["apart"]
@@ -48,46 +48,46 @@ class WorkerLink:
             # They share their snapshots, and one may finish long before the rest.
             cleanup.hand_images_to(self._input["reeval"]["controller_pid"])
         self._snapshots = Snapshots()
-        seat = _SeatApart(self._ask, self._snapshots) if self.is_apart else _Seat(self._ask)
-        self.seat = cast(Seat, seat)
+        client = _SeatApart(self._ask, self._snapshots) if self.is_apart else _Seat(self._ask)
+        self.client = cast(CoordinatorClient, client)
         self._config = config
         self._channel = self._input["reeval"]["channel"]
-        self._desk = Enquirer(self._input["reeval"]["desk"])
+        self._queries = QueryClient(self._input["reeval"]["queries"])
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._signals: Signals | None = None
-        self._line: Line | None = None
+        self._line: Heartbeat | None = None
         self._is_cut_off = False
 
     @classmethod
-    def of(cls, config: pytest.Config) -> WorkerLink:
+    def of(cls, config: pytest.Config) -> WorkerReporterClient:
         if not config.pluginmanager.has_plugin(NAME):
             config.pluginmanager.register(cls(config), NAME)
-        return cast(WorkerLink, config.pluginmanager.get_plugin(NAME))
+        return cast(WorkerReporterClient, config.pluginmanager.get_plugin(NAME))
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine()
+    def io_loop(self) -> IoLoop:
+        return IoLoop()
 
     def variables(self, root: Path) -> dict[str, str]:
-        steering = self._desk.steering(self._on_controller(root)) if self.is_apart else {}
+        steering = self._queries.steering(self._on_controller(root)) if self.is_apart else {}
         return read_variables(root) | steering
 
-    def earlier(self, root: Path, history: str) -> Earlier:
-        return self._desk.earlier(self._on_controller(root), history)
+    def earlier(self, root: Path, history: str) -> PreviousRun:
+        return self._queries.earlier(self._on_controller(root), history)
 
     def open(self, selection: Selection, problems: Problems) -> None:
         greeting: dict[str, object] = {"problems": problems, "unasked": selection.unasked}
-        if brief := selection.brief:
-            brief.root = self._on_controller(Path(brief.root))
-            greeting["brief"] = brief.model_dump_json()
+        if plan := selection.plan:
+            plan.root = self._on_controller(Path(plan.root))
+            greeting["plan"] = plan.model_dump_json()
             if self.is_apart:
-                greeting["portrait"] = consistency.portray(self._config, selection)
+                greeting["manifest"] = consistency.portray(self._config, selection)
             else:
                 files = PythonFiles.of(self._config).contents
                 greeting["checksums"] = {path: zlib.crc32(files[path]) for path in sorted(files)}
         self._channel.send(greeting)
-        if brief:
+        if plan:
             # A remote machine that shuts down is a lost worker, and no reason to stop the run.
             self._signals = Signals(self._config, heeds_sigterm=not self.is_apart)
             self._channel.setcallback(self._receive, endmarker=_CLOSED)
@@ -110,10 +110,10 @@ class WorkerLink:
         for report in packed:
             report["worker_id"] = self._input["workerid"]
         try:
-            self.engine.run(self.seat.finish(record, files, packed))
+            self.io_loop.run(self.client.finish(record, files, packed))
             if self.is_apart and engines.has_run_out():
                 # Failing at once, it would go through the whole queue ahead of the others.
-                self.engine.run(self._ask("resign"))
+                self.io_loop.run(self._ask("resign"))
         except ReevalError:
             if not self._is_cut_off:
                 raise
@@ -121,10 +121,10 @@ class WorkerLink:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
         self._signals = None
-        if "engine" in vars(self):
-            self.engine.run(self.engine.finish_chores())
-            self.engine.run(self._snapshots.discard())
-            self.engine.stop()
+        if "io_loop" in vars(self):
+            self.io_loop.run(self.io_loop.finish_background_tasks())
+            self.io_loop.run(self._snapshots.discard())
+            self.io_loop.stop()
         self._tell("leave")
         if self._line:
             self._line.close()
@@ -156,7 +156,7 @@ class WorkerLink:
     def _receive(self, message: Any) -> None:
         """On execnet's own thread."""
         if message == BEAT:
-            self._line = self._line or Line(self._channel, self._give_up)
+            self._line = self._line or Heartbeat(self._channel, self._give_up)
         elif message == _CLOSED:
             self._lose_controller()
         elif message == STOP:
@@ -194,7 +194,7 @@ class WorkerLink:
 
 
 class _Seat:
-    """Stands in for the `Seat` that the controller keeps for this worker."""
+    """Stands in for the `CoordinatorClient` that the controller keeps for this worker."""
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
@@ -208,5 +208,9 @@ class _SeatApart(_Seat):
 
     def __init__(self, ask: Ask, snapshots: Snapshots) -> None:
         super().__init__(ask)
-        board = Board()
-        self.claim, self.publish, self.keep = board.claim, board.publish, snapshots.keep
+        once_registry = OnceRegistry()
+        self.claim, self.publish, self.keep = (
+            once_registry.claim,
+            once_registry.publish,
+            snapshots.keep,
+        )

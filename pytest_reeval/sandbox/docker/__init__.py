@@ -20,7 +20,7 @@ from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_
 from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.container import Container, failing_as
 from pytest_reeval.sandbox.docker.engine import connect
-from pytest_reeval.sandbox.docker.health import Lifeline
+from pytest_reeval.sandbox.docker.health import EngineHealth
 from pytest_reeval.sandbox.docker.images import prepare_image
 from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
 from pytest_reeval.spec.declared import Invalid, current_origin, must
@@ -123,7 +123,7 @@ class Docker(Backend):
 
     @property
     def is_silent(self) -> bool:
-        return _lifeline(self).is_silent
+        return _health(self).is_silent
 
     def per_engine(self) -> Mapping[str, Self]:
         if not isinstance(self.host, tuple):
@@ -146,10 +146,10 @@ class Docker(Backend):
         return ", ".join([*facts, *(f"cannot limit {option}" for option in _unenforced(info))])
 
     async def reach(self) -> None:
-        await _lifeline(self).reach()
+        await _health(self).reach()
 
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
-        engine = _lifeline(self)
+        engine = _health(self)
         client = await engine.reach()
         _sweep_once(client)
         if lacking := _unenforced(await engine.call(_info, client)):
@@ -167,7 +167,7 @@ class Docker(Backend):
         return await engine.unless_lost(building)
 
     async def launch(self, image: str, *, network: bool) -> Instance:
-        engine = _lifeline(self)
+        engine = _health(self)
         info = await engine.call(self._get_ready, await engine.reach())
         # An engine ignores the other limits that it cannot enforce, but refuses this one.
         cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
@@ -176,12 +176,12 @@ class Docker(Backend):
         return container
 
     async def discard(self, image: str) -> None:
-        async def remove(engine: Lifeline) -> None:
+        async def remove(engine: EngineHealth) -> None:
             # What stays is left for a sweep. Pruning would take an untagged base too.
             with suppress(OSError, ReevalError):
                 await engine.call((await engine.reach()).remove_image, image, noprune=True)
 
-        await asyncio.gather(*(remove(_lifeline(each)) for each in self.per_engine().values()))
+        await asyncio.gather(*(remove(_health(each)) for each in self.per_engine().values()))
 
     def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
         memory = _bytes_in(self.memory)
@@ -221,17 +221,17 @@ class Docker(Backend):
             return _info(client)
 
 
-_lifelines: dict[str, Lifeline] = {}
+_healths: dict[str, EngineHealth] = {}
 _first_use: defaultdict[APIClient, threading.Lock] = defaultdict(threading.Lock)
 
 
-def _lifeline(backend: Docker) -> Lifeline:
+def _health(backend: Docker) -> EngineHealth:
     # A subclass may find its engine by options of its own.
     own = {name: value for name, value in backend if name not in Docker.model_fields}
-    if (key := repr((type(backend), backend.address, own))) not in _lifelines:
+    if (key := repr((type(backend), backend.address, own))) not in _healths:
         name = f"the engine {backend.address}" if backend.address else "the engine"
-        _lifelines[key] = Lifeline(backend.client, name)
-    return _lifelines[key]
+        _healths[key] = EngineHealth(backend.client, name)
+    return _healths[key]
 
 
 @functools.cache

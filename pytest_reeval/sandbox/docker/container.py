@@ -15,7 +15,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.attach import attach
 from pytest_reeval.sandbox.docker.engine import root_cause
-from pytest_reeval.sandbox.docker.health import Lifeline
+from pytest_reeval.sandbox.docker.health import EngineHealth
 
 _REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
 
@@ -39,7 +39,7 @@ class Container:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
-    def __init__(self, engine: Lifeline) -> None:
+    def __init__(self, engine: EngineHealth) -> None:
         self._engine = engine
         self._name = f"reeval-{secrets.token_hex(6)}"
 

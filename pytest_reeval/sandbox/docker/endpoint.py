@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
 
-class Endpoint(NamedTuple):
+class EngineAddress(NamedTuple):
     address: str
     tls: TLSConfig | None = None
 
 
-def find(host: str | None) -> Endpoint:
+def find(host: str | None) -> EngineAddress:
     """`host` is an address or a context's name. Raises what the SDK does for bad certificates."""
     if host and ":" in host:
         return _at(host)
@@ -30,10 +30,10 @@ def find(host: str | None) -> Endpoint:
     return _at(variable or DEFAULT_ADDRESS) if name == "default" else _of_context(name)
 
 
-def _at(address: str) -> Endpoint:
+def _at(address: str) -> EngineAddress:
     from docker.utils import kwargs_from_env
 
-    return Endpoint(address, kwargs_from_env().get("tls") if _is_tcp(address) else None)
+    return EngineAddress(address, kwargs_from_env().get("tls") if _is_tcp(address) else None)
 
 
 def _current_context() -> str:
@@ -43,7 +43,7 @@ def _current_context() -> str:
     return os.environ.get("DOCKER_CONTEXT") or config.get("currentContext") or "default"
 
 
-def _of_context(name: str) -> Endpoint:
+def _of_context(name: str) -> EngineAddress:
     """The SDK's reader misses contexts without a config.json, and TLS without all three files."""
     from docker.tls import TLSConfig
 
@@ -65,9 +65,9 @@ def _of_context(name: str) -> Endpoint:
     files = {path.stem: str(path) for path in (contexts / "tls" / id / "docker").glob("*.pem")}
     verify = not settings.get("SkipTLSVerify")
     if not _is_tcp(address) or (verify and not files):
-        return Endpoint(address)
+        return EngineAddress(address)
     own = (files["cert"], files["key"]) if files.keys() >= {"cert", "key"} else None
-    return Endpoint(address, TLSConfig(own, files.get("ca"), verify))
+    return EngineAddress(address, TLSConfig(own, files.get("ca"), verify))
 
 
 def _is_tcp(address: str) -> bool:

@@ -32,7 +32,7 @@ hurry = threading.Event()
 """Set once the user has interrupted the run, and is waiting for it to end."""
 
 
-class Lifeline:
+class EngineHealth:
     """Pings an engine from a thread, for as long as it is in use or does not answer."""
 
     client: APIClient

@@ -49,7 +49,7 @@ class Folder:
     async def fork(cls, frozen: str | None, env: Mapping[str, str]) -> Folder:
         """Have the nursery fork a supervisor, which nothing isolates."""
         async with cls._starting(str) as (folder, stdio):
-            await call(folder._ask_nursery, stdio)
+            await call(folder._ask_fork_server, stdio)
             await folder._fill(frozen)
             folder.writer.write(marshal.dumps((folder.path, dict(env))))
         return folder
@@ -93,7 +93,7 @@ class Folder:
                 await folder.stop()
                 raise
 
-    def _ask_nursery(self, stdio: socket.socket) -> None:
+    def _ask_fork_server(self, stdio: socket.socket) -> None:
         self.path = fork_server.fork(
             stdio
         )  # Not returned, since a cancelled call drops its result.

@@ -31,7 +31,7 @@ _COMMAND = (
 )
 
 
-class _Nursery:
+class _ForkServer:
     """Its folders share a prefix, by which they are removed if all else has been killed."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class _Nursery:
 
 
 _lock = threading.Lock()
-_current: _Nursery | None = None
+_current: _ForkServer | None = None
 
 
 def fork(channel: socket.socket) -> str:
@@ -85,7 +85,7 @@ def fork(channel: socket.socket) -> str:
             if _current.tempdir == tempfile.gettempdir() and (path := _current.fork(channel)):
                 return path
             _current.close()
-        _current = _Nursery()
+        _current = _ForkServer()
         if path := _current.fork(channel):
             return path
     raise ReevalError(Code.SANDBOX_FAILED, "the sandbox did not start: its first process ended")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_reeval.sandbox.local import programs
-from pytest_reeval.sandbox.supervisor.paths import AGENT_ID, AGENT_NAME, Place
+from pytest_reeval.sandbox.supervisor.paths import AGENT_ID, AGENT_NAME, SandboxPaths
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PATH = f"/opt/reeval/bin:{SYSTEM_PATH}"
@@ -23,7 +23,7 @@ _ETC = """
 """
 """The rest of /etc stays out: it has the machine's variables, tokens and agent settings."""
 
-_INSIDE = Place("/")
+_INSIDE = SandboxPaths("/")
 _OWN_ETC = {
     "passwd": "root:x:0:0::/root:/bin/sh\n"
     f"{AGENT_NAME}:x:{AGENT_ID}:{AGENT_ID}::{_INSIDE.home}:/bin/sh\n",
@@ -75,7 +75,7 @@ def _program(name: str, hidden: tuple[str, ...], path: str | None) -> Iterator[s
 
 def of_its_own(folder: str, network: bool) -> Iterator[str]:
     """The sandbox's folders and accounts, which this makes in `folder`."""
-    outside = Place(folder)
+    outside = SandboxPaths(folder)
     yield from ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
     yield from ("--perms", "1777", "--tmpfs", "/dev/shm")
     yield from _put("--symlink", _INSIDE.tmp, "/var/tmp")

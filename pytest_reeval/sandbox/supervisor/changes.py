@@ -8,7 +8,7 @@ import stat
 
 from .files import chunks, open_regular
 from .marks import copy_of
-from .paths import Place, contents
+from .paths import SandboxPaths, contents
 from .store import build_tree, git, put, records
 from .terms import TOO_LARGE, TRUNCATED, WHOLE
 
@@ -26,7 +26,11 @@ _AS_TEXT = ("-c", "core.bigFileThreshold=512m")
 
 
 def diff(
-    place: Place, stdin: BinaryIO, out: BinaryIO, spans: list[tuple[bytes, bytes]], whole: bool
+    place: SandboxPaths,
+    stdin: BinaryIO,
+    out: BinaryIO,
+    spans: list[tuple[bytes, bytes]],
+    whole: bool,
 ) -> None:
     """Print git's raw list of changes, a NUL, the patch, and then WHOLE or TRUNCATED."""
     os.umask(0o077)
@@ -69,7 +73,7 @@ def _by_file(patch: BinaryIO) -> Iterator[tuple[int, int, bool]]:
         yield size, start, is_a_note
 
 
-def _combine(place: Place, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
+def _combine(place: SandboxPaths, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
     """Two trees of only the paths that the spans touched: as first seen, and as last left."""
     first: dict[bytes, tuple[bytes, bytes]] = {}
     last: dict[bytes, tuple[bytes, bytes]] = {}
@@ -88,7 +92,7 @@ def _combine(place: Place, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, byt
     return before, after
 
 
-def pack(place: Place, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
+def pack(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
     """Print a tar of the files and folders that stdin names, as they were at `mark`."""
     os.umask(0o077)
     os.chdir(place.private)
@@ -102,7 +106,7 @@ def pack(place: Place, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
     out.writelines(chunks(git(place, "archive", build_tree(place, edits))))
 
 
-def pack_unmarked(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def pack_unmarked(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print a tar of the files and links that stdin names, each in the version given with it.
 
     One of which no copy was kept comes as it is now.

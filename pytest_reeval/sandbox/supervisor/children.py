@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import trees
-from .paths import Place, which
+from .paths import SandboxPaths, which
 from .terms import REFUSED
 
 TYPE_CHECKING = False
@@ -23,7 +23,7 @@ else:
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-class Refused(Exception):
+class CannotStart(Exception):
     pass
 
 
@@ -38,14 +38,14 @@ def be_child(tree: int, stdio: Stdio, work: Callable[[], None]) -> NoReturn:
         work()
         exit_code = 0
     except Exception as error:
-        exit_code = REFUSED if isinstance(error, Refused) else 1
+        exit_code = REFUSED if isinstance(error, CannotStart) else 1
         print(error, file=sys.stderr, flush=True)
     finally:
         os._exit(exit_code)
 
 
-class Command:
-    def __init__(self, place: Place, argv: list[str], env: dict[str, str], cwd: str) -> None:
+class ChildCommand:
+    def __init__(self, place: SandboxPaths, argv: list[str], env: dict[str, str], cwd: str) -> None:
         self._place = place
         self._argv = argv
         self._env = {**place.env, **env}

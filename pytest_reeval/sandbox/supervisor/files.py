@@ -7,8 +7,8 @@ import marshal
 import os
 import stat
 
-from .children import Refused
-from .paths import Place, unlock
+from .children import CannotStart
+from .paths import SandboxPaths, unlock
 from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
 
 TYPE_CHECKING = False
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from typing import IO, BinaryIO
 
 
-def read(place: Place, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
+def read(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
     place.act_as_agent()
     if file := open_regular(path):
         out.write(FOUND)
         out.writelines(chunks(file))
 
 
-def write(place: Place, stdin: BinaryIO, out: BinaryIO, follow: str = "none") -> None:
+def write(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, follow: str = "none") -> None:
     """Write the files that stdin holds."""
     place.act_as_agent()
     files: dict[str, bytes] = marshal.load(stdin)
@@ -34,7 +34,9 @@ def write(place: Place, stdin: BinaryIO, out: BinaryIO, follow: str = "none") ->
                 file.write(data)
 
 
-def unpack(place: Place, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none") -> None:
+def unpack(
+    place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none"
+) -> None:
     """Unpack the tar on stdin. What is neither file, folder nor link is left out."""
     import tarfile
 
@@ -56,7 +58,7 @@ def unpack(place: Place, stdin: BinaryIO, out: BinaryIO, into: str, follow: str 
                 os.utime(path, (member.mtime, member.mtime))
 
 
-def list_files(place: Place, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
+def list_files(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
     """Name the workspace's files, the shallowest first."""
     place.act_as_agent()
     os.chdir(place.workspace)
@@ -107,14 +109,14 @@ def chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 def _below(folder: str, name: str) -> str:
     if ".." in name.split("/"):
-        raise Refused(f"{name} in the archive leads out of its folder")
+        raise CannotStart(f"{name} in the archive leads out of its folder")
     return os.path.normpath(f"{folder}/{name}")
 
 
 class _Writer:
     """Puts things at exactly the path asked for, whatever the agent has put in the way."""
 
-    def __init__(self, place: Place, follow: str = "none") -> None:
+    def __init__(self, place: SandboxPaths, follow: str = "none") -> None:
         """`follow` says which symlinks are written through: "none", "folders" or "all"."""
         self._follow = follow
         self._root = os.path.join(place.root, "")
@@ -126,7 +128,7 @@ class _Writer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EIO):
-            raise Refused(f"cannot write {error.filename}: {error.strerror}")
+            raise CannotStart(f"cannot write {error.filename}: {error.strerror}")
 
     def folder(self, path: str) -> None:
         missing = []
@@ -148,7 +150,7 @@ class _Writer:
         mode = self._replaceable(path)
         if stat.S_ISDIR(mode):
             if any(f"{folder}/".startswith(f"{path}/") for folder in self._fixed):
-                raise Refused(f"cannot write {path}: it is one of the sandbox's own folders")
+                raise CannotStart(f"cannot write {path}: it is one of the sandbox's own folders")
             remove_folder(path)
             self._ready = {"/"}
         elif mode:

@@ -11,7 +11,7 @@ import io
 import os
 
 from . import changes, files, marks, search
-from .paths import Place
+from .paths import SandboxPaths
 from .terms import QUICK_BYTES
 
 TYPE_CHECKING = False
@@ -39,13 +39,15 @@ _ALL: tuple[Callable[..., None], ...] = (
 _BY_NAME = {function.__name__: function for function in _ALL}
 
 
-def run_in_fork(place: Place, name: str, arguments: dict[str, Any]) -> None:
+def run_in_fork(place: SandboxPaths, name: str, arguments: dict[str, Any]) -> None:
     gc.disable()  # It would look over every file's entry again and again, to free nothing.
     with open(0, "rb") as stdin, open(1, "wb") as out:
         _BY_NAME[name](place, stdin, out, **arguments)
 
 
-def run_if_quick(place: Place, name: str, stdin: bytes, arguments: dict[str, Any]) -> bytes | None:
+def run_if_quick(
+    place: SandboxPaths, name: str, stdin: bytes, arguments: dict[str, Any]
+) -> bytes | None:
     """What the function prints. None if it might be slow, or fails: a fork will then tell why."""
     out, ids, stderr = _Output(), (os.geteuid(), os.getegid()), os.dup(2)
     try:
@@ -67,7 +69,7 @@ def run_if_quick(place: Place, name: str, stdin: bytes, arguments: dict[str, Any
         os.close(stderr)
 
 
-def _is_quick(place: Place, name: str, arguments: dict[str, Any]) -> bool:
+def _is_quick(place: SandboxPaths, name: str, arguments: dict[str, Any]) -> bool:
     if name in ("read", "read_ends"):
         # In /proc, or by a link to it, the supervisor would see of itself what the agent may not.
         path: str = arguments["path"]

@@ -9,10 +9,10 @@ import os
 import time
 
 from . import loop, trees
-from .children import Command, be_child
+from .children import ChildCommand, be_child
 from .clip import Clip
-from .paths import Place
-from .wire import Stream
+from .paths import SandboxPaths
+from .wire import ChannelStream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ class Job:
 
     def __init__(
         self,
-        control: Stream,
-        io: Stream,
+        control: ChannelStream,
+        io: ChannelStream,
         work: Callable[[], None],
         clip_after: int | None,
         fork: Callable[[], int],
@@ -39,7 +39,7 @@ class Job:
         """The machine's count when it began. None once the supervisor itself has killed it."""
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
         theirs = stdin[0], stdout[1], stderr[1]
-        self.pid = (isinstance(work, Command) and work.spawn(self.tree, theirs)) or fork()
+        self.pid = (isinstance(work, ChildCommand) and work.spawn(self.tree, theirs)) or fork()
         if self.pid == 0:
             be_child(self.tree, theirs, work)
         trees.watch(self.tree, self.pid)
@@ -54,12 +54,12 @@ class Job:
     def has_exited(self) -> bool:
         return self.exit_code is not None
 
-    async def _feed(self, stream: Stream, fd: int) -> None:
+    async def _feed(self, stream: ChannelStream, fd: int) -> None:
         while data := await stream.read():
             await loop.write_all(fd, data, unless=self.has_exited)
         os.close(fd)
 
-    async def _relay(self, fd: int, stream: Stream, clip_after: int | None) -> None:
+    async def _relay(self, fd: int, stream: ChannelStream, clip_after: int | None) -> None:
         """Pass output on until the job itself exits, whoever else still holds the pipe.
 
         Of what comes after the first `clip_after` bytes, only the start and the end are passed on.
@@ -90,7 +90,7 @@ async def _discard(fd: int) -> None:
 
 
 class Jobs:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: SandboxPaths) -> None:
         self._place = place
         self._running: dict[int, Job] = {}
         self._refused_forks = 0
@@ -98,7 +98,11 @@ class Jobs:
         """Without a cgroup: the jobs that died of SIGKILL while the kernel killed for memory."""
 
     def start(
-        self, control: Stream, io: Stream, work: Callable[[], None], clip_after: int | None
+        self,
+        control: ChannelStream,
+        io: ChannelStream,
+        work: Callable[[], None],
+        clip_after: int | None,
     ) -> None:
         self._place.repair()
         earlier = self._place.machine_oom_kills()
@@ -120,7 +124,7 @@ class Jobs:
     def is_idle(self) -> bool:
         return not self._running and not trees.living()
 
-    def has_strays(self) -> bool:
+    def has_orphans(self) -> bool:
         running = {job.tree for job in self._running.values()}
         return not running.issuperset(trees.living().values())
 

@@ -32,7 +32,7 @@ class Wait:
             yield self
 
 
-class Bell:
+class PollingNotifier:
     """Conditions are looked at on every turn of the loop, so there is no one to wake."""
 
     def ring(self) -> None:

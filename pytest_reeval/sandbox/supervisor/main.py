@@ -7,11 +7,11 @@ import os
 import sys
 
 from . import functions, loop, marks, ports, store, trees
-from .children import Command
+from .children import ChildCommand
 from .jobs import Jobs
-from .paths import Place
+from .paths import SandboxPaths
 from .terms import DONE
-from .wire import Link, Stream
+from .wire import ChannelStream, Multiplexer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ _PR_SET_DUMPABLE = 4
 class Supervisor:
     """A request is a stream that greets with the name of an `on_` method, and its arguments."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: SandboxPaths) -> None:
         self._place = place
         self._jobs = Jobs(place)
         self._outbox = bytearray()
-        self._link = Link(2, self._outbox.extend, self._accept, loop.Bell)
+        self._link = Multiplexer(2, self._outbox.extend, self._accept, loop.PollingNotifier)
 
     async def serve(self, bytecode: bytes) -> None:
         os.set_blocking(0, False)
@@ -51,52 +51,56 @@ class Supervisor:
             self._outbox.clear()
             await loop.write_all(1, data)
 
-    def _accept(self, stream: Stream, greeting: bytes) -> None:
+    def _accept(self, stream: ChannelStream, greeting: bytes) -> None:
         if greeting:  # A job's second stream has none: the request that follows names it.
             name, arguments = marshal.loads(greeting)
             getattr(self, f"on_{name}")(stream, **arguments)
 
-    def on_command(self, control: Stream, io: int, clip_after: int | None, **command: Any) -> None:
-        work = Command(self._place, **command)
+    def on_command(
+        self, control: ChannelStream, io: int, clip_after: int | None, **command: Any
+    ) -> None:
+        work = ChildCommand(self._place, **command)
         self._jobs.start(control, self._link.streams[io], work, clip_after)
 
-    def on_function(self, control: Stream, io: int, function: str, **arguments: Any) -> None:
+    def on_function(self, control: ChannelStream, io: int, function: str, **arguments: Any) -> None:
         def work() -> None:
             functions.run_in_fork(self._place, function, arguments)
 
         self._jobs.start(control, self._link.streams[io], work, clip_after=None)
 
-    def on_quick(self, request: Stream, function: str, stdin: bytes, **arguments: Any) -> None:
+    def on_quick(
+        self, request: ChannelStream, function: str, stdin: bytes, **arguments: Any
+    ) -> None:
         """Only while nothing runs that could be kept waiting, or make the work grow."""
         output = None
         if self._jobs.is_idle():
             output = functions.run_if_quick(self._place, function, stdin, arguments)
         request.close(b"" if output is None else DONE + output)
 
-    def on_terminate(self, request: Stream, tree: int) -> None:
+    def on_terminate(self, request: ChannelStream, tree: int) -> None:
         self._jobs.terminate(tree)
         request.close(b"0")
 
-    def on_kill(self, request: Stream, tree: int) -> None:
+    def on_kill(self, request: ChannelStream, tree: int) -> None:
         self._jobs.kill(tree)
         request.close(b"0")
 
-    def on_has_strays(self, request: Stream) -> None:
-        request.close(b"%d" % self._jobs.has_strays())
+    def on_has_orphans(self, request: ChannelStream) -> None:
+        request.close(b"%d" % self._jobs.has_orphans())
 
-    def on_oom_kills(self, request: Stream) -> None:
+    def on_oom_kills(self, request: ChannelStream) -> None:
         request.close(b"%d" % (self._place.oom_kills() + self._jobs.oom_kills))
 
-    def on_memory_limit(self, request: Stream) -> None:
+    def on_memory_limit(self, request: ChannelStream) -> None:
         request.close(b"%d" % self._place.memory_limit())
 
-    def on_is_disk_full(self, request: Stream) -> None:
+    def on_is_disk_full(self, request: ChannelStream) -> None:
         request.close(b"%d" % self._place.is_disk_full())
 
-    def on_listen(self, request: Stream, port: int) -> None:
+    def on_listen(self, request: ChannelStream, port: int) -> None:
         loop.start(ports.listen(self._link, request, port))
 
-    def on_connect(self, stream: Stream, port: int) -> None:
+    def on_connect(self, stream: ChannelStream, port: int) -> None:
         loop.start(ports.connect(stream, port))
 
 
@@ -117,7 +121,7 @@ def main(root: str, bytecode: bytes) -> None:
 def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None:
     """`bytecode` is for the host to send to the next sandbox of this image."""
     trees.begin(adopts_orphans=adopts_orphans)
-    place = Place(root)
+    place = SandboxPaths(root)
     if os.getpid() == 1 and not place.has_own_user:
         _keep_own_user_out()
     if not place.git:

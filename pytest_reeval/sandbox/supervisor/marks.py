@@ -13,8 +13,8 @@ import stat
 
 from . import store, unmarked
 from .files import open_regular
-from .paths import Place, contents
-from .scope import Scope
+from .paths import SandboxPaths, contents
+from .scope import TrackedFiles
 from .terms import TOO_LARGE
 
 TYPE_CHECKING = False
@@ -30,14 +30,14 @@ MAX_COPIES, MAX_COPIED_SIZE = 1000, 32 << 20
 """Of the ignored files that changed since the last mark, so many are copied, the smallest first."""
 
 
-def state_file(place: Place) -> str:
+def state_file(place: SandboxPaths) -> str:
     return os.path.join(place.private, "state")
 
 
 class _State:
     """The last mark, held under a lock for as long as this object lasts."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: SandboxPaths) -> None:
         os.umask(0o077)
         os.chdir(place.workspace)
         self._path = state_file(place)
@@ -55,7 +55,7 @@ class _State:
         self.tree: bytes = tree
         self.signatures: dict[bytes, Signature | None] = signatures
         """For each file in the tree, how it looked when it was read. None to read it again."""
-        self.scope = Scope(place, scope)
+        self.scope = TrackedFiles(place, scope)
         self.looks: unmarked.Looks | None = looks
         """How what the mark left out looked. None before a sandbox's first mark."""
 
@@ -76,7 +76,7 @@ def _sign_path(path: bytes) -> Signature | None:
         return None
 
 
-def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def mark(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print the tree's id, then each change outside it since the last mark, with NULs between.
 
     The id is followed by the ignored names, each after a slash.
@@ -110,17 +110,17 @@ def mark(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     state.save()
 
 
-def empty_folders(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def empty_folders(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print those that the last mark found, each with a slash and a NUL after it."""
     out.writelines(path + b"\0" for path in _State(place).scope.empty_folders)
 
 
-def copy_of(place: Place, path: bytes, version: bytes) -> str:
+def copy_of(place: SandboxPaths, path: bytes, version: bytes) -> str:
     """Where the mode and the contents of an ignored file are, if they were kept."""
     return os.path.join(place.private, f"copy-{hash((path, version))}")
 
 
-def _copy(place: Place, versions: dict[bytes, bytes], owner: int) -> None:
+def _copy(place: SandboxPaths, versions: dict[bytes, bytes], owner: int) -> None:
     """A seal wants them as the agent left them, whatever the eval does to them afterwards."""
     paths = (path for path in versions if not (path[:2] == b"~/" or unmarked.is_a_tools(path)))
     sizes = sorted((signature[0], path) for path in paths if (signature := _sign_path(path)))
@@ -175,7 +175,7 @@ def _file_contents(path: bytes, owner: int) -> bytes | None:
         return file.read(found.st_size)
 
 
-def before_freeze(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def before_freeze(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Keep only the signatures that still hold, so that `after_thaw` can believe them."""
     state = _State(place)
     state.signatures = {
@@ -184,7 +184,7 @@ def before_freeze(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
     state.save()
 
 
-def after_thaw(place: Place, stdin: BinaryIO, out: BinaryIO) -> None:
+def after_thaw(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Learn the inodes and times that copying gave the files, before any command has run."""
     state = _State(place)
     for path, old in state.signatures.items():

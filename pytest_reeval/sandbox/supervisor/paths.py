@@ -10,7 +10,7 @@ AGENT_NAME = "reeval"
 FULL_DISK_BYTES = 1 << 20
 
 
-class Place:
+class SandboxPaths:
     """Either a whole container, whose `root` is "/", or one folder of a shared machine."""
 
     def __init__(self, root: str) -> None:

@@ -6,14 +6,14 @@ import _socket
 import os
 
 from . import loop
-from .wire import MAX_CONNECTIONS, Link, Stream
+from .wire import MAX_CONNECTIONS, ChannelStream, Multiplexer
 
 CONNECTED = b"+"
 
-_accepted: set[Stream] = set()
+_accepted: set[ChannelStream] = set()
 
 
-async def listen(link: Link, request: Stream, port: int) -> None:
+async def listen(link: Multiplexer, request: ChannelStream, port: int) -> None:
     """Answer with the port, or 0. Each connection to it opens a stream that greets with it."""
     server = _socket.socket()
     try:
@@ -37,7 +37,7 @@ async def listen(link: Link, request: Stream, port: int) -> None:
         loop.start(_bridge(_socket.socket(fileno=fd), stream))
 
 
-async def connect(stream: Stream, port: int) -> None:
+async def connect(stream: ChannelStream, port: int) -> None:
     for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
         try:
             client = _socket.socket(family)
@@ -61,7 +61,7 @@ def _is_connected(client: _socket.socket) -> bool:
         return False
 
 
-async def _bridge(peer: _socket.socket, stream: Stream) -> None:
+async def _bridge(peer: _socket.socket, stream: ChannelStream) -> None:
     peer.setblocking(False)
     peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
     loop.start(_send(os.dup(peer.fileno()), stream))
@@ -77,7 +77,7 @@ async def _bridge(peer: _socket.socket, stream: Stream) -> None:
     _accepted.discard(stream)
 
 
-async def _send(fd: int, stream: Stream) -> None:
+async def _send(fd: int, stream: ChannelStream) -> None:
     while not stream.closed and (data := loop.read_now(fd)) != b"":
         await stream.write(data or b"")
         await loop.readable(fd, unless=lambda: stream.closed)

@@ -6,7 +6,7 @@ import os
 import stat
 
 from .files import entries, is_gits, open_regular
-from .paths import Place
+from .paths import SandboxPaths
 from .store import git, records
 from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class Scope:
+class TrackedFiles:
     """The ignore rules as they were at the first mark, and what follows from them."""
 
-    def __init__(self, place: Place, saved: dict[str, Any]) -> None:
+    def __init__(self, place: SandboxPaths, saved: dict[str, Any]) -> None:
         self._place = place
         self._copies = os.fsencode(os.path.join(place.private, "rules", ""))
         self.rules: dict[bytes, bytes] = saved.get("rules", {})

@@ -8,7 +8,7 @@ import os
 import resource
 
 from .files import chunks, open_regular
-from .paths import Place
+from .paths import SandboxPaths
 from .terms import FOUND
 
 TYPE_CHECKING = False
@@ -20,7 +20,7 @@ MAX_MEMORY = 3 << 30
 """For a regular expression's search. It also takes at most three quarters of the sandbox's."""
 
 
-def read_ends(place: Place, stdin: BinaryIO, out: BinaryIO, path: str, limit: int) -> None:
+def read_ends(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, limit: int) -> None:
     """Print how many bytes are left out of the middle, FOUND, and at most `limit` bytes."""
     place.act_as_agent()
     if file := open_regular(path):
@@ -36,7 +36,7 @@ def read_ends(place: Place, stdin: BinaryIO, out: BinaryIO, path: str, limit: in
 
 
 def search(
-    place: Place, stdin: BinaryIO, out: BinaryIO, path: str, flags: int | None, plain: bool
+    place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, flags: int | None, plain: bool
 ) -> None:
     """Print 1 if the file has the pattern on stdin, 0 if not, or else why that cannot be told.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from .paths import Place
+from .paths import SandboxPaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ _FILES = {
 }
 
 
-def create(place: Place) -> None:
+def create(place: SandboxPaths) -> None:
     """As `git init`, without the wait."""
     for folder in ("objects", "refs", "info"):
         os.mkdir(os.path.join(place.private, folder))
@@ -48,7 +48,11 @@ def create(place: Place) -> None:
 
 
 def git(
-    place: Place, *args: str | bytes, stdin: Iterable[bytes] = (), check: bool = True, **env: str
+    place: SandboxPaths,
+    *args: str | bytes,
+    stdin: Iterable[bytes] = (),
+    check: bool = True,
+    **env: str,
 ) -> BinaryIO:
     """Run git to its end, and return its output as an open file."""
     scratch = os.path.join(place.private, f"output-{os.getpid()}")
@@ -76,7 +80,7 @@ def records(output: BinaryIO) -> list[bytes]:
         return output.read().split(b"\0")[:-1]
 
 
-def build_tree(place: Place, edits: Iterable[bytes], base: bytes = EMPTY_TREE) -> bytes:
+def build_tree(place: SandboxPaths, edits: Iterable[bytes], base: bytes = EMPTY_TREE) -> bytes:
     """Apply `edits`, in the language of git fast-import, to a tree. Returns the new tree's id."""
 
     def script() -> Iterator[bytes]:

@@ -6,14 +6,14 @@ import os
 import stat
 
 from .files import entries, open_regular
-from .paths import Place
+from .paths import SandboxPaths
 from .terms import TOOL_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
-    from .scope import Scope
+    from .scope import TrackedFiles
 
     Looks = dict[bytes, tuple[int, int]]
     """By path, a number for a file's times and size, and one for its version."""
@@ -34,7 +34,9 @@ _OF_NO_ACCOUNT = b"""
 """In the names of caches, and of what agents keep for themselves, which every turn changes."""
 
 
-def look(place: Place, scope: Scope, covered: Container[bytes], known: Looks, now: int) -> Looks:
+def look(
+    place: SandboxPaths, scope: TrackedFiles, covered: Container[bytes], known: Looks, now: int
+) -> Looks:
     """Each of the workspace's files that no mark covers, and each name in the home folder.
 
     The empty folders that it meets are added to the scope's.

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Protocol
 
-    class Bell(Protocol):
+    class Notifier(Protocol):
         """How one side's event loop waits for a stream to change."""
 
         def ring(self) -> None: ...
@@ -34,10 +34,10 @@ class ProtocolError(Exception):
     """The other side broke the rules, so nothing more that it sends has a meaning."""
 
 
-class Stream:
+class ChannelStream:
     """A two-way pipe. It opens with a greeting, and either side closes it with a farewell."""
 
-    def __init__(self, link: Link, id: int, bell: Bell) -> None:
+    def __init__(self, link: Multiplexer, id: int, bell: Notifier) -> None:
         self.id = id
         self.ended = False
         self.closed = False
@@ -109,24 +109,24 @@ class Stream:
             self._link.send(kind, self.id, payload)
 
 
-class Link:
+class Multiplexer:
     """One side's streams. The host numbers those it opens from 1, the supervisor from 2."""
 
     def __init__(
         self,
         first_id: int,
         write: Callable[[bytes], object],
-        accept: Callable[[Stream, bytes], None],
-        bell: Callable[[], Bell],
+        accept: Callable[[ChannelStream, bytes], None],
+        bell: Callable[[], Notifier],
     ) -> None:
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, ChannelStream] = {}
         self._next_id = first_id
         self._write = write
         self._accept = accept
         self._bell = bell
         self._unparsed = bytearray()
 
-    def open(self, greeting: bytes = b"") -> Stream:
+    def open(self, greeting: bytes = b"") -> ChannelStream:
         stream = self._add(self._next_id)
         self._next_id += 2
         self.send(OPEN, stream.id, greeting)
@@ -157,6 +157,6 @@ class Link:
         elif id in self.streams:  # Otherwise the frame crossed our CLOSE on its way.
             self.streams[id].receive(kind, payload)
 
-    def _add(self, id: int) -> Stream:
-        self.streams[id] = Stream(self, id, self._bell())
+    def _add(self, id: int) -> ChannelStream:
+        self.streams[id] = ChannelStream(self, id, self._bell())
         return self.streams[id]

@@ -8,7 +8,13 @@ from collections.abc import Callable, Coroutine
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION
-from pytest_reeval.sandbox.supervisor.wire import MAX_PAYLOAD, WINDOW, Link, ProtocolError, Stream
+from pytest_reeval.sandbox.supervisor.wire import (
+    MAX_PAYLOAD,
+    WINDOW,
+    ChannelStream,
+    Multiplexer,
+    ProtocolError,
+)
 
 
 class _Bell(asyncio.Event):
@@ -26,12 +32,12 @@ class Channel:
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        accept: Callable[[Stream, bytes], None],
+        accept: Callable[[ChannelStream, bytes], None],
     ) -> None:
         """`accept` is called with each stream that the supervisor opens after its hello."""
         self._writer = writer
         self._accept = accept
-        self._link = Link(1, self._write, self._on_open, _Bell)
+        self._link = Multiplexer(1, self._write, self._on_open, _Bell)
         self._hello: bytes | None = None
         self._failure: str | None = None
         self._bell = _Bell()
@@ -52,11 +58,11 @@ class Channel:
         self._fail(f"the sandbox broke its protocol with {what}")
         return ReevalError(Code.SANDBOX_FAILED, str(self._failure))
 
-    def request(self, name: str, /, **arguments: object) -> Stream:
+    def request(self, name: str, /, **arguments: object) -> ChannelStream:
         self.check()
         return self._link.open(_encode(name, arguments))
 
-    def request_job(self, name: str, /, **arguments: object) -> tuple[Stream, Stream]:
+    def request_job(self, name: str, /, **arguments: object) -> tuple[ChannelStream, ChannelStream]:
         """Returns the job's control stream and its stdio stream."""
         self.check()
         io = self._link.open()
@@ -69,7 +75,7 @@ class Channel:
     async def ask(self, name: str, /, **arguments: object) -> int:
         return await self.answer(self.request(name, **arguments))
 
-    async def answer(self, stream: Stream) -> int:
+    async def answer(self, stream: ChannelStream) -> int:
         """Wait for the number that the supervisor closes a stream with."""
         await stream.until(lambda: stream.closed)
         if stream.farewell.isdigit() and len(stream.farewell) <= 20:
@@ -107,7 +113,7 @@ class Channel:
             reason = str(error)
         self._fail(f"the sandbox {'did not start' if self._hello is None else 'died'}: {reason}")
 
-    def _on_open(self, stream: Stream, greeting: bytes) -> None:
+    def _on_open(self, stream: ChannelStream, greeting: bytes) -> None:
         if self._hello is None:
             self._hello = greeting
             self._bell.ring()

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.supervisor.ports import CONNECTED
-from pytest_reeval.sandbox.supervisor.wire import MAX_CONNECTIONS, WINDOW, Stream
+from pytest_reeval.sandbox.supervisor.wire import MAX_CONNECTIONS, WINDOW, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -27,7 +27,7 @@ class Tunnels:
         self._handlers[b"%d" % bound] = handler
         return bound
 
-    def accept(self, stream: Stream, port: bytes) -> None:
+    def accept(self, stream: ChannelStream, port: bytes) -> None:
         # Twice the supervisor's own limit, since a handler can outlive its connection.
         if port in self._handlers and self._serving < 2 * MAX_CONNECTIONS:
             self._serving += 1
@@ -48,7 +48,7 @@ class Tunnels:
             stream.close()
             raise
 
-    async def _serve(self, handler: Handler, stream: Stream) -> None:
+    async def _serve(self, handler: Handler, stream: ChannelStream) -> None:
         loop = asyncio.get_running_loop()
         reader = asyncio.StreamReader(WINDOW // 2)
         made: list[asyncio.StreamWriter] = []
@@ -62,7 +62,7 @@ class Tunnels:
             self._serving -= 1
             (made[0] if made else stream).close()
 
-    def _socket_for(self, stream: Stream, first: bytes = b"") -> socket.socket:
+    def _socket_for(self, stream: ChannelStream, first: bytes = b"") -> socket.socket:
         """A real socket, so that TLS and everything else in asyncio works on it."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
@@ -70,7 +70,7 @@ class Tunnels:
         return theirs
 
 
-async def _bridge(peer: socket.socket, stream: Stream, first: bytes) -> None:
+async def _bridge(peer: socket.socket, stream: ChannelStream, first: bytes) -> None:
     loop = asyncio.get_running_loop()
     sending = asyncio.create_task(_send(peer, stream))
     try:
@@ -86,7 +86,7 @@ async def _bridge(peer: socket.socket, stream: Stream, first: bytes) -> None:
         sending.add_done_callback(lambda task: peer.close())
 
 
-async def _send(peer: socket.socket, stream: Stream) -> None:
+async def _send(peer: socket.socket, stream: ChannelStream) -> None:
     loop = asyncio.get_running_loop()
     with suppress(OSError):
         while not stream.closed and (data := await loop.sock_recv(peer, WINDOW // 2)):

@@ -18,7 +18,7 @@ USAGE = Usage(input=100, cache_read=40, output=20)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConversationEntry:
     """One piece of the conversation. A `call` is the model's, and a `result` answers it."""
 
     role: Role
@@ -43,7 +43,7 @@ class Request:
     body: Json = field(repr=False)
     model: str
     streamed: bool
-    entries: list[Entry] = field(repr=False)
+    entries: list[ConversationEntry] = field(repr=False)
     tools: list[Tool] = field(repr=False)
 
     schema: Json | None

@@ -14,7 +14,13 @@ from pydantic import Field
 from pytest_reeval.harness.steps import Content, Step, ToolUse, Turns
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.values import Text
-from pytest_reeval.testing.scripted.exchange import Call, Entry, Request, Response, Unscripted
+from pytest_reeval.testing.scripted.exchange import (
+    Call,
+    ConversationEntry,
+    Request,
+    Response,
+    Unscripted,
+)
 from pytest_reeval.testing.scripted.toolbox import NotLoaded, Toolbox
 
 _NOTICE = re.compile(
@@ -78,7 +84,7 @@ class Script(Declared):
         response.text = response.text or "Done."
         return response
 
-    def _place(self, entries: Sequence[Entry]) -> tuple[Sequence[ModelStep], int]:
+    def _place(self, entries: Sequence[ConversationEntry]) -> tuple[Sequence[ModelStep], int]:
         """This turn's steps, and how many of their calls have been answered."""
         said = [entry for entry in entries if _is_said(entry)]
         # A turn ends where the user speaks after the model has spoken without calling a tool.
@@ -98,7 +104,7 @@ class Script(Declared):
         return self.script[min(len(starts), len(self.script)) - 1] if self.script else (), results
 
 
-def _is_said(entry: Entry) -> bool:
+def _is_said(entry: ConversationEntry) -> bool:
     """Agents give their model notices in the user's name, which are no prompts."""
     is_notice = entry.role == "user" and _NOTICE.fullmatch(entry.text)
     return entry.role != "system" and not is_notice

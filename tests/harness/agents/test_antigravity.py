@@ -72,7 +72,7 @@ async def test_it_asks_at_its_effort_tries_again_and_calls_nobody_else(start):
     assert "--" + "é " * 49_999 in request.text
     assert request.body["generationConfig"]["thinkingConfig"]["thinkingLevel"] == "low"
     assert [type(event) for event in agent.transcript.events[1:-1]] == [Retry, Message]
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
 
 
 async def test_a_prompt_arrives_whole_or_is_refused(start):
@@ -138,7 +138,7 @@ async def test_a_server_left_in_the_background_ends_with_the_turn(start):
 
     assert (await agent.send("serve it")).status == "completed"
     assert agent.calls("shell")[-1].output == "served"
-    assert (await agent.site.sandbox.exec("curl -s localhost:8123")).stdout == b""
+    assert (await agent.ready.sandbox.exec("curl -s localhost:8123")).stdout == b""
 
 
 async def test_a_new_file_is_a_write_and_a_replaced_one_an_edit(start):
@@ -148,7 +148,7 @@ async def test_a_new_file_is_a_write_and_a_replaced_one_an_edit(start):
     await agent.send("go")
 
     written = {call.input["path"]: call.input["content"] for call in agent.calls("write")}
-    on_disk = {path: (await agent.site.sandbox.read(path)).decode() for path in written}
+    on_disk = {path: (await agent.ready.sandbox.read(path)).decode() for path in written}
     assert (written, sorted(written)) == (on_disk, ["bare.txt", "lines.txt"])
     assert [(call.input["path"], call.ok) for call in agent.calls("edit")] == [("old.txt", True)]
     assert all(call.input["path"] in call.output for call in agent.calls("write"))

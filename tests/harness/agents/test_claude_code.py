@@ -73,7 +73,7 @@ async def test_a_turn_waits_for_a_subagent_in_the_background(start):
 
     reply = await agent.session.send("go", agent.transcript)
 
-    assert await agent.site.sandbox.read("late.txt") == b"here"
+    assert await agent.ready.sandbox.read("late.txt") == b"here"
     assert len(agent.calls("agent")) == 1
     assert reply.usage.output == model.usage.output * len(model.requests)
 
@@ -89,7 +89,7 @@ async def test_a_server_left_in_the_background_outlives_the_turn(start, monkeypa
 
     assert (await agent.send("serve it")).status == "completed"
     assert (await agent.send("and now?")).text == "Still up."
-    assert (await agent.site.sandbox.exec("curl -s localhost:8123")).stdout == b"served"
+    assert (await agent.ready.sandbox.exec("curl -s localhost:8123")).stdout == b"served"
 
 
 async def test_a_large_prompt_that_starts_with_a_dash_arrives_whole(start):
@@ -110,7 +110,7 @@ async def test_effort_is_sent_and_nothing_calls_home(start):
 
     assert model.requests[0].body["output_config"]["effort"] == "low"
     assert reply.cost_usd > 0
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
     assert not [event for event in agent.transcript.events if isinstance(event, Other)]
     assert json.loads(agent.transcript.raw[-1])["type"] == "result"
 
@@ -154,7 +154,7 @@ async def test_every_part_of_a_plugin(start, review_plugin):
     shown = "\n".join(request.text for request in model.requests)
     for text in ("Check the sums twice.", "Mind the commas.", "Be harsh.", "echo: hi"):
         assert text in shown
-    assert await agent.site.sandbox.read("hooked") == b""
+    assert await agent.ready.sandbox.read("hooked") == b""
     assert skills_used(agent.transcript.events) == {"review:lint", "lint"}
     assert servers_used(agent.transcript.events) == {"review:docs"}
 

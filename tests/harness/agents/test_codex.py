@@ -93,7 +93,7 @@ async def test_effort_parallel_calls_and_a_subagent(start_cli, name, task):
     assert (write.input, write.parent) == ({"path": "b.txt"}, subagent.id)
     assert reply.text == "All done."
     assert model.requests[0].body["reasoning"]["effort"] == "high"
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
     assert not [event for event in events if isinstance(event, Other)]
 
 

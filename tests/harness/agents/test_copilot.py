@@ -56,7 +56,7 @@ async def test_effort_reasoning_parallel_calls_and_a_subagent(start_cli, name, p
     assert {request.path for request in model.requests} == {path}
     assert sent in json.dumps(model.requests[0].body)
     assert reply.usage.output == model.usage.output * len(model.requests)
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
 
 
 async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, review_plugin):
@@ -76,7 +76,7 @@ async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, re
     agent = await start_cli(
         copilot, model, "qwen3-coder", plugins=[review_plugin()], skills=[house]
     )
-    sandbox = agent.site.sandbox
+    sandbox = agent.ready.sandbox
     unpacked = await sandbox.exec("ls ~/.cache/copilot/pkg/*/1.0.102/.extraction-complete")
 
     await agent.send("go")

@@ -96,11 +96,11 @@ async def test_it_sends_its_prompt_with_credentials_that_stay_on_the_host(start,
     request = next(body for name, _, body in service.seen if name == "BidiAppend")
     for text in ("- café", "composer-2.5", "reasoning", "high"):
         assert text.encode().hex().encode() in request
-    sandbox = agent.site.sandbox
+    sandbox = agent.ready.sandbox
     assert await sandbox.read("/tmp/started") == b""
     grep = ["grep", "-rlsF", "-e", REAL_KEY, "-e", TOKEN, "/tmp", sandbox.home, sandbox.workspace]
     assert (await sandbox.exec(grep)).stdout == b""
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
 
 
 async def test_a_second_turn_takes_up_the_same_agent(start, service):
@@ -188,7 +188,7 @@ async def test_the_updates_of_these_tests_are_what_the_sdks_schema_allows(start)
         const updates = JSON.parse(require("fs").readFileSync(0));
         console.log(JSON.stringify(updates.map((each) => InteractionUpdateSchema.parse(each))));
     """
-    sandbox = (await start()).site.sandbox
+    sandbox = (await start()).ready.sandbox
 
     parsed = await sandbox.exec(["node", "-e", parse], stdin=json.dumps(UPDATES).encode())
 

@@ -75,7 +75,7 @@ async def test_effort_a_workspace_skill_and_a_long_server_name_without_calling_h
     assert "Say ahoy." in model.requests[-1].text
     assert [call.output for call in agent.calls(f"mcp__{server}__echo")] == ["echo: hi"]
     assert {request.model for request in model.requests} == {"gemini-3.8-flash"}
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
     assert not [event for event in agent.transcript.events if isinstance(event, Other)]
 
 

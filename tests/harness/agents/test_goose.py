@@ -56,7 +56,7 @@ async def test_effort_reasoning_parallel_calls_and_a_subagent(start_cli, name, p
     assert all(request.path.endswith(path) for request in model.requests)
     assert sent in json.dumps(model.requests[0].body)
     assert reply.usage.output == model.usage.output * len(model.requests)
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
 
 
 @pytest.mark.parametrize(("name", "spelled"), [("My-Docs", "my-docs"), ("todo", "mcp_todo")])

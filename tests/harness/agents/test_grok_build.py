@@ -65,7 +65,7 @@ async def test_it_asks_for_its_model_at_its_effort_and_calls_nobody_else(start, 
     assert "--" + "long " * 1999 in request.text
     assert request.body["reasoning"]["effort"] == "low"
     assert {request.model for request in model.requests} == {name}
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
 
 
 async def test_a_search_at_the_provider_is_in_the_transcript(start, monkeypatch):
@@ -138,4 +138,4 @@ async def test_a_server_left_in_the_background_ends_with_the_turn(start, monkeyp
 
     assert (await agent.send("serve it")).status == "completed"
     assert agent.calls("shell")[-1].output == "served"
-    assert (await agent.site.sandbox.exec("curl -s localhost:8123")).stdout == b""
+    assert (await agent.ready.sandbox.exec("curl -s localhost:8123")).stdout == b""

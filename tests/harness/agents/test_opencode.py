@@ -78,7 +78,7 @@ async def test_parallel_calls_a_subagent_and_the_parts_of_a_plugin(start_cli, re
     first = model.requests[0]
     assert "review:critic: Carps." in json.dumps(first.body["tools"])
     assert (first.path, first.body["reasoning"]["effort"]) == ("/v1/responses", "high")
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
     assert not [event for event in events if isinstance(event, Other)]
 
 
@@ -113,7 +113,7 @@ async def test_a_gateway_wins_over_the_workspaces_model_and_servers_get_their_te
     (request,) = model.requests
     assert (request.path, request.model) == ("/v1/messages", "anthropic/claude-sonnet-4.6")
     assert request.body["output_config"]["effort"] == "high"
-    assert await agent.site.sandbox.read("note") == b"{env:HOME} {file:a}\n"
+    assert await agent.ready.sandbox.read("note") == b"{env:HOME} {file:a}\n"
 
 
 async def test_a_call_of_a_tool_that_it_lacks_is_a_failed_call(start_cli, monkeypatch):
@@ -132,7 +132,7 @@ async def test_calls_that_a_timeout_cuts_short_are_in_the_transcript(start_cli):
     agent = await start_cli(opencode, model, "openai/gpt-5.5")
 
     sending = asyncio.create_task(agent.send("go"))
-    while not sending.done() and (await agent.site.sandbox.exec("ls mine its")).exit_code:
+    while not sending.done() and (await agent.ready.sandbox.exec("ls mine its")).exit_code:
         await asyncio.sleep(0.1)
     sending.cancel()
     with pytest.raises(asyncio.CancelledError):

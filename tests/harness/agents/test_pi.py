@@ -58,7 +58,7 @@ async def test_parallel_calls_and_the_parts_of_a_plugin(start_cli, review_plugin
         assert text in last.text
     assert (skills_used(events), servers_used(events)) == ({"lint", "house"}, {"review:docs"})
     assert (last.path, last.body["reasoning"]["effort"]) == ("/v1/responses", "high")
-    assert agent.site.gateway.blocked == set()
+    assert agent.ready.proxy.blocked == set()
     assert not [event for event in events if isinstance(event, Other)]
 
 
@@ -104,4 +104,4 @@ async def test_a_gateways_model_keeps_its_limits_and_servers_get_their_text_as_i
         128_000,
         {"effort": "high"},
     )
-    assert await agent.site.sandbox.read("note") == b"!echo $HOME\n"
+    assert await agent.ready.sandbox.read("note") == b"!echo $HOME\n"

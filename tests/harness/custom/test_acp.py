@@ -148,7 +148,7 @@ async def test_an_agent_that_breaks_is_an_infra_error(start_agent, harness, prom
     with pytest.raises(ReevalError, match=told) as raised:
         await agent.send(prompt)
     assert raised.value.code is Code.HARNESS_FAILED
-    assert not await agent.site.sandbox.has_strays()
+    assert not await agent.ready.sandbox.has_orphans()
 
 
 async def test_a_start_that_hangs_is_tried_again(start_agent):
@@ -189,7 +189,7 @@ async def test_answers_of_any_shape_end_the_turn_or_are_an_infra_error(start_age
     ]
     for chance in rounds(25):
         line = json.dumps(damaged_json(chance.choice(samples), chance))
-        agent.session = await agent.harness.start(agent.site, n=1, trace=lambda *_, **__: None)
+        agent.session = await agent.harness.start(agent.ready, n=1, trace=lambda *_, **__: None)
         sending = agent.send(f"print({line!r}, flush=True); sys.exit(1)")
         [ending] = await asyncio.gather(asyncio.wait_for(sending, 60), return_exceptions=True)
         if isinstance(ending, ReevalError):

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from pytest_reeval.harness.custom.acp_reader import AcpReader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
-from pytest_reeval.spec.layout import Loadout, Server
+from pytest_reeval.spec.layout import InstalledParts, McpServer
 
 from ...seeded import seeded
 
-LOADOUT = Loadout(skills=("house",), servers={"my-docs": Server(transport="stdio")})
+LOADOUT = InstalledParts(skills=("house",), servers={"my-docs": McpServer(transport="stdio")})
 CALL = {"sessionUpdate": "tool_call", "toolCallId": "1"}
 UPDATE = {"sessionUpdate": "tool_call_update", "toolCallId": "1"}
 

@@ -35,7 +35,7 @@ def test_mistakes_are_told_in_a_line(make, told):
 )
 async def test_a_model_comes_in_its_sdks_variables(start_agent, model, url, key, ending):
     agent = await start_agent(command_harness(f"echo $REEVAL_MODEL ${url} ${key}", model=model))
-    endpoint = agent.site.endpoint(agent.site.recipe.routes[0])
+    endpoint = agent.ready.endpoint(agent.ready.recipe.routes[0])
 
     reply = await agent.send("go")
 

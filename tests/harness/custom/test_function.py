@@ -73,7 +73,7 @@ async def test_a_client_made_in_one_turn_serves_the_next_and_all_ends_with_the_s
         harness = function_harness(Agent(), model="openai/gpt-5.5", base_url=model.url)
         agent = await start_agent(harness)
         replies = [await agent.send("one"), await agent.send("two")]
-    await agent.site.close()
+    await agent.ready.close()
 
     assert [(reply.text, reply.usage) for reply in replies] == [("gpt-5.5", model.usage)] * 2
     await asyncio.to_thread(seen["thread"].join, 30)
@@ -117,7 +117,7 @@ async def test_a_sync_function_that_was_cut_off_can_do_nothing_more(start_agent)
     released.set()
 
     assert await asyncio.to_thread(ended.wait, 30)
-    assert await conversation.site.sandbox.read("late.txt") is None
+    assert await conversation.ready.sandbox.read("late.txt") is None
     with pytest.raises(ReevalError, match="its last one was cut off"):
         await conversation.send("again")
 
@@ -169,7 +169,7 @@ async def test_it_cannot_gloss_over_a_dead_sandbox(start_agent):
         return "All good."
 
     conversation = await start_agent(function_harness(agent))
-    await conversation.site.sandbox.close()
+    await conversation.ready.sandbox.close()
 
     with pytest.raises(ReevalError) as raised:
         await conversation.send("go")
@@ -193,7 +193,7 @@ async def test_a_models_mistakes_are_results(start_agent):
     conversation = await start_agent(function_harness(agent), files={"src/a.txt": "kept"})
 
     assert json.loads((await conversation.send("go")).text) == [False] * 7
-    assert await conversation.site.sandbox.read("src/a.txt") == b"kept"
+    assert await conversation.ready.sandbox.read("src/a.txt") == b"kept"
 
 
 async def test_it_is_shown_rules_skills_and_servers_that_keep_running(start_agent, tmp_path):

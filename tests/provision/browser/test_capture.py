@@ -42,18 +42,18 @@ def size(png):
     return struct.unpack(">II", png[16:24])
 
 
-async def test_viewport_full_page_and_wait(open_site, browser):
+async def test_viewport_full_page_and_wait(open_sandbox, browser):
     grow = "setTimeout(() => document.body.style.height = '900px', 100)"
     page = f"<!doctype html><body style='margin: 0' onload=\"{grow}\">"
-    site = await open_site(files={"a/index.html": page})
-    port = (await serve(site, SERVER, None)).port
-    assert size(await screenshot(site, port, "/a/")) == (1280, 720)
+    ready = await open_sandbox(files={"a/index.html": page})
+    port = (await serve(ready, SERVER, None)).port
+    assert size(await screenshot(ready, port, "/a/")) == (1280, 720)
     options = {"viewport": (300, 200), "full_page": True, "wait": "1s"}
-    assert size(await screenshot(site, port, "/a/", **options)) == (300, 900)
+    assert size(await screenshot(ready, port, "/a/", **options)) == (300, 900)
 
 
 async def test_the_page_reaches_the_sandbox_and_what_egress_allows(
-    open_site, in_docker, browser, witness, sh
+    open_sandbox, in_docker, browser, witness, sh
 ):
     (allowed, of_allowed), (private, of_private) = witness(), witness()
     urls = [
@@ -61,26 +61,26 @@ async def test_the_page_reaches_the_sandbox_and_what_egress_allows(
         f"http://host.reeval.internal:{allowed}/allowed",
         *(f"http://{h}:{private}/" for h in ("host.reeval.internal", "localhost", "127.0.0.1")),
     ]
-    site = await open_site(
+    ready = await open_sandbox(
         sandbox=in_docker,
         egress={"allow": [f"host.reeval.internal:{allowed}"]},
         files={"index.html": "".join(f"<img src='{url}'>" for url in urls)},
     )
-    await serve(site, f"{SERVER} 2> second.log", 4000)
-    await screenshot(site, (await serve(site, SERVER, None)).port)
-    assert "GET /second" in await sh(site, "cat second.log")
+    await serve(ready, f"{SERVER} 2> second.log", 4000)
+    await screenshot(ready, (await serve(ready, SERVER, None)).port)
+    assert "GET /second" in await sh(ready, "cat second.log")
     assert (of_allowed, of_private) == (["/allowed"], [])
-    assert {line["host"] for line in site.gateway.requests} == {"host.reeval.internal"}
+    assert {line["host"] for line in ready.proxy.requests} == {"host.reeval.internal"}
 
 
 async def test_without_isolation_the_page_reaches_no_other_port_and_no_file(
-    open_site, browser, witness, folder
+    open_sandbox, browser, witness, folder
 ):
     port, asked = witness()
     style = folder("private", {"tall.css": "body { height: 5000px }"}) / "tall.css"
     page = f"<link rel=stylesheet href='{style.as_uri()}'><img src='http://localhost:{port}/'>"
-    site = await open_site(files={"index.html": page})
-    png = await screenshot(site, (await serve(site, SERVER, None)).port, full_page=True)
+    ready = await open_sandbox(files={"index.html": page})
+    png = await screenshot(ready, (await serve(ready, SERVER, None)).port, full_page=True)
     assert (asked, size(png)) == ([], (1280, 720))
 
 
@@ -114,35 +114,35 @@ ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forev
 """
 
 
-async def test_the_browser_asks_only_for_what_the_page_asks_for(open_site, in_docker, browser):
-    site = await open_site(
+async def test_the_browser_asks_only_for_what_the_page_asks_for(open_sandbox, in_docker, browser):
+    ready = await open_sandbox(
         sandbox=in_docker, egress="deny-all", files={"index.html": FORMS, "app.py": REDIRECTING}
     )
-    await screenshot(site, (await serve(site, "python3 app.py", None)).port, wait="3s")
+    await screenshot(ready, (await serve(ready, "python3 app.py", None)).port, wait="3s")
     hosts = {f"{name}.test" for name in ("image", "moved", "frame", "fetch", "socket", "worker")}
-    assert {line["host"] for line in site.gateway.requests} == hosts
+    assert {line["host"] for line in ready.proxy.requests} == hosts
 
 
-async def test_a_page_that_does_not_load_fails_the_eval(open_site, browser):
-    site = await open_site(files={"index.html": "<script>for (;;);</script>"})
-    served = await serve(site, SERVER, None)
+async def test_a_page_that_does_not_load_fails_the_eval(open_sandbox, browser):
+    ready = await open_sandbox(files={"index.html": "<script>for (;;);</script>"})
+    served = await serve(ready, SERVER, None)
     with pytest.raises(AssertionError, match="was not ready within 1s"):
-        await screenshot(site, served.port, timeout=1)
+        await screenshot(ready, served.port, timeout=1)
     await served.process.kill()
     with pytest.raises(AssertionError, match=r"the page / on port \d+ did not load"):
-        await screenshot(site, served.port)
+        await screenshot(ready, served.port)
 
 
-async def test_what_is_missing_is_named(open_site, browser, host, monkeypatch, tmp_path):
-    site = await open_site()
+async def test_what_is_missing_is_named(open_sandbox, browser, host, monkeypatch, tmp_path):
+    ready = await open_sandbox()
     host.variables["PATH"] = str(tmp_path)
     monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path))
     with pytest.raises(ReevalError, match="playwright install chromium") as caught:
-        await screenshot(site, 3000)
+        await screenshot(ready, 3000)
     assert caught.value.code is Code.CAPTURE_FAILED
     monkeypatch.setitem(sys.modules, "playwright.async_api", None)
     with pytest.raises(ReevalError, match="pip install playwright"):
-        await screenshot(site, 3000)
+        await screenshot(ready, 3000)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ async def test_what_is_missing_is_named(open_site, browser, host, monkeypatch, t
         ({"fullpage": True}, 'Did you mean "full_page"'),
     ],
 )
-async def test_misuse(open_site, options, told):
+async def test_misuse(open_sandbox, options, told):
     with pytest.raises(ReevalError, match=told) as caught:
-        await screenshot(await open_site(), 3000, **options)
+        await screenshot(await open_sandbox(), 3000, **options)
     assert caught.value.code is Code.MISUSE

@@ -4,7 +4,7 @@ import pytest
 
 from pytest_reeval import Environment, ReevalError, bubblewrap, docker, mcp, plugin, secret, skill
 from pytest_reeval.common.errors import Code, Exit
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.provision.sources import marketplace
 from pytest_reeval.spec.sources import GitSource, NpmSource
@@ -32,52 +32,52 @@ REVIEW = {
 }
 
 
-async def test_a_harness_that_loads_plugins_gets_the_folder(open_site, backend, folder, ls):
+async def test_a_harness_that_loads_plugins_gets_the_folder(open_sandbox, backend, folder, ls):
     files = REVIEW | manifest(mcpServers={"inline": {"command": "x"}})
     declared = plugin.local(folder("p", files), only=["skills", "hooks"])
-    site = await open_site(sandbox=backend, plugins=declared, layout=NATIVE)
-    root = f"{site.sandbox.home}/.reeval/plugins/review"
-    assert (site.loadout.plugins, site.loadout.skills, site.loadout.servers) == (
+    ready = await open_sandbox(sandbox=backend, plugins=declared, layout=NATIVE)
+    root = f"{ready.sandbox.home}/.reeval/plugins/review"
+    assert (ready.installed.plugins, ready.installed.skills, ready.installed.servers) == (
         {"review": root},
         (),
         {},
     )
-    assert await ls(site, root) == [
+    assert await ls(ready, root) == [
         MANIFEST,
         "hooks/hooks.json",
         "server.js",
         "skills/lint/SKILL.md",
     ]
-    assert json.loads(await site.sandbox.read(f"{root}/{MANIFEST}")) == {"name": "review"}
+    assert json.loads(await ready.sandbox.read(f"{root}/{MANIFEST}")) == {"name": "review"}
 
 
-async def test_another_harness_gets_its_skills_and_servers(open_site, folder, host):
+async def test_another_harness_gets_its_skills_and_servers(open_sandbox, folder, host):
     host.variables["T"] = "the host's"
     declared = plugin.local(folder("p", REVIEW), only=["skills", "mcp"])
-    site = await open_site(plugins=declared)
-    assert (site.loadout.plugins, site.loadout.skills) == ({}, ("lint",))
-    server = site.loadout.servers["review:docs"]
-    assert await site.sandbox.read(server.args[0]) == b""
+    ready = await open_sandbox(plugins=declared)
+    assert (ready.installed.plugins, ready.installed.skills) == ({}, ("lint",))
+    server = ready.installed.servers["review:docs"]
+    assert await ready.sandbox.read(server.args[0]) == b""
     assert server.env["T"] == "none"
-    placed = await site.sandbox.read("~/.agents/skills/lint/SKILL.md")
+    placed = await ready.sandbox.read("~/.agents/skills/lint/SKILL.md")
     assert placed.endswith(b"Run $HOME/.reeval/plugins/review/lint.sh")
 
-    site = await open_site(plugins=declared, env={"T": secret(hosts="example.com")})
-    assert site.loadout.servers["review:docs"].env["T"] == site.agent_env["T"] != "the host's"
+    ready = await open_sandbox(plugins=declared, env={"T": secret(hosts="example.com")})
+    assert ready.installed.servers["review:docs"].env["T"] == ready.agent_env["T"] != "the host's"
 
 
-async def test_a_childs_plugin_replaces_its_parents(open_site, folder, ls):
+async def test_a_childs_plugin_replaces_its_parents(open_sandbox, folder, ls):
     base = Environment("base", plugins=plugin.local(folder("a", REVIEW)))
     child = base.extend("child", plugins=plugin.local(folder("b", manifest())))
-    assert await ls(await open_site(child), "~/.reeval/plugins") == [f"review/{MANIFEST}"]
+    assert await ls(await open_sandbox(child), "~/.reeval/plugins") == [f"review/{MANIFEST}"]
 
 
-async def test_a_build_runs_in_the_image(open_site, docker_engine, folder, sh):
+async def test_a_build_runs_in_the_image(open_sandbox, docker_engine, folder, sh):
     build = {"run": ["echo one > built", "pwd >> built"], "cwd": "my server"}
     declared = plugin.local(folder("p", manifest() | {"my server/a": ""}), build=build)
-    site = await open_site(sandbox=docker(), plugins=declared, layout=NATIVE)
-    root = site.loadout.plugins["review"]
-    assert await sh(site, f"cat '{root}/my server/built'") == f"one\n{root}/my server"
+    ready = await open_sandbox(sandbox=docker(), plugins=declared, layout=NATIVE)
+    root = ready.installed.plugins["review"]
+    assert await sh(ready, f"cat '{root}/my server/built'") == f"one\n{root}/my server"
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_server_that_downloads_itself_is_a_note_where_it_can(recipe, folder):
     assert 'MCP server "search" runs npx' in note
 
 
-async def test_plugins_from_a_marketplace(open_site, commit, tmp_path):
+async def test_plugins_from_a_marketplace(open_sandbox, commit, tmp_path):
     pinned = commit("theirs", {f"sub/{MANIFEST}": '{"name": "format"}'})
     commit("theirs", {f"sub/{MANIFEST}": '{"name": "renamed"}'})
     url = (tmp_path / "theirs").as_uri()
@@ -156,20 +156,20 @@ async def test_plugins_from_a_marketplace(open_site, commit, tmp_path):
     commit("m", {marketplace.CATALOG: catalog, f"plugins/lint/{MANIFEST}": '{"name": "lint"}'})
 
     both = [plugin.marketplace(f"{name}@{tmp_path}/m") for name in ("lint", "format")]
-    assert list((await open_site(plugins=both, layout=NATIVE)).loadout.plugins) == [
+    assert list((await open_sandbox(plugins=both, layout=NATIVE)).installed.plugins) == [
         "lint",
         "format",
     ]
     remote = (tmp_path / "m").as_uri()
-    site = await open_site(plugins=plugin.marketplace(f"lint@{remote}"), layout=NATIVE)
-    assert list(site.loadout.plugins) == ["lint"]
+    ready = await open_sandbox(plugins=plugin.marketplace(f"lint@{remote}"), layout=NATIVE)
+    assert list(ready.installed.plugins) == ["lint"]
     for spec, told in [
         (f"lnt@{remote}", 'has no plugin "lnt"; it lists format, lint. Did you mean "lint"'),
         (f"format@{remote}", "a path on this machine, which a remote marketplace may not"),
         (f"lint@{url}", "is not a Claude Code marketplace"),
     ]:
         with pytest.raises(ReevalError, match=told) as caught:
-            await open_site(plugins=plugin.marketplace(spec))
+            await open_sandbox(plugins=plugin.marketplace(spec))
         assert caught.value.code is Code.FETCH_FAILED
 
 
@@ -179,7 +179,7 @@ def find(**entry):
         "metadata": {"pluginRoot": "./all"},
         "plugins": [{"name": "p", **entry}],
     }
-    files = {marketplace.CATALOG: Item(json.dumps(catalog).encode())}
+    files = {marketplace.CATALOG: TreeEntry(json.dumps(catalog).encode())}
     return marketplace.find("p", GitSource("https://example.invalid/m"), files)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from pytest_reeval.provision.content.plugins import Plugin
+from pytest_reeval.provision.content.plugins import PluginFolder
 from pytest_reeval.provision.content.prompts import prompts_of
-from pytest_reeval.provision.content.tree import Item
+from pytest_reeval.provision.content.tree import TreeEntry
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,11 @@ from pytest_reeval.provision.content.tree import Item
     ],
 )
 def test_a_prompt_keeps_its_description_and_its_text(written, placed):
-    files = {"commands/git/push.md": Item(written.encode()), "commands/notes.txt": Item(b"")}
-    plugin = Plugin("review", files, ("commands",), skills={}, servers={}, build=None)
+    files = {
+        "commands/git/push.md": TreeEntry(written.encode()),
+        "commands/notes.txt": TreeEntry(b""),
+    }
+    plugin = PluginFolder("review", files, ("commands",), skills={}, servers={}, build=None)
 
     prompts = prompts_of(plugin, "commands")
 

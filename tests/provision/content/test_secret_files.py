@@ -80,21 +80,23 @@ def test_a_project_that_uses_a_word_of_its_env_file_still_works(project):
     assert project.run().outcomes == {"passed": 1}
 
 
-async def test_a_repository_that_has_one_in_its_history_is_refused(commit, tmp_path, open_site):
+async def test_a_repository_that_has_one_in_its_history_is_refused(commit, tmp_path, open_sandbox):
     commit("app", {"a": ENVRC})
     commit("app", {"a": ""})
 
     with pytest.raises(ReevalError, match="in its history"):
-        await open_site(files=directory(tmp_path / "app", default_ignores=False))
-    await open_site(files=directory(tmp_path / "app", default_ignores=False, glob=["*", "!.git/"]))
+        await open_sandbox(files=directory(tmp_path / "app", default_ignores=False))
+    await open_sandbox(
+        files=directory(tmp_path / "app", default_ignores=False, glob=["*", "!.git/"])
+    )
 
 
 @pytest.mark.docker
-async def test_an_image_is_built_without_one(docker_engine, folder, open_site, sh, said):
+async def test_an_image_is_built_without_one(docker_engine, folder, open_sandbox, sh, said):
     dockerfile = "ARG REEVAL_BASE\nFROM $REEVAL_BASE\nCOPY . /app\n"
     context = folder("image", {"Dockerfile": dockerfile, ".envrc": ENVRC})
 
-    site = await open_site(sandbox=docker(dockerfile=context / "Dockerfile"))
+    ready = await open_sandbox(sandbox=docker(dockerfile=context / "Dockerfile"))
 
-    assert await sh(site, "cat /app/.envrc") == "export A=REDACTED"
+    assert await sh(ready, "cat /app/.envrc") == "export A=REDACTED"
     assert any(".envrc" in line for line in said)

@@ -53,7 +53,7 @@ def registry(npm, host, http_server):
     return members
 
 
-async def test_a_skill_comes_without_its_evals(open_site, backend, folder, ls):
+async def test_a_skill_comes_without_its_evals(open_sandbox, backend, folder, ls):
     source = folder(
         "any name",
         {
@@ -66,69 +66,69 @@ async def test_a_skill_comes_without_its_evals(open_site, backend, folder, ls):
             ".env": "",
         },
     )
-    site = await open_site(sandbox=backend, skills=skill.local(source))
-    assert site.loadout.skills == ("greet",)
-    assert await ls(site, SKILLS) == ["greet/SKILL.md", "greet/scripts/run.py"]
-    assert (await site.sandbox.read(f"{SKILLS}/greet/SKILL.md")).startswith(b"---")
-    assert await ls(site) == []
+    ready = await open_sandbox(sandbox=backend, skills=skill.local(source))
+    assert ready.installed.skills == ("greet",)
+    assert await ls(ready, SKILLS) == ["greet/SKILL.md", "greet/scripts/run.py"]
+    assert (await ready.sandbox.read(f"{SKILLS}/greet/SKILL.md")).startswith(b"---")
+    assert await ls(ready) == []
 
 
-async def test_a_folder_of_skills_with_only_exclude_and_placement(open_site, folder, ls):
+async def test_a_folder_of_skills_with_only_exclude_and_placement(open_sandbox, folder, ls):
     files = {"a/SKILL.md": manifest("a"), "a/x.md": "", "a/evals/y": "", "b/SKILL.md": "broken"}
     source = folder("skills", files | {"README.md": ""})
     (source / "c").symlink_to(folder("elsewhere", {"SKILL.md": manifest("c")}))
     chosen = skill.local(source, only=["a", "c"], exclude="*.md", placement="workspace")
-    site = await open_site(skills=chosen)
-    assert await ls(site, ".agents/skills") == ["a/SKILL.md", "a/evals/y", "c/SKILL.md"]
+    ready = await open_sandbox(skills=chosen)
+    assert await ls(ready, ".agents/skills") == ["a/SKILL.md", "a/evals/y", "c/SKILL.md"]
 
 
-async def test_a_childs_skill_replaces_its_parents_whole(open_site, folder, ls):
+async def test_a_childs_skill_replaces_its_parents_whole(open_sandbox, folder, ls):
     old = skill.local(folder("a", {"SKILL.md": manifest("a"), "old.md": ""}))
     new = skill.inline("a", description='Says: "hi"\nagain', content="Hi.", files={"new.md": ""})
-    site = await open_site(Environment("base", skills=old).extend("child", skills=new))
-    assert await ls(site, SKILLS) == ["a/SKILL.md", "a/new.md"]
-    assert await site.sandbox.read(f"{SKILLS}/a/SKILL.md") == (
+    ready = await open_sandbox(Environment("base", skills=old).extend("child", skills=new))
+    assert await ls(ready, SKILLS) == ["a/SKILL.md", "a/new.md"]
+    assert await ready.sandbox.read(f"{SKILLS}/a/SKILL.md") == (
         b'---\nname: a\ndescription: "Says: \\"hi\\"\\nagain"\n---\n\nHi.\n'
     )
 
 
-async def test_a_skill_from_git(open_site, commit, tmp_path):
+async def test_a_skill_from_git(open_sandbox, commit, tmp_path):
     old = commit("repo", {"skills/a/SKILL.md": manifest("a", "old"), "README.md": ""})
     commit("repo", {"skills/a/SKILL.md": manifest("a", "new")})
     for source in (
         skill.git((tmp_path / "repo").as_uri(), ref=old),
         skill.git(tmp_path / "repo", ref=old, path="skills/a"),
     ):
-        site = await open_site(skills=source)
-        assert (await site.sandbox.read(f"{SKILLS}/a/SKILL.md")).endswith(b"old")
+        ready = await open_sandbox(skills=source)
+        assert (await ready.sandbox.read(f"{SKILLS}/a/SKILL.md")).endswith(b"old")
 
 
-async def test_a_local_package_is_packed_without_running_its_scripts(open_site, npm, folder, ls):
+async def test_a_local_package_is_packed_without_running_its_scripts(open_sandbox, npm, folder, ls):
     scripts = dict.fromkeys(("prepack", "prepare", "postpack"), "touch ran")
     package = {"name": "p", "version": "1.0.0", "files": ["lib/a"], "scripts": scripts}
     files = {f"lib/{name}/SKILL.md": manifest(name) for name in "ab"}
     source = folder("my package", files | {"package.json": json.dumps(package)})
-    site = await open_site(skills=skill.npm(source, path="lib"))
-    assert await ls(site, SKILLS) == ["a/SKILL.md"]
+    ready = await open_sandbox(skills=skill.npm(source, path="lib"))
+    assert await ls(ready, SKILLS) == ["a/SKILL.md"]
     assert not (source / "ran").exists()
 
     with tarfile.open(tarball := source / "p.tgz", "w:gz") as tar:
         tar.add(source / "package.json", "top/package.json")
         tar.add(source / "lib", "top/skills")
-    assert (await open_site(skills=skill.npm(tarball))).loadout.skills == ("a", "b")
+    assert (await open_sandbox(skills=skill.npm(tarball))).installed.skills == ("a", "b")
 
 
-async def test_a_package_from_a_registry(open_site, registry):
+async def test_a_package_from_a_registry(open_sandbox, registry):
     registry["package/skills/a/SKILL.md"] = manifest("a")
-    assert (await open_site(skills=skill.npm("pack@^1"))).loadout.skills == ("a",)
+    assert (await open_sandbox(skills=skill.npm("pack@^1"))).installed.skills == ("a",)
     with pytest.raises(ReevalError, match=r'skill.npm\("gone"\): npm could not pack it .*E404'):
-        await open_site(skills=skill.npm("gone"))
+        await open_sandbox(skills=skill.npm("gone"))
 
 
-async def test_a_package_with_a_path_that_leads_out_is_refused(open_site, registry):
+async def test_a_package_with_a_path_that_leads_out_is_refused(open_sandbox, registry):
     registry.update({"package/SKILL.md": manifest("a"), "package/../../outside": "x"})
     with pytest.raises(ReevalError, match="has a path that leads out of it") as caught:
-        await open_site(skills=skill.npm("pack"))
+        await open_sandbox(skills=skill.npm("pack"))
     assert caught.value.code is Code.FETCH_FAILED
 
 
@@ -160,21 +160,21 @@ async def test_a_bad_skill_stops_the_plan_or_if_fetched_its_attempts(
         assert told in error.message
 
 
-async def test_a_fetched_symlink_is_never_followed_on_the_host(open_site, commit, folder):
+async def test_a_fetched_symlink_is_never_followed_on_the_host(open_sandbox, commit, folder):
     source = folder("s", {"SKILL.md": manifest("a")})
     (source / "notes").symlink_to(folder("private", {"key": "x"}) / "key")
     commit("s", {})
     with pytest.raises(ReevalError, match="has a symlink, notes, that leads out of it"):
-        await open_site(skills=skill.git(source))
+        await open_sandbox(skills=skill.git(source))
 
 
-async def test_a_preloaded_skill_follows_the_rules(open_site, sh):
+async def test_a_preloaded_skill_follows_the_rules(open_sandbox, sh):
     house = skill.inline("house", description="Greets.", content="Say Ahoy.", preload=True)
 
-    site = await open_site(rules="Be brief.", skills=[house])
+    ready = await open_sandbox(rules="Be brief.", skills=[house])
 
-    assert await sh(site, "cat AGENTS.md") == (
+    assert await sh(ready, "cat AGENTS.md") == (
         "Be brief.\n\nThe skill house is loaded, so follow it. "
         "Its files are in ~/.agents/skills/house.\n\nSay Ahoy."
     )
-    assert site.loadout.preloaded == site.loadout.skills == ("house",)
+    assert ready.installed.preloaded == ready.installed.skills == ("house",)

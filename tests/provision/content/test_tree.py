@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pytest_reeval import ReevalError
 from pytest_reeval.provision.content import tree
-from pytest_reeval.provision.content.tree import Item, read_archive, write_archive
+from pytest_reeval.provision.content.tree import TreeEntry, read_archive, write_archive
 from pytest_reeval.provision.sources.cache import cached
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.validators import sandbox_path
@@ -16,8 +16,8 @@ from pytest_reeval.spec.validators import sandbox_path
 from ...seeded import seeded
 
 names = st.text("aé -\n~", min_size=1, max_size=80)
-items = st.builds(Item, st.binary(), st.sampled_from(["file", "executable"])) | st.builds(
-    Item, names.map(str.encode), st.just("symlink")
+items = st.builds(TreeEntry, st.binary(), st.sampled_from(["file", "executable"])) | st.builds(
+    TreeEntry, names.map(str.encode), st.just("symlink")
 )
 
 
@@ -59,7 +59,7 @@ def test_devices_and_hard_links_are_left_out_of_an_archive():
 def test_an_archive_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(tree, "MAX_ARCHIVE_BYTES", 2**20)
     with pytest.raises(ReevalError, match="it has more than 1 MB"):
-        read_archive(archive({"a": Item(bytes(2**20)), "b": Item(b"x")}), "it")
+        read_archive(archive({"a": TreeEntry(bytes(2**20)), "b": TreeEntry(b"x")}), "it")
 
 
 def test_the_cache_keeps_nothing_half_written_or_long_unused(host):

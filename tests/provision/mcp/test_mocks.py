@@ -26,12 +26,12 @@ SHOP = mcp.mock(
 
 
 @pytest.fixture
-async def call(open_site, backend):
+async def call(open_sandbox, backend):
     """Each call starts the server anew, as an agent's next turn does."""
-    site = await open_site(mcp={"shop": SHOP}, sandbox=backend, env={"PYTHONHOME": "/nowhere"})
+    ready = await open_sandbox(mcp={"shop": SHOP}, sandbox=backend, env={"PYTHONHOME": "/nowhere"})
 
     async def call(tool, **arguments):
-        text, ok = await call_mcp(site, site.loadout.servers["shop"], tool, arguments)
+        text, ok = await call_mcp(ready, ready.installed.servers["shop"], tool, arguments)
         assert ok
         return text
 
@@ -50,9 +50,9 @@ async def test_answers(call):
     assert "no response is scripted for nothing" in await call("nothing")
 
 
-async def test_the_official_client_can_use_it(open_site, ls):
-    site = await open_site(mcp={"shop": SHOP})
-    server = site.loadout.servers["shop"]
+async def test_the_official_client_can_use_it(open_sandbox, ls):
+    ready = await open_sandbox(mcp={"shop": SHOP})
+    server = ready.installed.servers["shop"]
     parameters = StdioServerParameters(command=server.command, args=list(server.args))
 
     async with stdio_client(parameters) as pipes, ClientSession(*pipes) as client:
@@ -63,15 +63,15 @@ async def test_the_official_client_can_use_it(open_site, ls):
     assert (listed[0].name, listed[0].description) == ("hours", "Opening hours")
     assert listed[2].input_schema == OPEN
     assert (result.content[0].text, result.is_error) == ("9 à 17", False)
-    assert await ls(site) == []
+    assert await ls(ready) == []
 
 
-async def test_it_outlives_bad_requests(open_site):
-    site = await open_site(mcp={"shop": SHOP})
-    server = site.loadout.servers["shop"]
+async def test_it_outlives_bad_requests(open_sandbox):
+    ready = await open_sandbox(mcp={"shop": SHOP})
+    server = ready.installed.servers["shop"]
     lines = [b"\xff", b"7", b'{"id": 1, "method": "x"}', b"", b'{"id": 2, "method": "ping"}']
 
-    done = await site.sandbox.exec([server.command, *server.args], stdin=b"\n".join(lines))
+    done = await ready.sandbox.exec([server.command, *server.args], stdin=b"\n".join(lines))
 
     answers = [json.loads(line) for line in done.stdout.splitlines()]
     assert [a.get("error", {}).get("code") for a in answers] == [-32700, -32700, -32601, None]

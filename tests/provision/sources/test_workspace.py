@@ -71,23 +71,23 @@ def next_run(host):
     return dataclasses.replace(host, once=once)
 
 
-async def test_no_later_commit_is_reachable(open_site, backend, commit, tmp_path, sh, ls):
+async def test_no_later_commit_is_reachable(open_sandbox, backend, commit, tmp_path, sh, ls):
     old = commit("app", {"a.py": "bug", "ignored": "", ".gitignore": "ignored"})
     commit("app", {"a.py": "fixed", "new.py": ""})
     fix = support.git("rev-parse", "HEAD:a.py", cwd=tmp_path / "app")
     (tmp_path / "app/uncommitted").touch()
 
-    plain = await open_site(sandbox=backend, workspace=git(tmp_path / "app", ref=old))
+    plain = await open_sandbox(sandbox=backend, workspace=git(tmp_path / "app", ref=old))
     assert await ls(plain) == [".gitignore", "a.py", "ignored"]
     workspace = git(tmp_path / "app", ref="main~1", init=True)
-    site = await open_site(sandbox=backend, workspace=workspace, files={"b": ""})
-    assert await sh(site, "git rev-list --all --count; git remote; git status --short") == "1"
-    assert await sh(site, "git ls-files | xargs; cat a.py") == ".gitignore a.py b ignored\nbug"
-    await sh(site, f"! git cat-file -e {fix} && git commit --allow-empty -m mine")
+    ready = await open_sandbox(sandbox=backend, workspace=workspace, files={"b": ""})
+    assert await sh(ready, "git rev-list --all --count; git remote; git status --short") == "1"
+    assert await sh(ready, "git ls-files | xargs; cat a.py") == ".gitignore a.py b ignored\nbug"
+    await sh(ready, f"! git cat-file -e {fix} && git commit --allow-empty -m mine")
 
 
 async def test_files_are_as_committed_whatever_git_is_told(
-    open_site, commit, folder, host, tmp_path, sh
+    open_sandbox, commit, folder, host, tmp_path, sh
 ):
     repo = folder("app", {"run": "#!/bin/sh\necho ran\n", "é \n.txt": "odd"})
     (repo / "run").chmod(0o755)
@@ -98,24 +98,26 @@ async def test_files_are_as_committed_whatever_git_is_told(
     host.variables["GIT_CONFIG_GLOBAL"] = str(folder("home", {"config": config}) / "config")
     host.variables["GIT_DIR"] = str(tmp_path / "that of a hook")
 
-    site = await open_site(workspace=git(repo))
-    contents = [await site.sandbox.read(path) for path in ("test.py", "v", "é \n.txt")]
+    ready = await open_sandbox(workspace=git(repo))
+    contents = [await ready.sandbox.read(path) for path in ("test.py", "v", "é \n.txt")]
     assert contents == [b"a\n", b"$Format:%H$", b"odd"]
-    assert await sh(site, "./link; readlink link") == "ran\nrun"
+    assert await sh(ready, "./link; readlink link") == "ran\nrun"
 
 
-async def test_a_folder_of_a_repository(open_site, commit, tmp_path, ls):
+async def test_a_folder_of_a_repository(open_sandbox, commit, tmp_path, ls):
     commit("app", {"top": "", "packages/web/index.js": ""})
     for workspace in (
         git(tmp_path / "app", path="packages/web/"),
         git(tmp_path / "app/packages", path="web"),
         git((tmp_path / "app").as_uri(), path="packages/web"),
     ):
-        assert await ls(await open_site(workspace=workspace)) == ["index.js"]
+        assert await ls(await open_sandbox(workspace=workspace)) == ["index.js"]
 
 
 @pytest.mark.parametrize("as_url", [False, True])
-async def test_the_projects_own_evals_and_history_stay_out(open_site, commit, tmp_path, ls, as_url):
+async def test_the_projects_own_evals_and_history_stay_out(
+    open_sandbox, commit, tmp_path, ls, as_url
+):
     kept = {
         "app.py": "",
         "conftest.py": "import pytest_reeval",
@@ -133,10 +135,10 @@ async def test_the_projects_own_evals_and_history_stay_out(open_site, commit, tm
     commit(".", kept | secret)
     evals = [tmp_path / "evals/test_collected.py"]
     repo = tmp_path.as_uri() if as_url else tmp_path
-    assert await ls(await open_site(workspace=git(repo), eval_files=evals)) == sorted(kept)
+    assert await ls(await open_sandbox(workspace=git(repo), eval_files=evals)) == sorted(kept)
 
     commit("other", {"test_theirs.py": AN_EVAL})
-    assert await ls(await open_site(workspace=git(tmp_path / "other"))) == ["test_theirs.py"]
+    assert await ls(await open_sandbox(workspace=git(tmp_path / "other"))) == ["test_theirs.py"]
 
 
 async def test_a_pinned_commit_is_fetched_once_and_reruns_offline(

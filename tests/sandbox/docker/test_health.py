@@ -6,8 +6,9 @@ import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.blocking import MAX_CALLS
-from pytest_reeval.sandbox.docker import engine, health
-from pytest_reeval.sandbox.docker.health import Lifeline
+from pytest_reeval.sandbox.docker import engine as docker_engine
+from pytest_reeval.sandbox.docker import health
+from pytest_reeval.sandbox.docker.health import EngineHealth
 from pytest_reeval.sandbox.docker.sdk_client import new_client
 
 from ...support import serving
@@ -29,7 +30,7 @@ async def engine(monkeypatch, eventually):
     with serving(Handler) as server:
         server.handle_error = lambda *_: None
         with new_client(f"tcp://127.0.0.1:{server.server_port}", None, "1.41") as client:
-            engine = Lifeline(lambda: client, "the engine")
+            engine = EngineHealth(lambda: client, "the engine")
             engine.is_awake = is_awake
             yield engine
             is_awake.set()
@@ -52,7 +53,7 @@ async def test_a_short_silence_loses_nothing(engine, eventually):
 
 async def test_after_ctrl_c_no_ping_is_waited_out(engine, monkeypatch):
     client = await engine.reach()
-    monkeypatch.setattr(engine, "PING_TIMEOUT", 3600)
+    monkeypatch.setattr(docker_engine, "PING_TIMEOUT", 3600)
     monkeypatch.setattr(health, "LOST_AFTER_IN_A_HURRY", 0.1)
     monkeypatch.setattr(health, "hurry", threading.Event())
     engine.is_awake.clear()
@@ -66,7 +67,7 @@ async def test_calls_that_hang_hold_up_nothing_once_the_engine_is_lost(
     engine, eventually, monkeypatch
 ):
     await engine.reach()
-    monkeypatch.setattr(engine, "PING_TIMEOUT", 0.1)
+    monkeypatch.setattr(docker_engine, "PING_TIMEOUT", 0.1)
     monkeypatch.setattr(health, "LOST_AFTER", 0.2)
     engine.is_awake.clear()
     never = threading.Event()

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_reeval import Environment, bubblewrap, claude_code, fake_harness, plugin
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.diff import Change
+from pytest_reeval.sandbox.diff import FileChange
 from pytest_reeval.sandbox.local.programs import ProgramLayer
 from pytest_reeval.testing.conversation import converse
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
@@ -122,7 +122,7 @@ async def test_checks_still_run_after_the_agent_does_damage(isolated, sh, damage
     await isolated.write({"new": b"passed\n"})
     assert await sh(isolated, "touch ~/x /tmp/x; cat new") == "passed\n"
     diff = await isolated.diff([(before, await isolated.mark())])
-    assert diff.files == (Change("new", "added"), Change("old", "deleted"))
+    assert diff.files == (FileChange("new", "added"), FileChange("old", "deleted"))
     assert "-was here" in diff.patch
 
 

@@ -59,7 +59,7 @@ async def test_a_file_past_the_limit_is_refused(sandbox, monkeypatch):
     with pytest.raises(ReevalError, match="more than 1 MiB") as raised:
         await sandbox.read("f")
     assert raised.value.code is Code.LIMIT_EXCEEDED
-    assert not await sandbox.has_strays()
+    assert not await sandbox.has_orphans()
 
 
 async def test_unpack_streams_a_file_with_its_modes_and_links(sandbox, sh, tmp_path):

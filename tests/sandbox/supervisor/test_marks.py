@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from pytest_reeval.sandbox.diff import Change, Diff, combined
+from pytest_reeval.sandbox.diff import Diff, FileChange, combined
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.supervisor.changes import MAX_PATCH_SIZE
 
@@ -241,7 +241,7 @@ async def test_every_quick_edit_of_an_ignored_file_is_seen(sandbox, sh):
     for n in range(10, 30):
         await sh(sandbox, f"echo {n} > .env; touch -t 202001010000 .env")
         await sandbox.mark()
-        assert sandbox.unmarked == (Change(".env", "modified"),)
+        assert sandbox.unmarked == (FileChange(".env", "modified"),)
 
 
 async def test_a_change_is_seen_among_any_number_of_ignored_files(sandbox, sh):
@@ -249,7 +249,10 @@ async def test_a_change_is_seen_among_any_number_of_ignored_files(sandbox, sh):
     await sandbox.mark()
     await sh(sandbox, "echo 1 > data/999/a; rm -r data/1499")
     await sandbox.mark()
-    assert sandbox.unmarked == (Change("data/1499/a", "deleted"), Change("data/999/a", "modified"))
+    assert sandbox.unmarked == (
+        FileChange("data/1499/a", "deleted"),
+        FileChange("data/999/a", "modified"),
+    )
 
 
 async def test_a_long_log_does_not_crowd_the_work_out_of_the_patch(changes):

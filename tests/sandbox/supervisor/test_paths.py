@@ -33,7 +33,7 @@ def test_reads_its_cgroup(monkeypatch, root, files, expected):
     monkeypatch.setattr(
         paths, "contents", lambda path: files.get(path.removeprefix("/sys/fs/cgroup/"), b"")
     )
-    here = paths.Place(root)
+    here = paths.SandboxPaths(root)
     assert (
         here.oom_kills(),
         here.memory_limit(),

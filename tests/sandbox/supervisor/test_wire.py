@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.sandbox.supervisor import wire
-from pytest_reeval.sandbox.supervisor.wire import HEADER, WINDOW, Link, ProtocolError
+from pytest_reeval.sandbox.supervisor.wire import HEADER, WINDOW, Multiplexer, ProtocolError
 from pytest_reeval.sandbox.transport.channel import _Bell
 
 from ...seeded import seeded
@@ -20,7 +20,11 @@ def frame(kind, id, payload=b""):
 def side(first_id):
     """A link, the bytes that it has sent, and the streams that the other side has opened."""
     sent, opened = bytearray(), []
-    return Link(first_id, sent.extend, lambda *stream: opened.append(stream), _Bell), sent, opened
+    return (
+        Multiplexer(first_id, sent.extend, lambda *stream: opened.append(stream), _Bell),
+        sent,
+        opened,
+    )
 
 
 @seeded(150)

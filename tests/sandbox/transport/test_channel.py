@@ -81,7 +81,7 @@ LIES = {
     "huge frame": (run, HEADER.pack(DATA, 1, 1 << 31)),
     "flood": (run, frame(DATA, 1, bytes(WINDOW + 1))),
     "exit code": (run, frame(CLOSE, 1) + frame(CLOSE, 3, b"zero")),
-    "endless number": (lambda s: s.has_strays(), frame(CLOSE, 1, b"9" * 5000)),
+    "endless number": (lambda s: s.has_orphans(), frame(CLOSE, 1, b"9" * 5000)),
     "mark": (lambda s: s.mark(), frame(CLOSE, 1, DONE + b"--output=/x")),
     "listed path": (lambda s: s.list_files(), job_prints(b"/etc/passwd\0")),
     "changed path": (diff, frame(CLOSE, 1, DONE + b":000000 100644 0 1 A\0a/../../x\0\0w")),

@@ -17,7 +17,7 @@ from pytest_reeval.sandbox.docker.images.context import archive
 from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.docker.images.failures import StepFailed
 from pytest_reeval.sandbox.docker.images.host_settings import FOLDER
-from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, Job
+from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
 from pytest_reeval.sandbox.docker.images.streams import events, long_call
 from pytest_reeval.sandbox.docker.images.workbench import (
     NETWORK,
@@ -40,7 +40,7 @@ class Builder:
     arguments: Mapping[str, str]
     tag: str
 
-    def build(self, job: Job) -> None:
+    def build(self, job: ImageJob) -> None:
         if not job.settings.variables:
             self._send(job, self.tag)
             return
@@ -59,7 +59,7 @@ class Builder:
             self._send(job, draft, borrowing)
             self._flatten(job, draft)
 
-    def _send(self, job: Job, tag: str, preamble: str = "") -> None:
+    def _send(self, job: ImageJob, tag: str, preamble: str = "") -> None:
         text = self.dockerfile.with_each_stage_starting(preamble)
         # The engine drops what this names after reading it, so that `COPY .` does not copy it.
         texts = {_NAME_IN_CONTEXT: text, ".dockerignore": f"{_NAME_IN_CONTEXT}\n.dockerignore\n"}
@@ -87,7 +87,7 @@ class Builder:
         if problem:
             raise StepFailed(_renumber(problem, text, preamble), "Fix the Dockerfile.")
 
-    def _flatten(self, job: Job, draft: str) -> None:
+    def _flatten(self, job: ImageJob, draft: str) -> None:
         config = inspect(self.client, draft)["Config"]
         labels = {key: value for key, value in config["Labels"].items() if key != _DRAFT_LABEL}
         with self._temporary("files") as bare:
@@ -111,7 +111,7 @@ class Builder:
                     self.client.remove_image(image, force=True)
 
 
-def _watch(job: Job, progress: Iterable[dict[str, Any]]) -> str | None:
+def _watch(job: ImageJob, progress: Iterable[dict[str, Any]]) -> str | None:
     """Log a build to its end, and return what went wrong."""
     where, problem = "", None
     for event in job.follow(progress):

@@ -40,7 +40,7 @@ class Cancelled(Exception):
     """Unwinds the building thread once nobody waits for it."""
 
 
-class Job:
+class ImageJob:
     def __init__(self, doing: str, name: str, host: Host, cancelled: threading.Event) -> None:
         """`doing` reads "building the toolchain"; `name` names the lock and the log."""
         self.settings = HostSettings.read(host.variables)
@@ -71,7 +71,7 @@ class Job:
         finally:
             lock.release()
 
-    def run(self, work: Callable[[Job], None]) -> None:
+    def run(self, work: Callable[[ImageJob], None]) -> None:
         """Do `work`, again if the network failed it."""
         self._started = time.monotonic()
         self._say(f"{self._doing} ...")
@@ -136,7 +136,7 @@ class Job:
                 self._log.write(f"{text}\n")
                 self._tail.append(clip(text, 400))
 
-    def _attempt(self, work: Callable[[Job], None]) -> ReevalError | None:
+    def _attempt(self, work: Callable[[ImageJob], None]) -> ReevalError | None:
         self._tick("")
         self._tail.clear()
         try:

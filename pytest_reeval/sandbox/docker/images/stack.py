@@ -19,8 +19,13 @@ from pytest_reeval.sandbox.docker.images.builder import Builder
 from pytest_reeval.sandbox.docker.images.context import Context, archive
 from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.docker.images.failures import StepFailed
-from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, Job
-from pytest_reeval.sandbox.docker.images.workbench import Workbench, container, inspect, workbench
+from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
+from pytest_reeval.sandbox.docker.images.workbench import (
+    BuildContainer,
+    container,
+    inspect,
+    workbench,
+)
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.backend import ImageLayer
 
@@ -88,7 +93,7 @@ class Stack:
         return self._with_toolchain(self._pulled(name), name)
 
     def _pulled(self, name: str) -> Image:
-        def pull(job: Job) -> None:
+        def pull(job: ImageJob) -> None:
             fix = "Check the image's name, and run `docker login` if it is private."
             try:
                 events = self.client.pull(name, stream=True, decode=True)
@@ -127,7 +132,7 @@ class Stack:
         node = self._pulled(DEFAULT_BASE)
         env = [f"PATH={base.path}:{OUR_NODE}/bin"]
 
-        def make(job: Job) -> None:
+        def make(job: ImageJob) -> None:
             fix = "Start from a Debian or Ubuntu image: the toolchain needs glibc and apt-get."
             with workbench(self.client, base.id, job, env, {_TOOLCHAIN_LABEL: ""}) as bench:
                 bench.run("command -v apt-get", fix=fix)
@@ -138,7 +143,7 @@ class Stack:
 
         return self._ensure(tag, f"building the toolchain on {name}", make)
 
-    def _copy_node(self, bench: Workbench, node: Image) -> None:
+    def _copy_node(self, bench: BuildContainer, node: Image) -> None:
         with container(self.client, node.id) as source:
             files, _ = self.client.get_archive(source, "/usr/local", chunk_size=CHUNK_SIZE)
             bench.put(bench.job.follow(files), "/reeval")
@@ -150,7 +155,7 @@ class Stack:
         )
 
     def _with_install(self, parent: Image, commands: Sequence[str]) -> Image:
-        def steps(bench: Workbench) -> None:
+        def steps(bench: BuildContainer) -> None:
             for command in commands:
                 bench.run(command, fix="Fix that `install` command.")
 
@@ -161,7 +166,7 @@ class Stack:
         if layer.context:
             context, target = Context.of(layer.context[0]), layer.context[1]
 
-        def steps(bench: Workbench) -> None:
+        def steps(bench: BuildContainer) -> None:
             if context:
                 with archive({}, context, target) as tar:
                     bench.put(tar)
@@ -179,22 +184,22 @@ class Stack:
         title: str,
         name: str,
         inputs: object,
-        steps: Callable[[Workbench], None],
+        steps: Callable[[BuildContainer], None],
     ) -> Image:
         tag = _tag(name, parent.id, inputs)
 
-        def make(job: Job) -> None:
+        def make(job: ImageJob) -> None:
             with workbench(self.client, parent.id, job) as bench:
                 steps(bench)
                 bench.commit(tag)
 
         return self._ensure(tag, f"building {title}", make)
 
-    def _ensure(self, name: str, doing: str, make: Callable[[Job], None]) -> Image:
+    def _ensure(self, name: str, doing: str, make: Callable[[ImageJob], None]) -> Image:
         if image := self._find(name):
             return image
         slug = _slug(f"{name.removeprefix(f'{REPOSITORY}:')} {self.engine}")
-        job = Job(doing, slug, self.host, self.cancelled)
+        job = ImageJob(doing, slug, self.host, self.cancelled)
         with job.turn():
             if not self._find(name):
                 job.run(make)

@@ -17,7 +17,7 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.docker.images.context import archive
 from pytest_reeval.sandbox.docker.images.failures import StepFailed
 from pytest_reeval.sandbox.docker.images.host_settings import REMOVE_TRACES
-from pytest_reeval.sandbox.docker.images.job import Job
+from pytest_reeval.sandbox.docker.images.job import ImageJob
 from pytest_reeval.sandbox.docker.images.streams import long_call, output
 
 NETWORK = "host"
@@ -36,10 +36,10 @@ _UNATTENDED = {
 
 
 @dataclass(frozen=True)
-class Workbench:
+class BuildContainer:
     client: APIClient
     container: str
-    job: Job
+    job: ImageJob
 
     def put(self, tar: IO[bytes] | Iterable[bytes], folder: str = "/") -> None:
         self.client.put_archive(self.container, folder, tar)
@@ -106,15 +106,19 @@ def container(
 
 @contextmanager
 def workbench(
-    client: APIClient, image: str, job: Job, env: Iterable[str] = (), labels: Mapping[str, str] = {}
-) -> Iterator[Workbench]:
+    client: APIClient,
+    image: str,
+    job: ImageJob,
+    env: Iterable[str] = (),
+    labels: Mapping[str, str] = {},
+) -> Iterator[BuildContainer]:
     with (
         container(client, image, env, labels) as created,
         # The shell waits on this stream, so the container ends even if this process is killed.
         long_call(client, f"/containers/{created}/attach?stream=1&stdin=1&stdout=1"),
     ):
         client.start(created)
-        bench = Workbench(client, created, job)
+        bench = BuildContainer(client, created, job)
         with archive(job.settings.files) as tar:
             bench.put(tar)
         yield bench

@@ -9,7 +9,7 @@ from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.exchange import (
     LOOKUP,
     USAGE,
-    Entry,
+    ConversationEntry,
     Json,
     Request,
     Response,
@@ -26,18 +26,18 @@ _ERROR_TYPES = {
 }
 
 
-def entries(body: Json) -> Iterator[Entry]:
-    yield Entry("system", text_of(body.get("system")))
+def entries(body: Json) -> Iterator[ConversationEntry]:
+    yield ConversationEntry("system", text_of(body.get("system")))
     for message in body["messages"]:
         content = message["content"]
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             match block["type"]:
                 case "text":
-                    yield Entry(message["role"], block["text"])
+                    yield ConversationEntry(message["role"], block["text"])
                 case "tool_use":
-                    yield Entry("call", json.dumps(block["input"]))
+                    yield ConversationEntry("call", json.dumps(block["input"]))
                 case "tool_result" if not block["tool_use_id"].startswith(LOOKUP):
-                    yield Entry("result", text_of(block.get("content")))
+                    yield ConversationEntry("result", text_of(block.get("content")))
 
 
 def tools(body: Json) -> Iterator[Tool]:

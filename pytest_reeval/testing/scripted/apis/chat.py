@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.exchange import (
     USAGE,
-    Entry,
+    ConversationEntry,
     Json,
     Request,
     Response,
@@ -27,11 +27,11 @@ ROLES: dict[str, Role] = {
 }
 
 
-def entries(body: Json) -> Iterator[Entry]:
+def entries(body: Json) -> Iterator[ConversationEntry]:
     for message in body["messages"]:
-        yield Entry(ROLES[message["role"]], text_of(message.get("content")))
+        yield ConversationEntry(ROLES[message["role"]], text_of(message.get("content")))
         for call in message.get("tool_calls") or ():
-            yield Entry("call", call["function"]["arguments"])
+            yield ConversationEntry("call", call["function"]["arguments"])
 
 
 def tools(body: Json) -> Iterator[Tool]:

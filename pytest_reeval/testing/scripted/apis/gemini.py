@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pytest_reeval.harness.reader import text_of
 from pytest_reeval.testing.scripted.exchange import (
     USAGE,
-    Entry,
+    ConversationEntry,
     Json,
     Request,
     Response,
@@ -26,18 +26,20 @@ _STATUSES = {
 }
 
 
-def entries(body: Json) -> Iterator[Entry]:
+def entries(body: Json) -> Iterator[ConversationEntry]:
     system = body.get("systemInstruction") or body.get("system_instruction", {})
-    yield Entry("system", text_of(system.get("parts")))
+    yield ConversationEntry("system", text_of(system.get("parts")))
     for content in body["contents"]:
         for part in content["parts"]:
             match part:
                 case {"functionCall": call}:
-                    yield Entry("call", json.dumps(call.get("args", {})))
+                    yield ConversationEntry("call", json.dumps(call.get("args", {})))
                 case {"functionResponse": {"response": result}}:
-                    yield Entry("result", json.dumps(result, ensure_ascii=False))
+                    yield ConversationEntry("result", json.dumps(result, ensure_ascii=False))
                 case {"text": text} if not part.get("thought"):
-                    yield Entry("assistant" if content.get("role") == "model" else "user", text)
+                    yield ConversationEntry(
+                        "assistant" if content.get("role") == "model" else "user", text
+                    )
 
 
 def tools(body: Json) -> Iterator[Tool]:

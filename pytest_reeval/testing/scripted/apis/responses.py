@@ -11,7 +11,7 @@ from pytest_reeval.testing.scripted.apis import chat
 from pytest_reeval.testing.scripted.exchange import (
     USAGE,
     Call,
-    Entry,
+    ConversationEntry,
     Json,
     Request,
     Response,
@@ -23,20 +23,20 @@ from pytest_reeval.testing.scripted.exchange import (
 error = chat.error
 
 
-def entries(body: Json) -> Iterator[Entry]:
-    yield Entry("system", body.get("instructions") or "")
+def entries(body: Json) -> Iterator[ConversationEntry]:
+    yield ConversationEntry("system", body.get("instructions") or "")
     for item in _input(body):
         match item:
             case {"type": "tool_search_call", "arguments": arguments}:
-                yield Entry("call", json.dumps(arguments))
+                yield ConversationEntry("call", json.dumps(arguments))
             case {"type": "function_call" | "custom_tool_call"}:
-                yield Entry("call", item.get("arguments") or item.get("input", ""))
+                yield ConversationEntry("call", item.get("arguments") or item.get("input", ""))
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-                yield Entry("result", text_of(output))
+                yield ConversationEntry("result", text_of(output))
             case {"type": "agent_message", "content": [*_, {"encrypted_content": task}]}:
-                yield Entry("user", task)
+                yield ConversationEntry("user", task)
             case {"role": role, "content": content}:
-                yield Entry(chat.ROLES[role], text_of(content))
+                yield ConversationEntry(chat.ROLES[role], text_of(content))
 
 
 def tools(body: Json) -> Iterator[Tool]:
