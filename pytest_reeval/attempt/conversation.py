@@ -20,7 +20,7 @@ from pytest_reeval.harness.mcp_check import check_servers
 from pytest_reeval.harness.transcript import Event, ToolCall, Transcript, TurnEnd, ends_of
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.plan.project import is_on
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span
 from pytest_reeval.sandbox.ignored import HOOK
 from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS

@@ -20,7 +20,7 @@ from pytest_reeval.judge.options import JudgeOptions, Shown, State
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, TooLarge, size_of
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.validation import require_isolation
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.results.record import Judgement
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, Diff
 from pytest_reeval.sandbox.sandbox import Sandbox

@@ -29,9 +29,9 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.attempts import PlannedAttempt
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.prepare import Prepared, prepare
 from pytest_reeval.provision.problems import arguments_of
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.results.record import Skip
 from pytest_reeval.sandbox.docker import health
 from pytest_reeval.spec.declared import Declared

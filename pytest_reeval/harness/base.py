@@ -21,7 +21,7 @@ from pytest_reeval.spec.values import Count, Name
 
 if TYPE_CHECKING:
     from pytest_reeval.harness.transcript import Transcript
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.spec.gateways import ModelGateway
 
 

@@ -37,7 +37,7 @@ from pytest_reeval.spec.models import Api, Route
 from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 REQUEST_TIMEOUT = 24 * 3600

@@ -21,7 +21,7 @@ from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.values import Flag, Fraction, Text
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 
 class CannedCall(ToolUse):

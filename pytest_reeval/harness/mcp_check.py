@@ -12,7 +12,7 @@ from pytest_reeval.harness.custom.mcp_client import HELLO, McpClient, McpError, 
 from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 START_SECONDS = 120
 """Enough for a server that downloads itself as it starts."""

@@ -14,7 +14,7 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 CHARACTERS_SHOWN = 2000

@@ -19,7 +19,7 @@ from pytest_reeval.harness.transcript import Failure, Prompt, Status, Transcript
 if TYPE_CHECKING:
     from pytest_reeval.models.meter import Meter
     from pytest_reeval.models.metered_call import ModelCall
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 PATIENCE: float = 20
 """For how many seconds an agent may go on retrying a provider that only fails."""

@@ -18,7 +18,7 @@ from pytest_reeval.judge.wire import answer_from
 from pytest_reeval.models.apis.base import Unusable
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.refusals import reason_for
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.gateways import ModelGateway

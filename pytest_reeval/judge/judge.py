@@ -17,7 +17,7 @@ from pytest_reeval.judge.client import ModelReply, consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
 from pytest_reeval.judge.prompt import MAX_QUESTION, JudgePrompt
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.spec.models import Route
 
 _ROLE = """\

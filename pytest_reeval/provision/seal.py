@@ -15,11 +15,11 @@ from typing import Annotated
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.text import one_line
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.content.files import expand, refuse_clashes
 from pytest_reeval.provision.content.packed_files import deliver, pack
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, checked_path, link_target, parents
 from pytest_reeval.provision.problems import about
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named
 from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
 from pytest_reeval.spec.declared import Declared

@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import dataclass
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import Sandbox

@@ -15,7 +15,7 @@ from pytest_reeval.harness.base import Harness, Reply, Session
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import Egress

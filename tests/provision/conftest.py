@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox

@@ -19,7 +19,7 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.transcript import Transcript, from_json
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.results.record import AttemptRecord, Judgement, TurnRecord
 from pytest_reeval.results.redaction import REDACTED
 from pytest_reeval.sandbox.diff import FileChange, is_named

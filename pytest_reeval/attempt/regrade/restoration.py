@@ -16,7 +16,7 @@ from dataclasses import replace
 from pytest_reeval.attempt.regrade.steps import LISTENING, CommandResult, SandboxStep
 from pytest_reeval.attempt.trace_log import result_of, result_of_read
 from pytest_reeval.common.text import one_line
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.serve import serve
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import feed_and_collect

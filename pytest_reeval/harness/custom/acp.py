@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from acp import Client, RequestError
     from acp.schema import PermissionOption
 
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 

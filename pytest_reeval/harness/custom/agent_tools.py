@@ -21,7 +21,7 @@ from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.provision.content.skills import MANIFEST
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 T = TypeVar("T")
 

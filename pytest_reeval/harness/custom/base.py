@@ -20,7 +20,7 @@ from pytest_reeval.spec.validators import sandbox_path
 from pytest_reeval.spec.values import Text, Url
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 _SDK_VARIABLES: dict[Api, tuple[str, str]] = {
     "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY"),

@@ -14,7 +14,7 @@ from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_k
 from pytest_reeval.harness.transcript import Message, Transcript
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 MAX_REPLY_BYTES = 32 * 1024 * 1024

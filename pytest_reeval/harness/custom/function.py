@@ -22,7 +22,7 @@ from pytest_reeval.harness.transcript import Message, Transcript
 from pytest_reeval.spec.layout import Transport
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 
 class FunctionHarness(OwnAgent):

@@ -12,7 +12,7 @@ from pytest_reeval.harness.json_lines import Lines, parse_object
 from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
 HELLO = {

@@ -29,7 +29,7 @@ from pytest_reeval.spec.layout import Transport
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.agent_sandbox import ReadySandbox
+    from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 MAX_STEPS = 100
 """Requests in one turn. A model that goes on past them has ended its turn with no reply."""

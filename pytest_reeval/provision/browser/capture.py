@@ -14,9 +14,9 @@ from pydantic import Field
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
 from pytest_reeval.provision.browser import socks
 from pytest_reeval.provision.problems import arguments_of
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.egress import is_loopback
 from pytest_reeval.spec.values import Duration, Flag, show_seconds

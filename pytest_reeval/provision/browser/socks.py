@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.provision.agent_sandbox import ReadySandbox
+from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.spec.egress import is_loopback
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
