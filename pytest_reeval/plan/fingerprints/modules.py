@@ -17,7 +17,7 @@ from typing import Any
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Read = Callable[[Path], bytes]
 
-_THIS_PACKAGE = Path(__file__).parents[1]
+_THIS_PACKAGE = Path(__file__).parents[2]
 
 
 def is_library(path: Path) -> bool:

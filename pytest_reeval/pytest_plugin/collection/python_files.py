@@ -20,7 +20,7 @@ import pytest
 
 _key: pytest.StashKey[PythonFiles] = pytest.StashKey()
 
-_NOT_THE_PROJECT = os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[1]) + os.sep
+_NOT_THE_PROJECT = os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep
 
 
 class PythonFiles:
