@@ -19,7 +19,22 @@ _EMPTY = "empty"
 
 
 class FakeSandbox(Backend):
-    """No isolation: commands run as you, with your files and your network in reach."""
+    """Run each attempt in a temporary folder of this machine, with no isolation.
+
+    Commands run as you and can reach your files and your network, so use this sandbox only with
+    commands that you wrote, such as those of a fake harness. It needs only git.
+
+    Args:
+        id: The sandbox's name in output. The default is its kind.
+        kind: The name that selects this sandbox in a config. Leave it at "fake".
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, fake_sandbox
+
+        quick = Environment("quick", sandbox=fake_sandbox())
+        ```
+    """
 
     kind: Literal["fake"] = "fake"
 

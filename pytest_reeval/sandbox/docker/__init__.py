@@ -67,18 +67,41 @@ def _existing(dockerfile: Path) -> Path:
 
 
 class Docker(Backend):
+    """Run each attempt in a Docker container with no privileges and no direct network.
+
+    This is the default sandbox. Give at most one of `image`, `from_` and `dockerfile`. With none
+    of them, the image is built on node:22-bookworm-slim.
+
+    Args:
+        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
+            python3 and the agent's CLI.
+        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
+        dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
+        install: Shell commands that run as root, with the network, when the image is built.
+            They cannot be combined with `image` or `dockerfile`.
+        memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
+        cpus: How many CPUs the container may use. It is capped to what the engine has.
+        pids: The limit on processes and threads together. The minimum is 32.
+        host: An engine's address as in DOCKER_HOST, or the name of a Docker context. Attempts
+            are spread over a list of them. The default is the docker command's engine.
+        id: The sandbox's name in output. The default is its kind.
+        kind: The name that selects this sandbox in a config. Leave it at "docker".
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, docker
+
+        sandbox = docker(from_="python:3.13-slim", install=["pip install pytest"], memory="8g")
+        large = Environment("large", sandbox=sandbox)
+        ```
+    """
+
     kind: str = "docker"
 
     image: Text | None = None
-    """Used as it is, never pulled or built on. It needs sh, git and python3."""
-
     from_: Text | None = None
-    """A Debian or Ubuntu image to build on."""
-
     dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
     install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
-    """Shell commands, run as root when the image is built."""
-
     memory: Annotated[str, BeforeValidator(_enough_memory)] = "4g"
     cpus: Annotated[
         float, Field(strict=True, ge=0.1, allow_inf_nan=False), must("be a number of at least 0.1")
@@ -87,7 +110,6 @@ class Docker(Backend):
         int, Field(strict=True, ge=MIN_PIDS), must(f"be a whole number of at least {MIN_PIDS}")
     ] = 1024
     host: Annotated[Text | tuple[Text, ...] | None, BeforeValidator(_engines)] = None
-    """An address as in DOCKER_HOST, or the name of a Docker context, or a list of them."""
 
     hints: ClassVar[Mapping[str, str]] = {
         "root": "Commands never run as root. Put what needs it in install.",

@@ -22,6 +22,34 @@ _START = (
 
 
 class Podman(Docker):
+    """Run each attempt in a Podman container with no privileges and no direct network.
+
+    Podman's API service must be running. Give at most one of `image`, `from_` and `dockerfile`.
+    With none of them, the image is built on node:22-bookworm-slim.
+
+    Args:
+        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
+            python3 and the agent's CLI.
+        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
+        dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
+        install: Shell commands that run as root, with the network, when the image is built.
+            They cannot be combined with `image` or `dockerfile`.
+        memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
+        cpus: How many CPUs the container may use. It is capped to what the engine has.
+        pids: The limit on processes and threads together. The minimum is 32.
+        host: The address of Podman's API service. Attempts are spread over a list of them. The
+            default is CONTAINER_HOST, or else this user's own socket.
+        id: The sandbox's name in output. The default is its kind.
+        kind: The name that selects this sandbox in a config. Leave it at "podman".
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, podman
+
+        rootless = Environment("rootless", sandbox=podman(memory="2g"))
+        ```
+    """
+
     kind: str = "podman"
 
     def client(self) -> APIClient:

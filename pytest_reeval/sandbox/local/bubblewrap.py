@@ -58,7 +58,22 @@ class _Image(BaseModel):
 
 
 class Bubblewrap(Backend):
-    """Linux only. It uses the host's system programs, and the Node and agent CLIs on its PATH."""
+    """Run each attempt in Linux namespaces, with no daemon and no image.
+
+    The sandbox sees this machine's system programs, and the Node and agent CLIs on its PATH, all
+    read-only. It needs bwrap 0.5 or later, and sets no limit on memory, CPUs or processes.
+
+    Args:
+        id: The sandbox's name in output. The default is its kind.
+        kind: The name that selects this sandbox in a config. Leave it at "bubblewrap".
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, bubblewrap
+
+        local = Environment("local", sandbox=bubblewrap())
+        ```
+    """
 
     kind: Literal["bubblewrap"] = "bubblewrap"
 
