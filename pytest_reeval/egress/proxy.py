@@ -19,8 +19,8 @@ from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
 from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
-from pytest_reeval.egress.models import ModelEndpoint, Models
-from pytest_reeval.egress.network import Network
+from pytest_reeval.egress.model_endpoint import ModelEndpoint, Models
+from pytest_reeval.egress.policy import Network
 from pytest_reeval.egress.relay import Relay, splice
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connector import ServerAddress

@@ -9,7 +9,7 @@ from contextlib import suppress
 import h11
 
 from pytest_reeval.egress.log import Line, RequestLog
-from pytest_reeval.egress.network import Network
+from pytest_reeval.egress.policy import Network
 from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import ClientPeer, Failed, Headers

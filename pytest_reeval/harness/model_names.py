@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_reeval.models.metered_call import ModelCall
+    from pytest_reeval.models.calls import ModelCall
 
 _ROUTER = re.compile(r"(.*/)?(auto\b.*|opusplan.*)")
 """Names that leave the choice of a model for each request to the agent or to a gateway."""

@@ -18,7 +18,7 @@ from pytest_reeval.harness.mcp_check import not_started
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 
 if TYPE_CHECKING:
-    from pytest_reeval.egress.models import SearchRequest
+    from pytest_reeval.egress.model_endpoint import SearchRequest
     from pytest_reeval.sandbox.sandbox import Sandbox
 
 Json = dict[str, Any]

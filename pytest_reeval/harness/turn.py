@@ -17,8 +17,8 @@ from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.transcript import Failure, Prompt, Status, Transcript
 
 if TYPE_CHECKING:
+    from pytest_reeval.models.calls import ModelCall
     from pytest_reeval.models.meter import Meter
-    from pytest_reeval.models.metered_call import ModelCall
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 PATIENCE: float = 20

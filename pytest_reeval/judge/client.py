@@ -17,9 +17,10 @@ from pytest_reeval.judge.prompt import Images, JudgePrompt, abridged
 from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Form, Json, Unusable
+from pytest_reeval.models.apis.base import Form, Unusable
+from pytest_reeval.models.calls import ModelCall
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.metered_call import ModelCall
 from pytest_reeval.models.transport import MAX_RETRIES, ModelRequest, fetch
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector

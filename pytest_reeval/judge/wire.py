@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Json, Unusable
-from pytest_reeval.models.loose_json import load
+from pytest_reeval.models.apis.base import Unusable
+from pytest_reeval.models.loose_json import Json, load
 from pytest_reeval.spec.models import Api
 
 MAX_OBJECTS = 50

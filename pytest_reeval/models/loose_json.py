@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
+Json = dict[str, Any]
+
 
 def load(data: str | bytes | bytearray) -> Any:
     """JSON, or None if it is not."""

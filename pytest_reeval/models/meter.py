@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Json, merged
+from pytest_reeval.models.apis.base import merged
 from pytest_reeval.models.budget import LEAST_OUTPUT, BudgetAccount, Need, Spend, Unlimited
-from pytest_reeval.models.loose_json import dig, items, load
-from pytest_reeval.models.metered_call import MeteredCall, ModelCall
+from pytest_reeval.models.calls import MeteredCall, ModelCall
+from pytest_reeval.models.loose_json import Json, dig, items, load
 from pytest_reeval.models.prices import load_prices
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import HungUp

@@ -22,9 +22,9 @@ import h11
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.calls import MeteredCall, ModelCall
 from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.metered_call import MeteredCall, ModelCall
 from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import Failed, Headers

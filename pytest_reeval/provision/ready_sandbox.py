@@ -11,7 +11,7 @@ from typing import TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
-from pytest_reeval.egress.models import ModelEndpoint
+from pytest_reeval.egress.model_endpoint import ModelEndpoint
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup

@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_reeval.harness.model_names import is_same_model, models_of
-from pytest_reeval.models.metered_call import ModelCall
+from pytest_reeval.models.calls import ModelCall
 
 SAME = """
 claude-sonnet-4-5 claude-sonnet-4-5-20250929

@@ -8,7 +8,7 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness import turn
 from pytest_reeval.harness.base import Reply
 from pytest_reeval.harness.turn import provider_fault
-from pytest_reeval.models.metered_call import ModelCall
+from pytest_reeval.models.calls import ModelCall
 
 
 def ok(side=False, model="main"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_reeval import antigravity, claude_code, codex, docker, gemini, grok_build
-from pytest_reeval.egress import models
+from pytest_reeval.egress import model_endpoint
 from pytest_reeval.harness.activity import tool_calls
 from pytest_reeval.models.routing import PROVIDERS
 from pytest_reeval.testing import ScriptedModel
@@ -56,7 +56,7 @@ def native(name, **input):
 )
 async def test_an_agent_has_its_search_only_if_egress_is_open(start, monkeypatch, kind, name, tool):
     # So that it is the agent's own switch that is tested, and not the gateway's.
-    monkeypatch.setattr(models, "without_web_tools", lambda request, path: request)
+    monkeypatch.setattr(model_endpoint, "without_web_tools", lambda request, path: request)
     offered = {}
     for policy in ("proxy", "deny-all"):
         agent = await start(kind(name), model := ScriptedModel(), egress=policy)

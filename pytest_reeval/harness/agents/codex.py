@@ -18,7 +18,7 @@ from pytest_reeval.models.loose_json import dig, items
 from pytest_reeval.spec.layout import Layout, McpServer
 
 if TYPE_CHECKING:
-    from pytest_reeval.egress.models import SearchRequest
+    from pytest_reeval.egress.model_endpoint import SearchRequest
     from pytest_reeval.sandbox.sandbox import Sandbox
 
 

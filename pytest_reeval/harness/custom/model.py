@@ -20,8 +20,9 @@ from pytest_reeval.harness.custom.base import MeteredModel, OwnAgent, ProviderMo
 from pytest_reeval.harness.custom.function import FunctionHarness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Chat, ChatCall, ChatTool, Json
+from pytest_reeval.models.apis.chat import Chat, ChatCall, ChatTool
 from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Failed

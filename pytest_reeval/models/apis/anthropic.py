@@ -10,17 +10,15 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
-    Chat,
-    ChatCall,
     Form,
-    Json,
     joined,
     merged,
     must_be_finished,
     typed_text,
 )
+from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of
-from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items
 from pytest_reeval.spec.models import Route
 
 _AT_A_LIMIT = ("max_tokens", "model_context_window_exceeded")

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
+from pytest_reeval.models.apis.chat import Chat
 from pytest_reeval.models.apis.reader import ReplyReader
-from pytest_reeval.models.loose_json import load
+from pytest_reeval.models.loose_json import Json, load
 from pytest_reeval.spec.models import Route
-
-Json = dict[str, Any]
 
 MAX_OUTPUT_TOKENS = 8192
 """Of the requests that we write. It is room for a reasoning model to think."""
@@ -48,46 +47,6 @@ class Form:
         for name, png in self.images.items():
             parts += [text(f'Image "{name}":'), image(base64.b64encode(png).decode())]
         return [*parts, text(self.message)]
-
-
-@dataclass(frozen=True)
-class ChatTool:
-    name: str
-    description: str
-    parameters: Json
-
-
-class ChatCall(NamedTuple):
-    id: str
-    name: str
-    arguments: Json | None
-    """None if the model wrote something that is no JSON object."""
-
-
-class Chat(ABC):
-    def __init__(self, model: str, system: str, tools: Sequence[ChatTool]) -> None:
-        self.model = model
-        self.system = system
-        self.tools = tools
-        self.messages: list[Json] = []
-
-    def say(self, prompt: str) -> None:
-        self.messages.append({"role": "user", "content": prompt})
-
-    def raise_limit(self) -> bool:
-        """Allow longer replies. False if no limit of ours is left in the way."""
-        return False
-
-    @abstractmethod
-    def request(self) -> tuple[str, Json]:
-        """The path and the body."""
-
-    @abstractmethod
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
-        """Add the model's message as it came, since providers want their signatures back."""
-
-    @abstractmethod
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None: ...
 
 
 class ApiFormat(ABC):

@@ -11,17 +11,15 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
-    Chat,
-    ChatCall,
     Form,
-    Json,
     Unusable,
     joined,
     merged,
     must_be_finished,
 )
+from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
-from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items
 from pytest_reeval.spec.models import Route
 
 _REQUEST_FIELDS = ("generationConfig", "safetySettings", "serviceTier")

@@ -11,10 +11,7 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.base import (
     MAX_OUTPUT_TOKENS,
     ApiFormat,
-    Chat,
-    ChatCall,
     Form,
-    Json,
     Unusable,
     joined,
     merged,
@@ -22,8 +19,9 @@ from pytest_reeval.models.apis.base import (
     parse_arguments,
     typed_text,
 )
+from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
-from pytest_reeval.models.loose_json import count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Route
 

@@ -6,7 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from pytest_reeval.models.apis.base import Chat, ChatCall, Json, parse_arguments
+from pytest_reeval.models.apis.base import parse_arguments
+from pytest_reeval.models.apis.chat import Chat, ChatCall
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.models.routing import PROVIDERS
 from pytest_reeval.spec.models import Route
 

@@ -6,13 +6,9 @@ import base64
 import hashlib
 import json
 
-from pytest_reeval.models.apis.base import (
-    ApiFormat,
-    Form,
-    Json,
-    merged,
-)
+from pytest_reeval.models.apis.base import ApiFormat, Form, merged
 from pytest_reeval.models.apis.openai import OpenAiReader
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.spec.models import Route
 
 

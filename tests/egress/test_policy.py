@@ -3,7 +3,7 @@ import base64
 
 import pytest
 
-from pytest_reeval.egress.network import Network
+from pytest_reeval.egress.policy import Network
 from pytest_reeval.network.connector import ServerAddress, resolve
 from pytest_reeval.network.peers import Failed, Refused
 from pytest_reeval.spec.egress import Egress

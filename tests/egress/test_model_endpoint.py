@@ -9,7 +9,7 @@ from google import genai
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.egress import models
+from pytest_reeval.egress import model_endpoint
 from pytest_reeval.models import backoff, transport
 from pytest_reeval.spec.models import Route
 from pytest_reeval.testing.scripted.model import ScriptedModel
@@ -90,19 +90,19 @@ async def test_the_vendors_sdks_are_metered(internet, lend, monkeypatch, api, as
 
 
 async def test_the_real_key_goes_out_and_never_comes_back(internet, lend):
-    provider = await internet.serve(at="https://models.test")
-    gateway = await lend("https://models.test/team/é")
+    provider = await internet.serve(at="https://model_endpoint.test")
+    gateway = await lend("https://model_endpoint.test/team/é")
     headers = {"Authorization": f"Bearer {gateway.lent.key}", "anthropic-beta": "b"}
     reply = await gateway.agent.post("/v1/messages?beta=true", json={}, headers=headers)
 
     [seen] = provider.seen
     assert seen.target == "/team/%C3%A9/v1/messages?beta=true"
-    assert seen.headers.items() >= {("x-api-key", KEY), ("host", "models.test")}
+    assert seen.headers.items() >= {("x-api-key", KEY), ("host", "model_endpoint.test")}
     assert seen.headers["anthropic-beta"] == "b"
     assert "authorization" not in seen.headers
     assert reply.json()["headers"]["x-api-key"] == gateway.lent.key
     assert gateway.requests[0]["substituted"] == ["KEY"]
-    assert gateway.contacted == {"models.test"}
+    assert gateway.contacted == {"model_endpoint.test"}
     assert KEY not in repr([gateway.requests, gateway.traced])
 
 
@@ -437,9 +437,9 @@ async def test_a_spent_budget_is_fatal(internet, lend, budget):
 @pytest.mark.parametrize(
     ("url", "variables", "problem"),
     [
-        ("https://models.test", {}, "KEY is not set"),
-        ("https://models.test", {"KEY": "abc\ndef"}, "(character 4)"),
-        ("https://models.test:https", {"KEY": KEY}, "must have a valid host and port"),
+        ("https://model_endpoint.test", {}, "KEY is not set"),
+        ("https://model_endpoint.test", {"KEY": "abc\ndef"}, "(character 4)"),
+        ("https://model_endpoint.test:https", {"KEY": KEY}, "must have a valid host and port"),
     ],
 )
 async def test_a_route_that_cannot_work_is_fatal(lend, url, variables, problem):
@@ -450,7 +450,7 @@ async def test_a_route_that_cannot_work_is_fatal(lend, url, variables, problem):
 
 @pytest.mark.parametrize(("size", "status"), [(2, 400), (2**23, 413)])
 async def test_a_body_that_cannot_be_metered_is_refused(internet, lend, monkeypatch, size, status):
-    monkeypatch.setattr(models, "MAX_REQUEST_BYTES", 2**20)
+    monkeypatch.setattr(model_endpoint, "MAX_REQUEST_BYTES", 2**20)
     gateway = await lend((await internet.serve()).url)
     assert (await gateway.agent.post("/v1/messages", content=bytes(size))).status_code == status
     assert internet.dialled == []
