@@ -141,7 +141,7 @@ class ReadySandbox:
     async def _provision(self, prepared: Prepared) -> None:
         self.image, self._additions = prepared.image, prepared.additions
         shared = setup.shareable(self._steps, self.recipe, self.host)
-        if shared or prepared.is_big:
+        if self.backend.has_snapshots and (shared or prepared.is_big):
             await self._start_from_snapshot(prepared, shared)
         else:
             self._wire(seed=None)
@@ -241,12 +241,8 @@ class ReadySandbox:
 
     async def _start(self, prepared: Prepared, snapshot: str | None) -> None:
         recipe, variables = self.recipe, self._variables
-        self.sandbox = sandbox = await Sandbox.start(
-            self.backend,
-            snapshot or prepared.image,
-            network=recipe.egress.mode == "allow-all",
-            trace=self._trace,
-        )
+        spec = recipe.launch_spec(snapshot or prepared.image)
+        self.sandbox = sandbox = await Sandbox.start(self.backend, spec, trace=self._trace)
         self._opened.push_async_callback(sandbox.close)
         if self._is_closed:
             # The attempt was cancelled, and `host.once` went on with the build.

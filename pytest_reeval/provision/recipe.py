@@ -12,7 +12,7 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.contents import Contents
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.sources.cache import digest
-from pytest_reeval.spec.backend import Backend, ImageLayer
+from pytest_reeval.spec.backend import Backend, ImageLayer, LaunchSpec
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.layout import Layout, Transport
@@ -71,6 +71,9 @@ class Recipe:
     def restricts_egress(self) -> bool:
         return self.egress.is_restricted
 
+    def launch_spec(self, image: str) -> LaunchSpec:
+        return LaunchSpec(image, network=self.egress.mode == "allow-all")
+
     def check(self) -> list[str]:
         """Refuse what is wrong without a network, an engine or a key. Returns notes."""
         environment = self.environment
@@ -81,6 +84,8 @@ class Recipe:
                 "use docker(), or leave egress out",
             )
         with about(f"environment {environment.name}"):
+            # The image does not exist yet, and has no bearing on what the backend can honour.
+            self.launch_spec(image="").check(self.backend.name, self.backend.launch_fields)
             for skill in environment.skills:
                 self.skills_folder(skill.placement)
             for name, server in environment.mcp.items():

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.local import folder
-from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
+from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
 
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ")
 """The only variables of the host that a command sees."""
@@ -48,7 +48,7 @@ class FakeSandbox(Backend):
             raise ReevalError(Code.UNSUPPORTED, "fake_sandbox() needs git. Install it.")
         return _EMPTY
 
-    async def launch(self, image: str, *, network: bool) -> Instance:
+    async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         return await folder.Folder.fork(None if image == _EMPTY else image, env)
 

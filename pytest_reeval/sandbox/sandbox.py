@@ -11,14 +11,13 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Literal, TypeVar
+from typing import IO, Literal, TypeVar, cast
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
-from pytest_reeval.sandbox.local.folder import Folder
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process
 from pytest_reeval.sandbox.supervisor.terms import (
     DONE,
@@ -30,7 +29,7 @@ from pytest_reeval.sandbox.supervisor.terms import (
 from pytest_reeval.sandbox.supervisor.wire import WINDOW
 from pytest_reeval.sandbox.transport.channel import Channel
 from pytest_reeval.sandbox.transport.tunnel import Handler, Tunnels
-from pytest_reeval.spec.backend import Backend, Instance
+from pytest_reeval.spec.backend import Backend, FreezableInstance, Instance, LaunchSpec
 from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")
@@ -85,15 +84,17 @@ class Sandbox:
 
     @classmethod
     async def start(
-        cls, backend: Backend, image: str, *, network: bool = False, trace: Trace
+        cls, backend: Backend, spec: LaunchSpec | str, *, trace: Trace = lambda *_, **__: None
     ) -> Sandbox:
+        """Launch a sandbox. An image's name stands for a spec that sets nothing else."""
+        spec = LaunchSpec(spec) if isinstance(spec, str) else spec
+        spec.check(backend.name, backend.launch_fields)
         started = time.monotonic()
-        instance = await backend.launch(image, network=network)
-        sandbox = cls(backend, instance, trace)
-        has_hosts_network = network and isinstance(instance, Folder)
-        sandbox.has_own_loopback = backend.isolated and not has_hosts_network
+        sandbox = cls(backend, await backend.launch_with(spec), trace)
+        is_on_host_network = spec.network and backend.shares_host_network
+        sandbox.has_own_loopback = backend.isolated and not is_on_host_network
         try:
-            await sandbox._boot(image)
+            await sandbox._boot(spec.image)
         except BaseException:
             await sandbox.close()
             raise
@@ -251,8 +252,11 @@ class Sandbox:
 
     async def freeze(self) -> str:
         """Keep the files as they are now, as an image. Give it to `Backend.discard` after use."""
+        if not self._backend.has_snapshots:
+            message = f"the {self._backend.name} sandbox cannot take snapshots"
+            raise ReevalError(Code.UNSUPPORTED, message)
         await self._call("before_freeze")
-        return await self._instance.freeze()
+        return await cast(FreezableInstance, self._instance).freeze()
 
     async def check_health(self) -> None:
         """Raises OUT_OF_MEMORY if any process so far was killed for memory, or OUT_OF_DISK."""

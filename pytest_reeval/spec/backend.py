@@ -1,16 +1,17 @@
-"""What a kind of sandbox must do: start the supervisor, and hand back its stdio."""
+"""The interface of a sandbox backend, which starts the supervisor and returns its stdio."""
 
 from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import Annotated, ClassVar, Protocol, Self
 
 from pydantic import SerializeAsAny
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.spec.declared import Declared, by_kind
 from pytest_reeval.spec.values import Name
@@ -21,26 +22,72 @@ class ImageLayer:
     """Something that a harness or a plugin needs installed before any attempt."""
 
     title: str
-    """How progress and errors name it: "the claude-code 2.1.358 CLI"."""
+    """The layer's name in progress lines and errors, such as "the claude-code 2.1.358 CLI"."""
 
     run: tuple[str, ...]
-    """Shell commands, run as root with the network and without secrets."""
+    """Shell commands that run as root, with the network and without secrets."""
 
     context: tuple[Path, str] | None = None
     """A folder of the host, and the path in the image that it is copied to first."""
 
 
+@dataclass(frozen=True)
+class ServiceSpec:
+    """A server, such as a database, that runs beside a sandbox and ends with it."""
+
+    name: str
+    """The host name at which the sandbox reaches the server."""
+
+    image: str
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    """Everything that a backend is asked for when it starts one sandbox.
+
+    A field that is left at its default asks for nothing, so every backend can honour it.
+    """
+
+    image: str
+    """A name that `Backend.prepare` or `FreezableInstance.freeze` returned."""
+
+    _: KW_ONLY
+
+    user: str | None = None
+    """The user that commands run as, in place of the supervisor's unprivileged one."""
+
+    folder: str | None = None
+    """The path of the workspace in the sandbox, in place of the supervisor's own."""
+
+    network: bool = False
+    """Whether the sandbox gets a real network. Otherwise an isolated one has only loopback."""
+
+    services: tuple[ServiceSpec, ...] = ()
+
+    def check(self, backend: str, honoured: Collection[str]) -> None:
+        """Raise UNSUPPORTED if a field is set that is not `image` or one of `honoured`."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name not in ("image", *honoured) and value != field.default:
+                message = f"the {backend} sandbox cannot be launched with {field.name}={value!r}"
+                raise ReevalError(Code.UNSUPPORTED, f"{message}. Use a sandbox that can.")
+
+
 class Instance(Protocol):
-    """One started supervisor."""
+    """A started supervisor. `reader` is its stdout, and `writer` is its stdin."""
 
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
-    async def freeze(self) -> str:
-        """Keep the files as they are now, as an image that `launch` can start from."""
-
     async def stop(self) -> None:
         """End every process and delete every file."""
+
+
+class FreezableInstance(Instance, Protocol):
+    """An instance of a backend that has snapshots."""
+
+    async def freeze(self) -> str:
+        """Save the files as they are now, and return an image that can be launched."""
 
 
 class Backend(Declared):
@@ -50,6 +97,16 @@ class Backend(Declared):
     id: Name | None = None
 
     isolated: ClassVar[bool] = True
+    """False if commands can reach the host's files and network, whatever the launch asks for."""
+
+    has_snapshots: ClassVar[bool] = True
+    """False if its instances cannot be frozen. Setup then runs in each attempt."""
+
+    launch_fields: ClassVar[Collection[str]] = ("network",)
+    """The fields of a `LaunchSpec` that it honours besides `image`. Any other is refused."""
+
+    shares_host_network: ClassVar[bool] = False
+    """True if a sandbox that is launched with `network` uses this machine's own ports."""
 
     @property
     def name(self) -> str:
@@ -57,39 +114,52 @@ class Backend(Declared):
 
     @property
     def installs_layers(self) -> bool:
-        """False where an agent's CLI is whichever one is there already."""
+        """Whether `prepare` installs the agent's CLI, and so decides its version."""
         return False
 
     @property
     def is_silent(self) -> bool:
-        """True while its engine is late to answer, which is time that no timeout should count."""
+        """Whether the engine is late to answer. Timeouts do not count such time."""
         return False
 
     def per_engine(self) -> Mapping[str, Self]:
-        """The same sandbox on each engine that attempts spread over, by name if there are several.
+        """Return a copy of this backend for each of its engines, by the engine's name.
 
-        Each of these is prepared and launched on its own. `discard` is asked of the whole.
+        Each copy is prepared and launched on its own, but `discard` is called on the original. A
+        single engine has an empty name.
         """
         return {"": self}
 
     async def reach(self) -> None:
-        """Raise ENGINE_UNAVAILABLE if its engine is down. Every attempt asks, so be quick."""
+        """Raise ENGINE_UNAVAILABLE if the engine is down. Every attempt calls this, so be quick."""
 
     def diagnose(self) -> str:
-        """For `reeval doctor`: raise what would stop a run, or else describe it. Builds nothing."""
+        """Describe the backend for `reeval doctor`, or raise what would stop a run.
+
+        This must not build anything.
+        """
         return "ready"
 
     @abstractmethod
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         """Check that this machine can run the sandbox, and return an image with `layers` in it."""
 
-    @abstractmethod
-    async def launch(self, image: str, *, network: bool) -> Instance:
-        """Start the supervisor. It has no network but loopback, unless `network`."""
+    async def launch_with(self, spec: LaunchSpec) -> Instance:
+        """Start the supervisor as `spec` describes. Override this or `launch`.
 
-    @abstractmethod
+        The caller has already refused any field that is not in `launch_fields`.
+        """
+        # `launch` is not told the other fields, so listing them in `launch_fields` is not enough.
+        spec.check(self.name, ["network"])
+        return await self.launch(spec.image, network=spec.network)
+
+    async def launch(self, image: str, *, network: bool) -> Instance:
+        """Start the supervisor, for a backend that honours no other field of a `LaunchSpec`."""
+        raise NotImplementedError(f"{type(self).__name__} must define launch or launch_with")
+
     async def discard(self, image: str) -> None:
-        """Delete an image that `Instance.freeze` made."""
+        """Delete an image that `freeze` made. Only a backend with snapshots needs this."""
+        raise NotImplementedError(f"{type(self).__name__} has snapshots, so it must define discard")
 
 
 AnyBackend = Annotated[

@@ -29,7 +29,7 @@ from pytest_reeval.testing.conversation import every_time
 Start = Callable[[str], Awaitable[Sandbox]]
 
 _NOISE = random.Random(0).randbytes(3 << 20)
-"""Not UTF-8, and more than any buffer on its way can hold."""
+"""Bytes that are not UTF-8, and more of them than any buffer on their way can hold."""
 
 _ESCAPE = """
 import os, signal, time
@@ -42,6 +42,7 @@ if os.fork() == 0:
     os._exit(0)
 time.sleep(600)
 """
+"""A program whose grandchild leaves the session, ignores SIGTERM and prints its pid."""
 
 
 async def _is_running(sandbox: Sandbox, pid: bytes) -> bool:
@@ -57,6 +58,8 @@ async def _echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 @pytest.mark.asyncio
 class SandboxConformance:
+    """Subclass this, and give the subclass a `backend` fixture."""
+
     @pytest_asyncio.fixture
     async def image(self, backend: Backend, tmp_path: Path) -> str:
         host = Host(root=tmp_path, variables=os.environ, say=print, once=every_time)
@@ -67,7 +70,7 @@ class SandboxConformance:
         async with AsyncExitStack() as stack:
 
             async def start(image: str) -> Sandbox:
-                sandbox = await Sandbox.start(backend, image, trace=lambda *_, **__: None)
+                sandbox = await Sandbox.start(backend, image)
                 stack.push_async_callback(sandbox.close)
                 return sandbox
 
@@ -242,6 +245,8 @@ class SandboxConformance:
     async def test_a_frozen_sandbox_starts_copies(
         self, backend: Backend, sandbox: Sandbox, start: Start
     ) -> None:
+        if not backend.has_snapshots:
+            pytest.skip("this backend does not claim to have snapshots")
         await sandbox.exec("echo 1 > file; echo 1 > ~/file; ln -s file link; git init -q")
         before = await sandbox.mark()
         frozen = await sandbox.freeze()

@@ -5,6 +5,7 @@ import pytest
 
 from pytest_reeval import Environment, ReevalError, directory, file
 from pytest_reeval.common.errors import Code
+from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
 
 
@@ -93,6 +94,19 @@ async def test_a_big_workspace_is_unpacked_once(open_sandbox, backend, folder, s
     await sh(ready, "echo b > a.txt")
     diff = await ready.sandbox.diff([(before, await ready.sandbox.mark())])
     assert [change.path for change in diff.files] == ["a.txt"]
+
+
+async def test_a_big_workspace_is_unpacked_each_time_without_snapshots(
+    open_sandbox, folder, snapshots
+):
+    class NoSnapshots(FakeSandbox):
+        has_snapshots = False
+
+    source = folder("big", {"blob": (blob := os.urandom(5 * 2**20))})
+    for _ in range(2):
+        ready = await open_sandbox(sandbox=NoSnapshots(), files=directory(source))
+        assert await ready.sandbox.read("blob") == blob
+    assert snapshots == []
 
 
 async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(

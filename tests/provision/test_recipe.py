@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from pytest_reeval import ReevalError, directory, file, git, mcp, plugin, secret, skill
-from pytest_reeval.common.errors import Exit
+from pytest_reeval.common.errors import Code, Exit
 from pytest_reeval.provision.prepare import prepare
+from pytest_reeval.sandbox.fake import FakeSandbox
 
 SKILL = skill.inline("a", description="d", content="c")
 
@@ -99,3 +100,13 @@ print(digest(layout, Environment("e", files={"a": b"x"}, egress="proxy").layers)
         for n in "12"
     }
     assert len(digests) == 1
+
+
+def test_a_real_network_is_refused_in_the_plan_if_the_backend_has_none(recipe):
+    class Offline(FakeSandbox):
+        launch_fields = ()
+
+    recipe(sandbox=Offline()).check()
+    with pytest.raises(ReevalError, match="cannot be launched with network=True") as raised:
+        recipe(sandbox=Offline(), egress="allow-all").check()
+    assert raised.value.code is Code.UNSUPPORTED

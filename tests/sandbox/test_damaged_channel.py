@@ -29,8 +29,11 @@ async def use(sandbox, results):
 
 
 async def converse(launch, results):
-    backend = SimpleNamespace(name="recorded", isolated=True, launch=launch)
-    sandbox = await Sandbox.start(backend, "image", trace=lambda *_: None)
+    class Recorded(FakeSandbox):
+        async def launch_with(self, spec):
+            return await launch(spec)
+
+    sandbox = await Sandbox.start(Recorded(), "image")
     try:
         await use(sandbox, results)
     finally:
@@ -44,8 +47,8 @@ def record(host):
     async def record(backend):
         sent, heard, results = bytearray(), [], []
 
-        async def launch(image, network):
-            instance = await backend.launch(await backend.prepare([], host), network=network)
+        async def launch(spec):
+            instance = await backend.launch(await backend.prepare([], host), network=False)
             read, write = instance.reader.read, instance.writer.write
 
             async def tapped(size):
@@ -66,7 +69,7 @@ def record(host):
 def playing(pieces):
     """A supervisor that says these pieces, whatever it is asked, and ends."""
 
-    async def launch(image, network):
+    async def launch(spec):
         async def read(size):
             # A reply must not overtake the request that the last one led to.
             for _ in range(20):

@@ -22,7 +22,7 @@ from pytest_reeval.sandbox.docker.container import Container, failing_as
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.health import EngineHealth
 from pytest_reeval.sandbox.docker.images import prepare_image
-from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
+from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
 from pytest_reeval.spec.declared import Invalid, current_origin, must
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
@@ -188,7 +188,7 @@ class Docker(Backend):
         )
         return await engine.unless_lost(building)
 
-    async def launch(self, image: str, *, network: bool) -> Instance:
+    async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         engine = _health(self)
         info = await engine.call(self._get_ready, await engine.reach())
         # An engine ignores the other limits that it cannot enforce, but refuses this one.

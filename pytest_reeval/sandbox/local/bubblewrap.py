@@ -25,7 +25,7 @@ from pytest_reeval.sandbox.local import folder, mounts, programs
 from pytest_reeval.sandbox.local.programs import ProgramLayer
 from pytest_reeval.sandbox.sandbox import START_TIMEOUT, Sandbox
 from pytest_reeval.sandbox.supervisor.paths import AGENT_ID
-from pytest_reeval.spec.backend import Backend, ImageLayer, Instance
+from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
 
 _NODE = ("node", "npm", "npx")
 _NO_LIMITS = "bubblewrap() sets no limits. Use docker() for them."
@@ -77,6 +77,8 @@ class Bubblewrap(Backend):
 
     kind: Literal["bubblewrap"] = "bubblewrap"
 
+    shares_host_network: ClassVar[bool] = True
+
     hints: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("memory", "cpus", "pids"), _NO_LIMITS),
         **dict.fromkeys(("image", "install"), "Install it on this machine, or use docker()."),
@@ -96,7 +98,7 @@ class Bubblewrap(Backend):
                 host.say(f'bubblewrap() runs this machine\'s "{version}", not {layer.title}')
         return image.changed(programs=versions)
 
-    async def launch(self, image: str, *, network: bool) -> Instance:
+    async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         parsed = _Image.model_validate_json(image)
         return await folder.Folder.launch(
             parsed.frozen,
@@ -112,7 +114,7 @@ class Bubblewrap(Backend):
     async def _version_of(self, layer: ProgramLayer, image: _Image) -> str:
         """Asked inside, which also shows that the program has all that it needs there."""
         with_it = image.changed(programs={layer.program: ""})
-        sandbox = await Sandbox.start(self, with_it, trace=lambda *_, **__: None)
+        sandbox = await Sandbox.start(self, with_it)
         try:
             done = await sandbox.exec([layer.program, "--version"], timeout=START_TIMEOUT)
         finally:
