@@ -21,7 +21,7 @@ from pytest_reeval.cases.document import Document
 from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cli.commands import schemas
 from pytest_reeval.plan.project import read_config
-from pytest_reeval.sandbox.docker.images.workbench import LABEL
+from pytest_reeval.sandbox.docker.images.build_container import LABEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -23,7 +23,7 @@ from pytest_reeval.plan.project import is_on
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span
 from pytest_reeval.sandbox.ignored import HOOK
-from pytest_reeval.sandbox.supervisor.terms import CACHE_FOLDERS
+from pytest_reeval.sandbox.supervisor.constants import CACHE_FOLDERS
 from pytest_reeval.spec.values import show_seconds
 
 if TYPE_CHECKING:

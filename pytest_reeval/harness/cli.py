@@ -28,8 +28,7 @@ from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
 from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.models.routing import own_first, route_to
-from pytest_reeval.sandbox.local.programs import ProgramLayer
-from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.backend import ImageLayer, ProgramLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
 from pytest_reeval.spec.layout import InstalledParts

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.contents import Contents
+from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.install import Additions
 from pytest_reeval.provision.content.packed_files import PackedFiles, pack
 from pytest_reeval.provision.content.plugins import PluginFolder
@@ -20,9 +20,9 @@ from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.provision.content.tree import Tree, write_folder
 from pytest_reeval.provision.engines import on_each, once_it_answers
+from pytest_reeval.provision.environment_files import Contents
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.plugins import AnyPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill

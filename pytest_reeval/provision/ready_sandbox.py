@@ -15,12 +15,12 @@ from pytest_reeval.egress.model_endpoint import ModelEndpoint
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.install import install
 from pytest_reeval.provision.content.packed_files import deliver
 from pytest_reeval.provision.engines import on_any, once_it_answers
 from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.variables import SandboxVariables, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox

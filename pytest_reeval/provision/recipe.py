@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.contents import Contents
+from pytest_reeval.provision.content.cache import digest
+from pytest_reeval.provision.environment_files import Contents
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.spec.backend import Backend, ImageLayer, LaunchSpec
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment

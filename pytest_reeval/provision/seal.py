@@ -21,7 +21,7 @@ from pytest_reeval.provision.content.tree import Tree, TreeEntry, checked_path, 
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named
-from pytest_reeval.sandbox.supervisor.terms import TOO_LARGE
+from pytest_reeval.sandbox.supervisor.constants import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.validators import NOT_EMPTY, Globs

@@ -12,10 +12,10 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.install import other_skills
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
-from pytest_reeval.provision.sources.cache import digest
 
 
 async def check_skills(

@@ -15,8 +15,8 @@ SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", 
 PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _MODULES = """
-    terms wire clip loop paths trees children jobs ports
-    files search store scope unmarked marks changes functions main
+    constants multiplexer clip loop paths processes children jobs ports
+    files search store tracked_files unmarked marks changes functions main
 """
 """Each after those that it imports."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_reeval.sandbox.supervisor.terms import TOOL_FOLDERS, TRUNCATED, WHOLE
+from pytest_reeval.sandbox.supervisor.constants import TOOL_FOLDERS, TRUNCATED, WHOLE
 
 Status = Literal["added", "modified", "deleted"]
 

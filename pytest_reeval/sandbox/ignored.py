@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, is_named
-from pytest_reeval.sandbox.supervisor.terms import TOOL_FOLDERS
+from pytest_reeval.sandbox.supervisor.constants import TOOL_FOLDERS
 
 Pattern = str | re.Pattern[str]
 

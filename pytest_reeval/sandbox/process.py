@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, Clip
-from pytest_reeval.sandbox.supervisor.terms import DEATH_TIMEOUT
-from pytest_reeval.sandbox.supervisor.wire import WINDOW, ChannelStream
+from pytest_reeval.sandbox.supervisor.constants import DEATH_TIMEOUT
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
 
 T = TypeVar("T")

@@ -19,14 +19,14 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION, supervisor_source
 from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
 from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process
-from pytest_reeval.sandbox.supervisor.terms import (
+from pytest_reeval.sandbox.supervisor.constants import (
     DONE,
     FOUND,
     MAY_BE_QUICK,
     QUICK_BYTES,
     REFUSED,
 )
-from pytest_reeval.sandbox.supervisor.wire import WINDOW
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW
 from pytest_reeval.sandbox.transport.channel import Channel
 from pytest_reeval.sandbox.transport.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, FreezableInstance, Instance, LaunchSpec

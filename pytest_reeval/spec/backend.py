@@ -31,6 +31,15 @@ class ImageLayer:
     """A folder of the host, and the path in the image that it is copied to first."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProgramLayer(ImageLayer):
+    """A layer that installs one command, so that the host's own copy can stand in for it."""
+
+    program: str
+    package: str
+    version: str
+
+
 @dataclass(frozen=True)
 class ServiceSpec:
     """A server, such as a database, that runs beside a sandbox and ends with it."""

@@ -88,7 +88,7 @@ async def test_the_digest_is_of_content_and_not_of_place(recipe, host, folder):
 def test_a_digest_is_the_same_in_every_process():
     script = """
 from pytest_reeval import Environment
-from pytest_reeval.provision.sources.cache import digest
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.spec.layout import Layout
 layout = Layout(transports=frozenset(["stdio", "http", "sse"]))
 print(digest(layout, Environment("e", files={"a": b"x"}, egress="proxy").layers))

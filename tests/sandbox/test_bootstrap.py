@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from pytest_reeval.sandbox.bootstrap import SOURCE_TIMEOUT, supervisor_command, supervisor_source
-from pytest_reeval.sandbox.supervisor.wire import HEADER
+from pytest_reeval.sandbox.supervisor.multiplexer import HEADER
 
 
 def test_the_supervisor_is_written_for_python_3_8():

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.files import read_local
 from pytest_reeval.provision.content.hidden import HiddenFiles, Source
 from pytest_reeval.provision.content.tree import TreeEntry
-from pytest_reeval.provision.sources.cache import digest
 
 
 @dataclass

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.files import item_of, read_directory
 from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.tree import Tree, write_folder
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.sandbox.known_secrets import note_on
 from pytest_reeval.spec.files import Content, Directory, File
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.tree import Tree, inside, write_archive
-from pytest_reeval.provision.sources.cache import cached, digest
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Follow, Sandbox

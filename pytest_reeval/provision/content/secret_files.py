@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, write_archive
-from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 
 

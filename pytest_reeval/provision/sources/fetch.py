@@ -14,6 +14,7 @@ from pathlib import Path
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated
+from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.files import read_local
 from pytest_reeval.provision.content.tree import (
     Tree,
@@ -24,7 +25,6 @@ from pytest_reeval.provision.content.tree import (
 )
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.sources import marketplace, programs
-from pytest_reeval.provision.sources.cache import cached, digest
 from pytest_reeval.provision.sources.git import check_out
 from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.skills import GitSkill, NpmSkill

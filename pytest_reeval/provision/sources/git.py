@@ -17,9 +17,9 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.history.git import outside_a_hook
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.tree import Mode, TreeEntry, checked_path, parents
 from pytest_reeval.provision.sources import programs
-from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.spec.sources import GitSource
 
 RETRY_AFTER: tuple[float, ...] = (1, 4)

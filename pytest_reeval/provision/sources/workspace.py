@@ -12,10 +12,10 @@ from typing import TypedDict
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.evals import about_evals, could_be_eval
 from pytest_reeval.provision.content.secret_files import masked_archive
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.provision.sources.git import Checkout, Repository, check_out
 from pytest_reeval.spec.sources import Git
 

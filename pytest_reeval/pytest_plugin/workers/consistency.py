@@ -17,9 +17,9 @@ from pytest_reeval.history import git
 from pytest_reeval.plan.fingerprints.modules import is_library
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.validation import distinct_cells
+from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.files import read_local
 from pytest_reeval.provision.content.tree import TreeEntry
-from pytest_reeval.provision.sources.cache import digest
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 
 SAME_VARIABLES = "Give them the same values of the variables that the project reads."

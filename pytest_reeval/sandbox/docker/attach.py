@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pytest_reeval.sandbox.docker.engine import socket_path
-from pytest_reeval.sandbox.supervisor.wire import WINDOW
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW
 
 if TYPE_CHECKING:
     from docker import APIClient

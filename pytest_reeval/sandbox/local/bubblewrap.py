@@ -21,11 +21,10 @@ from pytest_reeval.sandbox.bootstrap import (
     supervisor_command,
     supervisor_source,
 )
-from pytest_reeval.sandbox.local import folder, mounts, programs
-from pytest_reeval.sandbox.local.programs import ProgramLayer
+from pytest_reeval.sandbox.local import folder, mounts
 from pytest_reeval.sandbox.sandbox import START_TIMEOUT, Sandbox
 from pytest_reeval.sandbox.supervisor.paths import AGENT_ID
-from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
+from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer, ProgramLayer
 
 _NODE = ("node", "npm", "npx")
 _NO_LIMITS = "bubblewrap() sets no limits. Use docker() for them."
@@ -134,7 +133,7 @@ def _installed(layer: ImageLayer) -> ProgramLayer:
     if not isinstance(layer, ProgramLayer):
         message = f"bubblewrap() has no image, and {layer.title} needs one. Use docker()."
         raise ReevalError(Code.UNSUPPORTED, message)
-    if not programs.find(layer.program, os.environ.get("PATH")):
+    if not mounts.find_program(layer.program, os.environ.get("PATH")):
         raise ReevalError(
             Code.UNSUPPORTED,
             f'bubblewrap() uses the agents of this machine, and "{layer.program}" is not on its '

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 
 from pytest_reeval.sandbox.blocking import call
 from pytest_reeval.sandbox.local import fork_server, shells
-from pytest_reeval.sandbox.supervisor.wire import WINDOW
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW
 
 
 class Folder:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_reeval.sandbox.local import programs
 from pytest_reeval.sandbox.supervisor.paths import AGENT_ID, AGENT_NAME, SandboxPaths
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -30,6 +31,35 @@ _OWN_ETC = {
     "group": f"root:x:0:\n{AGENT_NAME}:x:{AGENT_ID}:\n",
     "hosts": f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n",
 }
+
+
+@dataclass(frozen=True)
+class Installation:
+    program: Path
+    """With every link followed."""
+
+    base: Path
+    """The parts work wherever they are put, if they keep their paths below this folder."""
+
+    parts: tuple[Path, ...]
+
+
+def find_program(name: str, path: str | None) -> Installation | None:
+    """Never a whole prefix, which may be ~/.local or the home itself."""
+    if not (found := shutil.which(name, path=path)):
+        return None
+    program = Path(os.path.realpath(found))
+    if "node_modules" in program.parts:
+        modules = Path(*program.parts[: program.parts.index("node_modules") + 1])
+        # A global package holds its own dependencies. Anywhere else, they lie beside it.
+        is_global = modules.parent.name == "lib"
+        first, *rest = program.relative_to(modules).parts
+        package = modules / first / rest[0] if first.startswith("@") else modules / first
+        return Installation(program, modules.parent, (package if is_global else modules,))
+    prefix = program.parent.parent
+    if name == "node" and any(prefix.glob("lib/libnode.so*")):
+        return Installation(program, prefix, (program, prefix / "lib"))
+    return Installation(program, program.parent, (program,))
 
 
 def to_hide(project: Path) -> list[str]:
@@ -62,7 +92,7 @@ def _system(hidden: tuple[str, ...]) -> Iterator[str]:
 
 
 def _program(name: str, hidden: tuple[str, ...], path: str | None) -> Iterator[str]:
-    if not (found := programs.find(name, path)):
+    if not (found := find_program(name, path)):
         return
     program = found.program
     if not _is_within(program, _SYSTEM) or _is_within(program, hidden):

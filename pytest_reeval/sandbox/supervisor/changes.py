@@ -6,11 +6,11 @@ import marshal
 import os
 import stat
 
+from .constants import TOO_LARGE, TRUNCATED, WHOLE
 from .files import chunks, open_regular
 from .marks import copy_of
 from .paths import SandboxPaths, contents
 from .store import build_tree, git, put, records
-from .terms import TOO_LARGE, TRUNCATED, WHOLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from . import trees
+from . import processes
+from .constants import REFUSED
 from .paths import SandboxPaths, which
-from .terms import REFUSED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def be_child(tree: int, stdio: Stdio, work: Callable[[], None]) -> NoReturn:
             os.dup2(fd, target)
         signal.set_wakeup_fd(-1)
         os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
-        trees.plant(tree)
+        processes.plant(tree)
         work()
         exit_code = 0
     except Exception as error:
@@ -71,7 +71,7 @@ class ChildCommand:
         """
         if self._place.root == "/":
             return None
-        trees.tag(tree)
+        processes.tag(tree)
         try:
             return os.posix_spawn(
                 self._enter(),
@@ -84,7 +84,7 @@ class ChildCommand:
         except (OSError, ValueError, NotImplementedError):
             return None
         finally:
-            trees.tag(None)
+            processes.tag(None)
             os.chdir("/")
 
     def _enter(self) -> str:

@@ -8,8 +8,8 @@ import os
 import stat
 
 from .children import CannotStart
+from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
 from .paths import SandboxPaths, unlock
-from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ import io
 import os
 
 from . import changes, files, marks, search
+from .constants import QUICK_BYTES
 from .paths import SandboxPaths
-from .terms import QUICK_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

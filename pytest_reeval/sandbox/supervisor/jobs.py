@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 import time
 
-from . import loop, trees
+from . import loop, processes
 from .children import ChildCommand, be_child
 from .clip import Clip
+from .multiplexer import ChannelStream
 from .paths import SandboxPaths
-from .wire import ChannelStream
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Job:
         self.pid = (isinstance(work, ChildCommand) and work.spawn(self.tree, theirs)) or fork()
         if self.pid == 0:
             be_child(self.tree, theirs, work)
-        trees.watch(self.tree, self.pid)
+        processes.watch(self.tree, self.pid)
         for fd in theirs:
             os.close(fd)
         for fd in (stdin[1], stdout[0], stderr[0]):
@@ -115,18 +115,18 @@ class Jobs:
         for job in self._running.values():
             if job.tree == tree:
                 job.earlier_oom_kills = None
-                trees.send(job.pid, signal.SIGKILL)
+                processes.send(job.pid, signal.SIGKILL)
 
     def kill(self, tree: int) -> None:
         self.terminate(tree)  # It may be so new that it has yet to join its tree.
-        trees.kill(lambda other: other == tree)
+        processes.kill(lambda other: other == tree)
 
     def is_idle(self) -> bool:
-        return not self._running and not trees.living()
+        return not self._running and not processes.living()
 
     def has_orphans(self) -> bool:
         running = {job.tree for job in self._running.values()}
-        return not running.issuperset(trees.living().values())
+        return not running.issuperset(processes.living().values())
 
     async def reap_forever(self) -> None:
         wakeup, alarm = os.pipe()
@@ -176,7 +176,7 @@ class Jobs:
 
     def _kill_largest(self) -> bool:
         self._reap()
-        if (tree := trees.largest()) is None:
+        if (tree := processes.largest()) is None:
             return False
         self.kill(tree)
         self._reap()

@@ -6,12 +6,12 @@ import marshal
 import os
 import sys
 
-from . import functions, loop, marks, ports, store, trees
+from . import functions, loop, marks, ports, processes, store
 from .children import ChildCommand
+from .constants import DONE
 from .jobs import Jobs
+from .multiplexer import ChannelStream, Multiplexer
 from .paths import SandboxPaths
-from .terms import DONE
-from .wire import ChannelStream, Multiplexer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def main(root: str, bytecode: bytes) -> None:
 
 def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None:
     """`bytecode` is for the host to send to the next sandbox of this image."""
-    trees.begin(adopts_orphans=adopts_orphans)
+    processes.begin(adopts_orphans=adopts_orphans)
     place = SandboxPaths(root)
     if os.getpid() == 1 and not place.has_own_user:
         _keep_own_user_out()
@@ -133,4 +133,4 @@ def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None
         loop.run(Supervisor(place).serve(bytecode))
     finally:
         if os.getpid() != 1:  # The kernel does this when a container's first process exits.
-            trees.kill(lambda tree: True)
+            processes.kill(lambda tree: True)

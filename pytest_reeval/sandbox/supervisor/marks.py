@@ -12,10 +12,10 @@ import os
 import stat
 
 from . import store, unmarked
+from .constants import TOO_LARGE
 from .files import open_regular
 from .paths import SandboxPaths, contents
-from .scope import TrackedFiles
-from .terms import TOO_LARGE
+from .tracked_files import TrackedFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

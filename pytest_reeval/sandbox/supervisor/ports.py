@@ -6,7 +6,7 @@ import _socket
 import os
 
 from . import loop
-from .wire import MAX_CONNECTIONS, ChannelStream, Multiplexer
+from .multiplexer import MAX_CONNECTIONS, ChannelStream, Multiplexer
 
 CONNECTED = b"+"
 

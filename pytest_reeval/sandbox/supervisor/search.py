@@ -7,9 +7,9 @@ import marshal
 import os
 import resource
 
+from .constants import FOUND
 from .files import chunks, open_regular
 from .paths import SandboxPaths
-from .terms import FOUND
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import stat
 
+from .constants import TOOL_FOLDERS
 from .files import entries, open_regular
 from .paths import SandboxPaths
-from .terms import TOOL_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
-    from .scope import TrackedFiles
+    from .tracked_files import TrackedFiles
 
     Looks = dict[bytes, tuple[int, int]]
     """By path, a number for a file's times and size, and one for its version."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION
-from pytest_reeval.sandbox.supervisor.wire import (
+from pytest_reeval.sandbox.supervisor.multiplexer import (
     MAX_PAYLOAD,
     WINDOW,
     ChannelStream,

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.supervisor.multiplexer import MAX_CONNECTIONS, WINDOW, ChannelStream
 from pytest_reeval.sandbox.supervisor.ports import CONNECTED
-from pytest_reeval.sandbox.supervisor.wire import MAX_CONNECTIONS, WINDOW, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
 
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from pytest_reeval import ReevalError
 from pytest_reeval.provision.content import tree
+from pytest_reeval.provision.content.cache import cached
 from pytest_reeval.provision.content.tree import TreeEntry, read_archive, write_archive
-from pytest_reeval.provision.sources.cache import cached
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.validators import sandbox_path
 

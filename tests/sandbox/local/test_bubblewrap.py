@@ -13,7 +13,7 @@ import pytest
 from pytest_reeval import Environment, bubblewrap, claude_code, fake_harness, plugin
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.diff import FileChange
-from pytest_reeval.sandbox.local.programs import ProgramLayer
+from pytest_reeval.spec.backend import ProgramLayer
 from pytest_reeval.testing.conversation import converse
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 

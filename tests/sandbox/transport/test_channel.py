@@ -9,8 +9,8 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import sandbox as sandbox_module
 from pytest_reeval.sandbox.bootstrap import supervisor_source
-from pytest_reeval.sandbox.supervisor.terms import DONE
-from pytest_reeval.sandbox.supervisor.wire import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
+from pytest_reeval.sandbox.supervisor.constants import DONE
+from pytest_reeval.sandbox.supervisor.multiplexer import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
 
 
 def frame(kind, id, payload=b""):

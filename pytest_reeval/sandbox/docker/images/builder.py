@@ -13,19 +13,19 @@ from docker import APIClient, auth
 from docker.errors import APIError
 
 from pytest_reeval.common.text import clip
-from pytest_reeval.sandbox.docker.images.context import archive
-from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
-from pytest_reeval.sandbox.docker.images.failures import StepFailed
-from pytest_reeval.sandbox.docker.images.host_settings import FOLDER
-from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
-from pytest_reeval.sandbox.docker.images.streams import events, long_call
-from pytest_reeval.sandbox.docker.images.workbench import (
+from pytest_reeval.sandbox.docker.images.build_container import (
     NETWORK,
     commit,
     container,
     inspect,
     workbench,
 )
+from pytest_reeval.sandbox.docker.images.context import archive
+from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
+from pytest_reeval.sandbox.docker.images.failures import StepFailed
+from pytest_reeval.sandbox.docker.images.host_settings import FOLDER
+from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
+from pytest_reeval.sandbox.docker.images.streams import events, long_call
 
 _NAME_IN_CONTEXT = ".reeval-dockerfile"
 _DRAFT_LABEL = "pytest-reeval.draft"

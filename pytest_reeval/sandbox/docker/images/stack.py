@@ -15,17 +15,17 @@ from docker.errors import APIError, NotFound
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
-from pytest_reeval.sandbox.docker.images.builder import Builder
-from pytest_reeval.sandbox.docker.images.context import Context, archive
-from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
-from pytest_reeval.sandbox.docker.images.failures import StepFailed
-from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
-from pytest_reeval.sandbox.docker.images.workbench import (
+from pytest_reeval.sandbox.docker.images.build_container import (
     BuildContainer,
     container,
     inspect,
     workbench,
 )
+from pytest_reeval.sandbox.docker.images.builder import Builder
+from pytest_reeval.sandbox.docker.images.context import Context, archive
+from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
+from pytest_reeval.sandbox.docker.images.failures import StepFailed
+from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.backend import ImageLayer
 

@@ -12,8 +12,8 @@ import resource
 import sys
 import time
 
+from .constants import DEATH_TIMEOUT
 from .paths import contents
-from .terms import DEATH_TIMEOUT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_reeval.sandbox.local import programs
+from pytest_reeval.sandbox.local import mounts
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ def test_an_installation_is_no_more_than_the_program_needs(tmp_path, files, expo
         (tmp_path / file).touch(0o755)
     program = tmp_path / files[0]
     (tmp_path / program.name).symlink_to(program)
-    found = programs.find(program.name, str(tmp_path))
+    found = mounts.find_program(program.name, str(tmp_path))
     assert (found.program, found.parts) == (program, tuple(tmp_path / part for part in exposed))

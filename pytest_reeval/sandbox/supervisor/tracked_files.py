@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
+from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 from .files import entries, is_gits, open_regular
 from .paths import SandboxPaths
 from .store import git, records
-from .terms import CACHE_FOLDERS, DEPENDENCY_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.sandbox.supervisor import wire
-from pytest_reeval.sandbox.supervisor.wire import HEADER, WINDOW, Multiplexer, ProtocolError
+from pytest_reeval.sandbox.supervisor import multiplexer
+from pytest_reeval.sandbox.supervisor.multiplexer import HEADER, WINDOW, Multiplexer, ProtocolError
 from pytest_reeval.sandbox.transport.channel import _Bell
 
 from ...seeded import seeded
@@ -57,12 +57,12 @@ def test_any_input_is_taken_or_refused_as_a_protocol_error(pieces):
 @pytest.mark.parametrize(
     "data",
     [
-        HEADER.pack(wire.DATA, 1, wire.MAX_PAYLOAD + 1),
+        HEADER.pack(multiplexer.DATA, 1, multiplexer.MAX_PAYLOAD + 1),
         frame(9, 1),
-        frame(wire.OPEN, 3),
-        frame(wire.OPEN, 2) * 2,
-        frame(wire.DATA, 1, bytes(WINDOW)) + frame(wire.DATA, 1, b"x"),
-        frame(wire.CREDIT, 1, b"\1"),
+        frame(multiplexer.OPEN, 3),
+        frame(multiplexer.OPEN, 2) * 2,
+        frame(multiplexer.DATA, 1, bytes(WINDOW)) + frame(multiplexer.DATA, 1, b"x"),
+        frame(multiplexer.CREDIT, 1, b"\1"),
     ],
     ids=["huge", "unknown", "our number", "number in use", "past the window", "unearned credit"],
 )
