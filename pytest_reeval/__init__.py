@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pytest_reeval.attempt.api.context import Attempt as Attempt
-    from pytest_reeval.attempt.api.evidence import ExecResult as ExecResult
-    from pytest_reeval.attempt.api.evidence import Verdict as Verdict
     from pytest_reeval.attempt.api.turn import Turn as Turn
+    from pytest_reeval.attempt.evidence import ExecResult as ExecResult
+    from pytest_reeval.attempt.evidence import Verdict as Verdict
     from pytest_reeval.common.errors import ReevalError as ReevalError
     from pytest_reeval.harness.agents.antigravity import Antigravity
     from pytest_reeval.harness.agents.claude_code import ClaudeCode
@@ -82,8 +82,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Attempt": "attempt.api.context:Attempt",
-    "ExecResult": "attempt.api.evidence:ExecResult",
-    "Verdict": "attempt.api.evidence:Verdict",
+    "ExecResult": "attempt.evidence:ExecResult",
+    "Verdict": "attempt.evidence:Verdict",
     "Turn": "attempt.api.turn:Turn",
     "ReevalError": "common.errors:ReevalError",
     "Environment": "spec.environment:Environment",

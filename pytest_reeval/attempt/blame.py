@@ -24,7 +24,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from pytest_reeval.attempt.api.calls import TimedOut
+from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import Checked
 from pytest_reeval.attempt.tracebacks import Traceback, is_newer, is_ours
 from pytest_reeval.common.errors import Code, Exit, ReevalError

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import Any
 
-from pytest_reeval.attempt.api.calls import Calls
-from pytest_reeval.attempt.api.evidence import Evidence, Verdict, exhibits
+from pytest_reeval.attempt.calls import Calls
+from pytest_reeval.attempt.evidence import Evidence, Verdict, exhibits
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from pytest_reeval.attempt.api.cut_text import CutText
 from pytest_reeval.attempt.api.turn import Turn
+from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.diffs import Diffs, TurnDiff
-from pytest_reeval.attempt.regrade.steps import A_PROCESS
+from pytest_reeval.attempt.steps import A_PROCESS
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.harness.activity import tool_calls

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from pytest_reeval.attempt.api.cut_text import CutText
+from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.io_loop import GRACE
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.diff import Diff, FileChange, Span, combined

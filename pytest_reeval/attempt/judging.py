@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pytest_reeval.attempt.api.cut_text import CutText
-from pytest_reeval.attempt.api.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.attempt.api.turn import Turn
+from pytest_reeval.attempt.cut_text import CutText
+from pytest_reeval.attempt.evidence import Evidence, ExecResult, Verdict
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from pytest_reeval.attempt import steps
 from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.conversation import as_recorded
-from pytest_reeval.attempt.regrade import steps
 from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import printable, shorten, timestamp

@@ -11,9 +11,9 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from pytest_reeval.attempt import blame, checks
-from pytest_reeval.attempt.api.calls import Calls, TimedOut
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.api.matchers import show_calls
+from pytest_reeval.attempt.calls import Calls, TimedOut
 from pytest_reeval.attempt.conversation import AttemptTurns
 from pytest_reeval.attempt.io_loop import GRACE
 from pytest_reeval.attempt.judging import Judging

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from pytest_reeval.attempt.api.evidence import ExecResult, Printed
-from pytest_reeval.attempt.regrade.steps import (
+from pytest_reeval.attempt.evidence import ExecResult, Printed
+from pytest_reeval.attempt.steps import (
     MAX_CHARACTERS,
     CommandResult,
     Restorable,

@@ -21,7 +21,7 @@ from inspect import CO_COROUTINE
 from types import FrameType
 from typing import Any, TypeVar
 
-from pytest_reeval.attempt.api.calls import Calls
+from pytest_reeval.attempt.calls import Calls
 from pytest_reeval.sandbox.docker import health
 
 __tracebackhide__ = True

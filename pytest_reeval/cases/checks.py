@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 
 from pytest_reeval.attempt.api.context import Attempt
-from pytest_reeval.attempt.api.evidence import Match
 from pytest_reeval.attempt.api.matchers import show_calls
+from pytest_reeval.attempt.evidence import Match
 from pytest_reeval.cases.assertions import Assertion, FileGlob, is_globbed
 from pytest_reeval.cases.case import Budget, CallArgs, Case, Judge
 from pytest_reeval.cases.document import Steps

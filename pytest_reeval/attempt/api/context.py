@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_reeval.attempt.api.calls import on_io_loop
-from pytest_reeval.attempt.api.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.api.matchers import Matchers
 from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.api.workspace import Background, Sealed, Seconds, Workspace
+from pytest_reeval.attempt.calls import on_io_loop
 from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
-from pytest_reeval.attempt.regrade.steps import LISTENING
-from pytest_reeval.attempt.same_prompt import check_first_prompt
+from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
+from pytest_reeval.attempt.regrade.same_prompt import check_first_prompt
+from pytest_reeval.attempt.steps import LISTENING
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Harness

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Concatenate, ParamSpec, TypeVar
 
 from pydantic import Field
 
-from pytest_reeval.attempt.api.calls import check_arguments
-from pytest_reeval.attempt.api.evidence import Match
+from pytest_reeval.attempt.calls import check_arguments
+from pytest_reeval.attempt.evidence import Match
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import listing, one_line
 from pytest_reeval.common.usage import total_cost, total_usage

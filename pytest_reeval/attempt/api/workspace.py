@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, ov
 
 from pydantic import BeforeValidator, Field
 
-from pytest_reeval.attempt.api.calls import Calls, on_io_loop
-from pytest_reeval.attempt.api.cut_text import CutText
-from pytest_reeval.attempt.api.evidence import ExecResult, Match, Printed
 from pytest_reeval.attempt.api.matchers import Pattern, check_pattern, matches
-from pytest_reeval.attempt.regrade.steps import Kind, SandboxStep
+from pytest_reeval.attempt.calls import Calls, on_io_loop
+from pytest_reeval.attempt.cut_text import CutText
+from pytest_reeval.attempt.evidence import ExecResult, Match, Printed
+from pytest_reeval.attempt.steps import Kind, SandboxStep
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import listing, one_line, tail
 from pytest_reeval.provision.content.secret_files import masked_content

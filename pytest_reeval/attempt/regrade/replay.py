@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.attempt.regrade import restoration
-from pytest_reeval.attempt.regrade.steps import FILE, CommandResult, Restorable, SandboxStep
+from pytest_reeval.attempt.steps import FILE, CommandResult, Restorable, SandboxStep
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.common.usage import Usage

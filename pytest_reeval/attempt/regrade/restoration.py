@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_reeval.attempt.regrade.steps import LISTENING, CommandResult, SandboxStep
+from pytest_reeval.attempt.steps import LISTENING, CommandResult, SandboxStep
 from pytest_reeval.attempt.trace_log import result_of, result_of_read
 from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.ready_sandbox import ReadySandbox

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 
 from pytest_reeval.attempt.regrade.lookahead import mentions_ahead, running_frames
 from pytest_reeval.attempt.regrade.replay import OUTSIDE, Replay, lacking, unfaithful
-from pytest_reeval.attempt.regrade.steps import SandboxStep
+from pytest_reeval.attempt.steps import SandboxStep
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.base import Reply

@@ -17,7 +17,6 @@ import pytest
 
 import pytest_reeval
 from pytest_reeval.attempt import output
-from pytest_reeval.attempt.api.calls import TimedOut
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.blame import (
     SeveralFailed,
@@ -25,6 +24,7 @@ from pytest_reeval.attempt.blame import (
     diagnose,
     unless_skipped_by_the_agent,
 )
+from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
 from pytest_reeval.attempt.regrade import resumed
 from pytest_reeval.attempt.regrade.resumed import ResumedReplay

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pytest_reeval.attempt.api.cut_text import CutText
+from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.testing import ScriptedModel
 

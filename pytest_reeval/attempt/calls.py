@@ -11,8 +11,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from pytest_reeval.attempt.api.evidence import Evidence
 from pytest_reeval.attempt.clock import Clock
+from pytest_reeval.attempt.evidence import Evidence
 from pytest_reeval.attempt.io_loop import GRACE, IoLoop
 from pytest_reeval.common.errors import Code, Exit, ReevalError, internal_error
 from pytest_reeval.spec.values import show_seconds
