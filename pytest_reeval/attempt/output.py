@@ -11,6 +11,8 @@ from typing import Any
 from pytest_reeval.attempt import steps
 from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.conversation import as_recorded
+from pytest_reeval.attempt.regrade import resumed
+from pytest_reeval.attempt.runner import AttemptRunner
 from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import printable, shorten, timestamp
@@ -19,6 +21,7 @@ from pytest_reeval.harness.activity import servers_failing, servers_used, skills
 from pytest_reeval.harness.model_names import models_of
 from pytest_reeval.harness.turn import work_of
 from pytest_reeval.judge.evidence import NOT_GIVEN
+from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import (
     AttemptRecord,
     ChangedFile,
@@ -33,6 +36,21 @@ MAX_TEXT = 8 * 1024
 """Of a prompt, a reply or a message in the record. The attempt's files have them whole."""
 
 MAX_CHANGED_FILES = 1000
+
+
+def complete_record(
+    record: AttemptRecord, runner: AttemptRunner, raised: BaseException | None
+) -> dict[str, bytes]:
+    """Add what happened in a closed attempt to its record, and return the attempt's files."""
+    state = runner.state
+    describe(record, state, raised)
+    found = dict(files(state, with_trace=record.outcome != "pass" or state.run.verbosity > 1))
+    if isinstance(state.replay, resumed.ResumedReplay):
+        state.replay.describe(record)
+    if has_work_to_grade(record):
+        progress = resumed.Progress.of(state).model_dump(mode="json")
+        found[resumed.FILE] = as_json(progress, state.run.redactor)
+    return found
 
 
 def describe(record: AttemptRecord, state: AttemptState, raised: BaseException | None) -> None:
