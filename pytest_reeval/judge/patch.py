@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+from pytest_reeval.results.patch import split_patch
 from pytest_reeval.sandbox.diff import GENERATED_FOLDER, Diff
 
 MAX_LINE = 1000
@@ -28,25 +29,6 @@ _SOURCE_MAP = re.compile(r"\.(?:[cm]?[jt]s|css)\.map$")
 _BINARY = re.compile(r"^(?:GIT binary patch|Binary files .* differ)$", re.MULTILINE)
 _LONG_LINE = re.compile(rf"^[+-].{{{MAX_LINE + 1}}}", re.MULTILINE)
 
-# Every line of a file's content starts with "+", "-" or a space, so none can pass for a header.
-_HEADER = re.compile(rb"^diff --git (.*)", re.MULTILINE)
-
-
-def split_patch(raw: bytes) -> Iterator[tuple[str, str]]:
-    """Each path with its part of the patch. A path whose type changed comes twice."""
-    headers = list(_HEADER.finditer(raw))
-    ends = [header.start() for header in headers[1:]] + [len(raw)]
-    for header, end in zip(headers, ends, strict=False):
-        yield _path(header[1]), raw[header.start() : end].decode(errors="replace")
-
-
-def _path(names: bytes) -> str:
-    # Diffs have no renames, so the two names are equally long, whatever spaces they hold.
-    name = names[: len(names) // 2]
-    if name.startswith(b'"'):
-        name = name[1:-1].decode("unicode_escape").encode("latin-1")
-    return name.removeprefix(b"a/").decode(errors="surrogateescape")
-
 
 def show_files(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
     """A "status path" line for each wanted file, and one line for each bulk folder."""
@@ -57,8 +39,8 @@ def show_files(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
 
 def show_patch(diff: Diff, wanted: Callable[[str], bool]) -> str:
     """The patch of the wanted files. Whatever is left out of it is named in a marker."""
-    parts = list(split_patch(diff.raw))
-    shown = [_or_marker(path, part) for path, part in parts if wanted(path) and not _bulk(path)]
+    parts = [part for part in split_patch(diff.raw) if part.path]
+    shown = [_or_marker(path, raw) for path, raw in parts if wanted(path) and not _bulk(path)]
     kept = {path for path, _ in parts}
     markers = [
         f"[{change.path}: {change.status}, but too large to show]"
@@ -95,7 +77,8 @@ def _bulk_markers(diff: Diff, wanted: Callable[[str], bool]) -> list[str]:
     ]
 
 
-def _or_marker(path: str, part: str) -> str:
+def _or_marker(path: str, raw: bytes) -> str:
+    part = raw.decode(errors="replace")
     if _LOCKFILE.search(path):
         kind = "a lockfile"
     elif _SOURCE_MAP.search(path):

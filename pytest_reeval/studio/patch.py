@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pytest_reeval.common.text import clip
+from pytest_reeval.results.patch import split_patch
 
 MAX_LINE = 2_000
 
 _HUNK = re.compile(r"@@ -(\d{1,12})(?:,\d+)? \+(\d{1,12})")
-_ESCAPE = re.compile(rb'\\([0-3][0-7]{2}|["\\])')
 _NOTES = {
     "new file mode": "added",
     "deleted file mode": "deleted",
@@ -43,42 +43,34 @@ class PatchLine(NamedTuple):
 
 
 def lines_of(patch: bytes) -> Iterator[PatchLine]:
-    """Each file starts with a line of the kind "file". Its counts are whole only at the end."""
-    file, in_hunk, old, new = None, False, 0, 0
-    for text in patch.decode(errors="replace").split("\n"):
-        if text.startswith("diff --git "):
-            file, in_hunk = PatchFile(file.number + 1 if file else 1, _path(text)), False
-            yield PatchLine(file, "file")
-        elif not file or not text:
-            continue
-        elif text[0] == "@" and (hunk := _HUNK.match(text)):
+    """Yield each file's lines, after a line of the kind "file" that stands for its heading.
+
+    A file's notes and counts are complete only once all of its lines have been yielded.
+    """
+    parts = (part for part in split_patch(patch) if part.path)
+    for number, (path, raw) in enumerate(parts, 1):
+        file = PatchFile(number, clip(path, MAX_LINE))
+        yield PatchLine(file, "file")
+        yield from _hunk_lines(file, raw.decode(errors="replace"))
+
+
+def _hunk_lines(file: PatchFile, part: str) -> Iterator[PatchLine]:
+    in_hunk, old, new = False, 0, 0
+    for text in filter(None, part.split("\n")):
+        mark, rest = text[0], clip(text[1:].removesuffix("\r"), MAX_LINE)
+        if mark == "@" and (hunk := _HUNK.match(text)):
             in_hunk, old, new = True, int(hunk[1]), int(hunk[2])
             yield PatchLine(file, "hunk", text=clip(text, MAX_LINE))
         elif not in_hunk:
             file.notes += tuple(note for start, note in _NOTES.items() if text.startswith(start))
-        else:
-            mark, rest = text[0], clip(text[1:].removesuffix("\r"), MAX_LINE)
-            if mark == "+":
-                yield PatchLine(file, "add", None, new, rest)
-                new, file.added = new + 1, file.added + 1
-            elif mark == "-":
-                yield PatchLine(file, "del", old, None, rest)
-                old, file.removed = old + 1, file.removed + 1
-            elif mark == " ":
-                yield PatchLine(file, "same", old, new, rest)
-                old, new = old + 1, new + 1
-            else:
-                yield PatchLine(file, "hunk", text=rest.strip())
-
-
-def _path(header: str) -> str:
-    """Renames are not detected, so the header has one name twice, which may hold spaces."""
-    names = header.removeprefix("diff --git ")
-    name = names[len(names) // 2 + 1 :]
-    if name.startswith('"'):
-        name = _ESCAPE.sub(_unescaped, name[1:-1].encode()).decode(errors="replace")
-    return clip(name.removeprefix("b/"), MAX_LINE)
-
-
-def _unescaped(escape: re.Match[bytes]) -> bytes:
-    return bytes([int(escape[1], 8)]) if escape[1].isdigit() else escape[1]
+        elif mark == "+":
+            yield PatchLine(file, "add", None, new, rest)
+            new, file.added = new + 1, file.added + 1
+        elif mark == "-":
+            yield PatchLine(file, "del", old, None, rest)
+            old, file.removed = old + 1, file.removed + 1
+        elif mark == " ":
+            yield PatchLine(file, "same", old, new, rest)
+            old, new = old + 1, new + 1
+        else:  # Such as "\ No newline at end of file".
+            yield PatchLine(file, "hunk", text=rest.strip())

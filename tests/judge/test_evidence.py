@@ -7,7 +7,7 @@ from pytest_reeval.harness.transcript import Message, Prompt, Reasoning, ToolCal
 from pytest_reeval.judge import evidence
 from pytest_reeval.judge.evidence import CommandEvidence, TurnEvidence, gather
 from pytest_reeval.judge.options import State
-from pytest_reeval.judge.patch import split_patch
+from pytest_reeval.results.patch import split_patch
 from pytest_reeval.sandbox.diff import Diff, FileChange
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -45,7 +45,7 @@ async def worked(sandbox):
 
 
 def in_diff(shown):
-    return [path for path, _ in split_patch(shown["diff"].encode())]
+    return [path for path, _ in split_patch(shown["diff"].encode()) if path]
 
 
 async def test_the_default_is_the_task_the_output_and_the_changes(worked):

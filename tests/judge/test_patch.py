@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pytest_reeval.judge.patch import MAX_LINE, show_files, show_patch, split_patch
+from pytest_reeval.judge.patch import MAX_LINE, show_files, show_patch
 from pytest_reeval.sandbox.diff import Diff, FileChange
 
 
@@ -39,7 +39,7 @@ def git_diff(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_patch_splits_into_its_files(git_diff, seed):
+def test_each_binary_file_gets_a_marker_whatever_other_files_contain(git_diff, seed):
     pick = random.Random(seed)
     names = ["a", "b", " ", " b/x", '"', "\\", "\t", "\n", "ß", "語", "diff --git a/x"]
     lines = [
@@ -59,10 +59,6 @@ def test_any_patch_splits_into_its_files(git_diff, seed):
     }
     diff = git_diff(files, quote=bool(seed % 2))
 
-    parts = list(split_patch(diff.raw))
-
-    assert [path for path, _ in parts] == sorted(files)
-    assert "".join(part for _, part in parts) == diff.raw.decode()
     assert show_patch(diff, everything).count("a binary file") == sum(
         "\0" in text for text in files.values()
     )

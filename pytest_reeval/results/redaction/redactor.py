@@ -8,7 +8,8 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, TypeVar, cast
 
-from pytest_reeval.results.redaction import git_patch, throwaway
+from pytest_reeval.results.patch import binary_contents, split_patch, split_syntax
+from pytest_reeval.results.redaction import throwaway
 from pytest_reeval.results.redaction.forms import (
     TOKEN_SHAPES,
     encode,
@@ -94,20 +95,21 @@ class Redactor:
 
     def _mask_patch(self, raw: bytes) -> bytes:
         files = []
-        for text, binary in git_patch.split_files(raw):
-            parts = git_patch.split_syntax(text)
+        for file in split_patch(raw):
+            text, marker, binary = file.raw.partition(b"\nGIT binary patch\n")
+            parts = split_syntax(text)
             parts[::2] = self._mask(parts[::2])
             text = b"".join(parts)
             if binary and (reason := self._objection(binary)):
                 names = text.partition(b"\n")[0].removeprefix(b"diff --git ")
                 files.append(b"# %s binary file left out, %s: %s\n" % (_MASK, reason, names))
             else:
-                files.append(text + binary)
+                files.append(text + marker + binary)
         return b"".join(files)
 
     def _objection(self, binary: bytes) -> bytes | None:
         try:
-            holds_secret = any(map(self._find, git_patch.binary_contents(binary)))
+            holds_secret = any(map(self._find, binary_contents(binary)))
         except ValueError:
             return b"as it is cut short or too large to check"
         return b"as it holds a secret" if holds_secret else None

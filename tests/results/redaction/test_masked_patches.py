@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pytest_reeval.results.redaction import Redactor, git_patch
+from pytest_reeval.results.redaction import Redactor
 
 KEY = b"q8ZrT3vLx0PaK7mWc5Yd"
 NOISE = random.Random(0).randbytes(20_000)
@@ -118,7 +118,7 @@ def test_a_value_cut_by_a_deltas_own_opcodes(repo):
 
 
 def test_a_binary_file_too_large_to_check_is_left_out(repo, monkeypatch):
-    monkeypatch.setattr(git_patch, "MAX_BINARY_BYTES", 1000)
+    monkeypatch.setattr("pytest_reeval.results.patch.MAX_BINARY_BYTES", 1000)
     masked = redactor.patch(repo.diff({}, {"big": bytes(2000)}))
     assert masked.startswith(b"# [REDACTED] binary file left out, as it is cut short or too large")
 
