@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 
 from pytest_reeval.common.text import one_line
+from pytest_reeval.results.patch import split_patch
 from pytest_reeval.results.redaction import Redactor
-
-_PATCHED_FILE = re.compile(rb"^diff --git .* \"?b/(.*?)\"?$", re.MULTILINE)
 
 
 class Scanner:
@@ -27,8 +25,9 @@ class Scanner:
         pairs = enumerate(zip(lines, masked.split(b"\n"), strict=False), 1)
         number = next((n for n, (line, other) in pairs if line != other), len(lines))
         place = f"{name} line {number}"
-        if is_patch and (files := _PATCHED_FILE.findall(b"\n".join(lines[:number]))):
-            place += f" (in {files[-1].decode(errors='replace')})"
+        if is_patch:
+            *_, file = split_patch(b"\n".join(lines[:number]))
+            place += f" (in {file.path})" if file.path else ""
         return one_line(self._redactor.text(f"{place}: {self._owner(lines[number - 1])}"), 400)
 
     def _owner(self, line: bytes) -> str:
