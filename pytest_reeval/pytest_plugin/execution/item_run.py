@@ -26,14 +26,12 @@ from pytest_reeval.attempt.blame import (
 )
 from pytest_reeval.attempt.calls import TimedOut
 from pytest_reeval.attempt.checks import FailedElsewhere
-from pytest_reeval.attempt.regrade import resumed
-from pytest_reeval.attempt.regrade.resumed import ResumedReplay
 from pytest_reeval.attempt.run_context import RunContext
+from pytest_reeval.attempt.runner import AttemptRunner
 from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import printable
 from pytest_reeval.plan.attempts import PlannedAttempt
-from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.pytest_plugin.capture import routing
 from pytest_reeval.pytest_plugin.capture.output import AttemptOutput, flush_c_streams
 from pytest_reeval.pytest_plugin.collection.expansion import plan_of
@@ -83,6 +81,7 @@ class ItemRun:
         """What each phase raised."""
 
         self.state: AttemptState | None = None
+        self._attempt: AttemptRunner | None = None
         self.task: asyncio.Task[BaseException | None] | None = None
         self.shared: SharedBody | None = None
         self._slot = planned
@@ -103,27 +102,27 @@ class ItemRun:
     @property
     def needs_agent(self) -> bool:
         """Whether its stored work has been given up, and its agent can run in this resume."""
-        replay = self.state and self.state.replay
-        return isinstance(replay, ResumedReplay) and bool(replay.refusal) and not replay.missing_key
+        return bool(self._attempt and self._attempt.reason_to_rerun)
 
     def with_agent(self) -> ItemRun:
         """Close this one, which has been torn down, and give the one to take its place."""
         state, run = self.state, self._run
-        assert state
-        assert state.calls.fault
-        run.io_loop.run(state.close())
+        assert self._attempt
+        reason = self._attempt.reason_to_rerun
+        run.io_loop.run(self._attempt.close())
         name = self.item.nodeid.partition("::")[2]
-        run.host.say(f"reeval: {name} is {resumed.why(state.calls.fault)}. Its agent runs again.")
+        run.host.say(f"reeval: {name} is {reason}. Its agent runs again.")
         pytest_internals.request_afresh(self.item)
         return ItemRun(self.item, self._slot, run, holds_output=bool(self._output), refused=state)
 
     def once_registry(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
-        self.state = AttemptState(self.item.nodeid, self._slot, self._run, loop, self._refused)
+        self._attempt = AttemptRunner(self.item.nodeid, self._slot, self._run, loop, self._refused)
+        self.state = self._attempt.state
         if self._limit:
             clock = self.state.calls.clock
             clock.limit = min(clock.limit, self._limit.seconds)
-        return self.state.c
+        return self._attempt.c
 
     @contextmanager
     def in_fixtures(self, when: Literal["setup", "teardown"]) -> Iterator[None]:
@@ -154,14 +153,14 @@ class ItemRun:
         return self.reports[0].passed
 
     def start(self) -> None:
-        assert self.state
+        assert self._attempt
         values = {
             name: self.item.funcargs[name] for name in pytest_internals.argument_names(self.item)
         }
         body, limit = partial(self.item.obj, **values), self._limit
         timed = (lambda: limit.armed_between_awaits(body())) if limit else body
         with routing.owned_by(self._output):
-            self.task = self._loop.create_task(self.state.run_body(timed))
+            self.task = self._loop.create_task(self._attempt.run_body(timed))
 
     def start_beside_others(self, exclusive: Exclusive) -> None:
         assert self.state
@@ -214,23 +213,16 @@ class ItemRun:
             outcome="pass",
         )
         files: dict[str, bytes] = {}
-        if state:
-            self._run.io_loop.run(state.close())
+        if self._attempt:
+            self._run.io_loop.run(self._attempt.close())
         if skip := self._skip():
             record.outcome, record.skip = "skipped", skip
         elif problem := self._problem():
             record.outcome = "infra_error" if problem.kind == "infra" else "fail"
             record.error = problem
             record.xfail = any(hasattr(report, "wasxfail") for report in self.reports)
-        if state and state.started_at:
-            output.describe(record, state, self._raised)
-            with_trace = record.outcome != "pass" or self._run.verbosity > 1
-            files = dict(output.files(state, with_trace=with_trace))
-            if isinstance(state.replay, ResumedReplay):
-                state.replay.describe(record)
-            if has_work_to_grade(record):
-                progress = resumed.Progress.of(state).model_dump(mode="json")
-                files[resumed.FILE] = output.as_json(progress, self._run.redactor)
+        if self._attempt and state and state.started_at:
+            files = output.complete_record(record, self._attempt, self._raised)
             if planned.eval.plan.questions and record.counted:
                 shown = self._run.io_loop.run(output.shown_to_questions(state))
                 files[SHOWN_FILE] = output.as_json(shown, self._run.redactor)
