@@ -1,86 +1,14 @@
 """Evaluate coding agents with pytest.
 
 Every pytest run on the machine imports this module, so each name is imported on first use.
-The `reeval` command imports it before pytest could rewrite it: PYTEST_DONT_REWRITE
+Editors and type checkers read `__init__.pyi` instead, which `scripts/write_stub.py` generates.
+
+The `reeval` command imports this module before pytest could rewrite it: PYTEST_DONT_REWRITE
 """
 
-from __future__ import annotations
-
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from pytest_reeval.attempt.api.context import Attempt as Attempt
-    from pytest_reeval.attempt.api.turn import Turn as Turn
-    from pytest_reeval.attempt.evidence import ExecResult as ExecResult
-    from pytest_reeval.attempt.evidence import Verdict as Verdict
-    from pytest_reeval.common.errors import ReevalError as ReevalError
-    from pytest_reeval.harness.agents.antigravity import Antigravity
-    from pytest_reeval.harness.agents.claude_code import ClaudeCode
-    from pytest_reeval.harness.agents.codex import Codex
-    from pytest_reeval.harness.agents.copilot import Copilot
-    from pytest_reeval.harness.agents.cursor import Cursor
-    from pytest_reeval.harness.agents.gemini import Gemini
-    from pytest_reeval.harness.agents.goose import Goose
-    from pytest_reeval.harness.agents.grok_build import GrokBuild
-    from pytest_reeval.harness.agents.opencode import OpenCode
-    from pytest_reeval.harness.agents.pi import Pi
-    from pytest_reeval.harness.custom.acp import Acp
-    from pytest_reeval.harness.custom.agent_tools import AgentTools as AgentTools
-    from pytest_reeval.harness.custom.agent_tools import McpTool as McpTool
-    from pytest_reeval.harness.custom.command import CommandHarness
-    from pytest_reeval.harness.custom.function import FunctionHarness
-    from pytest_reeval.harness.custom.model import ModelHarness
-    from pytest_reeval.harness.fake import FakeHarness
-    from pytest_reeval.judge.options import FakeJudge
-    from pytest_reeval.judge.questions import FakeAnalysis
-    from pytest_reeval.sandbox.docker import Docker
-    from pytest_reeval.sandbox.docker.podman import Podman
-    from pytest_reeval.sandbox.fake import FakeSandbox
-    from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
-    from pytest_reeval.spec.environment import Environment as Environment
-    from pytest_reeval.spec.environment import Layer as Layer
-    from pytest_reeval.spec.environment import Setup as Setup
-    from pytest_reeval.spec.files import Directory, File
-    from pytest_reeval.spec.gateways import direct as direct
-    from pytest_reeval.spec.gateways import openrouter as openrouter
-    from pytest_reeval.spec.gateways import vercel as vercel
-    from pytest_reeval.spec.mcp import mcp as mcp
-    from pytest_reeval.spec.plugins import plugin as plugin
-    from pytest_reeval.spec.secrets import Secret
-    from pytest_reeval.spec.skills import skill as skill
-    from pytest_reeval.spec.sources import Git
-
-    # They take more forms than their fields hold, such as "90s" for a number of seconds.
-    acp: Callable[..., Acp]
-    antigravity: Callable[..., Antigravity]
-    bubblewrap: Callable[..., Bubblewrap]
-    claude_code: Callable[..., ClaudeCode]
-    codex: Callable[..., Codex]
-    command_harness: Callable[..., CommandHarness]
-    copilot: Callable[..., Copilot]
-    cursor: Callable[..., Cursor]
-    directory: Callable[..., Directory]
-    docker: Callable[..., Docker]
-    fake_analysis: Callable[..., FakeAnalysis]
-    fake_harness: Callable[..., FakeHarness]
-    fake_judge: Callable[..., FakeJudge]
-    fake_sandbox: Callable[..., FakeSandbox]
-    file: Callable[..., File]
-    function_harness: Callable[..., FunctionHarness]
-    gemini: Callable[..., Gemini]
-    git: Callable[..., Git]
-    goose: Callable[..., Goose]
-    grok_build: Callable[..., GrokBuild]
-    model_harness: Callable[..., ModelHarness]
-    opencode: Callable[..., OpenCode]
-    pi: Callable[..., Pi]
-    podman: Callable[..., Podman]
-    secret: Callable[..., Secret]
-
-_HOMES = {
+_DEFINED_IN = {
     "Attempt": "attempt.api.context:Attempt",
     "ExecResult": "attempt.evidence:ExecResult",
     "Verdict": "attempt.evidence:Verdict",
@@ -124,55 +52,13 @@ _HOMES = {
     "vercel": "spec.gateways:vercel",
 }
 
-__all__ = [
-    "AgentTools",
-    "Attempt",
-    "Environment",
-    "ExecResult",
-    "Layer",
-    "McpTool",
-    "ReevalError",
-    "Setup",
-    "Turn",
-    "Verdict",
-    "acp",
-    "antigravity",
-    "bubblewrap",
-    "claude_code",
-    "codex",
-    "command_harness",
-    "copilot",
-    "cursor",
-    "direct",
-    "directory",
-    "docker",
-    "fake_analysis",
-    "fake_harness",
-    "fake_judge",
-    "fake_sandbox",
-    "file",
-    "function_harness",
-    "gemini",
-    "git",
-    "goose",
-    "grok_build",
-    "mcp",
-    "model_harness",
-    "opencode",
-    "openrouter",
-    "pi",
-    "plugin",
-    "podman",
-    "secret",
-    "skill",
-    "vercel",
-]
+__all__ = sorted(_DEFINED_IN)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, _, attribute = _HOMES[name].partition(":")
+    module, _, attribute = _DEFINED_IN[name].partition(":")
     return getattr(import_module(f"{__name__}.{module}"), attribute)
 
 

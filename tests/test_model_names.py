@@ -1,5 +1,6 @@
 """Each model that a user is shown is one that its vendor still serves, at a price that we know."""
 
+import ast
 import re
 from pathlib import Path
 from typing import get_args
@@ -26,7 +27,9 @@ def names_in(*patterns):
 
 
 def shown_names():
-    pages = names_in("README.md", "docs/*.md", "docs/schemas/*", "examples/**/*")
+    pages = names_in(
+        "README.md", "docs/*.md", "docs/schemas/*", "examples/**/*", "pytest_reeval/*.pyi"
+    )
     defaults = NAME.findall(Path(default_models.__file__).read_text("utf-8"))
     # In an attempt's id, its number follows the name.
     found = (re.sub(r"-run\d+$", "", name) for names in pages.values() for name in names)
@@ -85,10 +88,24 @@ def test_a_retired_or_deprecated_model_is_noticed(name):
     assert problem(name)
 
 
-def test_messages_and_init_take_their_models_from_one_place():
-    files = names_in("pytest_reeval/**/*.py", "pytest_reeval/cli/starter/*")
+def code_of(path):
+    """Leave out docstrings. The public ones are in the stub, whose names are checked above."""
+    tree = ast.parse(path.read_text("utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value = ast.Constant("")
+    return ast.unparse(tree)
 
-    # These three name the models that their CLIs treat specially.
-    assert files.keys() - {f"pytest_reeval/harness/{n}.py" for n in ("gemini", "goose", "pi")} == {
-        "pytest_reeval/spec/default_models.py"
+
+def test_messages_and_init_take_their_models_from_one_place():
+    files = {
+        path for path in names_in("pytest_reeval/**/*.py") if NAME.search(code_of(ROOT / path))
     }
+
+    # These agents' harnesses name the models that their CLIs treat specially.
+    agents = ("claude_code", "gemini", "goose", "pi")
+    special = {f"pytest_reeval/harness/agents/{name}.py" for name in agents}
+    # The price list says which model each of Claude Code's aliases stands for.
+    special.add("pytest_reeval/models/prices.py")
+    assert files - special == {"pytest_reeval/spec/default_models.py"}
+    assert names_in("pytest_reeval/cli/starter/*") == {}

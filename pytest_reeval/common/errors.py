@@ -99,7 +99,22 @@ class WarningCode(enum.Enum):
 
 
 class ReevalError(Exception):
-    """A problem that is told in its message, never as a traceback."""
+    """An error that is shown to the user as a message, never as a traceback.
+
+    Args:
+        code: The kind of error. It decides the exit code, and whether a retry may help.
+        message: What went wrong and how to fix it.
+
+    Example:
+        ```python
+        from pytest_reeval import ReevalError, docker
+
+        try:
+            docker(memory="plenty")
+        except ReevalError as error:
+            print(error.code.name, error.message)
+        ```
+    """
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(code, message)

@@ -56,7 +56,15 @@ class Session(Protocol):
 
 
 class Harness(Declared):
-    """A kind of agent. Register subclasses in the `pytest_reeval.harnesses` entry point group."""
+    """The base of every kind of agent.
+
+    Register a subclass in the entry point group `pytest_reeval.harnesses`.
+
+    Args:
+        id: The harness's name in test ids and results. The default is made from its kind and its
+            model.
+        max_concurrent: How many of its attempts may run at once. By default there is no limit.
+    """
 
     kind: str
     id: Name | None = None

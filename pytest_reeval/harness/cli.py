@@ -103,7 +103,21 @@ class Command:
 
 
 class CliHarness(Harness):
-    """A subclass gives the class variables, a default `version`, and `command`."""
+    """The base of agents that are an npm package, run once for each turn and print JSON lines.
+
+    A subclass gives the class variables, a default `version` and the `command` method.
+
+    Args:
+        model: The model's name, or "provider/name".
+        version: The exact version of the agent to install.
+        effort: How hard the model reasons. The default is the agent's own.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: Which of the config's model gateways to use. The default is the first that serves
+            the model.
+        start_timeout: How long the agent may take to call its model, as "90s" or a number of
+            seconds. After that it is killed and tried once more.
+    """
 
     model: ModelName
     version: Version

@@ -37,7 +37,14 @@ class FakeStep(Step):
 
 
 class Behaviour(Declared):
-    """What happens in each turn: its steps of `script`, then `files`, then `text`."""
+    """What the fake agent does in each turn: it takes its steps, writes its files and replies.
+
+    Args:
+        script: A list of steps for each turn, of which the last list repeats. A step is a mapping
+            with one key: "write", "exec", "reply", "mcp", "tool", "sleep" or "error".
+        files: The text to write to each path in every turn, after the turn's steps.
+        text: The final message. The default is the turn's last "reply", or "Done."
+    """
 
     script: Turns[FakeStep] = ()
     files: dict[Text, Content] = Field(default_factory=dict)
@@ -45,13 +52,32 @@ class Behaviour(Declared):
 
 
 class FakeHarness(Harness, Behaviour):
+    """An agent that follows a script, and needs no model and no key.
+
+    Use it to try an eval, and as the eval's oracle or canary.
+
+    Args:
+        with_skill: The `script`, `files` or `text` to use instead if the environment has a skill.
+            The transcript then shows each skill as loaded.
+        flake_rate: The chance that an attempt writes and runs nothing. The same attempts flake in
+            every run.
+
+    Example:
+        ```python
+        from pytest_reeval import fake_harness
+
+        greeter = fake_harness(
+            script=[[{"write": {"greet.txt": "Hello"}}, {"reply": "I wrote it."}]],
+            with_skill={"files": {"greet.txt": "Ahoy"}},
+        )
+        ```
+    """
+
     kind: Literal["fake"] = "fake"
 
     with_skill: Behaviour | None = None
-    """What it does instead where the environment has a skill, which it then loads."""
 
     flake_rate: Fraction = 0
-    """The chance that an attempt changes nothing. The same attempts flake in every run."""
 
     real = False
     layout = Layout(

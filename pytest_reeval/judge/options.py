@@ -49,7 +49,22 @@ STATE_HINTS = {key: f'Did you mean "state.{key}"?' for key in State.model_fields
 
 
 class FakeJudge(Declared):
-    """A judge that calls no model. Its score is a number, or a function of what it is shown."""
+    """A judge that calls no model, for trying an eval.
+
+    Args:
+        score: The score that it gives, between 0 and 1, or a function that returns one for the dict
+            that a real judge would be shown.
+
+    Example:
+        ```python
+        import pytest
+
+        from pytest_reeval import fake_judge
+
+        judge = fake_judge(lambda shown: 1.0 if "Ahoy" in shown["output"] else 0.0)
+        pytestmark = pytest.mark.reeval(judge={"model": judge})
+        ```
+    """
 
     kind: Literal["fake-judge"] = "fake-judge"
     score: Annotated[

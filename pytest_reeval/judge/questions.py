@@ -29,12 +29,25 @@ _STATE_OF_A_PAIR = State.model_construct(turns="all", files=False, output=False)
 
 
 class FakeAnalysis(Declared):
-    """Answers questions without a model."""
+    """A stand-in for the model that answers questions. It calls no model.
+
+    Args:
+        vote: For a pair of attempts: "A", "B", "tie", or any other text, which picks the one side
+            that shows it. For a single attempt: the choice to pick in place of the first.
+        note: The text of each answer.
+
+    Example:
+        ```python
+        import pytest
+
+        from pytest_reeval import fake_analysis
+
+        pytestmark = pytest.mark.reeval(question={"model": fake_analysis(vote="Ahoy")})
+        ```
+    """
 
     kind: Literal["fake-analysis"] = "fake-analysis"
     vote: Text = "tie"
-    """In a pair: "A", "B", "tie", or else text, which picks the one side that shows it. Of a
-    single attempt: the choice to pick, in place of the first."""
 
     note: Text = "A fake model gave this answer."
 

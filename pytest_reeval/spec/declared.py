@@ -29,6 +29,7 @@ from pydantic.alias_generators import to_snake
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.common.text import clip, shown
+from pytest_reeval.spec.docstrings import with_inherited_arguments
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
     if mistake["type"] == "missing":
         cause = Invalid("is missing", show_value=False)
     elif isinstance(given, type) and issubclass(given, Declared):
-        cause = Invalid("was never called", f"Write {given.spoken()}(...).", show_value=False)
+        cause = Invalid("was never called", f"Write {given.public_name()}(...).", show_value=False)
     elif mistake["type"] == "model_type" and not origin.is_config_file:
         cause = Invalid(f"must be a mapping or {_a(mistake['ctx']['class_name'])}")
     elif mistake["type"] in ("model_type", "dict_type"):
@@ -125,7 +126,7 @@ def _shown(value: object, depth: int = 3) -> str:
     """As it was written, but for what may be a secret."""
     match value:
         case Declared():
-            return f"{value.spoken()}(...)"
+            return f"{value.public_name()}(...)"
         case Mapping() | list() | tuple() if not depth:
             return "..."
         case Mapping():
@@ -160,11 +161,19 @@ def _step(part: str | int) -> str:
     return f".{part}" if str(part).isidentifier() else f"[{json.dumps(part, ensure_ascii=False)}]"
 
 
+def _keep_only_the_summary(schema: dict[str, Any]) -> None:
+    """Cut a model's description in a JSON Schema, since the rest of a docstring is about Python."""
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].partition("\n\n")[0].split())
+
+
 class Declared(BaseModel):
     """A frozen model that takes snake_case or camelCase keys and refuses any other."""
 
     # Most runs use a few of these models, so each is built when it is first used.
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, json_schema_extra=_keep_only_the_summary
+    )
 
     called: ClassVar[str] = ""
     """The name that users call this by, where it is not the class's own in snake_case."""
@@ -175,11 +184,15 @@ class Declared(BaseModel):
     hints: ClassVar[Mapping[str, str]] = {}
     """For keys that people try and that are not fields, what to do instead."""
 
+    def __init_subclass__(cls, **config: Any) -> None:
+        super().__init_subclass__(**config)
+        cls.__doc__ = with_inherited_arguments(cls.__doc__, cls.__mro__[1:])
+
     if not TYPE_CHECKING:
 
         def __init__(self, /, *args, **fields):
             caller = current_origin()
-            name = f"{self.spoken()}() at {caller.name}"
+            name = f"{self.public_name()}() at {caller.name}"
             names = self.positional[: len(args)]
             if len(args) > len(names) or fields.keys() & names:
                 takes = " and ".join(self.positional) or "nothing"
@@ -192,7 +205,7 @@ class Declared(BaseModel):
         __init__.__pydantic_base_init__ = True
 
     @classmethod
-    def spoken(cls) -> str:
+    def public_name(cls) -> str:
         return cls.called or to_snake(cls.__name__)
 
     @classmethod

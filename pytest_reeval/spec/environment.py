@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,7 @@ from pydantic import (
 
 from pytest_reeval.spec.backend import AnyBackend
 from pytest_reeval.spec.declared import Declared, Invalid, Origin, current_origin
+from pytest_reeval.spec.docstrings import with_inherited_arguments
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.files import Files, Rules
 from pytest_reeval.spec.mcp import Servers
@@ -28,7 +29,23 @@ from pytest_reeval.spec.values import ONE_OR_MORE, Duration, Flag, Name, Text
 
 
 class Setup(Declared):
-    """A shell command that gets the sandbox ready, before the agent starts."""
+    """A shell command that gets the sandbox ready before the agent starts.
+
+    Args:
+        run: The command. It runs in `sh` as the agent's user, under the egress policy.
+        timeout: How long the command may take, as "90s", "10m" or a number of seconds.
+        cwd: The folder to run it in, relative to the workspace or starting with `~/`.
+        every_attempt: Run this step and those after it in each attempt. By default the steps run
+            once, and the attempts start from a snapshot.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, Setup
+
+        build = Setup("npm run build", cwd="web", timeout="10m")
+        built = Environment("built", setup=["npm ci", build])
+        ```
+    """
 
     kind: Literal["setup"] = "setup"
     run: Text
@@ -36,14 +53,9 @@ class Setup(Declared):
     cwd: SandboxPath = "."
 
     every_attempt: Flag = False
-    """Run it, and the steps after it, in each attempt and not once for them all."""
 
     called = "Setup"
     positional = ("run",)
-
-    if TYPE_CHECKING:
-
-        def __init__(self, run: str, **fields: Any) -> None: ...
 
 
 _Step = Annotated[Setup, BeforeValidator(lambda v: {"run": v} if isinstance(v, str) else v)]
@@ -51,7 +63,23 @@ _IN_THE_IMAGE = "It belongs to the sandbox: sandbox=docker({}=...). Commands can
 
 
 class Parts(Declared):
-    """The fields that an environment and a layer both have."""
+    """The fields that an environment and a layer both have.
+
+    Args:
+        name: Its name in test ids and results.
+        files: Files to put over the workspace: a mapping of paths to text, bytes, `file()` or
+            `directory()`, a `file()` or `directory()` alone, or a list of these.
+        workspace: The `git()` tree that the workspace starts from.
+        setup: One or more shell commands or `Setup` steps, which run before the agent starts.
+        env: The sandbox's variables, each as text or a `secret()`.
+        rules: Text or a `file()` to add to the rules file that the agent reads.
+        skills: One or more skills, such as `skill.local()` returns.
+        mcp: MCP servers by name, such as `mcp.stdio()` returns.
+        plugins: One or more plugins, such as `plugin.local()` returns.
+        egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
+            {"allow": [hosts]}.
+        sandbox: Where the agent runs, such as `docker()`.
+    """
 
     name: Name
     files: Files = Field(default_factory=dict)
@@ -76,15 +104,22 @@ class Parts(Declared):
 
 
 class Layer(Parts):
-    """A change that goes on top of an environment, whichever that is."""
+    """A change that can be put on top of any environment.
+
+    A compare puts a layer on top of its control.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, Layer
+
+        terse = Layer("terse", rules="Answer in one sentence.")
+        changed = Environment("base", setup="npm ci").with_layer(terse)
+        ```
+    """
 
     kind: Literal["layer"] = "layer"
 
     called = "Layer"
-
-    if TYPE_CHECKING:
-
-        def __init__(self, name: str, **fields: Any) -> None: ...
 
 
 def _without_spec(layer: object) -> object:
@@ -95,7 +130,7 @@ def _without_spec(layer: object) -> object:
 
 
 class _Lineage(Declared):
-    """An environment written as the layers that it is made of, the root first."""
+    """An environment that is written as a list of its layers, the root first."""
 
     kind: Literal["environment"] = "environment"
     name: Name
@@ -103,7 +138,23 @@ class _Lineage(Declared):
 
 
 class Environment(Parts):
-    """What an agent starts with. Its fields hold the sum of its layers."""
+    """Everything that an agent finds when it starts.
+
+    A relative path is relative to the file that declares it. The fields of an environment that was
+    made with `extend` or `with_layer` include those of its parents.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, directory
+
+        base = Environment(
+            "base",
+            files=directory("fixtures/shop"),
+            setup="npm ci",
+            rules="Run the tests before you finish.",
+        )
+        ```
+    """
 
     kind: Literal["environment"] = "environment"
 
@@ -111,21 +162,47 @@ class Environment(Parts):
 
     called = "Environment"
 
-    if TYPE_CHECKING:
-
-        def __init__(self, name: str, **fields: Any) -> None: ...
-
     @property
     def layers(self) -> tuple[Parts, ...]:
-        """The root first. A later one's file, skill or plugin replaces that of the same name."""
+        """The layers that this environment is made of, the root first.
+
+        A later layer's file, skill or plugin replaces an earlier one of the same name.
+        """
         return self._layers or (self,)
 
     def extend(self, name: str, **fields: Any) -> Self:
+        """Return a child of this environment.
+
+        The child's `setup` runs after the parent's. Its `files`, `env`, `skills`, `mcp` and
+        `plugins` are merged with the parent's by name, and its other fields replace the parent's.
+
+        Example:
+            ```python
+            from pytest_reeval import Environment, skill
+
+            base = Environment("base", setup="npm ci")
+            house = base.extend("house", skills=skill.local("skills/house-style"))
+            ```
+        """
         caller = current_origin()
         origin = Origin(f"extend() at {caller.name}", caller.folder)
         return self.with_layer(Layer.from_data({"name": name, **fields}, origin))
 
+    extend.__doc__ = with_inherited_arguments(extend.__doc__, [Parts])
+
     def with_layer(self, layer: Layer) -> Self:
+        """Return a child of this environment that has the layer's name and changes.
+
+        Args:
+            layer: The changes. They are merged as the arguments of `extend` are.
+
+        Example:
+            ```python
+            from pytest_reeval import Environment, Layer
+
+            offline = Environment("base").with_layer(Layer("offline", egress="deny-all"))
+            ```
+        """
         child = self.model_copy(
             update={
                 "name": layer.name,
@@ -145,7 +222,19 @@ class Environment(Parts):
         return child
 
     def differences(self, other: Environment) -> list[str]:
-        """What changes on the way from this environment to `other`, in short phrases."""
+        """Return short phrases that say how another environment differs from this one.
+
+        Args:
+            other: The environment to compare with.
+
+        Example:
+            ```python
+            from pytest_reeval import Environment
+
+            base = Environment("base")
+            assert base.differences(base.extend("terse", rules="Be brief.")) == ["+ rules"]
+            ```
+        """
         return list(_differences(self, other))
 
     @model_validator(mode="wrap")

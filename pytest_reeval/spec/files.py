@@ -19,7 +19,18 @@ from pytest_reeval.spec.values import Flag, HostPath
 
 
 class File(Declared):
-    """A file of the user's machine."""
+    """A file on your machine, to copy into the sandbox.
+
+    Args:
+        path: Where the file is, relative to the file that declares it.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, file
+
+        documented = Environment("documented", files={"docs/api.md": file("../api.md")})
+        ```
+    """
 
     kind: Literal["file"] = "file"
     path: HostPath
@@ -28,7 +39,23 @@ class File(Declared):
 
 
 class Directory(Declared):
-    """A folder of the user's machine, as it is now, committed or not."""
+    """A folder on your machine, to copy into the sandbox as it is now, committed or not.
+
+    Args:
+        path: Where the folder is, relative to the file that declares it.
+        into: Where its files go, relative to the workspace or starting with `~/`.
+        glob: One or more patterns, as in a `.gitignore`, of the files to copy. By default all are
+            copied.
+        default_ignores: Leave out `.git`, `.env` files, installed dependencies and caches.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, directory
+
+        vendor = directory("../vendor", into="vendor", glob=["*.js", "!*.min.js"])
+        shop = Environment("shop", files=[directory("fixtures/shop"), vendor])
+        ```
+    """
 
     kind: Literal["directory"] = "directory"
     path: HostPath
@@ -36,7 +63,6 @@ class Directory(Declared):
     glob: Globs = ()
 
     default_ignores: Flag = True
-    """Leave out `.git`, `.env` files, installed dependencies and caches."""
 
     positional = ("path",)
 

@@ -24,17 +24,45 @@ class ModelGateway(Declared):
 
 
 def direct() -> ModelGateway:
-    """Each provider's own API, with that provider's key."""
+    """Reach each model at its provider's own API, with that provider's key. This is the default.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code, direct
+
+        harness = claude_code("claude-sonnet-5-6", gateway=direct())
+        ```
+    """
     return ModelGateway.model_construct(kind="direct")
 
 
 def openrouter() -> ModelGateway:
-    """OpenRouter, with `OPENROUTER_API_KEY`."""
+    """Reach models through OpenRouter, with the key in `OPENROUTER_API_KEY`.
+
+    The config's `gateway` must list it too.
+
+    Example:
+        ```python
+        from pytest_reeval import opencode, openrouter
+
+        harness = opencode("openai/gpt-5.5", gateway=openrouter())
+        ```
+    """
     return ModelGateway.model_construct(kind="openrouter")
 
 
 def vercel() -> ModelGateway:
-    """Vercel AI Gateway, with `AI_GATEWAY_API_KEY`."""
+    """Reach models through Vercel AI Gateway, with the key in `AI_GATEWAY_API_KEY`.
+
+    The config's `gateway` must list it too.
+
+    Example:
+        ```python
+        from pytest_reeval import opencode, vercel
+
+        harness = opencode("openai/gpt-5.5", gateway=vercel())
+        ```
+    """
     return ModelGateway.model_construct(kind="vercel")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -67,7 +67,21 @@ def _headers(given: object) -> dict[str, str | Secret]:
 
 
 class Stdio(Declared):
-    """A server that the agent starts in the sandbox."""
+    """An MCP server that the agent starts in the sandbox.
+
+    Args:
+        command: The program to start. It must be in the sandbox.
+        args: The program's arguments.
+        env: Further variables for the server, each as text or a `secret()`.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, mcp
+
+        server = mcp.stdio("node", ["server.js"], env={"MODE": "test"})
+        tools = Environment("tools", mcp={"stock": server})
+        ```
+    """
 
     kind: Literal["stdio"] = "stdio"
     command: Text
@@ -90,7 +104,13 @@ class Stdio(Declared):
 
 
 class Remote(Declared):
-    """A server at a URL. A `${NAME}` in a header is a secret that only this server is sent."""
+    """The base of MCP servers that are reached at a URL.
+
+    Args:
+        url: The server's address. Every egress policy allows its host and port.
+        headers: Headers to send, each as text or a `secret()`. A `${NAME}` in the text stands for
+            that variable of your machine, whose value stays outside the sandbox.
+    """
 
     url: Annotated[Text, AfterValidator(_url)]
     headers: Annotated[dict[str, str | Secret], made_by(_headers)] = Field(default_factory=dict)
@@ -121,22 +141,53 @@ class Remote(Declared):
 
 
 class Http(Remote):
+    """An MCP server that is reached over streamable HTTP.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, mcp
+
+        server = mcp.http("https://example.com/mcp", headers={"Authorization": "Bearer ${DOCS}"})
+        tools = Environment("tools", mcp={"docs": server})
+        ```
+    """
+
     kind: Literal["http"] = "http"
 
     called = "mcp.http"
 
 
 class Sse(Remote):
+    """An MCP server that is reached over server-sent events.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, mcp
+
+        tools = Environment("tools", mcp={"events": mcp.sse("https://example.com/sse")})
+        ```
+    """
+
     kind: Literal["sse"] = "sse"
 
     called = "mcp.sse"
 
 
 class mcp:
-    stdio: Callable[..., Stdio] = Stdio
-    http: Callable[..., Http] = Http
-    sse: Callable[..., Sse] = Sse
-    mock: Callable[..., Mock] = Mock
+    """The kinds of MCP server that an environment can have: `stdio`, `http`, `sse` and `mock`.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, mcp
+
+        tools = Environment("tools", mcp={"stock": mcp.stdio("node", ["server.js"])})
+        ```
+    """
+
+    stdio = Stdio
+    http = Http
+    sse = Sse
+    mock = Mock
 
 
 AnyServer = Stdio | Http | Sse | Mock

@@ -144,7 +144,22 @@ NAMED_APART = AfterValidator(_named_apart)
 
 
 class Mock(Declared):
-    """A server in the sandbox, whose tools do nothing but answer."""
+    """An MCP server in the sandbox whose tools give canned answers.
+
+    Args:
+        tools: One or more tools. Each is a mapping with a `name`, and optionally a `description`,
+            its `parameters` or a whole `input_schema`, and what it `returns`: text, a mapping to
+            send as JSON, a list of texts to answer with in order, or a list of entries with `when`
+            and `value`.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, mcp
+
+        clock = mcp.mock([{"name": "now", "description": "Tells the time.", "returns": "noon"}])
+        tools = Environment("tools", mcp={"clock": clock})
+        ```
+    """
 
     kind: Literal["mock"] = "mock"
     tools: Annotated[tuple[MockTool, ...], ONE_OR_MORE, NOT_EMPTY, NAMED_APART]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -26,12 +25,35 @@ def _commands_as_build(value: object) -> object:
 
 
 class Plugin(Declared):
+    """The base of every source of plugins.
+
+    Args:
+        only: The parts of the plugin to load. By default all are loaded, and a part that the
+            harness cannot load is an error.
+        build: One or more commands, or {"run": ..., "cwd": ...}, to run in the plugin's folder.
+            They run as root and without secrets, while the image is built.
+    """
+
     kind: Literal["plugin"] = "plugin"
     only: Annotated[tuple[PluginPart, ...], ONE_OR_MORE, NOT_EMPTY] | None = None
     build: Annotated[Build, BeforeValidator(_commands_as_build)] | None = None
 
 
 class LocalPlugin(Plugin):
+    """A plugin in a folder on your machine.
+
+    Args:
+        path: The plugin's folder, relative to the file that declares it.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, plugin
+
+        review = plugin.local("plugins/review", only=["skills", "mcp"], build="npm ci")
+        reviewed = Environment("reviewed", plugins=review)
+        ```
+    """
+
     source: Literal["local"] = "local"
     path: HostPath
 
@@ -44,12 +66,32 @@ class LocalPlugin(Plugin):
 
 
 class GitPlugin(GitSource, Plugin):
+    """A plugin in a git repository.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, plugin
+
+        formatted = Environment("formatted", plugins=plugin.git("github:acme/format", ref="v3"))
+        ```
+    """
+
     source: Literal["git"] = "git"
 
     called = "plugin.git"
 
 
 class NpmPlugin(NpmSource, Plugin):
+    """A plugin in an npm package.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, plugin
+
+        audited = Environment("audited", plugins=plugin.npm("@acme/audit@2.0.0"))
+        ```
+    """
+
     source: Literal["npm"] = "npm"
 
     called = "plugin.npm"
@@ -64,6 +106,23 @@ def _entry_in_marketplace(spec: str) -> str:
 
 
 class MarketplacePlugin(Plugin):
+    """A plugin that a marketplace lists.
+
+    Args:
+        spec: "name@marketplace", where the marketplace is a repository as `git()` takes it.
+        ref: The marketplace's branch, tag or commit. The default is its HEAD.
+        token: The name of the variable that holds a token for https. By default your git
+            credentials are used.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, plugin
+
+        lint = plugin.marketplace("lint@github:acme/tools", ref="v1")
+        linted = Environment("linted", plugins=lint)
+        ```
+    """
+
     source: Literal["marketplace"] = "marketplace"
     spec: Annotated[Text, AfterValidator(_entry_in_marketplace)]
     ref: Ref | None = None
@@ -78,10 +137,20 @@ class MarketplacePlugin(Plugin):
 
 
 class plugin:
-    local: Callable[..., LocalPlugin] = LocalPlugin
-    git: Callable[..., GitPlugin] = GitPlugin
-    npm: Callable[..., NpmPlugin] = NpmPlugin
-    marketplace: Callable[..., MarketplacePlugin] = MarketplacePlugin
+    """The sources of plugins in Claude Code's layout: `local`, `git`, `npm` and `marketplace`.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, plugin
+
+        reviewed = Environment("reviewed", plugins=plugin.local("plugins/review"))
+        ```
+    """
+
+    local = LocalPlugin
+    git = GitPlugin
+    npm = NpmPlugin
+    marketplace = MarketplacePlugin
 
 
 AnyPlugin = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin

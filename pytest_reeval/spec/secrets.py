@@ -27,18 +27,35 @@ def _variable_name(name: object) -> str:
 
 
 class Secret(Declared):
-    """The value of one of the host's variables, which is never printed or recorded."""
+    """The value of one of your machine's variables, which is never printed or recorded.
+
+    A secret in `env` needs either `hosts` or `expose=True`.
+
+    Args:
+        name: The variable on your machine. The default is the name that the secret is declared
+            under.
+        hosts: One or more hosts. The sandbox gets a placeholder, which is replaced with the value
+            in requests to these hosts.
+        expose: Give the sandbox the real value.
+        optional: Go on without the secret if the variable is unset or empty. Otherwise that is an
+            infra error.
+        to: Who gets the secret. "checks" gives it only to setup steps and the eval's own commands.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, secret
+
+        payments = Environment("payments", env={"STRIPE_KEY": secret(hosts="api.stripe.com")})
+        ```
+    """
 
     kind: Literal["secret"] = "secret"
 
     name: Annotated[str, AfterValidator(_variable_name)] | None = None
-    """The host's variable. By default, the name that the secret is declared under."""
 
     hosts: Annotated[tuple[HostPattern, ...], ONE_OR_MORE] = ()
-    """The sandbox gets a placeholder, which becomes the value in requests to these hosts."""
 
     expose: Flag = False
-    """The sandbox gets the real value."""
 
     optional: Flag = False
     to: Literal["agent", "checks"] = "agent"

@@ -72,14 +72,22 @@ Token = Annotated[str, BeforeValidator(_token)]
 
 
 class GitSource(Declared):
-    """What is committed in a folder of a repository, at one ref."""
+    """The files that are committed in one folder of a repository, at one ref.
+
+    Args:
+        repo: An https, ssh, git or file URL, "github:owner/name", a GitHub `/tree/` URL, or a local
+            folder.
+        ref: A branch, a tag or a commit's full SHA. The default is the repository's HEAD.
+        path: The folder of the repository to take.
+        token: The name of the variable that holds a token for https. By default your git
+            credentials are used.
+    """
 
     repo: Annotated[Text, PathOrText, AfterValidator(locate_repository)]
     ref: Ref | None = None
     path: InnerPath = "."
 
     token: Token | None = None
-    """The name of the host's variable that holds a token."""
 
     positional = ("repo",)
     hints: ClassVar[Mapping[str, str]] = {
@@ -112,16 +120,33 @@ class GitSource(Declared):
 
 
 class Git(GitSource):
-    """The workspace that an attempt starts in."""
+    """A git repository's files, as the workspace that an attempt starts in.
+
+    The history is not copied.
+
+    Args:
+        init: Make the workspace a repository, with one commit and no remote.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, git
+
+        shop = Environment("shop", workspace=git("github:acme/shop", ref="v2.1.0", init=True))
+        ```
+    """
 
     kind: Literal["git"] = "git"
 
     init: Flag = False
-    """Make it a repository, with one commit and no remote."""
 
 
 class NpmSource(Declared):
-    """A folder of an npm package, as it would be published."""
+    """A folder of an npm package, as the package would be published.
+
+    Args:
+        spec: A registry package such as "tools@1.2.0", or the path of a folder or a tarball.
+        path: The folder of the package to take.
+    """
 
     spec: Annotated[Text, PathOrText, AfterValidator(_package)]
     path: InnerPath = "."

@@ -134,11 +134,18 @@ class AntigravityReader(Reader):
 
 
 class Antigravity(CliHarness):
-    """Google's Antigravity SDK, on a Gemini model (`GEMINI_API_KEY`). It is not the `agy` CLI.
+    """Google's Antigravity SDK, on a Gemini model, with the key in `GEMINI_API_KEY`.
 
-    The SDK reads no rules file, so `AGENTS.md` is added to its system instructions. A `write` is of
-    a new file, and to replace one is an `edit`. A turn ends what it left in the background. Making
-    images is off.
+    This is not the `agy` CLI. The SDK reads no rules file, so `AGENTS.md` is added to its system
+    instructions. Only a new file is reported as a `write`, and replacing a file is an `edit`.
+    Whatever a turn leaves in the background ends with the turn. The agent cannot make images.
+
+    Example:
+        ```python
+        from pytest_reeval import antigravity
+
+        harness = antigravity("gemini-3.8-flash", effort="low")
+        ```
     """
 
     kind: Literal["antigravity"] = "antigravity"

@@ -115,6 +115,19 @@ class ClaudeReader(Reader):
 
 
 class ClaudeCode(CliHarness):
+    """Anthropic's Claude Code, with the key in `ANTHROPIC_API_KEY`.
+
+    A turn waits for background subagents, and up to 30 seconds for a background command, which then
+    keeps running for the checks.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code
+
+        harness = claude_code("claude-sonnet-5-6", effort="high")
+        ```
+    """
+
     kind: Literal["claude-code"] = "claude-code"
     version: Version = "2.1.358"
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None

@@ -156,10 +156,17 @@ class CodexReader(Reader):
 
 
 class Codex(CliHarness):
-    """OpenAI's Codex CLI, with `OPENAI_API_KEY`. A `base_url` must serve the Responses API.
+    """OpenAI's Codex CLI, with the key in `OPENAI_API_KEY`.
 
-    It reads and searches files in its shell, and does not report what a patch wrote. An MCP server
-    that does not start is an infra error.
+    A `base_url` must serve the Responses API. Codex reads and searches files with shell commands,
+    and does not report what a patch wrote. An MCP server that does not start is an infra error.
+
+    Example:
+        ```python
+        from pytest_reeval import codex
+
+        harness = codex("gpt-5.5", effort="high")
+        ```
     """
 
     kind: Literal["codex"] = "codex"

@@ -111,11 +111,18 @@ class CopilotReader(Reader):
 
 
 class Copilot(AnyProviderHarness):
-    """GitHub Copilot CLI, with the key of the model's provider and no GitHub login.
+    """GitHub Copilot CLI, on a "provider/model", with that provider's key and no GitHub login.
 
-    It speaks Anthropic's and OpenAI's APIs, so Google's models need a gateway. It runs in its
+    Copilot speaks Anthropic's and OpenAI's APIs, so Google's models need a gateway. It runs in its
     offline mode, which has no web tools and no GitHub MCP server. A plugin's commands become
-    skills, which a `/command` in a prompt does not expand.
+    skills, and a `/command` in a prompt does not expand them.
+
+    Example:
+        ```python
+        from pytest_reeval import copilot
+
+        harness = copilot("anthropic/claude-sonnet-5-6")
+        ```
     """
 
     kind: Literal["copilot"] = "copilot"

@@ -73,16 +73,24 @@ class CursorReader(Reader):
 
 
 class Cursor(CliHarness):
-    """Cursor's SDK, on a model of Cursor's catalogue (`CURSOR_API_KEY`). Not run end to end.
+    """Cursor's SDK, on a model of Cursor's catalogue, with the key in `CURSOR_API_KEY`.
 
-    Its agent loop runs on Cursor's servers, so no scripted model can stand in. The real SDK is
-    tested up to sending its prompt, and the transcript against the SDK's own schemas. No reply,
-    tool call, rule or skill has ever gone through it.
+    This harness has not been run end to end. The agent's loop runs on Cursor's servers, so a
+    scripted model cannot stand in. The real SDK is tested up to sending its prompt, and the
+    transcript is tested against the SDK's schemas. No real reply, tool call, rule or skill has gone
+    through it.
 
-    The key and the token that it is exchanged for stay on the host, and the SDK's telemetry is
-    refused there. But the run's stream is passed on unread. So whatever Cursor puts in it reaches
-    the sandbox, usage is Cursor's own figure, cost is unmeasured, no budget of dollars or tokens
-    caps it, and every run that fails is an infra error.
+    The key, and the token that it is exchanged for, stay on the host, and the SDK's telemetry is
+    refused there. But the stream from Cursor is passed on unread, so whatever it holds reaches the
+    sandbox. For the same reason, usage is Cursor's own figure, cost is unmeasured, no budget of
+    dollars or tokens limits it, and every failed run is an infra error.
+
+    Example:
+        ```python
+        from pytest_reeval import cursor
+
+        harness = cursor("gpt-5.5")
+        ```
     """
 
     kind: Literal["cursor"] = "cursor"

@@ -177,11 +177,18 @@ def _result(call: Json) -> tuple[str, bool] | None:
 
 
 class Gemini(CliHarness):
-    """Gemini CLI, on Google's models with `GEMINI_API_KEY`, or on a `base_url` with Google's API.
+    """Gemini CLI, on Google's models, with the key in `GEMINI_API_KEY`.
 
-    `effort` is the thinking level of Gemini 3 and later. The CLI fills in `$NAME` in the settings
-    of an MCP server, and `@path` in a prompt. `~/.gemini/settings.json` is overwritten, so put
-    settings of your own in the workspace's `.gemini/settings.json`.
+    A `base_url` must serve Google's API. `effort` is the thinking level of Gemini 3 and later. The
+    CLI expands `$NAME` in the settings of an MCP server, and `@path` in a prompt. The settings that
+    the harness needs are merged into `~/.gemini/settings.json`.
+
+    Example:
+        ```python
+        from pytest_reeval import gemini
+
+        harness = gemini("gemini-3.8-flash", effort="low")
+        ```
     """
 
     kind: Literal["gemini"] = "gemini"

@@ -116,11 +116,18 @@ class GooseReader(Reader):
 
 
 class Goose(AnyProviderHarness):
-    """goose, with the key of the model's provider.
+    """The goose CLI, on a "provider/model", with that provider's key.
 
-    It reads, searches and fetches with shell commands. Over the OpenAI API, only OpenAI's and xAI's
-    reasoning models take an `effort`. It calls GPT-5 and later over Responses on any server. Its
-    arm64 build has not been run.
+    The agent reads, searches and fetches with shell commands. Over the OpenAI API, only OpenAI's
+    and xAI's reasoning models take an `effort`, and GPT-5 and later are called over Responses on
+    any server. The arm64 build has not been run.
+
+    Example:
+        ```python
+        from pytest_reeval import goose
+
+        harness = goose("anthropic/claude-sonnet-5-6")
+        ```
     """
 
     kind: Literal["goose"] = "goose"

@@ -130,11 +130,19 @@ class GrokReader(Reader):
 
 
 class GrokBuild(CliHarness):
-    """xAI's Grok Build, on a Grok model (`XAI_API_KEY`) or any other with the Responses API.
+    """xAI's Grok Build, with the key in `XAI_API_KEY`.
 
-    A turn waits up to 30 s for work in the background and then ends it, servers too. Run from a
-    script, it uses neither the agents nor the hooks of a plugin, so those are refused. It also
-    loads a workspace's `.claude`, `.cursor` and `.agents` settings. It makes no images or videos.
+    It runs a Grok model, or any other that is served over the Responses API. A turn waits up to 30
+    seconds for work in the background and then ends it, servers included. When run from a script,
+    Grok Build ignores a plugin's agents and hooks, so those are refused. It also loads a
+    workspace's `.claude`, `.cursor` and `.agents` settings. It cannot make images or videos.
+
+    Example:
+        ```python
+        from pytest_reeval import grok_build
+
+        harness = grok_build("grok-4.6")
+        ```
     """
 
     kind: Literal["grok-build"] = "grok-build"

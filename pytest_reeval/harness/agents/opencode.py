@@ -147,10 +147,17 @@ class OpenCodeReader(Reader):
 
 
 class OpenCode(AnyProviderHarness):
-    """OpenCode, on a "provider/model" with that provider's key, or on any name with a `base_url`.
+    """OpenCode, on a "provider/model" with that provider's key, or at a `base_url`.
 
-    `effort` names one of the model's variants, and OpenCode ignores one that the model lacks. A
-    plugin's subagents and commands keep only their description and their text.
+    `effort` names one of the model's variants, and OpenCode ignores a variant that the model lacks.
+    A plugin's subagents and commands keep only their description and their text.
+
+    Example:
+        ```python
+        from pytest_reeval import opencode
+
+        harness = opencode("google/gemini-3.8-flash")
+        ```
     """
 
     called = "opencode"

@@ -112,11 +112,19 @@ class PiReader(Reader):
 
 
 class Pi(AnyProviderHarness):
-    """pi, on a "provider/model" with that provider's key, or on any name with a `base_url`.
+    """The pi coding agent, on a "provider/model" with that provider's key, or at a `base_url`.
 
-    It has no subagents, and searches files and the web only in its shell. It takes the nearest
-    `effort` that a model has, and gives a model that it does not know a context of 128,000 tokens.
-    A plugin's commands keep only their description and their text.
+    The agent has no subagents, and searches files and the web only with shell commands. It uses the
+    nearest `effort` that a model has, and assumes a context of 128,000 tokens for a model that it
+    does not know. A plugin's commands keep only their description and their text.
+
+    Example:
+        ```python
+        from pytest_reeval import pi
+
+        hosted = pi("openai/gpt-5.5")
+        local = pi("llama3.3", base_url="http://localhost:11434/v1")
+        ```
     """
 
     kind: Literal["pi"] = "pi"

@@ -33,10 +33,25 @@ if TYPE_CHECKING:
 
 
 class Acp(OwnAgent):
-    """Any Agent Client Protocol agent. One process holds the conversation, and may do all it asks.
+    """Any agent that speaks the Agent Client Protocol on its stdio.
 
-    The protocol has no word for a web search, a glob, a grep, a subagent or a to-do list, so checks
-    of those are refused. Tokens and cost are measured only if it is given a `model`.
+    One process holds the whole conversation, and every permission that it asks for is granted. The
+    protocol cannot report a web search, a glob, a grep, a subagent or a to-do list, so checks of
+    those are refused.
+
+    Args:
+        command: A line for `sh`, or a list of arguments, that starts the agent in the workspace.
+        start_timeout: How long the agent may take to open a session, as "90s" or a number of
+            seconds. After that it is killed and tried once more.
+        mcp: The kinds of MCP server that the agent takes. An environment with another kind is
+            refused.
+
+    Example:
+        ```python
+        from pytest_reeval import acp
+
+        harness = acp("goose acp", model="openai/gpt-5.5", mcp=["stdio", "http"])
+        ```
     """
 
     kind: Literal["acp"] = "acp"
@@ -44,7 +59,6 @@ class Acp(OwnAgent):
     start_timeout: Duration = 90
 
     mcp: tuple[Transport, ...] = get_args(Transport)
-    """The kinds of MCP server that it takes. The plan refuses an environment with another."""
 
     positional = ("command",)
     unreported = frozenset({"web_search", "glob", "grep", "agent", "todo"})

@@ -38,6 +38,25 @@ class ToolResult:
 
 @dataclass(frozen=True, kw_only=True)
 class McpTool:
+    """A tool of an MCP server, as `AgentTools.mcp_tools()` lists it.
+
+    Args:
+        server: The server's name in the environment.
+        name: The tool's name.
+        description: What the server says that the tool does.
+        input_schema: The JSON Schema of the tool's arguments.
+
+    Example:
+        ```python
+        from pytest_reeval import AgentTools, McpTool
+
+        async def agent(prompt: str, tools: AgentTools) -> str:
+            listed: list[McpTool] = await tools.mcp_tools()
+            result = await tools.call_mcp(listed[0].server, listed[0].name, {"query": prompt})
+            return result.output
+        ```
+    """
+
     server: str
     name: str
     description: str
@@ -82,7 +101,26 @@ class Errands:
 
 
 class AgentTools:
-    """One for each conversation. The methods' docstrings are written for a model to read."""
+    """The tools with which the function of a `function_harness` acts in the sandbox.
+
+    Each conversation has its own. The methods' docstrings are written for a model to read, so that
+    they can serve as the descriptions of its tools.
+
+    Attributes:
+        state: A dict for the agent's own use, which lasts for the conversation.
+        workspace: The workspace's path in the sandbox.
+        rules: The text of the rules file.
+        skills: Each skill's description, by name.
+
+    Example:
+        ```python
+        from pytest_reeval import AgentTools
+
+        async def agent(prompt: str, tools: AgentTools) -> str:
+            tests = await tools.exec("npm test")
+            return "The tests pass." if tests.ok else tests.output
+        ```
+    """
 
     def __init__(
         self,
@@ -93,13 +131,11 @@ class AgentTools:
         manifests: Mapping[str, tuple[str, str]],
     ) -> None:
         self.state: dict[str, Any] = {}
-        """The agent's own, kept from turn to turn."""
 
         self.workspace = ready.sandbox.workspace
         self.rules = rules
 
         self.skills = {name: _description(text) for name, (_, text) in manifests.items()}
-        """Each skill's description, by name."""
 
         self._ready = ready
         self._errands = errands

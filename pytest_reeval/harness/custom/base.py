@@ -60,17 +60,29 @@ class MeteredModel:
 
 
 class OwnAgent(Harness):
-    """It counts as real with no `model` too, since it may have a key of its own."""
+    """The base of harnesses for an agent that the user brings.
+
+    Such an agent counts as real even with no `model`, because it may have a key of its own.
+
+    Args:
+        model: The "provider/model" that the agent calls. The agent is given a metered endpoint for
+            it. Without a model it needs a key of its own, and its cost is unmeasured.
+        base_url: Where to send the model's requests in place of its provider.
+        gateway: Which of the config's model gateways to use. The default is the first that serves
+            the model.
+        rules: The file that the agent reads rules from. With None, an environment that has rules is
+            refused.
+        skills: The folder that the agent reads skills from. With None, an environment that has
+            skills is refused.
+    """
 
     model: ProviderModel | None = None
     base_url: Url | None = None
     gateway: AnyGateway | None = None
 
     rules: _Place | None = "AGENTS.md"
-    """The file that it reads rules from. None refuses an environment that has any."""
 
     skills: _Place | None = ".agents/skills"
-    """The folder that it reads skills from. None refuses an environment that has any."""
 
     @model_validator(mode="after")
     def _names_the_model_to_route(self) -> Self:

@@ -21,10 +21,21 @@ MAX_REPLY_BYTES = 32 * 1024 * 1024
 
 
 class CommandHarness(OwnAgent):
-    """Any CLI: the prompt goes to its stdin, and its stdout is the reply. It reports no tools.
+    """Any command that reads a prompt on its stdin and prints its reply.
 
-    Each turn runs the command anew, with only that turn's prompt. It may resume a conversation of
-    its own by `REEVAL_SESSION` and `REEVAL_TURN`. Any exit code but 0 is an infra error.
+    Each turn runs the command again, with only that turn's prompt. The command can use the
+    variables `REEVAL_SESSION` and `REEVAL_TURN` to resume its conversation. Any exit code but 0 is
+    an infra error. No tool calls are reported, so checks of them are refused.
+
+    Args:
+        command: A line for `sh`, or a list of arguments. It runs in the workspace.
+
+    Example:
+        ```python
+        from pytest_reeval import command_harness
+
+        harness = command_harness("my-agent --quiet", model="anthropic/claude-sonnet-5-6")
+        ```
     """
 
     kind: Literal["command"] = "command"

@@ -26,16 +26,30 @@ if TYPE_CHECKING:
 
 
 class FunctionHarness(OwnAgent):
-    """`fn(prompt, tools)` takes a turn and returns the reply. It may be async or not.
+    """An agent that is a Python function, which takes a prompt and returns its reply.
 
-    It runs on the host, in a thread of its conversation's own. Its `AgentTools` act in the
-    sandbox. An exception in it is an infra error.
+    The function runs on your machine, in a thread of its own for each conversation, and its
+    `AgentTools` act in the sandbox. An exception in the function is an infra error.
+
+    Args:
+        fn: The function, or its "module:name". It is called as `fn(prompt, tools)`. An async
+            function awaits the methods of `tools`, and for any other function they block.
+
+    Example:
+        ```python
+        from pytest_reeval import AgentTools, function_harness
+
+        async def agent(prompt: str, tools: AgentTools) -> str:
+            await tools.write("notes.txt", prompt)
+            return "I made a note."
+
+        harness = function_harness(agent)
+        ```
     """
 
     kind: Literal["function"] = "function"
 
     fn: ImportString[Callable[..., Any]]
-    """The function, or "module:name"."""
 
     positional = ("fn",)
     unreported = frozenset({"web_search", "web_fetch"})

@@ -42,9 +42,20 @@ _Action = Callable[[Json], Awaitable[ToolResult]]
 
 
 class ModelHarness(OwnAgent):
-    """A model of any provider, with a shell, files, skills and stdio MCP servers as its tools.
+    """A model with no agent CLI, whose tools are a shell, files, skills and stdio MCP servers.
 
-    Its system prompt is one line, the rules, and each skill's description. It installs nothing.
+    Its system prompt is one line, the rules and each skill's description. Nothing is installed in
+    the sandbox.
+
+    Args:
+        model: The "provider/model" to call.
+
+    Example:
+        ```python
+        from pytest_reeval import model_harness
+
+        harness = model_harness("openai/gpt-5.5")
+        ```
     """
 
     kind: Literal["model"] = "model"
