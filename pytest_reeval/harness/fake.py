@@ -13,7 +13,7 @@ from pydantic import Field
 from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.base import Harness, Reply, Session
-from pytest_reeval.harness.custom.mcp_client import call_mcp
+from pytest_reeval.harness.mcp_client import call_mcp
 from pytest_reeval.harness.steps import Content, McpUse, Step, ToolUse, Turns
 from pytest_reeval.harness.transcript import Failure, Message, ToolCall, Transcript
 from pytest_reeval.spec.declared import Declared

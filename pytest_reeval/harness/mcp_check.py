@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import last_line, one_line
-from pytest_reeval.harness.custom.mcp_client import HELLO, McpClient, McpError, ServerExited
+from pytest_reeval.harness.mcp_client import HELLO, McpClient, McpError, ServerExited
 from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:

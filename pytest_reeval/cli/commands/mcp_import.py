@@ -20,7 +20,7 @@ from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.datafile import MAX_BYTES, read_text
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
-from pytest_reeval.harness.custom.mcp_client import McpError, McpSession
+from pytest_reeval.harness.mcp_client import McpError, McpSession
 
 TIMEOUT = 120
 """Seconds, with room for a server that is downloaded when it starts."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.custom.base import MeteredModel
-from pytest_reeval.harness.custom.mcp_client import McpClient, McpError
+from pytest_reeval.harness.mcp_client import McpClient, McpError
 from pytest_reeval.harness.transcript import ToolCall, Transcript
 from pytest_reeval.provision.content.skills import MANIFEST
 

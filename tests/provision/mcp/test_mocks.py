@@ -5,7 +5,7 @@ import pytest
 from mcp import ClientSession, StdioServerParameters, stdio_client
 
 from pytest_reeval import Environment, ReevalError, mcp
-from pytest_reeval.harness.custom.mcp_client import call_mcp
+from pytest_reeval.harness.mcp_client import call_mcp
 
 OPEN = {"type": "object"}
 SHOP = mcp.mock(
