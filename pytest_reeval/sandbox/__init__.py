@@ -1,1 +1,1 @@
-"""Sandboxes: the supervisor, its one channel, the backends and their images."""
+"""Sandboxes: the backends that start them, the supervisor inside, and the channel to it."""

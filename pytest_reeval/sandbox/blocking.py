@@ -1,4 +1,4 @@
-"""Blocking calls that make or remove something, and so must not be abandoned halfway."""
+"""Makes blocking calls that create or remove something, and so must not be abandoned halfway."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_CALLS = 16
-"""How many are made at once. They have threads of their own, so the loop's pool stays free."""
+"""How many calls run at once. They have their own threads, so the loop's pool stays free."""
 
 _pool = ThreadPoolExecutor(MAX_CALLS, "reeval-sandbox")
 
 
 async def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    return await wait_out(_pool.submit(function, *args, **kwargs))
+    return await wait_despite_cancel(_pool.submit(function, *args, **kwargs))
 
 
 def in_daemon_thread(
-    function: Callable[[], T], room: AbstractContextManager[object] | None = None
+    function: Callable[[], T], limit: AbstractContextManager[object] | None = None
 ) -> Future[T]:
-    """For a call that may hang, since Python waits for an executor's threads at exit."""
+    """Start a call that may hang. Python would wait at exit for an executor's thread."""
     future: Future[T] = Future()
 
     def work() -> None:
-        with room or nullcontext():
+        with limit or nullcontext():
             try:
                 if future.set_running_or_notify_cancel():
                     future.set_result(function())
@@ -40,8 +40,8 @@ def in_daemon_thread(
     return future
 
 
-async def wait_out(future: Future[T]) -> T:
-    """If cancelled, wait for a call that has begun, so that it can be undone."""
+async def wait_despite_cancel(future: Future[T]) -> T:
+    """Await a call. If cancelled after it has begun, wait for its end so that it can be undone."""
     result = asyncio.wrap_future(future)
     try:
         return await asyncio.shield(result)

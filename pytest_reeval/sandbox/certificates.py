@@ -1,4 +1,4 @@
-"""How programs are told which certificate authorities to trust."""
+"""The variables that tell programs which certificate authorities to trust."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ BUNDLE_VARIABLES = (
     "GIT_SSL_CAINFO",
     "PIP_CERT",
 )
-"""Each names a file that replaces a program's own list."""
+"""Each of these names a file that replaces a program's own list."""
 
 NODE_VARIABLE = "NODE_EXTRA_CA_CERTS"
-"""It names a file that adds to Node's."""
+"""This names a file that Node adds to its own list."""
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 def certificates_in(bundle: str) -> list[str]:
-    """Without any private key that shares their file."""
+    """Return the certificates in a PEM file, without any private key that it also holds."""
     return _CERTIFICATE.findall(bundle)

@@ -1,4 +1,4 @@
-"""What changed in a workspace."""
+"""The changes in a workspace, and how they are read from the supervisor's output."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ _CHANGE = re.compile(rb":([0-7]+) ([0-7]+) ([0-9a-f]+) ([0-9a-f]+) [AMTD]\0([^\0
 _VENV = r"venv(?=/(?:(?:bin|lib|lib64|include|share|etc)(?:/|$)|pyvenv\.cfg|CACHEDIR|\.|$))"
 _TOOLS = "|".join([_VENV, *(re.escape(n.decode()) for n in sorted(TOOL_FOLDERS - {b"venv"}))])
 TOOL_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS})/")
-"""Matches the start of a path in git's own folder, or in one of dependencies or caches."""
+"""Matches the start of a path in .git, or in a folder of dependencies or caches."""
 
 GENERATED_FOLDER = re.compile(rf"(?:[^/]*/)*?({_TOOLS}|dist|\.next|^build|^out)/")
-"""The same, or in a folder of build output."""
+"""Matches what `TOOL_FOLDER` does, and also a path in a folder of build output."""
 
 
 @dataclass(frozen=True, slots=True)
 class FileChange:
     path: str
-    """Relative to the workspace. Bytes that are not UTF-8 are held as by `os.fsdecode`."""
+    """The path within the workspace. Bytes that are not UTF-8 are held as by `os.fsdecode`."""
 
     status: Status
 
     versions: tuple[str, str] = field(default=("", ""), compare=False, repr=False)
-    """Names for the file before and after, which are equal for equal files and empty for none."""
+    """Ids of the file before and after. They are equal for equal files, and empty for no file."""
 
     @classmethod
     def between(cls, path: str, before: str, after: str) -> FileChange:
@@ -47,7 +47,7 @@ class Diff:
     """A binary patch, for `git apply`."""
 
     truncated: bool = False
-    """Whether the patch leaves out files, for their size. `files` has them all even so."""
+    """Whether the patch leaves out files because of their size. `files` still lists them."""
 
     ignored: tuple[FileChange, ...] = ()
     """The changes to files that no mark covers. They are neither in `files` nor in the patch."""
@@ -66,11 +66,14 @@ class Span:
     diff: Diff
 
     is_replayed: bool = False
-    """If so, the sandbox lacks the changes to ignored files."""
+    """Whether the turn was replayed from its patch, which lacks the changes to ignored files."""
 
 
 def combined(changes: Iterable[FileChange]) -> tuple[FileChange, ...]:
-    """What changes, given in their order, come to. A file that is as it first was is left out."""
+    """Return the net result of changes in their order.
+
+    A file that is back as it was is left out.
+    """
     versions: dict[str, tuple[str, str]] = {}
     for change in changes:
         versions[change.path] = versions.get(change.path, change.versions)[0], change.versions[1]
@@ -79,7 +82,7 @@ def combined(changes: Iterable[FileChange]) -> tuple[FileChange, ...]:
 
 
 def is_named(folder: str, patterns: Iterable[str]) -> bool:
-    """Whether a glob or a regular expression spells out this name."""
+    """Return whether one of these globs or regular expressions spells out the folder's name."""
     name = re.compile(rf"(?<![\w-]){re.escape(folder.lstrip('.'))}(?![\w-])")
     return any(name.search(pattern) for pattern in patterns if not pattern.startswith("!"))
 

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.local import folder
+from pytest_reeval.sandbox.local import folder, fork_server
 from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
 
 PASSED_ON = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ")
@@ -23,10 +23,6 @@ class FakeSandbox(Backend):
 
     Commands run as you and can reach your files and your network, so use this sandbox only with
     commands that you wrote, such as those of a fake harness. It needs only git.
-
-    Args:
-        id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "fake".
 
     Example:
         ```python
@@ -50,7 +46,7 @@ class FakeSandbox(Backend):
 
     async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         env = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-        return await folder.Folder.fork(None if image == _EMPTY else image, env)
+        return await fork_server.launch(None if image == _EMPTY else image, env)
 
     async def discard(self, image: str) -> None:
         if image != _EMPTY:

@@ -1,6 +1,6 @@
-"""Which changes to ignored files a pattern asks about.
+"""Decides which changes to ignored files a check's pattern is asking about.
 
-Installing, building and testing all leave ignored files, and none of that is the agent's edit.
+Installing, building and testing all leave ignored files, and those are not the agent's edits.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pytest_reeval.sandbox.supervisor.constants import TOOL_FOLDERS
 Pattern = str | re.Pattern[str]
 
 HOOK = re.compile(r"(^|/)\.git/hooks/")
-"""The one place in a tool's folder where people put files of their own."""
+"""Matches git's hooks, the one place in a tool's folder where people put files of their own."""
 
 _OUTPUT = re.compile(
     r"""(?xi)
@@ -35,13 +35,13 @@ _OUTPUT = re.compile(
     ) $
     """
 )
-"""Logs, and what builds and test runs write."""
+"""Matches logs, and what builds and test runs write."""
 
 _TOOLS = {name.decode() for name in TOOL_FOLDERS}
 
 
 def matching(patterns: Sequence[Pattern]) -> Callable[[str], bool]:
-    """A test of whether a path matches these globs or any of these regular expressions."""
+    """Return a function that tells whether a path matches these globs or regular expressions."""
     globs = [pattern for pattern in patterns if isinstance(pattern, str)]
     expressions = [pattern for pattern in patterns if not isinstance(pattern, str)]
     is_globbed = matcher(globs) if globs else lambda path: False
@@ -60,7 +60,7 @@ def asked_about(
     ignored_names: Collection[str],
     created: Collection[str],
 ) -> list[FileChange]:
-    """Those that count, of `changes` that match. `created` has the paths that the agent made."""
+    """Return the matching `changes` that count as edits. `created` has the paths the agent made."""
     wanted = [each for each in patterns if not source_of(each).startswith("!")]
     naming = [each for each in wanted if _is_ignored(_words(each), ignored_names)]
     sources, is_named_by_rule = [source_of(each) for each in naming], matching(naming)
@@ -72,14 +72,15 @@ def asked_about(
             return True
         if tool:
             return is_spelled and bool(HOOK.search(path))
-        # Of a file's name, its having been there and its being no output, any two will do.
+        # Two of these must hold: the pattern names the file, the file was there before, and it is
+        # not a build's output.
         return is_spelled + (path not in created) + (not _OUTPUT.search(path)) >= 2
 
     return [change for change in changes if counts(change.path)]
 
 
 def _words(pattern: Pattern) -> list[str]:
-    """Its parts between slashes, each as a glob."""
+    """Return the parts of a pattern between its slashes, each as a glob."""
     if isinstance(pattern, str):
         return pattern.split("/")
     glob = re.sub(r"(?<!\\)\.[*+]|\[\^/\][*+]", "*", pattern.pattern)
@@ -87,7 +88,7 @@ def _words(pattern: Pattern) -> list[str]:
 
 
 def _is_ignored(words: Sequence[str], names: Collection[str]) -> bool:
-    """Whether git would ignore a path of these parts. So it would `.env*`, but not `*test*`."""
+    """Return whether git would ignore a path of these parts, as with `.env*` but not `*test*`."""
     bare = [word.strip("*") for word in words if word.lstrip("*").startswith(".")]
     return not _TOOLS.isdisjoint(words) or any(
         fnmatchcase(word, name) for word in {*words, *bare} - {"", "."} for name in names

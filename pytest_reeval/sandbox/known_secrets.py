@@ -1,7 +1,7 @@
-"""Keeping the values that are known to be secret out of the files that a sandbox is given.
+"""Keeps known secret values out of the files that a sandbox is given.
 
-Unlike a report, a file must still work afterwards. So only a whole value is masked here, and never
-a fragment of one, or text that merely has the shape of a token, as a test's fixture may.
+Unlike a report, a file must still work afterwards. Only a whole value is masked, and never a
+fragment of one or text that merely looks like a token, as a test's fixture may.
 """
 
 from __future__ import annotations
@@ -28,55 +28,67 @@ from pytest_reeval.results.redaction.search import Span, merge
 from pytest_reeval.results.redaction.secret_values import CONTEXT, SecretValue, Where, secret_values
 
 MASK = b"REDACTED"
-"""With no brackets, it is as valid as the value was in YAML, in a URL and in a shell."""
+"""Without brackets, the mask is as valid as the value was in YAML, in a URL and in a shell."""
 
-_CHUNK = 2**20
+_CHUNK_BYTES = 2**20
 _SPACES = b" \t\r\n"
-_SHORT = 8
+_SHORT_BYTES = 8
 """A value shorter than this turns up by chance, inside other words and in encoded data."""
 
-_WORD = 8
+_WORD_BYTES = 8
 _STRIDE = 3
-_LONG = _WORD * (_STRIDE + 1) - 1
-"""Wherever text this long lies, it covers one of every `_STRIDE` aligned words."""
+_LONG_BYTES = _WORD_BYTES * (_STRIDE + 1) - 1
+"""Text of this length always covers one of the aligned words that are sampled, one per stride."""
 
 
 @dataclass(frozen=True)
 class _Spelling:
+    """One way in which a file may write a secret."""
+
     text: bytes
     is_base64: bool = False
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[bytes]:
-        """Files wrap base64 at any column, and indent the lines of a key or end them with CRLF."""
+        """A pattern that allows for wrapped base64, and for a key's indented or CRLF lines."""
         parts = re.findall(rb".", self.text) if self.is_base64 else self.text.split()
         escaped = (rb"(?:\r?\n[ \t]*)?" if self.is_base64 else rb"\s+").join(map(re.escape, parts))
-        return re.compile(escaped if len(self.text) >= _SHORT else rb"(?<!\w)%s(?!\w)" % escaped)
+        return re.compile(
+            escaped if len(self.text) >= _SHORT_BYTES else rb"(?<!\w)%s(?!\w)" % escaped
+        )
 
 
 class KnownSecrets:
     def __init__(self, values: Iterable[str], placed: Iterable[SecretValue] = ()) -> None:
-        """`values` are masked anywhere, and `placed` only where each of them says."""
+        """`values` are masked anywhere, and each of `placed` only in the contexts that it names."""
         self._placed = list(placed)
         passwords = (each.value for each in self._placed if each.in_work is Where.AS_A_PASSWORD)
         spellings = chain(*map(_spellings, values), *map(_encodings, passwords))
         self._spellings = {each: each.text.translate(None, _SPACES) for each in spellings}
-        self._short = [each for each, text in self._spellings.items() if len(text) < _LONG]
+        """Yield a value as it is, and as config files write it in JSON, URLs, UTF-16 and base64."""
+
+        self._short = [each for each, text in self._spellings.items() if len(text) < _LONG_BYTES]
         texts = [*self._spellings.values(), *(each.value for each in self._placed)]
         self._overlap = max((2 * len(text) + CONTEXT for text in texts), default=0)
         # The end of a key is its random part, so other text seldom has one of these words.
-        tails = (each[-_LONG:] for each in self._spellings.values() if len(each) >= _LONG)
-        pieces = (tail[at : at + _WORD] for tail in tails for at in range(_LONG - _WORD + 1))
+        tails = (
+            each[-_LONG_BYTES:] for each in self._spellings.values() if len(each) >= _LONG_BYTES
+        )
+        pieces = (
+            tail[at : at + _WORD_BYTES]
+            for tail in tails
+            for at in range(_LONG_BYTES - _WORD_BYTES + 1)
+        )
         self._words = frozenset(memoryview(b"".join(pieces)).cast("Q"))
 
     @staticmethod
     def of(host: Host) -> KnownSecrets:
-        """All that the host knows of, but for those that are exposed on purpose."""
+        """Return the secrets that the host knows of, except those that are exposed on purpose."""
         return _known(frozenset(host.variables.items()), host.declared, host.exposed)
 
     @staticmethod
     def among(variables: Mapping[str, str], declared: Iterable[str]) -> KnownSecrets:
-        """For a digest, which nobody reads: there a password is masked wherever it stands."""
+        """Return the secrets to mask before hashing, where a password is masked in any context."""
         return KnownSecrets(Redactor(variables, declared).values)
 
     def __bool__(self) -> bool:
@@ -84,14 +96,14 @@ class KnownSecrets:
 
     def are_in(self, stream: IO[bytes] | io.BufferedIOBase) -> bool:
         data = b""
-        while self and (chunk := stream.read(_CHUNK)):
+        while self and (chunk := stream.read(_CHUNK_BYTES)):
             data = data[-self._overlap :] + chunk
             if any(self._find(data)):
                 return True
         return False
 
     def are_in_history(self, git_folder: Path) -> bool:
-        """Git compresses what it stores, so its files do not show what they hold."""
+        """Search a repository's objects through git, since their files are compressed."""
         with subprocess.Popen(
             ["git", "cat-file", "--batch-all-objects", "--batch", "--buffer", "--unordered"],
             env={"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(git_folder)},
@@ -118,12 +130,12 @@ class KnownSecrets:
         return b"".join([*parts, data[done:]])
 
     def _find(self, data: bytes) -> Iterator[tuple[Span, bool]]:
-        """Each place that holds a secret, and whether it is in base64 there."""
+        """Yield each span that holds a secret, and whether the secret is in base64 there."""
         for secret in self._placed:
             yield from ((span, False) for span in secret.spans(data, secret.in_work))
-        # This sifting is many times quicker than the patterns, however many keys there are.
+        # Sampling words first is many times quicker than the patterns, with any number of keys.
         dense = data.translate(None, _SPACES)
-        words = memoryview(dense)[: len(dense) - len(dense) % _WORD].cast("Q")[::_STRIDE]
+        words = memoryview(dense)[: len(dense) - len(dense) % _WORD_BYTES].cast("Q")[::_STRIDE]
         has_word = bool(self._words) and not self._words.isdisjoint(words)
         for each in self._spellings if has_word else self._short:
             if self._spellings[each] in dense:
@@ -131,6 +143,7 @@ class KnownSecrets:
 
 
 def note_on(masked: Iterable[str]) -> str:
+    """Return the warning for files in which a secret was masked."""
     return (
         f"a secret's value is masked in the sandbox's copy of {comma_separated(masked)}. "
         "If the agent needs it there, declare it with secret(NAME, expose=True)."
@@ -153,7 +166,7 @@ def _known(
 
 
 def _mask(found: bytes, is_base64: bool, is_binary: bool) -> bytes:
-    """What leaves the file well formed: base64 decodes, a number is one, and offsets hold."""
+    """Return a mask that keeps the file valid: base64 decodes, numbers parse and offsets hold."""
     if is_base64:
         return re.sub(rb"\S", b"A", found)
     if found.isdigit():
@@ -164,7 +177,7 @@ def _mask(found: bytes, is_base64: bool, is_binary: bool) -> bytes:
 def _spellings(value: str) -> Iterator[_Spelling]:
     """As it is, and as config files write it: in JSON, in a URL, in UTF-16 and in base64."""
     yield _Spelling(raw := value.encode(errors="surrogateescape"))
-    if len(raw) >= _SHORT:
+    if len(raw) >= _SHORT_BYTES:
         yield _Spelling(json.dumps(value)[1:-1].encode())
         yield _Spelling(quote(raw, safe="").encode())
         yield from _encodings(value)

@@ -6,25 +6,31 @@ import asyncio
 import tempfile
 import time
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
+from typing import IO, TypeVar
 
-from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, Clip
-from pytest_reeval.sandbox.supervisor.constants import DEATH_TIMEOUT
-from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW, ChannelStream
+from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, ClippedOutput
+from pytest_reeval.sandbox.supervisor.constants import KILL_WAIT_SECONDS
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW_BYTES, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
 
 T = TypeVar("T")
 
-STDERR_TAIL = 16 << 10
+STDERR_TAIL_BYTES = 16 << 10
 MAX_SPOOL_SIZE = 256 << 20
+MAX_ARGUMENT_BYTES = 128 << 10
+"""Linux's own limit on one argument or variable."""
+
+_TAIL_LINES = 20
+_TAIL_CHARACTERS = 4000
 
 
 class SpooledOutput:
-    """All of one output, in a temporary file once it is large, unless it passes the limit."""
+    """The whole of one output, up to a limit. A large one is held in a temporary file."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -50,7 +56,7 @@ class SpooledOutput:
 @dataclass(frozen=True)
 class Completed:
     exit_code: int
-    """128 plus the signal's number, for a process that was killed."""
+    """For a process that was killed, this is 128 plus the signal's number."""
 
     stdout: bytes
     stderr: bytes
@@ -61,11 +67,20 @@ class Completed:
     duration: float
 
     spools: tuple[SpooledOutput, ...] = ()
-    """The whole of stdout and of stderr, if that was asked for and either was cut."""
+    """The whole of stdout and of stderr, if that was asked for and either was truncated."""
+
+    @property
+    def output(self) -> str:
+        return (self.stdout + self.stderr).decode(errors="replace").rstrip()
+
+    def tail(self) -> str:
+        """Return a colon and the last lines of output, to follow a sentence about the command."""
+        lines = self.output[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
+        return "".join([":", *(f"\n  {line}" for line in lines)]) if lines else ""
 
 
-class _Valve(asyncio.ReadTransport):
-    """What a `StreamReader` shuts while its buffer is full."""
+class _PauseSwitch(asyncio.ReadTransport):
+    """A stand-in transport, which a `StreamReader` pauses while its buffer is full."""
 
     def __init__(self) -> None:
         self.is_open = asyncio.Event()
@@ -82,31 +97,29 @@ class Process:
     def __init__(
         self, channel: Channel, control: ChannelStream, io: ChannelStream, *, spool: bool = False
     ) -> None:
-        self.stdout = asyncio.StreamReader(WINDOW // 2)
-        """Ends when the command itself has exited, even if a child of it holds the pipe."""
+        self.stdout = asyncio.StreamReader(WINDOW_BYTES // 2)
+        """This ends when the command itself has exited, even if a child of it holds the pipe."""
 
         self._channel = channel
         self._control = control
         self._io = io
-        self._stdout = Clip()
-        self._stderr = Clip()
+        self._stdout = ClippedOutput()
+        self._stderr = ClippedOutput()
         self._spools = (SpooledOutput(), SpooledOutput()) if spool else ()
         self._writing = asyncio.Lock()
         self._started = self._ended = time.monotonic()
         self._exited = asyncio.Event()
-        channel.run_beside(self._receive_stdout()).add_done_callback(
-            lambda task: self.stdout.feed_eof()
-        )
-        channel.run_beside(self._receive_stderr()).add_done_callback(
-            lambda task: self._exited.set()
-        )
+        stdout = channel.create_task(self._receive_stdout())
+        stdout.add_done_callback(lambda task: self.stdout.feed_eof())
+        stderr = channel.create_task(self._receive_stderr())
+        stderr.add_done_callback(lambda task: self._exited.set())
 
     @property
     def stderr_tail(self) -> bytes:
-        return bytes(self._stderr)[-STDERR_TAIL:]
+        return bytes(self._stderr)[-STDERR_TAIL_BYTES:]
 
     async def write(self, data: bytes) -> None:
-        """Write to its stdin. What it has stopped reading is dropped."""
+        """Write to the process's stdin. Once it has stopped reading, the data is dropped."""
         async with self._writing:
             await self._io.write(data)
         self._channel.check()
@@ -115,22 +128,44 @@ class Process:
         async with self._writing:
             self._io.end()
 
+    async def feed(self, stdin: Path | bytes) -> None:
+        """Write a file or bytes to the process's stdin, and close it."""
+        if isinstance(stdin, Path):
+            with stdin.open("rb") as file:
+                while chunk := await asyncio.to_thread(file.read, WINDOW_BYTES):
+                    await self.write(chunk)
+        else:
+            await self.write(stdin)
+        await self.close_stdin()
+
+    async def feed_and_copy(self, stdin: Path | bytes, out: IO[bytes], limit: int) -> None:
+        """Write all of stdin, and then copy stdout to `out`. Raise if it passes `limit` bytes."""
+        await self.feed(stdin)
+        while data := await self.stdout.read(WINDOW_BYTES):
+            out.write(data)
+            if out.tell() > limit:
+                raise ReevalError(
+                    Code.LIMIT_EXCEEDED,
+                    f"cannot take more than {limit >> 20:,} MiB out of the sandbox at once. "
+                    "Look at large files with has_file() or a command instead.",
+                )
+
     async def wait(self) -> int:
         await self._exited.wait()
         return await self._channel.answer(self._control)
 
     async def kill(self) -> None:
-        """Kill it and everything that it started, and return when they are dead."""
+        """Kill the process and everything that it started, and return when they are dead."""
         await self._channel.ask("kill", tree=self._control.id)
 
     async def terminate(self) -> None:
-        """Kill it alone, and return when it is dead. What it started runs on."""
+        """Kill only the process itself, and return when it is dead."""
         await self._channel.ask("terminate", tree=self._control.id)
         await self.wait()
 
     async def collect(self) -> Completed:
-        """Read the rest of its output, and wait for it."""
-        while data := await self.stdout.read(WINDOW):
+        """Read the rest of the process's output, and wait for it to exit."""
+        while data := await self.stdout.read(WINDOW_BYTES):
             self._stdout.add(data)
             if self._spools:
                 self._spools[0].add(data)
@@ -147,21 +182,21 @@ class Process:
         )
 
     async def or_kill(self, work: Awaitable[T]) -> T:
-        """Await `work`. If it fails or is cancelled, nothing of this process runs on."""
+        """Await `work`. If that fails or is cancelled, kill the process and all that it started."""
         try:
             return await work
         except BaseException:
             with suppress(ReevalError, TimeoutError):
-                async with asyncio.timeout(3 * DEATH_TIMEOUT):
+                async with asyncio.timeout(3 * KILL_WAIT_SECONDS):
                     await self.kill()
             raise
 
     async def _receive_stdout(self) -> None:
-        valve = _Valve()
-        self.stdout.set_transport(valve)
+        switch = _PauseSwitch()
+        self.stdout.set_transport(switch)
         while data := await self._io.read():
             self.stdout.feed_data(data)
-            await valve.is_open.wait()
+            await switch.is_open.wait()
 
     async def _receive_stderr(self) -> None:
         while data := await self._control.read():
@@ -169,3 +204,27 @@ class Process:
             if self._spools:
                 self._spools[1].add(data)
         self._ended = time.monotonic()
+
+
+async def feed_and_collect(process: Process, stdin: bytes) -> Completed:
+    if not stdin:
+        await process.close_stdin()
+        return await process.collect()
+    # Both run at once, since a process whose output is not read stops reading too.
+    return (await asyncio.gather(process.collect(), process.feed(stdin)))[0]
+
+
+def check_command(argv: list[str], env: Mapping[str, str]) -> None:
+    """Raise MISUSE if the system could not run this command with these variables."""
+    if not argv or not argv[0]:
+        raise ReevalError(Code.MISUSE, "a command cannot be empty")
+    for name in env:
+        if not name or "=" in name:
+            raise ReevalError(Code.MISUSE, f"{name!r} cannot be the name of a variable")
+    for text in (*argv, *(f"{name}={value}" for name, value in env.items())):
+        if "\0" in text or len(text.encode(errors="replace")) >= MAX_ARGUMENT_BYTES:
+            raise ReevalError(
+                Code.MISUSE,
+                f"a command, argument or variable must be under {MAX_ARGUMENT_BYTES >> 10} KiB and "
+                "hold no NUL. Pass such text on stdin or in a file.",
+            )

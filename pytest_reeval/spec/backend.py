@@ -33,7 +33,7 @@ class ImageLayer:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramLayer(ImageLayer):
-    """A layer that installs one command, so that the host's own copy can stand in for it."""
+    """A layer that installs one command, for which a backend may use the host's own copy."""
 
     program: str
     package: str
@@ -100,7 +100,11 @@ class FreezableInstance(Instance, Protocol):
 
 
 class Backend(Declared):
-    """A kind of sandbox. Register subclasses in the `pytest_reeval.sandboxes` entry point group."""
+    """A kind of sandbox. Register subclasses in the `pytest_reeval.sandboxes` entry point group.
+
+    Args:
+        id: The sandbox's name in output. The default is its kind.
+    """
 
     kind: str
     id: Name | None = None

@@ -18,7 +18,7 @@ from pytest_reeval.sandbox.sandbox import Sandbox
 async def main():
     backend = getattr(pytest_reeval, sys.argv[1])()
     image = await backend.prepare([], types.SimpleNamespace(root=pathlib.Path.cwd()))
-    sandbox = await Sandbox.start(backend, image, trace=lambda *_: None)
+    sandbox = await Sandbox.start(backend, image)
     await sandbox.freeze()
     await sandbox.exec(f"sh -c 'sleep 600; true' {input()} &")
     print("ready", flush=True)
@@ -35,7 +35,7 @@ async def start(host):
 
         async def start(backend, image=None):
             image = image or await backend.prepare([], host)
-            sandbox = await Sandbox.start(backend, image, trace=lambda *_, **__: None)
+            sandbox = await Sandbox.start(backend, image)
             stack.push_async_callback(sandbox.close)
             return sandbox
 
@@ -77,18 +77,18 @@ def sh():
 
 @pytest.fixture
 def killed_host(tmp_path, monkeypatch, eventually):
-    """Kills a host that has a sandbox, a snapshot and a stray, and waits for all three to go."""
+    """Kill a host that has a sandbox, a snapshot and an orphan, and wait for all three to go."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    stray = uuid.uuid4().hex
+    orphan = uuid.uuid4().hex
 
     def is_running():
-        return stray.encode() in subprocess.check_output(["ps", "-Aww", "-o", "args="])
+        return orphan.encode() in subprocess.check_output(["ps", "-Aww", "-o", "args="])
 
     async def killed_host(backend):
         host = await asyncio.create_subprocess_exec(
             sys.executable, "-c", HOST, backend, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        host.stdin.write(f"{stray}\n".encode())
+        host.stdin.write(f"{orphan}\n".encode())
         assert await host.stdout.readline() == b"ready\n"
         assert {path.name.split("-")[1] for path in tmp_path.iterdir()} == {"frozen", "sandbox"}
         await eventually(is_running)

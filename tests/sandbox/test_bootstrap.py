@@ -3,7 +3,11 @@ import marshal
 import subprocess
 import sys
 
-from pytest_reeval.sandbox.bootstrap import SOURCE_TIMEOUT, supervisor_command, supervisor_source
+from pytest_reeval.sandbox.bootstrap import (
+    SOURCE_WAIT_SECONDS,
+    supervisor_command,
+    supervisor_source,
+)
 from pytest_reeval.sandbox.supervisor.multiplexer import HEADER
 
 
@@ -25,7 +29,7 @@ def test_it_imports_nothing_slow_and_exits_at_the_end_of_stdin(tmp_path):
 
 def test_it_does_not_wait_for_ever_to_be_sent(tmp_path):
     command = supervisor_command(sys.executable, str(tmp_path))
-    impatient = [word.replace(f"{SOURCE_TIMEOUT})", "0)") for word in command]
+    impatient = [word.replace(f"{SOURCE_WAIT_SECONDS})", "0)") for word in command]
 
     with subprocess.Popen(impatient, stdin=subprocess.PIPE) as process:
         assert process.wait(timeout=60) == 0

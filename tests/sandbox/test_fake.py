@@ -50,11 +50,13 @@ def parent_of(pid):
     return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(pid)]))
 
 
-async def test_sandboxes_outlive_their_nursery_and_the_next_gets_a_new_one(start, sh, eventually):
+async def test_sandboxes_outlive_their_fork_server_and_the_next_gets_a_new_one(
+    start, sh, eventually
+):
     first = await start(FakeSandbox())
-    nursery = parent_of(int(await sh(first, "echo kept > a; echo $PPID")))
-    os.kill(nursery, signal.SIGKILL)
-    await eventually(lambda: not is_running(str(nursery)))
+    fork_server = parent_of(int(await sh(first, "echo kept > a; echo $PPID")))
+    os.kill(fork_server, signal.SIGKILL)
+    await eventually(lambda: not is_running(str(fork_server)))
     assert await sh(await start(FakeSandbox()), "ls; echo new") == "new\n"
     assert await first.read("a") == b"kept\n"
 

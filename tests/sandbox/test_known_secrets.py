@@ -15,7 +15,7 @@ KEY = 'r4nd0m/Zq"8+Lw2Xv7Tb1Ky6Hs3Jd9Fg5Mc0Pe'
 
 
 def test_a_value_is_found_wherever_it_lies(monkeypatch):
-    monkeypatch.setattr(known_secrets, "_CHUNK", 128)
+    monkeypatch.setattr(known_secrets, "_CHUNK_BYTES", 128)
     chance = random.Random(1)
     for _ in range(2000):
         value = chance.randbytes(40).hex()[: chance.randint(8, 80)]

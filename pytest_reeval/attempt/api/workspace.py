@@ -19,8 +19,13 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import listing, one_line, tail
 from pytest_reeval.provision.content.secret_files import masked_content
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
-from pytest_reeval.sandbox.process import MAX_SPOOL_SIZE, Completed, Process, SpooledOutput
-from pytest_reeval.sandbox.sandbox import feed_and_collect
+from pytest_reeval.sandbox.process import (
+    MAX_SPOOL_SIZE,
+    Completed,
+    Process,
+    SpooledOutput,
+    feed_and_collect,
+)
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.values import Duration, Flag, Text

@@ -18,8 +18,7 @@ from pytest_reeval.attempt.trace_log import result_of, result_of_read
 from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.serve import serve
-from pytest_reeval.sandbox.process import Completed, Process
-from pytest_reeval.sandbox.sandbox import feed_and_collect
+from pytest_reeval.sandbox.process import Completed, Process, feed_and_collect
 
 Results = Sequence[CommandResult | None]
 

@@ -1,4 +1,4 @@
-"""The default sandbox: a container with no network, no privileges and limits."""
+"""The default sandbox, which is a container with resource limits and no network or privileges."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.container import Container, failing_as
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.health import EngineHealth
-from pytest_reeval.sandbox.docker.images import prepare_image
 from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
 from pytest_reeval.spec.declared import Invalid, current_origin, must
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
@@ -29,7 +28,7 @@ from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 if TYPE_CHECKING:
     from docker import APIClient
 
-MIN_MEMORY = 64 << 20
+MIN_MEMORY_BYTES = 64 << 20
 MIN_PIDS = 32
 
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b)?", re.IGNORECASE)
@@ -42,8 +41,8 @@ def _bytes_in(size: object) -> int:
 
 
 def _enough_memory(size: object) -> object:
-    if _bytes_in(size) < MIN_MEMORY:
-        raise Invalid(f'must be at least "{MIN_MEMORY >> 20}m"')
+    if _bytes_in(size) < MIN_MEMORY_BYTES:
+        raise Invalid(f'must be at least "{MIN_MEMORY_BYTES >> 20}m"')
     return size
 
 
@@ -83,9 +82,7 @@ class Docker(Backend):
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.
         host: An engine's address as in DOCKER_HOST, or the name of a Docker context. Attempts
-            are spread over a list of them. The default is the docker command's engine.
-        id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "docker".
+            are spread over a list of them. The default is this machine's usual engine.
 
     Example:
         ```python
@@ -140,7 +137,7 @@ class Docker(Backend):
 
     @property
     def address(self) -> str | None:
-        """Its `host`, or the first of them."""
+        """The address of its engine, or of the first one if `host` is a list."""
         return self.host[0] if isinstance(self.host, tuple) else self.host
 
     @property
@@ -153,7 +150,7 @@ class Docker(Backend):
         return {host: self.model_copy(update={"host": host}) for host in self.host}
 
     def client(self) -> APIClient:
-        """The engine to use. It may block."""
+        """Return the SDK's client for the engine. This may block."""
         return connect(self.address)
 
     def diagnose(self) -> str:
@@ -173,24 +170,19 @@ class Docker(Backend):
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         engine = _health(self)
         client = await engine.reach()
-        _sweep_once(client)
+        _clean_up_once(client)
         if lacking := _unenforced(await engine.call(_info, client)):
             host.say(f"warning: the engine lacks the cgroups to limit {', '.join(lacking)}")
-        building = prepare_image(
-            client,
-            image=self.image,
-            from_=self.from_,
-            dockerfile=self.dockerfile,
-            install=self.install,
-            layers=layers,
-            host=host,
-            engine=self.address or "",
-        )
+        # This imports the SDK, which a run without Docker should not have to load.
+        from pytest_reeval.sandbox.docker.images.stack import ImageStack
+
+        stack = ImageStack(client, self.address or "", host)
+        building = stack.prepare(self.image, self.from_, self.dockerfile, self.install, layers)
         return await engine.unless_lost(building)
 
     async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         engine = _health(self)
-        info = await engine.call(self._get_ready, await engine.reach())
+        info = await engine.call(self._before_launch, await engine.reach())
         # An engine ignores the other limits that it cannot enforce, but refuses this one.
         cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
         container = Container(engine)
@@ -199,13 +191,14 @@ class Docker(Backend):
 
     async def discard(self, image: str) -> None:
         async def remove(engine: EngineHealth) -> None:
-            # What stays is left for a sweep. Pruning would take an untagged base too.
+            # A later clean-up removes what stays. Pruning would remove an untagged base too.
             with suppress(OSError, ReevalError):
                 await engine.call((await engine.reach()).remove_image, image, noprune=True)
 
         await asyncio.gather(*(remove(_health(each)) for each in self.per_engine().values()))
 
     def container_config(self, image: str, network: bool, cpus: float) -> dict[str, Any]:
+        """Return the body of the engine's request to create a container. 0 `cpus` is no limit."""
         memory = _bytes_in(self.memory)
         return {
             "Image": image,
@@ -237,9 +230,9 @@ class Docker(Backend):
             },
         }
 
-    def _get_ready(self, client: APIClient) -> Mapping[str, Any]:
+    def _before_launch(self, client: APIClient) -> Mapping[str, Any]:
         with _first_use[client]:
-            cleanup.sweep_if_killed(self.kind, self.address)
+            cleanup.clean_up_if_killed(self.kind, self.address)
             return _info(client)
 
 
@@ -248,6 +241,7 @@ _first_use: defaultdict[APIClient, threading.Lock] = defaultdict(threading.Lock)
 
 
 def _health(backend: Docker) -> EngineHealth:
+    """Return the monitor that all backends on the same engine share."""
     # A subclass may find its engine by options of its own.
     own = {name: value for name, value in backend if name not in Docker.model_fields}
     if (key := repr((type(backend), backend.address, own))) not in _healths:
@@ -263,11 +257,15 @@ def _info(client: APIClient) -> Mapping[str, Any]:
 
 
 def _unenforced(info: Mapping[str, Any]) -> list[str]:
-    """Only where the engine warns too, as Docker does. Others may not fill in the flags."""
+    """Return the limits that the engine cannot enforce.
+
+    The flags count only if it gives warnings too, as Docker does, since other engines may leave
+    them unset.
+    """
     flags = {"memory": "MemoryLimit", "cpus": "CpuCfsQuota", "pids": "PidsLimit"}
     return [option for option, flag in flags.items() if info.get("Warnings") and not info[flag]]
 
 
 @functools.cache
-def _sweep_once(client: APIClient) -> None:
+def _clean_up_once(client: APIClient) -> None:
     threading.Thread(target=cleanup.sweep, args=[client], daemon=True).start()

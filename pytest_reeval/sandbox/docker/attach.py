@@ -1,7 +1,8 @@
-"""A container's stdio as asyncio streams.
+"""Attaches to a container's stdio, as asyncio streams.
 
-The SDK's own attach gives a blocking socket, which asyncio cannot take over once it speaks TLS.
-So this one request is made here, to the address and with the certificates of the SDK's client.
+The SDK's own attach gives a blocking socket, which asyncio cannot take over if it uses TLS. This
+module therefore makes that one request itself, with the address and certificates of the SDK's
+client.
 """
 
 from __future__ import annotations
@@ -14,20 +15,20 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pytest_reeval.sandbox.docker.engine import socket_path
-from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW_BYTES
 
 if TYPE_CHECKING:
     from docker import APIClient
 
 _HEADER = struct.Struct(">BxxxI")
-"""Precedes each piece of output: which stream it is from, and its length."""
+"""Precedes each piece of output, and gives its stream and its length."""
 
 _STDOUT = 1
-_STDERR_TAIL = 2000
+_STDERR_TAIL_BYTES = 2000
 
 
 class Demultiplexer(asyncio.StreamReaderProtocol):
-    """Feeds stdout to a reader. If there was any stderr, it ends that with its last line."""
+    """Feeds stdout to a reader, which finally raises the last line of stderr if there was one."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
         super().__init__(reader)
@@ -53,7 +54,7 @@ class Demultiplexer(asyncio.StreamReaderProtocol):
             if stream == _STDOUT:
                 super().data_received(payload)
             else:
-                self._stderr = (self._stderr + payload)[-_STDERR_TAIL:]
+                self._stderr = (self._stderr + payload)[-_STDERR_TAIL_BYTES:]
 
     def eof_received(self) -> bool:
         return False
@@ -69,9 +70,9 @@ class Demultiplexer(asyncio.StreamReaderProtocol):
 async def attach(
     client: APIClient, container: str
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Raises `OSError`."""
+    """Return the container's stdout and stdin. Raises `OSError`."""
     loop = asyncio.get_running_loop()
-    reader = asyncio.StreamReader(WINDOW)
+    reader = asyncio.StreamReader(WINDOW_BYTES)
     protocol = Demultiplexer(reader)
     transport = await _connect(client, protocol)
     try:

@@ -1,7 +1,7 @@
-"""Removing what a process that was killed had no chance to.
+"""Removes the containers and images that a killed process has left.
 
-A running container needs none of this: it ends when its owner's connection does. That leaves
-containers that were created and not yet started, and frozen images. Both carry their owner's name.
+A running container ends by itself when its owner's connection closes. That leaves containers that
+were created but not started, and snapshots. Both have a label that names their owner.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import ReevalError
+from pytest_reeval.sandbox.docker.images import REPOSITORY
 from pytest_reeval.spec.declared import registered
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ _image_owner: int | None = None
 
 
 def owner(pid: int) -> str:
+    """Return the label's value for a process of this machine."""
     return f"{_machine()}/{pid}"
 
 
@@ -42,14 +44,14 @@ def image_owner_pid() -> int:
 
 
 def hand_images_to(pid: int) -> None:
-    """For processes that share frozen images, since one may finish long before the rest."""
+    """Make another process the owner of new snapshots, since this one may end before their use."""
     global _image_owner
     _image_owner = pid
 
 
 @functools.cache
 def _machine() -> str:
-    """Where a pid has its meaning. Machines and containers may share an engine, and a name."""
+    """Return a name for this pid namespace. Machines that share an engine may share a hostname."""
     traits: list[object] = []
     with suppress(OSError):
         traits.append(os.stat("/proc/self/ns/pid").st_ino)
@@ -58,6 +60,7 @@ def _machine() -> str:
 
 
 def is_dead(name: str) -> bool:
+    """Return whether an owner is a process of this machine that has ended."""
     machine, _, pid = name.rpartition("/")
     if machine != _machine() or not pid.isdigit():
         return False
@@ -69,7 +72,7 @@ def is_dead(name: str) -> bool:
 
 
 def sweep(client: APIClient, just_died: str | None = None) -> list[str]:
-    """Remove what dead processes of this machine own. What fails is left for the next sweep."""
+    """Remove what dead processes of this machine own. What fails is left for the next time."""
 
     def orphans(listed: list[dict[str, dict[str, str]]]) -> list[str]:
         owners = {str(item["Id"]): item["Labels"][OWNER_LABEL] for item in listed}
@@ -89,9 +92,7 @@ def sweep(client: APIClient, just_died: str | None = None) -> list[str]:
 
 
 def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
-    """Remove the layers that we built and that none of the images `in_use` is made of."""
-    from pytest_reeval.sandbox.docker.images.stack import REPOSITORY
-
+    """Remove the layers that were built here and that none of the images `in_use` needs."""
     needed = set()
     for image in in_use:
         with suppress(OSError):
@@ -100,7 +101,7 @@ def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
     removed = []
     for found in client.images(REPOSITORY):
         for tag in found["RepoTags"] if found["Id"] not in needed else ():
-            # One that a container is using stays.
+            # An image that a container is using stays.
             with suppress(OSError):
                 if tag.rpartition("/")[2].startswith(f"{REPOSITORY}:"):
                     client.remove_image(tag)
@@ -109,25 +110,25 @@ def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
 
 
 @functools.cache
-def sweep_if_killed(kind: str, host: str | None) -> None:
-    """Leave a shell waiting that sweeps this backend's engine, unless this process ends well."""
-    sweeper = [sys.executable, "-P", "-m", __name__, kind, host or "", owner(os.getpid())]
+def clean_up_if_killed(kind: str, host: str | None) -> None:
+    """Start a shell that cleans up this backend's engine unless this process ends normally."""
+    cleaner = [sys.executable, "-P", "-m", __name__, kind, host or "", owner(os.getpid())]
     shell = subprocess.Popen(
-        ["/bin/sh", "-c", 'read all_is_well || exec "$@"', "sh", *sweeper],
+        ["/bin/sh", "-c", 'read all_is_well || exec "$@"', "sh", *cleaner],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
         start_new_session=True,
     )
-    # An xdist worker ends well even if the controller, which owns the images, was killed.
+    # An xdist worker ends normally even if the controller, which owns the images, was killed.
     image_owner = owner(image_owner_pid())
     atexit.register(lambda: unstarted or is_dead(image_owner) or shell.communicate(b"\n"))
 
 
-def _sweep_after(kind: str, host: str, name: str) -> None:
+def _clean_up_after(kind: str, host: str, name: str) -> None:
     backend = registered("pytest_reeval.sandboxes")[kind].load()(host=host or None)
-    # The engine goes on with the calls that it had been sent, and with removing what was running.
+    # The engine may still be working on earlier calls, or removing what was running.
     for pause in (0, 2, 10):
         time.sleep(pause)
         with suppress(ReevalError):
@@ -135,4 +136,4 @@ def _sweep_after(kind: str, host: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    _sweep_after(*sys.argv[1:])
+    _clean_up_after(*sys.argv[1:])

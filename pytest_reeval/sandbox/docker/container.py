@@ -1,4 +1,4 @@
-"""One container's life, from its creation to its removal."""
+"""Creates, starts, freezes and removes one container."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from pytest_reeval.sandbox.docker.attach import attach
 from pytest_reeval.sandbox.docker.engine import root_cause
 from pytest_reeval.sandbox.docker.health import EngineHealth
 
-_REMOVAL_PAUSES = [0.02 * 2**n for n in range(9)]
+_REMOVAL_PAUSES_SECONDS = [0.02 * 2**n for n in range(9)]
 
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
-    """Every error of the SDK's calls is an `OSError`."""
+    """Turn an error of the SDK, which is always an `OSError`, into one that starts with `what`."""
     try:
         yield
     except OSError as error:
@@ -62,7 +62,7 @@ class Container:
             raise
         cleanup.unstarted.discard(self._name)
         self._lost = engine.watch()
-        self._lost.add_done_callback(self._hang_up)
+        self._lost.add_done_callback(self._disconnect)
 
     async def freeze(self) -> str:
         config = {"Labels": {cleanup.OWNER_LABEL: cleanup.owner(cleanup.image_owner_pid())}}
@@ -77,21 +77,21 @@ class Container:
             self._lost.cancel()
             self.writer.transport.abort()
 
-    def _hang_up(self, lost: asyncio.Future[None]) -> None:
+    def _disconnect(self, lost: asyncio.Future[None]) -> None:
         if not lost.cancelled():
-            self.reader.set_exception(ConnectionError(self._engine.silence))
+            self.reader.set_exception(ConnectionError(self._engine.lost_message))
             self.writer.transport.abort()
 
     async def _remove(self) -> None:
         remove = self._engine.client.remove_container
-        for pause in _REMOVAL_PAUSES:
+        for pause in _REMOVAL_PAUSES_SECONDS:
             try:
                 await self._engine.call(remove, self._name, v=True, force=True)
                 break
             except (OSError, ReevalError) as error:
                 if not _is_answer(error):
-                    return  # It stays in `unstarted` if it is there, for the sweep at exit.
-                # A conflict is a container that is going by itself, and still holds its image.
+                    return  # An unstarted container stays listed, for the clean-up at exit.
+                # A conflict means that the container is still being removed, and holds its image.
                 if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
                     break
             await asyncio.sleep(pause)
@@ -99,5 +99,5 @@ class Container:
 
 
 def _is_answer(error: Exception) -> bool:
-    """Whether the engine said it, as opposed to being out of reach."""
+    """Return whether the engine sent this error, as opposed to being out of reach."""
     return getattr(error, "response", None) is not None

@@ -22,7 +22,10 @@ class EngineAddress(NamedTuple):
 
 
 def find(host: str | None) -> EngineAddress:
-    """`host` is an address or a context's name. Raises what the SDK does for bad certificates."""
+    """Resolve an address or a context's name.
+
+    The SDK's errors for bad certificates pass through.
+    """
     if host and ":" in host:
         return _at(host)
     variable = os.environ.get("DOCKER_HOST")
@@ -44,7 +47,10 @@ def _current_context() -> str:
 
 
 def _of_context(name: str) -> EngineAddress:
-    """The SDK's reader misses contexts without a config.json, and TLS without all three files."""
+    """Read a context from its files.
+
+    The SDK's reader misses contexts without a config.json, and TLS without all three files.
+    """
     from docker.tls import TLSConfig
 
     contexts = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "contexts")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from docker import APIClient
     from requests import Response
 
-PING_TIMEOUT = 15.0
+PING_TIMEOUT_SECONDS = 15.0
 
 _clients: dict[str | None, APIClient] = {}
 _locks: defaultdict[str | None, threading.Lock] = defaultdict(threading.Lock)
@@ -24,9 +24,9 @@ _locks: defaultdict[str | None, threading.Lock] = defaultdict(threading.Lock)
 def connect(
     host: str | None, *, engine: str = "Docker", start: str = "Start Docker and try again."
 ) -> APIClient:
-    """The client of the engine at an address or in a context, by default the docker command's.
+    """Return the client for an address or a context, or by default for the docker command's.
 
-    Errors call it `engine`, and tell how to `start` it.
+    Error messages name the engine as `engine`, and give `start` as the way to start it.
     """
     key = host or os.environ.get("DOCKER_HOST") or None
     with _locks[key]:
@@ -39,7 +39,7 @@ def connect(
 
 
 def ping(client: APIClient) -> Response:
-    return client.get(f"{client.base_url}/_ping", timeout=PING_TIMEOUT)
+    return client.get(f"{client.base_url}/_ping", timeout=PING_TIMEOUT_SECONDS)
 
 
 def socket_path(client: APIClient) -> str | None:
@@ -56,7 +56,7 @@ def _open(host: str | None, engine: str, start: str) -> APIClient:
     try:
         address, tls = endpoint.find(host)
         url = _url_of(address)
-        # A ping tells the API's version and the OS. /version does too, but it starts processes.
+        # A ping gives the API's version and the OS. Unlike /version, it starts no process.
         with new_client(url, tls, MINIMUM_DOCKER_API_VERSION) as probe:
             answer = ping(probe)
     except OSError as error:
@@ -115,7 +115,7 @@ def _unreachable(address: str, error: OSError, engine: str, start: str) -> Reeva
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The SDK wraps it in several layers, each with a longer text."""
+    """Return the innermost error. The SDK wraps it several times, each with a longer message."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return error

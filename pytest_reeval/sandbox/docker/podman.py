@@ -24,23 +24,8 @@ _START = (
 class Podman(Docker):
     """Run each attempt in a Podman container with no privileges and no direct network.
 
-    Podman's API service must be running. Give at most one of `image`, `from_` and `dockerfile`.
-    With none of them, the image is built on node:22-bookworm-slim.
-
-    Args:
-        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
-            python3 and the agent's CLI.
-        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
-        dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
-        install: Shell commands that run as root, with the network, when the image is built.
-            They cannot be combined with `image` or `dockerfile`.
-        memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
-        cpus: How many CPUs the container may use. It is capped to what the engine has.
-        pids: The limit on processes and threads together. The minimum is 32.
-        host: The address of Podman's API service. Attempts are spread over a list of them. The
-            default is CONTAINER_HOST, or else this user's own socket.
-        id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "podman".
+    Podman's API service must be running. The default `host` is CONTAINER_HOST, or else this user's
+    own socket. Give at most one of `image`, `from_` and `dockerfile`.
 
     Example:
         ```python
@@ -58,12 +43,12 @@ class Podman(Docker):
 
 
 def _local_socket() -> str:
-    """This user's own: root's service would run sandboxes with more rights than they have."""
+    """Return this user's own socket, since root's service would give sandboxes more rights."""
     uid = os.getuid()
     runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{uid}"
     sockets = [
         Path(runtime if uid else "/run", "podman/podman.sock"),
-        # A machine's, as Podman 5 and Podman 4 name it.
+        # These are the sockets of a Podman machine, in Podman 5 and in Podman 4.
         *sorted(Path(tempfile.gettempdir()).glob("podman/*-api.sock")),
         Path.home() / ".local/share/containers/podman/machine/podman.sock",
     ]

@@ -1,7 +1,7 @@
-"""An engine behind SSH, as a socket of this machine.
+"""Forwards a local socket to an engine behind SSH.
 
-One connection carries every sandbox. With a session for each, as `docker system dial-stdio` needs,
-an sshd would refuse the eleventh.
+One connection carries every sandbox. `docker system dial-stdio` needs a session for each, and sshd
+refuses the eleventh.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from pytest_reeval.sandbox.docker.endpoint import DEFAULT_ADDRESS
 
 _OPTIONS = (
     *("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "RequestTTY=no"),
-    # What the user's own settings are meant for is a shell there.
+    # The user's own values for these are meant for an interactive shell.
     *("ControlPath=none", "RemoteCommand=none", "ForwardAgent=no", "ForwardX11=no"),
 )
 _THEN_REMOVE = 'trap : TERM; "$@"; code=$?; command -p rm -r "$0"; exit $code'
@@ -31,7 +31,7 @@ _tunnels: dict[str, tuple[subprocess.Popen[bytes], str]] = {}
 
 
 def forward(address: str) -> str:
-    """The path of a socket that leads to the engine. It is removed if the connection ends."""
+    """Return the path of a socket that leads to the engine. It goes when the connection ends."""
     if address in _tunnels and _tunnels[address][0].poll() is not None:
         _close(address)
     if address not in _tunnels:
@@ -41,7 +41,7 @@ def forward(address: str) -> str:
 
 def _open(address: str) -> None:
     remote = unquote(urlsplit(address).path).rstrip("/") or _remote_socket(address)
-    # Not under TMPDIR, which on macOS is too long for the path of a socket.
+    # TMPDIR is not used, because on macOS it is too long for the path of a socket.
     folder = tempfile.mkdtemp(prefix="reeval-ssh-", dir="/tmp")
     local = f"{folder}/docker.sock"
     # When this process is killed, stdin closes, and so `cat` and then ssh end.
@@ -77,7 +77,7 @@ def close_all() -> None:
 
 
 def _remote_socket(address: str) -> str:
-    """The one that the docker command there would use, which may be a rootless engine's."""
+    """Return the socket that the remote docker command uses, which may be a rootless engine's."""
     ask = "docker context inspect --format '{{.Endpoints.docker.Host}}'"
     try:
         done = subprocess.run([*_ssh(address), ask], input=b"", capture_output=True)

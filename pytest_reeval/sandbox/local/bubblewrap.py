@@ -1,4 +1,4 @@
-"""An isolated sandbox with no daemon: Linux namespaces around the host's own programs."""
+"""An isolated sandbox with no daemon, which puts Linux namespaces around the host's programs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from pytest_reeval.sandbox.bootstrap import (
     supervisor_source,
 )
 from pytest_reeval.sandbox.local import folder, mounts
-from pytest_reeval.sandbox.sandbox import START_TIMEOUT, Sandbox
+from pytest_reeval.sandbox.sandbox import START_TIMEOUT_SECONDS, Sandbox
 from pytest_reeval.sandbox.supervisor.paths import AGENT_ID
 from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer, ProgramLayer
 
@@ -33,7 +33,7 @@ _FIXES = {
     "git is not": "Install the system's git",
     "python3": "Install the system's python3, in version 3.8 or later",
 }
-"""By what the failure says. The first that matches counts."""
+"""The fix for a failure whose message has these words. The first match counts."""
 
 _ALLOW_NAMESPACES = (
     "Allow user namespaces with sysctl: user.max_user_namespaces above 0, "
@@ -43,16 +43,20 @@ _ALLOW_NAMESPACES = (
 )
 
 
-class _Image(BaseModel):
-    """Records keep it, so it names programs and not where the user has them."""
+class _BubblewrapImage(BaseModel):
+    """What an image's name holds, as JSON. Records keep it, so it has no path of a program."""
 
     programs: dict[str, str] = {}
-    """With what each says its version is."""
+    """The version that each program reports."""
 
     hidden: tuple[str, ...] = ()
+    """The user's folders that must be covered up."""
+
     frozen: str | None = None
+    """The folder of a snapshot."""
 
     def changed(self, **changes: object) -> str:
+        """Return the name of this image with some fields changed."""
         return self.model_copy(update=changes).model_dump_json(exclude_defaults=True)
 
 
@@ -61,10 +65,6 @@ class Bubblewrap(Backend):
 
     The sandbox sees this machine's system programs, and the Node and agent CLIs on its PATH, all
     read-only. It needs bwrap 0.5 or later, and sets no limit on memory, CPUs or processes.
-
-    Args:
-        id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "bubblewrap".
 
     Example:
         ```python
@@ -89,33 +89,31 @@ class Bubblewrap(Backend):
 
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         await call(_probe)
-        image = _Image(hidden=tuple(mounts.to_hide(host.root)))
+        image = _BubblewrapImage(hidden=tuple(mounts.folders_to_hide(host.root)))
         versions = {}
-        for layer in map(_installed, layers):
+        for layer in map(_require_installed, layers):
             versions[layer.program] = version = await self._version_of(layer, image)
             if layer.version not in version:
                 host.say(f'bubblewrap() runs this machine\'s "{version}", not {layer.title}')
         return image.changed(programs=versions)
 
     async def launch(self, image: str, *, network: bool) -> FreezableInstance:
-        parsed = _Image.model_validate_json(image)
-        return await folder.Folder.launch(
-            parsed.frozen,
-            lambda path: _command(parsed, path, network),
-            env={"PATH": mounts.SYSTEM_PATH},
-            as_image=lambda frozen: parsed.changed(frozen=frozen),
-        )
+        parsed = _BubblewrapImage.model_validate_json(image)
+        instance = folder.FolderInstance(lambda snapshot: parsed.changed(frozen=snapshot))
+        env = {"PATH": mounts.SYSTEM_PATH}
+        await instance.run(lambda path: _command(parsed, path, network), env, parsed.frozen)
+        return instance
 
     async def discard(self, image: str) -> None:
-        if frozen := _Image.model_validate_json(image).frozen:
+        if frozen := _BubblewrapImage.model_validate_json(image).frozen:
             await folder.remove(frozen)
 
-    async def _version_of(self, layer: ProgramLayer, image: _Image) -> str:
-        """Asked inside, which also shows that the program has all that it needs there."""
+    async def _version_of(self, layer: ProgramLayer, image: _BubblewrapImage) -> str:
+        """Ask for a program's version in a sandbox, which also shows that it runs there."""
         with_it = image.changed(programs={layer.program: ""})
         sandbox = await Sandbox.start(self, with_it)
         try:
-            done = await sandbox.exec([layer.program, "--version"], timeout=START_TIMEOUT)
+            done = await sandbox.exec([layer.program, "--version"], timeout=START_TIMEOUT_SECONDS)
         finally:
             await sandbox.close()
         if done.exit_code:
@@ -129,7 +127,7 @@ class Bubblewrap(Backend):
         return done.stdout.decode(errors="replace").strip().partition("\n")[0][:100]
 
 
-def _installed(layer: ImageLayer) -> ProgramLayer:
+def _require_installed(layer: ImageLayer) -> ProgramLayer:
     if not isinstance(layer, ProgramLayer):
         message = f"bubblewrap() has no image, and {layer.title} needs one. Use docker()."
         raise ReevalError(Code.UNSUPPORTED, message)
@@ -152,9 +150,9 @@ def _bwrap() -> str:
 
 
 def _probe() -> None:
-    """Start a real supervisor, which ends with its stdin. No setting tells as much."""
+    """Raise unless a real supervisor can start here, which no system setting would tell."""
     with tempfile.TemporaryDirectory(prefix="reeval-probe-") as path:
-        command = _command(_Image(), path, network=False)
+        command = _command(_BubblewrapImage(), path, network=False)
         done = subprocess.run(command, input=supervisor_source(), capture_output=True, env={})
     if done.returncode:
         reason = _reason(done.stderr) or f"exit code {done.returncode}"
@@ -163,29 +161,29 @@ def _probe() -> None:
         raise ReevalError(Code.ENGINE_UNAVAILABLE, message)
 
 
-def _command(image: _Image, path: str, network: bool) -> list[str]:
+def _command(image: _BubblewrapImage, path: str, network: bool) -> list[str]:
     return [
         _bwrap(),
-        # A first process gets no signal from its own namespace, and takes the rest with it.
+        # A first process gets no signal from its own namespace, and its exit ends the rest.
         *("--unshare-pid", "--as-pid-1", "--die-with-parent", "--new-session"),
         *("--unshare-ipc", "--unshare-cgroup-try", "--unshare-uts", "--hostname", mounts.HOSTNAME),
         *([] if network else ["--unshare-net"]),
         *("--clearenv", "--setenv", "PATH", mounts.PATH, "--chdir", "/"),
-        *mounts.of_the_host((*_NODE, *image.programs), image.hidden, os.environ.get("PATH")),
-        *mounts.of_its_own(path, network),
-        *_rights(),
+        *mounts.host_arguments((*_NODE, *image.programs), image.hidden, os.environ.get("PATH")),
+        *mounts.sandbox_arguments(path, network),
+        *_user_arguments(),
         "--",
         *supervisor_command(),
     ]
 
 
-def _rights() -> list[str]:
+def _user_arguments() -> list[str]:
     if os.geteuid() == 0:
-        # In a user namespace the agent would be root under another name, with its rights to files.
-        # Without one, the supervisor gives it a user of its own, as in a container.
+        # In a user namespace the agent would have root's access to files under another name.
+        # Without one, the supervisor gives the agent a user of its own, as in a container.
         kept = (word for name in SUPERVISOR_CAPABILITIES for word in ("--cap-add", f"CAP_{name}"))
         return ["--cap-drop", "ALL", *kept]
-    # There is only the one user, who would own the folders that bwrap makes.
+    # There is only one user, who could otherwise write to the folders that bwrap makes.
     return ["--unshare-user", "--uid", str(AGENT_ID), "--gid", str(AGENT_ID), "--remount-ro", "/"]
 
 

@@ -1,107 +1,122 @@
-"""A supervisor that is a process of this machine, with its files in a temporary folder."""
+"""A supervisor that is a process of this machine, with its files in a temporary folder.
+
+Separate shells copy and remove the folders, so that nothing is left even if pytest is killed.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import marshal
 import os
 import socket
 import subprocess
+import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from subprocess import DEVNULL, PIPE
+from typing import Any
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.blocking import call
-from pytest_reeval.sandbox.local import fork_server, shells
-from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW
+from pytest_reeval.sandbox.docker import cleanup
+from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW_BYTES
+
+REMOVE = 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
+"""A script that removes the folder `$0`, even if the agent has made parts of it read-only."""
+
+_RUN_THEN_REMOVE = f'"$@"; {REMOVE}'
+_REMOVE_AFTER_OWNER = f'(while [ -d "$0" ] && kill -0 "$1"; do sleep 1; done; {REMOVE}) &'
+# The echo fails if pytest has died during the copy.
+_COPY = f'trap "" PIPE; cp -RPp "$1/." "$0" && echo || {{ {REMOVE}; exit 1; }}'
 
 
-class Folder:
-    """A new folder, which is empty or a copy of `frozen`."""
+class FolderInstance:
+    """A snapshot is a copy of the folder. `as_image` turns that copy's path into an image name."""
 
-    def __init__(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        as_image: Callable[[str], str],
-    ) -> None:
-        self.reader = reader
-        self.writer = writer
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    def __init__(self, as_image: Callable[[str], str] = str) -> None:
         self.path = ""
         self._as_image = as_image
         self._shell: subprocess.Popen[bytes] | None = None
 
-    @classmethod
-    async def launch(
-        cls,
-        frozen: str | None,
-        command: Callable[[str], Sequence[str]],
-        env: Mapping[str, str],
-        as_image: Callable[[str], str] = str,
-    ) -> Folder:
-        """Run `command(path)`, which starts a supervisor."""
-        async with cls._starting(as_image) as (folder, stdio):
-            folder.path = path = shells.new_folder("reeval-sandbox-")
-            await folder._fill(frozen)
-            folder._shell = shells.run_then_remove(command(path), path, stdio, env)
-        return folder
+    async def run(
+        self, command: Callable[[str], Sequence[str]], env: Mapping[str, str], snapshot: str | None
+    ) -> None:
+        """Make the folder and run `command(path)`, which starts a supervisor."""
+        async with self.starting() as stdio:
+            self.path = path = new_folder("reeval-sandbox-")
+            await self.restore(snapshot)
+            self._shell = start_shell(
+                _RUN_THEN_REMOVE, path, *command(path), stdin=stdio, stdout=stdio, env=env
+            )
 
-    @classmethod
-    async def fork(cls, frozen: str | None, env: Mapping[str, str]) -> Folder:
-        """Have the nursery fork a supervisor, which nothing isolates."""
-        async with cls._starting(str) as (folder, stdio):
-            await call(folder._ask_fork_server, stdio)
-            await folder._fill(frozen)
-            folder.writer.write(marshal.dumps((folder.path, dict(env))))
-        return folder
+    @asynccontextmanager
+    async def starting(self) -> AsyncIterator[socket.socket]:
+        """Yield the socket for the supervisor's stdio, and clean up if the start fails."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.reader, self.writer = await asyncio.open_connection(sock=ours)
+            try:
+                yield theirs
+            except BaseException:
+                theirs.close()
+                await self.stop()
+                raise
+
+    async def restore(self, snapshot: str | None) -> None:
+        if snapshot:
+            await call(_copy, snapshot, self.path)
 
     async def freeze(self) -> str:
-        frozen = shells.new_folder("reeval-frozen-")
+        snapshot = new_folder("reeval-frozen-")
         try:
-            await call(shells.remove_after_owner, frozen)
-            await call(shells.copy, self.path, frozen)
+            await call(_remove_after_owner, snapshot)
+            await call(_copy, self.path, snapshot)
         except BaseException:
-            await remove(frozen)
+            await remove(snapshot)
             raise
-        return self._as_image(frozen)
+        return self._as_image(snapshot)
 
     async def stop(self) -> None:
         try:
             with suppress(OSError):
                 self.writer.write_eof()
                 # The other end is closed once the processes and the folder are gone.
-                while await self.reader.read(WINDOW):
+                while await self.reader.read(WINDOW_BYTES):
                     pass
         finally:
             self.writer.transport.abort()
         if self._shell:
             await call(self._shell.wait)
-        if os.path.exists(self.path):  # Its supervisor was killed, or never started.
+        if os.path.exists(self.path):  # The supervisor was killed, or never started.
             await remove(self.path)
 
-    @classmethod
-    @asynccontextmanager
-    async def _starting(
-        cls, as_image: Callable[[str], str]
-    ) -> AsyncIterator[tuple[Folder, socket.socket]]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            folder = cls(*await asyncio.open_connection(sock=ours), as_image)
-            try:
-                yield folder, theirs
-            except BaseException:
-                theirs.close()
-                await folder.stop()
-                raise
 
-    def _ask_fork_server(self, stdio: socket.socket) -> None:
-        self.path = fork_server.fork(
-            stdio
-        )  # Not returned, since a cancelled call drops its result.
-
-    async def _fill(self, frozen: str | None) -> None:
-        if frozen:
-            await call(shells.copy, frozen, self.path)
+def new_folder(prefix: str) -> str:
+    return os.path.realpath(tempfile.mkdtemp(prefix=prefix))
 
 
 async def remove(path: str) -> None:
-    await call(shells.remove, path)
+    await call(lambda: start_shell(REMOVE, path).wait())
+
+
+def start_shell(script: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    # This avoids asyncio's subprocess, which can hang if it is cancelled as it starts.
+    command = ["/bin/sh", "-c", script, *arguments]
+    return subprocess.Popen(command, cwd="/", start_new_session=True, **options)
+
+
+def _remove_after_owner(path: str) -> None:
+    """Leave a shell in the background that removes `path` once the snapshots' owner has exited."""
+    owner = str(cleanup.image_owner_pid())
+    no_stdio = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": DEVNULL}
+    start_shell(_REMOVE_AFTER_OWNER, path, owner, **no_stdio).wait()
+
+
+def _copy(source: str, path: str) -> None:
+    copying = start_shell(_COPY, path, source, stdout=PIPE, stderr=PIPE)
+    _, stderr = copying.communicate()
+    if copying.returncode:
+        reason = stderr.decode(errors="replace").partition("\n")[0]
+        raise ReevalError(Code.SANDBOX_FAILED, f"cannot copy the sandbox: {reason}")

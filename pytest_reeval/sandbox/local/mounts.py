@@ -1,4 +1,4 @@
-"""What a bubblewrap sandbox sees, as arguments of bwrap. It starts with nothing."""
+"""The arguments of bwrap that decide which files a sandbox sees. By default it sees none."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ETC = """
     os-release pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services
     ssl/cert.pem ssl/certs ssl/openssl.cnf
 """
-"""The rest of /etc stays out: it has the machine's variables, tokens and agent settings."""
+"""The rest of /etc stays out, since it has the machine's variables, tokens and agent settings."""
 
 _INSIDE = SandboxPaths("/")
 _OWN_ETC = {
@@ -35,17 +35,19 @@ _OWN_ETC = {
 
 @dataclass(frozen=True)
 class Installation:
+    """A program of the host, and the least of the host's files that it needs."""
+
     program: Path
-    """With every link followed."""
+    """The program's path, with every symlink resolved."""
 
     base: Path
-    """The parts work wherever they are put, if they keep their paths below this folder."""
+    """The parts work anywhere, as long as they keep their paths relative to this folder."""
 
     parts: tuple[Path, ...]
 
 
 def find_program(name: str, path: str | None) -> Installation | None:
-    """Never a whole prefix, which may be ~/.local or the home itself."""
+    """Locate a program. Its parts are never a whole prefix, which may be ~/.local or the home."""
     if not (found := shutil.which(name, path=path)):
         return None
     program = Path(os.path.realpath(found))
@@ -62,8 +64,8 @@ def find_program(name: str, path: str | None) -> Installation | None:
     return Installation(program, program.parent, (program,))
 
 
-def to_hide(project: Path) -> list[str]:
-    """The user's folders that lie within the system's, as /usr/src/app does."""
+def folders_to_hide(project: Path) -> list[str]:
+    """Return the user's folders that lie within the system's, as /usr/src/app does."""
     repositories = [folder for folder in project.parents if os.path.exists(folder / ".git")]
     private = (project, *repositories, Path(os.path.expanduser("~")), Path(tempfile.gettempdir()))
     real = (Path(os.path.realpath(folder)) for folder in private)
@@ -71,8 +73,8 @@ def to_hide(project: Path) -> list[str]:
 
 
 @functools.cache
-def of_the_host(names: tuple[str, ...], hidden: tuple[str, ...], path: str | None) -> list[str]:
-    """The system's folders but for `hidden`, and those of the programs that are on `path`."""
+def host_arguments(names: tuple[str, ...], hidden: tuple[str, ...], path: str | None) -> list[str]:
+    """Mount the system's folders except `hidden`, and the named programs that are on `path`."""
     hidden = (*hidden, "/usr/local/etc")
     return [*_system(hidden), *(word for name in names for word in _program(name, hidden, path))]
 
@@ -85,7 +87,7 @@ def _system(hidden: tuple[str, ...]) -> Iterator[str]:
             yield from ("--ro-bind-try", folder, folder)
     for pattern in _ETC.split():
         for found in Path("/etc").glob(pattern):
-            yield from _put("--ro-bind-try", found, found)
+            yield from _mount("--ro-bind-try", found, found)
     for folder in hidden:
         if os.path.isdir(folder) and not _is_within(Path(folder).parent, hidden):
             yield from ("--tmpfs", folder, "--remount-ro", folder)
@@ -99,32 +101,32 @@ def _program(name: str, hidden: tuple[str, ...], path: str | None) -> Iterator[s
         base = Path("/opt/reeval/programs", name)
         program = base / program.relative_to(found.base)
         for part in found.parts:
-            yield from _put("--ro-bind", part, base / part.relative_to(found.base))
-    yield from _put("--symlink", program, f"/opt/reeval/bin/{name}")
+            yield from _mount("--ro-bind", part, base / part.relative_to(found.base))
+    yield from _mount("--symlink", program, f"/opt/reeval/bin/{name}")
 
 
-def of_its_own(folder: str, network: bool) -> Iterator[str]:
-    """The sandbox's folders and accounts, which this makes in `folder`."""
+def sandbox_arguments(folder: str, network: bool) -> Iterator[str]:
+    """Create the sandbox's own folders and user accounts in `folder`, and mount them."""
     outside = SandboxPaths(folder)
     yield from ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
     yield from ("--perms", "1777", "--tmpfs", "/dev/shm")
-    yield from _put("--symlink", _INSIDE.tmp, "/var/tmp")
+    yield from _mount("--symlink", _INSIDE.tmp, "/var/tmp")
     for name in ("workspace", "home", "tmp", "private"):
         os.makedirs(getattr(outside, name), 0o700 if name == "private" else 0o755, exist_ok=True)
-        yield from _put("--bind", getattr(outside, name), getattr(_INSIDE, name))
+        yield from _mount("--bind", getattr(outside, name), getattr(_INSIDE, name))
     # No `rm -r`, `find` or glob gets through a folder that it cannot list.
     yield from ("--chmod", "0111", os.path.dirname(_INSIDE.private))
     for name, text in _OWN_ETC.items():
         file = Path(folder, name)
         file.write_text(text)
         file.chmod(0o644)
-        yield from _put("--ro-bind", file, f"/etc/{name}")
+        yield from _mount("--ro-bind", file, f"/etc/{name}")
     if network:
-        yield from _put("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf")
+        yield from _mount("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf")
 
 
-def _put(how: str, source: str | Path, target: str | Path) -> tuple[str, ...]:
-    """Left to itself, bwrap may make parents that only their owner can enter."""
+def _mount(how: str, source: str | Path, target: str | Path) -> tuple[str, ...]:
+    """Create the parents first, or bwrap may make ones that only their owner can enter."""
     return "--dir", os.path.dirname(target), how, str(source), str(target)
 
 

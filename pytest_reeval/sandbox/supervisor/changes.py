@@ -1,4 +1,4 @@
-"""Functions that read marks back: as a patch, or as a tar."""
+"""Functions that read marks back, as a patch or as a tar."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import BinaryIO
 
-MAX_PATCH_SIZE = 16 << 20
-MAX_WHOLE_PATCH_SIZE = 128 << 20
+MAX_PATCH_BYTES = 16 << 20
+MAX_WHOLE_PATCH_BYTES = 128 << 20
 
 _DIFF = ("diff-tree", "-r", "-z", "--raw", "--no-renames")
 _AS_TEXT = ("-c", "core.bigFileThreshold=512m")
-"""Otherwise git spares the sandbox's memory, and encodes a large text file as a binary one."""
+"""Without this, git saves memory by encoding a large text file as a binary one."""
 
 
 def diff(
-    place: SandboxPaths,
+    sandbox: SandboxPaths,
     stdin: BinaryIO,
     out: BinaryIO,
     spans: list[tuple[bytes, bytes]],
@@ -34,10 +34,10 @@ def diff(
 ) -> None:
     """Print git's raw list of changes, a NUL, the patch, and then WHOLE or TRUNCATED."""
     os.umask(0o077)
-    os.chdir(place.private)
+    os.chdir(sandbox.private)
     is_one_stretch = all(spans[n][1] == spans[n + 1][0] for n in range(len(spans) - 1))
-    before, after = (spans[0][0], spans[-1][1]) if is_one_stretch else _combine(place, spans)
-    output = git(place, *_AS_TEXT * whole, *_DIFF, "--binary", "--full-index", before, after)
+    before, after = (spans[0][0], spans[-1][1]) if is_one_stretch else _combine(sandbox, spans)
+    output = git(sandbox, *_AS_TEXT * whole, *_DIFF, "--binary", "--full-index", before, after)
     listing = bytearray()
     for chunk in chunks(output):
         listing += chunk
@@ -47,11 +47,11 @@ def diff(
     out.write(listing or b"\0")
     output.seek(len(listing))
     parts = list(_by_file(output))
-    room = MAX_WHOLE_PATCH_SIZE if whole else MAX_PATCH_SIZE
+    room = MAX_WHOLE_PATCH_BYTES if whole else MAX_PATCH_BYTES
     kept = []
-    # The smallest first, so that one long log does not crowd out the work.
-    for size, start, is_a_note in sorted(parts):
-        if size <= room and not is_a_note:
+    # The smallest parts are kept first, so that one long log does not crowd out the work.
+    for size, start, is_too_large in sorted(parts):
+        if size <= room and not is_too_large:
             room -= size
             kept.append((start, size))
     for start, size in sorted(kept):
@@ -61,24 +61,24 @@ def diff(
 
 
 def _by_file(patch: BinaryIO) -> Iterator[tuple[int, int, bool]]:
-    """Of each file's part: its size, its start, and whether it has a note in place of the file."""
-    start, size, is_a_note = patch.tell(), 0, False
+    """Yield the size and start of each file's part, and whether the file was too large to keep."""
+    start, size, is_too_large = patch.tell(), 0, False
     for line in patch:
         if size and line.startswith(b"diff --git "):
-            yield size, start, is_a_note
-            start, size, is_a_note = start + size, 0, False
+            yield size, start, is_too_large
+            start, size, is_too_large = start + size, 0, False
         size += len(line)
-        is_a_note = is_a_note or line.startswith(TOO_LARGE, 1)
+        is_too_large = is_too_large or line.startswith(TOO_LARGE, 1)
     if size:
-        yield size, start, is_a_note
+        yield size, start, is_too_large
 
 
-def _combine(place: SandboxPaths, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
-    """Two trees of only the paths that the spans touched: as first seen, and as last left."""
+def _combine(sandbox: SandboxPaths, spans: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:
+    """Return two trees of the paths that the spans changed: as first seen, and as last left."""
     first: dict[bytes, tuple[bytes, bytes]] = {}
     last: dict[bytes, tuple[bytes, bytes]] = {}
     pairs = (b"%s %s\n" % (before, after) for before, after in spans)
-    fields = iter(records(git(place, *_DIFF, "--stdin", stdin=pairs)))
+    fields = iter(records(git(sandbox, *_DIFF, "--stdin", stdin=pairs)))
     for change in fields:
         # Git repeats each pair of trees before its changes.
         old_mode, new_mode, old_blob, new_blob, _ = change.partition(b":")[2].split()
@@ -86,39 +86,39 @@ def _combine(place: SandboxPaths, spans: list[tuple[bytes, bytes]]) -> tuple[byt
         first.setdefault(path, (old_mode, old_blob))
         last[path] = new_mode, new_blob
     before, after = (
-        build_tree(place, (put(path, *file) for path, file in side.items() if int(file[0])))
+        build_tree(sandbox, (put(path, *file) for path, file in side.items() if int(file[0])))
         for side in (first, last)
     )
     return before, after
 
 
-def pack(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
+def pack(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, mark: bytes) -> None:
     """Print a tar of the files and folders that stdin names, as they were at `mark`."""
     os.umask(0o077)
-    os.chdir(place.private)
+    os.chdir(sandbox.private)
     wanted: set[bytes] = marshal.load(stdin)
     edits = []
-    for record in records(git(place, "ls-tree", "-r", "-t", "-z", mark)):
+    for record in records(git(sandbox, "ls-tree", "-r", "-t", "-z", mark)):
         description, _, path = record.partition(b"\t")
         if path in wanted:
             mode, _, blob = description.split()
             edits.append(put(path, mode, blob))
-    out.writelines(chunks(git(place, "archive", build_tree(place, edits))))
+    out.writelines(chunks(git(sandbox, "archive", build_tree(sandbox, edits))))
 
 
-def pack_unmarked(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
+def pack_unmarked(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print a tar of the files and links that stdin names, each in the version given with it.
 
-    One of which no copy was kept comes as it is now.
+    A file of which no copy was kept is packed as it is now.
     """
     import io
     import tarfile
 
-    os.chdir(place.workspace)
+    os.chdir(sandbox.workspace)
     without_a_copy = []
     with tarfile.open(None, "w|", out) as tar:
         for path, version in sorted(marshal.load(stdin).items()):
-            if not (copy := contents(copy_of(place, path, version))):
+            if not (copy := contents(copy_of(sandbox, path, version))):
                 without_a_copy.append(path)
                 continue
             member, (mode, data) = tarfile.TarInfo(os.fsdecode(path)), marshal.loads(copy)
@@ -127,7 +127,7 @@ def pack_unmarked(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
             else:
                 member.size, member.mode = len(data), mode
             tar.addfile(member, io.BytesIO(data))
-        place.act_as_agent()
+        sandbox.act_as_agent()
         for path in without_a_copy:
             member = tarfile.TarInfo(os.fsdecode(path))
             if os.path.islink(path):

@@ -1,15 +1,15 @@
-"""Output of any length, in a fixed amount of memory."""
+"""Holds output of any length in a fixed amount of memory."""
 
 from __future__ import annotations
 
 OUTPUT_LIMIT = 4 << 20
-"""How much is kept of a command's stdout, and of its stderr."""
+"""How many bytes are kept of a command's stdout, and how many of its stderr."""
 
 GAP = b"\n[...]\n"
 
 
-class Clip:
-    """Keeps the start and the end of what it is given, with `GAP` for what it drops."""
+class ClippedOutput:
+    """Keeps the start and the end of an output, with `GAP` in place of what it drops."""
 
     def __init__(self, limit: int = OUTPUT_LIMIT) -> None:
         self.truncated = False
@@ -27,5 +27,5 @@ class Clip:
             self.truncated = True
 
     def __bytes__(self) -> bytes:
-        """What was kept. Clipping this again gives the same bytes and the same `truncated`."""
+        """Return what was kept. Clipping that again gives the same bytes and `truncated`."""
         return b"".join((self._head, GAP if self.truncated else b"", self._tail))

@@ -1,28 +1,34 @@
-"""What the host must know of the supervisor, without importing what only Unix has."""
+"""Values that the host and the supervisor share. This module also imports outside Unix."""
 
 FOUND = b"+"
-"""Comes before a file's contents, which tells an empty file from none."""
+"""Precedes a file's contents, so that an empty file differs from a missing one."""
 
 WHOLE, TRUNCATED = b"w", b"t"
-"""Ends a diff, and tells whether its patch was cut."""
+"""The last byte of a diff, which tells whether files were left out of its patch."""
 
 REFUSED = 64
-"""The exit code of a function that was asked for the impossible. Its stderr says why."""
+"""The exit code of a function that refused its request. Its stderr gives the reason."""
 
-DEATH_TIMEOUT = 5.0
-"""How long to wait for killed processes. One that is stuck in the kernel may never go."""
+KILL_WAIT_SECONDS = 5.0
+"""How long to wait for killed processes. One that is stuck in the kernel may never exit."""
 
 CACHE_FOLDERS = frozenset(b"__pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis".split())
 DEPENDENCY_FOLDERS = frozenset(b"node_modules .pnpm-store .venv venv .tox .nox .gradle".split())
 TOOL_FOLDERS = CACHE_FOLDERS | DEPENDENCY_FOLDERS | {b".git", b"bower_components", b"site-packages"}
-"""The folders that tools fill, and in which nobody's own work is expected."""
+"""The folders that tools fill, where nobody's own work is expected."""
 
 TOO_LARGE = b"pytest-reeval keeps no copy of a file this large:"
-"""Starts the note that a mark has in place of such a file."""
+"""The start of the note that a mark stores in place of a very large file."""
 
 MAY_BE_QUICK = ("read", "read_ends", "write", "mark", "diff", "empty_folders")
+"""The functions that the supervisor may run without a fork."""
+
 QUICK_BYTES = 1 << 18
-"""The most that a function takes in, reads or prints without a fork."""
+"""The most data that a function may receive, read or print without a fork."""
 
 DONE = b"+"
-"""Comes before the output of a function that was quick."""
+"""Precedes the output of a function that ran without a fork."""
+
+
+class RefusedRequest(Exception):
+    """A function was asked for the impossible, so its process exits with `REFUSED`."""

@@ -7,8 +7,7 @@ import marshal
 import os
 import stat
 
-from .children import CannotStart
-from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND
+from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND, RefusedRequest
 from .paths import SandboxPaths, unlock
 
 TYPE_CHECKING = False
@@ -17,31 +16,32 @@ if TYPE_CHECKING:
     from typing import IO, BinaryIO
 
 
-def read(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
-    place.act_as_agent()
+def read(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str) -> None:
+    """Print FOUND and a file's contents, or nothing if it cannot be read."""
+    sandbox.act_as_agent()
     if file := open_regular(path):
         out.write(FOUND)
         out.writelines(chunks(file))
 
 
-def write(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, follow: str = "none") -> None:
+def write(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, follow: str = "none") -> None:
     """Write the files that stdin holds."""
-    place.act_as_agent()
+    sandbox.act_as_agent()
     files: dict[str, bytes] = marshal.load(stdin)
-    with _Writer(place, follow) as writer:
+    with _FileWriter(sandbox, follow) as writer:
         for path, data in files.items():
             with writer.create(path, None) as file:
                 file.write(data)
 
 
 def unpack(
-    place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none"
+    sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none"
 ) -> None:
-    """Unpack the tar on stdin. What is neither file, folder nor link is left out."""
+    """Unpack the tar on stdin. Members other than files, folders and links are skipped."""
     import tarfile
 
-    place.act_as_agent()
-    with tarfile.open(None, "r|*", stdin) as tar, _Writer(place, follow) as writer:
+    sandbox.act_as_agent()
+    with tarfile.open(None, "r|*", stdin) as tar, _FileWriter(sandbox, follow) as writer:
         writer.folder(into)
         for member in tar:
             path = _below(into, member.name)
@@ -49,25 +49,25 @@ def unpack(
                 writer.folder(path)
                 os.chmod(path, member.mode & 0o777 | 0o700)
             elif member.issym():
-                os.symlink(member.linkname, writer.vacate(path))
+                os.symlink(member.linkname, writer.make_way(path))
             elif member.islnk():
-                os.link(_below(into, member.linkname), writer.vacate(path))
+                os.link(_below(into, member.linkname), writer.make_way(path))
             elif member.isfile() and (source := tar.extractfile(member)):
                 with writer.create(path, member.mode & 0o777) as file:
                     file.writelines(chunks(source))
                 os.utime(path, (member.mtime, member.mtime))
 
 
-def list_files(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
-    """Name the workspace's files, the shallowest first."""
-    place.act_as_agent()
-    os.chdir(place.workspace)
+def list_files(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
+    """Print the paths of the workspace's files, the shallowest first."""
+    sandbox.act_as_agent()
+    os.chdir(sandbox.workspace)
     skipped = CACHE_FOLDERS | DEPENDENCY_FOLDERS
     folders = [b""]
     paths: list[bytes] = []
     for folder in folders:
         for entry in sorted(entries(folder), key=lambda entry: entry.name):
-            if is_gits(entry):
+            if is_git_entry(entry):
                 continue
             if not entry.is_dir(follow_symlinks=False):
                 paths.append(folder + entry.name)
@@ -79,19 +79,19 @@ def list_files(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, limit: int) 
 
 
 def entries(folder: bytes) -> list[os.DirEntry[bytes]]:
-    """What a folder holds. Nothing, if it has gone or cannot be read."""
+    """Return a folder's entries, or none if it is gone or cannot be read."""
     try:
         return list(os.scandir(folder or b"."))
     except OSError:
         return []
 
 
-def is_gits(entry: os.DirEntry[bytes]) -> bool:
+def is_git_entry(entry: os.DirEntry[bytes]) -> bool:
     return entry.name.lower() == b".git"
 
 
 def open_regular(path: str | bytes, flags: int = 0) -> BinaryIO | None:
-    """Open a plain file for reading. A FIFO or a device could block, or never end."""
+    """Open a regular file, or return None. Reading a FIFO or a device might never end."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | flags)
     except OSError:
@@ -109,26 +109,26 @@ def chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 def _below(folder: str, name: str) -> str:
     if ".." in name.split("/"):
-        raise CannotStart(f"{name} in the archive leads out of its folder")
+        raise RefusedRequest(f"{name} in the archive leads out of its folder")
     return os.path.normpath(f"{folder}/{name}")
 
 
-class _Writer:
-    """Puts things at exactly the path asked for, whatever the agent has put in the way."""
+class _FileWriter:
+    """Creates files and folders at exactly the given paths, whatever the agent has put there."""
 
-    def __init__(self, place: SandboxPaths, follow: str = "none") -> None:
+    def __init__(self, sandbox: SandboxPaths, follow: str = "none") -> None:
         """`follow` says which symlinks are written through: "none", "folders" or "all"."""
         self._follow = follow
-        self._root = os.path.join(place.root, "")
-        self._fixed = (place.workspace, place.home, place.tmp)
+        self._root = os.path.join(sandbox.root, "")
+        self._fixed = (sandbox.workspace, sandbox.home, sandbox.tmp)
         self._ready = {"/"}
 
-    def __enter__(self) -> _Writer:
+    def __enter__(self) -> _FileWriter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EIO):
-            raise CannotStart(f"cannot write {error.filename}: {error.strerror}")
+            raise RefusedRequest(f"cannot write {error.filename}: {error.strerror}")
 
     def folder(self, path: str) -> None:
         missing = []
@@ -145,12 +145,13 @@ class _Writer:
                 os.mkdir(path)
             self._ready.add(path)
 
-    def vacate(self, path: str) -> str:
+    def make_way(self, path: str) -> str:
+        """Create the parents of `path`, remove what is at it, and return it."""
         self.folder(os.path.dirname(path))
         mode = self._replaceable(path)
         if stat.S_ISDIR(mode):
             if any(f"{folder}/".startswith(f"{path}/") for folder in self._fixed):
-                raise CannotStart(f"cannot write {path}: it is one of the sandbox's own folders")
+                raise RefusedRequest(f"cannot write {path}: it is one of the sandbox's own folders")
             remove_folder(path)
             self._ready = {"/"}
         elif mode:
@@ -166,15 +167,15 @@ class _Writer:
             old = self._replaceable(path)
             mode = 0o755 if stat.S_ISREG(old) and old & stat.S_IXUSR else 0o644
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
-        return open(os.open(self.vacate(path), flags, mode), "wb")
+        return open(os.open(self.make_way(path), flags, mode), "wb")
 
     def _keep_linked_folder(self, link: str) -> None:
-        """Make the link a folder that can be written to, with all that it shows now."""
+        """Turn a symlink into a writable folder that has everything the link leads to now."""
         target = os.path.realpath(link)
         if self._is_inside(target) and (os.path.isdir(target) or not os.path.lexists(target)):
             os.makedirs(target, exist_ok=True)
             return
-        # What is outside may be read-only or, in a fake sandbox, the user's own folder.
+        # A target outside may be read-only or, in a fake sandbox, the user's own folder.
         os.unlink(link)
         os.mkdir(link)
         for name in os.listdir(target) if os.path.isdir(target) else ():
@@ -184,7 +185,7 @@ class _Writer:
         return any(f"{real}/".startswith(f"{os.path.realpath(top)}/") for top in self._fixed)
 
     def _replaceable(self, path: str) -> int:
-        """The mode of what is at `path`, if it is the agent's and in the sandbox. Otherwise 0."""
+        """Return the mode of what is at `path` if the agent owns it in the sandbox, or else 0."""
         try:
             found = os.lstat(path)
         except FileNotFoundError:

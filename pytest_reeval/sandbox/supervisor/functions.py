@@ -1,12 +1,12 @@
-"""The supervisor's own work, which it does in a fork or, when that is quick, itself.
+"""Runs the supervisor's own functions, in a fork or, if they will be quick, in its own process.
 
-A fork can block, be killed and run out of memory while the supervisor goes on. But it costs more
-than reading or marking a few files does. Every function can be cut off anywhere and run again.
+A fork can block, be killed or run out of memory while the supervisor goes on. But it makes reading
+or writing a small file over ten times as slow. Every function is safe to interrupt at any point and
+run again.
 """
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 
@@ -29,7 +29,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     marks.mark,
     marks.empty_folders,
     marks.before_freeze,
-    marks.after_thaw,
+    marks.after_restore,
     changes.diff,
     changes.pack,
     changes.pack_unmarked,
@@ -39,24 +39,26 @@ _ALL: tuple[Callable[..., None], ...] = (
 _BY_NAME = {function.__name__: function for function in _ALL}
 
 
-def run_in_fork(place: SandboxPaths, name: str, arguments: dict[str, Any]) -> None:
-    gc.disable()  # It would look over every file's entry again and again, to free nothing.
+def run_in_fork(sandbox: SandboxPaths, name: str, arguments: dict[str, Any]) -> None:
     with open(0, "rb") as stdin, open(1, "wb") as out:
-        _BY_NAME[name](place, stdin, out, **arguments)
+        _BY_NAME[name](sandbox, stdin, out, **arguments)
 
 
 def run_if_quick(
-    place: SandboxPaths, name: str, stdin: bytes, arguments: dict[str, Any]
+    sandbox: SandboxPaths, name: str, stdin: bytes, arguments: dict[str, Any]
 ) -> bytes | None:
-    """What the function prints. None if it might be slow, or fails: a fork will then tell why."""
-    out, ids, stderr = _Output(), (os.geteuid(), os.getegid()), os.dup(2)
+    """Run a function here and return its output. Return None if it might be slow or fails.
+
+    The host then asks for a fork, which reports any failure.
+    """
+    out, ids, stderr = _BoundedOutput(), (os.geteuid(), os.getegid()), os.dup(2)
     try:
         with open(os.devnull, "wb", buffering=0) as nowhere:
             os.dup2(nowhere.fileno(), 2)
-        place.repair()
-        if not _is_quick(place, name, arguments):
+        sandbox.repair()
+        if not _is_quick(sandbox, name, arguments):
             return None
-        _BY_NAME[name](place, io.BytesIO(stdin), out, **arguments)
+        _BY_NAME[name](sandbox, io.BytesIO(stdin), out, **arguments)
         return out.getvalue()
     except Exception:
         return None
@@ -69,19 +71,20 @@ def run_if_quick(
         os.close(stderr)
 
 
-def _is_quick(place: SandboxPaths, name: str, arguments: dict[str, Any]) -> bool:
+def _is_quick(sandbox: SandboxPaths, name: str, arguments: dict[str, Any]) -> bool:
     if name in ("read", "read_ends"):
-        # In /proc, or by a link to it, the supervisor would see of itself what the agent may not.
+        # In /proc, or through a link to it, the supervisor could read its own private state.
         path: str = arguments["path"]
         return not path.startswith("/proc/") and os.path.realpath(path) == path
     if name == "mark":
-        return _is_small([place.workspace, place.home, place.tmp], marks.state_file(place))
+        return _is_small([sandbox.workspace, sandbox.home, sandbox.tmp], marks.state_file(sandbox))
     if name == "diff":
-        return _is_small([os.path.join(place.private, "objects/pack")])
+        return _is_small([os.path.join(sandbox.private, "objects/pack")])
     return True
 
 
 def _is_small(folders: list[str], *others: str) -> bool:
+    """Return whether these folders and files are within `QUICK_ENTRIES` and `QUICK_BYTES`."""
     count = 0
     size = sum(os.path.getsize(path) for path in others if os.path.exists(path))
     for folder in folders:
@@ -97,7 +100,7 @@ def _is_small(folders: list[str], *others: str) -> bool:
     return size <= QUICK_BYTES
 
 
-class _Output(io.BytesIO):
+class _BoundedOutput(io.BytesIO):
     def write(self, data: Any) -> int:
         if self.tell() + len(data) > QUICK_BYTES:
             raise OverflowError

@@ -1,29 +1,107 @@
-"""Child processes, with their stdio relayed to the host.
-
-A job is either a command or one of the supervisor's own functions.
-"""
+"""Starts jobs as child processes, and relays their stdio to the host."""
 
 from __future__ import annotations
 
 import os
+import sys
 import time
 
 from . import loop, processes
-from .children import ChildCommand, be_child
-from .clip import Clip
+from .clip import ClippedOutput
+from .constants import REFUSED, RefusedRequest
 from .multiplexer import ChannelStream
-from .paths import SandboxPaths
+from .paths import SandboxPaths, which
+from .processes import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
     from collections.abc import Callable
-else:
-    import _signal as signal
+    from typing import NoReturn
+
+    Stdio = tuple[int, int, int]
+
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def _run_in_child(tree: int, stdio: Stdio, work: Callable[[], None]) -> NoReturn:
+    """Do `work` in a process that was just forked, and exit."""
+    exit_code = 1
+    try:
+        for target, fd in enumerate(stdio):
+            os.dup2(fd, target)
+        signal.set_wakeup_fd(-1)
+        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
+        processes.start_tree(tree)
+        work()
+        exit_code = 0
+    except Exception as error:
+        exit_code = REFUSED if isinstance(error, RefusedRequest) else 1
+        print(error, file=sys.stderr, flush=True)
+    finally:
+        os._exit(exit_code)
+
+
+class ChildCommand:
+    """A command that the host asked for."""
+
+    def __init__(
+        self, sandbox: SandboxPaths, argv: list[str], env: dict[str, str], cwd: str
+    ) -> None:
+        self._sandbox = sandbox
+        self._argv = argv
+        self._env = {**sandbox.env, **env}
+        self._cwd = cwd
+
+    def __call__(self) -> NoReturn:
+        """Replace this process with the command. If that fails, exit as a shell would."""
+        self._sandbox.become_agent()
+        for number in _IGNORED_BY_PYTHON:
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execve(self._enter(), self._argv, self._env)
+        except OSError as error:
+            culprit = error.filename or self._argv[0]
+            print(f"{culprit}: {error.strerror}", file=sys.stderr, flush=True)
+            os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+    def spawn(self, tree: int, stdio: Stdio) -> int | None:
+        """Start the command without a fork, and return its pid. Return None if it needs a fork.
+
+        This more than halves the cost of a command in a fake sandbox. A container always forks,
+        since the command changes its user and the agent could stop a child that the supervisor is
+        waiting on. A command that cannot start is forked too, so that it can print why.
+        """
+        if self._sandbox.root == "/":
+            return None
+        processes.tag(tree)
+        try:
+            return os.posix_spawn(
+                self._enter(),
+                self._argv,
+                self._env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in enumerate(stdio)],
+                setsid=True,
+                setsigdef=_IGNORED_BY_PYTHON,
+            )
+        except (OSError, ValueError, NotImplementedError):
+            return None
+        finally:
+            processes.tag(None)
+            os.chdir("/")
+
+    def _enter(self) -> str:
+        """Change to the command's folder, and return the path of its program."""
+        os.chdir(self._cwd)
+        name = self._argv[0]
+        return name if "/" in name else which(name, self._env["PATH"])
 
 
 class Job:
-    """`io` carries stdin and stdout. `control` carries stderr, and closes with the exit code."""
+    """A running child.
+
+    `io` carries its stdin and stdout, and `control` its stderr and exit code.
+    """
 
     def __init__(
         self,
@@ -36,12 +114,12 @@ class Job:
         self.tree = control.id
         self.exit_code: int | None = None
         self.earlier_oom_kills: int | None = None
-        """The machine's count when it began. None once the supervisor itself has killed it."""
+        """The machine's count when the job began, or None once the supervisor has killed it."""
         stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
         theirs = stdin[0], stdout[1], stderr[1]
         self.pid = (isinstance(work, ChildCommand) and work.spawn(self.tree, theirs)) or fork()
         if self.pid == 0:
-            be_child(self.tree, theirs, work)
+            _run_in_child(self.tree, theirs, work)
         processes.watch(self.tree, self.pid)
         for fd in theirs:
             os.close(fd)
@@ -60,11 +138,11 @@ class Job:
         os.close(fd)
 
     async def _relay(self, fd: int, stream: ChannelStream, clip_after: int | None) -> None:
-        """Pass output on until the job itself exits, whoever else still holds the pipe.
+        """Send output until the job exits, even if one of its children still holds the pipe.
 
-        Of what comes after the first `clip_after` bytes, only the start and the end are passed on.
+        Of the output after the first `clip_after` bytes, only the start and the end are sent.
         """
-        kept, passed = Clip(), 0
+        kept, passed = ClippedOutput(), 0
         data: bytes | None = None
         is_last = False
         while not is_last and data != b"":
@@ -83,19 +161,21 @@ class Job:
 
 
 async def _discard(fd: int) -> None:
-    """Closing the pipe would kill a child that was left running, when it next prints."""
+    """Drain a pipe, since closing it would kill a leftover child when that next prints."""
     while loop.read_now(fd) != b"":
         await loop.readable(fd)
     os.close(fd)
 
 
 class Jobs:
-    def __init__(self, place: SandboxPaths) -> None:
-        self._place = place
+    """The jobs that are running."""
+
+    def __init__(self, sandbox: SandboxPaths) -> None:
+        self._sandbox = sandbox
         self._running: dict[int, Job] = {}
         self._refused_forks = 0
         self.oom_kills = 0
-        """Without a cgroup: the jobs that died of SIGKILL while the kernel killed for memory."""
+        """How many jobs died of SIGKILL while the machine's count of OOM kills rose."""
 
     def start(
         self,
@@ -104,8 +184,8 @@ class Jobs:
         work: Callable[[], None],
         clip_after: int | None,
     ) -> None:
-        self._place.repair()
-        earlier = self._place.machine_oom_kills()
+        self._sandbox.repair()
+        earlier = self._sandbox.machine_oom_kills()
         job = Job(control, io, work, clip_after, self._fork)
         job.earlier_oom_kills = earlier
         self._running[job.pid] = job
@@ -115,18 +195,18 @@ class Jobs:
         for job in self._running.values():
             if job.tree == tree:
                 job.earlier_oom_kills = None
-                processes.send(job.pid, signal.SIGKILL)
+                processes.send_signal(job.pid, signal.SIGKILL)
 
     def kill(self, tree: int) -> None:
-        self.terminate(tree)  # It may be so new that it has yet to join its tree.
+        self.terminate(tree)  # A very new process may not have joined its tree yet.
         processes.kill(lambda other: other == tree)
 
     def is_idle(self) -> bool:
-        return not self._running and not processes.living()
+        return not self._running and not processes.running_pids()
 
     def has_orphans(self) -> bool:
         running = {job.tree for job in self._running.values()}
-        return not running.issuperset(processes.living().values())
+        return not running.issuperset(processes.running_pids().values())
 
     async def reap_forever(self) -> None:
         wakeup, alarm = os.pipe()
@@ -139,7 +219,7 @@ class Jobs:
             self._reap()
 
     def _reap(self) -> None:
-        """Collect jobs, and the orphans that a container's first process inherits."""
+        """Collect the jobs that have exited, and the orphans that a first process inherits."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -151,11 +231,13 @@ class Jobs:
                 killer = os.WIFSIGNALED(status) and os.WTERMSIG(status)
                 job.exit_code = 128 + killer if killer else os.WEXITSTATUS(status)
                 if job.exit_code == 128 + signal.SIGKILL and job.earlier_oom_kills is not None:
-                    self.oom_kills += self._place.machine_oom_kills() > job.earlier_oom_kills
+                    self.oom_kills += self._sandbox.machine_oom_kills() > job.earlier_oom_kills
 
     def _fork(self) -> int:
-        """Checks must still run after the agent has used up the process limit, so make room."""
-        while (self._place.is_crowded() or self._is_under_fork_bomb()) and self._kill_largest():
+        """Fork, first killing trees if need be, so that checks can run at the process limit."""
+        while (
+            self._sandbox.is_near_process_limit() or self._is_under_fork_bomb()
+        ) and self._kill_largest():
             pass
         while True:
             try:
@@ -165,13 +247,16 @@ class Jobs:
                     raise
 
     def _is_under_fork_bomb(self) -> bool:
-        """Whether forks keep being refused. A bomb dies back and regrows, so it may look small."""
-        if (before := self._place.refused_forks()) == self._refused_forks:
+        """Return whether forks keep failing.
+
+        A bomb shrinks and regrows, so its size says little.
+        """
+        if (before := self._sandbox.refused_forks()) == self._refused_forks:
             return False
         for _ in range(20):
             self._reap()
             time.sleep(0.01)
-        self._refused_forks = self._place.refused_forks()
+        self._refused_forks = self._sandbox.refused_forks()
         return self._refused_forks > before
 
     def _kill_largest(self) -> bool:
@@ -180,5 +265,5 @@ class Jobs:
             return False
         self.kill(tree)
         self._reap()
-        self._refused_forks = self._place.refused_forks()
+        self._refused_forks = self._sandbox.refused_forks()
         return True

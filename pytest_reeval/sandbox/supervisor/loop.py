@@ -1,6 +1,7 @@
-"""The least event loop that will do: asyncio takes longer to import than a container to start.
+"""A minimal event loop, since importing asyncio takes longer than starting a container.
 
-Threads would count against the sandbox's process limit, which the agent can use up.
+Threads are no alternative, because they count against the sandbox's process limit, which the agent
+can use up.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
     Task = Coroutine["Wait", None, None]
     Condition = Callable[[], object]
 
-CHUNK = 1 << 20
-"""No pipe holds more, so one read empties it."""
+PIPE_BYTES = 1 << 20
+"""No pipe holds more than this, so one read empties it."""
 
 
 class Wait:
-    """Awaitable: until a condition holds, or else until a file is ready."""
+    """An awaitable that finishes when a condition holds or a file is ready."""
 
     def __init__(self, condition: Condition, fd: int = -1, events: int = 0) -> None:
         self.condition = condition
@@ -33,9 +34,9 @@ class Wait:
 
 
 class PollingNotifier:
-    """Conditions are looked at on every turn of the loop, so there is no one to wake."""
+    """The loop tests every condition on each pass, so `notify` has nothing to do."""
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         pass
 
     def until(self, condition: Condition) -> Wait:
@@ -51,9 +52,9 @@ def writable(fd: int, unless: Condition = bool) -> Wait:
 
 
 def read_now(fd: int) -> bytes | None:
-    """What a non-blocking file holds: None if nothing yet, and no bytes at its end."""
+    """Read a non-blocking file. Return None if it has nothing yet, and no bytes at its end."""
     try:
-        return os.read(fd, CHUNK)
+        return os.read(fd, PIPE_BYTES)
     except BlockingIOError:
         return None
     except OSError:
@@ -61,7 +62,7 @@ def read_now(fd: int) -> bytes | None:
 
 
 async def write_all(fd: int, data: bytes, unless: Condition = bool) -> bool:
-    """Write to a non-blocking file. False if its reader left, or `unless` came true, first."""
+    """Write to a non-blocking file. Return False if its reader left or `unless` came true."""
     rest = memoryview(data)
     while rest:
         try:
@@ -79,7 +80,7 @@ _waiting: dict[Task, Wait] = {}
 
 
 def start(task: Task) -> None:
-    """Run a task up to its next wait."""
+    """Run a task until it next waits."""
     try:
         _waiting[task] = task.send(None)
     except StopIteration:

@@ -1,4 +1,4 @@
-"""Serve the host's requests until stdin closes, then end every process."""
+"""Serves the host's requests until stdin closes, and then ends every process."""
 
 from __future__ import annotations
 
@@ -7,41 +7,38 @@ import os
 import sys
 
 from . import functions, loop, marks, ports, processes, store
-from .children import ChildCommand
 from .constants import DONE
-from .jobs import Jobs
+from .jobs import ChildCommand, Jobs
 from .multiplexer import ChannelStream, Multiplexer
 from .paths import SandboxPaths
+from .processes import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
     from typing import Any
-else:
-    import _signal as signal
 
 _PR_SET_DUMPABLE = 4
 
 
 class Supervisor:
-    """A request is a stream that greets with the name of an `on_` method, and its arguments."""
+    """Each request is a new stream, whose payload names an `on_` method and its arguments."""
 
-    def __init__(self, place: SandboxPaths) -> None:
-        self._place = place
-        self._jobs = Jobs(place)
+    def __init__(self, sandbox: SandboxPaths) -> None:
+        self._sandbox = sandbox
+        self._jobs = Jobs(sandbox)
         self._outbox = bytearray()
-        self._link = Multiplexer(2, self._outbox.extend, self._accept, loop.PollingNotifier)
+        self._multiplexer = Multiplexer(2, self._outbox.extend, self._accept, loop.PollingNotifier)
 
     async def serve(self, bytecode: bytes) -> None:
         os.set_blocking(0, False)
         os.set_blocking(1, False)
         loop.start(self._jobs.reap_forever())
         loop.start(self._flush_forever())
-        thawed = "thawed" if os.path.exists(marks.state_file(self._place)) else ""
-        hello = "\0".join((self._place.workspace, self._place.home, thawed))
-        self._link.open(os.fsencode(hello) + (bytecode and b"\0" + bytecode)).close()
+        restored = "restored" if os.path.exists(marks.state_file(self._sandbox)) else ""
+        hello = "\0".join((self._sandbox.workspace, self._sandbox.home, restored))
+        self._multiplexer.open(os.fsencode(hello) + (bytecode and b"\0" + bytecode)).close()
         while (data := loop.read_now(0)) != b"":
-            self._link.receive(data or b"")
+            self._multiplexer.receive(data or b"")
             await loop.readable(0)
 
     async def _flush_forever(self) -> None:
@@ -51,30 +48,30 @@ class Supervisor:
             self._outbox.clear()
             await loop.write_all(1, data)
 
-    def _accept(self, stream: ChannelStream, greeting: bytes) -> None:
-        if greeting:  # A job's second stream has none: the request that follows names it.
-            name, arguments = marshal.loads(greeting)
+    def _accept(self, stream: ChannelStream, open_payload: bytes) -> None:
+        if open_payload:  # A job's stdio stream has no payload. The request that follows names it.
+            name, arguments = marshal.loads(open_payload)
             getattr(self, f"on_{name}")(stream, **arguments)
 
     def on_command(
         self, control: ChannelStream, io: int, clip_after: int | None, **command: Any
     ) -> None:
-        work = ChildCommand(self._place, **command)
-        self._jobs.start(control, self._link.streams[io], work, clip_after)
+        work = ChildCommand(self._sandbox, **command)
+        self._jobs.start(control, self._multiplexer.streams[io], work, clip_after)
 
     def on_function(self, control: ChannelStream, io: int, function: str, **arguments: Any) -> None:
         def work() -> None:
-            functions.run_in_fork(self._place, function, arguments)
+            functions.run_in_fork(self._sandbox, function, arguments)
 
-        self._jobs.start(control, self._link.streams[io], work, clip_after=None)
+        self._jobs.start(control, self._multiplexer.streams[io], work, clip_after=None)
 
     def on_quick(
         self, request: ChannelStream, function: str, stdin: bytes, **arguments: Any
     ) -> None:
-        """Only while nothing runs that could be kept waiting, or make the work grow."""
+        """Run a function without a fork, unless a process could be kept waiting or add files."""
         output = None
         if self._jobs.is_idle():
-            output = functions.run_if_quick(self._place, function, stdin, arguments)
+            output = functions.run_if_quick(self._sandbox, function, stdin, arguments)
         request.close(b"" if output is None else DONE + output)
 
     def on_terminate(self, request: ChannelStream, tree: int) -> None:
@@ -89,26 +86,30 @@ class Supervisor:
         request.close(b"%d" % self._jobs.has_orphans())
 
     def on_oom_kills(self, request: ChannelStream) -> None:
-        request.close(b"%d" % (self._place.oom_kills() + self._jobs.oom_kills))
+        request.close(b"%d" % (self._sandbox.oom_kills() + self._jobs.oom_kills))
 
     def on_memory_limit(self, request: ChannelStream) -> None:
-        request.close(b"%d" % self._place.memory_limit())
+        request.close(b"%d" % self._sandbox.memory_limit())
 
     def on_is_disk_full(self, request: ChannelStream) -> None:
-        request.close(b"%d" % self._place.is_disk_full())
+        request.close(b"%d" % self._sandbox.is_disk_full())
 
     def on_listen(self, request: ChannelStream, port: int) -> None:
-        loop.start(ports.listen(self._link, request, port))
+        loop.start(ports.listen(self._multiplexer, request, port))
 
     def on_connect(self, stream: ChannelStream, port: int) -> None:
         loop.start(ports.connect(stream, port))
 
 
-def _keep_own_user_out() -> None:
-    """Deny commands that share our user the supervisor's memory, its open files and Ctrl-C."""
+def _protect_from_own_user() -> None:
+    """Keep commands of the same user from interrupting the supervisor or reading its memory.
+
+    They cannot reach its open files through /proc either.
+    """
     import ctypes
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A first process gets only signals it handles.
+    # A first process receives only the signals that it handles.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0)):
         sys.exit("cannot protect the supervisor")
 
@@ -119,18 +120,18 @@ def main(root: str, bytecode: bytes) -> None:
 
 
 def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None:
-    """`bytecode` is for the host to send to the next sandbox of this image."""
+    """Run the supervisor. It hands `bytecode` to the host, for the next sandbox of this image."""
     processes.begin(adopts_orphans=adopts_orphans)
-    place = SandboxPaths(root)
-    if os.getpid() == 1 and not place.has_own_user:
-        _keep_own_user_out()
-    if not place.git:
+    sandbox = SandboxPaths(root)
+    if os.getpid() == 1 and not sandbox.has_own_user:
+        _protect_from_own_user()
+    if not sandbox.git:
         sys.exit("git is not on its PATH. An image needs sh, git and python3.")
-    place.prepare()
-    if not os.listdir(place.private):
-        store.create(place)
+    sandbox.prepare()
+    if not os.listdir(sandbox.private):
+        store.create(sandbox)
     try:
-        loop.run(Supervisor(place).serve(bytecode))
+        loop.run(Supervisor(sandbox).serve(bytecode))
     finally:
         if os.getpid() != 1:  # The kernel does this when a container's first process exits.
             processes.kill(lambda tree: True)

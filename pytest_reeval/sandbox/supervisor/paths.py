@@ -1,4 +1,4 @@
-"""The sandbox's folders, its user and its limits."""
+"""The sandbox's folders, its user and its resource limits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ FULL_DISK_BYTES = 1 << 20
 
 
 class SandboxPaths:
-    """Either a whole container, whose `root` is "/", or one folder of a shared machine."""
+    """The sandbox as seen from inside: a whole machine if `root` is "/", or else one folder."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -22,10 +22,11 @@ class SandboxPaths:
         self.has_own_user = root == "/" and hasattr(os, "getuid") and os.getuid() == 0
         self.env = {"PATH": os.defpath, "LANG": "C.UTF-8", **os.environ}
         self.env.update(HOME=self.home, USER=AGENT_NAME, LOGNAME=AGENT_NAME, TMPDIR=self.tmp)
-        # Found before the agent runs, since the PATH may hold a folder that it can write to.
+        # Git is located before the agent runs, since the agent may write to a folder on the PATH.
         self.git = which("git", self.env["PATH"])
 
     def prepare(self) -> None:
+        """Create the folders and, if the supervisor is root, the agent's user."""
         os.umask(0o022)
         for folder in (os.path.dirname(self.private), self.private):
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -34,7 +35,8 @@ class SandboxPaths:
             return
         os.chmod(self.tmp, 0o1777)
         for folder in (self.workspace, self.home):
-            # Whoever may write to the parent can swap the folder, or the private one beside it.
+            # If the agent could write to the parent, it could replace this folder or the private
+            # one.
             os.chown(os.path.dirname(folder), 0, 0)
             os.chmod(os.path.dirname(folder), 0o755)
             if os.stat(folder).st_uid != AGENT_ID:
@@ -54,17 +56,18 @@ class SandboxPaths:
                 os.makedirs(folder)
 
     def become_agent(self) -> None:
+        """Change to the agent's user for good, in a process that is about to run a command."""
         if self.has_own_user:
             with open("/proc/self/oom_score_adj", "wb", buffering=0) as preference:
                 preference.write(b"1000")
-            for pipe in (0, 1, 2):  # Or else it could not open /dev/stdout and the like.
+            for pipe in (0, 1, 2):  # Commands need this to open /dev/stdout and the like.
                 os.fchown(pipe, AGENT_ID, AGENT_ID)
             os.setgroups([])
             os.setgid(AGENT_ID)
             os.setuid(AGENT_ID)
 
     def act_as_agent(self) -> None:
-        """Take the agent's rights to files, and stay out of reach of its signals."""
+        """Take on the agent's file permissions, while staying out of reach of its signals."""
         if self.has_own_user:
             os.setgroups([])
             os.setegid(AGENT_ID)
@@ -74,7 +77,7 @@ class SandboxPaths:
         return self._cgroup("memory.events", "memory/memory.oom_control", key=b"oom_kill")
 
     def machine_oom_kills(self) -> int:
-        """The kernel's count for the whole machine, in a sandbox that sees no cgroup. Else 0."""
+        """Return the whole machine's count of OOM kills, or 0 if the sandbox can see a cgroup."""
         if self.root != "/" or os.path.isdir("/sys/fs/cgroup"):
             return 0
         return int(contents("/proc/vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
@@ -83,17 +86,17 @@ class SandboxPaths:
         return self._cgroup("memory.max", "memory/memory.limit_in_bytes")
 
     def is_disk_full(self) -> bool:
-        """Whether a folder that the agent writes to has next to no bytes or inodes left."""
+        """Return whether a folder that the agent writes to is nearly out of bytes or inodes."""
         folders = filter(os.path.isdir, (self.workspace, self.home, self.tmp))
-        # A file system that does not count its blocks or inodes says that it has none.
+        # A file system that does not count its blocks or inodes reports a total of zero.
         return any(
             (disk.f_blocks and disk.f_bavail * disk.f_frsize < FULL_DISK_BYTES)
             or (disk.f_files and not disk.f_favail)
             for disk in map(os.statvfs, folders)
         )
 
-    def is_crowded(self) -> bool:
-        """Whether so few processes are left under the limit that a command may fail to fork."""
+    def is_near_process_limit(self) -> bool:
+        """Return whether so few processes are left under the limit that a fork may fail."""
         limit = self._cgroup("pids.max", "pids/pids.max")
         return 0 < limit * 7 // 8 < self._cgroup("pids.current", "pids/pids.current")
 
@@ -101,7 +104,7 @@ class SandboxPaths:
         return self._cgroup("pids.events", "pids/pids.events", key=b"max")
 
     def _cgroup(self, v2: str, v1: str, key: bytes = b"") -> int:
-        """A number from the container's own cgroup, or 0."""
+        """Read a number from the container's own cgroup. Return 0 if there is none."""
         if self.root != "/":
             return 0
         words = (contents(f"/sys/fs/cgroup/{v2}") or contents(f"/sys/fs/cgroup/{v1}")).split()
@@ -111,13 +114,13 @@ class SandboxPaths:
 
 
 def which(program: str, path: str) -> str:
-    """Where a program is, or "" if it is nowhere on the path."""
+    """Return the path of a program, or "" if it is not on `path`."""
     candidates = (os.path.join(folder, program) for folder in path.split(":"))
     return next((c for c in candidates if os.access(c, os.X_OK) and os.path.isfile(c)), "")
 
 
 def contents(path: str | bytes) -> bytes:
-    """A file's bytes, or none if it cannot be read."""
+    """Return a file's bytes, or no bytes if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -126,6 +129,7 @@ def contents(path: str | bytes) -> bytes:
 
 
 def unlock(folder: str) -> None:
+    """Let a folder's owner list it, enter it and write to it."""
     mode = stat.S_IMODE(os.stat(folder).st_mode)
     if mode & 0o700 != 0o700:
         os.chmod(folder, mode | 0o700)

@@ -1,4 +1,4 @@
-"""Loopback connections, carried over the channel in both directions."""
+"""Carries loopback connections between the sandbox and the host, in both directions."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ CONNECTED = b"+"
 _accepted: set[ChannelStream] = set()
 
 
-async def listen(link: Multiplexer, request: ChannelStream, port: int) -> None:
-    """Answer with the port, or 0. Each connection to it opens a stream that greets with it."""
+async def listen(multiplexer: Multiplexer, request: ChannelStream, port: int) -> None:
+    """Listen on a port, and answer the request with its number, or with 0 if it is taken.
+
+    Each connection opens a stream to the host, whose payload is the port's number.
+    """
     server = _socket.socket()
     try:
         server.bind(("127.0.0.1", port))
@@ -23,8 +26,8 @@ async def listen(link: Multiplexer, request: ChannelStream, port: int) -> None:
         return request.close(b"0")
     server.listen(MAX_CONNECTIONS)
     server.setblocking(False)
-    greeting = b"%d" % server.getsockname()[1]
-    request.close(greeting)
+    open_payload = b"%d" % server.getsockname()[1]
+    request.close(open_payload)
     while True:
         await loop.Wait(lambda: len(_accepted) < MAX_CONNECTIONS)
         await loop.readable(server.fileno())
@@ -32,12 +35,13 @@ async def listen(link: Multiplexer, request: ChannelStream, port: int) -> None:
             fd, _ = server._accept()  # type: ignore[attr-defined]
         except OSError:
             continue
-        stream = link.open(greeting)
+        stream = multiplexer.open(open_payload)
         _accepted.add(stream)
         loop.start(_bridge(_socket.socket(fileno=fd), stream))
 
 
 async def connect(stream: ChannelStream, port: int) -> None:
+    """Connect `stream` to a loopback port, or close it if nothing listens there."""
     for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
         try:
             client = _socket.socket(family)
@@ -55,7 +59,7 @@ async def connect(stream: ChannelStream, port: int) -> None:
 
 def _is_connected(client: _socket.socket) -> bool:
     try:
-        # Dialling a free port on loopback now and then connects a socket to itself.
+        # Connecting to a free loopback port sometimes connects a socket to itself.
         return bool(client.getpeername() != client.getsockname())
     except OSError:
         return False

@@ -1,4 +1,4 @@
-"""Functions that look into a file which is too large to send to the host."""
+"""Functions that look into a file that may be too large to send to the host."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import BinaryIO
 
-MAX_MEMORY = 3 << 30
-"""For a regular expression's search. It also takes at most three quarters of the sandbox's."""
+MAX_REGEX_BYTES = 3 << 30
+"""The memory that a regular expression may use, up to three quarters of the sandbox's limit."""
 
 
-def read_ends(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, limit: int) -> None:
+def read_ends(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, limit: int) -> None:
     """Print how many bytes are left out of the middle, FOUND, and at most `limit` bytes."""
-    place.act_as_agent()
+    sandbox.act_as_agent()
     if file := open_regular(path):
         with open(os.dup(file.fileno()), "rb") as buffered, file:
             left_out = max(0, os.fstat(file.fileno()).st_size - limit)
@@ -36,15 +36,16 @@ def read_ends(place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, li
 
 
 def search(
-    place: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, flags: int | None, plain: bool
+    sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, path: str, flags: int | None, plain: bool
 ) -> None:
-    """Print 1 if the file has the pattern on stdin, 0 if not, or else why that cannot be told.
+    """Print 1 if the file has the pattern on stdin, 0 if not, or else why the search failed.
 
-    With `flags` it is a regular expression. If `plain`, a BOM and the CR of each CRLF are dropped.
+    The pattern is a regular expression if it has `flags`. With `plain`, a BOM and the CR of each
+    CRLF are dropped first.
     """
     pattern: str = marshal.load(stdin)
-    room = min(MAX_MEMORY, place.memory_limit() * 3 // 4 or MAX_MEMORY)
-    place.act_as_agent()
+    room = min(MAX_REGEX_BYTES, sandbox.memory_limit() * 3 // 4 or MAX_REGEX_BYTES)
+    sandbox.act_as_agent()
     file = open_regular(path)
     if file is None:
         out.write(b"0")
@@ -75,10 +76,10 @@ def _contains(pieces: Iterator[str], wanted: str) -> bool:
 
 
 def _matches(pieces: Iterator[str], pattern: str, flags: int, room: int) -> bytes:
-    """A match can be of any length, so this takes the whole text."""
+    """Search the whole text at once, since a match can be of any length."""
     import re
 
-    # With a limit of its own it gets an error, where the kernel would kill it or the agent's work.
+    # Its own limit gives this process a MemoryError before the kernel kills anything.
     if os.uname().sysname == "Linux" and resource.getrlimit(resource.RLIMIT_DATA)[1] < 0:
         resource.setrlimit(resource.RLIMIT_DATA, (room, room))
     try:

@@ -1,7 +1,7 @@
 """The supervisor's own git repository, which holds the marks.
 
-Git is never pointed at the workspace. It is handed bytes, so nothing that the agent puts in a
-config, a hook or a .gitattributes has any say.
+Git is given the files' bytes and is never pointed at the workspace, so the agent's configs, hooks
+and .gitattributes have no effect.
 """
 
 from __future__ import annotations
@@ -38,31 +38,31 @@ _FILES = {
 }
 
 
-def create(place: SandboxPaths) -> None:
-    """As `git init`, without the wait."""
+def create(sandbox: SandboxPaths) -> None:
+    """Create the repository as `git init` would, without starting a process."""
     for folder in ("objects", "refs", "info"):
-        os.mkdir(os.path.join(place.private, folder))
+        os.mkdir(os.path.join(sandbox.private, folder))
     for name, text in _FILES.items():
-        with open(os.path.join(place.private, name), "w") as file:
+        with open(os.path.join(sandbox.private, name), "w") as file:
             file.write(text)
 
 
 def git(
-    place: SandboxPaths,
+    sandbox: SandboxPaths,
     *args: str | bytes,
     stdin: Iterable[bytes] = (),
     check: bool = True,
     **env: str,
 ) -> BinaryIO:
     """Run git to its end, and return its output as an open file."""
-    scratch = os.path.join(place.private, f"output-{os.getpid()}")
+    scratch = os.path.join(sandbox.private, f"output-{os.getpid()}")
     output = open(scratch, "w+b")  # noqa: SIM115 (the caller reads it)
     os.unlink(scratch)
     theirs, ours = os.pipe()
     pid = os.posix_spawn(
-        place.git,
+        sandbox.git,
         ["git", *args],
-        {"GIT_DIR": place.private, "GIT_CONFIG_NOSYSTEM": "1", "GIT_FLUSH": "0", **env},
+        {"GIT_DIR": sandbox.private, "GIT_CONFIG_NOSYSTEM": "1", "GIT_FLUSH": "0", **env},
         file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), (os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
     )
     os.close(theirs)
@@ -80,8 +80,8 @@ def records(output: BinaryIO) -> list[bytes]:
         return output.read().split(b"\0")[:-1]
 
 
-def build_tree(place: SandboxPaths, edits: Iterable[bytes], base: bytes = EMPTY_TREE) -> bytes:
-    """Apply `edits`, in the language of git fast-import, to a tree. Returns the new tree's id."""
+def build_tree(sandbox: SandboxPaths, edits: Iterable[bytes], base: bytes = EMPTY_TREE) -> bytes:
+    """Apply `edits`, which are git fast-import commands, to a tree. Return the new tree's id."""
 
     def script() -> Iterator[bytes]:
         yield b"commit refs/scratch\ncommitter reeval <> 0 +0000\ndata 0\n"
@@ -90,7 +90,7 @@ def build_tree(place: SandboxPaths, edits: Iterable[bytes], base: bytes = EMPTY_
         yield from edits
         yield b'ls ""\n\nreset refs/scratch\n'
 
-    with git(place, "fast-import", "--quiet", "--depth=0", stdin=script()) as output:
+    with git(sandbox, "fast-import", "--quiet", "--depth=0", stdin=script()) as output:
         answer = output.read().split()
     return EMPTY_TREE if answer[0] == b"missing" else answer[2]
 

@@ -1,4 +1,4 @@
-"""Which of the workspace's files a mark covers. Paths are relative to it, the current folder."""
+"""Decides which files a mark covers. Paths are relative to the workspace, the current folder."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import stat
 
 from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS
-from .files import entries, is_gits, open_regular
+from .files import entries, is_git_entry, open_regular
 from .paths import SandboxPaths
 from .store import git, records
 
@@ -17,16 +17,18 @@ if TYPE_CHECKING:
 
 
 class TrackedFiles:
-    """The ignore rules as they were at the first mark, and what follows from them."""
+    """The files that are not ignored, by the ignore rules as they were at the first mark."""
 
-    def __init__(self, place: SandboxPaths, saved: dict[str, Any]) -> None:
-        self._place = place
-        self._copies = os.fsencode(os.path.join(place.private, "rules", ""))
+    def __init__(self, sandbox: SandboxPaths, saved: dict[str, Any]) -> None:
+        self._sandbox = sandbox
+        self._copies = os.fsencode(os.path.join(sandbox.private, "rules", ""))
         self.rules: dict[bytes, bytes] = saved.get("rules", {})
         self.is_ignored: dict[bytes, bool] = saved.get("is_ignored", {})
-        self.tracked: list[bytes] = saved.get("tracked", [])
+        self.in_index: list[bytes] = saved.get("in_index", [])
+        """The ignored files that the workspace's own repository tracked at the first mark."""
+
         self.dependencies: set[bytes] | None = saved.get("dependencies")
-        """The dependency folders that were there at the first mark, or None before it."""
+        """The dependency folders that existed at the first mark, or None before that mark."""
         self.ignored_names: list[bytes] = saved.get("ignored_names", [])
         self.empty_folders: list[bytes] = saved.get("empty_folders", [])
         self._left_out: list[bytes] = []
@@ -35,24 +37,28 @@ class TrackedFiles:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def files(self) -> dict[bytes, os.stat_result]:
+        """Return the status of each file that a mark covers."""
         files, dependencies = self._walk()
         if self.dependencies is None:
             while self._adopt_rules(files):
                 files, dependencies = self._walk()
             self.dependencies = dependencies
-            self.tracked = self._tracked_though_ignored()
-        for path in self.tracked:
+            self.in_index = self._ignored_but_in_index()
+        for path in self.in_index:
             folder = os.path.abspath(os.path.dirname(path))
             if os.path.realpath(folder) == folder:
-                _note(files, path)
+                _add_file(files, path)
         return files
 
     def left_out(self) -> list[bytes]:
-        """All that `files` passed over. A folder's path ends with a slash."""
+        """Return the paths that `files` skipped. A folder's path ends with a slash."""
         return self._left_out
 
     def _walk(self) -> tuple[dict[bytes, os.stat_result], set[bytes]]:
-        """Go down a level at a time, so that git is asked about all of its new paths at once."""
+        """Return the files that are not ignored, and the dependency folders that were entered.
+
+        The walk takes one level at a time, so that git is asked about all of its new paths at once.
+        """
         files: dict[bytes, os.stat_result] = {}
         dependencies = set()
         self._left_out, self.empty_folders = [], []
@@ -65,7 +71,7 @@ class TrackedFiles:
                 for entry in inside:
                     is_folder = entry.is_dir(follow_symlinks=False)
                     path = folder + entry.name + b"/" * is_folder
-                    if is_gits(entry) or (is_folder and entry.name in CACHE_FOLDERS):
+                    if is_git_entry(entry) or (is_folder and entry.name in CACHE_FOLDERS):
                         self._left_out.append(path)
                         continue
                     if is_folder and entry.name in DEPENDENCY_FOLDERS:
@@ -79,7 +85,7 @@ class TrackedFiles:
                 if path.endswith(b"/"):
                     folders.append(path)
                 else:
-                    _note(files, path)
+                    _add_file(files, path)
         return files, dependencies
 
     def _not_ignored(self, paths: list[bytes]) -> list[bytes]:
@@ -92,6 +98,7 @@ class TrackedFiles:
         return [path for path in paths if not self.is_ignored[path]]
 
     def _ask_git(self, paths: list[bytes]) -> set[bytes]:
+        """Return those of `paths` that git ignores, in the form of `_as_asked`."""
         # Git looks at the disk to tell a folder from a file, which rules such as "build/" need.
         folders = [self._copies + path for path in paths if path.endswith(b"/")]
         made = [folder for folder in folders if not os.path.lexists(folder[:-1])]
@@ -99,13 +106,13 @@ class TrackedFiles:
             os.makedirs(folder)
         question = (_as_asked(path) + b"\0" for path in paths)
         command = ("check-ignore", "--no-index", "--stdin", "-z")
-        ignored = git(self._place, *self._in_copies(), *command, stdin=question, check=False)
+        ignored = git(self._sandbox, *self._in_copies(), *command, stdin=question, check=False)
         for folder in made:
             os.removedirs(folder)
         return set(records(ignored))
 
     def _adopt_rules(self, files: dict[bytes, os.stat_result]) -> bool:
-        """Copy the .gitignore files. False if they are the ones that are known already."""
+        """Copy the .gitignore files, and return whether they differ from the earlier copies."""
         rules = {}
         for path in {*self.rules, *(p for p in files if (b"/" + p).endswith(b"/.gitignore"))}:
             if file := open_regular(path, os.O_NOFOLLOW):
@@ -122,19 +129,20 @@ class TrackedFiles:
         self.ignored_names = sorted({name for each in rules.items() for name in _names(*each)})
         return True
 
-    def _tracked_though_ignored(self) -> list[bytes]:
+    def _ignored_but_in_index(self) -> list[bytes]:
         index = os.path.abspath(".git/index")
         if not (self.rules and os.path.isfile(index)):
             return []
         command = (*self._in_copies(), "ls-files", "-z", "-c", "-i", "--exclude-standard")
-        return records(git(self._place, *command, check=False, GIT_INDEX_FILE=index))
+        return records(git(self._sandbox, *command, check=False, GIT_INDEX_FILE=index))
 
     def _in_copies(self) -> tuple[str | bytes, ...]:
+        """Return the options that make git read the copies of the .gitignore files."""
         return "-C", self._copies, "--work-tree=."
 
 
 def _names(path: bytes, rules: bytes) -> Iterator[bytes]:
-    """Of each rule in the .gitignore at `path`, the last part that is more than stars."""
+    """Yield the last part that is more than stars of each rule in the .gitignore at `path`."""
     for line in rules.replace(b"\xef\xbb\xbf", b"").replace(b"\0", b"\n").splitlines():
         if line.strip() and not line.startswith((b"#", b"!")):
             parts = [*path.split(b"/")[:-1], *line.rstrip().replace(b"\\", b"").split(b"/")]
@@ -142,11 +150,11 @@ def _names(path: bytes, rules: bytes) -> Iterator[bytes]:
 
 
 def _as_asked(path: bytes) -> bytes:
-    """The dot keeps git from reading a name that starts with a colon as a pattern."""
+    """Add a leading dot, so that git does not read a name with a leading colon as a pattern."""
     return b"./" + path.rstrip(b"/")
 
 
-def _note(files: dict[bytes, os.stat_result], path: bytes) -> None:
+def _add_file(files: dict[bytes, os.stat_result], path: bytes) -> None:
     try:
         found = os.lstat(path)
     except OSError:

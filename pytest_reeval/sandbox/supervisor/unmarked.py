@@ -1,4 +1,4 @@
-"""What marks leave out: enough to tell which files changed."""
+"""Detects changes to the files that marks leave out, without storing their contents."""
 
 from __future__ import annotations
 
@@ -15,35 +15,35 @@ if TYPE_CHECKING:
 
     from .tracked_files import TrackedFiles
 
-    Looks = dict[bytes, tuple[int, int]]
-    """By path, a number for a file's times and size, and one for its version."""
+    Stamps = dict[bytes, tuple[int, int]]
+    """For each path, a hash of the file's times and size, and a number for its version."""
 
-MAX_HASHED_SIZE = 1 << 20
+MAX_HASHED_BYTES = 1 << 20
 MAX_HASHED_FILES = 200
-"""So many small files, the shallowest first, are read. Touching any other counts as a change."""
+"""How many small files are read, the shallowest first. Any other changes when it is touched."""
 
 MAX_HOME_ENTRIES = 1000
-"""How many names of the home folder are looked at, and how much of each folder among them."""
+"""How many names in the home folder are looked at, and how many files below each."""
 
-_SURELY_TOOLS = TOOL_FOLDERS - {b"venv"}
+_CERTAIN_TOOL_FOLDERS = TOOL_FOLDERS - {b"venv"}
 _SHARED_IN_HOME = (b".config", b".local", b".local/share", b".local/state")
-_OF_NO_ACCOUNT = b"""
+_SKIPPED_IN_HOME = b"""
     cache .npm .reeval
     antigravity claude codex copilot cursor gemini goose grok grove opencode .pi
 """.split()
-"""In the names of caches, and of what agents keep for themselves, which every turn changes."""
+"""Parts of the names of caches and of agents' own state, which every turn changes."""
 
 
-def look(
-    place: SandboxPaths, scope: TrackedFiles, covered: Container[bytes], known: Looks, now: int
-) -> Looks:
-    """Each of the workspace's files that no mark covers, and each name in the home folder.
+def scan(
+    sandbox: SandboxPaths, tracked: TrackedFiles, covered: Container[bytes], known: Stamps, now: int
+) -> Stamps:
+    """Stamp each workspace file that no mark covers, and each name in the home folder.
 
-    The empty folders that it meets are added to the scope's.
+    The empty folders that the scan finds are added to `tracked.empty_folders`.
     """
-    looks: Looks = {}
+    stamps: Stamps = {}
     room = MAX_HASHED_FILES
-    for path, found in _walk(scope.left_out(), scope.empty_folders):
+    for path, found in _walk(tracked.left_out(), tracked.empty_folders):
         if path in covered:
             continue
         stamp = hash((found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino))
@@ -53,22 +53,25 @@ def look(
         elif stamp != old_stamp:
             may_read = room > 0 or version != old_stamp
             version = stamp
-            if may_read and found.st_size <= MAX_HASHED_SIZE and not is_a_tools(path):
+            if may_read and found.st_size <= MAX_HASHED_BYTES and not is_in_tool_folder(path):
                 room -= 1
                 version = _hash(path, found) or stamp
-                # A file that changed in this tick of the clock can change again and look the same.
+                # A file that changed in this clock tick can change again with the same stamp.
                 stamp = stamp if found.st_ctime_ns < now else 0
-        looks[path] = stamp, version
-    home = os.fsencode(place.home) + b"/"
+        stamps[path] = stamp, version
+    home = os.fsencode(sandbox.home) + b"/"
     for name in _names_in(home, b""):
         files = zip(range(MAX_HOME_ENTRIES), _walk([home + name], []))
         if times := tuple((path, found.st_ctime_ns) for _, (path, found) in files):
-            looks[b"~/" + name.rstrip(b"/")] = 0, hash(times)
-    return looks
+            stamps[b"~/" + name.rstrip(b"/")] = 0, hash(times)
+    return stamps
 
 
-def changed(before: Looks, after: Looks) -> Iterator[tuple[bytes, bytes, bytes]]:
-    """Each path whose version differs, after its two versions. No file at all has the version -."""
+def changed(before: Stamps, after: Stamps) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """Yield the old version, new version and path of each change.
+
+    A missing file's version is "-".
+    """
     if before == after:
         return
     for path in sorted({path for path, _ in before.items() ^ after.items()}):
@@ -78,11 +81,11 @@ def changed(before: Looks, after: Looks) -> Iterator[tuple[bytes, bytes, bytes]]
 
 
 def _walk(tops: Iterable[bytes], empty: list[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
-    """The files at or below these paths, the shallowest first. A folder's ends with a slash."""
+    """Yield the files at or below these paths, shallowest first. A folder ends with a slash."""
     paths = list(tops)
     for path in paths:
         if path.endswith(b"/"):
-            if not (inside := entries(path)) and not is_a_tools(path):
+            if not (inside := entries(path)) and not is_in_tool_folder(path):
                 empty.append(path)
             for entry in inside:
                 paths.append(entry.path + b"/" * entry.is_dir(follow_symlinks=False))
@@ -93,22 +96,22 @@ def _walk(tops: Iterable[bytes], empty: list[bytes]) -> Iterator[tuple[bytes, os
             continue
 
 
-def is_a_tools(path: bytes) -> bool:
-    # A package may be called venv too. A virtual environment has site-packages for its bulk.
-    return not _SURELY_TOOLS.isdisjoint(path.split(b"/"))
+def is_in_tool_folder(path: bytes) -> bool:
+    # A package may be called venv too, and most of a real one is in site-packages anyway.
+    return not _CERTAIN_TOOL_FOLDERS.isdisjoint(path.split(b"/"))
 
 
 def _hash(path: bytes, found: os.stat_result) -> int | None:
     if not (file := open_regular(path, os.O_NOFOLLOW)):
         return None
     with file:
-        return hash((file.read(MAX_HASHED_SIZE), found.st_mode & stat.S_IXUSR))
+        return hash((file.read(MAX_HASHED_BYTES), found.st_mode & stat.S_IXUSR))
 
 
 def _names_in(top: bytes, folder: bytes) -> Iterator[bytes]:
     for entry in sorted(entries(top + folder), key=lambda entry: entry.name)[:MAX_HOME_ENTRIES]:
         name = folder + entry.name
-        if any(part in entry.name for part in _OF_NO_ACCOUNT):
+        if any(part in entry.name for part in _SKIPPED_IN_HOME):
             continue
         if not entry.is_dir(follow_symlinks=False):
             yield name

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import marshal
 from collections.abc import Callable, Coroutine
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.bootstrap import MARSHAL_VERSION
-from pytest_reeval.sandbox.supervisor.multiplexer import (
-    MAX_PAYLOAD,
-    WINDOW,
-    ChannelStream,
-    Multiplexer,
-    ProtocolError,
-)
+from pytest_reeval.sandbox.bootstrap import encode
+from pytest_reeval.sandbox.supervisor import multiplexer
+from pytest_reeval.sandbox.supervisor.multiplexer import ChannelStream, Multiplexer, ProtocolError
 
 
-class _Bell(asyncio.Event):
-    def ring(self) -> None:
+class _EventNotifier(asyncio.Event):
+    def notify(self) -> None:
         self.set()
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -28,44 +22,42 @@ class _Bell(asyncio.Event):
 
 
 class Channel:
-    def __init__(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        accept: Callable[[ChannelStream, bytes], None],
-    ) -> None:
-        """`accept` is called with each stream that the supervisor opens after its hello."""
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.accept: Callable[[ChannelStream, bytes], None] = lambda stream, _: stream.close()
+        """Called with each stream that the supervisor opens after its hello."""
+
         self._writer = writer
-        self._accept = accept
-        self._link = Multiplexer(1, self._write, self._on_open, _Bell)
+        self._multiplexer = Multiplexer(1, self._write, self._on_open, _EventNotifier)
         self._hello: bytes | None = None
         self._failure: str | None = None
-        self._bell = _Bell()
+        self._notifier = _EventNotifier()
         self._tasks: set[asyncio.Task[None]] = set()
-        self.run_beside(self._read_forever(reader))
+        self.create_task(self._read_forever(reader))
 
     async def hello(self) -> bytes:
-        await self._bell.until(lambda: self._hello is not None or self._failure)
+        """Wait for the supervisor's first message, and return it."""
+        await self._notifier.until(lambda: self._hello is not None or self._failure)
         self.check()
         return self._hello or b""
 
     def check(self) -> None:
+        """Raise SANDBOX_FAILED if the channel has ended."""
         if self._failure:
             raise ReevalError(Code.SANDBOX_FAILED, self._failure)
 
     def reject(self, what: str) -> ReevalError:
-        """Stop listening to a supervisor that makes no sense, and return the error to raise."""
+        """Stop listening to a supervisor that broke the protocol, and return the error to raise."""
         self._fail(f"the sandbox broke its protocol with {what}")
         return ReevalError(Code.SANDBOX_FAILED, str(self._failure))
 
     def request(self, name: str, /, **arguments: object) -> ChannelStream:
         self.check()
-        return self._link.open(_encode(name, arguments))
+        return self._multiplexer.open(_encode_request(name, arguments))
 
     def request_job(self, name: str, /, **arguments: object) -> tuple[ChannelStream, ChannelStream]:
-        """Returns the job's control stream and its stdio stream."""
+        """Ask for a job, and return its control stream and its stdio stream."""
         self.check()
-        io = self._link.open()
+        io = self._multiplexer.open()
         try:
             return self.request(name, io=io.id, **arguments), io
         except BaseException:
@@ -78,12 +70,12 @@ class Channel:
     async def answer(self, stream: ChannelStream) -> int:
         """Wait for the number that the supervisor closes a stream with."""
         await stream.until(lambda: stream.closed)
-        if stream.farewell.isdigit() and len(stream.farewell) <= 20:
-            return int(stream.farewell)
+        if stream.close_payload.isdigit() and len(stream.close_payload) <= 20:
+            return int(stream.close_payload)
         raise self.reject("an answer that is no number")
 
-    def run_beside(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
-        """Start a task that ends with the channel at the latest."""
+    def create_task(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+        """Start a task that is cancelled when the channel closes."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -91,7 +83,7 @@ class Channel:
 
     async def close(self) -> None:
         self._fail("the sandbox has been closed")
-        # Lets tasks that have yet to start do so, and those that read a stream see its end.
+        # This lets new tasks start, and lets those that read a stream see its end.
         await asyncio.sleep(0)
         for task in self._tasks:
             task.cancel()
@@ -100,11 +92,11 @@ class Channel:
     async def _read_forever(self, reader: asyncio.StreamReader) -> None:
         reason = "its first process ended"
         try:
-            while not self._failure and (data := await reader.read(MAX_PAYLOAD)):
-                self._link.receive(data)
+            while not self._failure and (data := await reader.read(multiplexer.MAX_PAYLOAD_BYTES)):
+                self._multiplexer.receive(data)
                 # A supervisor that gives credit and reads nothing would fill the host's memory.
                 # Waiting any sooner would deadlock with an engine that relays one way at a time.
-                allowed = (len(self._link.streams) + 8) * WINDOW
+                allowed = (len(self._multiplexer.streams) + 8) * multiplexer.WINDOW_BYTES
                 if self._writer.transport.get_write_buffer_size() > allowed:
                     await self._writer.drain()
         except ProtocolError as error:
@@ -113,12 +105,12 @@ class Channel:
             reason = str(error)
         self._fail(f"the sandbox {'did not start' if self._hello is None else 'died'}: {reason}")
 
-    def _on_open(self, stream: ChannelStream, greeting: bytes) -> None:
+    def _on_open(self, stream: ChannelStream, payload: bytes) -> None:
         if self._hello is None:
-            self._hello = greeting
-            self._bell.ring()
+            self._hello = payload
+            self._notifier.notify()
         else:
-            self._accept(stream, greeting)
+            self.accept(stream, payload)
 
     def _write(self, frame: bytes) -> None:
         if not self._writer.is_closing():
@@ -126,17 +118,17 @@ class Channel:
 
     def _fail(self, message: str) -> None:
         self._failure = self._failure or message
-        self._bell.ring()
-        for stream in list(self._link.streams.values()):
+        self._notifier.notify()
+        for stream in list(self._multiplexer.streams.values()):
             stream.forget()
 
 
-def _encode(name: str, arguments: dict[str, object]) -> bytes:
-    greeting = marshal.dumps((name, arguments), MARSHAL_VERSION)
-    if len(greeting) > MAX_PAYLOAD:
+def _encode_request(name: str, arguments: dict[str, object]) -> bytes:
+    payload = encode((name, arguments))
+    if len(payload) > multiplexer.MAX_PAYLOAD_BYTES:
         raise ReevalError(
             Code.MISUSE,
-            f"a command and its variables must fit in {MAX_PAYLOAD >> 10} KiB. "
+            f"a command and its variables must fit in {multiplexer.MAX_PAYLOAD_BYTES >> 10} KiB. "
             "Pass long text on stdin or in a file.",
         )
-    return greeting
+    return payload

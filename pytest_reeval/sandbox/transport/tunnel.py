@@ -8,7 +8,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.supervisor.multiplexer import MAX_CONNECTIONS, WINDOW, ChannelStream
+from pytest_reeval.sandbox.supervisor.multiplexer import (
+    MAX_CONNECTIONS,
+    WINDOW_BYTES,
+    ChannelStream,
+)
 from pytest_reeval.sandbox.supervisor.ports import CONNECTED
 from pytest_reeval.sandbox.transport.channel import Channel
 
@@ -20,6 +24,7 @@ class Tunnels:
         self._channel = channel
         self._handlers: dict[bytes, Handler] = {}
         self._serving = 0
+        channel.accept = self._accept
 
     async def listen(self, handler: Handler, port: int) -> int:
         if not (bound := await self._channel.ask("listen", port=port)):
@@ -27,11 +32,11 @@ class Tunnels:
         self._handlers[b"%d" % bound] = handler
         return bound
 
-    def accept(self, stream: ChannelStream, port: bytes) -> None:
-        # Twice the supervisor's own limit, since a handler can outlive its connection.
+    def _accept(self, stream: ChannelStream, port: bytes) -> None:
+        # The limit is twice the supervisor's, since a handler can outlive its connection.
         if port in self._handlers and self._serving < 2 * MAX_CONNECTIONS:
             self._serving += 1
-            self._channel.run_beside(self._serve(self._handlers[port], stream))
+            self._channel.create_task(self._serve(self._handlers[port], stream))
         else:
             stream.close()
 
@@ -50,9 +55,9 @@ class Tunnels:
 
     async def _serve(self, handler: Handler, stream: ChannelStream) -> None:
         loop = asyncio.get_running_loop()
-        reader = asyncio.StreamReader(WINDOW // 2)
+        reader = asyncio.StreamReader(WINDOW_BYTES // 2)
         made: list[asyncio.StreamWriter] = []
-        # With a callback, as in a server, so that `start_tls` takes the server's part.
+        # A callback marks this as a server's protocol, which `start_tls` depends on.
         protocol = asyncio.StreamReaderProtocol(reader, lambda reader, writer: made.append(writer))
         try:
             await loop.connect_accepted_socket(lambda: protocol, self._socket_for(stream))
@@ -63,10 +68,10 @@ class Tunnels:
             (made[0] if made else stream).close()
 
     def _socket_for(self, stream: ChannelStream, first: bytes = b"") -> socket.socket:
-        """A real socket, so that TLS and everything else in asyncio works on it."""
+        """Return a real socket for a stream, so that TLS and the rest of asyncio work on it."""
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
-        self._channel.run_beside(_bridge(ours, stream, first))
+        self._channel.create_task(_bridge(ours, stream, first))
         return theirs
 
 
@@ -89,6 +94,6 @@ async def _bridge(peer: socket.socket, stream: ChannelStream, first: bytes) -> N
 async def _send(peer: socket.socket, stream: ChannelStream) -> None:
     loop = asyncio.get_running_loop()
     with suppress(OSError):
-        while not stream.closed and (data := await loop.sock_recv(peer, WINDOW // 2)):
+        while not stream.closed and (data := await loop.sock_recv(peer, WINDOW_BYTES // 2)):
             await stream.write(data)
     stream.end()

@@ -67,7 +67,7 @@ async def engine_over_tls(docker_engine, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_CERT_PATH", str(tmp_path))
     monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
     monkeypatch.setattr(
-        "pytest_reeval.sandbox.docker.cleanup.sweep_if_killed", lambda kind, host: None
+        "pytest_reeval.sandbox.docker.cleanup.clean_up_if_killed", lambda kind, host: None
     )
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tmp_path / "ca.pem")
     context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")

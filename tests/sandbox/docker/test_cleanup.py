@@ -13,8 +13,7 @@ from pytest_reeval.sandbox.docker.cleanup import OWNER_LABEL
 
 HOST = """
 import asyncio, os, sys
-from pytest_reeval.sandbox import container, leftovers
-from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.sandbox.docker import Docker, cleanup, container
 from pytest_reeval.sandbox.sandbox import Sandbox
 
 async def pause(*args):
@@ -26,7 +25,7 @@ async def main(moment):
         cleanup.hand_images_to(os.getppid())
     if moment == "created":
         container.attach = pause
-    sandbox = await Sandbox.start(Docker(), "reeval-test-plain", trace=lambda *_: None)
+    sandbox = await Sandbox.start(Docker(), "reeval-test-plain")
     await sandbox.spawn("sleep 600")
     if moment == "frozen":
         await sandbox.freeze()

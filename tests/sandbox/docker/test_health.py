@@ -16,8 +16,8 @@ from ...support import serving
 
 @pytest.fixture
 async def engine(monkeypatch, eventually):
-    """The lifeline of a server that answers while `is_awake` is set."""
-    monkeypatch.setattr(health, "PULSE", 0.02)
+    """The health monitor of a server that answers while `is_awake` is set."""
+    monkeypatch.setattr(health, "PING_INTERVAL_SECONDS", 0.02)
     is_awake = threading.Event()
     is_awake.set()
 
@@ -53,8 +53,8 @@ async def test_a_short_silence_loses_nothing(engine, eventually):
 
 async def test_after_ctrl_c_no_ping_is_waited_out(engine, monkeypatch):
     client = await engine.reach()
-    monkeypatch.setattr(docker_engine, "PING_TIMEOUT", 3600)
-    monkeypatch.setattr(health, "LOST_AFTER_IN_A_HURRY", 0.1)
+    monkeypatch.setattr(docker_engine, "PING_TIMEOUT_SECONDS", 3600)
+    monkeypatch.setattr(health, "LOST_AFTER_INTERRUPT_SECONDS", 0.1)
     monkeypatch.setattr(health, "hurry", threading.Event())
     engine.is_awake.clear()
     health.hurry.set()
@@ -67,8 +67,8 @@ async def test_calls_that_hang_hold_up_nothing_once_the_engine_is_lost(
     engine, eventually, monkeypatch
 ):
     await engine.reach()
-    monkeypatch.setattr(docker_engine, "PING_TIMEOUT", 0.1)
-    monkeypatch.setattr(health, "LOST_AFTER", 0.2)
+    monkeypatch.setattr(docker_engine, "PING_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(health, "LOST_AFTER_SECONDS", 0.2)
     engine.is_awake.clear()
     never = threading.Event()
 
@@ -80,8 +80,8 @@ async def test_calls_that_hang_hold_up_nothing_once_the_engine_is_lost(
     with pytest.raises(ReevalError, match="the engine has stopped answering"):
         await engine.reach()
     monkeypatch.undo()
-    monkeypatch.setattr(health, "PULSE", 0.02)
+    monkeypatch.setattr(health, "PING_INTERVAL_SECONDS", 0.02)
     engine.is_awake.set()
-    await eventually(lambda: not engine._trouble)
+    await eventually(lambda: not engine._ping_error)
     assert await engine.call(len, "ok") == 2
     never.set()

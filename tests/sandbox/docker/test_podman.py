@@ -65,7 +65,7 @@ async def test_an_image_is_built(service, docker_engine, host, tmp_path):
     backend = Podman(host=service, dockerfile=tmp_path / "Dockerfile")
     image = await backend.prepare([ImageLayer(title="a layer", run=("cp /seen /copy",))], host)
 
-    sandbox = await Sandbox.start(backend, image, trace=lambda *_, **__: None)
+    sandbox = await Sandbox.start(backend, image)
     try:
         assert await sandbox.read("/copy") == b"http://127.0.0.1:1/simple\n"
     finally:

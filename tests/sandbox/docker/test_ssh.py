@@ -34,7 +34,7 @@ def sshd(require, docker_engine, tmp_path, monkeypatch):
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(
-        "pytest_reeval.sandbox.docker.cleanup.sweep_if_killed", lambda kind, host: None
+        "pytest_reeval.sandbox.docker.cleanup.clean_up_if_killed", lambda kind, host: None
     )
     (tmp_path / "config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host\nPidFile none\nStrictModes no\n"

@@ -135,7 +135,7 @@ async def test_only_allow_all_has_the_hosts_network(backend, tmp_path, egress, r
         converse(fake_harness(), backend, environment, root=tmp_path) as second,
     ):
         client = f"import socket; socket.create_connection({server.sockets[0].getsockname()})"
-        done = await second.site.sandbox.exec(["python3", "-c", client])
+        done = await second.ready.sandbox.exec(["python3", "-c", client])
     assert (done.exit_code == 0) is reaches
 
 

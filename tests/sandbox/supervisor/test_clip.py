@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.sandbox.supervisor.clip import GAP, Clip
+from pytest_reeval.sandbox.supervisor.clip import GAP, ClippedOutput
 
 from ...seeded import seeded
 
@@ -11,7 +11,7 @@ from ...seeded import seeded
 def test_keeps_both_ends_however_often_it_is_clipped(pieces):
     whole = b"".join(pieces)
     expected = whole if len(whole) <= 20 else whole[:10] + GAP + whole[-10:]
-    first, second = Clip(20), Clip(20)
+    first, second = ClippedOutput(20), ClippedOutput(20)
     for piece in pieces:
         first.add(piece)
     second.add(bytes(first))

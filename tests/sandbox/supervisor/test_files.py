@@ -55,7 +55,7 @@ async def test_only_a_plain_file_is_read(sandbox, sh, make):
 
 async def test_a_file_past_the_limit_is_refused(sandbox, monkeypatch):
     await sandbox.write({"f": bytes(3 << 20)})
-    monkeypatch.setattr(sandbox_module, "MAX_ANSWER_SIZE", 1 << 20)
+    monkeypatch.setattr(sandbox_module, "MAX_ANSWER_BYTES", 1 << 20)
     with pytest.raises(ReevalError, match="more than 1 MiB") as raised:
         await sandbox.read("f")
     assert raised.value.code is Code.LIMIT_EXCEEDED

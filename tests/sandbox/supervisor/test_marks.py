@@ -8,7 +8,7 @@ import pytest
 
 from pytest_reeval.sandbox.diff import Diff, FileChange, combined
 from pytest_reeval.sandbox.fake import FakeSandbox
-from pytest_reeval.sandbox.supervisor.changes import MAX_PATCH_SIZE
+from pytest_reeval.sandbox.supervisor.changes import MAX_PATCH_BYTES
 
 REPO = "echo a > a; echo b > b; git init -q; git add .; git commit -qm one"
 
@@ -182,7 +182,7 @@ async def test_changes_between_spans_stay_out(sandbox, sh):
 @pytest.mark.parametrize(
     "make",
     [
-        f"yes {'x' * 200} | head -c {MAX_PATCH_SIZE // 3} | tee b1 b2 > b3",
+        f"yes {'x' * 200} | head -c {MAX_PATCH_BYTES // 3} | tee b1 b2 > b3",
         "dd if=/dev/null of=b3 bs=1048576 seek=50000; touch b1 b2",
     ],
     ids=["long patch", "huge file"],
@@ -210,12 +210,12 @@ async def test_a_thawed_sandbox_takes_its_own_ignore_rules(sandbox, start, sh):
     await sandbox.mark()
     await sh(sandbox, "echo 2 > c; touch -r ~/t c")
     frozen = await sandbox.freeze()
-    thawed = await start(FakeSandbox(), frozen)
+    restored = await start(FakeSandbox(), frozen)
     await FakeSandbox().discard(frozen)
-    await sh(thawed, "echo b > .gitignore")
-    before = await thawed.mark()
-    await sh(thawed, "echo 3 | tee a b c")
-    diff = await thawed.diff([(before, await thawed.mark())])
+    await sh(restored, "echo b > .gitignore")
+    before = await restored.mark()
+    await sh(restored, "echo 3 | tee a b c")
+    diff = await restored.diff([(before, await restored.mark())])
     assert listed(diff) == "M:a M:c"
     assert "-2\n+3\n" in diff.patch
 
@@ -256,7 +256,7 @@ async def test_a_change_is_seen_among_any_number_of_ignored_files(sandbox, sh):
 
 
 async def test_a_long_log_does_not_crowd_the_work_out_of_the_patch(changes):
-    logs = f"yes {'x' * 999} | head -c {MAX_PATCH_SIZE // 3 - 9000} | tee a1 a2 > a3"
+    logs = f"yes {'x' * 999} | head -c {MAX_PATCH_BYTES // 3 - 9000} | tee a1 a2 > a3"
     diff = await changes("", f"{logs}; seq 10000 > work")
     assert (diff.truncated, diff.raw.endswith(b"+10000\n")) == (True, True)
 

@@ -7,8 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_reeval.sandbox.supervisor import multiplexer
-from pytest_reeval.sandbox.supervisor.multiplexer import HEADER, WINDOW, Multiplexer, ProtocolError
-from pytest_reeval.sandbox.transport.channel import _Bell
+from pytest_reeval.sandbox.supervisor.multiplexer import (
+    HEADER,
+    WINDOW_BYTES,
+    Multiplexer,
+    ProtocolError,
+)
+from pytest_reeval.sandbox.transport.channel import _EventNotifier
 
 from ...seeded import seeded
 
@@ -18,10 +23,10 @@ def frame(kind, id, payload=b""):
 
 
 def side(first_id):
-    """A link, the bytes that it has sent, and the streams that the other side has opened."""
+    """A multiplexer, the bytes that it has sent, and the streams that the other side has opened."""
     sent, opened = bytearray(), []
     return (
-        Multiplexer(first_id, sent.extend, lambda *stream: opened.append(stream), _Bell),
+        Multiplexer(first_id, sent.extend, lambda *stream: opened.append(stream), _EventNotifier),
         sent,
         opened,
     )
@@ -29,13 +34,13 @@ def side(first_id):
 
 @seeded(150)
 @given(st.lists(st.binary(max_size=300), max_size=10), st.integers(1, 40))
-def test_frames_survive_being_cut_anywhere(greetings, size):
+def test_frames_survive_being_cut_anywhere(payloads, size):
     (here, sent, _), (there, _, opened) = side(1), side(2)
-    for greeting in greetings:
-        here.open(greeting).close(greeting[::-1])
+    for payload in payloads:
+        here.open(payload).close(payload[::-1])
     for start in range(0, len(sent), size):
         there.receive(sent[start : start + size])
-    assert [(greeting, s.farewell) for s, greeting in opened] == [(g, g[::-1]) for g in greetings]
+    assert [(payload, s.close_payload) for s, payload in opened] == [(g, g[::-1]) for g in payloads]
     assert not here.streams
     assert not there.streams
 
@@ -57,11 +62,11 @@ def test_any_input_is_taken_or_refused_as_a_protocol_error(pieces):
 @pytest.mark.parametrize(
     "data",
     [
-        HEADER.pack(multiplexer.DATA, 1, multiplexer.MAX_PAYLOAD + 1),
+        HEADER.pack(multiplexer.DATA, 1, multiplexer.MAX_PAYLOAD_BYTES + 1),
         frame(9, 1),
         frame(multiplexer.OPEN, 3),
         frame(multiplexer.OPEN, 2) * 2,
-        frame(multiplexer.DATA, 1, bytes(WINDOW)) + frame(multiplexer.DATA, 1, b"x"),
+        frame(multiplexer.DATA, 1, bytes(WINDOW_BYTES)) + frame(multiplexer.DATA, 1, b"x"),
         frame(multiplexer.CREDIT, 1, b"\1"),
     ],
     ids=["huge", "unknown", "our number", "number in use", "past the window", "unearned credit"],
@@ -77,7 +82,7 @@ def test_a_broken_rule_is_refused(data):
 async def test_streams_arrive_whole_while_one_is_stalled(seed):
     rng = random.Random(seed)
     (here, out, _), (there, back, opened) = side(1), side(2)
-    messages = [rng.randbytes(rng.randrange(4 * WINDOW)) for _ in range(4)]
+    messages = [rng.randbytes(rng.randrange(4 * WINDOW_BYTES)) for _ in range(4)]
 
     async def send(stream, data):
         await stream.write(data)
@@ -90,14 +95,14 @@ async def test_streams_arrive_whole_while_one_is_stalled(seed):
         while data := await stream.read():
             yield data
 
-    stalled = asyncio.create_task(send(here.open(), bytes(WINDOW + 1)))
+    stalled = asyncio.create_task(send(here.open(), bytes(WINDOW_BYTES + 1)))
     sending = asyncio.gather(*(send(here.open(), message) for message in messages))
     there.receive(bytes(out))
     out.clear()
     receiving = asyncio.gather(*(receive(stream) for stream, _ in opened[1:]))
     while not receiving.done():
         for queue, link in ((out, there), (back, here)):
-            size = rng.randrange(WINDOW // 3)
+            size = rng.randrange(WINDOW_BYTES // 3)
             link.receive(bytes(queue[:size]))
             del queue[:size]
         await asyncio.sleep(0)

@@ -37,6 +37,6 @@ def test_reads_its_cgroup(monkeypatch, root, files, expected):
     assert (
         here.oom_kills(),
         here.memory_limit(),
-        here.is_crowded(),
+        here.is_near_process_limit(),
         here.refused_forks(),
     ) == expected

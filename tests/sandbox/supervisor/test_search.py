@@ -8,7 +8,7 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import Docker
 
-CHUNK = 1 << 18
+CHUNK_BYTES = 1 << 18
 PATTERNS = ["é\r\n語", "é\n語", "\ufffd", "\ufeff", "b\r", re.compile(r"(?is)\A.?X.*É\s+\w")]
 
 
@@ -16,7 +16,7 @@ PATTERNS = ["é\r\n語", "é\n語", "\ufffd", "\ufeff", "b\r", re.compile(r"(?is
 @pytest.mark.parametrize("before_the_edge", range(8))
 async def test_a_match_is_found_across_the_edge_of_a_chunk(sandbox, plain, before_the_edge):
     end = random.Random(before_the_edge).choice([b"", b"\xff", b"b\r", b"\xe8"])
-    data = b"\xef\xbb\xbf".ljust(CHUNK - before_the_edge, b"x") + "é\r\n語".encode() + end
+    data = b"\xef\xbb\xbf".ljust(CHUNK_BYTES - before_the_edge, b"x") + "é\r\n語".encode() + end
     text = data.decode("utf-8-sig" if plain else "utf-8", errors="replace")
     text = text.replace("\r\n", "\n") if plain else text
     await sandbox.write({"f": data})

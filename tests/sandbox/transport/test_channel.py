@@ -9,8 +9,16 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox import sandbox as sandbox_module
 from pytest_reeval.sandbox.bootstrap import supervisor_source
+from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.supervisor.constants import DONE
-from pytest_reeval.sandbox.supervisor.multiplexer import CLOSE, CREDIT, DATA, HEADER, OPEN, WINDOW
+from pytest_reeval.sandbox.supervisor.multiplexer import (
+    CLOSE,
+    CREDIT,
+    DATA,
+    HEADER,
+    OPEN,
+    WINDOW_BYTES,
+)
 
 
 def frame(kind, id, payload=b""):
@@ -34,12 +42,13 @@ async def peer(start):
     async def stop():
         host_writer.transport.abort()
 
-    async def launch(image, network):
-        return SimpleNamespace(reader=host_reader, writer=host_writer, stop=stop)
+    class Scripted(FakeSandbox):
+        async def launch(self, image, *, network):
+            return SimpleNamespace(reader=host_reader, writer=host_writer, stop=stop)
 
     async def boot(hello=HELLO):
         writer.write(hello)
-        sandbox = await start(SimpleNamespace(name="liar", isolated=True, launch=launch), "image")
+        sandbox = await start(Scripted(), "image")
         await reader.readexactly(len(supervisor_source()))
         return sandbox
 
@@ -64,7 +73,7 @@ async def test_a_bad_hello_fails_the_start(peer, hello):
 
 
 async def test_silence_fails_the_start(peer, monkeypatch):
-    monkeypatch.setattr(sandbox_module, "START_TIMEOUT", 0.05)
+    monkeypatch.setattr(sandbox_module, "START_TIMEOUT_SECONDS", 0.05)
     with pytest.raises(ReevalError, match="did not start within 50ms"):
         await peer.boot(b"")
 
@@ -79,7 +88,7 @@ def diff(sandbox):
 
 LIES = {
     "huge frame": (run, HEADER.pack(DATA, 1, 1 << 31)),
-    "flood": (run, frame(DATA, 1, bytes(WINDOW + 1))),
+    "flood": (run, frame(DATA, 1, bytes(WINDOW_BYTES + 1))),
     "exit code": (run, frame(CLOSE, 1) + frame(CLOSE, 3, b"zero")),
     "endless number": (lambda s: s.has_orphans(), frame(CLOSE, 1, b"9" * 5000)),
     "mark": (lambda s: s.mark(), frame(CLOSE, 1, DONE + b"--output=/x")),
@@ -129,9 +138,9 @@ async def test_connections_past_the_limit_are_closed(peer, monkeypatch):
 
 async def test_credit_without_reading_cannot_fill_the_hosts_memory(peer):
     process = await (await peer.boot()).spawn("cat")
-    writing = asyncio.create_task(process.write(bytes(100 * WINDOW)))
+    writing = asyncio.create_task(process.write(bytes(100 * WINDOW_BYTES)))
     for _ in range(50):
         await asyncio.sleep(0.002)
-        peer.writer.write(frame(CREDIT, 1, WINDOW.to_bytes(4)))
-    assert peer.host.transport.get_write_buffer_size() < 20 * WINDOW
+        peer.writer.write(frame(CREDIT, 1, WINDOW_BYTES.to_bytes(4)))
+    assert peer.host.transport.get_write_buffer_size() < 20 * WINDOW_BYTES
     writing.cancel()

@@ -1,6 +1,6 @@
-"""A container in which a layer is made.
+"""A container in which a layer is built.
 
-Unlike a Dockerfile's, its commands can borrow variables and files that the image never records.
+Unlike those of a Dockerfile, its commands can use variables and files that the image does not keep.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from docker.errors import APIError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.docker.images.context import archive
 from pytest_reeval.sandbox.docker.images.failures import StepFailed
-from pytest_reeval.sandbox.docker.images.host_settings import REMOVE_TRACES
+from pytest_reeval.sandbox.docker.images.host_settings import REMOVE_SETTINGS
 from pytest_reeval.sandbox.docker.images.job import ImageJob
-from pytest_reeval.sandbox.docker.images.streams import long_call, output
+from pytest_reeval.sandbox.docker.sdk_client import command_output, long_call
 
 NETWORK = "host"
-"""A build reaches what the user's own package managers do: a VPN, or a proxy on loopback."""
+"""A build reaches what the user's package managers reach, such as a VPN or a proxy on loopback."""
 
 LABEL = "pytest-reeval.image"
 
@@ -38,36 +38,56 @@ _UNATTENDED = {
 @dataclass(frozen=True)
 class BuildContainer:
     client: APIClient
-    container: str
+    id: str
     job: ImageJob
 
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        client: APIClient,
+        image: str,
+        job: ImageJob,
+        env: Iterable[str] = (),
+        labels: Mapping[str, str] = {},
+    ) -> Iterator[BuildContainer]:
+        """Start a container of `image` that has the host's settings, and remove it afterwards."""
+        with (
+            created(client, image, env, labels) as id,
+            # The shell waits on this stream, so the container ends even if this process is killed.
+            long_call(client, f"/containers/{id}/attach?stream=1&stdin=1&stdout=1"),
+        ):
+            client.start(id)
+            with archive(job.settings.files) as tar:
+                client.put_archive(id, "/", tar)
+            yield cls(client, id, job)
+
     def put(self, tar: IO[bytes] | Iterable[bytes], folder: str = "/") -> None:
-        self.client.put_archive(self.container, folder, tar)
+        self.client.put_archive(self.id, folder, tar)
 
     def run(self, command: str, *, fix: str, called: str = "", path: str = "") -> None:
-        """Run a shell command as root. Errors quote it, unless it is `called` something."""
+        """Run a shell command as root. An error names it as `called`, or else quotes it."""
         name = called or f"`{one_line(command)}`"
         self.job.begin(called or command)
         settings = self.job.settings
         variables = {**_UNATTENDED, **settings.proxies, **settings.variables}
         if path:
             variables["PATH"] = path
-        process = self.client.exec_create(
-            self.container, ["/bin/sh", "-c", command], environment=variables
-        )["Id"]
+        argv = ["/bin/sh", "-c", command]
+        process = self.client.exec_create(self.id, argv, environment=variables)["Id"]
         with long_call(self.client, f"/exec/{process}/start", json={}) as response:
-            for chunk in self.job.follow(output(response)):
+            for chunk in self.job.follow(command_output(response)):
                 self.job.write(chunk)
         self.job.write(b"\n")
         if (code := self.client.exec_inspect(process)["ExitCode"]) != 0:
             raise StepFailed(f"{name} exited with {code}", fix)
 
-    def remove_traces(self) -> None:
-        self.run(REMOVE_TRACES, fix="Leave /bin/sh and rm in the image.")
+    def remove_settings(self) -> None:
+        self.run(REMOVE_SETTINGS, fix="Leave /bin/sh and rm in the image.")
 
     def commit(self, tag: str) -> None:
-        self.remove_traces()
-        commit(self.client, self.container, tag)
+        self.remove_settings()
+        commit(self.client, self.id, tag)
 
 
 def inspect(client: APIClient, image: str) -> Any:
@@ -80,11 +100,11 @@ def commit(client: APIClient, container: str, tag: str) -> None:
 
 
 @contextmanager
-def container(
+def created(
     client: APIClient, image: str, env: Iterable[str] = (), labels: Mapping[str, str] = {}
 ) -> Iterator[str]:
-    """A container that is not started. An image made from it keeps `env` and `labels`."""
-    created: str = client.create_container(
+    """Yield the id of a container that is not started. Its images keep `env` and `labels`."""
+    id: str = client.create_container(
         image,
         entrypoint=[""],
         command=["/bin/sh"],
@@ -98,27 +118,7 @@ def container(
         ),
     )["Id"]
     try:
-        yield created
+        yield id
     finally:
         with suppress(APIError):  # It is gone already, or the engine is removing it.
-            client.remove_container(created, force=True, v=True)
-
-
-@contextmanager
-def workbench(
-    client: APIClient,
-    image: str,
-    job: ImageJob,
-    env: Iterable[str] = (),
-    labels: Mapping[str, str] = {},
-) -> Iterator[BuildContainer]:
-    with (
-        container(client, image, env, labels) as created,
-        # The shell waits on this stream, so the container ends even if this process is killed.
-        long_call(client, f"/containers/{created}/attach?stream=1&stdin=1&stdout=1"),
-    ):
-        client.start(created)
-        bench = BuildContainer(client, created, job)
-        with archive(job.settings.files) as tar:
-            bench.put(tar)
-        yield bench
+            client.remove_container(id, force=True, v=True)

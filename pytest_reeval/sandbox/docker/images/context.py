@@ -23,16 +23,16 @@ MAX_BYTES = 4 * 1024**3
 
 
 @dataclass(frozen=True)
-class Context:
+class BuildContext:
     folder: Path
     names: Sequence[str]
 
     masked: Mapping[str, bytes] = field(default_factory=dict)
-    """What stands in for each file that holds a secret."""
+    """The contents that replace those of each file that holds a secret."""
 
     @classmethod
-    def of(cls, folder: Path, ignored: Iterable[str] = ()) -> Context:
-        """What is in `folder`, less the .dockerignore patterns in `ignored`."""
+    def of(cls, folder: Path, ignored: Iterable[str] = ()) -> BuildContext:
+        """List the files in `folder`, except those that match the .dockerignore patterns."""
         names, size = [], 0
         for name in PatternMatcher(list(ignored)).walk(str(folder)):
             status = (folder / name).lstat()
@@ -48,7 +48,8 @@ class Context:
                 )
         return cls(folder, sorted(names))
 
-    def without(self, secrets: KnownSecrets) -> Context:
+    def without(self, secrets: KnownSecrets) -> BuildContext:
+        """Return this context with the secrets in its files masked."""
         masked = {}
         for name in self.names if secrets else ():
             path = self.folder / name
@@ -61,7 +62,7 @@ class Context:
         return replace(self, masked=masked)
 
     def digest(self) -> str:
-        """Changes with a name, a content or an executable bit, and not with a time or owner."""
+        """Return a hash of the names, contents and executable bits, but not of times or owners."""
         whole = hashlib.sha256()
         for name in self.names:
             path, content = self.folder / name, ""
@@ -79,9 +80,9 @@ class Context:
 
 @contextmanager
 def archive(
-    texts: Mapping[str, str], context: Context | None = None, under: str = ""
+    texts: Mapping[str, str], context: BuildContext | None = None, under: str = ""
 ) -> Iterator[IO[bytes]]:
-    """A tar file of a context, placed `under` a folder, and of `texts` by their paths."""
+    """Yield a tar of the context, placed in the folder `under`, and of `texts` by their paths."""
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
             if context:
@@ -110,5 +111,5 @@ def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def _permissions(mode: int) -> int:
-    """The agent is not root, and must be able to read what a strict umask made."""
+    """Make a file readable whatever the user's umask was, since the agent is not root."""
     return 0o755 if mode & stat.S_IXUSR else 0o644

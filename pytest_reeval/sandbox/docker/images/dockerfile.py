@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.docker.images.context import Context
+from pytest_reeval.sandbox.docker.images.context import BuildContext
 
-# Run records would rebuild the image every run, and these two files hold real keys.
+# Run records would rebuild the image on every run, and the .env files hold real keys.
 _ALWAYS_IGNORED = ("**/.reeval", ".env", ".env.local")
 
 
 @dataclass(frozen=True)
 class Dockerfile:
     text: str
-    context: Context
+    context: BuildContext
 
     @classmethod
     def read(cls, path: Path) -> Dockerfile:
@@ -29,10 +29,10 @@ class Dockerfile:
             message = f"{path} or its .dockerignore is not UTF-8 text. Save it as UTF-8."
             raise ReevalError(Code.IMAGE_CONFIG, message) from None
         patterns = [*_what_is_not_copied(text, path.parent), *_ALWAYS_IGNORED, *ignored]
-        return cls(text, Context.of(path.parent, patterns))
+        return cls(text, BuildContext.of(path.parent, patterns))
 
     def bases(self) -> list[str]:
-        """The images that it starts from, as far as they are spelled out."""
+        """Return the images in its FROM lines, except those whose names have a variable."""
         stages, images = {"scratch"}, []
         for step in _instructions(self.text):
             if step.keyword == "FROM" and step.operands:
@@ -54,7 +54,7 @@ class _Instruction:
     keyword: str
     operands: list[str]
     source: str
-    """As it is written, with the comments before it."""
+    """The instruction as it is written, with the comments before it."""
 
 
 def _instructions(text: str) -> Iterator[_Instruction]:
@@ -72,7 +72,7 @@ def _instructions(text: str) -> Iterator[_Instruction]:
 
 
 def _what_is_not_copied(text: str, folder: Path) -> list[str]:
-    """Patterns that leave out the rest of the folder, so that a change there rebuilds nothing."""
+    """Return ignore patterns for what is never copied, so that editing it rebuilds nothing."""
     patterns = ["*"]
     for step in _instructions(text):
         if step.keyword not in ("COPY", "ADD") or re.search(r"(?m)^[^#]*--from=", step.source):

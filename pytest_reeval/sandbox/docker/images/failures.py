@@ -1,4 +1,4 @@
-"""Telling a build's own mistakes from the network's and the machine's."""
+"""Tells a mistake in a build from a failure of the network or of the machine."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class StepFailed(Exception):
 
 
 def classify(failure: StepFailed, output: str) -> tuple[Code, str]:
-    """The class of a failure, and its fix."""
+    """Return the error code for a failure, and its fix."""
     evidence = f"{failure}\n{output}"
     for code, sign, fix in _SIGNS:
         if re.search(sign, evidence, re.IGNORECASE):
@@ -66,7 +66,7 @@ def classify(failure: StepFailed, output: str) -> tuple[Code, str]:
 
 
 def explain_os_error(error: OSError) -> ReevalError:
-    """A file of the host that cannot be used, or an engine that is gone."""
+    """Return the error for a full disk, an unusable file of the host, or a lost engine."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = "preparing an image filled this machine's disk. Free some space, then run again."
         return ReevalError(Code.IMAGE_RESOURCE, message)

@@ -1,4 +1,4 @@
-"""How the host reaches packages (proxies, CAs, mirrors), in the form that a build borrows."""
+"""Reads the host's upstream proxy, CAs and package mirrors, for a build to use but not keep."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ import certifi
 from pytest_reeval.sandbox.certificates import BUNDLE_VARIABLES, NODE_VARIABLE, certificates_in
 
 FOLDER = "/reeval-host"
-"""Where the files are while a build runs."""
+"""The folder that holds the settings' files while a build runs."""
 
-REMOVE_TRACES = f"rm -rf {FOLDER} /root/.npm /root/.cache/pip /root/.cache/uv"
-"""Caches and logs go too, because they name the mirror that filled them."""
+REMOVE_SETTINGS = f"rm -rf {FOLDER} /root/.npm /root/.cache/pip /root/.cache/uv"
+"""Caches and logs are removed too, because they name the mirror that filled them."""
 
 _NPMRC, _CA, _APT_CONF = f"{FOLDER}/npmrc", f"{FOLDER}/ca.pem", f"{FOLDER}/apt.conf"
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _BUNDLES = (*BUNDLE_VARIABLES, NODE_VARIABLE)
 _NPM_SETTING = re.compile(r"(@[^:]+:)?registry|(https-|no)?proxy|strict-ssl")
 _USERINFO = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_SHORTEST_CREDENTIAL = 6
+_MIN_CREDENTIAL_LENGTH = 6
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class HostSettings:
             for spelling in (name, name.upper())
         }
         variables = _pip_variables(pip)
-        # Always there, so that there is a folder to copy. Apt reads it only if there is a bundle.
+        # This file ensures that there is a folder to copy. Apt reads it only with a bundle.
         files = {_APT_CONF: f'Acquire::https::CAInfo "{_CA}";\n'}
         login = _npm_login(npm)
         if mirror := {key: value for key, value in npm.items() if _NPM_SETTING.fullmatch(key)}:
@@ -65,13 +65,13 @@ class HostSettings:
 
     def mask(self, text: str) -> str:
         for credential in self.credentials:
-            if len(credential) >= _SHORTEST_CREDENTIAL:
+            if len(credential) >= _MIN_CREDENTIAL_LENGTH:
                 text = text.replace(credential, "***")
         return _USERINFO.sub("***", text)
 
 
 def _text(path: Path | str) -> str:
-    """A file that may not be there, as the tool that it configures would treat it."""
+    """Read a config file. One that cannot be read counts as empty, as it does for its own tool."""
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
@@ -95,7 +95,7 @@ def _npm_config(host: Mapping[str, str], home: Path) -> dict[str, str]:
 
 
 def _npm_login(npm: Mapping[str, str]) -> dict[str, str]:
-    """The login of the mirror alone: the user's other tokens are none of a build's business."""
+    """Return only the mirror's login, since a build must not get the user's other tokens."""
     mirror = f"//{npm.get('registry', '').partition('//')[2].rstrip('/')}/"
     return {
         key: value
@@ -139,6 +139,7 @@ def _pip_variables(pip: Mapping[str, str]) -> dict[str, str]:
 
 
 def _bundle(paths: Iterable[str | None]) -> str:
+    """Return the certificates in these files and the public ones, or nothing if they have none."""
     own = certificates_in("".join(map(_text, dict.fromkeys(filter(None, paths)))))
     if not own:
         return ""

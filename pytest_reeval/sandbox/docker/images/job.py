@@ -1,4 +1,4 @@
-"""One pull or build: its lock, its log, its progress, its retries and its cancellation."""
+"""Runs one pull or build, with its lock, log, progress lines, retries and cancellation."""
 
 from __future__ import annotations
 
@@ -23,26 +23,26 @@ from pytest_reeval.spec.values import show_seconds
 
 T = TypeVar("T")
 
-RETRY_DELAYS = (2.0, 8.0)
-HEARTBEAT = 15.0
-TIME_LIMIT = 3600.0
+RETRY_DELAYS_SECONDS = (2.0, 8.0)
+PROGRESS_SECONDS = 15.0
+MAX_JOB_SECONDS = 3600.0
 LINES_KEPT = 60
 LINES_SHOWN = 15
-MAX_LINE = 64 * 1024
-CHUNK_SIZE = 256 * 1024
-"""For streams of files, of which `follow` holds a few dozen chunks."""
+MAX_LINE_BYTES = 64 * 1024
+CHUNK_BYTES = 256 * 1024
+"""The chunk size for streams of files. `follow` buffers a few dozen chunks."""
 
-_POLL = 0.1
+_POLL_SECONDS = 0.1
 _CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Cancelled(Exception):
-    """Unwinds the building thread once nobody waits for it."""
+class BuildCancelled(Exception):
+    """Ends the building thread once nobody is waiting for its result."""
 
 
 class ImageJob:
     def __init__(self, doing: str, name: str, host: Host, cancelled: threading.Event) -> None:
-        """`doing` reads "building the toolchain"; `name` names the lock and the log."""
+        """`doing` is a phrase such as "building the toolchain". `name` names the lock and log."""
         self.settings = HostSettings.read(host.variables)
         self._doing = doing
         self._name = name
@@ -54,31 +54,31 @@ class ImageJob:
         self._started = self._last_said = time.monotonic()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Wait until no other thread or process of this user does the same job."""
+    def locked(self) -> Iterator[None]:
+        """Hold a lock, so that no other thread or process of this user does the same job."""
         from filelock import FileLock, Timeout
 
         cache = Path(self._host.variables.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         lock = FileLock(cache / "pytest-reeval" / "locks" / f"{self._name}.lock")
         while True:
             try:
-                lock.acquire(timeout=_POLL)
+                lock.acquire(timeout=_POLL_SECONDS)
                 break
             except Timeout:
-                self._tick("waiting for another run that is doing the same")
+                self._checkpoint("waiting for another run that is doing the same")
         try:
             yield
         finally:
             lock.release()
 
     def run(self, work: Callable[[ImageJob], None]) -> None:
-        """Do `work`, again if the network failed it."""
+        """Do `work`, and retry it if it fails because of the network."""
         self._started = time.monotonic()
         self._say(f"{self._doing} ...")
         self._log_path.parent.mkdir(parents=True, exist_ok=True)
-        delays = iter(RETRY_DELAYS)
+        delays = iter(RETRY_DELAYS_SECONDS)
         with self._log_path.open("w", encoding="utf-8", buffering=1) as self._log:
-            while error := self._attempt(work):
+            while error := self._try(work):
                 delay = next(delays, None)
                 if error.code is not Code.IMAGE_TRANSIENT or delay is None:
                     raise error
@@ -87,7 +87,7 @@ class ImageJob:
         self._say(f"{self._doing}: done in {self._elapsed()}")
 
     def follow(self, stream: Iterable[T]) -> Iterator[T]:
-        """Iterate over the engine's output, and stay responsive while it is silent."""
+        """Yield the engine's output, and notice cancellation and timeouts while there is none."""
         items: queue.Queue[tuple[T] | Exception | None] = queue.Queue(maxsize=64)
         abandoned = threading.Event()
 
@@ -104,12 +104,12 @@ class ImageJob:
         threading.Thread(target=read, name="reeval-image-output", daemon=True).start()
         try:
             while True:
-                self._tick(self._tail[-1].strip() if self._tail else "")
-                if time.monotonic() - self._started > TIME_LIMIT:
-                    problem = f"it was still running after {show_seconds(TIME_LIMIT)}"
+                self._checkpoint(self._tail[-1].strip() if self._tail else "")
+                if time.monotonic() - self._started > MAX_JOB_SECONDS:
+                    problem = f"it was still running after {show_seconds(MAX_JOB_SECONDS)}"
                     raise StepFailed(problem, "Every step must end by itself, without input.")
                 try:
-                    match items.get(timeout=_POLL):
+                    match items.get(timeout=_POLL_SECONDS):
                         case None:
                             return
                         case Exception() as error:
@@ -124,20 +124,20 @@ class ImageJob:
                 items.get()
 
     def begin(self, step: str) -> None:
-        """Start the output of a step, so that an earlier one's cannot explain its failure."""
+        """Start a step's output, so that its failure is not blamed on an earlier step's output."""
         self.write(f"$ {step}\n".encode())
         self._tail.clear()
 
     def write(self, output: bytes) -> None:
         *lines, rest = re.split(rb"[\r\n]", self._unfinished_line + output)
-        self._unfinished_line = rest[:MAX_LINE]
+        self._unfinished_line = rest[:MAX_LINE_BYTES]
         for line in lines:
             if text := self._clean(line.decode(errors="replace")).rstrip():
                 self._log.write(f"{text}\n")
                 self._tail.append(clip(text, 400))
 
-    def _attempt(self, work: Callable[[ImageJob], None]) -> ReevalError | None:
-        self._tick("")
+    def _try(self, work: Callable[[ImageJob], None]) -> ReevalError | None:
+        self._checkpoint("")
         self._tail.clear()
         try:
             work(self)
@@ -156,10 +156,11 @@ class ImageJob:
         last_lines = [f"  {line}" for line in self._tail][-LINES_SHOWN:]
         return ReevalError(code, "\n".join([headline, *last_lines, f"  log: {self._log_path}"]))
 
-    def _tick(self, status: str) -> None:
+    def _checkpoint(self, status: str) -> None:
+        """Raise if the job was cancelled, and print its progress if that is due."""
         if self._cancelled.is_set():
-            raise Cancelled
-        if time.monotonic() - self._last_said > HEARTBEAT:
+            raise BuildCancelled
+        if time.monotonic() - self._last_said > PROGRESS_SECONDS:
             self._say(f"{self._doing} ({self._elapsed()}) {clip(status, 60)}".rstrip())
 
     def _say(self, line: str) -> None:

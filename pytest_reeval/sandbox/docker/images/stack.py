@@ -1,12 +1,13 @@
-"""Which layers make up an image. Each is named by a hash of its parent and its own inputs."""
+"""Builds an image as a stack of layers, each named by a hash of its parent and its own inputs."""
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from docker import APIClient
@@ -14,25 +15,21 @@ from docker.errors import APIError, NotFound
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
-from pytest_reeval.sandbox.docker.images.build_container import (
-    BuildContainer,
-    container,
-    inspect,
-    workbench,
-)
-from pytest_reeval.sandbox.docker.images.builder import Builder
-from pytest_reeval.sandbox.docker.images.context import Context, archive
+from pytest_reeval.sandbox.blocking import in_daemon_thread
+from pytest_reeval.sandbox.docker.images import DEFAULT_BASE, REPOSITORY
+from pytest_reeval.sandbox.docker.images.build_container import BuildContainer, created, inspect
+from pytest_reeval.sandbox.docker.images.builder import DockerfileBuilder
+from pytest_reeval.sandbox.docker.images.context import BuildContext, archive
 from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
-from pytest_reeval.sandbox.docker.images.failures import StepFailed
-from pytest_reeval.sandbox.docker.images.job import CHUNK_SIZE, ImageJob
+from pytest_reeval.sandbox.docker.images.failures import StepFailed, explain_os_error
+from pytest_reeval.sandbox.docker.images.job import CHUNK_BYTES, ImageJob
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 from pytest_reeval.spec.backend import ImageLayer
 
-REPOSITORY = "pytest-reeval"
+CLEANUP_WAIT_SECONDS = 10
 BASE_ARGUMENT = "REEVAL_BASE"
 OUR_NODE = "/opt/reeval/node"
-"""Where an image with another base gets the default base's /usr/local, which is Node."""
+"""Where an image with another base gets the default base's /usr/local, which holds Node."""
 
 _TOOLCHAIN_LABEL = "pytest-reeval.toolchain"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -43,24 +40,58 @@ _PIN_NODE = rf"""for tool in {OUR_NODE}/bin/*; do
   fi
 done"""
 
+_Steps = Callable[[BuildContainer], None]
+
 
 @dataclass(frozen=True)
-class Image:
+class ImageInfo:
     id: str
     path: str
-    """Its PATH variable."""
+    """The image's PATH variable."""
 
     labels: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Stack:
+class ImageStack:
     client: APIClient
     engine: str
-    host: Host
-    cancelled: threading.Event
+    """The engine's address, which keeps its locks and logs apart from those of other engines."""
 
-    def as_is(self, name: str) -> Image:
+    host: Host
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    async def prepare(
+        self,
+        image: str | None,
+        from_: str | None,
+        dockerfile: Path | None,
+        install: Sequence[str],
+        layers: Sequence[ImageLayer],
+    ) -> str:
+        """Return the id of the image that these options describe, and build what it lacks."""
+
+        def build() -> ImageInfo:
+            if image:
+                return self._existing(image)
+            if dockerfile:
+                base = self._with_toolchain(self._from_dockerfile(dockerfile), dockerfile.name)
+            else:
+                base = self._on_base(from_ or DEFAULT_BASE)
+            return self._with_layers(self._with_install(base, install) if install else base, layers)
+
+        done = asyncio.wrap_future(in_daemon_thread(build))
+        try:
+            return (await asyncio.shield(done)).id
+        except OSError as error:
+            raise explain_os_error(error) from None
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            stopped = asyncio.gather(done, return_exceptions=True)
+            await asyncio.wait([stopped], timeout=CLEANUP_WAIT_SECONDS)
+            raise
+
+    def _existing(self, name: str) -> ImageInfo:
         if image := self._find(name):
             return image
         raise ReevalError(
@@ -69,19 +100,7 @@ class Stack:
             "or use `from_` or `dockerfile` to have it built.",
         )
 
-    def build(
-        self,
-        from_: str | None,
-        dockerfile: Path | None,
-        install: Sequence[str],
-        layers: Sequence[ImageLayer],
-    ) -> Image:
-        if dockerfile:
-            image = self._with_toolchain(self._from_dockerfile(dockerfile), dockerfile.name)
-        else:
-            image = self._on_base(from_ or DEFAULT_BASE)
-        if install:
-            image = self._with_install(image, install)
+    def _with_layers(self, image: ImageInfo, layers: Sequence[ImageLayer]) -> ImageInfo:
         # A harness is common to many environments, so it goes below their plugins.
         harnesses = [layer for layer in layers if not layer.context]
         plugins = sorted((layer for layer in layers if layer.context), key=lambda it: it.title)
@@ -89,10 +108,10 @@ class Stack:
             image = self._with_layer(image, layer)
         return image
 
-    def _on_base(self, name: str) -> Image:
+    def _on_base(self, name: str) -> ImageInfo:
         return self._with_toolchain(self._pulled(name), name)
 
-    def _pulled(self, name: str) -> Image:
+    def _pulled(self, name: str) -> ImageInfo:
         def pull(job: ImageJob) -> None:
             fix = "Check the image's name, and run `docker login` if it is private."
             try:
@@ -106,11 +125,14 @@ class Stack:
 
         return self._ensure(name, f"pulling {name}", pull)
 
-    def _from_dockerfile(self, path: Path) -> Image:
+    def _from_dockerfile(self, path: Path) -> ImageInfo:
         read, secrets = Dockerfile.read(path), KnownSecrets.of(self.host)
         text = secrets.masked(read.text.encode()).decode()
         dockerfile = Dockerfile(text, read.context.without(secrets))
-        if masked := [*dockerfile.context.masked, *[path.name] * (text != read.text)]:
+        masked = [*dockerfile.context.masked]
+        if text != read.text:
+            masked.append(path.name)
+        if masked:
             self.host.say(f"warning: {note_on(masked)}")
         bases = [self._pulled(name).id for name in dockerfile.bases()]
         arguments = {}
@@ -118,11 +140,10 @@ class Stack:
             arguments[BASE_ARGUMENT] = self._on_base(DEFAULT_BASE).id
         tag = _tag("dockerfile", dockerfile.text, dockerfile.context.digest(), bases, arguments)
         shown = path.relative_to(self.host.root) if path.is_relative_to(self.host.root) else path
-        return self._ensure(
-            tag, f"building {shown}", Builder(self.client, dockerfile, arguments, tag).build
-        )
+        builder = DockerfileBuilder(self.client, dockerfile, arguments, tag)
+        return self._ensure(tag, f"building {shown}", builder.build)
 
-    def _with_toolchain(self, base: Image, name: str) -> Image:
+    def _with_toolchain(self, base: ImageInfo, name: str) -> ImageInfo:
         if _TOOLCHAIN_LABEL in base.labels:
             return base
         script = Path(__file__).with_name("toolchain.sh").read_text(encoding="utf-8")
@@ -130,82 +151,81 @@ class Stack:
         if image := self._find(tag):
             return image
         node = self._pulled(DEFAULT_BASE)
-        env = [f"PATH={base.path}:{OUR_NODE}/bin"]
+        env, labels = [f"PATH={base.path}:{OUR_NODE}/bin"], {_TOOLCHAIN_LABEL: ""}
 
         def make(job: ImageJob) -> None:
             fix = "Start from a Debian or Ubuntu image: the toolchain needs glibc and apt-get."
-            with workbench(self.client, base.id, job, env, {_TOOLCHAIN_LABEL: ""}) as bench:
-                bench.run("command -v apt-get", fix=fix)
-                bench.run(script, called="installing its tools", fix="Use a current base image.")
+            with BuildContainer.open(self.client, base.id, job, env, labels) as container:
+                container.run("command -v apt-get", fix=fix)
+                container.run(
+                    script, called="installing its tools", fix="Use a current base image."
+                )
                 if base.id != node.id:
-                    self._copy_node(bench, node)
-                bench.commit(tag)
+                    self._copy_node(container, node)
+                container.commit(tag)
 
         return self._ensure(tag, f"building the toolchain on {name}", make)
 
-    def _copy_node(self, bench: BuildContainer, node: Image) -> None:
-        with container(self.client, node.id) as source:
-            files, _ = self.client.get_archive(source, "/usr/local", chunk_size=CHUNK_SIZE)
-            bench.put(bench.job.follow(files), "/reeval")
-        bench.run(
+    def _copy_node(self, container: BuildContainer, node: ImageInfo) -> None:
+        with created(self.client, node.id) as source:
+            files, _ = self.client.get_archive(source, "/usr/local", chunk_size=CHUNK_BYTES)
+            container.put(container.job.follow(files), "/reeval")
+        container.run(
             f"mkdir -p {Path(OUR_NODE).parent} && mv /reeval/local {OUR_NODE}"
             f" && {OUR_NODE}/bin/node --version",
             called="adding Node",
             fix="Start from Debian 11, Ubuntu 20.04 or later, for the engine's own architecture.",
         )
 
-    def _with_install(self, parent: Image, commands: Sequence[str]) -> Image:
-        def steps(bench: BuildContainer) -> None:
+    def _with_install(self, parent: ImageInfo, commands: Sequence[str]) -> ImageInfo:
+        def steps(container: BuildContainer) -> None:
             for command in commands:
-                bench.run(command, fix="Fix that `install` command.")
+                container.run(command, fix="Fix that `install` command.")
 
         return self._layer(parent, "the install layer", "install", list(commands), steps)
 
-    def _with_layer(self, parent: Image, layer: ImageLayer) -> Image:
+    def _with_layer(self, parent: ImageInfo, layer: ImageLayer) -> ImageInfo:
         context, target = None, ""
         if layer.context:
-            context, target = Context.of(layer.context[0]), layer.context[1]
+            context, target = BuildContext.of(layer.context[0]), layer.context[1]
 
-        def steps(bench: BuildContainer) -> None:
+        def steps(container: BuildContainer) -> None:
             if context:
                 with archive({}, context, target) as tar:
-                    bench.put(tar)
+                    container.put(tar)
             fix = f"Check how {layer.title} is declared."
             for command in layer.run:
-                bench.run(command, fix=fix, path=f"{OUR_NODE}/bin:{parent.path}")
-            bench.run(_PIN_NODE, called="pinning Node", fix=fix)
+                container.run(command, fix=fix, path=f"{OUR_NODE}/bin:{parent.path}")
+            container.run(_PIN_NODE, called="pinning Node", fix=fix)
 
         inputs = [layer.run, target, context and context.digest()]
         return self._layer(parent, layer.title, layer.title, inputs, steps)
 
     def _layer(
-        self,
-        parent: Image,
-        title: str,
-        name: str,
-        inputs: object,
-        steps: Callable[[BuildContainer], None],
-    ) -> Image:
+        self, parent: ImageInfo, title: str, name: str, inputs: object, steps: _Steps
+    ) -> ImageInfo:
+        """Return the layer that `steps` make on `parent`, building it unless it exists."""
         tag = _tag(name, parent.id, inputs)
 
         def make(job: ImageJob) -> None:
-            with workbench(self.client, parent.id, job) as bench:
-                steps(bench)
-                bench.commit(tag)
+            with BuildContainer.open(self.client, parent.id, job) as container:
+                steps(container)
+                container.commit(tag)
 
         return self._ensure(tag, f"building {title}", make)
 
-    def _ensure(self, name: str, doing: str, make: Callable[[ImageJob], None]) -> Image:
+    def _ensure(self, name: str, doing: str, make: Callable[[ImageJob], None]) -> ImageInfo:
+        """Return the image `name`. If it is missing, take its lock and call `make`."""
         if image := self._find(name):
             return image
         slug = _slug(f"{name.removeprefix(f'{REPOSITORY}:')} {self.engine}")
         job = ImageJob(doing, slug, self.host, self.cancelled)
-        with job.turn():
+        with job.locked():
             if not self._find(name):
                 job.run(make)
-        return self.as_is(name)
+        return self._existing(name)
 
-    def _find(self, name: str) -> Image | None:
+    def _find(self, name: str) -> ImageInfo | None:
         try:
             found = inspect(self.client, name)
         except NotFound:
@@ -215,7 +235,7 @@ class Stack:
             raise ReevalError(Code.IMAGE_CONFIG, message) from None
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        return Image(found["Id"], env.get("PATH", _DEFAULT_PATH), config.get("Labels") or {})
+        return ImageInfo(found["Id"], env.get("PATH", _DEFAULT_PATH), config.get("Labels") or {})
 
 
 def _tag(name: str, *inputs: object) -> str:

@@ -8,7 +8,8 @@ import pytest
 from docker.errors import APIError
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.docker.images import job, prepare_image
+from pytest_reeval.sandbox.docker.images import job
+from pytest_reeval.sandbox.docker.images.stack import ImageStack
 
 NO_OPTIONS = {"image": None, "from_": None, "dockerfile": None, "install": (), "layers": ()}
 
@@ -17,14 +18,14 @@ NO_OPTIONS = {"image": None, "from_": None, "dockerfile": None, "install": (), "
 def default_image(docker_engine, tmp_path_factory):
     root = tmp_path_factory.mktemp("default-image")
     host = Host(root=root, variables=dict(os.environ), say=print, once=None)
-    return asyncio.run(prepare_image(docker_engine, **NO_OPTIONS, host=host))
+    return asyncio.run(ImageStack(docker_engine, "", host).prepare(**NO_OPTIONS))
 
 
 @pytest.fixture
 def prepare(docker_engine, default_image, host, monkeypatch):
-    """`prepare_image` with defaults and quick retries. What it builds is removed afterwards."""
-    monkeypatch.setattr(job, "RETRY_DELAYS", (0.01, 0.01))
-    yield lambda **options: prepare_image(docker_engine, **NO_OPTIONS | options, host=host)
+    """`ImageStack.prepare` with defaults and quick retries. Its images are removed afterwards."""
+    monkeypatch.setattr(job, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    yield lambda **options: ImageStack(docker_engine, "", host).prepare(**NO_OPTIONS | options)
     logs = sorted(host.cache.glob("images/*.log"), key=lambda log: -log.stat().st_mtime_ns)
     for log in logs:
         with contextlib.suppress(APIError):

@@ -91,8 +91,8 @@ async def test_much_output_is_not_passed_on(prepare, said, unique):
 
 
 async def test_a_step_that_never_ends_is_stopped(prepare, said, monkeypatch):
-    monkeypatch.setattr(job, "TIME_LIMIT", 1.0)
-    monkeypatch.setattr(job, "HEARTBEAT", 0.0)
+    monkeypatch.setattr(job, "MAX_JOB_SECONDS", 1.0)
+    monkeypatch.setattr(job, "PROGRESS_SECONDS", 0.0)
     with pytest.raises(ReevalError, match="still running after 1s"):
         await prepare(install=["sleep 600"])
     assert any(line.startswith("building the install layer (") for line in said)
