@@ -1,1 +1,1 @@
-"""From a declared environment to a sandbox that is ready for the agent."""
+"""Turns a declared environment into a sandbox that is ready for the agent."""

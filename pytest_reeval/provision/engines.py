@@ -1,4 +1,4 @@
-"""Spreading work over a sandbox's engines, any of which may go away and come back."""
+"""Spreads work over a sandbox's engines, any of which may go away and come back."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from pytest_reeval.provision.recipe import Recipe
 T = TypeVar("T")
 
 PATIENCE = 30.0
-"""For how many seconds attempts wait when no engine answers. It lets one restart."""
+"""How many seconds attempts wait when no engine answers, which gives one time to restart."""
 
-_POLL = 0.5
-_ANOTHER_ENGINE_MAY_DO = {
+_POLL_SECONDS = 0.5
+_TRY_ANOTHER_ENGINE = {
     *(Code.ENGINE_UNAVAILABLE, Code.SANDBOX_FAILED),
     *(Code.IMAGE_MISSING, Code.IMAGE_CONFIG, Code.IMAGE_TRANSIENT, Code.IMAGE_RESOURCE),
 }
@@ -28,7 +28,7 @@ _without_engines_since: dict[str, float] = {}
 
 
 async def on_each(recipe: Recipe, host: Host, work: Callable[[Recipe, Host], Awaitable[T]]) -> T:
-    """Do `work` on every engine that answers, and return what came of it on the first."""
+    """Do `work` on every engine that answers, and return the first engine's result."""
     if len(recipe.per_engine) == 1:
         (only,) = recipe.per_engine.values()
         return await work(only, host)
@@ -50,21 +50,23 @@ async def on_each(recipe: Recipe, host: Host, work: Callable[[Recipe, Host], Awa
     }
     if len(failures) == len(outcomes):
         raise ReevalError(Code.ENGINE_UNAVAILABLE, _all_of(failures))
-    await _tell(host, failures)
+    await _warn_of(host, failures)
     return next(outcome for outcome in outcomes if not isinstance(outcome, ReevalError))
 
 
-async def on_any(recipe: Recipe, host: Host, turn: int, work: Callable[[str], Awaitable[T]]) -> T:
-    """Do `work` on the engine whose turn it is, or else on another."""
+async def on_any(
+    recipe: Recipe, host: Host, position: int, work: Callable[[str], Awaitable[T]]
+) -> T:
+    """Do `work` on the engine that `position` selects or, if that fails, on another."""
     sandbox = repr(recipe.backend)
     while True:
         failures: dict[str, ReevalError] = {}
-        for engine in _in_order(list(recipe.per_engine), turn):
-            await _tell(host, failures)
+        for engine in _in_order(list(recipe.per_engine), position):
+            await _warn_of(host, failures)
             try:
                 result = await work(engine)
             except ReevalError as error:
-                if error.code not in _ANOTHER_ENGINE_MAY_DO:
+                if error.code not in _TRY_ANOTHER_ENGINE:
                     raise
                 failures[engine] = error
             else:
@@ -76,16 +78,16 @@ async def on_any(recipe: Recipe, host: Host, turn: int, work: Callable[[str], Aw
             since = _without_engines_since.setdefault(sandbox, since)
         if not may_restart or time.monotonic() - since >= PATIENCE:
             raise ReevalError(Code.SANDBOX_FAILED, _all_of(failures))
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def has_run_out() -> bool:
-    """Whether some sandbox's attempts now fail at once, for want of an engine."""
+    """Return whether a sandbox has waited too long for an engine, so that attempts fail at once."""
     return any(time.monotonic() - since >= PATIENCE for since in [*_without_engines_since.values()])
 
 
 async def once_it_answers(host: Host, key: str, work: Callable[[], Awaitable[T]]) -> T:
-    """As `host.once`, but work that another caller lost with its engine is done again."""
+    """Call `host.once`, but repeat work that failed for another caller because of a lost engine."""
     tries, is_mine = itertools.count(), False
 
     async def mine() -> T:
@@ -101,14 +103,14 @@ async def once_it_answers(host: Host, key: str, work: Callable[[], Awaitable[T]]
                 raise
 
 
-def _in_order(engines: list[str], turn: int) -> Iterator[str]:
-    """Consecutive turns share out the first choices evenly, and the second choices too."""
+def _in_order(engines: list[str], position: int) -> Iterator[str]:
+    """Order the engines so that consecutive positions spread first and second choices evenly."""
     while engines:
-        turn, index = divmod(turn, len(engines))
+        position, index = divmod(position, len(engines))
         yield engines.pop(index)
 
 
-async def _tell(host: Host, failures: dict[str, ReevalError]) -> None:
+async def _warn_of(host: Host, failures: dict[str, ReevalError]) -> None:
     for engine, error in failures.items():
         problem = _naming(engine, error).message
 
@@ -124,4 +126,5 @@ def _all_of(failures: dict[str, ReevalError]) -> str:
 
 
 def _naming(engine: str, error: ReevalError) -> ReevalError:
+    """Return the error with the engine's name in its message."""
     return error if engine in error.message else ReevalError(error.code, f"on {engine}, {error}")

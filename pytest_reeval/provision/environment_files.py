@@ -1,50 +1,35 @@
-"""An environment's files, rules, skills and plugins: read, checked, and given their places."""
+"""Reads and checks an environment's files, rules, skills and plugins, and gives each a path."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.content.files import (
-    GENERATED,
-    PRIVATE,
-    expand,
-    item_of,
-    read_local,
-    refuse_clashes,
-)
+from pytest_reeval.provision.content import files, skills
 from pytest_reeval.provision.content.plugins import PluginFolder, read_plugin, refuse_unloadable
-from pytest_reeval.provision.content.prompts import prompts_of
-from pytest_reeval.provision.content.skills import (
-    MANIFEST,
-    chosen_skills,
-    inline_skill,
-    instructions,
-    read_skill_folder,
-)
+from pytest_reeval.provision.content.recipe import ContentRecipe
+from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, under
 from pytest_reeval.provision.mcp.mocks import mock_files
-from pytest_reeval.provision.mcp.plugin_servers import check_servers, refuse_lookalikes
+from pytest_reeval.provision.mcp.plugin_servers import check_servers, refuse_similar_names
 from pytest_reeval.spec.environment import Parts
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.plugins import AnyPlugin, LocalPlugin
 from pytest_reeval.spec.skills import AnySkill, InlineSkill, LocalSkill
 
-if TYPE_CHECKING:
-    from pytest_reeval.provision.recipe import Recipe
+Part = AnySkill | AnyPlugin
 
 
-class Contents:
-    """Reads the host's disk. A skill or plugin that has not been `fetched` yet is passed over."""
+class EnvironmentFiles:
+    """Reads the host's disk. A remote skill or plugin that is not in `fetched` is skipped."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        fetched: Mapping[AnySkill | AnyPlugin, Tree],
+        recipe: ContentRecipe,
+        fetched: Mapping[Part, Tree],
         mask: Callable[[Tree], Tree] = dict,
     ) -> None:
-        """All that is read goes through `mask`."""
+        """Everything that is read is passed through `mask`, which hides secrets."""
         self._recipe = recipe
         self._fetched = fetched
         self._mask = mask
@@ -56,12 +41,12 @@ class Contents:
         self.commands: list[str] = []
         self.notes: list[str] = []
 
-        # What goes in the workspace waits for the setup of earlier layers, which makes the project.
+        # A layer's rules and skills wait for earlier layers' setup, which may create the project.
         self.rules_after = sum(len(layer.setup) for layer in recipe.environment.layers)
         self._skills_after: dict[str, int] = {}
         steps = 0
         for layer in recipe.environment.layers:
-            self._files |= mask(expand(layer.files, recipe.eval_files))
+            self._files |= mask(files.expand(layer.files, recipe.eval_files))
             self._add_skills(layer, steps)
             self._add_plugins(layer)
             if layer.rules:
@@ -69,7 +54,7 @@ class Contents:
             steps += len(layer.setup)
         if recipe.environment.rules:
             path = recipe.rules_file()
-            self.rules = mask({path: item_of(recipe.environment.rules)})[path]
+            self.rules = mask({path: files.item_of(recipe.environment.rules)})[path]
         self.unplaced = (
             self._files,
             self.rules,
@@ -77,33 +62,33 @@ class Contents:
             sorted(self.preloaded),
             {name: (plugin.files, plugin.build) for name, plugin in self.plugins.items()},
         )
-        """All that was read, which is the same whatever the harness."""
+        """Everything that was read. It is the same for every harness, and goes into the digest."""
 
         for plugin in self.plugins.values():
-            self._admit(plugin)
-        refuse_lookalikes(self.plugins.values(), recipe)
-        self._refuse_namesakes()
+            self._check_plugin(plugin)
+        refuse_similar_names(self.plugins.values(), recipe)
+        self._refuse_duplicate_names()
         self.skill_folders = {
             name: f"{recipe.skills_folder(placement)}/{name}"
             for name, (placement, _) in self.skills.items()
         }
         self.tree = self._lay_out()
-        """All but the rules and the skills."""
+        """Every file by its path in the sandbox, except the rules and the skills."""
 
         if self.preloaded:
             recipe.rules_file()
 
     @property
     def instructions(self) -> bytes:
-        """What the preloaded skills add to the rules."""
+        """The text that the preloaded skills add to the rules."""
         return b"\n\n".join(
-            instructions(name, self.skill_folders[name], tree).read()
+            skills.instructions(name, self.skill_folders[name], tree).read()
             for name, (_, tree) in self.skills.items()
             if name in self.preloaded
         )
 
     def placed_skills(self) -> Iterator[tuple[str, int, Tree]]:
-        """Each skill's folder, how many setup steps run before it comes, and its files."""
+        """Yield each skill's folder, how many setup steps run before it is added, and its files."""
         for name, (placement, tree) in self.skills.items():
             folder = self.skill_folders[name]
             after = self._skills_after[name] if placement == "workspace" else 0
@@ -117,22 +102,25 @@ class Contents:
                 sources[name] = skill
                 self.skills[name] = (skill.placement, inside(name, self._mask(under(name, tree))))
                 self._skills_after.setdefault(name, steps)
-                (self.preloaded.add if skill.preload else self.preloaded.discard)(name)
+                if skill.preload:
+                    self.preloaded.add(name)
+                else:
+                    self.preloaded.discard(name)
 
     def _read_skills(self, skill: AnySkill) -> dict[str, Tree]:
         if isinstance(skill, InlineSkill):
-            return {skill.name: inline_skill(skill)}
+            return {skill.name: skills.inline_skill(skill)}
         if isinstance(skill, LocalSkill):
-            return chosen_skills(skill, read_skill_folder(skill.path))
-        return chosen_skills(skill, self._fetched[skill]) if skill in self._fetched else {}
+            return skills.chosen_skills(skill, skills.read_skill_folder(skill.path))
+        return skills.chosen_skills(skill, self._fetched[skill]) if skill in self._fetched else {}
 
     def _add_plugins(self, layer: Parts) -> None:
         sources: dict[str, AnyPlugin] = {}
         for declared in layer.plugins:
             if isinstance(declared, LocalPlugin):
-                # Without a build, the packages that its servers need can only come with it.
+                # Without a build, the plugin must bring the packages that its servers need.
                 needed = () if declared.build else ("!node_modules/",)
-                tree = read_local(declared.path, (*PRIVATE, *GENERATED, *needed))
+                tree = files.read_local(declared.path, (*files.PRIVATE, *files.GENERATED, *needed))
             elif declared in self._fetched:
                 tree = self._fetched[declared]
             else:
@@ -142,7 +130,7 @@ class Contents:
             sources[plugin.name] = declared
             self.plugins[plugin.name] = plugin
 
-    def _admit(self, plugin: PluginFolder) -> None:
+    def _check_plugin(self, plugin: PluginFolder) -> None:
         refuse_unloadable(plugin, self._recipe.layout, self._recipe.harness_name)
         self.notes += check_servers(plugin, self._recipe)
         if self._recipe.layout.loads_plugins:
@@ -152,9 +140,9 @@ class Contents:
                 problem = f'the {plugin.name} plugin\'s skill "{name}" has the name of another'
                 raise ReevalError(Code.BAD_PART, f"{problem}: rename one, or narrow it with only")
             self.skills[name] = ("harness", tree | {MANIFEST: plugin.rooted(tree[MANIFEST])})
-        self.commands += prompts_of(plugin, "commands")
+        self.commands += plugin.prompts("commands")
 
-    def _refuse_namesakes(self) -> None:
+    def _refuse_duplicate_names(self) -> None:
         recipe = self._recipe
         taken = {"skills": set(self.skills), "mcp": set(recipe.environment.mcp)}
         for plugin in self.plugins.values():
@@ -179,25 +167,20 @@ class Contents:
             if not plugin.build:
                 placed |= under(plugin.root, plugin.files)
             for part, folder in self._recipe.layout.plugin_folders.items():
-                for name, prompt in prompts_of(plugin, part).items():
+                for name, prompt in plugin.prompts(part).items():
                     placed[f"{folder}/{name}.md"] = prompt
-        skills = {path: item for *_, tree in self.placed_skills() for path, item in tree.items()}
-        for path in (placed | skills).keys() & self._recipe.environment.files.keys():
+        in_skills = {path: item for *_, tree in self.placed_skills() for path, item in tree.items()}
+        for path in (placed | in_skills).keys() & self._recipe.environment.files.keys():
             problem = f'files["{path}"] is also where a skill or a plugin goes'
             raise ReevalError(Code.BAD_PART, f"{problem}. Keep one of them.")
         tree = self._files | placed
         # A symlink can stand for a folder.
-        refuse_clashes({p: item for p, item in (tree | skills).items() if item.mode != "symlink"})
+        everything = tree | in_skills
+        files.refuse_clashes({p: item for p, item in everything.items() if item.mode != "symlink"})
         return tree
 
 
-def _refuse_twice(
-    layer: Parts,
-    what: str,
-    name: str,
-    first: AnySkill | AnyPlugin | None,
-    second: AnySkill | AnyPlugin,
-) -> None:
+def _refuse_twice(layer: Parts, what: str, name: str, first: Part | None, second: Part) -> None:
     if first:
         both = " and ".join(f'{part.called}("{part.address}")' for part in (first, second))
         problem = f'{layer.name} lists two {what} named "{name}", {both}'

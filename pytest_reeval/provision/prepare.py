@@ -1,4 +1,4 @@
-"""The work on the host that all the attempts of a recipe share: fetches, archives, the image."""
+"""Does the work that all attempts of a recipe share: fetching, packing and building the image."""
 
 from __future__ import annotations
 
@@ -20,27 +20,29 @@ from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.skills import MANIFEST
 from pytest_reeval.provision.content.tree import Tree, write_folder
 from pytest_reeval.provision.engines import on_each, once_it_answers
-from pytest_reeval.provision.environment_files import Contents
+from pytest_reeval.provision.environment_files import EnvironmentFiles, Part
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.spec.backend import ImageLayer
-from pytest_reeval.spec.plugins import AnyPlugin
-from pytest_reeval.spec.skills import AnySkill, InlineSkill
+from pytest_reeval.spec.skills import InlineSkill
 
 if TYPE_CHECKING:
-    from pytest_reeval.provision.sources.workspace import Exported
+    from pytest_reeval.provision.sources.workspace import ExportedWorkspace
 
 _BIG_BYTES = 4 * 2**20
 
-_Fetched = dict[AnySkill | AnyPlugin, Tree]
+_Fetched = dict[Part, Tree]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packed:
-    """A recipe's files, as they were read. Made of JSON, so that `host.once` can share it."""
+    """A recipe's files as they were read.
+
+    Its fields are JSON, so that `host.once` can share them.
+    """
 
     digest: str
-    """Of the environment's content: not of where the host keeps it, nor of secrets' values."""
+    """A hash of the environment's content, but not of its paths on the host or secrets' values."""
 
     tree: str | None
     """The id of the workspace's git tree."""
@@ -52,13 +54,13 @@ class Packed:
     """The files that held a secret."""
 
     builds: list[tuple[str, list[str], str, str]]
-    """Of each plugin's image layer: its title, commands, folder on the host, and place."""
+    """For each plugin's image layer: its title, commands, host folder and path in the image."""
 
     skill_digests: dict[str, str]
-    """By name, those of plugins included."""
+    """A hash of each skill by its name, including the skills of plugins."""
 
     skill_sources: str
-    """A digest of all else that may put a skill in the sandbox."""
+    """A hash of everything else that may put a skill in the sandbox."""
 
     skill_folders: list[str]
     skills: list[str]
@@ -69,29 +71,28 @@ class Packed:
     """Each plugin's folder in the sandbox."""
 
     plugin_servers: dict[str, dict[str, Any]]
-    """By plugin and by name, the fields of each `ServedApp`, with its variables not filled in."""
+    """The fields of each `McpServer` by plugin and name, with the variables not yet filled in."""
 
     is_big: bool
-    """Starting from a snapshot of the files is quicker than unpacking them."""
+    """Whether starting from a snapshot of the files is quicker than unpacking them."""
 
     @property
     def cached(self) -> list[str]:
-        """The files and folders of the cache that it needs."""
-        parcels = (
-            self.packed_files,
-            *(packed_files for *_, packed_files in self.additions["skills"]),
-        )
-        archives = [path for packed_files in parcels for path, _ in packed_files["archives"]]
+        """The files and folders of the cache that this recipe needs."""
+        skills = [files for *_, files in self.additions["skills"]]
+        archives = [path for files in (self.packed_files, *skills) for path, _ in files["archives"]]
         return archives + [folder for _, _, folder, _ in self.builds]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared(Packed):
+    """A recipe's files, and the image that one engine built for it."""
+
     image: str
 
 
 async def prepare(recipe: Recipe, host: Host) -> Prepared:
-    """Prepare every engine that answers. The image is that of the first."""
+    """Prepare every engine that answers, and return the result for the first."""
 
     async def work() -> dict[str, Any]:
         return asdict(await on_each(recipe, host, prepare_engine))
@@ -100,7 +101,7 @@ async def prepare(recipe: Recipe, host: Host) -> Prepared:
 
 
 async def prepare_engine(recipe: Recipe, host: Host) -> Prepared:
-    """For one of `recipe.per_engine`."""
+    """Prepare one of `recipe.per_engine`."""
 
     async def work() -> dict[str, Any]:
         return asdict(await _prepare(recipe, host))
@@ -116,31 +117,27 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
         for title, run, folder, place in packed.builds
     )
     layers = (*recipe.harness_layers, *builds)
-    image = await once_it_answers(
-        host,
-        f"image {digest(recipe.backend, layers, host.exposed)}",
-        lambda: recipe.backend.prepare(layers, host),
-    )
+    key = f"image {digest(recipe.backend, layers, host.exposed)}"
+    image = await once_it_answers(host, key, lambda: recipe.backend.prepare(layers, host))
     return Prepared(image=image, **vars(packed))
 
 
 async def read(recipe: Recipe, host: Host) -> Packed:
-    """What is edited on the host from now on reaches no sandbox, on any engine."""
+    """Read and pack the files once. Later edits on the host reach no sandbox, on any engine."""
 
     async def work() -> dict[str, Any]:
         workspace, fetched = await fetch_sources(recipe, host)
         # The plan has checked all that is local, so a mistake now lies in what was fetched.
-        with about(
-            f"environment {recipe.environment.name}", Code.FETCH_FAILED if fetched else None
-        ):
-            return asdict(
-                await asyncio.to_thread(_pack, recipe, workspace, fetched, recipe.on(host))
-            )
+        code = Code.FETCH_FAILED if fetched else None
+        with about(f"environment {recipe.environment.name}", code):
+            packed = await asyncio.to_thread(_pack, recipe, workspace, fetched, recipe.on(host))
+        return asdict(packed)
 
     return Packed(**await host.once(f"read {recipe.contents_key}", work))
 
 
-async def fetch_sources(recipe: Recipe, host: Host) -> tuple[Exported | None, _Fetched]:
+async def fetch_sources(recipe: Recipe, host: Host) -> tuple[ExportedWorkspace | None, _Fetched]:
+    """Fetch the git workspace, and the skills and plugins that are not local."""
     environment, host = recipe.environment, recipe.on(host)
     workspace = None
     fetched: _Fetched = {}
@@ -148,7 +145,7 @@ async def fetch_sources(recipe: Recipe, host: Host) -> tuple[Exported | None, _F
         from pytest_reeval.provision.sources.workspace import export
 
         workspace = await export(environment.workspace, recipe.eval_files, host)
-    parts: tuple[AnySkill | AnyPlugin, ...] = (*environment.skills, *environment.plugins)
+    parts: tuple[Part, ...] = (*environment.skills, *environment.plugins)
     for part in parts:
         if part.source != "local" and not isinstance(part, InlineSkill):
             from pytest_reeval.provision.sources.fetch import fetch
@@ -157,14 +154,19 @@ async def fetch_sources(recipe: Recipe, host: Host) -> tuple[Exported | None, _F
     return workspace, fetched
 
 
-def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: Host) -> Packed:
-    environment, masked = recipe.environment, [*workspace["masked"]] if workspace else []
+def _pack(
+    recipe: Recipe, workspace: ExportedWorkspace | None, fetched: _Fetched, host: Host
+) -> Packed:
+    environment = recipe.environment
+    masked = [*workspace["masked"]] if workspace else []
 
     def mask(files: Tree) -> Tree:
         masked.extend(copies := masked_copies(files.items(), host))
         return files | copies
 
-    contents = Contents(recipe, {part: mask(files) for part, files in fetched.items()}, mask)
+    contents = EnvironmentFiles(
+        recipe, {part: mask(files) for part, files in fetched.items()}, mask
+    )
     files, skills = dict(contents.tree), []
     for folder, after, skill in contents.placed_skills():
         if environment.setup:
@@ -172,7 +174,8 @@ def _pack(recipe: Recipe, workspace: Exported | None, fetched: _Fetched, host: H
         else:
             files |= skill
     packed_files = pack(files, host)
-    packed_files["archives"][:0] = [[workspace["archive"], "."]] if workspace else []
+    if workspace:
+        packed_files["archives"].insert(0, [workspace["archive"], "."])
     tree, plugins = workspace["tree"] if workspace else None, contents.plugins
     trees = {name: skill for plugin in plugins.values() for name, skill in plugin.skills.items()}
     trees |= {name: skill for name, (_, skill) in contents.skills.items()}

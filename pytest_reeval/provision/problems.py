@@ -1,4 +1,4 @@
-"""Saying what a problem is about, and whose it is."""
+"""Rewords errors to say what they are about."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ D = TypeVar("D", bound=Declared)
 
 @contextmanager
 def about(what: str, code: Code | None = None) -> Iterator[None]:
-    """Start each message with `what`. Once the plan is past, a mistake gets `code` instead."""
+    """Start each error's message with `what`. A usage error gets `code` instead, if that is given.
+
+    Callers give a code after the plan has passed, when a mistake can no longer be in the config.
+    """
     try:
         yield
     except OSError as error:
         raise ReevalError(code or Code.BAD_PART, f"{what}: {error}") from None
     except ReevalError as error:
-        told = code if code and error.code.exit is Exit.USAGE else error.code
-        raise ReevalError(told, f"{what}: {error}") from None
+        reported = code if code and error.code.exit is Exit.USAGE else error.code
+        raise ReevalError(reported, f"{what}: {error}") from None
 
 
 def arguments_of(call: str, model: type[D], given: object, folder: Path) -> D:

@@ -1,4 +1,4 @@
-"""A sandbox that is ready for an agent: furnished, set up, and wired to its gateway."""
+"""Starts a sandbox and makes it ready for an agent, from a snapshot of its setup if possible."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import TypedDict
 
@@ -17,21 +18,22 @@ from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
 from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.install import install
-from pytest_reeval.provision.content.packed_files import deliver
+from pytest_reeval.provision.content.packed_files import send_files
 from pytest_reeval.provision.engines import on_any, once_it_answers
 from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.variables import SandboxVariables, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.layout import InstalledParts
 from pytest_reeval.spec.models import Route
 
 PROXY_PORT = 43128
-"""The same on every private loopback, since a setup step may write it into a snapshot."""
+"""Every sandbox with its own loopback uses this port, since setup may save it in a snapshot."""
 
 
 class _Snapshot(TypedDict):
+    """What the first sandbox shares with the later ones, as JSON."""
+
     image: str | None
 
     steps: int
@@ -43,42 +45,26 @@ class _Snapshot(TypedDict):
     """Why the next step failed."""
 
 
+@dataclass(eq=False, repr=False)
 class ReadySandbox:
-    """The first site that needs a snapshot freezes its own sandbox after each step, and goes on."""
+    """A sandbox with its files, its setup and its egress proxy. `open` makes one.
 
-    image: str
-    """What it started from, on its own engine."""
+    The first sandbox that needs a snapshot runs the setup steps, freezes itself after each, and is
+    then used like any other. Later ones start from its last snapshot.
+    """
 
-    sandbox: Sandbox
-    proxy: EgressProxy
-    installed: InstalledParts
-    agent_env: dict[str, str]
-    check_env: dict[str, str]
+    recipe: Recipe
+    host: Host
+    _meter: Meter
+    _trace: Trace
+    _log: Callable[[str], None]
+    _keep: Callable[[str], Awaitable[None]]
+    _position: int
+    engine: str
 
-    port: int
-    """The gateway's, on the sandbox's loopback."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        host: Host,
-        meter: Meter,
-        trace: Trace,
-        log: Callable[[str], None],
-        keep: Callable[[str], Awaitable[None]],
-        turn: int,
-        engine: str,
-    ) -> None:
-        self.recipe = recipe
-        self.host = recipe.on(host)
-        self.engine = engine
-        self.backend = recipe.per_engine[engine].backend
-        self._turn = turn
-        self._meter = meter
-        self._trace = trace
-        self._log = log
-        self._keep = keep
-        self._steps = setup.steps_of(recipe)
+    def __post_init__(self) -> None:
+        self.backend = self.recipe.per_engine[self.engine].backend
+        self._steps = setup.steps_of(self.recipe)
         self._steps_run = 0
         self._is_builder = False
         self._is_closed = False
@@ -96,13 +82,14 @@ class ReadySandbox:
         keep: Callable[[str], Awaitable[None]],
         turn: int = 0,
     ) -> ReadySandbox:
-        """`log` is given the text of setup.log, and `keep` each image that the run must discard.
+        """Start a sandbox on one of the recipe's engines, and set it up.
 
-        Sites with consecutive turns go to different engines.
+        `log` receives the text of setup.log, and `keep` each snapshot that the run must discard.
+        Consecutive values of `turn` select different engines.
         """
 
         async def open_on(engine: str) -> ReadySandbox:
-            ready = cls(recipe, host, meter, trace, log, keep, turn, engine)
+            ready = cls(recipe, recipe.on(host), meter, trace, log, keep, turn, engine)
             try:
                 await ready._provision(await prepare_engine(recipe.per_engine[engine], host))
             except BaseException:
@@ -116,7 +103,7 @@ class ReadySandbox:
     async def another(
         self, recipe: Recipe | None = None, meter: Meter | None = None
     ) -> ReadySandbox:
-        """A second site, by default from the same recipe, with nothing of what happened here."""
+        """Open a fresh sandbox, by default from the same recipe, without this one's work."""
         return await self.open(
             recipe or self.recipe,
             self.host,
@@ -124,14 +111,14 @@ class ReadySandbox:
             trace=self._trace,
             log=self._log,
             keep=self._keep,
-            turn=self._turn,
+            turn=self._position,
         )
 
     def endpoint(self, route: Route) -> ModelEndpoint:
         return self.proxy.endpoint(route, self.port)
 
     def on_close(self, callback: Callable[[], object]) -> None:
-        """Release what a harness holds for a whole conversation, when the site closes."""
+        """Call `callback` when the sandbox closes, to release what a harness holds for it."""
         self._opened.callback(callback)
 
     async def close(self) -> None:
@@ -139,12 +126,15 @@ class ReadySandbox:
         await self._opened.aclose()
 
     async def _provision(self, prepared: Prepared) -> None:
-        self.image, self._additions = prepared.image, prepared.additions
+        self.image = prepared.image
+        """The image that this sandbox's engine prepared, before any snapshot."""
+
+        self._additions = prepared.additions
         shared = setup.shareable(self._steps, self.recipe, self.host)
         if self.backend.has_snapshots and (shared or prepared.is_big):
             await self._start_from_snapshot(prepared, shared)
         else:
-            self._wire(seed=None)
+            self._create_proxy(seed=None)
             await self._start(prepared, snapshot=None)
         for step in self._steps[self._steps_run :]:
             await self._run(step, self._log)
@@ -156,15 +146,15 @@ class ReadySandbox:
             prepared.additions,
             (self.backend, recipe.variables, recipe.egress, recipe.layout),
         )
-        # With one seed, a placeholder or a certificate that a step copies holds in every attempt.
-        self._wire(await self.host.once(f"seed {key}", _new_seed))
+        # One seed keeps a placeholder or certificate that a step saves valid in every attempt.
+        self._create_proxy(await self.host.once(f"seed {key}", _new_seed))
         build = partial(self._build, prepared, shared)
         try:
             made = await once_it_answers(self.host, f"snapshot {key}", build)
         except ReevalError as error:
             if self._is_builder or error.code is not Code.SANDBOX_FAILED:
                 raise
-            # That another attempt's sandbox died says nothing about this one.
+            # Another attempt's sandbox died, so this one runs the steps itself.
             made = _Snapshot(image=None, steps=0, log="", failure=None)
         if made["log"] and not self._is_builder:
             self._log(made["log"])
@@ -175,6 +165,7 @@ class ReadySandbox:
             await self._start(prepared, made["image"])
 
     async def _build(self, prepared: Prepared, shared: list[setup.SetupStep]) -> _Snapshot:
+        """Start this sandbox and run the shared steps, taking a snapshot after each."""
         self._is_builder = True
         await self._start(prepared, snapshot=None)
         made = _Snapshot(image=None, steps=0, log="", failure=None)
@@ -193,21 +184,22 @@ class ReadySandbox:
                 if error.code is not Code.SETUP_FAILED:
                     raise
                 return made | {"log": "".join(logged), "failure": error.message}
-            if not await self._fits_a_snapshot():
+            if not await self._can_snapshot():
                 self._trace("env", f"{step.title} cannot be shared, so each attempt runs it")
                 break
             image = await self._freeze()
             made = _Snapshot(image=image, steps=self._steps_run, log="".join(logged), failure=None)
         return made
 
-    async def _fits_a_snapshot(self) -> bool:
+    async def _can_snapshot(self) -> bool:
         if await self.sandbox.has_orphans():
             return False
         sandbox = self.sandbox
-        return sandbox.has_own_loopback or not await setup.depends_on_its_place(sandbox, self.port)
+        return sandbox.has_own_loopback or not await setup.mentions_own_paths(sandbox, self.port)
 
     async def _freeze(self) -> str:
-        # It saves each attempt reading every file. But it also fixes which files are ignored.
+        # A mark saves each attempt from reading every file. It must wait for the last step, since
+        # it also fixes which files are ignored.
         if self._steps_run == len(self._steps):
             await self.sandbox.mark()
         image = await self.sandbox.freeze()
@@ -224,10 +216,11 @@ class ReadySandbox:
             await setup.add_to_first_commit(self.sandbox, paths)
 
     async def _install(self) -> list[str]:
+        """Add the rules and skills that are due after the steps so far, and return their paths."""
         layout, steps = self.recipe.layout, len(self._steps)
         return await install(self.sandbox, layout, self._additions, self._steps_run, steps)
 
-    def _wire(self, seed: str | None) -> None:
+    def _create_proxy(self, seed: str | None) -> None:
         self.proxy = EgressProxy(
             policy=self.recipe.egress,
             routes=self.recipe.routes,
@@ -249,6 +242,7 @@ class ReadySandbox:
             await self.close()
         port = PROXY_PORT if sandbox.has_own_loopback else 0
         self.port = await sandbox.listen(self.proxy.serve, port)
+        """The egress proxy's port on the sandbox's loopback."""
 
         authority = await asyncio.to_thread(self.proxy.trust) if variables.is_brokered else None
         trusted = await trust(sandbox, prepared.image, self.host, authority)
@@ -260,7 +254,7 @@ class ReadySandbox:
         if snapshot:
             await sandbox.write(trusted.files)
             return
-        await deliver(prepared.packed_files, sandbox, trusted.files, follow="folders")
+        await send_files(prepared.packed_files, sandbox, trusted.files, follow="folders")
         await self._install()
         if recipe.environment.workspace and recipe.environment.workspace.init:
             await setup.make_first_commit(sandbox)

@@ -1,4 +1,4 @@
-"""Carrying the agent's work, and nothing else of it, to a sandbox where it has never been."""
+"""Copies the agent's work, and nothing else, to a fresh sandbox where the agent has never run."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.content.files import expand, refuse_clashes
-from pytest_reeval.provision.content.packed_files import deliver, pack
-from pytest_reeval.provision.content.tree import Tree, TreeEntry, checked_path, link_target, parents
+from pytest_reeval.provision.content.packed_files import pack, send_files
+from pytest_reeval.provision.content.tree import Tree, checked_path, link_target, parents
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named
@@ -38,12 +38,14 @@ for path in sys.stdin.buffer.read().split(b"\\0"):
 
 
 class Sealing(Declared):
+    """The arguments of `c.seal`."""
+
     keep: Annotated[Globs, NOT_EMPTY]
     files: Files
 
 
 async def seal(ready: ReadySandbox, spans: Sequence[Span], arguments: Sealing) -> ReadySandbox:
-    """A fresh site with the changes of `spans` that match `keep`, and then the hidden `files`."""
+    """Open a fresh sandbox, and add the changes that match `keep` and then the hidden `files`."""
     with about("c.seal()", Code.MISUSE):
         hidden = await asyncio.to_thread(expand, arguments.files)
         refuse_clashes(hidden)
@@ -58,19 +60,19 @@ async def seal(ready: ReadySandbox, spans: Sequence[Span], arguments: Sealing) -
     if spans and spans[-1].is_replayed:
         _refuse_what_was_not_restored(reached, is_kept, arguments.keep)
 
-    async def carry(files: list[FileChange], mark: str | None) -> list[FileChange]:
-        """Gives the files of which the mark has no copy."""
+    async def copy_over(files: list[FileChange], mark: str | None) -> list[FileChange]:
+        """Copy files from a mark, or else as unmarked. Return those too large for the mark."""
         if not files:
             return []
         with tempfile.TemporaryDirectory(prefix="reeval-seal-") as folder:
-            packed, vetted = Path(folder, "packed"), Path(folder, "vetted")
+            packed, filtered = Path(folder, "packed"), Path(folder, "filtered")
             with packed.open("wb") as file:
                 if mark:
                     await ready.sandbox.pack([each.path for each in files], file, mark)
                 else:
                     await ready.sandbox.pack_unmarked(files, file)
-            too_large = await asyncio.to_thread(_vet, packed, vetted, is_kept, hidden)
-            await sealed.sandbox.unpack(vetted)
+            too_large = await asyncio.to_thread(_filter_archive, packed, filtered, is_kept, hidden)
+            await sealed.sandbox.unpack(filtered)
         return [change for change in files if change.path in too_large]
 
     sealed = await ready.another()
@@ -78,14 +80,13 @@ async def seal(ready: ReadySandbox, spans: Sequence[Span], arguments: Sealing) -
         if deleted := [change.path for change in marked + unmarked if change.status == "deleted"]:
             paths = b"\0".join(map(os.fsencode, deleted))
             await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)
-        too_large = await carry(_written(marked), spans[-1].after) if spans else []
-        await carry(too_large + _written(unmarked), None)
+        too_large = await copy_over(_written(marked), spans[-1].after) if spans else []
+        await copy_over(too_large + _written(unmarked), None)
         folders = await ready.sandbox.empty_folders() if spans else []
-        if kept := [
-            f for f in folders if is_kept(f"{f}/") and _is_reached(f"{f}/", arguments.keep)
-        ]:
+        folders = [folder for folder in folders if _is_reached(f"{folder}/", arguments.keep)]
+        if kept := [folder for folder in folders if is_kept(f"{folder}/")]:
             await sealed.sandbox.unpack(_archive_of(kept))
-        await deliver(packed_files, sealed.sandbox)
+        await send_files(packed_files, sealed.sandbox)
     except BaseException:
         await sealed.close()
         raise
@@ -97,7 +98,7 @@ def _written(changes: Sequence[FileChange]) -> list[FileChange]:
 
 
 def _is_reached(path: str, keep: Sequence[str]) -> bool:
-    """A tool's folder comes only if a pattern names it, so that `*.js` spares node_modules."""
+    """Return False in a tool's folder that no pattern names, so that `*.js` skips node_modules."""
     folder = TOOL_FOLDER.match(path)
     return not folder or is_named(folder[1], keep)
 
@@ -123,33 +124,33 @@ def _refuse_what_was_not_restored(
             raise ReevalError(Code.NOT_RESTORABLE, f"{message} Run it again with its agent.")
 
 
-def _vet(packed: Path, vetted: Path, is_kept: Callable[[str], bool], hidden: Tree) -> list[str]:
-    """Copy an archive, with only those symlinks that lead to the agent's own work.
+def _filter_archive(
+    packed: Path, filtered: Path, is_kept: Callable[[str], bool], hidden: Tree
+) -> list[str]:
+    """Copy an archive, leaving out any symlink that does not lead to the agent's own work.
 
-    Gives the paths that have a note in place of their contents.
+    Return the paths that have a note in place of their contents, because they were too large.
     """
     import tarfile
 
     off_limits = {".", *hidden, *(parent for path in hidden for parent in parents(path))}
 
-    def is_harmless(path: str, item: TreeEntry) -> bool:
-        # With a .. after another symlink, it would not lead where it seems to.
-        written = os.fsdecode(item.read()).removeprefix("./").rstrip("/")
-        target = link_target(path, item) if written == posixpath.normpath(written) else None
+    def is_harmless(path: str, link: str) -> bool:
+        # A link with .. after another symlink would not lead where it seems to.
+        written = link.removeprefix("./").rstrip("/")
+        target = link_target(path, link) if written == posixpath.normpath(written) else None
         if target is None or target in off_limits:
             return False
         return is_kept(target) or is_kept(f"{target}/")
 
     too_large = []
-    with tarfile.open(packed) as source, tarfile.open(vetted, "w") as target:
+    with tarfile.open(packed) as source, tarfile.open(filtered, "w") as target:
         for member in source:
             if not is_kept(path := checked_path(member.name, "the agent's work")):
                 continue
             copy = tarfile.TarInfo(path)
             copy.mtime, copy.mode = int(time.time()), 0o755 if member.mode & 0o100 else 0o644
-            if member.issym() and is_harmless(
-                path, TreeEntry(os.fsencode(member.linkname), "symlink")
-            ):
+            if member.issym() and is_harmless(path, member.linkname):
                 copy.type, copy.linkname = tarfile.SYMTYPE, member.linkname
                 target.addfile(copy)
             elif member.isfile() and (contents := source.extractfile(member)):

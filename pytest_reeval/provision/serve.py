@@ -1,4 +1,4 @@
-"""Starting an app in the sandbox, and waiting until it listens."""
+"""Starts an app in the sandbox, and waits until it listens."""
 
 from __future__ import annotations
 
@@ -7,31 +7,30 @@ from dataclasses import dataclass
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
-from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.sandbox.process import Completed, Process
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.values import show_seconds
 
-START_TIMEOUT = 120.0
-_POLL_INTERVAL = 0.05
+START_TIMEOUT_SECONDS = 120.0
+_POLL_SECONDS = 0.05
 _FREE_PORT = (
     "import socket; s = socket.socket(); s.bind(('127.0.0.1', 0)); print(s.getsockname()[1])"
 )
 
 
 @dataclass(frozen=True)
-class Served:
+class RunningApp:
     port: int
     process: Process
 
     completed: asyncio.Task[Completed]
-    """It reads the app's output, which would otherwise fill its pipe. Do not also `collect`."""
+    """Reads the app's output, which would otherwise fill its pipe. Do not also call `collect`."""
 
 
 async def serve(
-    ready: ReadySandbox, command: str, port: int | None, *, timeout: float = START_TIMEOUT
-) -> Served:
-    """An app that does not come up is the agent's failure, so that is an `AssertionError`."""
+    ready: ReadySandbox, command: str, port: int | None, *, timeout: float = START_TIMEOUT_SECONDS
+) -> RunningApp:
+    """Start an app. If it does not listen, that is the agent's failure and an `AssertionError`."""
     sandbox = ready.sandbox
     if port is None:
         port = await _free_port(sandbox)
@@ -41,8 +40,8 @@ async def serve(
         raise AssertionError(f"port {port} is taken already. Leave port out to get a free one.")
 
     process = await sandbox.spawn(command, env=ready.check_env | {"PORT": str(port)}, spool=True)
-    served = Served(port, process, asyncio.create_task(process.collect()))
-    # A server usually ends with its sandbox, and then nobody asks how.
+    served = RunningApp(port, process, asyncio.create_task(process.collect()))
+    # A server usually ends with its sandbox, and asyncio would log that unread error.
     served.completed.add_done_callback(lambda task: task.cancelled() or task.exception())
     try:
         if await process.or_kill(asyncio.wait_for(_comes_up(served, sandbox), timeout)):
@@ -51,16 +50,16 @@ async def serve(
     except TimeoutError:
         problem = f"did not listen on port {port} ($PORT) within {show_seconds(timeout)}"
     await sandbox.check_health()
-    raise AssertionError(f'"{command}" {problem}{tail_of(await served.completed)}')
+    raise AssertionError(f'"{command}" {problem}{(await served.completed).tail()}')
 
 
-async def _comes_up(served: Served, sandbox: Sandbox) -> bool:
+async def _comes_up(served: RunningApp, sandbox: Sandbox) -> bool:
     while not await _is_listening(sandbox, served.port):
         ended = served.completed.result() if served.completed.done() else None
         # A command may put the server in the background and end.
         if ended and (ended.exit_code or not await sandbox.has_orphans()):
             return False
-        await asyncio.sleep(_POLL_INTERVAL)
+        await asyncio.sleep(_POLL_SECONDS)
     return True
 
 

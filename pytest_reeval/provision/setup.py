@@ -1,4 +1,4 @@
-"""Running setup steps, and telling which of them one snapshot can stand in for."""
+"""Runs setup steps, and decides which of them one snapshot can replace."""
 
 from __future__ import annotations
 
@@ -11,14 +11,10 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import one_line
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.provision.recipe import Recipe
-from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.spec.environment import Setup
 from pytest_reeval.spec.secrets import Secret
 from pytest_reeval.spec.values import show_seconds
-
-_TAIL_LINES = 20
-_TAIL_CHARACTERS = 4000
 
 _PLAIN_GIT = """
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
@@ -46,7 +42,7 @@ class SetupStep:
     setup: Setup
 
     title: str
-    """Such as: setup step 1/2 "npm ci" in environment base"""
+    """The step's name in messages, such as: setup step 1/2 "npm ci" in environment base"""
 
 
 def steps_of(recipe: Recipe) -> list[SetupStep]:
@@ -59,9 +55,9 @@ def steps_of(recipe: Recipe) -> list[SetupStep]:
 
 
 def shareable(steps: list[SetupStep], recipe: Recipe, host: Host) -> list[SetupStep]:
-    """The first steps, up to one that is known beforehand not to belong in a snapshot."""
+    """Return the leading steps, up to the first that is known not to belong in a snapshot."""
     for value in recipe.variables.values():
-        # Any step could write it anywhere, in any encoding.
+        # Any step could write the exposed secret anywhere, in any encoding.
         if isinstance(value, Secret) and value.expose and host.variables.get(value.variable):
             return []
     return list(takewhile(lambda step: not step.setup.every_attempt, steps))
@@ -70,16 +66,19 @@ def shareable(steps: list[SetupStep], recipe: Recipe, host: Host) -> list[SetupS
 async def make_first_commit(sandbox: Sandbox) -> None:
     done = await sandbox.exec(_PLAIN_GIT + _FIRST_COMMIT)
     if done.exit_code:
-        raise ReevalError(Code.SETUP_FAILED, f"git init failed in the workspace{tail_of(done)}")
+        raise ReevalError(Code.SETUP_FAILED, f"git init failed in the workspace{done.tail()}")
 
 
 async def add_to_first_commit(sandbox: Sandbox, paths: Sequence[str]) -> None:
-    """So that one arm does not start with changes. A history that setup has made is left alone."""
+    """Amend the first commit, so that no arm starts with uncommitted changes.
+
+    A longer history, which setup has made, is left alone.
+    """
     await sandbox.exec(["sh", "-c", _PLAIN_GIT + _AMEND, "sh", *paths])
 
 
-async def depends_on_its_place(sandbox: Sandbox, port: int) -> bool:
-    """Whether a file names the sandbox's own folders or proxy, as a virtual environment does."""
+async def mentions_own_paths(sandbox: Sandbox, port: int) -> bool:
+    """Return whether a file names the sandbox's folders or proxy, as a virtual environment does."""
     return (await sandbox.exec(["sh", "-c", _MENTIONS, f"127.0.0.1:{port}"])).exit_code == 0
 
 
@@ -103,21 +102,11 @@ async def run_step(
         ending = f"timed out after {show_seconds(setup.timeout)}"
     else:
         ending = f"exited {done.exit_code} after {show_seconds(done.duration)}"
-    log("".join(f"{line}\n" for line in (output_of(done), f"({ending})") if line))
+    log("".join(f"{line}\n" for line in (done.output, f"({ending})") if line))
     await sandbox.check_health()
     if done.timed_out or done.exit_code:
         if done.timed_out:
             ending += ". Raise Setup(timeout=...), or end the command with & if it is a server"
         if proxy.blocked:
             ending += f" (egress blocked {', '.join(sorted(proxy.blocked)[:5])})"
-        raise ReevalError(Code.SETUP_FAILED, f"{step.title} {ending}{tail_of(done)}")
-
-
-def output_of(done: Completed) -> str:
-    return (done.stdout + done.stderr).decode(errors="replace").rstrip()
-
-
-def tail_of(done: Completed) -> str:
-    """The end of a command's output, to follow a sentence about it."""
-    lines = output_of(done)[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
-    return "".join([":", *(f"\n  {line}" for line in lines)]) if lines else ""
+        raise ReevalError(Code.SETUP_FAILED, f"{step.title} {ending}{done.tail()}")

@@ -1,4 +1,4 @@
-"""The certificates that a sandbox trusts besides its own: the gateway's, and a company's."""
+"""Makes a sandbox trust the certificates of the egress proxy and of the user's company."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ _SYSTEM_BUNDLES = (
     "/etc/ssl/cert.pem",
 )
 
-# By image and the host's bundles: the image's own certificates, and those that only the host has.
+# For each image and set of host bundles: the image's certificates, and those only the host has.
 _known: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
 
 
 @dataclass(frozen=True)
-class Trust:
+class TrustSettings:
     files: dict[str, bytes] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
 
 
-async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -> Trust:
-    """Empty unless the sandbox, which was made from `image`, lacks a certificate that it needs."""
+async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -> TrustSettings:
+    """Return the files and variables for the certificates that the sandbox's image lacks."""
     names = (*BUNDLE_VARIABLES, NODE_VARIABLE)
     bundles = sorted({path for name in names if (path := host.variables.get(name))})
     if not bundles and not proxy:
-        return Trust()
+        return TrustSettings()
     key = (image, *bundles)
     if key not in _known:
         own = await _system_bundle(sandbox)
@@ -41,9 +41,9 @@ async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -
     own, extra = _known[key]
     extra += proxy or b""
     if not extra:
-        return Trust()
+        return TrustSettings()
     folder = f"{sandbox.home}/{_FOLDER}"
-    return Trust(
+    return TrustSettings(
         files={f"{folder}/all.pem": b"%s\n%s" % (own, extra), f"{folder}/extra.pem": extra},
         variables=dict.fromkeys(BUNDLE_VARIABLES, f"{folder}/all.pem")
         | {NODE_VARIABLE: f"{folder}/extra.pem"},

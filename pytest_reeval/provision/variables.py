@@ -1,4 +1,4 @@
-"""Turning declared variables and MCP servers into what a sandbox is told."""
+"""Turns declared variables and MCP servers into the values that a sandbox is given."""
 
 from __future__ import annotations
 
@@ -22,13 +22,12 @@ from pytest_reeval.spec.secrets import Secret
 def proxy_variables(port: int) -> dict[str, str]:
     proxy = f"http://127.0.0.1:{port}"
     upper = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "localhost,127.0.0.1,::1"}
-    return (
-        upper | {name.lower(): value for name, value in upper.items()} | {"NODE_USE_ENV_PROXY": "1"}
-    )
+    lower = {name.lower(): value for name, value in upper.items()}
+    return upper | lower | {"NODE_USE_ENV_PROXY": "1"}
 
 
 class SandboxVariables:
-    """A recipe's variables and servers, with each secret lent through the gateway or exposed."""
+    """A recipe's variables and servers. A secret becomes a placeholder unless it is exposed."""
 
     def __init__(self, recipe: Recipe, host: Host, proxy: EgressProxy) -> None:
         self._recipe = recipe
@@ -43,18 +42,17 @@ class SandboxVariables:
             if not isinstance(server, Mock)
         }
 
-    def installed(
-        self, prepared: Prepared, home: str, network: Mapping[str, str]
-    ) -> InstalledParts:
+    def installed(self, prepared: Prepared, home: str, network: dict[str, str]) -> InstalledParts:
+        """Describe the skills, plugins and servers in the sandbox, for its harness."""
         roots = {name: root.replace("~", home, 1) for name, root in prepared.plugins.items()}
         servers = {
             name: self._servers.get(name) or mock_server(name, home)
             for name in self._recipe.environment.mcp
         }
         loads_plugins = self._recipe.layout.loads_plugins
-        for plugin, brought in ({} if loads_plugins else prepared.plugin_servers).items():
+        for plugin, declared in ({} if loads_plugins else prepared.plugin_servers).items():
             variables = self.for_agent | {ROOT_VARIABLE: roots[plugin]}
-            for name, fields in brought.items():
+            for name, fields in declared.items():
                 servers[f"{plugin}:{name}"] = fill_in(McpServer(**fields), variables)
         # Some agents start a server with only the variables that it declares.
         for name, server in servers.items():
@@ -81,27 +79,32 @@ class SandboxVariables:
         if address := address_of(server.url):
             self._proxy.allow(*address)
             own = (f"{address[0]}:{address[1]}",)
-        lent = {
+        values = {
             secret.variable: value
             for secret in server.secrets
-            if (value := self._lend(secret, f"mcp.{name}.headers", own))
+            if (value := self._secret_value(secret, f"mcp.{name}.headers", own))
         }
         headers = {
             header: f"${{{value.variable}}}" if isinstance(value, Secret) else value
             for header, value in server.headers.items()
-            if isinstance(value, str) or value.variable in lent
+            if isinstance(value, str) or value.variable in values
         }
-        filled = fill_in(McpServer(transport=server.kind, headers=headers), lent)
+        filled = fill_in(McpServer(transport=server.kind, headers=headers), values)
         return replace(filled, url=server.url)
 
     def _values(self, declared: Mapping[str, str | Secret], field: str) -> dict[str, str]:
         values = {
-            name: self._lend(value, f"{field}.{name}") if isinstance(value, Secret) else value
+            name: self._secret_value(value, f"{field}.{name}")
+            if isinstance(value, Secret)
+            else value
             for name, value in declared.items()
         }
         return {name: value for name, value in values.items() if value is not None}
 
-    def _lend(self, secret: Secret, field: str, also_to: tuple[str, ...] = ()) -> str | None:
+    def _secret_value(
+        self, secret: Secret, field: str, also_to: tuple[str, ...] = ()
+    ) -> str | None:
+        """Return a placeholder, or the real value if exposed. An unset optional secret is None."""
         value = self._host.variables.get(secret.variable)
         if not value and secret.optional:
             return None

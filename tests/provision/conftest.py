@@ -60,7 +60,7 @@ def snapshots():
 
 @pytest.fixture
 async def open_sandbox(recipe, host, snapshots):
-    """Check a recipe and open a site from it, as a run does."""
+    """Check a recipe and open a sandbox from it, as a run does."""
     sandboxes, kept = [], []
 
     async def open_sandbox(*args, log=None, **fields):

@@ -17,9 +17,9 @@ CONFTEST = """
 import asyncio, pathlib
 import pytest
 from pytest_reeval.provision import engines
-from pytest_reeval.sandbox import docker_engine, lifeline
+from pytest_reeval.sandbox.docker import engine, health
 
-lifeline.PULSE = 0.2
+health.PING_INTERVAL_SECONDS = 0.2
 
 @pytest.fixture
 def cue():
@@ -174,7 +174,7 @@ def test_attempts_wait_for_the_only_engine_to_restart(project, use, on_cue, unix
 
 
 def test_a_silent_engine_is_given_up(project, use, on_cue, unix_engine, tcp_engine):
-    settings = "docker_engine.PING_TIMEOUT = lifeline.LOST_AFTER = 5"
+    settings = "engine.PING_TIMEOUT_SECONDS = health.LOST_AFTER_SECONDS = 5"
     use(unix_engine.address, tcp_engine.address, settings=settings)
     on_cue(silence=tcp_engine.silence)
     project.evals("""
@@ -249,11 +249,11 @@ def test_a_fingerprint_is_the_same_on_every_engine(
     assert {cell["fingerprint"]["image"] for cell in result.cells} == {own_images[0][7:19]}
 
 
-class Several(FakeSandbox):
-    """Folders that stand for engines. One fails with the code that `troubles` has for it."""
+class SeveralEngines(FakeSandbox):
+    """Folders that stand for engines. Each fails with the code that `failures` has for it."""
 
     names: tuple[str, ...]
-    troubles: ClassVar[dict[str, Code]] = {}
+    failures: ClassVar[dict[str, Code]] = {}
 
     def per_engine(self):
         return {name: self.model_copy(update={"names": (name,)}) for name in self.names}
@@ -267,35 +267,35 @@ class Several(FakeSandbox):
         return await super().launch(image, network=network)
 
     def _fail(self):
-        if code := self.troubles.get(self.names[0]):
+        if code := self.failures.get(self.names[0]):
             raise ReevalError(code, "it failed")
 
 
 @pytest.fixture
-def troubles(monkeypatch):
-    monkeypatch.setattr(Several, "troubles", {})
+def failures(monkeypatch):
+    monkeypatch.setattr(SeveralEngines, "failures", {})
     monkeypatch.setattr(engines, "_without_engines_since", {})
-    return Several.troubles
+    return SeveralEngines.failures
 
 
-async def test_the_turns_of_a_failing_engine_are_shared_out(recipe, host, troubles, said):
-    three = recipe(sandbox=Several(names=("one", "two", "three")))
+async def test_the_work_of_a_failing_engine_is_shared_out(recipe, host, failures, said):
+    three = recipe(sandbox=SeveralEngines(names=("one", "two", "three")))
 
     async def work(engine):
         if engine == "one":
             raise ReevalError(Code.SANDBOX_FAILED, "its disk is full")
         return engine
 
-    used = Counter([await engines.on_any(three, host, turn, work) for turn in range(12)])
+    used = Counter([await engines.on_any(three, host, n, work) for n in range(12)])
 
     assert used == {"two": 6, "three": 6}
     assert said == ["reeval: on one, its disk is full\nAttempts go to the other engines for now."]
 
 
-async def test_a_failed_setup_is_not_tried_on_another_engine(open_sandbox, troubles):
+async def test_a_failed_setup_is_not_tried_on_another_engine(open_sandbox, failures):
     log = []
     with pytest.raises(ReevalError) as raised:
-        await open_sandbox(sandbox=Several(names=("one", "two")), setup=["false"], log=log)
+        await open_sandbox(sandbox=SeveralEngines(names=("one", "two")), setup=["false"], log=log)
     assert raised.value.code is Code.SETUP_FAILED
     assert log.count("$ false\n") == 1
 
@@ -311,33 +311,33 @@ async def test_a_failed_setup_is_not_tried_on_another_engine(open_sandbox, troub
         ),
     ],
 )
-async def test_what_stops_a_run_at_preflight(recipe, host, troubles, failing, code, message):
-    troubles.update(dict.fromkeys(failing, code))
+async def test_what_stops_a_run_at_preflight(recipe, host, failures, failing, code, message):
+    failures.update(dict.fromkeys(failing, code))
     with pytest.raises(ReevalError) as raised:
-        await prepare(recipe(sandbox=Several(names=("one", "two"))), host)
+        await prepare(recipe(sandbox=SeveralEngines(names=("one", "two"))), host)
     assert (raised.value.code, raised.value.message) == (code, message)
 
 
 async def test_an_image_and_a_snapshot_that_were_lost_with_an_engine_are_made_again(
-    open_sandbox, troubles, snapshots, monkeypatch
+    open_sandbox, failures, snapshots, monkeypatch
 ):
     monkeypatch.setattr(engines, "PATIENCE", 0)
-    environment = Environment("e", sandbox=Several(names=("one", "two")), setup=["true"])
-    troubles["one"] = Code.ENGINE_UNAVAILABLE
+    environment = Environment("e", sandbox=SeveralEngines(names=("one", "two")), setup=["true"])
+    failures["one"] = Code.ENGINE_UNAVAILABLE
     assert (await open_sandbox(environment)).engine == "two"
 
-    troubles.clear()
+    failures.clear()
     assert (await open_sandbox(environment)).engine == "one"
     assert len(snapshots) == 2
 
 
 async def test_with_no_engine_left_an_attempt_is_an_infra_error(
-    open_sandbox, troubles, monkeypatch
+    open_sandbox, failures, monkeypatch
 ):
     monkeypatch.setattr(engines, "PATIENCE", 0.1)
-    sandbox = Several(names=("one",))
+    sandbox = SeveralEngines(names=("one",))
     await open_sandbox(sandbox=sandbox)
-    troubles["one"] = Code.ENGINE_UNAVAILABLE
+    failures["one"] = Code.ENGINE_UNAVAILABLE
     with pytest.raises(ReevalError) as raised:
         await open_sandbox(sandbox=sandbox)
     assert raised.value.code is Code.SANDBOX_FAILED

@@ -109,9 +109,7 @@ async def test_a_big_workspace_is_unpacked_each_time_without_snapshots(
     assert snapshots == []
 
 
-async def test_a_site_that_fails_or_is_cancelled_leaves_no_sandbox(
-    open_sandbox, tmp_path, eventually
-):
+async def test_a_failed_or_cancelled_open_leaves_no_sandbox(open_sandbox, tmp_path, eventually):
     where = tmp_path / "where"
     with pytest.raises(ReevalError) as caught:
         await open_sandbox(setup=f"pwd > '{where}'; false")

@@ -107,7 +107,7 @@ async def test_an_exposed_secret_is_never_in_a_snapshot(open_sandbox, host, snap
     assert snapshots == []
 
 
-async def test_what_a_step_copies_of_the_wiring_holds_in_every_attempt(
+async def test_what_a_step_saves_of_the_proxy_holds_in_every_attempt(
     open_sandbox, in_docker, host, sh
 ):
     host.variables["API_TOKEN"] = "real-value"
@@ -136,7 +136,7 @@ async def test_what_a_step_copies_of_the_wiring_holds_in_every_attempt(
     ],
     ids=["venv", "symlink", "proxy"],
 )
-async def test_the_fake_sandbox_reruns_a_step_that_depends_on_its_place(
+async def test_the_fake_sandbox_reruns_a_step_that_saves_its_own_paths(
     open_sandbox, sh, step, check
 ):
     sandboxes = [await open_sandbox(setup=[stamp("a"), step]) for _ in range(2)]

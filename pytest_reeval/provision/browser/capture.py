@@ -1,4 +1,4 @@
-"""A screenshot of an app in the sandbox, by a browser on the host."""
+"""Takes a screenshot of an app in the sandbox, with a browser on the host."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _LOOPBACK_TOO = "<-loopback>"
 _Pixels = Annotated[int, Field(strict=True, ge=1, le=MAX_PIXELS_A_SIDE)]
 
 
-class _Shot(Declared):
+class _ScreenshotOptions(Declared):
     port: Annotated[int, Field(strict=True, ge=1, le=65535), must("be a port, or from c.serve()")]
     path: Annotated[str, Field(pattern="^/"), must("start with /")]
     viewport: Annotated[tuple[_Pixels, _Pixels], must("be a width and a height")] = (1280, 720)
@@ -62,14 +62,14 @@ class _PageHosts:
 
     async def follow(self, page: Page) -> None:
         page.context.on("request", lambda request: self._note(request.url))
-        # Playwright tells of a WebSocket only once it is connected.
+        # Playwright reports a WebSocket only after it has connected.
         session = await page.context.new_cdp_session(page)
         session.on("Network.webSocketCreated", lambda event: self._note(event["url"]))
         await session.send("Network.enable")
 
     async def dial(self, host: str, port: int) -> socks.Streams:
         if not is_loopback(host):
-            # The connection can come before the news of its request.
+            # The connection can arrive before Playwright reports its request.
             await self._asked_for[host].wait()
         return await self._dial(host, port)
 
@@ -79,12 +79,12 @@ class _PageHosts:
 
 
 async def screenshot(ready: ReadySandbox, port: int, path: str = "/", **options: object) -> bytes:
-    """A PNG. `options` are `viewport`, `full_page`, `wait` and `timeout`.
+    """Return a PNG. `options` are `viewport`, `full_page`, `wait` and `timeout`.
 
-    A page that does not load is the agent's failure, so that is an `AssertionError`.
+    A page that does not load is the agent's failure, so it raises an `AssertionError`.
     """
     given = {"port": port, "path": path, **options}
-    shot = arguments_of("c.capture()", _Shot, given, ready.host.root)
+    shot = arguments_of("c.capture()", _ScreenshotOptions, given, ready.host.root)
     try:
         from playwright.async_api import Error, async_playwright
     except ImportError:
@@ -92,19 +92,19 @@ async def screenshot(ready: ReadySandbox, port: int, path: str = "/", **options:
         raise ReevalError(Code.CAPTURE_FAILED, message) from None
 
     async with AsyncExitStack() as stack:
-        # What the browser asks for on its own account goes nowhere, and is not recorded.
-        dead_end = await stack.enter_async_context(socks.proxy(socks.nowhere))
+        # The browser's own requests are refused, and are not recorded.
+        refusing_proxy = await stack.enter_async_context(socks.proxy(socks.refuse))
         page_hosts = _PageHosts(socks.as_the_sandbox(ready, port))
-        way_in = await stack.enter_async_context(socks.proxy(page_hosts.dial))
+        page_proxy = await stack.enter_async_context(socks.proxy(page_hosts.dial))
         try:
             playwright = await stack.enter_async_context(async_playwright())
-            browser = await _launch(playwright, ready.host, dead_end)
+            browser = await _launch(playwright, ready.host, refusing_proxy)
             stack.push_async_callback(browser.close)
             page = await browser.new_page(
-                proxy={"server": way_in, "bypass": _LOOPBACK_TOO},
+                proxy={"server": page_proxy, "bypass": _LOOPBACK_TOO},
                 viewport={"width": shot.viewport[0], "height": shot.viewport[1]},
                 accept_downloads=False,
-                # The gateway signs for hosts that are lent a secret, with a key of its own.
+                # For a host that gets a secret, the egress proxy presents its own certificate.
                 ignore_https_errors=True,
             )
             await page_hosts.follow(page)
@@ -112,7 +112,7 @@ async def screenshot(ready: ReadySandbox, port: int, path: str = "/", **options:
             message = f"the browser did not start: {error.message.splitlines()[0]}"
             raise ReevalError(Code.CAPTURE_FAILED, message) from None
         try:
-            return await asyncio.wait_for(_shoot(page, shot), shot.timeout)
+            return await asyncio.wait_for(_take_screenshot(page, shot), shot.timeout)
         except TimeoutError:
             problem = f"was not ready within {show_seconds(shot.timeout)}"
         except Error as error:
@@ -138,7 +138,7 @@ async def _launch(playwright: Playwright, host: Host, proxy: str) -> Browser:
     )
 
 
-async def _shoot(page: Page, shot: _Shot) -> bytes:
+async def _take_screenshot(page: Page, shot: _ScreenshotOptions) -> bytes:
     page.set_default_timeout(0)
     url = f"http://localhost:{shot.port}{shot.path}"
     await page.goto(url, wait_until="networkidle" if shot.wait == "idle" else "load")

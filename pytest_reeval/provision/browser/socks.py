@@ -1,6 +1,6 @@
-"""A browser's only way out: a SOCKS5 proxy into the sandbox and its gateway.
+"""A SOCKS5 proxy that gives a browser the sandbox's ports and its egress proxy, and no more.
 
-An HTTP proxy would not do, since a browser reuses one connection to it for several hosts.
+An HTTP proxy would not work, since a browser reuses one connection to it for several hosts.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ _GRANTED = b"\x05\x00\x00\x01" + bytes(6)
 _GONE = (OSError, EOFError, ReevalError)
 
 
-async def nowhere(host: str, port: int) -> Streams:
+async def refuse(host: str, port: int) -> Streams:
     raise ConnectionRefusedError
 
 
 def as_the_sandbox(ready: ReadySandbox, app_port: int) -> Dial:
-    """Reach what a process in the sandbox could."""
+    """Return a function that connects only where a process in the sandbox could."""
 
     async def dial(host: str, port: int) -> Streams:
         if is_loopback(host):
@@ -51,11 +51,11 @@ def as_the_sandbox(ready: ReadySandbox, app_port: int) -> Dial:
 
 @asynccontextmanager
 async def proxy(dial: Dial) -> AsyncIterator[str]:
-    """The URL of a proxy on the host's loopback."""
+    """Run a proxy on the host's loopback, and yield its URL."""
     connections: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(_carry(reader, writer, dial))
+        task = asyncio.create_task(_serve(reader, writer, dial))
         connections.add(task)
         task.add_done_callback(connections.discard)
 
@@ -68,7 +68,7 @@ async def proxy(dial: Dial) -> AsyncIterator[str]:
             await asyncio.gather(*connections, return_exceptions=True)
 
 
-async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dial: Dial) -> None:
+async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dial: Dial) -> None:
     with closing(writer), suppress(*_GONE):
         _, methods = await reader.readexactly(2)
         await reader.readexactly(methods)
@@ -81,10 +81,10 @@ async def _carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dia
         far_reader, far_writer = await dial(host, int.from_bytes(await reader.readexactly(2)))
         with closing(far_writer):
             writer.write(_GRANTED)
-            await asyncio.gather(_pour(reader, far_writer), _pour(far_reader, writer))
+            await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
 
 
-async def _pour(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with closing(writer), suppress(*_GONE):
         while data := await reader.read(2**16):
             writer.write(data)

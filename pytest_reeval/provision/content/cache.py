@@ -1,4 +1,4 @@
-"""Content digests, and the files on the host that are named by them."""
+"""Hashes of content, and the host's cache of files that are named by those hashes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from pydantic import BaseModel
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.tree import TreeEntry
 
-_UNUSED_FOR = 7 * 24 * 3600
+_MAX_UNUSED_SECONDS = 7 * 24 * 3600
 
 
 def digest(*values: object) -> str:
-    """A hash of declarations and trees, which is the same in every process."""
+    """Return a hash of declarations and trees, which is the same in every process."""
     return hashlib.sha256(json.dumps(values, default=_plain, sort_keys=True).encode()).hexdigest()
 
 
@@ -42,12 +42,15 @@ def _plain(value: object) -> object:
 
 
 def cached(host: Host, name: str, write: Callable[[Path], object]) -> Path:
-    """The file or folder `name`, made by `write` if need be. Others see all of it or none."""
+    """Return the cache's file or folder `name`, first calling `write` if it is missing.
+
+    Other processes see either all of it or none.
+    """
     folder = host.cache / "contents"
     path = folder / name
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        _sweep(folder)
+        _remove_unused(folder)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             write(Path(scratch, name))
             try:
@@ -59,8 +62,8 @@ def cached(host: Host, name: str, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def _sweep(folder: Path) -> None:
+def _remove_unused(folder: Path) -> None:
     for path in folder.iterdir():
         with suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > _UNUSED_FOR:
+            if time.time() - path.stat().st_mtime > _MAX_UNUSED_SECONDS:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,4 +1,4 @@
-"""Telling an eval from other files, so that an agent never reads how it is graded."""
+"""Tells evals from other files, so that an agent never reads how it is graded."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def could_be_eval(path: str) -> bool:
 def about_evals(
     paths: Iterable[str], contents: Iterable[tuple[str, TreeEntry]], known: Iterable[str] = ()
 ) -> set[str]:
-    """The evals among `paths`, the hidden tests beside them, and the records of runs."""
+    """Return the evals among `paths`, the hidden tests beside them, and the records of runs."""
     evals = {*known, *(path for path, item in contents if _is_eval(path, item))}
     hidden = {posixpath.join(posixpath.dirname(p), name) for p in evals for name in _HIDDEN_TESTS}
     return {
@@ -42,7 +42,7 @@ def without_evals(tree: Tree, known: Iterable[str] = ()) -> Tree:
 
 
 def _is_eval(path: str, item: TreeEntry) -> bool:
-    """Whether a file is evidently an eval, a module of evals' helpers, or their config."""
+    """Return whether a file is evidently an eval, a module of evals' helpers, or their config."""
     if not could_be_eval(path):
         return False
     if _BY_NAME.fullmatch(posixpath.basename(path)):

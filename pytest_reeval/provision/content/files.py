@@ -1,9 +1,9 @@
-"""Reading declared files from the host."""
+"""Reads declared files and folders from the host."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
@@ -23,23 +23,21 @@ PRIVATE = (".git", ".reeval/", ".DS_Store", ".env", ".env.*", "!.env.example", "
 GENERATED = ("node_modules/", ".venv/", "__pycache__/", ".*_cache/", ".tox/")
 
 
-@functools.cache
-def _ignoring(patterns: tuple[str, ...]) -> Callable[[str], bool]:
-    return matcher(patterns)
+_matcher = functools.cache(matcher)
 
 
 def read_local(folder: Path, ignored: tuple[str, ...] = (*PRIVATE, *GENERATED)) -> Tree:
     _require(folder, "folder", folder.is_dir())
-    return read_folder(folder, _ignoring(ignored))
+    return read_folder(folder, _matcher(ignored))
 
 
 def item_of(content: str | bytes | File) -> TreeEntry:
     if isinstance(content, File):
         _require(content.path, "file", content.path.is_file())
         return TreeEntry.of(content.path)
-    return TreeEntry(
-        content.encode(errors="surrogateescape") if isinstance(content, str) else content
-    )
+    if isinstance(content, str):
+        content = content.encode(errors="surrogateescape")
+    return TreeEntry(content)
 
 
 def _require(path: Path, what: str, found: bool) -> None:
@@ -51,23 +49,21 @@ def _require(path: Path, what: str, found: bool) -> None:
 
 
 def expand(files: Mapping[str, Content], eval_files: Sequence[Path] = ()) -> Tree:
-    """The tree that `files` declares. A file that is named wins over one from a folder."""
-    poured: Tree = {}
+    """Return the tree that `files` declares. A file that is named overrides one from a folder."""
+    from_folders: Tree = {}
     named: Tree = {}
     for path, content in files.items():
         if not isinstance(content, tuple):
             named[path] = item_of(content)
             continue
         for directory in content:
-            poured |= under(f"{path}/{directory.into}", read_directory(directory, eval_files))
-    return poured | named
+            from_folders |= under(f"{path}/{directory.into}", read_directory(directory, eval_files))
+    return from_folders | named
 
 
 def read_directory(directory: Directory, eval_files: Sequence[Path] = ()) -> Tree:
     what = f'directory("{directory.path}")'
-    tree = (
-        read_local(directory.path) if directory.default_ignores else read_local(directory.path, ())
-    )
+    tree = read_local(directory.path, (*PRIVATE, *GENERATED) if directory.default_ignores else ())
     if known := list(_within(directory.path, eval_files)):
         tree = without_evals(tree, known)
     if directory.glob:
@@ -80,7 +76,10 @@ def read_directory(directory: Directory, eval_files: Sequence[Path] = ()) -> Tre
 
 
 def _within(folder: Path, files: Sequence[Path]) -> Iterator[str]:
-    """By identity, since on macOS a folder may be declared in another case than it has."""
+    """Yield the relative path of each of `files` that is in `folder`.
+
+    Folders are compared by identity, since on macOS a declared name may differ in case.
+    """
     for file in map(Path.resolve, files):
         for parent in file.parents:
             if parent.name.casefold() == folder.name.casefold() and parent.samefile(folder):

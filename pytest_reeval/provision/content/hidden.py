@@ -1,4 +1,4 @@
-"""Hidden tests, copied once for the whole run, so that every attempt is graded by the same ones."""
+"""Copies hidden tests once for the whole run, so that every attempt is graded by the same ones."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pytest_reeval.spec.files import Content, Directory, File
 
 Source = File | Directory
 
-_UNFORESEEN = (
+_NOT_IN_THE_PLAN = (
     "read now, and is in no fingerprint, as the eval's code does not show that path. To have a "
     'change noticed, name it in the eval, as in directory(f"hidden/{name}").'
 )
@@ -30,23 +30,23 @@ _UNFORESEEN = (
 @dataclass
 class HiddenFiles:
     digests: dict[str, str] = field(default_factory=dict)
-    """Of each source that the plan found in the evals' code, by its key."""
+    """The hash of each source that the plan found in the evals' code, by its key."""
 
     written: set[Path] = field(default_factory=set)
-    """What the evals write themselves, and so is read each time."""
+    """The paths that the evals write themselves, which are therefore read each time."""
 
     def add(self, source: Source) -> str:
-        """Blocks. Returns its digest, or nothing if it cannot be an input of the run."""
+        """Return the hash of a source, or "" if it cannot be an input of the run. This blocks."""
         if (key := _key(source)) not in self.digests:
             try:
                 self.digests[key] = digest(_read(source))
             except (OSError, ValueError, ReevalError):
-                # If `c.seal` is really given it, that will say what is wrong.
+                # If the eval really passes it to `c.seal`, that call reports the problem.
                 return ""
         return self.digests[key]
 
     async def keep(self, source: Source, host: Host) -> Path:
-        """The run's copy of it."""
+        """Return the path of the run's copy of a source, which is made on first use."""
 
         @about("c.seal()")
         def copy() -> str:
@@ -55,7 +55,7 @@ class HiddenFiles:
                 message = f"{source.path} was changed during the run. Undo that and resume."
                 raise ReevalError(Code.INPUT_CHANGED, message)
             if key not in self.digests and not is_temporary:
-                host.say(f"warning: {source.path} is {_UNFORESEEN}")
+                host.say(f"warning: {source.path} is {_NOT_IN_THE_PLAN}")
             if copies := masked_copies(tree.items(), host):
                 host.say(f"warning: {note_on(copies)}")
             name = digest(name, copies)
@@ -75,7 +75,7 @@ class HiddenFiles:
         return Path(folder) if isinstance(source, Directory) else Path(folder, source.path.name)
 
     async def kept(self, content: Content, host: Host) -> Content:
-        """One of the values of `files`, as the run's copies have it."""
+        """Return a value of `files` with its paths replaced by the run's copies."""
         try:
             return await self._kept(content, host)
         except ReevalError as error:
@@ -93,6 +93,7 @@ class HiddenFiles:
 
 
 def is_among(source: Source, paths: Iterable[Path]) -> bool:
+    """Return whether a source is one of `paths`, lies within one, or contains one."""
     own = source.path
     return any(each.is_relative_to(own) or own.is_relative_to(each) for each in paths)
 

@@ -1,4 +1,4 @@
-"""Adding rules and skills to what the project has. Only the sandbox knows what that is."""
+"""Adds rules and skills to the project's own, which can be seen only inside the sandbox."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import re
 from typing import TYPE_CHECKING, TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.provision.content.packed_files import PackedFiles, deliver
+from pytest_reeval.provision.content.packed_files import PackedFiles, send_files
 from pytest_reeval.provision.content.skills import MANIFEST, name_of
-from pytest_reeval.provision.setup import tail_of
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:
@@ -44,26 +43,30 @@ json.dump(found, sys.stdout)
 
 
 class Additions(TypedDict):
-    """As JSON. A number is of the setup steps that run first, and a character is a byte."""
+    """The rules and skills to add, as JSON. Each character of a text stands for one byte."""
 
     rules: str
     rules_after: int
+    """How many setup steps run before the rules are added."""
 
     instructions: str
-    """Those of the preloaded skills."""
+    """The text of the preloaded skills."""
 
     skills: list[tuple[str, int, PackedFiles]]
-    """Each skill's folder, number and files. With no setup, they come with the other files."""
+    """Each skill's folder, the number of steps before it, and its files.
+
+    This is empty if there is no setup, since the skills then come with the other files.
+    """
 
 
 async def install(
     sandbox: Sandbox, layout: Layout, additions: Additions, steps_run: int, steps: int
 ) -> list[str]:
-    """Add what is due now, and after the last step all that setup removed. Returns the paths."""
+    """Add what is due now and, after the last step, all that setup removed. Return the paths."""
     is_last, written = steps_run == steps, []
     for folder, after, packed_files in additions["skills"]:
         if steps_run == after or (is_last and await sandbox.read(f"{folder}/{MANIFEST}") is None):
-            await deliver(packed_files, sandbox, follow="folders")
+            await send_files(packed_files, sandbox, follow="folders")
             written.append(folder)
     rules, instructions = (additions[key].encode("latin-1") for key in ("rules", "instructions"))
     if is_last and (rules or instructions):
@@ -77,7 +80,10 @@ async def install(
 async def _add_rules(
     sandbox: Sandbox, layout: Layout, texts: list[bytes], early: bytes = b""
 ) -> str:
-    """`early` is what was added before some of the setup ran."""
+    """Add `texts` to the rules file that the agent reads, and return its path.
+
+    `early` is the text that was already added, before some of the setup ran.
+    """
     assert layout.rules
     names = [*(layout.rules_order or [layout.rules]), *await _configured(sandbox, layout)]
     path, own = layout.rules, None
@@ -99,6 +105,7 @@ async def _add_rules(
 
 
 async def _configured(sandbox: Sandbox, layout: Layout) -> list[str]:
+    """Return the further rules files that the agent's own config names."""
     for path in layout.rules_setting[1:]:
         text = (await sandbox.read(path) or b"").decode(errors="replace")
         if found := re.search(rf"(?m)^\s*{layout.rules_setting[0]}\s*=\s*\[([^\]]*)", text):
@@ -107,14 +114,14 @@ async def _configured(sandbox: Sandbox, layout: Layout) -> list[str]:
 
 
 async def other_skills(sandbox: Sandbox, layout: Layout, installed: list[str]) -> dict[str, str]:
-    """By its path, the name of each skill that the agent would load besides those `installed`."""
+    """Return the name of each skill that the agent would load besides `installed`, by its path."""
     folders = [*filter(None, (layout.workspace_skills, layout.home_skills)), *layout.other_skills]
     question = json.dumps([folders, installed, layout.nests_skills, layout.skill_files]).encode()
     done = await sandbox.exec(["python3", "-ISc", _FIND_SKILLS], stdin=question)
     try:
         manifests: dict[str, str] = json.loads(done.stdout)
     except ValueError:
-        message = f"the skills in the sandbox could not be listed{tail_of(done)}"
+        message = f"the skills in the sandbox could not be listed{done.tail()}"
         raise ReevalError(Code.SANDBOX_FAILED, message) from None
     return {
         folder: name_of(text.encode("latin-1"), os.path.basename(folder).removesuffix(".md"))

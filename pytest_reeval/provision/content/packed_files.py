@@ -1,4 +1,4 @@
-"""Files, packed once for as many sandboxes as need them."""
+"""Packs files once, for any number of sandboxes."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from pytest_reeval.provision.content.tree import Tree, inside, write_archive
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Follow, Sandbox
 
-# Up to here one write is quicker than an archive.
+# Within these limits, one write is quicker than an archive.
 _LOOSE_FILES = 200
 _LOOSE_BYTES = 2**20
 
 
 class PackedFiles(TypedDict):
-    """As JSON, so that `host.once` can share it."""
+    """Packed files as JSON, so that `host.once` can share them."""
 
     archives: list[list[str]]
     """Pairs of an archive on the host, and the folder to unpack it in."""
 
     loose: dict[str, str]
-    """Small files, each byte as one character."""
+    """Small files by path. Each character stands for one byte."""
 
 
 def pack(tree: Tree, host: Host) -> PackedFiles:
-    """Blocks. What is edited on the host from now on does not reach a sandbox."""
+    """Pack a tree, so that later edits on the host do not reach a sandbox. This blocks."""
     if (
         len(tree) <= _LOOSE_FILES
         and all(item.mode == "file" for item in tree.values())
@@ -47,12 +47,11 @@ def pack(tree: Tree, host: Host) -> PackedFiles:
 
 
 def _write(files: Tree, archive: Path) -> None:
-    with archive.open("wb") as out:
-        # A file's path may lead through one of the symlinks.
-        write_archive(sorted(files.items(), key=lambda pair: pair[1].mode != "symlink"), out)
+    # Symlinks come first, since a file's path may lead through one.
+    write_archive(sorted(files.items(), key=lambda pair: pair[1].mode != "symlink"), archive)
 
 
-async def deliver(
+async def send_files(
     packed_files: PackedFiles,
     sandbox: Sandbox,
     extra: Mapping[str, bytes] = {},

@@ -1,4 +1,4 @@
-"""Reading a plugin's folder, and holding it to what a harness can load."""
+"""Reads a plugin's folder, and checks that a harness can load its parts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import refuse_clashes
-from pytest_reeval.provision.content.skills import named_skills, skill_folders
+from pytest_reeval.provision.content.skills import FRONT_MATTER, named_skills, skill_folders
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, self_contained
 from pytest_reeval.spec.layout import Layout, McpServer, PluginPart
 from pytest_reeval.spec.plugins import AnyPlugin, Build
@@ -29,11 +29,12 @@ DEFAULT_PLACES: dict[PluginPart, str] = {
     "rules": "rules/",
 }
 _OWN_EVALS = re.compile(r"(skills/[^/]+/)?evals/")
+_DESCRIPTION = re.compile(r"^description:.*\n(?:[ \t\r].*\n|\n)*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class PluginFolder:
-    """A plugin, narrowed by its `only`."""
+    """A plugin, with only the parts that its `only` selects."""
 
     name: str
     files: Tree
@@ -44,20 +45,39 @@ class PluginFolder:
 
     @property
     def root(self) -> str:
-        """Its folder in the sandbox. One that is built stays where its build's paths lead."""
+        """The plugin's folder in the sandbox. A built one stays where it was built in the image."""
         return f"{'/opt/reeval' if self.build else '~/.reeval'}/plugins/{self.name}"
 
     def rooted(self, prompt: TreeEntry) -> TreeEntry:
-        """One of its prompts, with its folder in the place of the variable that stands for it."""
+        """Return a prompt with the plugin's folder in place of ${CLAUDE_PLUGIN_ROOT}."""
         root = self.root.replace("~", "$HOME", 1)
         return TreeEntry(prompt.read().replace(f"${{{ROOT_VARIABLE}}}".encode(), root.encode()))
 
+    def prompts(self, part: PluginPart) -> dict[str, TreeEntry]:
+        """Return its subagents or commands, for a harness that takes them as Markdown files.
+
+        They have the names that Claude Code gives them, so an eval's prompts work on every agent.
+        """
+        return {
+            f"{self.name}:{path.removesuffix('.md').replace('/', ':')}": self._portable(item)
+            for path, item in inside(part, self.files).items()
+            if path.endswith(".md")
+        }
+
+    def _portable(self, prompt: TreeEntry) -> TreeEntry:
+        """Drop all front matter but the description, since it names Claude Code's own tools."""
+        text = self.rooted(prompt).read().decode("utf-8-sig", errors="replace")
+        if front := FRONT_MATTER.match(text):
+            description = "".join(_DESCRIPTION.findall(front[1]))
+            text = f"---\n{description}---{text[front.end() :]}"
+        return TreeEntry(text.encode())
+
 
 def read_plugin(declared: AnyPlugin, tree: Tree) -> PluginFolder:
+    what = f'{declared.called}("{declared.address}")'
     if MANIFEST not in tree:
-        what = f'{declared.called}("{declared.address}")'
         raise _bad(f"{what} has no {MANIFEST}. Point it at the folder that has that file.")
-    manifest = read_json(tree, MANIFEST, f'{declared.called}("{declared.address}")')
+    manifest = read_json(tree, MANIFEST, what)
     name = manifest.get("name")
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise _bad(f'{MANIFEST} in {declared.address} needs a "name", such as "code-review"')
@@ -72,9 +92,8 @@ def read_plugin(declared: AnyPlugin, tree: Tree) -> PluginFolder:
     ]
     for part in declared.only or ():
         if part not in has:
-            raise _bad(
-                f"{title} has no {part}, so only cannot name it (it has {comma_separated(has)})"
-            )
+            listed = comma_separated(has)
+            raise _bad(f"{title} has no {part}, so only cannot name it (it has {listed})")
     parts = tuple(part for part in has if part in (declared.only or has))
     dropped = tuple(DEFAULT_PLACES[part] for part in has if part not in parts)
     files = {p: i for p, i in tree.items() if not p.startswith(dropped) and not _OWN_EVALS.match(p)}
@@ -87,9 +106,8 @@ def read_plugin(declared: AnyPlugin, tree: Tree) -> PluginFolder:
     }
     files[MANIFEST] = TreeEntry(json.dumps(manifest, indent=2).encode())
     skills = named_skills(skill_folders(inside("skills", files)), title)
-    return PluginFolder(
-        name, files, parts, skills, _servers(files, manifest, title), declared.build
-    )
+    servers = _servers(files, manifest, title)
+    return PluginFolder(name, files, parts, skills, servers, declared.build)
 
 
 def refuse_unloadable(plugin: PluginFolder, layout: Layout, harness: str) -> None:
@@ -145,9 +163,8 @@ def _server(data: object, title: str) -> McpServer:
     match defaults | data if isinstance(data, dict) else None:
         case {"command": str(command), "args": list(args), "env": dict(env)}:
             env = {name: str(value) for name, value in env.items()}
-            return McpServer(
-                transport="stdio", command=command, args=tuple(map(str, args)), env=env
-            )
+            words = tuple(map(str, args))
+            return McpServer(transport="stdio", command=command, args=words, env=env)
         case {"url": str(url), "headers": dict(headers), **rest}:
             headers = {name: str(value) for name, value in headers.items()}
             is_sse = rest.get("type") == "sse"

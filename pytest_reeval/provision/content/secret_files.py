@@ -1,4 +1,4 @@
-"""Masking secrets in the files on their way into a sandbox, and dropping them from the cache."""
+"""Masks secrets in files on their way into a sandbox, and removes them from the cache."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
 
 
 def masked_copies(files: Iterable[tuple[str, TreeEntry]], host: Host) -> Tree:
-    """Blocks. Each of the files that holds a secret, with that secret masked."""
+    """Return a masked copy of each file that holds a secret. This blocks."""
     secrets, copies = KnownSecrets.of(host), {}
     for path, item in files if secrets else ():
         if _holds(item, secrets):
@@ -28,7 +28,7 @@ def masked_copies(files: Iterable[tuple[str, TreeEntry]], host: Host) -> Tree:
 
 
 async def masked_content(path: str, content: bytes, host: Host) -> bytes:
-    """What an eval writes into a sandbox. The run is told once of each path that was masked."""
+    """Mask a file that an eval writes into a sandbox, and warn once for each such path."""
 
     async def warn() -> None:
         host.say(f"warning: {note_on([path])}")
@@ -41,26 +41,25 @@ async def masked_content(path: str, content: bytes, host: Host) -> bytes:
 def masked_archive(
     name: str, read: Callable[[], Iterable[tuple[str, TreeEntry]]], host: Host
 ) -> tuple[Path, list[str]]:
-    """Blocks. A cached archive of the files that `name` stands for, and which were masked."""
+    """Return a cached archive of the files, and the paths that were masked. This blocks."""
     known = host.cache / "contents" / f"{name}.tar"
     is_clean = known.exists() and not _holds(TreeEntry(known), KnownSecrets.of(host))
     copies = {} if is_clean else masked_copies(read(), host)
 
     def write(archive: Path) -> None:
-        with archive.open("wb") as out:
-            write_archive(((path, copies.get(path, item)) for path, item in read()), out)
+        write_archive(((path, copies.get(path, item)) for path, item in read()), archive)
 
     return cached(host, f"{digest(name, copies)}.tar" if copies else known.name, write), [*copies]
 
 
 def drop_from_cache(host: Host, needed: Iterable[str]) -> None:
-    """Blocks. A fetched commit holds what was masked, and so may the copies of earlier runs."""
+    """Delete the fetched repositories and unneeded copies that hold a secret. This blocks."""
     secrets = KnownSecrets.of(host)
     for repository in host.cache.glob("git/*/"):
         if secrets.are_in_history(repository):
             shutil.rmtree(repository, ignore_errors=True)
     for entry in set(host.cache.glob("contents/*")) - set(map(Path, needed)):
-        # Another run may sweep it meanwhile.
+        # Another run may remove the entry meanwhile.
         with suppress(FileNotFoundError):
             if entry.is_dir():
                 files = (path for path in entry.rglob("*") if path.is_file())

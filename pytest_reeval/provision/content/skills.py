@@ -1,4 +1,4 @@
-"""Finding the skills in a folder."""
+"""Finds and checks the skills in a folder."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def read_skill_folder(folder: Path) -> Tree:
 
 
 def chosen_skills(skill: LocalSkill | GitSkill | NpmSkill, tree: Tree) -> dict[str, Tree]:
+    """Return the skills in `tree` that the declaration's `only` and `exclude` select."""
     what = f'{skill.called}("{skill.address}")'
     if MANIFEST in tree:
         folders = {re.split(r"[/:]", skill.address)[-1]: tree}
@@ -76,7 +77,7 @@ def skill_folders(tree: Tree) -> dict[str, Tree]:
 
 
 def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
-    """Skills by the name that an agent knows them under, checked, and without their evals."""
+    """Check skills, drop their evals, and return them by the names that an agent knows them by."""
     skills: dict[str, Tree] = {}
     for folder, files in folders.items():
         manifest = files[MANIFEST].read().removeprefix(codecs.BOM_UTF8)
@@ -95,7 +96,7 @@ def named_skills(folders: dict[str, Tree], what: str) -> dict[str, Tree]:
 
 
 def instructions(name: str, folder: str, files: Tree) -> TreeEntry:
-    """A skill as a part of the rules."""
+    """Return the text that a preloaded skill adds to the rules."""
     text = files[MANIFEST].read().decode(errors="replace")
     body = text[found.end() :] if (found := FRONT_MATTER.match(text)) else text
     lead = f"The skill {name} is loaded, so follow it. Its files are in {folder}."

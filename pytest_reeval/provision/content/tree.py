@@ -1,4 +1,4 @@
-"""Sets of files on their way into a sandbox, and the folders and archives that they come from."""
+"""A tree is a set of files for a sandbox. It is read from, and written to, folders and tars."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 
 MAX_FILES = 1_000_000
 MAX_ARCHIVE_BYTES = 512 * 2**20
-"""Of a fetched skill or plugin, unpacked. It is held in memory."""
+"""The unpacked size of a fetched skill or plugin, which is held in memory."""
 
 Mode = Literal["file", "executable", "symlink"]
 
@@ -25,7 +25,7 @@ Mode = Literal["file", "executable", "symlink"]
 @dataclass(frozen=True, slots=True)
 class TreeEntry:
     source: bytes | Path
-    """The contents, or the host's file that has them. Of a symlink, its target."""
+    """The contents, or the host's file that has them. For a symlink, this is its target."""
 
     mode: Mode = "file"
 
@@ -45,13 +45,12 @@ class TreeEntry:
 
     def digest(self) -> str:
         with self.open() as stream:
-            return hashlib.file_digest(
-                stream, partial(hashlib.sha256, self.mode.encode())
-            ).hexdigest()
+            with_mode = partial(hashlib.sha256, self.mode.encode())
+            return hashlib.file_digest(stream, with_mode).hexdigest()
 
 
 Tree = dict[str, TreeEntry]
-"""By relative path. A symlink is never followed on the host."""
+"""Entries by their relative paths. A symlink is never followed on the host."""
 
 
 def read_folder(folder: Path, ignored: Callable[[str], bool]) -> Tree:
@@ -75,7 +74,7 @@ def read_folder(folder: Path, ignored: Callable[[str], bool]) -> Tree:
 
 
 def read_archive(archive: IO[bytes], what: str) -> Tree:
-    """The files and symlinks of a tar archive, none of which touches the host's disk."""
+    """Read the files and symlinks of a tar into memory, without writing any to the host's disk."""
     import tarfile
 
     tree: Tree = {}
@@ -90,9 +89,8 @@ def read_archive(archive: IO[bytes], what: str) -> Tree:
             if member.issym():
                 tree[path] = TreeEntry(os.fsencode(member.linkname), "symlink")
             elif member.isfile() and (stream := tar.extractfile(member)):
-                tree[path] = TreeEntry(
-                    stream.read(), "executable" if member.mode & 0o100 else "file"
-                )
+                mode: Mode = "executable" if member.mode & 0o100 else "file"
+                tree[path] = TreeEntry(stream.read(), mode)
     return tree
 
 
@@ -102,10 +100,10 @@ def checked_path(path: str, what: str) -> str:
     return posixpath.normpath(path)
 
 
-def write_archive(files: Iterable[tuple[str, TreeEntry]], out: IO[bytes]) -> None:
+def write_archive(files: Iterable[tuple[str, TreeEntry]], archive: Path) -> None:
     import tarfile
 
-    with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as tar:
+    with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
         for path, item in files:
             member = tarfile.TarInfo(path)
             member.mtime = int(time.time())
@@ -132,12 +130,12 @@ def write_folder(tree: Tree, folder: Path) -> None:
 
 
 def under(folder: str, tree: Tree) -> Tree:
-    """The tree, moved into `folder`."""
+    """Return the tree moved into `folder`."""
     return {posixpath.normpath(f"{folder}/{path}"): item for path, item in tree.items()}
 
 
 def inside(folder: str, tree: Tree) -> Tree:
-    """What is in `folder`, as a tree of its own."""
+    """Return what is in `folder`, as a tree of its own."""
     prefix = "" if folder == "." else f"{folder}/"
     return {path.removeprefix(prefix): i for path, i in tree.items() if path.startswith(prefix)}
 
@@ -147,16 +145,16 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def link_target(path: str, item: TreeEntry) -> str | None:
-    """The path in its tree that a symlink leads to, or None if it leads out."""
-    target = posixpath.normpath(posixpath.join(posixpath.dirname(path), os.fsdecode(item.read())))
+def link_target(path: str, link: str) -> str | None:
+    """Return the path in its tree that a symlink leads to, or None if it leads out."""
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(path), link))
     return None if target.partition("/")[0] in ("", "..") else target
 
 
 def self_contained(tree: Tree, what: str) -> Tree:
-    """Refuse a tree that would arrive with a broken symlink."""
+    """Return the tree, or raise if one of its symlinks leads out of it."""
     for path, item in tree.items():
-        if item.mode == "symlink" and link_target(path, item) is None:
+        if item.mode == "symlink" and link_target(path, os.fsdecode(item.read())) is None:
             raise ReevalError(
                 Code.BAD_PART,
                 f"{what} has a symlink, {path}, that leads out of it. "

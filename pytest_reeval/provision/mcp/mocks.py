@@ -1,4 +1,4 @@
-"""What an `mcp.mock` is in the sandbox: a script and its answers, in the home folder."""
+"""Puts an `mcp.mock` in the sandbox, as a script and its answers in the home folder."""
 
 from __future__ import annotations
 

@@ -6,21 +6,18 @@ import dataclasses
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.content.plugins import ROOT_VARIABLE, PluginFolder
+from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.layout import McpServer
 from pytest_reeval.spec.mcp import REFERENCE, address_of
 
-if TYPE_CHECKING:
-    from pytest_reeval.provision.recipe import Recipe
-
 _DOWNLOADERS = {"npx": "npm", "bunx": "npm", "uvx": "pypi", "pipx": "pypi"}
 
 
-def check_servers(plugin: PluginFolder, recipe: Recipe) -> Iterator[str]:
+def check_servers(plugin: PluginFolder, recipe: ContentRecipe) -> Iterator[str]:
     """Refuse a server that could not start, and yield notes on the others."""
     for name, server in plugin.servers.items():
         title = f'the {plugin.name} plugin\'s MCP server "{name}"'
@@ -33,20 +30,19 @@ def check_servers(plugin: PluginFolder, recipe: Recipe) -> Iterator[str]:
             _check_variables(server, recipe)
             _check_reach(server, recipe)
         except Invalid as error:
-            raise ReevalError(
-                Code.BAD_PART, f"{title} {error.problem}. {error.fix}".strip()
-            ) from None
+            message = f"{title} {error.problem}. {error.fix}"
+            raise ReevalError(Code.BAD_PART, message.strip()) from None
         program = posixpath.basename(server.command)
         if (registry := _DOWNLOADERS.get(program)) and not plugin.build:
             problem = f"{title} runs {program}, which downloads a package when it starts"
-            if recipe.restricts_egress and not any(registry in h for h in recipe.egress.allow):
+            if recipe.egress.is_restricted and not any(registry in h for h in recipe.egress.allow):
                 fix = "Add a build that installs it, or allow the registry in egress."
                 raise ReevalError(Code.BAD_PART, f"{problem}. {fix}")
             yield f"{problem}. A build would install it once."
 
 
-def refuse_lookalikes(plugins: Iterable[PluginFolder], recipe: Recipe) -> None:
-    """Agents respell a server's name for their model, and keep only one of two that then match."""
+def refuse_similar_names(plugins: Iterable[PluginFolder], recipe: ContentRecipe) -> None:
+    """Raise if two servers' names are equal after an agent has normalised them for its model."""
     names = list(recipe.environment.mcp)
     if not recipe.layout.loads_plugins:
         names += [f"{plugin.name}:{name}" for plugin in plugins for name in plugin.servers]
@@ -61,7 +57,7 @@ def refuse_lookalikes(plugins: Iterable[PluginFolder], recipe: Recipe) -> None:
             )
 
 
-def _check_variables(server: McpServer, recipe: Recipe) -> None:
+def _check_variables(server: McpServer, recipe: ContentRecipe) -> None:
     for found in REFERENCE.finditer("\n".join((server.command, *server.args))):
         if found[1] != ROOT_VARIABLE:
             raise Invalid(
@@ -79,7 +75,7 @@ def _check_variables(server: McpServer, recipe: Recipe) -> None:
             )
 
 
-def _check_reach(server: McpServer, recipe: Recipe) -> None:
+def _check_reach(server: McpServer, recipe: ContentRecipe) -> None:
     if server.url and not REFERENCE.search(server.url):
         address = address_of(server.url)
         if address and not recipe.egress.permits(*address):
@@ -87,6 +83,8 @@ def _check_reach(server: McpServer, recipe: Recipe) -> None:
 
 
 def fill_in(server: McpServer, variables: Mapping[str, str]) -> McpServer:
+    """Return the server with each `${NAME}` replaced by its value or its default."""
+
     def fill(text: str) -> str:
         return REFERENCE.sub(lambda found: variables.get(found[1]) or found[2] or "", text)
 

@@ -1,1 +1,1 @@
-"""Fetching from git, npm and marketplaces, and the cache of what was fetched."""
+"""Fetches workspaces, skills and plugins from git, npm and marketplaces."""

@@ -1,4 +1,4 @@
-"""Fetching the files of a skill or a plugin, once in a run."""
+"""Fetches the files of a skill or a plugin, once in a run."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ async def _from_source(source: GitSource | NpmSource, host: Host) -> Tree:
         key = f"git archive {digest(source.address, source.token)}"
         return await _read(await host.once(key, lambda: _archive(source, host)))
     packed = await _read(await host.once(f"npm pack {source.spec}", lambda: _pack(source, host)))
-    # Whatever it is called, npm drops the top folder.
+    # Like npm, drop the top folder, whatever its name.
     return _folder(source.path, {path.partition("/")[2]: item for path, item in packed.items()})
 
 
@@ -65,11 +65,7 @@ async def _from_marketplace(plugin: MarketplacePlugin, host: Host) -> Tree:
 async def _archive(source: GitSource, host: Host) -> str:
     checkout = await check_out(source, host)
     files = await checkout.repository.list_tree(checkout.tree)
-
-    def write(archive: Path) -> None:
-        with archive.open("wb") as out:
-            write_archive(checkout.repository.read(files), out)
-
+    write = partial(write_archive, checkout.repository.read(files))
     return str(await asyncio.to_thread(cached, host, f"{checkout.tree}.tar", write))
 
 
@@ -83,16 +79,16 @@ async def _pack(source: NpmSource, host: Host) -> str:
         packed = await programs.run(command, host.variables, host.root)
         tarball = next(Path(scratch).iterdir(), None)
         if not packed.ok or not tarball:
-            lines = [
-                re.sub(r"^npm (error|ERR!) ?", "", line) for line in packed.stderr.splitlines()
-            ]
-            code = (
-                Code.FETCH_TRANSIENT if _NPM_TRANSIENT.search(packed.stderr) else Code.FETCH_FAILED
-            )
-            raise ReevalError(code, f"npm could not pack it ({'; '.join(filter(None, lines[:3]))})")
+            raise _npm_error(packed.stderr)
         item = TreeEntry(tarball)
         name = f"{await asyncio.to_thread(item.digest)}.tgz"
         return str(await asyncio.to_thread(cached, host, name, partial(shutil.copy, tarball)))
+
+
+def _npm_error(stderr: str) -> ReevalError:
+    lines = [re.sub(r"^npm (error|ERR!) ?", "", line) for line in stderr.splitlines()[:3]]
+    code = Code.FETCH_TRANSIENT if _NPM_TRANSIENT.search(stderr) else Code.FETCH_FAILED
+    return ReevalError(code, f"npm could not pack it ({'; '.join(filter(None, lines))})")
 
 
 async def _read(archive: str) -> Tree:

@@ -1,4 +1,4 @@
-"""Getting a commit onto the host, and reading its files exactly as they were committed."""
+"""Fetches a commit to the host, and reads its files exactly as they were committed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from pytest_reeval.provision.content.tree import Mode, TreeEntry, checked_path, 
 from pytest_reeval.provision.sources import programs
 from pytest_reeval.spec.sources import GitSource
 
-RETRY_AFTER: tuple[float, ...] = (1, 4)
+RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 4)
 
 _SHA = re.compile(r"[0-9a-f]{40}", re.IGNORECASE)
 _NO_REF = re.compile(r"couldn't find remote ref|not our ref|unadvertised object|invalid refspec")
@@ -68,7 +68,7 @@ class Repository:
         return found.stdout.strip() if found.ok else None
 
     async def list_tree(self, tree: str) -> dict[str, tuple[str, Mode]]:
-        """The blob and mode of each file. Submodules are left out."""
+        """Return the blob and mode of each file. Submodules are left out."""
         listed = await self.run("ls-tree", "-r", "-z", "--full-tree", tree)
         if not listed.ok:
             raise _failed(f"could not be read ({_reason(listed.stderr)})")
@@ -79,7 +79,10 @@ class Repository:
         }
 
     def read(self, files: Mapping[str, tuple[str, Mode]]) -> Iterator[tuple[str, TreeEntry]]:
-        """Blocks. Unlike `git archive`, it pays no heed to attributes, filters or line endings."""
+        """Yield files, ignoring the attributes and filters that `git archive` applies.
+
+        This blocks.
+        """
         with tempfile.TemporaryFile() as blobs:
             blobs.writelines(f"{blob}\n".encode() for blob, _ in files.values())
             blobs.seek(0)
@@ -108,11 +111,11 @@ class Checkout:
     tree: str
 
     folder: str
-    """Where `tree` is in the commit."""
+    """The path of `tree` in the commit."""
 
 
 async def check_out(source: GitSource, host: Host) -> Checkout:
-    """Find the folder that `source` names. Messages leave it to the caller to name the source."""
+    """Find the folder that `source` names. The caller adds the source's name to any error."""
     if source.is_local:
         repository = Repository(Path(source.repo), host)
         commit, prefix = await _find_locally(repository, source.ref or "HEAD")
@@ -132,9 +135,8 @@ async def check_out(source: GitSource, host: Host) -> Checkout:
 
 async def _no_such_folder(repository: Repository, commit: str, folder: str) -> str:
     for parent in (*parents(folder), ""):
-        listed = await repository.run(
-            "ls-tree", "-dz", "--name-only", "--full-tree", f"{commit}:{parent}"
-        )
+        tree = f"{commit}:{parent}"
+        listed = await repository.run("ls-tree", "-dz", "--name-only", "--full-tree", tree)
         if listed.ok:
             break
     has = comma_separated(f"{name}/" for name in listed.stdout.split("\0") if name)
@@ -142,6 +144,7 @@ async def _no_such_folder(repository: Repository, commit: str, folder: str) -> s
 
 
 async def _find_locally(repository: Repository, ref: str) -> tuple[str, str]:
+    """Return the commit, and the path of the given folder within its repository."""
     if not repository.folder.is_dir():
         raise _failed("there is no such folder. Paths are relative to the file that declares them.")
     facts = await repository.run("rev-parse", "--is-shallow-repository", "--show-prefix")
@@ -163,7 +166,7 @@ async def _fetch(repository: Repository, source: GitSource) -> str:
 
     ref = source.ref or "HEAD"
     pinned = _SHA.fullmatch(ref)
-    # Git sets a ref only after all of its objects have come, so one that exists is whole.
+    # Git sets a ref only after all of its objects have arrived, so one that exists is complete.
     local = f"refs/fetched/{digest(ref)[:24]}"
     repository.folder.mkdir(parents=True, exist_ok=True)
     async with AsyncFileLock(repository.folder.with_suffix(".lock")):
@@ -190,7 +193,7 @@ async def _download(repository: Repository, source: GitSource, refspec: str) -> 
         *("fetch", "--quiet", "--depth=1", "--no-tags", "--no-auto-gc"),
         *("--no-recurse-submodules", "--", source.repo, refspec),
     )
-    for pause in (0, *RETRY_AFTER):
+    for pause in (0, *RETRY_DELAYS_SECONDS):
         await asyncio.sleep(pause)
         fetched = await repository.run(*command)
         if fetched.ok:
@@ -203,22 +206,16 @@ async def _download(repository: Repository, source: GitSource, refspec: str) -> 
 
 
 def _credentials(source: GitSource, host: Host) -> tuple[str, ...]:
-    """A helper that reads the token from its variable, and gives it to that one server only."""
+    """Return git's options for a helper that gives the token to this one server only."""
     if not source.token:
         return ()
     if not host.variables.get(source.token):
         fix = "Set it in the environment or .env.local."
         raise _failed(f"its token variable {source.token} is not set. {fix}")
     url = urlsplit(source.repo)
-    helper = (
-        rf"""!f() {{ printf 'username=x-access-token\npassword=%s\n' "${source.token}"; }}; f"""
-    )
-    return (
-        "-c",
-        "credential.helper=",
-        "-c",
-        f"credential.{url.scheme}://{url.netloc}.helper={helper}",
-    )
+    helper = rf"""printf 'username=x-access-token\npassword=%s\n' "${source.token}";"""
+    setting = f"credential.{url.scheme}://{url.netloc}.helper=!f() {{ {helper} }}; f"
+    return "-c", "credential.helper=", "-c", setting
 
 
 def _explain(source: GitSource, stderr: str) -> ReevalError:

@@ -1,4 +1,4 @@
-"""Looking a plugin up in a Claude Code marketplace, whose entries are not to be trusted."""
+"""Looks up a plugin in a Claude Code marketplace, whose entries are not trusted."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from pytest_reeval.spec.sources import (
 from pytest_reeval.spec.validators import inner_path
 
 CATALOG = ".claude-plugin/marketplace.json"
-_NAME_IT = "Name the plugin's own source with plugin.git, plugin.npm or plugin.local."
+_NAME_THE_SOURCE = "Name the plugin's own source with plugin.git, plugin.npm or plugin.local."
 
 
 def find(name: str, marketplace: GitSource, files: Tree) -> str | GitSource | NpmSource:
-    """Where the entry `name` is: a folder of the marketplace, or somewhere to fetch it from."""
+    """Return where the entry `name` is: a folder of the marketplace, or a source to fetch."""
     if CATALOG not in files:
         problem = f"{marketplace.repo} has no {CATALOG}, so it is not a Claude Code marketplace"
-        raise ReevalError(Code.FETCH_FAILED, f"{problem}. {_NAME_IT}")
+        raise ReevalError(Code.FETCH_FAILED, f"{problem}. {_NAME_THE_SOURCE}")
     catalog = read_json(files, CATALOG, "the marketplace")
     title = f"the {catalog.get('name', marketplace.repo)} marketplace"
     listed = catalog.get("plugins")
@@ -45,7 +45,9 @@ def find(name: str, marketplace: GitSource, files: Tree) -> str | GitSource | Np
         return _source(entries[name], catalog, marketplace)
     except Invalid as error:
         problem = f'{title}\'s entry "{name}" {error.problem}'
-        raise ReevalError(Code.FETCH_FAILED, f"{problem}. {error.fix or _NAME_IT}") from None
+        raise ReevalError(
+            Code.FETCH_FAILED, f"{problem}. {error.fix or _NAME_THE_SOURCE}"
+        ) from None
 
 
 def _source(

@@ -1,4 +1,4 @@
-"""Running the host's own programs, which never get to ask the user anything."""
+"""Runs the host's own programs, without letting them prompt the user."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
 
-TIMEOUT = 30 * 60
+TIMEOUT_SECONDS = 30 * 60
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ProgramOutput:
 
 async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> ProgramOutput:
     try:
-        # In a session of its own it has no terminal to prompt on.
+        # In a session of its own, the program has no terminal to prompt on.
         process = await asyncio.create_subprocess_exec(
             *command,
             env=env,
@@ -39,15 +39,14 @@ async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) 
         message = f"{command[0]} is needed to fetch it, and is not on this machine's PATH"
         raise ReevalError(Code.FETCH_FAILED, message) from None
     try:
-        stdout, stderr = await asyncio.wait_for(process.communicate(), TIMEOUT)
+        stdout, stderr = await asyncio.wait_for(process.communicate(), TIMEOUT_SECONDS)
     except TimeoutError:
-        message = f"{command[0]} had not finished after {show_seconds(TIMEOUT)}"
+        message = f"{command[0]} had not finished after {show_seconds(TIMEOUT_SECONDS)}"
         raise ReevalError(Code.FETCH_TRANSIENT, message) from None
     finally:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-    return ProgramOutput(
-        process.returncode == 0, os.fsdecode(stdout), stderr.decode(errors="replace")
-    )
+    ok = process.returncode == 0
+    return ProgramOutput(ok, os.fsdecode(stdout), stderr.decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""A git workspace, as an archive of one tree: no history comes with it."""
+"""Exports a git workspace as an archive of one tree, with no history."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from pytest_reeval.provision.sources.git import Checkout, Repository, check_out
 from pytest_reeval.spec.sources import Git
 
 
-class Exported(TypedDict):
+class ExportedWorkspace(TypedDict):
     tree: str
     archive: str
 
@@ -28,15 +28,15 @@ class Exported(TypedDict):
     """The files that held a secret."""
 
 
-async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exported:
-    async def work() -> Exported:
+async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> ExportedWorkspace:
+    async def work() -> ExportedWorkspace:
         with about(f'workspace git("{workspace.address}")', Code.FETCH_FAILED):
             return await _export(workspace, eval_files, host)
 
     return await host.once(f"workspace {digest(workspace, eval_files, host.exposed)}", work)
 
 
-async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exported:
+async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> ExportedWorkspace:
     checkout = await check_out(workspace, host)
     files = await checkout.repository.list_tree(checkout.tree)
     left_out: set[str] = set()
@@ -49,11 +49,11 @@ async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exp
     kept = {path: file for path, file in files.items() if path not in left_out}
     name, read = digest(checkout.tree, sorted(left_out)), partial(checkout.repository.read, kept)
     archive, masked = await asyncio.to_thread(masked_archive, name, read, host)
-    return Exported(tree=checkout.tree, archive=str(archive), masked=masked)
+    return ExportedWorkspace(tree=checkout.tree, archive=str(archive), masked=masked)
 
 
 async def _own_repository(workspace: Git, checkout: Checkout, host: Host) -> Path | None:
-    """The top of the project's repository, if the workspace is from it or from a clone of it."""
+    """Return the top of the project's repository, if the workspace is from it or from a clone."""
     project = Repository(host.root, host)
     top = await project.run("rev-parse", "--show-toplevel")
     if not top.ok:

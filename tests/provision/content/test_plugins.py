@@ -4,6 +4,7 @@ import pytest
 
 from pytest_reeval import Environment, ReevalError, bubblewrap, docker, mcp, plugin, secret, skill
 from pytest_reeval.common.errors import Code, Exit
+from pytest_reeval.provision.content.plugins import PluginFolder
 from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.provision.sources import marketplace
@@ -211,3 +212,32 @@ def test_an_entry_that_is_refused(entry, told):
     with pytest.raises(ReevalError, match=f'the acme marketplace\'s entry "p" .*{told}') as caught:
         find(**entry)
     assert "hush" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("written", "placed"),
+    [
+        ("Run ${CLAUDE_PLUGIN_ROOT}/a.sh", "Run $HOME/.reeval/plugins/review/a.sh"),
+        ("---\nmodel: opus\n---\nGo.", "---\n---\nGo."),
+        (
+            "---\nname: a\ndescription: |\n  One.\n\n  Two.\ntools: Read\n---\nGo.\n---\n",
+            "---\ndescription: |\n  One.\n\n  Two.\n---\nGo.\n---\n",
+        ),
+        (
+            "\ufeff---\r\ndescription: Café.\r\ntools: Read\r\n---\r\nGo.",
+            "---\ndescription: Café.\r\n---\r\nGo.",
+        ),
+    ],
+)
+def test_a_prompt_keeps_its_description_and_its_text(written, placed):
+    files = {
+        "commands/git/push.md": TreeEntry(written.encode()),
+        "commands/notes.txt": TreeEntry(b""),
+    }
+    plugin = PluginFolder("review", files, ("commands",), skills={}, servers={}, build=None)
+
+    prompts = plugin.prompts("commands")
+
+    assert {name: item.read().decode() for name, item in prompts.items()} == {
+        "review:git:push": placed
+    }

@@ -1,6 +1,8 @@
 import io
 import os
 import tarfile
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -22,10 +24,9 @@ items = st.builds(TreeEntry, st.binary(), st.sampled_from(["file", "executable"]
 
 
 def archive(files):
-    out = io.BytesIO()
-    write_archive(files.items(), out)
-    out.seek(0)
-    return out
+    with tempfile.NamedTemporaryFile() as file:
+        write_archive(files.items(), Path(file.name))
+        return io.BytesIO(file.read())
 
 
 @seeded()

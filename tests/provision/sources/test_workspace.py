@@ -22,7 +22,7 @@ AN_EVAL = "async def test_it(c):\n    await c.send('x')\n"
 @pytest.fixture
 def remote(tmp_path, http_server, monkeypatch):
     """Git's own HTTP server over `tmp_path`, which can fail or ask for a token."""
-    monkeypatch.setattr(fetching, "RETRY_AFTER", (0, 0))
+    monkeypatch.setattr(fetching, "RETRY_DELAYS_SECONDS", (0, 0))
     remote = SimpleNamespace(requests=0, failures=0, token=None, moved_to=None, logins=[])
 
     class Handler(BaseHTTPRequestHandler):
