@@ -52,7 +52,7 @@ ACCEPTED_TYPES = {
     "MockTool.input_schema": "_Data | None",
     "MockTool.returns": "str | _Data | Sequence[str] | Sequence[_Data]",
     "NpmSource.spec": "str | PathLike[str]",
-    "OwnAgent.gateway": "_Gateway | None",
+    "CustomHarness.gateway": "_Gateway | None",
     "Parts.egress": 'Literal["proxy", "deny-all", "allow-all"] | _Egress | None',
     "Parts.env": "Mapping[str, str | int | Secret | _Data]",
     "Parts.files": "_Files",

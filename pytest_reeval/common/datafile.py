@@ -22,9 +22,9 @@ MAX_CHARACTERS = 50_000_000
 MAX_DEPTH = 50
 
 _NEEDS_QUOTES = "a value starts with ! or with a * that names no anchor. Put quotes around it."
-_FALSE_SPACE = re.compile(r"^ *[\t\xa0]|[:-]\xa0", re.MULTILINE)
+_TAB_OR_NO_BREAK_SPACE = re.compile(r"^ *[\t\xa0]|[:-]\xa0", re.MULTILINE)
 
-_BARE = {
+_BARE_VALUE_PATTERNS = {
     "int": r"-?(0|[1-9][0-9_]*)$",
     "float": r"(-?[0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+][0-9]+)?$",
     "timestamp": None,
@@ -35,7 +35,9 @@ _BARE = {
 
 def resolvers(**patterns: str) -> dict[str | None, list[tuple[str, re.Pattern[str]]]]:
     """A loader's `yaml_implicit_resolvers`: `patterns` say which bare values have a tag."""
-    changed = {f"tag:yaml.org,2002:{tag}": text for tag, text in (_BARE | patterns).items()}
+    changed = {
+        f"tag:yaml.org,2002:{tag}": text for tag, text in (_BARE_VALUE_PATTERNS | patterns).items()
+    }
     return {
         first: [
             (tag, re.compile(pattern))
@@ -49,14 +51,14 @@ def resolvers(**patterns: str) -> dict[str | None, list[tuple[str, re.Pattern[st
 def read_text(path: Path, name: str) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise _refusal(
+            raise _bad_config(
                 name, f"is larger than {MAX_BYTES // 2**20} MB. Move content into files."
             )
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise _refusal(name, "is not UTF-8. Save it as UTF-8.") from None
+        raise _bad_config(name, "is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
-        raise _refusal(name, f"cannot be read: {error.strerror}. Check the path.") from None
+        raise _bad_config(name, f"cannot be read: {error.strerror}. Check the path.") from None
 
 
 def read_config_data(path: Path, name: str) -> object:
@@ -69,7 +71,7 @@ def read_toml(path: Path, name: str) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, name))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise _refusal(name, f"is not valid TOML: {error}") from None
+        raise _bad_config(name, f"is not valid TOML: {error}") from None
 
 
 def read_yaml(path: Path, name: str) -> object:
@@ -89,13 +91,13 @@ def refusing_bad_yaml(name: str, text: str) -> Iterator[None]:
         # These would quote the value, which may be a password.
         if re.search(r"\b(tag|alias)\b", problem):
             problem = _NEEDS_QUOTES
-        elif found := _FALSE_SPACE.search(text):
+        elif found := _TAB_OR_NO_BREAK_SPACE.search(text):
             number = text.count("\n", 0, found.end()) + 1
             what = "a tab" if found[0].endswith("\t") else "a no-break space"
             problem += f". Line {number} has {what}, where YAML needs spaces."
-        raise _refusal(name, f"is not valid YAML{line}: {problem}") from None
+        raise _bad_config(name, f"is not valid YAML{line}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise _refusal(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
+        raise _bad_config(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
 
 
 @dataclass
@@ -152,11 +154,11 @@ def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
             parents[-1].depth = max(parents[-1].depth, size.depth + 1)
         if total > MAX_VALUES or len(parents) + size.depth > MAX_DEPTH:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise _refusal(name, f"has more than {limits} once its aliases are expanded.")
+            raise _bad_config(name, f"has more than {limits} once its aliases are expanded.")
         if characters > MAX_CHARACTERS:
             problem = f"has more than {MAX_CHARACTERS:,} characters once its aliases are expanded"
-            raise _refusal(name, f"{problem}. Move long text into a file, or split this one.")
+            raise _bad_config(name, f"{problem}. Move long text into a file, or split this one.")
 
 
-def _refusal(name: str, problem: str) -> ReevalError:
+def _bad_config(name: str, problem: str) -> ReevalError:
     return ReevalError(Code.BAD_CONFIG, f"{name} {problem}")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 
-MOST_LISTED = 20
+MAX_LISTED = 20
 TAIL_LINES = 20
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,7 +35,7 @@ def one_line(text: str, width: int = 200) -> str:
 def tail(text: str) -> str:
     """The last lines, indented, for a message."""
     every = text.rstrip().rsplit("\n", TAIL_LINES)
-    kept = ["..."] * (len(every) > TAIL_LINES) + every[-TAIL_LINES:]
+    kept = ["...", *every[1:]] if len(every) > TAIL_LINES else every
     return "\n".join(f"    {printable(clip(line.rstrip(), 300))}" for line in kept)
 
 
@@ -70,15 +70,16 @@ def shorten(text: str, size: int) -> str:
 
 def listing(title: str, items: Iterable[str]) -> str:
     every = list(items)
-    lines = [f"    {one_line(item, 160)}" for item in every[:MOST_LISTED]]
-    lines += [f"    and {len(every) - MOST_LISTED:,} more"] * (len(every) > MOST_LISTED)
+    lines = [f"    {one_line(item, 160)}" for item in every[:MAX_LISTED]]
+    if len(every) > MAX_LISTED:
+        lines.append(f"    and {len(every) - MAX_LISTED:,} more")
     return "\n".join([f"{title}:", *lines]) if every else f"{title}: none"
 
 
 def comma_separated(names: Iterable[str]) -> str:
     every = sorted(set(names))
-    more = f" and {len(every) - MOST_LISTED} more" if len(every) > MOST_LISTED else ""
-    return ", ".join(every[:MOST_LISTED]) + more or "nothing"
+    more = f" and {len(every) - MAX_LISTED} more" if len(every) > MAX_LISTED else ""
+    return ", ".join(every[:MAX_LISTED]) + more or "nothing"
 
 
 def repeated(names: Sequence[str]) -> str | None:

@@ -16,15 +16,15 @@ from pydantic import Field
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.base import Harness, Reply, Session
-from pytest_reeval.harness.json_lines import Lines
+from pytest_reeval.harness.json_lines import LineReader
 from pytest_reeval.harness.process import (
-    CHARACTERS_SHOWN,
     KILLED_ITSELF,
+    MAX_CHARACTERS_SHOWN,
     failure,
-    feeding,
-    was_killing,
+    ran_a_kill_command,
+    writing_prompt,
 )
-from pytest_reeval.harness.reader import ANOTHER_SHAPE, Reader
+from pytest_reeval.harness.reader import Reader
 from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.models.routing import own_first, route_to
@@ -39,11 +39,11 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
-REQUEST_TIMEOUT = 24 * 3600
+REQUEST_TIMEOUT_SECONDS = 24 * 3600
 """Seconds, for a CLI's own setting. The gateway holds a request while a provider is busy or the
 budget is short, and it ends one that stalls."""
 
-_NOT_FOUND = 127
+_COMMAND_NOT_FOUND = 127
 
 Version = Annotated[
     str,
@@ -185,7 +185,7 @@ class CliHarness(Harness):
         return CliSession(self, ready, trace)
 
 
-class _Stuck(Exception):
+class _StartTimeout(Exception):
     """By its start timeout, the CLI has neither called its model nor done anything."""
 
 
@@ -200,12 +200,12 @@ class CliSession:
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
         late = f"did not start within {show_seconds(self._harness.start_timeout)}"
-        with suppress(_Stuck):
+        with suppress(_StartTimeout):
             return await self._run(prompt, transcript)
         transcript.add(Retry(f"{self._harness.kind} {late}"))
         try:
             return await self._run(prompt, transcript)
-        except _Stuck as stuck:
+        except _StartTimeout as stuck:
             problem = f"{late} (tried twice). Raise start_timeout if it is just slow."
             raise failure(self._harness, problem, *stuck.args) from None
 
@@ -223,21 +223,22 @@ class CliSession:
         searches = len(ready.proxy.searches)
         stdin = prompt if command.stdin is None else command.stdin
         try:
-            exit_code = await process.or_kill(self._converse(process, stdin, reader))
+            exit_code = await process.or_kill(self._exchange(process, stdin, reader))
         finally:
             self.version = reader.version or self.version
             if reader.finished or reader.has_acted:
                 self._id = reader.session_id or setting.session_id
-                await self._look_back(reader)
+                with reader.reading_logs_of(self._harness.kind):
+                    await reader.read_logs(sandbox)
                 reader.read_searches(ready.proxy.searches[searches:])
         if reader.finished:
             if usage := reader.usage_since(self._used):
                 self._used += usage
             return Reply(text=transcript.final_message, error=reader.error, usage=usage)
         await sandbox.check_health()
-        if exit_code and was_killing(ready, transcript):
+        if exit_code and ran_a_kill_command(ready, transcript):
             return Reply(text=transcript.final_message, error=KILLED_ITSELF)
-        if exit_code == _NOT_FOUND:
+        if exit_code == _COMMAND_NOT_FOUND:
             package = f"{self._harness.package}@{self._harness.version}"
             problem = (
                 f'needs "{command.argv[0]}", which this sandbox lacks. Install {package} there, '
@@ -265,22 +266,22 @@ class CliSession:
             variables=self._ready.agent_env,
         )
 
-    async def _converse(self, process: Process, prompt: str, reader: Reader) -> int:
-        async with feeding(process, prompt):
+    async def _exchange(self, process: Process, prompt: str, reader: Reader) -> int:
+        async with writing_prompt(process, prompt):
             await self._read(process, reader)
         exit_code = await process.wait()
         self._trace("harness", f"{self._harness.kind} exited with code {exit_code}")
         return exit_code
 
     async def _read(self, process: Process, reader: Reader) -> None:
-        lines = Lines(process.stdout)
+        lines = LineReader(process.stdout)
         now = asyncio.get_running_loop().time
         requests_before = self._ready.proxy.model_requests
         start_by: float | None = now() + self._harness.start_timeout
         finished_at: float | None = None
         while True:
             finished_at = (finished_at or now()) if reader.finished else None
-            deadline = finished_at + reader.grace if finished_at else start_by
+            deadline = finished_at + reader.grace_seconds if finished_at else start_by
             try:
                 async with asyncio.timeout_at(deadline):
                     line = await anext(lines)
@@ -293,14 +294,8 @@ class CliSession:
                     return
                 has_asked = self._ready.proxy.model_requests > requests_before
                 if not has_asked and not reader.has_acted:
-                    raise _Stuck(process) from None
+                    raise _StartTimeout(process) from None
                 start_by = None
             else:
-                self._trace("harness", "event", raw=line[:CHARACTERS_SHOWN])
+                self._trace("harness", "event", raw=line[:MAX_CHARACTERS_SHOWN])
                 reader.read_line(line)
-
-    async def _look_back(self, reader: Reader) -> None:
-        try:
-            await reader.look_back(self._ready.sandbox)
-        except ANOTHER_SHAPE as error:
-            reader.keep(f"the files of {self._harness.kind} could not be read: {error!r}")

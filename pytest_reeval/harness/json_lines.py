@@ -11,14 +11,14 @@ from pytest_reeval.models.loose_json import load
 MAX_LINE_BYTES = 32 * 1024 * 1024
 
 
-class Lines:
+class LineReader:
     """Like `StreamReader.readline`, but for long lines. Cancelling a read loses nothing."""
 
     def __init__(self, stream: asyncio.StreamReader) -> None:
         self._stream = stream
         self._line = bytearray()
 
-    def __aiter__(self) -> Lines:
+    def __aiter__(self) -> LineReader:
         return self
 
     async def __anext__(self) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
+from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import last_line, one_line
-from pytest_reeval.harness.mcp_client import HELLO, McpClient, McpError, ServerExited
+from pytest_reeval.harness.mcp_client import INITIALIZE_PARAMS, McpClient, McpError, ServerExited
 from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
@@ -60,20 +61,18 @@ async def _problem(ready: ReadySandbox, server: McpServer) -> str | None:
 
 
 async def _start(ready: ReadySandbox, server: McpServer) -> str | None:
-    client = McpClient(ready, server)
     try:
-        await client.started()
+        async with aclosing(McpClient(ready, server)) as client:
+            await client.started()
     except ServerExited as error:
         return one_line(str(error), 1000).rstrip(".")
     except McpError:
         pass  # A server that refuses the greeting is running, and may speak a newer protocol.
-    finally:
-        await client.close()
     return None
 
 
 async def _connect(ready: ReadySandbox, server: McpServer) -> str | None:
-    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": INITIALIZE_PARAMS}
     headers = {
         "Accept": "application/json, text/event-stream",
         "Content-Type": "application/json",

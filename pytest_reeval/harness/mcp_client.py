@@ -6,16 +6,17 @@ import asyncio
 import itertools
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.json_lines import LineReader, parse_object
 from pytest_reeval.spec.layout import McpServer
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
-HELLO = {
+INITIALIZE_PARAMS = {
     "protocolVersion": "2025-06-18",
     "capabilities": {},
     "clientInfo": {"name": "pytest-reeval", "version": "1"},
@@ -39,13 +40,13 @@ class McpSession:
         write: Callable[[bytes], Awaitable[None]],
         stderr: Callable[[], bytes] = bytes,
     ) -> None:
-        self._lines = Lines(stdout)
+        self._lines = LineReader(stdout)
         self._write = write
         self._stderr = stderr
         self._ids = itertools.count(1)
 
     async def open(self) -> None:
-        await self.ask("initialize", HELLO)
+        await self.ask("initialize", INITIALIZE_PARAMS)
         await self._send(method="notifications/initialized")
 
     async def tools(self) -> list[dict[str, Any]]:
@@ -104,7 +105,7 @@ class McpClient:
                 return text, not result.get("isError")
         return json.dumps(result), False
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._process:
             await self._process.kill()
 
@@ -122,8 +123,5 @@ async def call_mcp(
     ready: ReadySandbox, server: McpServer, tool: str, arguments: Mapping[str, Any]
 ) -> tuple[str, bool]:
     """Start the server for one call."""
-    client = McpClient(ready, server)
-    try:
+    async with aclosing(McpClient(ready, server)) as client:
         return await client.call(tool, arguments)
-    finally:
-        await client.close()

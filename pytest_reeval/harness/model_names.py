@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _ROUTER = re.compile(r"(.*/)?(auto\b.*|opusplan.*)")
 """Names that leave the choice of a model for each request to the agent or to a gateway."""
 
-_DECORATION = re.compile(
+_PREFIX_OR_SUFFIX = re.compile(
     r"^.*/|^([a-z-]+\.)+(?=[a-z])|\[.*|(-v\d+)?:(\d+|[a-z]+)$"
     r"|[-@_](\d{8}|\d{4}(-\d\d-\d\d)?|\d\d-\d{4}|0\d\d|(0\d|1[0-2])-\d\d)(?![\d.b])"
 )
@@ -59,7 +59,7 @@ def models_of(
 
 def _parts(name: str) -> tuple[set[str], list[str]]:
     """In any order and with any separators, since gateways respell names."""
-    bare = _DECORATION.sub("", _DECORATION.sub("", name.lower()))
+    bare = _PREFIX_OR_SUFFIX.sub("", _PREFIX_OR_SUFFIX.sub("", name.lower()))
     version = _NUMBER.findall(bare)
     if version[1:] == ["0"]:
         version.pop()

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
     from pytest_reeval.sandbox.process import Process
 
-CHARACTERS_SHOWN = 2000
+MAX_CHARACTERS_SHOWN = 2000
 KILLED_ITSELF = "the agent's own command killed it"
 
-_KILLS = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
+_KILL_COMMAND = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
 
 
 @asynccontextmanager
-async def feeding(process: Process, prompt: str) -> AsyncIterator[None]:
+async def writing_prompt(process: Process, prompt: str) -> AsyncIterator[None]:
     """Write the prompt while the block reads, since either pipe may fill."""
 
     async def feed() -> None:
@@ -39,7 +39,7 @@ async def feeding(process: Process, prompt: str) -> AsyncIterator[None]:
         await asyncio.gather(task, return_exceptions=True)
 
 
-def was_killing(ready: ReadySandbox, transcript: Transcript) -> bool:
+def ran_a_kill_command(ready: ReadySandbox, transcript: Transcript) -> bool:
     """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
 
     Some CLIs die before they report the command, but the gateway saw the model ask for it.
@@ -49,10 +49,10 @@ def was_killing(ready: ReadySandbox, transcript: Transcript) -> bool:
         for call in tool_calls(transcript.events)
         if call.tool == "shell" and call.ok is None
     )
-    return any(map(_KILLS.search, (*running, ready.proxy.last_tool_input)))
+    return any(map(_KILL_COMMAND.search, (*running, ready.proxy.last_tool_input)))
 
 
 def failure(harness: Harness, problem: str, process: Process) -> ReevalError:
-    stderr = process.stderr_tail.decode(errors="replace").strip()[-CHARACTERS_SHOWN:]
+    stderr = process.stderr_tail.decode(errors="replace").strip()[-MAX_CHARACTERS_SHOWN:]
     ending = f" Its stderr ends:\n{stderr}" if stderr else ""
     return ReevalError(Code.HARNESS_FAILED, f"{harness.name} {problem}{ending}")

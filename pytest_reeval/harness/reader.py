@@ -6,8 +6,8 @@ import operator
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-ANOTHER_SHAPE = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+SHAPE_ERRORS = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 """What a reader runs into if another version of the CLI has changed a known event."""
 
 
@@ -50,7 +50,7 @@ class Reader(ABC):
     finished = False
     """Whether the turn's final event has come."""
 
-    grace: float = 5
+    grace_seconds: float = 5
     """Seconds after the final event, before a CLI that is still running is ended."""
 
     error: str | None = None
@@ -67,13 +67,13 @@ class Reader(ABC):
         self._servers: dict[str, str] = {}
         self._declared_servers = tuple(servers)
         for server in self._declared_servers:
-            self.add_server(server, known_as=server)
+            self.add_server(server, known_as=self.native_server_name(server))
 
     @abstractmethod
     def read(self, event: Json) -> None:
         """Take in one event. Pass one that is not known to `keep`."""
 
-    async def look_back(self, sandbox: Sandbox) -> None:  # noqa: B027
+    async def read_logs(self, sandbox: Sandbox) -> None:  # noqa: B027
         """Once the CLI has stopped, add what it wrote to its own files but did not print."""
 
     def read_searches(self, sent: Sequence[SearchRequest]) -> None:  # noqa: B027
@@ -92,7 +92,7 @@ class Reader(ABC):
             return
         try:
             self.read(event)
-        except ANOTHER_SHAPE:
+        except SHAPE_ERRORS:
             self.keep(event)
         for name in ("error", "version", "session_id"):
             if not isinstance(value := getattr(self, name), str | None):
@@ -105,6 +105,14 @@ class Reader(ABC):
     def keep(self, data: object) -> None:
         self.transcript.add(Other(data))
 
+    @contextmanager
+    def reading_logs_of(self, agent: str) -> Iterator[None]:
+        """Note in the transcript, and go on, if the agent's logs have an unexpected shape."""
+        try:
+            yield
+        except SHAPE_ERRORS as error:
+            self.keep(f"the files of {agent} could not be read: {error!r}")
+
     def stream(self, fragment: Message | Reasoning, *, response: object) -> None:
         """Add a piece of text, which continues the last only if both are of one model response."""
         is_new, self._response = response != self._response, response
@@ -115,15 +123,20 @@ class Reader(ABC):
 
     def usage_since(self, earlier: Usage) -> Usage | None:
         """This turn's, given the agent's counts after the last. None if they cannot be right."""
-        if not (self.usage and _is_possible(self.usage)):
+        if not (self.usage and _is_valid(self.usage)):
             return None
         if not self.usage_is_cumulative:
             return self.usage
         own = Usage(*map(operator.sub, astuple(self.usage), astuple(earlier)))
-        return own if _is_possible(own) else None
+        return own if _is_valid(own) else None
+
+    @staticmethod
+    def native_server_name(server: str) -> str:
+        """Return what the agent calls a declared MCP server in the names of its tools."""
+        return server
 
     def add_server(self, name: str, *, known_as: str) -> None:
-        self._servers[self.mcp_prefix.format(server=spelled(known_as))] = name
+        self._servers[self.mcp_prefix.format(server=sanitized(known_as))] = name
 
     def note_status(self, server: str, status: object) -> None:
         """Stop the turn if a declared MCP server has failed. The workspace's own may do so."""
@@ -138,7 +151,7 @@ class Reader(ABC):
                 return index, call
         raise LookupError(id)
 
-    def beneath(self, id: str) -> AbstractContextManager[None]:
+    def inserting_after(self, id: str) -> AbstractContextManager[None]:
         """What is added in the block goes in right after this call."""
         return self.transcript.inserting(self.find(id)[0] + 1)
 
@@ -163,11 +176,11 @@ class Reader(ABC):
         self.transcript.add(ToolCall(id=id, tool=tool, native=native, input=input, parent=parent))
 
 
-def _is_possible(usage: Usage) -> bool:
+def _is_valid(usage: Usage) -> bool:
     return all(type(count) is int and 0 <= count < 2**53 for count in astuple(usage))
 
 
-def spelled(server: str) -> str:
+def sanitized(server: str) -> str:
     """A server's name in the only characters that a model's API takes in the name of a tool."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", server)
 

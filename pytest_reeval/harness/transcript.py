@@ -20,9 +20,9 @@ MAX_CHARACTERS = 64 * 1024 * 1024
 """For one turn's events, again for its raw stream, and again for its tools' long outputs."""
 
 MAX_DEPTH = 64
-MAX_OUTPUT = 128 * 1024
-OUTPUT_HEAD = 96 * 1024
-OUTPUT_TAIL = 16 * 1024
+MAX_OUTPUT_CHARACTERS = 128 * 1024
+HEAD_CHARACTERS = 96 * 1024
+TAIL_CHARACTERS = 16 * 1024
 """A longer output keeps only its ends in the record, and for checks once a turn has no room."""
 
 _GAP = re.compile(r"\n\[[\d,]+ characters left out\]\n")
@@ -143,9 +143,9 @@ class Transcript:
         self.models: set[str] = set()
         """Those of the agent's own conversation, as against its subagents'."""
 
-        self._raw_room = MAX_CHARACTERS if keep_raw else 0
+        self._raw_characters_left = MAX_CHARACTERS if keep_raw else 0
         self._characters = 0
-        self._room_for_outputs = MAX_CHARACTERS
+        self._output_characters_left = MAX_CHARACTERS
         self._started_at = datetime.now(UTC)
         self._zero = time.monotonic()
         self._offsets: list[float] = []
@@ -157,9 +157,19 @@ class Transcript:
         messages = (event for event in reversed(self.events) if isinstance(event, Message))
         return next((message.text for message in messages if message.parent is None), "")
 
+    def call_indexes(self) -> dict[str, int]:
+        """Return the index of each tool call in `events`, by the call's id."""
+        events = enumerate(self.events)
+        return {event.id: index for index, event in events if isinstance(event, ToolCall)}
+
+    def call_at(self, index: int) -> ToolCall:
+        call = self.events[index]
+        assert isinstance(call, ToolCall)
+        return call
+
     def add(self, event: Event) -> None:
         """Add an event. A call whose `ok` is None stays open until `finish`."""
-        event = self._admitted(event)
+        event = self._cleaned_event(event)
         if isinstance(event, ToolCall) and event.ok is None:
             self._open_calls[event.id] = len(self.events)
         self._append(event)
@@ -168,13 +178,13 @@ class Transcript:
         """Add streamed text, which continues the last event if that is of the same kind."""
         last = self.events[-1] if self.events else None
         if isinstance(last, type(fragment)) and last.parent == fragment.parent:
-            self.events[-1] = replace(last, text=last.text + self._admit(fragment.text))
+            self.events[-1] = replace(last, text=last.text + self._count_and_clean(fragment.text))
         else:
             self.add(fragment)
 
     def revise(self, call: ToolCall) -> None:
         """Replace the open call that has this id, for an agent that describes calls bit by bit."""
-        self.events[self._open_calls[call.id]] = self._admitted(call)
+        self.events[self._open_calls[call.id]] = self._cleaned_event(call)
 
     def finish(self, id: str, output: str, *, ok: bool) -> None:
         """Give an open call its result."""
@@ -187,16 +197,14 @@ class Transcript:
 
     def add_input(self, index: int, input: dict[str, Any]) -> None:
         """Give the call at `index` those of these arguments that it lacks."""
-        call = self.events[index]
-        assert isinstance(call, ToolCall)
-        self.events[index] = replace(call, input=self._admit(input) | call.input)
+        call = self.call_at(index)
+        self.events[index] = replace(call, input=self._count_and_clean(input) | call.input)
 
     def amend(self, index: int, output: str, *, ok: bool) -> None:
         """Replace the result of the call at `index`."""
-        call = self.events[index]
-        assert isinstance(call, ToolCall)
+        call = self.call_at(index)
         _checked({"output": output, "ok": ok})
-        self.events[index] = replace(call, output=self._admit_output(output), ok=ok)
+        self.events[index] = replace(call, output=self._cleaned_output(output), ok=ok)
 
     @contextmanager
     def inserting(self, index: int) -> Iterator[None]:
@@ -217,8 +225,8 @@ class Transcript:
 
     def add_raw(self, line: str) -> None:
         """Keep a line of the agent's own stream, if that was asked for."""
-        self._raw_room -= len(line) + 1
-        if self._raw_room >= 0:
+        self._raw_characters_left -= len(line) + 1
+        if self._raw_characters_left >= 0:
             self.raw.append(line)
 
     def lines(self, turn: int) -> Iterator[dict[str, Any]]:
@@ -241,20 +249,20 @@ class Transcript:
         self._offsets.append(self._elapsed())
         self._durations.append(None)
 
-    def _admitted(self, event: Event) -> Event:
+    def _cleaned_event(self, event: Event) -> Event:
         values = _checked(_values(event))
         if isinstance(event, ToolCall):
-            event = replace(event, output=self._admit_output(values.pop("output")))
-        return replace(event, **self._admit(values))
+            event = replace(event, output=self._cleaned_output(values.pop("output")))
+        return replace(event, **self._count_and_clean(values))
 
-    def _admit_output(self, output: str) -> str:
-        clipped: str = self._admit(_clip(output))
-        if not MAX_OUTPUT < len(output) <= self._room_for_outputs:
+    def _cleaned_output(self, output: str) -> str:
+        clipped: str = self._count_and_clean(_clip(output))
+        if not MAX_OUTPUT_CHARACTERS < len(output) <= self._output_characters_left:
             return clipped
-        self._room_for_outputs -= len(output)
+        self._output_characters_left -= len(output)
         return _SURROGATE.sub("\ufffd", output)
 
-    def _admit(self, value: Any, depth: int = 0) -> Any:
+    def _count_and_clean(self, value: Any, depth: int = 0) -> Any:
         """Count a JSON value against the limit, and return a copy that any writer can take."""
         self._characters += len(value) if isinstance(value, str) else 8
         if self._characters > MAX_CHARACTERS:
@@ -267,9 +275,12 @@ class Transcript:
             case dict() | list() if depth >= MAX_DEPTH:
                 return "[nested too deeply]"
             case dict():
-                return {self._admit(k): self._admit(v, depth + 1) for k, v in value.items()}
+                return {
+                    self._count_and_clean(k): self._count_and_clean(v, depth + 1)
+                    for k, v in value.items()
+                }
             case list():
-                return [self._admit(item, depth + 1) for item in value]
+                return [self._count_and_clean(item, depth + 1) for item in value]
         return value
 
 
@@ -291,16 +302,17 @@ def _milliseconds(seconds: float) -> int:
 
 def ends_of(output: str) -> tuple[str, str] | None:
     """The start and the end of a tool's output, if its middle was left out."""
-    if _GAP.fullmatch(output, OUTPUT_HEAD, len(output) - OUTPUT_TAIL):
-        return output[:OUTPUT_HEAD], output[-OUTPUT_TAIL:]
+    if _GAP.fullmatch(output, HEAD_CHARACTERS, len(output) - TAIL_CHARACTERS):
+        return output[:HEAD_CHARACTERS], output[-TAIL_CHARACTERS:]
     return None
 
 
 def _clip(output: str) -> str:
-    if len(output) <= MAX_OUTPUT:
+    if len(output) <= MAX_OUTPUT_CHARACTERS:
         return output
-    left_out = len(output) - OUTPUT_HEAD - OUTPUT_TAIL
-    return f"{output[:OUTPUT_HEAD]}\n[{left_out:,} characters left out]\n{output[-OUTPUT_TAIL:]}"
+    left_out = len(output) - HEAD_CHARACTERS - TAIL_CHARACTERS
+    head, tail = output[:HEAD_CHARACTERS], output[-TAIL_CHARACTERS:]
+    return f"{head}\n[{left_out:,} characters left out]\n{tail}"
 
 
 def _too_large(limit: str) -> ReevalError:

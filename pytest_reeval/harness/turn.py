@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 PATIENCE: float = 20
 """For how many seconds an agent may go on retrying a provider that only fails."""
 
-_WATCH_INTERVAL = 0.5
+_WATCH_INTERVAL_SECONDS = 0.5
 
 
 async def take_turn(
@@ -85,26 +85,26 @@ async def _watch(
     """Await a turn, and stop it once there is no use in going on."""
     fatal = ready.proxy.fatal
     sending = asyncio.create_task(send)
-    hopeless = asyncio.create_task(_outage(calls))
+    outage = asyncio.create_task(_wait_for_outage(calls))
     try:
-        done, _ = await asyncio.wait((sending, fatal, hopeless), return_when="FIRST_COMPLETED")
+        done, _ = await asyncio.wait((sending, fatal, outage), return_when="FIRST_COMPLETED")
     finally:
         sending.cancel()
-        hopeless.cancel()
-        await asyncio.gather(sending, hopeless, return_exceptions=True)
+        outage.cancel()
+        await asyncio.gather(sending, outage, return_exceptions=True)
     if fatal.done():
         raise fatal.result()
     if sending not in done:
-        raise hopeless.result()
+        raise outage.result()
     return sending.result()
 
 
-async def _outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
+async def _wait_for_outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
     """Wait until a retry fails after `PATIENCE` seconds in which nothing has succeeded."""
     seen: ReevalError | None = None
     since, answers, now = 0.0, 0, asyncio.get_running_loop().time
     while True:
-        await asyncio.sleep(_WATCH_INTERVAL)
+        await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
         # The transport decides for how long a busy provider is waited for.
         fault = provider_fault([call for call in calls() if call.reason != "busy"])
         answers_before, answers = answers, len(work_of(calls()))

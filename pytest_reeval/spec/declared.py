@@ -49,14 +49,14 @@ def current_origin() -> Origin:
     if origin := _origin.get():
         return origin
     frame = inspect.currentframe()
-    while frame and frame.f_back and _is_ours(frame.f_globals.get("__name__", "")):
+    while frame and frame.f_back and _is_library_code(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     assert frame
     path = Path(frame.f_code.co_filename).absolute()
     return Origin(f"{shown(path)}:{frame.f_lineno}", path.parent)
 
 
-def _is_ours(module: str) -> bool:
+def _is_library_code(module: str) -> bool:
     return module.partition(".")[0] in ("pytest_reeval", "pydantic", "contextlib")
 
 
@@ -104,7 +104,7 @@ def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
     elif isinstance(given, type) and issubclass(given, Declared):
         cause = Invalid("was never called", f"Write {given.public_name()}(...).", show_value=False)
     elif mistake["type"] == "model_type" and not origin.is_config_file:
-        cause = Invalid(f"must be a mapping or {_a(mistake['ctx']['class_name'])}")
+        cause = Invalid(f"must be a mapping or {_with_article(mistake['ctx']['class_name'])}")
     elif mistake["type"] in ("model_type", "dict_type"):
         cause = Invalid("must be a mapping")
     elif mistake["type"] == "tuple_type":
@@ -118,7 +118,7 @@ def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
     return ReevalError(Code.INVALID_OPTION, f"{message}. {cause.fix}" if cause.fix else message)
 
 
-def _a(noun: str) -> str:
+def _with_article(noun: str) -> str:
     return f"an {noun}" if noun[0] in "AEIOU" else f"a {noun}"
 
 
@@ -215,22 +215,22 @@ class Declared(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_keys(cls, data: object) -> object:
+    def _normalize_keys(cls, data: object) -> object:
         # In YAML, a key with all that was under it commented out has a null.
         is_file = (origin := _origin.get()) and origin.is_config_file
         if not isinstance(data, Mapping):
             return {} if is_file and data is None else data
         fields = {name.rstrip("_"): name for name in cls.model_fields}
-        spelled: dict[str, object] = {}
+        normalized: dict[str, object] = {}
         for key, value in data.items():
             word = key if key in fields else to_snake(str(key)).rstrip("_")
             if word not in fields:
                 raise Unknown("option", key, cls.hints.get(word) or suggest(word, fields))
-            if fields[word] in spelled:
+            if fields[word] in normalized:
                 raise Invalid(f"sets {word} twice", "Keep one spelling.", show_value=False)
             if value is not None or not is_file or cls.model_fields[fields[word]].default is None:
-                spelled[fields[word]] = value
-        return spelled
+                normalized[fields[word]] = value
+        return normalized
 
 
 D = TypeVar("D", bound=Declared)

@@ -83,7 +83,7 @@ class Parts(Declared):
 
     name: Name
     files: Files = Field(default_factory=dict)
-    workspace: Annotated[Git, one_of("kind", {"git": Git}, 'git("github:acme/app")')] | None = None
+    workspace: Annotated[Git, one_of("kind", [Git], 'git("github:acme/app")')] | None = None
     setup: Annotated[tuple[_Step, ...], ONE_OR_MORE] = ()
     env: Variables = Field(default_factory=dict)
     rules: Rules | None = None
@@ -129,7 +129,7 @@ def _without_spec(layer: object) -> object:
     return layer
 
 
-class _Lineage(Declared):
+class _LayerList(Declared):
     """An environment that is written as a list of its layers, the root first."""
 
     kind: Literal["environment"] = "environment"
@@ -245,11 +245,11 @@ class Environment(Parts):
                 fix = "Put it on one with environment.with_layer(layer)."
                 raise Invalid("must be an Environment, not a Layer", fix, show_value=False)
             case {"layers": _}:
-                lineage = _Lineage.model_validate(data)
-                environment = handler({"name": lineage.name})
-                for layer in lineage.layers:
+                listed = _LayerList.model_validate(data)
+                environment = handler({"name": listed.name})
+                for layer in listed.layers:
                     environment = environment.with_layer(layer)
-                return environment.model_copy(update={"name": lineage.name})
+                return environment.model_copy(update={"name": listed.name})
         return handler(data)
 
 

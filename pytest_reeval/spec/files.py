@@ -12,8 +12,8 @@ from pytest_reeval.spec.validators import (
     Globs,
     SandboxPath,
     at,
-    made_by,
     sandbox_path,
+    validated_by,
 )
 from pytest_reeval.spec.values import Flag, HostPath
 
@@ -120,7 +120,7 @@ def _rules(value: object) -> str | File:
     return content
 
 
-Files = Annotated[dict[str, Content], made_by(_files)]
+Files = Annotated[dict[str, Content], validated_by(_files)]
 """By path, what is put there. Several folders can be poured into one path."""
 
-Rules = Annotated[str | File, made_by(_rules)]
+Rules = Annotated[str | File, validated_by(_rules)]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
@@ -13,8 +12,8 @@ from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
 from pytest_reeval.spec.mock import Mock
-from pytest_reeval.spec.secrets import Secret, Variables, text_or_secret
-from pytest_reeval.spec.validators import at, made_by, one_of
+from pytest_reeval.spec.secrets import Secret, Variables, mapping_of, text_or_secret
+from pytest_reeval.spec.validators import one_of
 from pytest_reeval.spec.values import Text
 
 REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
@@ -38,7 +37,8 @@ def _url(url: str) -> str:
     return url
 
 
-def _header(name: str, value: object) -> str | Secret:
+def _header(key: object, value: object) -> str | Secret:
+    name = str(key)
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise Invalid("is not a header's name", show_value=False)
     checked = text_or_secret(value)
@@ -56,14 +56,7 @@ def _header(name: str, value: object) -> str | Secret:
     return checked
 
 
-def _headers(given: object) -> dict[str, str | Secret]:
-    if not isinstance(given, Mapping):
-        raise Invalid("must map each header to text or a secret()", show_value=False)
-    headers = {}
-    for name, value in given.items():
-        with at(str(name), value):
-            headers[name] = _header(str(name), value)
-    return headers
+_Headers = Annotated[dict[str, str | Secret], mapping_of("header", _header)]
 
 
 class Stdio(Declared):
@@ -113,7 +106,7 @@ class Remote(Declared):
     """
 
     url: Annotated[Text, AfterValidator(_url)]
-    headers: Annotated[dict[str, str | Secret], made_by(_headers)] = Field(default_factory=dict)
+    headers: _Headers = Field(default_factory=dict)
 
     positional = ("url",)
 
@@ -129,7 +122,7 @@ class Remote(Declared):
         return found
 
     @model_validator(mode="after")
-    def _can_be_brokered(self) -> Self:
+    def _can_protect_its_secrets(self) -> Self:
         if all(secret.expose for secret in self.secrets):
             return self
         if not (address := address_of(self.url)):
@@ -197,7 +190,5 @@ _Name = Annotated[
     Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$"),
     must("be named in letters, digits, _ or -"),
 ]
-_BY_KIND = one_of(
-    "kind", {"stdio": Stdio, "http": Http, "sse": Sse, "mock": Mock}, 'mcp.stdio("node", ["a.js"])'
-)
+_BY_KIND = one_of("kind", get_args(AnyServer), 'mcp.stdio("node", ["a.js"])')
 Servers = dict[_Name, Annotated[AnyServer, _BY_KIND]]

@@ -13,7 +13,7 @@ from pytest_reeval.common.subset import is_subset
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.schemas import JsonObject, JsonSchema
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.validators import NOT_EMPTY, at, made_by
+from pytest_reeval.spec.validators import NOT_EMPTY, at, validated_by
 from pytest_reeval.spec.values import ONE_OR_MORE
 
 MAX_ENTRIES = 1000
@@ -62,7 +62,7 @@ def _returns(given: object) -> tuple[str, ...] | tuple[Entry, ...]:
     return tuple(answers)
 
 
-Returns = Annotated[tuple[str, ...] | tuple[Entry, ...], made_by(_returns)]
+Returns = Annotated[tuple[str, ...] | tuple[Entry, ...], validated_by(_returns)]
 """Answers in the order of the calls, of which the last repeats, or a lookup."""
 
 
@@ -129,7 +129,7 @@ class MockTool(Declared):
                 raise Invalid(problem, "Put the narrower entry first.", show_value=False)
 
 
-def _named_apart(tools: tuple[MockTool, ...]) -> tuple[MockTool, ...]:
+def _unique_names(tools: tuple[MockTool, ...]) -> tuple[MockTool, ...]:
     seen = set()
     for index, tool in enumerate(tools):
         with at(index, tool):
@@ -140,7 +140,7 @@ def _named_apart(tools: tuple[MockTool, ...]) -> tuple[MockTool, ...]:
     return tools
 
 
-NAMED_APART = AfterValidator(_named_apart)
+NAMED_APART = AfterValidator(_unique_names)
 
 
 class Mock(Declared):

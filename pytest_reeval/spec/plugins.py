@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -155,9 +155,5 @@ class plugin:
 
 AnyPlugin = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin
 
-_BY_SOURCE = one_of(
-    "source",
-    {"local": LocalPlugin, "git": GitPlugin, "npm": NpmPlugin, "marketplace": MarketplacePlugin},
-    'plugin.local("plugins/review")',
-)
+_BY_SOURCE = one_of("source", get_args(AnyPlugin), 'plugin.local("plugins/review")')
 Plugins = Annotated[tuple[Annotated[AnyPlugin, _BY_SOURCE], ...], ONE_OR_MORE]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, GetPydanticSchema, model_validator
 
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.egress import HostPattern
-from pytest_reeval.spec.validators import at, made_by
+from pytest_reeval.spec.validators import at, validated_by
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -78,7 +78,7 @@ class Secret(Declared):
         return data
 
     @model_validator(mode="after")
-    def _one_way_in(self) -> Self:
+    def _has_hosts_or_expose(self) -> Self:
         if self.hosts and self.expose:
             raise Invalid("has both hosts and expose", "Keep one of them.", show_value=False)
         return self
@@ -96,7 +96,8 @@ def text_or_secret(value: object) -> str | Secret:
     raise Invalid("must be text or a secret()", "Put quotes around it.", show_value=False)
 
 
-def _variable(name: str, value: object) -> str | Secret:
+def _variable(key: object, value: object) -> str | Secret:
+    name = _variable_name(key)
     checked = text_or_secret(value)
     if isinstance(checked, str):
         if checked and looks_secret(name):
@@ -113,15 +114,20 @@ def _variable(name: str, value: object) -> str | Secret:
     return checked.model_copy(update={"name": checked.name or name})
 
 
-def _variables(given: object) -> dict[str, str | Secret]:
-    if not isinstance(given, Mapping):
-        raise Invalid("must map each name to text or a secret()", show_value=False)
-    variables = {}
-    for name, value in given.items():
-        with at(str(name), value):
-            variables[name] = _variable(_variable_name(name), value)
-    return variables
+def mapping_of(keys: str, validate: Callable[[object, object], str | Secret]) -> GetPydanticSchema:
+    """Validate each key and value of a mapping of text and secrets. Errors call the keys `keys`."""
+
+    def validate_all(given: object) -> dict[str, str | Secret]:
+        if not isinstance(given, Mapping):
+            raise Invalid(f"must map each {keys} to text or a secret()", show_value=False)
+        validated = {}
+        for name, value in given.items():
+            with at(str(name), value):
+                validated[name] = validate(name, value)
+        return validated
+
+    return validated_by(validate_all)
 
 
-Variables = Annotated[dict[str, str | Secret], made_by(_variables)]
+Variables = Annotated[dict[str, str | Secret], mapping_of("name", _variable)]
 """The type of every `env` option."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -151,9 +151,5 @@ class skill:
 
 AnySkill = LocalSkill | GitSkill | NpmSkill | InlineSkill
 
-_BY_SOURCE = one_of(
-    "source",
-    {"local": LocalSkill, "git": GitSkill, "npm": NpmSkill, "inline": InlineSkill},
-    'skill.local("skills/review")',
-)
+_BY_SOURCE = one_of("source", get_args(AnySkill), 'skill.local("skills/review")')
 Skills = Annotated[tuple[Annotated[AnySkill, _BY_SOURCE], ...], ONE_OR_MORE]

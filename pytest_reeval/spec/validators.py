@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Annotated, Any
@@ -33,13 +33,14 @@ def _mistake(details: Any) -> ValidationError:
     return ValidationError.from_exception_data("", [details])
 
 
-def made_by(validate: Callable[[object], object]) -> GetPydanticSchema:
+def validated_by(validate: Callable[[object], object]) -> GetPydanticSchema:
     """Unlike `PlainValidator`, it builds no schema for models that the run may never use."""
     return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(validate))
 
 
-def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> GetPydanticSchema:
+def one_of(tag: str, choices: Iterable[type[Declared]], example: str) -> GetPydanticSchema:
     """Turn data into the model that its `tag` names."""
+    models = {model.model_fields[tag].default: model for model in choices}
 
     def validate(value: object) -> object:
         if isinstance(value, tuple(models.values())):
@@ -51,7 +52,7 @@ def one_of(tag: str, models: Mapping[str, type[Declared]], example: str) -> GetP
             raise Unknown(tag, name, suggest(name, models))
         return models[name].model_validate(value)
 
-    return made_by(validate)
+    return validated_by(validate)
 
 
 def inner_path(path: str) -> str:
@@ -59,10 +60,10 @@ def inner_path(path: str) -> str:
     if "\\" in path:
         fix = "Use forward slashes, as in docs/api.md."
         raise Invalid("has a backslash", fix, show_value=False)
-    tidy = PurePosixPath(path)
-    if tidy.is_absolute() or ".." in tidy.parts or "\0" in path:
+    normalized = PurePosixPath(path)
+    if normalized.is_absolute() or ".." in normalized.parts or "\0" in path:
         raise Invalid("must be a relative path that never uses ..")
-    return str(tidy)
+    return str(normalized)
 
 
 def sandbox_path(path: str) -> str:

@@ -30,8 +30,8 @@ class Parrot(Harness):
     times: int = 1
     real = False
 
-    async def start(self, site, *, n, trace):
-        return ParrotSession(site.sandbox, self.times)
+    async def start(self, ready, *, n, trace):
+        return ParrotSession(ready.sandbox, self.times)
 
 
 class ParrotSession:

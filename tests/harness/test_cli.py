@@ -29,7 +29,7 @@ class TinyReader(Reader):
     tools: ClassVar = {"view": Canonical("read", path="file"), "run": Canonical("shell")}
     mcp_prefix = "{server}_"
     usage_is_cumulative = True
-    grace = 0.1
+    grace_seconds = 0.1
 
     def read(self, event):
         match event:

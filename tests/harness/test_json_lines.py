@@ -5,7 +5,7 @@ import pytest
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.harness import json_lines
-from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.json_lines import LineReader, parse_object
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -14,7 +14,7 @@ async def test_lines_come_whole_however_they_are_cut_and_reads_are_cancelled(see
     sent = ["".join(chance.choices("aé\u2028😀", k=chance.randrange(1, 60))) for _ in range(20)]
     data = chance.choice(["\n", "\r\n"]).join(sent).encode()
     stream = asyncio.StreamReader(limit=16)
-    lines, received = Lines(stream), []
+    lines, received = LineReader(stream), []
 
     async def read():
         async for line in lines:
@@ -40,7 +40,7 @@ async def test_a_line_past_the_limit_is_refused_before_it_ends(monkeypatch):
     stream.feed_data(b"x" * (2 << 20))
 
     with pytest.raises(ReevalError, match="more than 1 MB"):
-        await anext(Lines(stream))
+        await anext(LineReader(stream))
 
 
 @pytest.mark.parametrize(

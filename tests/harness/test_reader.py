@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 import pytest_reeval
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import servers_used, skills_used
-from pytest_reeval.harness.json_lines import Lines
+from pytest_reeval.harness.json_lines import LineReader
 from pytest_reeval.harness.transcript import Event, Other, Transcript, to_json
 
 from ..damage import ODD_VALUES, damaged_bytes, damaged_json, in_pieces, places, replaced, rounds
@@ -72,7 +72,7 @@ async def test_so_do_damaged_bytes_however_they_arrive(name):
         for piece in pieces:
             loop.call_soon(stream.feed_data, piece)
         loop.call_soon(stream.feed_eof)
-        async for line in Lines(stream):
+        async for line in LineReader(stream):
             reader.read_line(line)
         assert_fit_for_a_record(reader)
 

@@ -79,7 +79,10 @@ def test_a_huge_output_is_whole_while_there_is_room_and_the_final_message_always
 
     whole, clipped = (event.output for event in transcript.events[:2])
     assert (whole == huge, module.ends_of(whole)) == (True, None)
-    assert module.ends_of(clipped) == (huge[: module.OUTPUT_HEAD], huge[-module.OUTPUT_TAIL :])
+    assert module.ends_of(clipped) == (
+        huge[: module.HEAD_CHARACTERS],
+        huge[-module.TAIL_CHARACTERS :],
+    )
     assert [line["output"] for line in list(transcript.lines(0))[:2]] == [clipped] * 2
     assert transcript.final_message == huge
 

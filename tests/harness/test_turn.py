@@ -42,7 +42,7 @@ def test_provider_fault(calls, when_completed, when_failed):
 @pytest.fixture
 async def agent(start_agent, monkeypatch):
     """A conversation whose session a test replaces by setting `agent.session.send`."""
-    monkeypatch.setattr(turn, "_WATCH_INTERVAL", 0.001)
+    monkeypatch.setattr(turn, "_WATCH_INTERVAL_SECONDS", 0.001)
     return await start_agent(fake_harness())
 
 
@@ -85,7 +85,7 @@ async def test_a_turn_is_measured_by_its_own_calls(agent):
     assert (reply.usage, reply.cost_usd, reply.model) == (Usage(input=20), 1, "main")
 
 
-async def test_where_the_gateway_could_not_count_the_agents_own_usage_stands(agent):
+async def test_where_the_proxy_could_not_count_the_agents_own_usage_stands(agent):
     uncounted = ModelCall(status=200, offers_tools=True)
 
     reply = await act(agent, [uncounted, ok()], Reply(text="", usage=Usage(input=1)))

@@ -55,7 +55,7 @@ def native(name, **input):
     ],
 )
 async def test_an_agent_has_its_search_only_if_egress_is_open(start, monkeypatch, kind, name, tool):
-    # So that it is the agent's own switch that is tested, and not the gateway's.
+    # This tests the agent's own switch, so the egress proxy must leave the tools in.
     monkeypatch.setattr(model_endpoint, "without_web_tools", lambda request, path: request)
     offered = {}
     for policy in ("proxy", "deny-all"):

@@ -14,8 +14,8 @@ from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents import antigravity_log
 from pytest_reeval.harness.agents.runners import run_with
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
-from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled
-from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
+from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized
+from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.layout import Layout
 
@@ -27,8 +27,8 @@ MAX_PROMPT_BYTES = 191_800
 
 _VENV = "/opt/antigravity"
 _HOME_SKILLS = ".gemini/config/skills"
-_ENDS = ("DONE", "ERROR", "CANCELED")
-_RESULTS = ("exit_code", "combined_output", "summary", "title", "content_path")
+_FINAL_STATUSES = ("DONE", "ERROR", "CANCELED")
+_RESULT_KEYS = ("exit_code", "combined_output", "summary", "title", "content_path")
 """What the SDK adds to a call's arguments when it ends."""
 
 _Caller = tuple[str, str, str]
@@ -75,10 +75,9 @@ class AntigravityReader(Reader):
             case _:
                 self.keep(event)
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         """What a file tool gave, and a subagent's task, are only in each trajectory's log."""
-        events = self.transcript.events
-        places = {call.id: at for at, call in enumerate(events) if isinstance(call, ToolCall)}
+        places = self.transcript.call_indexes()
         for trajectory, calls in self._done.items():
             logged = await antigravity_log.read(sandbox, trajectory)
             # From the end, since a subagent's log also has its earlier tasks.
@@ -104,8 +103,8 @@ class AntigravityReader(Reader):
     def _read_call(self, step: Json, call: Json, parent: str | None) -> None:
         id, status, server = step["id"], step["status"], call["server_name"]
         # Only its end shows whether an edit made a new file.
-        is_pending = call["name"] == "edit_file" and not server and status not in _ENDS
-        if is_pending or self._statuses.get(id) in _ENDS:
+        is_pending = call["name"] == "edit_file" and not server and status not in _FINAL_STATUSES
+        if is_pending or self._statuses.get(id) in _FINAL_STATUSES:
             return
         if id not in self._statuses:
             self.call(id, *_name_and_input(call), parent)
@@ -116,7 +115,7 @@ class AntigravityReader(Reader):
             caller = (step["trajectory_id"], server, call["name"])
             self._answered[caller].append(id)
             self._pair(caller)
-        elif status in _ENDS:
+        elif status in _FINAL_STATUSES:
             args = call["args"]
             output = step["error"] or args.get("combined_output") or args.get("summary", "")
             ok = status == "DONE" and not args.get("exit_code")
@@ -178,6 +177,9 @@ class Antigravity(CliHarness):
                 f"this one of {size:,}. Put the text in a file for it to read.",
             )
         home, servers = setting.home, setting.installed.servers
+        disabled = ["generate_image"]
+        if setting.restricts_egress:
+            disabled.append("search_web")
         options = {
             "model": setting.route.model,
             "rules": self.layout.rules,
@@ -192,10 +194,7 @@ class Antigravity(CliHarness):
                 "session_continuation_mode": "resume" if setting.resume else "create_only",
                 "save_dir": f"{home}/.gemini/antigravity/sessions",
                 "capabilities": {
-                    "disabled_tools": [
-                        "generate_image",
-                        *["search_web"] * setting.restricts_egress,
-                    ],
+                    "disabled_tools": disabled,
                     # Or else a turn that starts a server waits for it to end.
                     "run_command_config": {"enable_daemons": True},
                 },
@@ -203,7 +202,7 @@ class Antigravity(CliHarness):
                     f"{home}/{_HOME_SKILLS}",
                     f"{setting.workspace}/{self.layout.workspace_skills}",
                 ],
-                "mcp_servers": [{"name": spelled(n), **s.as_json()} for n, s in servers.items()],
+                "mcp_servers": [{"name": sanitized(n), **s.as_json()} for n, s in servers.items()],
             },
         }
         return run_with([f"{_VENV}/bin/python", "-I"], "antigravity.py", options, setting)
@@ -217,7 +216,7 @@ def _name_and_input(call: Json) -> tuple[str, Json]:
         case [{"end_line": 0, "lines": lines}]:
             content = "\n".join(line["text"] for line in lines)
             return "create_file", {"file_path": args["file_path"], "contents": content}
-    return name, {key: value for key, value in args.items() if key not in _RESULTS}
+    return name, {key: value for key, value in args.items() if key not in _RESULT_KEYS}
 
 
 def _text(result: object) -> str:

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.json_lines import LineReader, parse_object
 from pytest_reeval.harness.reader import Json
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ async def read(sandbox: Sandbox, trajectory: str) -> dict[Subject, list[LoggedCa
     logs = f"{sandbox.home}/.gemini/antigravity/brain/{trajectory}/.system_generated/logs"
     process = await sandbox.spawn(["cat", f"{logs}/transcript_full.jsonl"])
     steps: dict[int, Json] = {}
-    async for line in Lines(process.stdout):
+    async for line in LineReader(process.stdout):
         if step := parse_object(line):
             steps = {} if step["type"] == "USER_INPUT" else steps
             steps[step["step_index"]] = step

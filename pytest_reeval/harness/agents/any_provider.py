@@ -11,7 +11,7 @@ from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.models import Api, Route
 
-Wire = Literal["anthropic", "google", "responses", "chat"]
+WireFormat = Literal["anthropic", "google", "responses", "chat"]
 """OpenAI has two formats. Servers that call themselves compatible have Chat Completions."""
 
 
@@ -28,7 +28,7 @@ class AnyProviderHarness(CliHarness):
             raise Invalid(f'needs a model such as "{example}", or a base_url')
         return self
 
-    def wire(self, route: Route) -> Wire:
+    def wire(self, route: Route) -> WireFormat:
         """The format in which to call the model."""
         if route.api == "anthropic" or route.api == "google":
             return route.api

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
 from pytest_reeval.spec.layout import Layout
 
-BACKGROUND_GRACE = 30
+BACKGROUND_GRACE_SECONDS = 30
 """A command left in the background may be a build that the agent waits for, or a server."""
 
 _READS_AGENTS_MD = 2, 1, 281
@@ -57,7 +57,7 @@ class ClaudeReader(Reader):
                 self.transcript.models.add(model)
                 self.transcript.add(Retry(f"it fell back to {model}"))
             case {"type": "system", "subtype": "background_tasks_changed"}:
-                self.grace = BACKGROUND_GRACE
+                self.grace_seconds = BACKGROUND_GRACE_SECONDS
             case {"type": "system", "subtype": "thinking_tokens" | "task_progress"}:
                 pass
             case {"type": "result"}:
@@ -175,7 +175,7 @@ class ClaudeCode(CliHarness):
             "DISABLE_AUTOUPDATER": "1",
             "IS_SANDBOX": "1",
             "API_FORCE_IDLE_TIMEOUT": "0",
-            "API_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
+            "API_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT_SECONDS),
         }
         if setting.is_direct and "ANTHROPIC_SMALL_FAST_MODEL" not in setting.variables:
             # At any address but Anthropic's, it would give its side requests to the main model.

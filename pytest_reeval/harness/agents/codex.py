@@ -11,7 +11,7 @@ import tomli_w
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents import apply_patch, codex_rollout
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.models.loose_json import dig, items
@@ -56,7 +56,7 @@ class CodexReader(Reader):
             case _:
                 self.keep(event)
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         """Calls that Codex refused, and what a subagent does, are only in each thread's file."""
         if not self.session_id:
             return
@@ -67,7 +67,7 @@ class CodexReader(Reader):
         while thread := next((each for each in self._subagents if each not in seen), None):
             seen.add(thread)
             entries, parent = await codex_rollout.read(sandbox, thread), self._subagents[thread]
-            with self.beneath(parent):
+            with self.inserting_after(parent):
                 for item in codex_rollout.items(entries, since):
                     self._read_item(item, done=True, parent=parent)
 
@@ -208,7 +208,7 @@ class Codex(CliHarness):
             "base_url": f"{setting.url}/v1",
             "env_key": "CODEX_API_KEY",
             "supports_standalone_web_search": True,
-            "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT,
+            "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT_SECONDS,
         }
         servers = setting.installed.servers
         config: Json = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pydantic.alias_generators import to_snake
 
-from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.json_lines import LineReader, parse_object
 from pytest_reeval.harness.reader import Json, text_of
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ _REJECTED = re.compile(r'Rejected\(\\+"`(.*?)` rejected: ')
 
 async def read(sandbox: Sandbox, thread: str, *, last_turn: bool = False) -> list[Json]:
     files = f"{sandbox.home}/.codex/sessions/**/rollout-*-{thread}.jsonl"
-    process = await sandbox.spawn(["python3", "-ISc", _READ, files, "last" * last_turn])
-    return [entry async for line in Lines(process.stdout) if (entry := parse_object(line))]
+    process = await sandbox.spawn(["python3", "-ISc", _READ, files, "last" if last_turn else ""])
+    return [entry async for line in LineReader(process.stdout) if (entry := parse_object(line))]
 
 
 def items(entries: Sequence[Json], since: str) -> Iterator[Json]:
@@ -57,7 +57,8 @@ def items(entries: Sequence[Json], since: str) -> Iterator[Json]:
     for payload in payloads:
         match payload.get("type"):
             case "item_completed":
-                made += (found := list(_as_printed(payload["item"])))
+                found = list(_as_printed(payload["item"]))
+                made += found
                 yield from found
             case "function_call" | "custom_tool_call" if payload["call_id"] not in reported:
                 calls[payload["call_id"]] = payload, len(made)
@@ -112,7 +113,7 @@ def _refused(call: Json, output: str, made: Sequence[Json]) -> list[tuple[str, J
         is_refused = bool(_REFUSAL.match(output))
     if (server := call.get("namespace") or "").startswith("mcp__"):
         name = f"{server.removesuffix('__')}__{name}"
-    return [(name, parse_object(given) or {"input": given})] * is_refused
+    return [(name, parse_object(given) or {"input": given})] if is_refused else []
 
 
 def _refused_in_a_script(script: str, output: str, made: Sequence[Json]) -> list[tuple[str, Json]]:

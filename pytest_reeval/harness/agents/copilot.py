@@ -11,7 +11,7 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents.any_provider import AnyProviderHarness
 from pytest_reeval.harness.agents.apply_patch import changes
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _MCP_CONFIG = ".reeval/copilot-mcp.json"
 _USAGE = ".reeval/copilot-usage.json"
-_BOOKKEEPING = ("assistant.turn_", "user.message", "subagent.")
+_IGNORED_EVENTS = ("assistant.turn_", "user.message", "subagent.")
 
 
 class CopilotReader(Reader):
@@ -69,7 +69,7 @@ class CopilotReader(Reader):
             case "result":
                 code, self.finished = event["exitCode"], True
                 self.error = (self.error or f"exit code {code}") if code else None
-            case kind if not event.get("ephemeral") and not kind.startswith(_BOOKKEEPING):
+            case kind if not event.get("ephemeral") and not kind.startswith(_IGNORED_EVENTS):
                 self.keep(event)
 
     def _read_call(self, data: Json, parent: str | None) -> None:
@@ -94,7 +94,7 @@ class CopilotReader(Reader):
         for id in self._patches.pop(data["toolCallId"], [data["toolCallId"]]):
             self.transcript.finish(id, output, ok=ok)
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         written = await sandbox.read(f"~/{_USAGE}") or b""
         report = parse_object(written.decode(errors="replace")) or {}
         for model in report.get("modelMetrics", {}).values():
@@ -166,7 +166,7 @@ class Copilot(AnyProviderHarness):
             # Unlike the flag, this also trusts the workspace's own skills, hooks and servers.
             "COPILOT_ALLOW_ALL": "true",
             "COPILOT_AUTO_UPDATE": "false",
-            "COPILOT_NATIVE_HTTP_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
+            "COPILOT_NATIVE_HTTP_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT_SECONDS),
             "COPILOT_OFFLINE": "true",
             "COPILOT_PROVIDER_API_KEY": setting.key,
             "COPILOT_PROVIDER_BASE_URL": setting.url + ("" if wire == "anthropic" else "/v1"),

@@ -10,11 +10,11 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents.runners import run_with
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
-from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
+from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.layout import Layout
 
-_PROGRESS = (
+_IGNORED_EVENTS = (
     *("step-started", "step-completed", "model-call-completed", "thinking-completed"),
     *("partial-tool-call", "tool-requests-listed", "user-message-appended"),
     *("shell-output-delta", "shell-tool-call-delta", "token-delta"),
@@ -58,7 +58,7 @@ class CursorReader(Reader):
             case {"type": "result", "status": status}:
                 # Left unfinished, so an infra error: the fault may well be Cursor's service's.
                 self.error = event.get("error", {}).get("message", status)
-            case _ if event["type"] not in _PROGRESS:
+            case _ if event["type"] not in _IGNORED_EVENTS:
                 self.keep(event)
 
     def _open(self, id: str, call: Json, parent: str | None) -> None:
@@ -134,7 +134,7 @@ class Cursor(CliHarness):
                 "apiKey": setting.key,
                 "model": {"id": setting.route.model},
                 "local": {"cwd": setting.workspace, "settingSources": ["project", "user"]},
-                "mcpServers": {spelled(name): s.as_json() for name, s in servers.items()},
+                "mcpServers": {sanitized(name): s.as_json() for name, s in servers.items()},
             },
         }
         if setting.restricts_egress:

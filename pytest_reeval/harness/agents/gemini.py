@@ -12,18 +12,18 @@ from pydantic import model_validator
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents.runners import source
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
-from pytest_reeval.harness.json_lines import Lines, parse_object
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.json_lines import LineReader, parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
-from pytest_reeval.harness.transcript import Failure, Message, Reasoning, ToolCall
+from pytest_reeval.harness.transcript import Failure, Message, Reasoning
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox
 
-_PINNED = "0.72.0"
-_SWAPS = {
+_PINNED_VERSION = "0.72.0"
+_REPLACED_MODELS = {
     "gemini-3-flash": "gemini-3.8-flash",
     "gemini-3-pro-preview": "gemini-3.1-pro-preview",
     "gemini-3.1-flash-lite": "gemini-3.5-flash-lite",
@@ -99,9 +99,9 @@ class GeminiReader(Reader):
             reasoning=output - used["output_tokens"],
         )
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         events = self.transcript.events
-        places = {call.id: at for at, call in enumerate(events) if isinstance(call, ToolCall)}
+        places = self.transcript.call_indexes()
         responses = await self._responses(sandbox, f"session-*-{(self.session_id or '')[:8]}")
         # Backwards, so that what is put in moves nothing that is still to be found.
         place = len(events)
@@ -111,7 +111,7 @@ class GeminiReader(Reader):
                 self._complete(place, call)
                 if "agentId" in call:
                     steps = await self._responses(sandbox, call["agentId"])
-                    with self.beneath(call["id"]):
+                    with self.inserting_after(call["id"]):
                         self._read_subagent(steps, parent=call["id"])
             if response["content"] and place and isinstance(events[place - 1], Message):
                 place -= 1
@@ -120,23 +120,21 @@ class GeminiReader(Reader):
 
     async def complete_calls(self, sandbox: Sandbox, session: str) -> None:
         """For a turn that was taken over ACP, where it sends no arguments and no exit codes."""
-        events = self.transcript.events
-        shown = {
-            call.id: (at, call) for at, call in enumerate(events) if isinstance(call, ToolCall)
-        }
+        places = self.transcript.call_indexes()
         for response in await self._responses(sandbox, f"session-*-{session[:8]}"):
-            for call in (each for each in response.get("toolCalls", ()) if each["id"] in shown):
-                place, event = shown[call["id"]]
+            for call in (each for each in response.get("toolCalls", ()) if each["id"] in places):
+                place = places[call["id"]]
                 self.transcript.add_input(place, call["args"])
                 if result := _result(call):
-                    self.transcript.amend(place, event.output, ok=result[1])
+                    output = self.transcript.call_at(place).output
+                    self.transcript.amend(place, output, ok=result[1])
 
     async def _responses(self, sandbox: Sandbox, name: str) -> list[Json]:
         """The model's responses in this turn. Each is written again whenever it changes."""
         find = ["find", f"{sandbox.home}/.gemini/tmp", "-name", f"{name}.jsonl"]
         process = await sandbox.spawn([*find, "-exec", "grep", "-h", '^{"id"', "{}", "+"])
         latest = {}
-        async for line in Lines(process.stdout):
+        async for line in LineReader(process.stdout):
             record = parse_object(line) or {}
             if record.get("type") == "gemini" and record["timestamp"] >= self._began:
                 latest[record["id"]] = record
@@ -159,8 +157,7 @@ class GeminiReader(Reader):
     def _complete(self, index: int, call: Json) -> None:
         # The names of MCP tools are ambiguous, and long ones lose their middle.
         if title := _MCP_TITLE.fullmatch(call.get("displayName", "")):
-            event = self.transcript.events[index]
-            assert isinstance(event, ToolCall)
+            event = self.transcript.call_at(index)
             self.transcript.events[index] = replace(event, tool=mcp_tool(**title.groupdict()))
         if result := _result(call):
             self.transcript.amend(index, result[0], ok=result[1])
@@ -192,7 +189,7 @@ class Gemini(CliHarness):
     """
 
     kind: Literal["gemini"] = "gemini"
-    version: Version = _PINNED
+    version: Version = _PINNED_VERSION
     effort: Literal["minimal", "low", "medium", "high"] | None = None
 
     package = "@google/gemini-cli"
@@ -211,7 +208,9 @@ class Gemini(CliHarness):
 
     @model_validator(mode="after")
     def _can_run_as_asked(self) -> Self:
-        if self.version == _PINNED and (other := _SWAPS.get(self.model.removeprefix("google/"))):
+        if self.version == _PINNED_VERSION and (
+            other := _REPLACED_MODELS.get(self.model.removeprefix("google/"))
+        ):
             problem = f"cannot run {self.model}, as the CLI would call {other} instead"
             raise Invalid(problem, "Name that model, or set an older version.", show_value=False)
         if self.effort and re.search(r"gemini-[12]\b", self.model):
@@ -229,7 +228,7 @@ class Gemini(CliHarness):
             "GEMINI_API_KEY": setting.key,
             "GEMINI_CLI_NO_RELAUNCH": "1",
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
-            "GEMINI_API_HEADERS_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT),
+            "GEMINI_API_HEADERS_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT_SECONDS),
             "NODE_OPTIONS": f'{setting.variables.get("NODE_OPTIONS", "")} --require="{preload}"',
         }
         settings = {"~/.gemini/settings.json": self._settings(setting)}

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.agents.any_provider import AnyProviderHarness
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
-from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
+from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.gateways import ModelGateway
@@ -33,7 +33,7 @@ _FAILURES = ("Ran into this error", "Network error:")
 
 
 def _key(server: str) -> str:
-    key = spelled(server).lower()
+    key = sanitized(server).lower()
     return f"mcp_{key}" if key in _BUILT_IN else key
 
 
@@ -47,11 +47,10 @@ class GooseReader(Reader):
     }
     mcp_prefix = "{server}__"
     usage_is_cumulative = True
+    native_server_name = staticmethod(_key)
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
-        super().__init__(transcript, workspace, servers=())
-        for server in servers:
-            self.add_server(server, known_as=_key(server))
+        super().__init__(transcript, workspace, servers)
         self._subagents: dict[str, str] = {}
         """The call that began each, by its session."""
 
@@ -104,13 +103,13 @@ class GooseReader(Reader):
         if session and self.find(id)[1].tool == "agent":
             self._subagents[session] = id
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         """The stream only names the tools that a subagent calls."""
         for session, call in list(self._subagents.items()):
             export = ["goose", "session", "export", "--format=json", f"--session-id={session}"]
             await sandbox.exec([*export, f"--output={sandbox.home}/{_EXPORT}"])
             written = (await sandbox.read(f"~/{_EXPORT}") or b"").decode(errors="replace")
-            with self.beneath(call):
+            with self.inserting_after(call):
                 for message in (parse_object(written) or {})["conversation"]:
                     self._read_message(message, parent=call)
 
@@ -183,7 +182,7 @@ class Goose(AnyProviderHarness):
             "GOOSE_TELEMETRY_ENABLED": "false",
             f"{api.upper()}_API_KEY": setting.key,
             f"{api.upper()}_HOST": setting.url,
-            f"{api.upper()}_TIMEOUT": str(REQUEST_TIMEOUT),
+            f"{api.upper()}_TIMEOUT": str(REQUEST_TIMEOUT_SECONDS),
         }
         if self.wire(setting.route) == "responses":
             env["OPENAI_BASE_PATH"] = "v1/responses"

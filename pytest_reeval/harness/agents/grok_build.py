@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from urllib.parse import quote
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, CliHarness, Command, Setting, Version
-from pytest_reeval.harness.json_lines import Lines, parse_object
-from pytest_reeval.harness.reader import Canonical, Json, Reader, spelled, text_of
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.json_lines import LineReader, parse_object
+from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized, text_of
 from pytest_reeval.harness.transcript import Event, Message, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox
 
-BACKGROUND_GRACE = 30
+BACKGROUND_GRACE_SECONDS = 30
 """How long a turn waits for what the agent left in the background, which may be a server."""
 
 _FEATURES_OFF = (
@@ -28,7 +28,7 @@ _FEATURES_OFF = (
     *("image_gen", "image_edit", "video_gen"),
 )
 _SUBAGENT = re.compile(r"^subagent_id: ([0-9a-f-]{36})$", re.MULTILINE)
-_ACTS = '"sessionUpdate":"(tool_call|agent_message_chunk|agent_thought_chunk)"'
+_ACTION_UPDATES = '"sessionUpdate":"(tool_call|agent_message_chunk|agent_thought_chunk)"'
 
 
 class GrokReader(Reader):
@@ -46,9 +46,7 @@ class GrokReader(Reader):
     mcp_prefix = "{server}__"
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
-        super().__init__(transcript, workspace, ())
-        for server in servers:
-            self.add_server(server, known_as=_own_name(server))
+        super().__init__(transcript, workspace, servers)
         self._unnamed: dict[str, Json] = {}
         """Calls whose result is the first to say what they were."""
 
@@ -56,6 +54,11 @@ class GrokReader(Reader):
         """The call that started each, by its session."""
 
         self._responses = 0
+
+    @staticmethod
+    def native_server_name(server: str) -> str:
+        """Leave out the name of the server's plugin, as Grok Build does."""
+        return server.rpartition(":")[2]
 
     def read(self, event: Json) -> None:
         match event:
@@ -77,14 +80,14 @@ class GrokReader(Reader):
             case _:
                 self.keep(event)
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         """A subagent's events are printed like its parent's. Its own log tells them apart."""
         events = self.transcript.events
         for session, parent in self._subagents.items():
             log = f"{sandbox.home}/.grok/sessions/{quote(self.workspace, '')}/{session}"
-            process = await sandbox.spawn(["grep", "-E", _ACTS, f"{log}/updates.jsonl"])
-            waiting = Counter([_logged(line) async for line in Lines(process.stdout)])
-            marks = [_mark(event) for event in events]
+            process = await sandbox.spawn(["grep", "-E", _ACTION_UPDATES, f"{log}/updates.jsonl"])
+            waiting = Counter([_key_of_line(line) async for line in LineReader(process.stdout)])
+            marks = [_log_key(event) for event in events]
             for index in range(marks.index(parent), len(events)):
                 event, mark = events[index], marks[index]
                 if isinstance(event, ToolCall | Message | Reasoning) and waiting[mark]:
@@ -182,7 +185,7 @@ class GrokBuild(CliHarness):
         model, installed = setting.route.model, setting.installed
         argv = ["grok", "--prompt-file=/dev/stdin", "--output-format=streaming-json"]
         argv += ["--always-approve", "--trust", f"--model={model}"]
-        argv += [f"--background-wait-timeout={BACKGROUND_GRACE}"]
+        argv += [f"--background-wait-timeout={BACKGROUND_GRACE_SECONDS}"]
         argv += ["--resume" if setting.resume else "--session-id", setting.session_id]
         features = dict.fromkeys(_FEATURES_OFF, False)
         if setting.restricts_egress:
@@ -193,7 +196,7 @@ class GrokBuild(CliHarness):
             "base_url": f"{setting.url}/v1",
             "api_key": setting.key,
             "api_backend": "responses",
-            "inference_idle_timeout_secs": REQUEST_TIMEOUT,
+            "inference_idle_timeout_secs": REQUEST_TIMEOUT_SECONDS,
         }
         if self.effort:
             argv.append(f"--effort={self.effort}")
@@ -205,25 +208,20 @@ class GrokBuild(CliHarness):
             "features": features,
             "model": {model: served},
             "models": {"allowed_models": [model], **dict.fromkeys(side_jobs, model)},
-            "mcp_servers": {spelled(name): s.as_json() for name, s in installed.servers.items()},
+            "mcp_servers": {sanitized(name): s.as_json() for name, s in installed.servers.items()},
             "plugins": {"paths": [*installed.plugins.values()], "enabled": [*installed.plugins]},
         }
         return Command(argv, settings={"~/.grok/config.toml": config})
 
 
-def _mark(event: Event) -> str:
+def _log_key(event: Event) -> str:
     """What an event is known by in a session's log."""
     return event.id if isinstance(event, ToolCall) else getattr(event, "text", "")
 
 
-def _logged(line: str) -> str:
+def _key_of_line(line: str) -> str:
     update = (parse_object(line) or {})["params"]["update"]
     return str(update.get("toolCallId") or update["content"]["text"])
-
-
-def _own_name(server: str) -> str:
-    """It leaves the plugin's name out of a server's."""
-    return server.rpartition(":")[2]
 
 
 def _output(result: Json, content: list[Json]) -> str:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import tool_calls
-from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, Wire
+from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, WireFormat
 from pytest_reeval.harness.agents.apply_patch import changes
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
@@ -21,7 +21,7 @@ from pytest_reeval.spec.layout import Layout, McpServer
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Sandbox
 
-_SDKS: dict[Wire, tuple[str, str]] = {
+_SDKS: dict[WireFormat, tuple[str, str]] = {
     "anthropic": ("anthropic", "/v1"),
     "google": ("google", "/v1beta"),
     "responses": ("openai", "/v1"),
@@ -30,10 +30,10 @@ _SDKS: dict[Wire, tuple[str, str]] = {
 """For each format, the AI SDK's package and the version in its paths."""
 
 _HOME = "~/.config/opencode"
-_SERVERS = ".reeval/opencode-mcp.json"
+_MCP_CONFIG = ".reeval/opencode-mcp.json"
 
 _OFFLINE = {f"OPENCODE_DISABLE_{x}": "1" for x in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD")}
-_PLUGIN_KIT = {
+_PLUGIN_SDK_PLACEHOLDERS = {
     f"{_HOME}/node_modules/.keep": "",
     f"{_HOME}/package-lock.json": '{"packages":{"":{"dependencies":{"@opencode-ai/plugin":"*"}}}}',
 }
@@ -56,7 +56,7 @@ class OpenCodeReader(Reader):
     mcp_prefix = "{server}_"
 
     # It has no final event: what looks like its last step may be followed by another.
-    grace = math.inf
+    grace_seconds = math.inf
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         super().__init__(transcript, workspace, servers)
@@ -86,7 +86,7 @@ class OpenCodeReader(Reader):
             case _:
                 self.keep(event)
 
-    async def look_back(self, sandbox: Sandbox) -> None:
+    async def read_logs(self, sandbox: Sandbox) -> None:
         """It prints a call only once it has ended, and nothing of what a subagent does."""
         if self._step and self.session_id and not self.finished:
             printed = {call.id.partition(".")[0] for call in tool_calls(self.transcript.events)}
@@ -98,7 +98,7 @@ class OpenCodeReader(Reader):
             task = self._tasks.pop()
             session, time = task["state"]["metadata"]["sessionId"], task["state"]["time"]
             messages, end = await _export(sandbox, session), time.get("end", math.inf)
-            with self.beneath(task["callID"]):
+            with self.inserting_after(task["callID"]):
                 for message in messages:
                     role, created = message["info"]["role"], message["info"]["time"]["created"]
                     # A later task may take up the same session again.
@@ -201,14 +201,14 @@ class OpenCode(AnyProviderHarness):
             stdin = setting.prompt[slash.end() :]
         env = {
             **_OFFLINE,
-            "OPENCODE_CONFIG": f"{setting.home}/{_SERVERS}",
+            "OPENCODE_CONFIG": f"{setting.home}/{_MCP_CONFIG}",
             # Unlike that file, this wins over a workspace's own opencode.json.
             "OPENCODE_CONFIG_CONTENT": json.dumps(self._model_config(setting)),
         }
         servers = {name: _configure(server) for name, server in setting.installed.servers.items()}
         # It would fill in "{env:NAME}" and "{file:PATH}".
         literal = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps({"mcp": servers}))
-        return Command(argv, env, {**_PLUGIN_KIT, f"~/{_SERVERS}": literal}, stdin)
+        return Command(argv, env, {**_PLUGIN_SDK_PLACEHOLDERS, f"~/{_MCP_CONFIG}": literal}, stdin)
 
     def _model_config(self, setting: Setting) -> Json:
         route, wire = setting.route, self.wire(setting.route)
@@ -218,7 +218,7 @@ class OpenCode(AnyProviderHarness):
         model = {}
         if self.effort and wire == "chat":
             model["variants"] = {self.effort: {"reasoningEffort": self.effort}}
-        timeouts = dict.fromkeys(("headerTimeout", "chunkTimeout"), 1000 * REQUEST_TIMEOUT)
+        timeouts = dict.fromkeys(("headerTimeout", "chunkTimeout"), 1000 * REQUEST_TIMEOUT_SECONDS)
         provider = {
             "npm": f"@ai-sdk/{sdk}",
             "options": {"baseURL": setting.url + version, "apiKey": setting.key, **timeouts},

@@ -10,13 +10,13 @@ from typing import ClassVar, Literal
 
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
-from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, Wire
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT, Command, Setting, Version
+from pytest_reeval.harness.agents.any_provider import AnyProviderHarness, WireFormat
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
 from pytest_reeval.spec.layout import Layout, McpServer
 
-_PROVIDERS: dict[Wire, tuple[str, str, str]] = {
+_PROVIDERS: dict[WireFormat, tuple[str, str, str]] = {
     "anthropic": ("anthropic", "anthropic-messages", ""),
     "google": ("google", "google-generative-ai", "/v1beta"),
     "responses": ("openai", "openai-responses", "/v1"),
@@ -50,7 +50,13 @@ _UNLISTED_MODEL = {
     "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
 }
 
-_NOISE = re.compile(r"session|entry_appended|(agent|turn|message|auto_retry|tool_execution)_\w+")
+_IGNORED_EVENTS = re.compile(
+    r"session|entry_appended|(agent|turn|message|auto_retry|tool_execution)_\w+"
+)
+
+
+def _identifier(server: str) -> str:
+    return re.sub(r"\W", "_", server, flags=re.ASCII)
 
 
 class PiReader(Reader):
@@ -60,12 +66,11 @@ class PiReader(Reader):
         "write": Canonical("write"),
         "edit": Canonical("edit"),
     }
+    native_server_name = staticmethod(_identifier)
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
-        super().__init__(transcript, workspace, ())
-        self._declared = {_spelled(server): server for server in servers}
-        for spelled, server in self._declared.items():
-            self.add_server(server, known_as=spelled)
+        super().__init__(transcript, workspace, servers)
+        self._declared = {_identifier(server): server for server in self._declared_servers}
 
     def read(self, event: Json) -> None:
         match event["type"]:
@@ -79,7 +84,7 @@ class PiReader(Reader):
                 self.transcript.add(Retry(event["errorMessage"]))
             case "agent_settled":
                 self.finished = True
-            case kind if not _NOISE.fullmatch(kind):
+            case kind if not _IGNORED_EVENTS.fullmatch(kind):
                 self.keep(event)
 
     def _read_message(self, message: Json) -> None:
@@ -168,18 +173,14 @@ class Pi(AnyProviderHarness):
         if self.effort:
             argv += ["--thinking", self.effort]
         servers = {
-            _spelled(key): _configure(each) for key, each in setting.installed.servers.items()
+            _identifier(key): _configure(each) for key, each in setting.installed.servers.items()
         }
         files = {f"{_HOME}/extensions/reeval-model.js": _DEFINE_MODEL % json.dumps(definition)}
         settings: Json = {
             f"{_HOME}/mcp.json": {"mcpServers": servers},
-            f"{_HOME}/settings.json": {"httpIdleTimeoutMs": 1000 * REQUEST_TIMEOUT},
+            f"{_HOME}/settings.json": {"httpIdleTimeoutMs": 1000 * REQUEST_TIMEOUT_SECONDS},
         }
         return Command(argv, {"PI_OFFLINE": "1", "PI_TELEMETRY": "0"}, files, settings=settings)
-
-
-def _spelled(server: str) -> str:
-    return re.sub(r"\W", "_", server, flags=re.ASCII)
 
 
 def _configure(server: McpServer) -> Json:

@@ -16,10 +16,20 @@ from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.agents.gemini import GeminiReader
 from pytest_reeval.harness.base import Reply, Session
 from pytest_reeval.harness.custom.acp_reader import AcpReader
-from pytest_reeval.harness.custom.base import CommandLine, OwnAgent, agent_variables, cut_off
-from pytest_reeval.harness.json_lines import Lines, parse_object
-from pytest_reeval.harness.process import CHARACTERS_SHOWN, KILLED_ITSELF, failure, was_killing
-from pytest_reeval.harness.reader import ANOTHER_SHAPE, Json
+from pytest_reeval.harness.custom.base import (
+    CommandLine,
+    CustomHarness,
+    agent_variables,
+    cut_off_error,
+)
+from pytest_reeval.harness.json_lines import LineReader, parse_object
+from pytest_reeval.harness.process import (
+    KILLED_ITSELF,
+    MAX_CHARACTERS_SHOWN,
+    failure,
+    ran_a_kill_command,
+)
+from pytest_reeval.harness.reader import Json
 from pytest_reeval.harness.transcript import Other, Retry, Transcript
 from pytest_reeval.spec.layout import McpServer, Transport
 from pytest_reeval.spec.values import Duration, show_seconds
@@ -32,7 +42,7 @@ if TYPE_CHECKING:
     from pytest_reeval.sandbox.process import Process
 
 
-class Acp(OwnAgent):
+class Acp(CustomHarness):
     """Any agent that speaks the Agent Client Protocol on its stdio.
 
     One process holds the whole conversation, and every permission that it asks for is granted. The
@@ -64,7 +74,7 @@ class Acp(OwnAgent):
     unreported = frozenset({"web_search", "glob", "grep", "agent", "todo"})
 
     @property
-    def transports(self) -> frozenset[Transport]:
+    def transports(self) -> frozenset[Transport]:  # type: ignore[override]
         return frozenset(self.mcp)
 
     async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
@@ -73,7 +83,7 @@ class Acp(OwnAgent):
         return _AcpSession(self, ready, trace)
 
 
-class _Pipe:
+class _StdioTransport:
     """The library's transport. It reads updates itself, as the library drops unknown ones."""
 
     def __init__(self, process: Process, reader: AcpReader, trace: Trace) -> None:
@@ -82,7 +92,7 @@ class _Pipe:
         """None between turns, when what the agent says is only traced."""
 
         self.error: ReevalError | None = None
-        self._lines = Lines(process.stdout)
+        self._lines = LineReader(process.stdout)
         self._trace = trace
 
     async def send(self, message: Json) -> None:
@@ -95,7 +105,7 @@ class _Pipe:
     async def receive(self) -> Json | None:
         try:
             async for line in self._lines:
-                self._trace("harness", "event", raw=line[:CHARACTERS_SHOWN])
+                self._trace("harness", "event", raw=line[:MAX_CHARACTERS_SHOWN])
                 message = parse_object(line) or {}
                 if self.reader:
                     _read(self.reader, line, message)
@@ -122,7 +132,7 @@ def _read(reader: AcpReader, line: str, message: Json) -> None:
             reader.transcript.add(Other(message or line))
 
 
-class _Permissive:
+class _PermissiveClient:
     """A client that offers no files and no terminal, so the agent uses the sandbox's own."""
 
     async def request_permission(self, options: Sequence[PermissionOption], **_: Any) -> Json:
@@ -147,16 +157,16 @@ class _AcpSession:
         from acp import RequestError
 
         if self._is_cut_off:
-            raise cut_off(self._harness)
+            raise cut_off_error(self._harness)
         sandbox = self._ready.sandbox
         reader = AcpReader(transcript, sandbox.workspace, self._ready.installed)
         self._is_cut_off = True
         try:
-            self._id = self._id or await self._open_twice(reader)
-            reply = await self._pipe.process.or_kill(self._prompt(self._id, prompt, reader))
+            self._id = self._id or await self._open_with_retry(reader)
+            reply = await self._transport.process.or_kill(self._prompt(self._id, prompt, reader))
         except ConnectionError:
             exit_code = await self._exit_code()
-            if exit_code and was_killing(self._ready, transcript):
+            if exit_code and ran_a_kill_command(self._ready, transcript):
                 return Reply(text=reader.text, error=KILLED_ITSELF)
             problem = f"exited with code {exit_code} before its turn had ended."
         except RequestError as error:
@@ -166,18 +176,13 @@ class _AcpSession:
         else:
             self._is_cut_off = False
             if self._name == "gemini-cli":
-                await self._complete_calls(self._id, transcript)
+                gemini = GeminiReader(transcript, sandbox.workspace, ())
+                with gemini.reading_logs_of(self._name):
+                    await gemini.complete_calls(sandbox, self._id)
             return reply
-        raise failure(self._harness, problem, self._pipe.process)
+        raise failure(self._harness, problem, self._transport.process)
 
-    async def _complete_calls(self, id: str, transcript: Transcript) -> None:
-        reader = GeminiReader(transcript, self._ready.sandbox.workspace, ())
-        try:
-            await reader.complete_calls(self._ready.sandbox, id)
-        except ANOTHER_SHAPE as error:
-            reader.keep(f"the files of {self._name} could not be read: {error!r}")
-
-    async def _open_twice(self, reader: AcpReader) -> str:
+    async def _open_with_retry(self, reader: AcpReader) -> str:
         late = f"did not start within {show_seconds(self._harness.start_timeout)}"
         with suppress(TimeoutError):
             return await self._open(reader)
@@ -185,7 +190,7 @@ class _AcpSession:
         with suppress(TimeoutError):
             return await self._open(reader)
         fix = "Check that the command speaks ACP, and raise start_timeout if it is just slow."
-        raise failure(self._harness, f"{late} (tried twice). {fix}", self._pipe.process)
+        raise failure(self._harness, f"{late} (tried twice). {fix}", self._transport.process)
 
     async def _open(self, reader: AcpReader) -> str:
         from acp import connect_to_agent
@@ -193,15 +198,15 @@ class _AcpSession:
         command = self._harness.command
         self._trace("harness", f"$ {command}")
         process = await self._ready.sandbox.spawn(command, env=agent_variables(self._ready))
-        self._pipe = _Pipe(process, reader, self._trace)
-        self._agent = connect_to_agent(cast("Client", _Permissive()), self._pipe)
+        self._transport = _StdioTransport(process, reader, self._trace)
+        self._agent = connect_to_agent(cast("Client", _PermissiveClient()), self._transport)
         try:
-            handshake = asyncio.wait_for(self._shake_hands(), self._harness.start_timeout)
+            handshake = asyncio.wait_for(self._open_session(), self._harness.start_timeout)
             return await process.or_kill(handshake)
         finally:
-            self._pipe.reader = None
+            self._transport.reader = None
 
-    async def _shake_hands(self) -> str:
+    async def _open_session(self) -> str:
         from acp import PROTOCOL_VERSION
 
         hello = await self._agent.initialize(protocol_version=PROTOCOL_VERSION)
@@ -223,22 +228,22 @@ class _AcpSession:
         from acp import RequestError
         from acp.schema import TextContentBlock
 
-        self._pipe.reader = reader
+        self._transport.reader = reader
         try:
             text = TextContentBlock(type="text", text=prompt.encode(errors="replace").decode())
             reason = (await self._agent.prompt(session_id=id, prompt=[text])).stop_reason
         except RequestError as error:
             return Reply(text=reader.text, error=_describe(error))
         finally:
-            self._pipe.reader = None
+            self._transport.reader = None
         # The usage in the response is left alone: some agents count only their last request.
         return Reply(text=reader.text, error=None if reason == "end_turn" else f"stopped: {reason}")
 
     async def _exit_code(self) -> int:
-        if self._pipe.error:
-            raise self._pipe.error
+        if self._transport.error:
+            raise self._transport.error
         await self._ready.sandbox.check_health()
-        return await self._pipe.process.wait()
+        return await self._transport.process.wait()
 
 
 def _describe(error: RequestError) -> str:

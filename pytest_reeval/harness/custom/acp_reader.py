@@ -6,6 +6,7 @@ call is told from its kind where it has one, and otherwise from its name.
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from pytest_reeval.harness.reader import Json
 from pytest_reeval.harness.transcript import Message, Other, Reasoning, ToolCall, Transcript
 from pytest_reeval.spec.layout import InstalledParts
 
-_FOR_AN_EDITOR = (
+_EDITOR_UPDATES = (
     "available_commands_update",
     "config_option_update",
     "current_mode_update",
@@ -25,13 +26,7 @@ _FOR_AN_EDITOR = (
     "user_message_chunk",
 )
 _BY_KIND = {"execute": "shell", "read": "read", "edit": "edit", "fetch": "web_fetch"}
-_BY_NAME = {
-    "shell": "shell",
-    "bash": "shell",
-    "read": "read",
-    "write": "write",
-    "edit": "edit",
-}
+_BY_NAME = {"shell": "shell", "bash": "shell", "read": "read", "write": "write", "edit": "edit"}
 _SKILL = re.compile(r"(\w+[ _])?skill(:.*)?", re.IGNORECASE)
 _SEARCH_DEPTH = 4
 
@@ -45,26 +40,26 @@ class AcpReader:
         self._installed = installed
         self._calls: dict[str, Json] = {}
         self._recorded: dict[str, ToolCall] = {}
-        self._said: list[str] = []
+        self._chunks: list[str] = []
         self._message: object = None
 
     @property
     def text(self) -> str:
         """The last message, whole even if other events came between its chunks."""
-        return "".join(self._said)
+        return "".join(self._chunks)
 
     def read(self, update: Json) -> None:
         match update:
             case {"sessionUpdate": "agent_message_chunk", "content": {"text": str(text)}}:
                 if (message := (update.get("messageId"), len(self._calls))) != self._message:
-                    self._message, self._said = message, []
-                self._said.append(text)
+                    self._message, self._chunks = message, []
+                self._chunks.append(text)
                 self.transcript.add_fragment(Message(text))
             case {"sessionUpdate": "agent_thought_chunk", "content": {"text": str(text)}}:
                 self.transcript.add_fragment(Reasoning(text))
             case {"sessionUpdate": "tool_call" | "tool_call_update", "toolCallId": str(id)}:
                 self._read_call(id, update)
-            case {"sessionUpdate": kind} if kind in _FOR_AN_EDITOR:
+            case {"sessionUpdate": kind} if kind in _EDITOR_UPDATES:
                 pass
             case _:
                 self.transcript.add(Other(update))
@@ -155,8 +150,9 @@ def _find(value: object, keys: Iterable[str]) -> Any:
     level = [value]
     for _ in range(_SEARCH_DEPTH):
         objects = [each for each in level if isinstance(each, dict)]
-        for found in (each[key] for each in objects for key in keys if each.get(key) is not None):
-            return found
+        for each, key in itertools.product(objects, keys):
+            if each.get(key) is not None:
+                return each[key]
         lists = [each for each in level if isinstance(each, list)]
         level = [*(v for each in objects for v in each.values()), *(v for e in lists for v in e)]
     return None

@@ -63,8 +63,8 @@ class McpTool:
     input_schema: dict[str, Any]
 
 
-class Errands:
-    """Runs an agent's calls on the engine's loop, for as long as its turn lasts."""
+class ToolRunner:
+    """Runs an agent's calls on the loop's loop, for as long as its turn lasts."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -125,7 +125,7 @@ class AgentTools:
     def __init__(
         self,
         ready: ReadySandbox,
-        errands: Errands,
+        runner: ToolRunner,
         model: MeteredModel | None,
         rules: str,
         manifests: Mapping[str, tuple[str, str]],
@@ -138,7 +138,7 @@ class AgentTools:
         self.skills = {name: _description(text) for name, (_, text) in manifests.items()}
 
         self._ready = ready
-        self._errands = errands
+        self._runner = runner
         self._model = model
         self._manifests = manifests
         self._clients = {name: McpClient(ready, s) for name, s in ready.installed.servers.items()}
@@ -212,7 +212,7 @@ class AgentTools:
         async def run(transcript: Transcript) -> list[McpTool]:
             return [tool for server in self._clients for tool in await self._tools_of(server)]
 
-        return await self._errands.run(run)
+        return await self._runner.run(run)
 
     async def _tools_of(self, server: str) -> list[McpTool]:
         try:
@@ -246,7 +246,7 @@ class AgentTools:
             transcript.finish(id, result.output, ok=result.ok)
             return result
 
-        return await self._errands.run(record)
+        return await self._runner.run(record)
 
     def _full(self, path: str) -> str:
         if path.startswith("~/"):
@@ -260,9 +260,9 @@ class AgentTools:
 class BlockingTools:
     """`AgentTools` for a function that is not async: each method waits for its result."""
 
-    def __init__(self, tools: AgentTools, engine: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, tools: AgentTools, loop: asyncio.AbstractEventLoop) -> None:
         self._tools = tools
-        self._engine = engine
+        self._loop = loop
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._tools, name)
@@ -273,7 +273,7 @@ class BlockingTools:
         def call(*args: Any, **kwargs: Any) -> T:
             try:
                 return asyncio.run_coroutine_threadsafe(
-                    method(*args, **kwargs), self._engine
+                    method(*args, **kwargs), self._loop
                 ).result()
             except concurrent.futures.CancelledError:
                 # Unlike that one, this is not caught by an agent's `except Exception`.
@@ -282,9 +282,9 @@ class BlockingTools:
         return call
 
 
-async def hand_over(
+async def create_tools(
     ready: ReadySandbox,
-    errands: Errands,
+    runner: ToolRunner,
     model: MeteredModel | None,
     rules: str | None,
     skills: str | None,
@@ -298,7 +298,7 @@ async def hand_over(
         name: (f"{skills}/{name}", await text_at(f"{skills}/{name}/{MANIFEST}"))
         for name in ready.installed.skills
     }
-    return AgentTools(ready, errands, model, await text_at(rules) if rules else "", manifests)
+    return AgentTools(ready, runner, model, await text_at(rules) if rules else "", manifests)
 
 
 def _description(manifest: str) -> str:

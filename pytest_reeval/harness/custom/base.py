@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
@@ -16,7 +16,7 @@ from pytest_reeval.spec.declared import Invalid, must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
 from pytest_reeval.spec.models import Api, Route
-from pytest_reeval.spec.validators import sandbox_path
+from pytest_reeval.spec.validators import SandboxPath
 from pytest_reeval.spec.values import Text, Url
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ ProviderModel = Annotated[
     Field(strict=True, pattern=r"^[\w.-]+/\S+$"),
     must(f'be "provider/model", such as "openai/{default_models.GPT}"'),
 ]
-_Place = Annotated[Text, AfterValidator(sandbox_path)]
 
 CommandLine = Annotated[
     Text | Annotated[tuple[str, ...], Field(min_length=1)],
@@ -59,7 +58,7 @@ class MeteredModel:
         return cls(name=route.model, api=route.api, base_url=url, api_key=ready.endpoint(route).key)
 
 
-class OwnAgent(Harness):
+class CustomHarness(Harness):
     """The base of harnesses for an agent that the user brings.
 
     Such an agent counts as real even with no `model`, because it may have a key of its own.
@@ -80,9 +79,12 @@ class OwnAgent(Harness):
     base_url: Url | None = None
     gateway: AnyGateway | None = None
 
-    rules: _Place | None = "AGENTS.md"
+    rules: SandboxPath | None = "AGENTS.md"
 
-    skills: _Place | None = ".agents/skills"
+    skills: SandboxPath | None = ".agents/skills"
+
+    transports: ClassVar[frozenset[Transport]] = frozenset()
+    """The transports over which the agent reaches MCP servers."""
 
     @model_validator(mode="after")
     def _names_the_model_to_route(self) -> Self:
@@ -94,11 +96,6 @@ class OwnAgent(Harness):
     @property
     def name(self) -> str:
         return self.id or ":".join(filter(None, (self.kind, self.model)))
-
-    @property
-    def transports(self) -> frozenset[Transport]:
-        """Those over which it reaches MCP servers."""
-        return frozenset()
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]
@@ -117,9 +114,8 @@ class OwnAgent(Harness):
             return ()
         provider, model = self.model.split("/", 1)
         apis, pinned, url = own_first(provider, _SDK_VARIABLES), self.gateway, self.base_url
-        return (
-            route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=url),
-        )
+        route = route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=url)
+        return (route,)
 
 
 def agent_variables(ready: ReadySandbox) -> dict[str, str]:
@@ -131,7 +127,7 @@ def agent_variables(ready: ReadySandbox) -> dict[str, str]:
     return ready.agent_env | {url: model.base_url, key: model.api_key, "REEVAL_MODEL": model.name}
 
 
-def cut_off(harness: Harness) -> ReevalError:
+def cut_off_error(harness: Harness) -> ReevalError:
     """For an agent that holds its conversation in memory, and was stopped within a turn."""
     message = f"{harness.name} cannot take another turn, as its last one was cut off"
     return ReevalError(Code.MISUSE, message)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.custom.base import CommandLine, OwnAgent, agent_variables
-from pytest_reeval.harness.process import KILLED_ITSELF, failure, feeding, was_killing
+from pytest_reeval.harness.custom.base import CommandLine, CustomHarness, agent_variables
+from pytest_reeval.harness.process import KILLED_ITSELF, failure, ran_a_kill_command, writing_prompt
 from pytest_reeval.harness.transcript import Message, Transcript
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MAX_REPLY_BYTES = 32 * 1024 * 1024
 
 
-class CommandHarness(OwnAgent):
+class CommandHarness(CustomHarness):
     """Any command that reads a prompt on its stdin and prints its reply.
 
     Each turn runs the command again, with only that turn's prompt. The command can use the
@@ -64,21 +64,21 @@ class _CommandSession:
         process = await self._ready.sandbox.spawn(self._harness.command, env=env)
         printed = bytearray()
         try:
-            exit_code = await process.or_kill(_converse(process, prompt, printed))
+            exit_code = await process.or_kill(_exchange(process, prompt, printed))
         finally:
             if text := printed.decode(errors="replace").rstrip():
                 transcript.add(Message(text))
         if exit_code != 0:
             await self._ready.sandbox.check_health()
-            if was_killing(self._ready, transcript):
+            if ran_a_kill_command(self._ready, transcript):
                 return Reply(text=text, error=KILLED_ITSELF)
             # A crash looks the same as giving up, and only one of them is the agent's doing.
             raise failure(self._harness, f"exited with code {exit_code}.", process)
         return Reply(text=text)
 
 
-async def _converse(process: Process, prompt: str, printed: bytearray) -> int:
-    async with feeding(process, prompt):
+async def _exchange(process: Process, prompt: str, printed: bytearray) -> int:
+    async with writing_prompt(process, prompt):
         while data := await process.stdout.read(MAX_REPLY_BYTES):
             printed += data
             if len(printed) > MAX_REPLY_BYTES:

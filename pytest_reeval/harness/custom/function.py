@@ -16,16 +16,20 @@ from pydantic import ImportString
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.custom.agent_tools import AgentTools, BlockingTools, Errands, hand_over
-from pytest_reeval.harness.custom.base import MeteredModel, OwnAgent, cut_off
+from pytest_reeval.harness.custom.agent_tools import (
+    AgentTools,
+    BlockingTools,
+    ToolRunner,
+    create_tools,
+)
+from pytest_reeval.harness.custom.base import CustomHarness, MeteredModel, cut_off_error
 from pytest_reeval.harness.transcript import Message, Transcript
-from pytest_reeval.spec.layout import Transport
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 
-class FunctionHarness(OwnAgent):
+class FunctionHarness(CustomHarness):
     """An agent that is a Python function, which takes a prompt and returns its reply.
 
     The function runs on your machine, in a thread of its own for each conversation, and its
@@ -53,21 +57,18 @@ class FunctionHarness(OwnAgent):
 
     positional = ("fn",)
     unreported = frozenset({"web_search", "web_fetch"})
-
-    @property
-    def transports(self) -> frozenset[Transport]:
-        return frozenset({"stdio"})
+    transports = frozenset({"stdio"})
 
     async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
-        errands, model = Errands(), None
+        runner, model = ToolRunner(), None
         if self.model:
             server = await asyncio.start_server(ready.proxy.serve, "127.0.0.1", 0)
             ready.on_close(server.close)
             model = MeteredModel.of(ready, server.sockets[0].getsockname()[1])
-        tools = await hand_over(ready, errands, model, self.rules, self.skills)
+        tools = await create_tools(ready, runner, model, self.rules, self.skills)
         thread = _AgentThread()
-        ready.on_close(thread.retire)
-        return _FunctionSession(self, tools, errands, thread, trace)
+        ready.on_close(thread.stop)
+        return _FunctionSession(self, tools, runner, thread, trace)
 
 
 class _AgentThread:
@@ -95,20 +96,20 @@ class _AgentThread:
                 task.get_loop().call_soon_threadsafe(task.cancel)
             raise
 
-    def retire(self) -> None:
+    def stop(self) -> None:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        runner = asyncio.Runner()
+        loop = asyncio.Runner()
         for function, outcome in iter(self._calls.get, None):
             try:
                 result = function()
                 if inspect.isawaitable(result):
-                    result = runner.run(self._await(result))
+                    result = loop.run(self._await(result))
                 outcome.set_result((result, None))
             except BaseException as error:
                 outcome.set_result((None, error))
-        runner.close()
+        loop.close()
 
     async def _await(self, work: Awaitable[Any]) -> Any:
         self._task = asyncio.ensure_future(work)
@@ -124,30 +125,30 @@ class _FunctionSession:
         self,
         harness: FunctionHarness,
         tools: AgentTools,
-        errands: Errands,
+        runner: ToolRunner,
         thread: _AgentThread,
         trace: Trace,
     ) -> None:
         self._harness = harness
-        self._tools = tools if _is_async(harness.fn) else BlockingTools(tools, errands.loop)
-        self._errands = errands
+        self._tools = tools if _is_async(harness.fn) else BlockingTools(tools, runner.loop)
+        self._runner = runner
         self._thread = thread
         self._trace = trace
         self._is_cut_off = False
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
         if self._is_cut_off:
-            raise cut_off(self._harness)
-        errands = self._errands
-        errands.transcript = transcript
+            raise cut_off_error(self._harness)
+        runner = self._runner
+        runner.transcript = transcript
         call = asyncio.create_task(self._thread.call(lambda: self._harness.fn(prompt, self._tools)))
         try:
-            await asyncio.wait((call, errands.fault), return_when="FIRST_COMPLETED")
+            await asyncio.wait((call, runner.fault), return_when="FIRST_COMPLETED")
         finally:
             self._is_cut_off = call.cancel()
-            await errands.end_turn()
-        if errands.fault.done():
-            raise errands.fault.result()
+            await runner.end_turn()
+        if runner.fault.done():
+            raise runner.fault.result()
         text, error = call.result()
         if error:
             self._trace("harness", "".join(traceback.format_exception(error)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
@@ -15,9 +14,10 @@ import h11
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import shorten
 from pytest_reeval.harness.base import Reply, Session
-from pytest_reeval.harness.custom.agent_tools import AgentTools, McpTool, ToolResult
-from pytest_reeval.harness.custom.base import MeteredModel, OwnAgent, ProviderModel
+from pytest_reeval.harness.custom.agent_tools import AgentTools, ToolResult
+from pytest_reeval.harness.custom.base import CustomHarness, MeteredModel, ProviderModel
 from pytest_reeval.harness.custom.function import FunctionHarness
+from pytest_reeval.harness.reader import sanitized
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.chat import Chat, ChatCall, ChatTool
@@ -26,7 +26,6 @@ from pytest_reeval.models.loose_json import Json
 from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Failed
-from pytest_reeval.spec.layout import Transport
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:
@@ -35,13 +34,13 @@ if TYPE_CHECKING:
 MAX_STEPS = 100
 """Requests in one turn. A model that goes on past them has ended its turn with no reply."""
 
-MAX_OUTPUT = 100_000
+MAX_OUTPUT_CHARACTERS = 100_000
 """Characters of a tool's output that the model is shown."""
 
 _Action = Callable[[Json], Awaitable[ToolResult]]
 
 
-class ModelHarness(OwnAgent):
+class ModelHarness(CustomHarness):
     """A model with no agent CLI, whose tools are a shell, files, skills and stdio MCP servers.
 
     Its system prompt is one line, the rules and each skill's description. Nothing is installed in
@@ -63,18 +62,15 @@ class ModelHarness(OwnAgent):
 
     positional = ("model",)
     unreported = frozenset({"web_search", "web_fetch", "glob", "grep", "edit", "agent", "todo"})
-
-    @property
-    def transports(self) -> frozenset[Transport]:
-        return frozenset({"stdio"})
+    transports = frozenset({"stdio"})
 
     async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
-        conversation = _Conversation(*ready.recipe.routes)
-        harness = FunctionHarness.model_construct(**dict(self), fn=conversation.take_turn)
-        return _ModelSession(await harness.start(ready, n=n, trace=trace), conversation)
+        tool_loop = _ToolLoop(*ready.recipe.routes)
+        harness = FunctionHarness.model_construct(**dict(self), fn=tool_loop.take_turn)
+        return _ModelSession(await harness.start(ready, n=n, trace=trace), tool_loop)
 
 
-class _Conversation:
+class _ToolLoop:
     def __init__(self, route: Route) -> None:
         self.error: str | None = None
         """Why the last turn failed, if that was the model's own doing."""
@@ -84,12 +80,12 @@ class _Conversation:
 
     async def take_turn(self, prompt: str, tools: AgentTools) -> str:
         if not tools.state:
-            tools.state["chat"], tools.state["actions"] = await _begin(tools, self._chat_type)
+            tools.state["chat"], tools.state["actions"] = await _start_chat(tools, self._chat_type)
         chat: Chat = tools.state["chat"]
         chat.say(prompt)
         self.error = None
         for _ in range(MAX_STEPS):
-            reply = await _ask(tools.model, chat)
+            reply = await _request(tools.model, chat)
             # Nothing of such a reply is used. Its last call may be half of a file.
             if self._is_cut_off(reply):
                 if chat.raise_limit():
@@ -99,7 +95,7 @@ class _Conversation:
             text, calls = chat.hear(json.loads(reply))
             if not calls:
                 return text
-            chat.answer([(call, await _act(tools.state["actions"], call)) for call in calls])
+            chat.answer([(call, await _run_call(tools.state["actions"], call)) for call in calls])
         return ""
 
     def _is_cut_off(self, reply: bytes) -> bool:
@@ -114,15 +110,15 @@ class _ModelSession:
 
     version: str | None = None
 
-    def __init__(self, session: Session, conversation: _Conversation) -> None:
+    def __init__(self, session: Session, tool_loop: _ToolLoop) -> None:
         self._session = session
-        self._conversation = conversation
+        self._tool_loop = tool_loop
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
-        return replace(await self._session.send(prompt, transcript), error=self._conversation.error)
+        return replace(await self._session.send(prompt, transcript), error=self._tool_loop.error)
 
 
-async def _begin(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[str, _Action]]:
+async def _start_chat(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[str, _Action]]:
     own: dict[str, tuple[Callable[..., Awaitable[ToolResult]], tuple[str, ...]]] = {
         "shell": (tools.exec, ("command",)),
         "read_file": (tools.read, ("path",)),
@@ -135,9 +131,11 @@ async def _begin(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[s
         properties = {parameter: {"type": "string"} for parameter in parameters}
         schema = {"type": "object", "properties": properties, "required": parameters}
         offered.append(ChatTool(name, method.__doc__ or "", schema))
-        actions[name] = functools.partial(_use, method, parameters)
+        actions[name] = functools.partial(_call_with_text, method, parameters)
     for tool in await tools.mcp_tools():
-        offered.append(ChatTool(name := _spell(tool), tool.description, tool.input_schema))
+        # No provider takes a longer name.
+        name = sanitized(f"{tool.server}__{tool.name}")[-64:]
+        offered.append(ChatTool(name, tool.description, tool.input_schema))
         actions[name] = functools.partial(tools.call_mcp, tool.server, tool.name)
     skills = [f"The skill {name} can be loaded: {about}" for name, about in tools.skills.items()]
     lead = f"You are a helpful assistant. Your working directory is {tools.workspace}."
@@ -145,12 +143,7 @@ async def _begin(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[s
     return chat_type(tools.model.name, system, offered), actions
 
 
-def _spell(tool: McpTool) -> str:
-    """Within what every provider takes as a name."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{tool.server}__{tool.name}")[-64:]
-
-
-async def _use(
+async def _call_with_text(
     method: Callable[..., Awaitable[ToolResult]], parameters: tuple[str, ...], arguments: Json
 ) -> ToolResult:
     values = [arguments.get(name) for name in parameters]
@@ -159,17 +152,17 @@ async def _use(
     return await method(*values)
 
 
-async def _act(actions: dict[str, _Action], call: ChatCall) -> str:
+async def _run_call(actions: dict[str, _Action], call: ChatCall) -> str:
     if call.name not in actions:
         return f'there is no tool "{call.name}"'
     if call.arguments is None:
         return "the arguments must be a JSON object"
     result = await actions[call.name](call.arguments)
-    return shorten(result.output, MAX_OUTPUT) or "(no output)"
+    return shorten(result.output, MAX_OUTPUT_CHARACTERS) or "(no output)"
 
 
-async def _ask(model: MeteredModel, chat: Chat) -> bytes:
-    """The gateway tries again for it. What this raises is overruled by what the gateway saw."""
+async def _request(model: MeteredModel, chat: Chat) -> bytes:
+    """The proxy tries again for it. What this raises is overruled by what the proxy saw."""
     path, request = chat.request()
     body = json.dumps(request, separators=(",", ":")).encode()
     own = {"content-type": "application/json", "content-length": str(len(body))}
@@ -177,11 +170,11 @@ async def _ask(model: MeteredModel, chat: Chat) -> bytes:
     if key_header := FORMATS[model.api].key_header:
         own[key_header] = model.api_key
     headers = [(name.encode(), value.encode()) for name, value in own.items()]
-    gateway = ServerAddress.parse(model.base_url, trusted=True)
-    # The gateway is on loopback, so the host's proxy variables are left out.
+    proxy = ServerAddress.parse(model.base_url, trusted=True)
+    # The proxy is on loopback, so the host's proxy variables are left out.
     with closing(Connection(Connector({}))) as connection:
-        server = await connection.to(gateway)
-        head = connection.head(gateway, "POST", path, headers, plain_reply=True)
+        server = await connection.to(proxy)
+        head = connection.head(proxy, "POST", path, headers, plain_reply=True)
         await server.send(head, h11.Data(body), h11.EndOfMessage())
         status = (await server.response()).status_code
         reply = b"".join([data async for data in server.body()])

@@ -79,7 +79,7 @@ async def test_a_turn_waits_for_a_subagent_in_the_background(start):
 
 
 async def test_a_server_left_in_the_background_outlives_the_turn(start, monkeypatch):
-    monkeypatch.setattr(adapter, "BACKGROUND_GRACE", 1)
+    monkeypatch.setattr(adapter, "BACKGROUND_GRACE_SECONDS", 1)
     serve = {"command": "python3 -m http.server 8123", "run_in_background": True}
     wait = "until curl -s localhost:8123; do sleep 0.1; done"
     model = ScriptedModel(

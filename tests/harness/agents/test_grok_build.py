@@ -130,7 +130,7 @@ async def test_two_servers_that_it_would_take_for_one_are_refused(start, review_
 
 
 async def test_a_server_left_in_the_background_ends_with_the_turn(start, monkeypatch):
-    monkeypatch.setattr(adapter, "BACKGROUND_GRACE", 1)
+    monkeypatch.setattr(adapter, "BACKGROUND_GRACE_SECONDS", 1)
     serve = {"command": "python3 -m http.server 8123", "description": "Serve", "background": True}
     wait = "until curl -s localhost:8123; do sleep 0.1; done"
     steps = [{"tool": {"tool": "run_terminal_command", "input": serve}}, {"exec": wait}]

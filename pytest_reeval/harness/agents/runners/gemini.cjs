@@ -1,5 +1,5 @@
-// Gemini CLI fetches no URL whose host it cannot look up, and a sandbox has no DNS. The gateway
-// checks each address itself, so the CLI is given a public one, to which it never connects.
+// Gemini CLI fetches no URL whose host it cannot look up, and a sandbox has no DNS. The egress
+// proxy checks each address itself, so the CLI is given a public one, to which it never connects.
 
 const dns = require("node:dns/promises");
 
