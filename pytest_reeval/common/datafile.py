@@ -17,7 +17,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 MAX_BYTES = 2 * 1024 * 1024
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 50_000_000
-"""Both are counted with aliases expanded."""
+"""This limit and `MAX_VALUES` are counted with YAML's aliases expanded."""
 
 MAX_DEPTH = 50
 
@@ -30,11 +30,15 @@ _BARE_VALUE_PATTERNS = {
     "timestamp": None,
     "value": None,
 }
-"""What is not text. YAML 1.1 would take 01234 for 668, 22:22 for 1342 and 2026-01-31 for a date."""
+"""Which unquoted values are not text.
+
+These are narrower than YAML 1.1's, which reads 01234 as 668, 22:22 as 1342 and 2026-01-31 as a
+date.
+"""
 
 
 def resolvers(**patterns: str) -> dict[str | None, list[tuple[str, re.Pattern[str]]]]:
-    """A loader's `yaml_implicit_resolvers`: `patterns` say which bare values have a tag."""
+    """Return a loader's `yaml_implicit_resolvers`, using `patterns` for the tags that they name."""
     changed = {
         f"tag:yaml.org,2002:{tag}": text for tag, text in (_BARE_VALUE_PATTERNS | patterns).items()
     }
@@ -83,12 +87,13 @@ def read_yaml(path: Path, name: str) -> object:
 
 @contextmanager
 def refusing_bad_yaml(name: str, text: str) -> Iterator[None]:
+    """Turn an error of PyYAML in the block into one line for the user."""
     try:
         yield
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        # These would quote the value, which may be a password.
+        # PyYAML's messages about tags and aliases quote the value, which may be a password.
         if re.search(r"\b(tag|alias)\b", problem):
             problem = _NEEDS_QUOTES
         elif found := _TAB_OR_NO_BREAK_SPACE.search(text):
@@ -102,15 +107,19 @@ def refusing_bad_yaml(name: str, text: str) -> Iterator[None]:
 
 @dataclass
 class _Size:
+    """The size of one YAML node, with its aliases expanded."""
+
     values: int = 1
     depth: int = 0
     characters: int = 0
 
     start: tuple[int, int] = 0, 0
-    """How many values and characters came before it."""
+    """How many values and characters came before the node."""
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that also refuses a key that is set twice."""
+
     yaml_implicit_resolvers = resolvers()
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -125,7 +134,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
-    """Count from the events, since a few aliases can stand for more values than fit in memory."""
+    """Raise if the YAML has a tag, or is too large or too deep once its aliases are expanded.
+
+    The sizes are counted from the parser's events, because a few aliases can stand for more values
+    than fit in memory.
+    """
     total = characters = 0
     anchored: dict[str | None, _Size] = {}
     parents: list[_Size] = []
@@ -145,7 +158,8 @@ def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
             total += size.values
             characters += size.characters
             if isinstance(event, yaml.CollectionStartEvent):
-                # Until it ends it counts as too large: an alias inside its own anchor has no end.
+                # A collection counts as too large until it ends, because an alias inside its own
+                # anchor would expand for ever.
                 parents.append(_Size(values=MAX_VALUES, depth=1, start=(total - 1, characters)))
                 anchored[event.anchor] = parents[-1]
         else:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 
 class Exit(enum.IntEnum):
-    """What a run that involves evals exits with. A signal gives 128 plus its number."""
+    """The exit code of a run that involves evals. A signal gives 128 plus its number."""
 
     OK = 0
     FAILED = 1
@@ -19,7 +19,10 @@ class Exit(enum.IntEnum):
 
 
 class Code(enum.Enum):
-    """Every way to go wrong. Names are stable: records store them and scripts match on them."""
+    """Every kind of error, with its exit code, whether a retry may help, and its meaning.
+
+    The names must not change, because records store them and scripts match on them.
+    """
 
     INVALID_OPTION = Exit.USAGE, False, "An option has a value that it cannot take."
     UNKNOWN_OPTION = Exit.USAGE, False, "An option, kind or profile does not exist."
@@ -87,7 +90,7 @@ class Code(enum.Enum):
 
 
 class WarningCode(enum.Enum):
-    """What a command can note and still succeed. Names are stable, as those of errors are."""
+    """The warnings that a command can give and still succeed. Their names must not change."""
 
     DAMAGED_RECORD = "A record that cannot be read was skipped."
     NEWER_RECORD = "A record from a newer release was skipped."
@@ -127,7 +130,7 @@ class ReevalError(Exception):
 
 @contextmanager
 def within(where: str) -> Iterator[None]:
-    """Start the message of an error with `where`, which the code that raises it does not know."""
+    """Put `where` before the message of any `ReevalError` that the block raises."""
     try:
         yield
     except ReevalError as error:
@@ -135,7 +138,7 @@ def within(where: str) -> Iterator[None]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest match, or else all of them."""
+    """Return a sentence that suggests the nearest known name, or else lists all of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(word, names, n=1):
         return f'Did you mean "{close[0]}"?'

@@ -1,4 +1,4 @@
-"""The one meaning that a glob has everywhere: that of a line in a `.gitignore`."""
+"""Matching paths. Everywhere in the package, a glob means what it does in a `.gitignore`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from pytest_reeval.common.errors import Code, ReevalError
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """A test of relative paths. Dotfiles match, and so does everything under a named folder."""
+    """Return a function that says whether a relative path matches the patterns.
+
+    Dotfiles match, and so does everything under a folder that matches.
+    """
     from pathspec import PathSpec
 
     lines = [f"/{line[2:]}" if line.startswith("./") else line for line in patterns]

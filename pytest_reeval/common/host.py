@@ -1,4 +1,4 @@
-"""What the user's machine and the run lend to the parts that do the work."""
+"""What the code that runs an attempt needs from the user's machine and from the run."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ Phase = Literal[
 
 class Trace(Protocol):
     def __call__(self, phase: Phase, message: str, *, raw: object = None) -> None:
-        """Note one step, which `-v` prints. A step with a `raw` JSON payload needs `-vv`."""
+        """Log one step, which `-v` prints. A step with a `raw` JSON payload is printed by `-vv`."""
 
 
 class Once(Protocol):
     async def __call__(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
-        """Do `work` once in the whole run, across xdist workers, and share what came of it.
+        """Do `work` once in the whole run, across xdist workers, and give each caller its result.
 
         The result must be JSON. A `ReevalError` is raised to every caller.
         """
@@ -38,14 +38,16 @@ class Once(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
+    """The machine that runs pytest, and the services that the run provides on it."""
+
     root: Path
     """The project's folder."""
 
     variables: Mapping[str, str] = field(repr=False)
-    """The shell's variables, over `.env.local`, over `.env`."""
+    """The shell's variables, then those of `.env.local`, then those of `.env`. The first wins."""
 
     say: Callable[[str], None]
-    """Tell the user a line of progress or a warning. Safe to call from any thread."""
+    """Shows the user a line of progress or a warning. Any thread may call this."""
 
     once: Once
 
@@ -53,7 +55,7 @@ class Host:
     """The variables that the run's evals declare as secrets."""
 
     exposed: frozenset[str] = frozenset()
-    """Those whose real values the sandbox that is being made may hold."""
+    """The secrets whose real values may enter the sandbox that is being made."""
 
     @property
     def cache(self) -> Path:

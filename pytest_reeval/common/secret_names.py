@@ -1,4 +1,4 @@
-"""Which names of variables say that the value is a secret."""
+"""Telling from a variable's name whether its value is a secret."""
 
 from __future__ import annotations
 
@@ -20,6 +20,6 @@ _ABOUT_A_SECRET = re.compile(
 
 
 def looks_secret(name: str) -> bool:
-    """True for API_KEY, PGPASSWORD and authToken; false for SSH_KEY_PATH and MAX_TOKENS."""
+    """Return True for names such as API_KEY and authToken, but not SSH_KEY_PATH or MAX_TOKENS."""
     words = _HARMLESS.sub("", " ".join(_WORD.findall(name)).upper())
     return bool(_SECRET.search(words)) and not _ABOUT_A_SECRET.search(words)

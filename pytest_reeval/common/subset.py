@@ -1,10 +1,14 @@
-"""Comparing a call's arguments. The mock server takes this file with it into the sandbox."""
+"""Comparing a call's arguments. This file is also copied into the sandbox for the mock server."""
 
 from __future__ import annotations
 
 
 def is_subset(wanted: object, given: object) -> bool:
-    """A mapping may have more keys, at any depth. All else is equal as JSON, with no coercion."""
+    """Return whether `given` has all that `wanted` has.
+
+    A mapping may have more keys, at any depth. Other values must be equal as JSON, with no
+    coercion.
+    """
     if isinstance(wanted, dict):
         return isinstance(given, dict) and all(
             key in given and is_subset(value, given[key]) for key, value in wanted.items()

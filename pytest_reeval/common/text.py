@@ -15,12 +15,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey, and what cannot be encoded."""
+    """Escape the characters that a terminal would obey, and those that cannot be encoded."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def shown(path: Path, here: Path | None = None) -> str:
-    """A path as it is typed `here`, which by default is the working directory."""
+    """Return the path relative to `here`, which by default is the working directory."""
     return printable(os.path.relpath(path, here))
 
 
@@ -33,7 +33,7 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def tail(text: str) -> str:
-    """The last lines, indented, for a message."""
+    """Return the last lines of the text, indented for a message."""
     every = text.rstrip().rsplit("\n", TAIL_LINES)
     kept = ["...", *every[1:]] if len(every) > TAIL_LINES else every
     return "\n".join(f"    {printable(clip(line.rstrip(), 300))}" for line in kept)
@@ -52,17 +52,17 @@ def dollars(amount: float) -> str:
 
 
 def percent(fraction: float) -> str:
-    """Never 0% or 100% by rounding alone."""
+    """Format a fraction as a percentage, which is never 0% or 100% by rounding alone."""
     return f"{min(max(fraction, 0.01), 0.99) if 0 < fraction < 1 else fraction:.0%}"
 
 
 def timestamp(moment: datetime) -> str:
-    """Of a moment in UTC, as the logs and transcripts have it."""
+    """Format a moment in UTC as the logs and transcripts have it."""
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def shorten(text: str, size: int) -> str:
-    """Keep the start and the end."""
+    """Replace the middle of a text that is longer than `size` with a note."""
     if len(text) <= size:
         return text
     return f"{text[: size // 2]}\n[{len(text) - size:,} characters left out]\n{text[-size // 2 :]}"
@@ -83,4 +83,5 @@ def comma_separated(names: Iterable[str]) -> str:
 
 
 def repeated(names: Sequence[str]) -> str | None:
+    """Return the first name that occurs a second time, if any does."""
     return next((name for n, name in enumerate(names) if name in names[:n]), None)

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """`input` leaves out cached tokens, and `reasoning` is a part of `output`."""
+    """Token counts. `input` leaves out cached tokens, and `reasoning` is a part of `output`."""
 
     input: int = 0
     output: int = 0
@@ -25,14 +25,14 @@ class Usage:
 
 
 def total_usage(parts: Iterable[Usage | None]) -> Usage | None:
-    """The sum, which is unmeasured if any part is, or if there are no parts."""
+    """Return the sum, or None if any part is unmeasured or there are no parts."""
     every = list(parts)
     known = [part for part in every if part is not None]
     return sum(known, Usage()) if known and len(known) == len(every) else None
 
 
 def total_cost(parts: Iterable[float | None]) -> float | None:
-    """The sum, which is unmeasured if any part is, or if there are no parts."""
+    """Return the sum, or None if any part is unmeasured or there are no parts."""
     every = list(parts)
     known = [part for part in every if part is not None]
     return sum(known) if known and len(known) == len(every) else None

@@ -1,1 +1,1 @@
-"""The agents, one file each, and the transcript that they share."""
+"""Harnesses run an agent in a sandbox, and turn what it does into a transcript."""

@@ -11,7 +11,7 @@ CANONICAL_TOOLS = {
     *("shell", "read", "write", "edit", "glob", "grep"),
     *("skill", "web_search", "web_fetch", "agent", "todo"),
 }
-"""The names that are the same for every harness, besides those of `mcp_tool`."""
+"""The tool names that are the same for every harness, besides those that `mcp_tool` makes."""
 
 _SKILL_FILE = re.compile(r"(?<![\w.-])skills/([\w.@+-]+)/")
 _MCP_TOOL = re.compile(r"mcp__(.+?)__.+")
@@ -20,7 +20,7 @@ _COMMAND_SEPARATOR = re.compile(r"&&|\|\||[;\n|]")
 
 
 def mcp_tool(server: str, tool: str) -> str:
-    """The canonical name of an MCP server's tool."""
+    """Return the canonical name of an MCP server's tool."""
     return f"mcp__{server}__{tool}"
 
 
@@ -29,19 +29,19 @@ def tool_calls(events: Iterable[Event]) -> list[ToolCall]:
 
 
 def is_tool(call: ToolCall, name: str | re.Pattern[str]) -> bool:
-    """Whether the call's canonical or native name equals the string, or matches the pattern."""
+    """Return whether the call's canonical or native name is the string, or matches the pattern."""
     names = (call.tool, call.native)
     return name in names if isinstance(name, str) else any(map(name.search, names))
 
 
 def skills_used(events: Iterable[Event]) -> set[str]:
-    """The skills that were loaded by a tool, or by reading their files.
+    """Return the skills that the agent loaded with a tool, or by reading their files.
 
-    A plugin's skill is there under both of its names: "review:lint" and "lint".
+    A plugin's skill is included under both of its names, such as "review:lint" and "lint".
     """
     used: set[str] = set()
     for call in tool_calls(events):
-        # A command can read the skill and then fail at something else.
+        # A failed command counts too, since it may have read the skill before it failed.
         if call.tool == "shell":
             for command in _COMMAND_SEPARATOR.split(str(call.input.get("command", ""))):
                 if _READER.match(command):
@@ -56,10 +56,10 @@ def skills_used(events: Iterable[Event]) -> set[str]:
 
 
 def servers_used(events: Iterable[Event]) -> set[str]:
-    """The MCP servers that were called."""
+    """Return the MCP servers that were called."""
     return {named[1] for call in tool_calls(events) if (named := _MCP_TOOL.fullmatch(call.tool))}
 
 
 def servers_failing(events: Sequence[Event]) -> set[str]:
-    """The MCP servers that were called, and did not answer any call well."""
+    """Return the MCP servers that were called, and for which no call succeeded."""
     return servers_used(events) - servers_used(call for call in tool_calls(events) if call.ok)

@@ -31,7 +31,7 @@ class Reply:
 
     text: str
     error: str | None = None
-    """What the agent said, if it said that its turn failed."""
+    """The agent's own message, if it reported that its turn failed."""
 
     usage: Usage | None = None
     cost_usd: float | None = None
@@ -46,12 +46,13 @@ class Session(Protocol):
     """One conversation with an agent."""
 
     version: str | None
-    """The agent's own, once it is known."""
+    """The agent's version, once it is known."""
 
     async def send(self, prompt: str, transcript: Transcript) -> Reply:
-        """Take a turn, and add each event as it comes. Cancelling kills all that the turn started.
+        """Take a turn, and add each event to the transcript as it comes.
 
-        Raises `HARNESS_FAILED` if the agent does not start, or breaks off.
+        Cancelling kills every process that the turn started. Raise `HARNESS_FAILED` if the agent
+        does not start, or stops before the turn's end.
         """
 
 
@@ -73,16 +74,16 @@ class Harness(Declared):
     layout: ClassVar[Layout] = Layout()
 
     real: ClassVar[bool] = True
-    """A real agent costs money, and needs a sandbox that isolates it."""
+    """True if the agent may cost money, and needs a sandbox that isolates it."""
 
     run_end_to_end: ClassVar[bool] = True
     """False if no test can take the real agent through a whole turn."""
 
     unreported: ClassVar[frozenset[str]] = frozenset()
-    """The canonical tools whose use its transcript cannot show, or "*" for every tool."""
+    """The canonical tools whose use the agent's transcript cannot show, or "*" for every tool."""
 
     provider_tools: ClassVar[frozenset[str]] = frozenset()
-    """The canonical tools that run at its model's provider. Restricted egress turns them off."""
+    """The canonical tools that run at the model's provider. Restricted egress turns them off."""
 
     @property
     def name(self) -> str:
@@ -92,7 +93,7 @@ class Harness(Declared):
         return self.unreported.isdisjoint((tool, "*"))
 
     def why_off(self, tool: str, policy: Egress) -> str | None:
-        """Why the agent has no such tool here, so that a check of it would show nothing."""
+        """Return why the agent lacks a tool under this policy, or None if the policy allows it."""
         if tool not in self.provider_tools or not policy.is_restricted:
             return None
         return f'{self.name} has no {tool} under egress "{policy.mode}", as it runs at the provider'
@@ -101,11 +102,11 @@ class Harness(Declared):
         return name in (self.name, self.kind)
 
     def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:
-        """The models that it calls. `start` finds them in `site.recipe.routes`."""
+        """Return the models that the agent calls. `start` finds them in `ready.recipe.routes`."""
         return ()
 
     def layers(self) -> tuple[ImageLayer, ...]:
-        """What it needs installed in the sandbox's image."""
+        """Return what the agent needs installed in the sandbox's image."""
         return ()
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The base of agents that are an npm package, run once per turn, and print JSON lines."""
+"""Running an agent's CLI once for each turn, and reading the JSON lines that it prints."""
 
 from __future__ import annotations
 
@@ -40,8 +40,11 @@ if TYPE_CHECKING:
     from pytest_reeval.sandbox.process import Process
 
 REQUEST_TIMEOUT_SECONDS = 24 * 3600
-"""Seconds, for a CLI's own setting. The gateway holds a request while a provider is busy or the
-budget is short, and it ends one that stalls."""
+"""The value for a CLI's own request timeout, which should never be reached.
+
+The egress proxy holds a request while the provider is busy or the budget is short, and it ends a
+request that stalls.
+"""
 
 _COMMAND_NOT_FOUND = 127
 
@@ -62,10 +65,10 @@ class Setting:
     prompt: str
     route: Route
     url: str
-    """Where the model is, without a version such as `/v1`."""
+    """The model's base URL, without a version such as `/v1`."""
 
     key: str
-    """A placeholder, which the gateway swaps."""
+    """A placeholder, which the egress proxy replaces with the real key."""
 
     installed: InstalledParts
     home: str
@@ -81,25 +84,28 @@ class Setting:
     """True if the model is at its provider's own address, with no `base_url` or gateway."""
 
     restricts_egress: bool = False
-    """If so, turn off the web tools that run at the provider."""
+    """True if the command must turn off the web tools that run at the provider."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Those that the agent has in any case. The command's own replace them."""
+    """The variables that the agent has in any case. The command's `env` overrides them."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """Run in the workspace once `files` are written, with the prompt on its stdin."""
+    """The command for one turn.
+
+    It runs in the workspace once `files` and `settings` are written, with the prompt on its stdin.
+    """
 
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
 
     stdin: str | None = None
-    """What is left of the prompt, if a part of it has gone into `argv`."""
+    """The rest of the prompt, if a part of it has gone into `argv`."""
 
     settings: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
-    """By the path of a JSON or TOML file, what to add to it. What else it holds stays."""
+    """The settings to merge into each JSON or TOML file, by its path. Its other settings stay."""
 
 
 class CliHarness(Harness):
@@ -132,14 +138,14 @@ class CliHarness(Harness):
     reader: ClassVar[type[Reader]]
 
     provider: ClassVar[str]
-    """Whose model it is, when `model` does not start with "provider/"."""
+    """The model's provider, if `model` does not start with "provider/"."""
 
     apis: ClassVar[tuple[Api, ...]]
-    """The wire formats that the CLI speaks, best first. The provider's own goes before all."""
+    """The APIs that the CLI speaks, best first. The provider's own API is always preferred."""
 
     @abstractmethod
     def command(self, setting: Setting) -> Command:
-        """How to run one turn."""
+        """Return the command that runs one turn."""
 
     @property
     def name(self) -> str:
@@ -186,10 +192,12 @@ class CliHarness(Harness):
 
 
 class _StartTimeout(Exception):
-    """By its start timeout, the CLI has neither called its model nor done anything."""
+    """The CLI had neither called its model nor done anything when its start timeout passed."""
 
 
 class CliSession:
+    """A conversation with a `CliHarness`, which runs a new process for each turn."""
+
     def __init__(self, harness: CliHarness, ready: ReadySandbox, trace: Trace) -> None:
         self.version = harness.version if ready.recipe.backend.installs_layers else None
         self._harness = harness
@@ -274,6 +282,7 @@ class CliSession:
         return exit_code
 
     async def _read(self, process: Process, reader: Reader) -> None:
+        """Read events until the CLI exits, or until its grace period after the last one is over."""
         lines = LineReader(process.stdout)
         now = asyncio.get_running_loop().time
         requests_before = self._ready.proxy.model_requests
@@ -289,7 +298,8 @@ class CliSession:
                 return
             except TimeoutError:
                 if reader.finished:
-                    # Not `kill`: the checks may need a server that the agent left running.
+                    # `kill` would also end a server that the agent left running, which the checks
+                    # may need.
                     await process.terminate()
                     return
                 has_asked = self._ready.proxy.model_requests > requests_before

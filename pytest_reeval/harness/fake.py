@@ -1,4 +1,4 @@
-"""An agent that follows a script: for trying an eval, and for its oracle and canaries."""
+"""An agent that follows a script, for trying an eval and for its oracle and canaries."""
 
 from __future__ import annotations
 
@@ -25,13 +25,15 @@ if TYPE_CHECKING:
 
 
 class CannedCall(ToolUse):
-    """A call that is only put in the transcript."""
+    """A tool call that is put in the transcript without being made."""
 
     output: Content = ""
     ok: Flag = True
 
 
 class FakeStep(Step):
+    """A mapping with one key, which says what the fake agent does next."""
+
     tool: CannedCall | None = None
     error: Text | None = None
 
@@ -164,7 +166,7 @@ class _FakeSession:
     async def _call_mcp(self, use: McpUse) -> None:
         name, tool = use.server_and_tool
         server = self._ready.installed.servers.get(name)
-        # Not a mistake in the script: a compare's control lacks the server on purpose.
+        # This is no mistake in the script, since a compare's control lacks the server on purpose.
         if not server or server.transport != "stdio":
             self._transcript.add(Failure(f'the environment has no stdio MCP server "{name}"'))
             return

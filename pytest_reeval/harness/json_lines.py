@@ -12,7 +12,10 @@ MAX_LINE_BYTES = 32 * 1024 * 1024
 
 
 class LineReader:
-    """Like `StreamReader.readline`, but for long lines. Cancelling a read loses nothing."""
+    """Iterates over a stream's lines, which may be longer than `StreamReader.readline` allows.
+
+    Cancelling a read loses no data.
+    """
 
     def __init__(self, stream: asyncio.StreamReader) -> None:
         self._stream = stream
@@ -42,5 +45,5 @@ class LineReader:
 
 
 def parse_object(line: str) -> dict[str, Any] | None:
-    """The object on a line, or None if it holds anything else."""
+    """Return the JSON object on a line, or None if the line holds anything else."""
     return value if isinstance(value := load(line), dict) else None

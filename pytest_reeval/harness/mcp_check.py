@@ -1,4 +1,4 @@
-"""Starting each MCP server once before the agent does, since most agents go on without one."""
+"""Checks that each MCP server starts, because most agents silently go on without a failed one."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 START_SECONDS = 120
-"""Enough for a server that downloads itself as it starts."""
+"""This is long enough for a server that downloads itself as it starts."""
 
-# It runs in the sandbox, so that it has the agent's way out and the agent's placeholders.
+# This script runs in the sandbox, so that it has the agent's egress policy and placeholders.
 _REQUEST = """
 import json, sys, urllib.error, urllib.request
 url, body, headers = json.load(sys.stdin)
@@ -34,7 +34,10 @@ except OSError as error:
 
 
 async def check_servers(ready: ReadySandbox, *, remote: bool) -> None:
-    """Raises `MCP_FAILED`. A scripted agent connects to no `remote` server, and so needs none."""
+    """Start or connect to each server once, and raise `MCP_FAILED` if one does not answer.
+
+    Servers at a URL are checked only with `remote`, since the fake agent never connects to them.
+    """
     servers = {
         name: server
         for name, server in ready.installed.servers.items()
@@ -53,6 +56,7 @@ def not_started(name: str, problem: str) -> ReevalError:
 
 
 async def _problem(ready: ReadySandbox, server: McpServer) -> str | None:
+    """Return why the server did not start, or None if it did."""
     try:
         async with asyncio.timeout(START_SECONDS):
             return await (_start if server.transport == "stdio" else _connect)(ready, server)
@@ -67,7 +71,7 @@ async def _start(ready: ReadySandbox, server: McpServer) -> str | None:
     except ServerExited as error:
         return one_line(str(error), 1000).rstrip(".")
     except McpError:
-        pass  # A server that refuses the greeting is running, and may speak a newer protocol.
+        pass  # A server that refuses to initialize is running, and may speak a newer protocol.
     return None
 
 

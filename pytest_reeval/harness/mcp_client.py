@@ -28,11 +28,11 @@ class McpError(Exception):
 
 
 class ServerExited(McpError):
-    pass
+    """The server exited before it answered."""
 
 
 class McpSession:
-    """The protocol, over a running server's pipes. Each method raises `McpError`."""
+    """Speaks MCP over the pipes of a running server. Each method may raise `McpError`."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class McpSession:
 
 
 class McpClient:
-    """Starts its server on the first request, and asks one thing at a time."""
+    """Starts a server in the sandbox when it is first needed, and sends one request at a time."""
 
     def __init__(self, ready: ReadySandbox, server: McpServer) -> None:
         self._ready = ready
@@ -87,12 +87,12 @@ class McpClient:
         self._asking = asyncio.Lock()
 
     async def tools(self) -> list[dict[str, Any]]:
-        """Raises `McpError`."""
+        """List the server's tools. Raise `McpError` if it does not answer."""
         async with self._asking:
             return await (await self.started()).tools()
 
     async def call(self, tool: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
-        """The tool's text, and whether it succeeded."""
+        """Call a tool, and return its text and whether it succeeded."""
         try:
             async with self._asking:
                 session = await self.started()
@@ -122,6 +122,6 @@ class McpClient:
 async def call_mcp(
     ready: ReadySandbox, server: McpServer, tool: str, arguments: Mapping[str, Any]
 ) -> tuple[str, bool]:
-    """Start the server for one call."""
+    """Start the server, make one call, and stop the server."""
     async with aclosing(McpClient(ready, server)) as client:
         return await client.call(tool, arguments)

@@ -16,18 +16,18 @@ _PREFIX_OR_SUFFIX = re.compile(
     r"^.*/|^([a-z-]+\.)+(?=[a-z])|\[.*|(-v\d+)?:(\d+|[a-z]+)$"
     r"|[-@_](\d{8}|\d{4}(-\d\d-\d\d)?|\d\d-\d{4}|0\d\d|(0\d|1[0-2])-\d\d)(?![\d.b])"
 )
-"""A maker or a region in front, an option behind, and the date or the number of a snapshot."""
+"""What surrounds a model's name: a maker or a region, an option, or a snapshot's date or number."""
 
 _NUMBER = re.compile(r"\d+(?:[a-z]\b)?")
 """A part of a version or a size, as in "gpt-4o" and "qwen3:32b"."""
 
 _ALIASES = {"latest", "preview", "exp", "default", "best", "customtools"}
 _SIZES = {"mini", "nano", "lite", "flash", "pro", "max", "fast", "codex", "terra", "luna"}
-"""With one of these added, a name is that of another model."""
+"""Adding one of these words to a name makes it the name of another model."""
 
 
 def is_same_model(asked: str, served: str) -> bool:
-    """Whether `served` is that model, a snapshot of it, or one that the alias can stand for."""
+    """Return whether `served` is the model asked for, a snapshot of it, or what its alias means."""
     if _ROUTER.fullmatch(asked):
         return True
     (words, version), (its_words, its_version) = _parts(asked), _parts(served)
@@ -40,10 +40,11 @@ def is_same_model(asked: str, served: str) -> bool:
 def models_of(
     declared: str, calls: Sequence[ModelCall], main: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """Every model that did the work, and those of them that stood in for the declared one.
+    """Return the models that did the work, and those of them that replaced the declared one.
 
-    `calls` are the answered ones, without side requests. A subagent is often given another model
-    on purpose, so its calls count only if they were rerouted. `main` names the models of the rest.
+    `calls` are the answered calls, without side requests. `main` names the models of the agent's
+    own conversation. A subagent is often given another model on purpose, so its calls count only if
+    they were rerouted.
     """
     named = [(call.asked or declared, call.model or call.asked or declared) for call in calls]
     if named and not _ROUTER.fullmatch(declared) and is_same_model(declared, named[0][0]):
@@ -58,7 +59,10 @@ def models_of(
 
 
 def _parts(name: str) -> tuple[set[str], list[str]]:
-    """In any order and with any separators, since gateways respell names."""
+    """Split a name into its words and its version numbers.
+
+    The order of the words and the separators are ignored, because gateways respell names.
+    """
     bare = _PREFIX_OR_SUFFIX.sub("", _PREFIX_OR_SUFFIX.sub("", name.lower()))
     version = _NUMBER.findall(bare)
     if version[1:] == ["0"]:

@@ -1,4 +1,4 @@
-"""An agent that is a process in the sandbox: giving it its prompt, and telling why it died."""
+"""Helpers for an agent that is a process in the sandbox: sending its prompt, and its failures."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _KILL_COMMAND = re.compile(r"(\b|\\[nt])(p?kill|killall)\b(?![.(])")
 
 @asynccontextmanager
 async def writing_prompt(process: Process, prompt: str) -> AsyncIterator[None]:
-    """Write the prompt while the block reads, since either pipe may fill."""
+    """Write the prompt to stdin while the block reads stdout, since either pipe may fill up."""
 
     async def feed() -> None:
         await process.write(prompt.encode(errors="replace"))
@@ -40,9 +40,10 @@ async def writing_prompt(process: Process, prompt: str) -> AsyncIterator[None]:
 
 
 def ran_a_kill_command(ready: ReadySandbox, transcript: Transcript) -> bool:
-    """A `pkill node` that is meant for a server also ends a CLI that runs on Node.
+    """Return whether the agent was running a command such as `kill` when it died.
 
-    Some CLIs die before they report the command, but the gateway saw the model ask for it.
+    A `pkill node` that is meant for a server also ends a CLI that runs on Node. Some CLIs die
+    before they report the command, but the egress proxy has seen the model ask for it.
     """
     running = (
         str(call.input.get("command"))
@@ -53,6 +54,7 @@ def ran_a_kill_command(ready: ReadySandbox, transcript: Transcript) -> bool:
 
 
 def failure(harness: Harness, problem: str, process: Process) -> ReevalError:
+    """Return a `HARNESS_FAILED` error that ends with the last of the process's stderr."""
     stderr = process.stderr_tail.decode(errors="replace").strip()[-MAX_CHARACTERS_SHOWN:]
     ending = f" Its stderr ends:\n{stderr}" if stderr else ""
     return ReevalError(Code.HARNESS_FAILED, f"{harness.name} {problem}{ending}")

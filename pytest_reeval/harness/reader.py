@@ -1,4 +1,4 @@
-"""The base of what turns one agent's JSON events into a transcript."""
+"""The base class of readers, which turn one agent's JSON events into a transcript."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 SHAPE_ERRORS = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
-"""What a reader runs into if another version of the CLI has changed a known event."""
+"""The exceptions that a reader may raise if another version of the CLI has changed an event."""
 
 
 class Canonical:
-    """A tool's canonical name, and the agent's key for each canonical one that differs."""
+    """A tool's canonical name, and the agent's name for each argument that it names differently."""
 
     def __init__(self, tool: str, /, **native_keys: str) -> None:
         self.tool = tool
@@ -36,29 +36,32 @@ class Canonical:
 
 
 class Reader(ABC):
-    """Reads one turn. A subclass gives `tools` and `read`, which sets the attributes below."""
+    """Reads the events of one turn.
+
+    A subclass gives `tools` and `read`, which sets `finished`, `error` and the other attributes.
+    """
 
     tools: ClassVar[Mapping[str, Canonical]] = {}
-    """By the agent's own names. A tool that is not here keeps its name."""
+    """Each tool's canonical form, by the agent's name for it. Any other tool keeps its name."""
 
     mcp_prefix: ClassVar[str] = "mcp__{server}__"
     """What the agent puts before the name of a server's tool."""
 
     usage_is_cumulative: ClassVar[bool] = False
-    """True if the agent's counts run on from the turns before."""
+    """True if the agent's token counts include those of earlier turns."""
 
     finished = False
     """Whether the turn's final event has come."""
 
     grace_seconds: float = 5
-    """Seconds after the final event, before a CLI that is still running is ended."""
+    """How long the CLI may keep running after its final event before it is stopped."""
 
     error: str | None = None
     usage: Usage | None = None
     version: str | None = None
 
     session_id: str | None = None
-    """For an agent that names its sessions itself."""
+    """The session's id, if the agent chooses that itself."""
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         self.transcript = transcript
@@ -71,13 +74,13 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, event: Json) -> None:
-        """Take in one event. Pass one that is not known to `keep`."""
+        """Add one event to the transcript. Pass an event that is not known to `keep`."""
 
     async def read_logs(self, sandbox: Sandbox) -> None:  # noqa: B027
-        """Once the CLI has stopped, add what it wrote to its own files but did not print."""
+        """Add what the CLI wrote to its own files but did not print. The CLI has stopped by now."""
 
     def read_searches(self, sent: Sequence[SearchRequest]) -> None:  # noqa: B027
-        """After that, add what the gateway saw it ask of its provider's search endpoint."""
+        """Add the requests that the egress proxy saw go to the provider's search endpoint."""
 
     @property
     def has_acted(self) -> bool:
@@ -99,10 +102,11 @@ class Reader(ABC):
                 setattr(self, name, str(value))
 
     def fail(self, reason: str | None) -> None:
-        """The turn has ended badly, whether or not the agent says why."""
+        """End the turn with an error, whether or not the agent gave a reason."""
         self.finished, self.error = True, reason or "its turn failed"
 
     def keep(self, data: object) -> None:
+        """Add something that is not understood to the transcript, as it is."""
         self.transcript.add(Other(data))
 
     @contextmanager
@@ -114,7 +118,7 @@ class Reader(ABC):
             self.keep(f"the files of {agent} could not be read: {error!r}")
 
     def stream(self, fragment: Message | Reasoning, *, response: object) -> None:
-        """Add a piece of text, which continues the last only if both are of one model response."""
+        """Add a piece of text. It continues the last piece if both are of one model response."""
         is_new, self._response = response != self._response, response
         (self.transcript.add if is_new else self.transcript.add_fragment)(fragment)
 
@@ -122,7 +126,7 @@ class Reader(ABC):
         self.usage = (self.usage or Usage()) + usage
 
     def usage_since(self, earlier: Usage) -> Usage | None:
-        """This turn's, given the agent's counts after the last. None if they cannot be right."""
+        """Return this turn's usage, given that of earlier turns, or None if it cannot be right."""
         if not (self.usage and _is_valid(self.usage)):
             return None
         if not self.usage_is_cumulative:
@@ -139,12 +143,12 @@ class Reader(ABC):
         self._servers[self.mcp_prefix.format(server=sanitized(known_as))] = name
 
     def note_status(self, server: str, status: object) -> None:
-        """Stop the turn if a declared MCP server has failed. The workspace's own may do so."""
+        """Raise if a declared MCP server has failed. The workspace's own servers are left alone."""
         if status == "failed" and server in self._declared_servers:
             raise not_started(server, "the agent could not connect to it")
 
     def find(self, id: str) -> tuple[int, ToolCall]:
-        """The latest call with this id, and its place in the transcript."""
+        """Return the index in the transcript of the latest call with this id, and the call."""
         events = self.transcript.events
         for index in reversed(range(len(events))):
             if isinstance(call := events[index], ToolCall) and call.id == id:
@@ -152,7 +156,7 @@ class Reader(ABC):
         raise LookupError(id)
 
     def inserting_after(self, id: str) -> AbstractContextManager[None]:
-        """What is added in the block goes in right after this call."""
+        """Put the events that the block adds right after the call with this id."""
         return self.transcript.inserting(self.find(id)[0] + 1)
 
     def call(
@@ -181,12 +185,12 @@ def _is_valid(usage: Usage) -> bool:
 
 
 def sanitized(server: str) -> str:
-    """A server's name in the only characters that a model's API takes in the name of a tool."""
+    """Replace each character that a model's API does not allow in the name of a tool."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", server)
 
 
 def text_of(content: str | list[Json] | None) -> str:
-    """The text of a message or a result, which is a string or a list of parts."""
+    """Return the text of a message or a result, which is a string or a list of parts."""
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content or () if "text" in part)

@@ -19,10 +19,11 @@ _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+")|//[^\n]*|/\*.*?\*/', re.D
 
 
 async def add_settings(sandbox: Sandbox, path: str, settings: Mapping[str, Any]) -> None:
-    """`path` is of a JSON or TOML file. Where both set one value, `settings` wins."""
+    """Merge `settings` into a JSON or TOML file. Where both set one value, `settings` wins."""
     merged = _merged(_parse(path, await sandbox.read(path) or b""), settings)
     text = tomli_w.dumps(merged) if path.endswith(".toml") else json.dumps(merged)
-    # A file that is a symlink is replaced, since it may lead into the workspace and so the diff.
+    # A symlink is replaced and not followed, since it may lead into the workspace, where the change
+    # would show in the diff.
     await sandbox.write({path: text.encode()}, follow="folders")
 
 

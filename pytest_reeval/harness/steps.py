@@ -15,7 +15,7 @@ JsonObject = Annotated[dict[str, JsonValue], must("be a mapping of JSON values")
 
 
 class ToolUse(Declared):
-    """A tool and its input. A name alone will do, and `name` may stand for `tool`."""
+    """A tool and its input. A name alone is accepted, and so is `name` in place of `tool`."""
 
     tool: Text
     input: JsonObject = Field(default_factory=dict)
@@ -31,6 +31,8 @@ class ToolUse(Declared):
 
 
 class McpUse(ToolUse):
+    """A call of an MCP server's tool, which is named as "server/tool"."""
+
     tool: Annotated[str, Field(pattern=r"^[^/]+/.+$"), must('be "server/tool"')]
 
     hints = {"arguments": 'Did you mean "input"?'}  # noqa: RUF012

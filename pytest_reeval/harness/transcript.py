@@ -1,4 +1,4 @@
-"""What an agent did in one turn, in words that are the same for every harness."""
+"""What an agent did in one turn, as events that are the same for every harness."""
 
 from __future__ import annotations
 
@@ -17,13 +17,17 @@ from pytest_reeval.common.text import timestamp
 
 MAX_EVENTS = 100_000
 MAX_CHARACTERS = 64 * 1024 * 1024
-"""For one turn's events, again for its raw stream, and again for its tools' long outputs."""
+"""The limit on a turn's events. Its raw stream and its long tool outputs each get as much."""
 
 MAX_DEPTH = 64
 MAX_OUTPUT_CHARACTERS = 128 * 1024
 HEAD_CHARACTERS = 96 * 1024
 TAIL_CHARACTERS = 16 * 1024
-"""A longer output keeps only its ends in the record, and for checks once a turn has no room."""
+"""An output that is longer than `MAX_OUTPUT_CHARACTERS` keeps only its head and its tail.
+
+The record always has the shorter form. Checks see the whole output until the turn's long outputs
+reach `MAX_CHARACTERS`.
+"""
 
 _GAP = re.compile(r"\n\[[\d,]+ characters left out\]\n")
 
@@ -61,7 +65,7 @@ class Reasoning:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """A call together with its result."""
+    """A tool call together with its result."""
 
     type: ClassVar[str] = "tool"
 
@@ -74,7 +78,7 @@ class ToolCall:
     input: dict[str, Any] = field(default_factory=dict)
     output: str = ""
     ok: bool | None = None
-    """None if the call never finished. False for a command that exits with anything but 0."""
+    """Whether the call succeeded, or None if it never finished. A nonzero exit code is False."""
 
     id: str = ""
     parent: str | None = None
@@ -94,7 +98,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Other:
-    """Something that the agent printed and that its harness has no word for."""
+    """Something that the agent printed and that its reader does not understand."""
 
     type: ClassVar[str] = "other"
     data: Any
@@ -120,7 +124,7 @@ def to_json(event: Event) -> dict[str, Any]:
 
 
 def from_json(line: Mapping[str, Any]) -> Event | None:
-    """The event of a line of transcript.jsonl, other than a turn's end."""
+    """Return the event on a line of transcript.jsonl. A turn's end or unknown type gives None."""
     given = {"id": line.get("toolCallId"), **line}
     for kind in get_args(Event):
         if kind.type == line.get("type") and kind is not TurnEnd:
@@ -132,8 +136,8 @@ def from_json(line: Mapping[str, Any]) -> Event | None:
 class Transcript:
     """One turn's events, in the order in which they began.
 
-    A turn that outgrows the limits is an error: with events left out, a check that something did
-    not happen could pass wrongly.
+    A turn that outgrows the limits is an error. If events were left out instead, a check that
+    something did not happen could pass wrongly.
     """
 
     def __init__(self, *, keep_raw: bool = False) -> None:
@@ -141,7 +145,7 @@ class Transcript:
         self.raw: list[str] = []
 
         self.models: set[str] = set()
-        """Those of the agent's own conversation, as against its subagents'."""
+        """The models of the agent's own conversation, without those of its subagents."""
 
         self._raw_characters_left = MAX_CHARACTERS if keep_raw else 0
         self._characters = 0
@@ -208,7 +212,7 @@ class Transcript:
 
     @contextmanager
     def inserting(self, index: int) -> Iterator[None]:
-        """What is added in the block goes in at `index`, with the time of the event before it."""
+        """Put the events that the block adds at `index`, with the time of the event before them."""
         end = len(self.events)
         yield
         added = self.events[end:]
@@ -224,13 +228,13 @@ class Transcript:
         self._append(TurnEnd(status, self._elapsed() if duration is None else duration))
 
     def add_raw(self, line: str) -> None:
-        """Keep a line of the agent's own stream, if that was asked for."""
+        """Keep a line of the agent's own stream, if `keep_raw` was set and the limit allows."""
         self._raw_characters_left -= len(line) + 1
         if self._raw_characters_left >= 0:
             self.raw.append(line)
 
     def lines(self, turn: int) -> Iterator[dict[str, Any]]:
-        """The lines of transcript.jsonl. Turns count from 0."""
+        """Yield the lines of transcript.jsonl. Turns count from 0."""
         for index, (event, offset) in enumerate(zip(self.events, self._offsets, strict=True)):
             stamp = timestamp(self._started_at + timedelta(seconds=offset))
             line = {"ts": stamp, "atMs": _milliseconds(offset), "turn": turn, **to_json(event)}
@@ -263,7 +267,7 @@ class Transcript:
         return _SURROGATE.sub("\ufffd", output)
 
     def _count_and_clean(self, value: Any, depth: int = 0) -> Any:
-        """Count a JSON value against the limit, and return a copy that any writer can take."""
+        """Count a JSON value against the limit, and return a copy that is safe to serialize."""
         self._characters += len(value) if isinstance(value, str) else 8
         if self._characters > MAX_CHARACTERS:
             raise _too_large(f"{MAX_CHARACTERS:,} characters")
@@ -289,7 +293,7 @@ def _values(event: Event) -> dict[str, Any]:
 
 
 def _checked(values: dict[str, Any]) -> dict[str, Any]:
-    """They are an agent's JSON, and matchers and records rely on their types."""
+    """Raise `TypeError` if a value from the agent's JSON has a type that matchers do not expect."""
     for name, value in values.items():
         if not isinstance(value, _NOT_TEXT.get(name, str)):
             raise TypeError(f"an event's {name} cannot be of the type {type(value).__name__}")
@@ -301,7 +305,7 @@ def _milliseconds(seconds: float) -> int:
 
 
 def ends_of(output: str) -> tuple[str, str] | None:
-    """The start and the end of a tool's output, if its middle was left out."""
+    """Return the head and the tail of a tool's output if its middle was left out, or else None."""
     if _GAP.fullmatch(output, HEAD_CHARACTERS, len(output) - TAIL_CHARACTERS):
         return output[:HEAD_CHARACTERS], output[-TAIL_CHARACTERS:]
     return None

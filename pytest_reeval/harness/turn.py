@@ -1,7 +1,7 @@
-"""One turn, with the gateway as the witness of what the model's provider did.
+"""Taking one turn, and telling from the egress proxy's records whether the provider failed.
 
-An agent's own word cannot settle that: some exit 0 on a rejected key, some report an outage as
-their answer, and some retry for minutes.
+The agent's own report cannot settle that. Some agents exit 0 on a rejected key, some report an
+outage as their answer, and some retry for minutes.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ _WATCH_INTERVAL_SECONDS = 0.5
 async def take_turn(
     session: Session, ready: ReadySandbox, meter: Meter, prompt: str, transcript: Transcript
 ) -> Reply:
-    """Send a prompt, and raise whatever went wrong that is not the agent's doing.
+    """Send a prompt, and raise any failure that the agent did not cause.
 
-    The transcript gets the prompt first and the turn's end last, however it ends.
+    However the turn ends, the transcript starts with the prompt and ends with a `TurnEnd`.
     """
     earlier = len(meter.calls)
     status: Status = "error"
@@ -66,10 +66,10 @@ async def take_turn(
 
 
 def provider_fault(calls: Sequence[ModelCall], *, turn_failed: bool = False) -> ReevalError | None:
-    """The provider's failure that the agent had not overcome by the last of these calls.
+    """Return the provider's error, if the agent had not recovered from it by the last call.
 
-    A side request, such as one for a title, neither makes a fault nor clears one, unless it was
-    the last thing that a failed turn did.
+    A side request, such as one for a title, neither causes a fault nor clears one, unless it was
+    the last request of a turn that failed.
     """
     decided = [call for call in calls if call.error or call.status is not None]
     if not decided:
@@ -82,7 +82,7 @@ async def _watch(
     ready: ReadySandbox,
     calls: Callable[[], Sequence[ModelCall]],
 ) -> Reply:
-    """Await a turn, and stop it once there is no use in going on."""
+    """Await a turn, but stop it on a fatal error of the egress proxy or a lasting outage."""
     fatal = ready.proxy.fatal
     sending = asyncio.create_task(send)
     outage = asyncio.create_task(_wait_for_outage(calls))
@@ -100,12 +100,12 @@ async def _watch(
 
 
 async def _wait_for_outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
-    """Wait until a retry fails after `PATIENCE` seconds in which nothing has succeeded."""
+    """Return the error of a retry that fails after `PATIENCE` seconds without any success."""
     seen: ReevalError | None = None
     since, answers, now = 0.0, 0, asyncio.get_running_loop().time
     while True:
         await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
-        # The transport decides for how long a busy provider is waited for.
+        # A busy provider is left out, because the transport decides how long to wait for it.
         fault = provider_fault([call for call in calls() if call.reason != "busy"])
         answers_before, answers = answers, len(work_of(calls()))
         if not seen or answers > answers_before:
@@ -116,24 +116,28 @@ async def _wait_for_outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalEr
 
 
 def has_answered(calls: Sequence[ModelCall]) -> bool:
-    """Whether the model has done any of the agent's work."""
+    """Return whether the model has done any of the agent's work."""
     return bool(work_of(calls))
 
 
 def work_of(calls: Sequence[ModelCall]) -> list[ModelCall]:
-    """The calls in which a model did some of the agent's work."""
+    """Return the calls in which a model did some of the agent's work."""
     return _answered(_conversation(calls))
 
 
 def _main_models(calls: Sequence[ModelCall], status: Status) -> set[str]:
-    """For an agent that does not say. No subagent begins a turn, or ends one that is completed."""
+    """Return the models of the agent's own conversation, for an agent that does not report them.
+
+    These are the models of the turn's first call and, if the turn was completed, of its last. A
+    subagent makes neither of those.
+    """
     work = work_of(calls)
     ends = work[:1] + (work[-1:] if status == "completed" else [])
     return {call.asked for call in ends if call.asked}
 
 
 def _conversation(calls: Sequence[ModelCall]) -> Sequence[ModelCall]:
-    """The calls that do the agent's work. Unlike its side requests, they offer the model tools."""
+    """Return the calls that do the agent's work. Unlike side requests, these offer tools."""
     return [call for call in calls if call.offers_tools] or calls
 
 
@@ -142,6 +146,7 @@ def _answered(calls: Sequence[ModelCall]) -> list[ModelCall]:
 
 
 def _as_metered(reply: Reply, calls: Sequence[ModelCall]) -> Reply:
+    """Replace the agent's own figures with those that the egress proxy measured."""
     if not (answered := _answered(calls)):
         return reply
     return replace(

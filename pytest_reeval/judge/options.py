@@ -82,7 +82,7 @@ class FakeJudge(Declared):
 
 
 def model_or(fake: type[Declared]) -> BeforeValidator:
-    """Accept a "provider/model", or `fake` as itself or as data."""
+    """Return a validator that accepts a "provider/model", or `fake` as an object or a mapping."""
     kind = fake.model_fields["kind"].default
 
     def validate(value: object) -> object:
@@ -101,6 +101,7 @@ def model_or(fake: type[Declared]) -> BeforeValidator:
 
 
 def _or_a_harness(value: object, handler: Callable[[object], object]) -> object:
+    """Accept a harness as the judge's model, and leave any other value to `handler`."""
     kind = str(value.get("kind", "fake")) if isinstance(value, Mapping) else "fake"
     if isinstance(value, Harness) or not kind.startswith("fake"):
         return TypeAdapter(AnyHarness).validate_python(value)
@@ -108,12 +109,12 @@ def _or_a_harness(value: object, handler: Callable[[object], object]) -> object:
 
 
 def provider_of(model: object) -> str | None:
-    """The prefix of a model's name. A fake has none."""
+    """Return the prefix of a model's name, or None for a fake or a harness."""
     return model.partition("/")[0] if isinstance(model, str) else None
 
 
 def is_decision_model(model: object) -> bool:
-    """True for a model that gives probabilities, and cannot write."""
+    """Return whether the model only gives probabilities, and cannot write text."""
     provider = PROVIDERS.get(provider_of(model) or "")
     return provider is not None and provider.api == "typesafe"
 
@@ -126,7 +127,7 @@ class ModelOptions(Cascading):
     gateway: AnyGateway | None = None
 
     def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
-        """The way to the model. None for a fake, or if there is no model."""
+        """Return how to reach the model, or None if it is a fake or is not set."""
         if not isinstance(self.model, str):
             return None
         provider, _, model = self.model.partition("/")
@@ -145,7 +146,7 @@ class ModelOptions(Cascading):
 
 
 class JudgeOptions(ModelOptions):
-    """The `judge` option."""
+    """The `judge` option: which model grades an attempt, and what it is shown."""
 
     model: Annotated[
         str | FakeJudge | SerializeAsAny[Harness] | None,

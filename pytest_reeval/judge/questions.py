@@ -1,4 +1,4 @@
-"""Questions: asked of a language model after the attempts, and never part of an outcome."""
+"""Questions that a language model answers about finished attempts. They affect no outcome."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class AnalysisOptions(ModelOptions):
-    """The `analysis` option."""
+    """The `analysis` option: which model explains a run."""
 
     model: Annotated[
         str | FakeAnalysis | None, model_or(FakeAnalysis), AfterValidator(_can_write)
@@ -116,7 +116,7 @@ _Choices = Annotated[
 
 
 class Question(QuestionOptions):
-    """One entry of `questions`. With `across` it is a vote on pairs, or else of each attempt."""
+    """One entry of `questions`. It is asked of each attempt, or with `across` of each pair."""
 
     question: Text
     across: _Across | None = None
@@ -137,7 +137,7 @@ class Question(QuestionOptions):
     def resolved(
         self, defaults: QuestionOptions, analysis: AnalysisOptions, judge: JudgeOptions
     ) -> Self:
-        """With the model, the state and the artifacts that apply, so that it stands alone."""
+        """Return a copy with the model, the state and the artifacts that apply to this question."""
         state = self.state.over(defaults.state)
         state = state.over(_STATE_OF_A_PAIR if self.across else _STATE_OF_ONE)
         artifacts = self.artifacts if "artifacts" in self.model_fields_set else defaults.artifacts
@@ -151,7 +151,7 @@ class Question(QuestionOptions):
         if isinstance(judge.model, str) and not is_decision_model(judge.model):
             levels.append(judge)
         model = _first(levels, "model")
-        # An address that was given for one provider must not be sent another's key.
+        # An address that was given for one provider must not be sent another provider's key.
         levels = [
             level
             for level in levels
@@ -172,7 +172,7 @@ class Question(QuestionOptions):
         return super().route(gateways)
 
     def lacks_pairs(self, *, harnesses: int, environments: int) -> str | None:
-        """Why an eval with this many of each leaves nothing to vote on, if it does."""
+        """Return why an eval with this many of each has no pairs to vote on, or None if it has."""
         for factor, count, fix in [
             ("harness", harnesses, "Run it on two harnesses"),
             ("environment", environments, "Add a compare"),

@@ -1,4 +1,4 @@
-"""The base of everything that users declare, and how its mistakes are worded."""
+"""The base of everything that users declare, and the wording of their mistakes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from pytest_reeval.spec.docstrings import with_inherited_arguments
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a declaration is written: its name in errors, and what its paths are relative to."""
+    """Where a declaration is written. Errors show `name`, and paths are relative to `folder`."""
 
     name: str
     folder: Path
@@ -45,7 +45,7 @@ _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
 def current_origin() -> Origin:
-    """The origin of what is being validated: the data being read, or else the calling line."""
+    """Return the origin of the data that is being validated, or else the user's calling line."""
     if origin := _origin.get():
         return origin
     frame = inspect.currentframe()
@@ -61,7 +61,7 @@ def _is_library_code(module: str) -> bool:
 
 
 class Invalid(ValueError):
-    """Raised by a validator. It reads: FIELD in ORIGIN `problem` (got VALUE). `fix`"""
+    """A validator's error, which is shown as "FIELD in ORIGIN `problem` (got VALUE). `fix`"."""
 
     def __init__(self, problem: str, fix: str = "", *, show_value: bool = True) -> None:
         super().__init__(problem)
@@ -71,7 +71,7 @@ class Invalid(ValueError):
 
 
 class Unknown(Invalid):
-    """Raised by a validator for a name. It reads: unknown `what` "`name`" in ORIGIN. `fix`"""
+    """A validator's error for a name, shown as "unknown `what` `name` in ORIGIN. `fix`"."""
 
     def __init__(self, what: str, name: object, fix: str) -> None:
         super().__init__(f'unknown {what} "{name}"', fix)
@@ -80,7 +80,7 @@ class Unknown(Invalid):
 
 @contextmanager
 def validating(origin: Origin) -> Iterator[None]:
-    """Validate as written at `origin`, and tell the first mistake in one line."""
+    """Treat what the block validates as written at `origin`, and raise its first mistake."""
     token = _origin.set(origin)
     try:
         yield
@@ -91,6 +91,7 @@ def validating(origin: Origin) -> Iterator[None]:
 
 
 def _explain(mistake: Mapping[str, Any], origin: Origin) -> ReevalError:
+    """Turn one of pydantic's errors into a line that names the field, the problem and the fix."""
     field = field_path(mistake["loc"])
     if origin.is_config_file:
         field = re.sub(r"(?<=[a-z])_\b", "", field)  # Only Python has to write from_.
@@ -123,7 +124,7 @@ def _with_article(noun: str) -> str:
 
 
 def _shown(value: object, depth: int = 3) -> str:
-    """As it was written, but for what may be a secret."""
+    """Return the value much as it was written, but without anything that may be a secret."""
     match value:
         case Declared():
             return f"{value.public_name()}(...)"
@@ -152,6 +153,7 @@ def _without_secrets(text: str) -> str:
 
 
 def field_path(steps: Iterable[str | int]) -> str:
+    """Format the location of a pydantic error, as in `skills[0].path`."""
     return "".join(map(_step, steps)).lstrip(".")
 
 
@@ -176,13 +178,13 @@ class Declared(BaseModel):
     )
 
     called: ClassVar[str] = ""
-    """The name that users call this by, where it is not the class's own in snake_case."""
+    """The name that users call the class by, if that is not the class's name in snake_case."""
 
     positional: ClassVar[tuple[str, ...]] = ()
     """The fields that may be passed without a name, in order."""
 
     hints: ClassVar[Mapping[str, str]] = {}
-    """For keys that people try and that are not fields, what to do instead."""
+    """What to do instead, for each key that people try and that is not a field."""
 
     def __init_subclass__(cls, **config: Any) -> None:
         super().__init_subclass__(**config)
@@ -201,7 +203,8 @@ class Declared(BaseModel):
             with validating(Origin(name, caller.folder)):
                 super().__init__(**dict(zip(names, args, strict=True)), **fields)
 
-        # Keeps pydantic from calling __init__ on nested data, which would cut the field's path.
+        # Without this mark pydantic would call __init__ for nested data too, and an error's path
+        # would lose its outer fields.
         __init__.__pydantic_base_init__ = True
 
     @classmethod
@@ -216,7 +219,8 @@ class Declared(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _normalize_keys(cls, data: object) -> object:
-        # In YAML, a key with all that was under it commented out has a null.
+        # In YAML, a key is null if all that was under it is commented out. Such a key counts as not
+        # set.
         is_file = (origin := _origin.get()) and origin.is_config_file
         if not isinstance(data, Mapping):
             return {} if is_file and data is None else data
@@ -240,10 +244,10 @@ class Cascading(Declared):
     """Options that can be set at several levels."""
 
     accumulating: ClassVar[tuple[str, ...]] = ()
-    """The lists and mappings that each level adds to."""
+    """The lists and mappings that each level adds to instead of replacing."""
 
     def over(self, weaker: D) -> D:
-        """`weaker`, with what is set here. Options within options are merged the same way."""
+        """Return a copy of `weaker` with the options that are set here. Nested ones merge too."""
         merged = {}
         for name in self.model_fields_set & vars(weaker).keys():
             value, below = getattr(self, name), getattr(weaker, name)
@@ -256,7 +260,7 @@ class Cascading(Declared):
 
 
 def must(requirement: str) -> WrapValidator:
-    """Word any failure of a type or a union as "must `requirement`"."""
+    """Return a validator that words any failure of its type as "must `requirement`"."""
 
     def validate(value: object, handler: Any) -> Any:
         try:
@@ -269,11 +273,12 @@ def must(requirement: str) -> WrapValidator:
 
 @functools.cache
 def registered(group: str) -> dict[str, EntryPoint]:
+    """Return the entry points of a group, by name."""
     return {entry.name: entry for entry in entry_points(group=group)}
 
 
 def by_kind(group: str, example: str) -> BeforeValidator:
-    """Turn data with a `kind` into the model registered under it in an entry point group."""
+    """Return a validator that turns a mapping into the model registered under its `kind`."""
 
     def validate(value: object) -> object:
         if isinstance(value, Declared):

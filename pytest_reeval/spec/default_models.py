@@ -7,6 +7,6 @@ CLAUDE = "claude-sonnet-5-6"
 GEMINI = "gemini-3.8-flash"
 
 GPT = "gpt-5.5"
-"""It must take tools over Chat Completions too, which later ones refuse while they reason."""
+"""This model must take tools over Chat Completions too, which later ones refuse as they reason."""
 
 JUDGE = "anthropic/claude-haiku-5-5"

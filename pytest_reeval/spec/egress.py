@@ -27,7 +27,11 @@ def as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
 
 
 def is_host(host: str) -> bool:
-    """A name or an address, but not `127.1` or `0x7f000001`, which resolvers read as addresses."""
+    """Return whether this is a host name or an IP address.
+
+    Spellings such as `127.1` and `0x7f000001` are neither, because resolvers read them as
+    addresses.
+    """
     is_name = _NAME.fullmatch(host) and not _ENDS_IN_A_NUMBER.fullmatch(host)
     return bool(is_name or as_address(host))
 
@@ -39,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 
 def matches(pattern: str, host: str, port: int) -> bool:
-    """Whether a `HostPattern` covers a lower-case host and its port."""
+    """Return whether a `HostPattern` covers a lower-case host and its port."""
     if pattern == f"{host}:{port}":
         return True
     if host == USERS_MACHINE:
@@ -98,7 +102,7 @@ class Egress(Declared):
         return self.mode in ("deny-all", "allow")
 
     def permits(self, host: str, port: int) -> bool:
-        """Whether the name may be looked up. The gateway then checks the address."""
+        """Return whether the name may be looked up. The egress proxy then checks its address."""
         if not self.is_restricted:
             return host != USERS_MACHINE
         return any(matches(pattern, host, port) for pattern in self.allow)

@@ -123,6 +123,7 @@ class Layer(Parts):
 
 
 def _without_spec(layer: object) -> object:
+    """Accept a layer that is written as a name and a `spec` with its other fields."""
     match layer:
         case {"spec": {**spec}, **rest}:
             return spec | rest
@@ -277,6 +278,7 @@ def _workspace_change(old: Git | None, new: Git | None) -> str:
 
 
 def _by_title(parts: tuple[AnySkill | AnyPlugin, ...]) -> dict[str, object]:
+    """Return skills or plugins by the last part of their address."""
     return {PurePosixPath(part.address).name: part for part in parts}
 
 

@@ -86,6 +86,7 @@ def _content(value: object) -> Content:
 
 
 def _entries(given: object) -> list[tuple[object, object]]:
+    """Flatten each form that `files` takes into pairs of a path and what goes there."""
     match given:
         case Directory() | {"kind": "directory", "path": _}:
             return [(".", given)]
@@ -121,6 +122,6 @@ def _rules(value: object) -> str | File:
 
 
 Files = Annotated[dict[str, Content], validated_by(_files)]
-"""By path, what is put there. Several folders can be poured into one path."""
+"""What is put at each path. Several folders can be merged into one path."""
 
 Rules = Annotated[str | File, validated_by(_rules)]

@@ -15,7 +15,7 @@ _Kind = Literal["direct", "openrouter", "vercel"]
 
 
 class ModelGateway(Declared):
-    """A way to reach models. Not the egress gateway, which is a sandbox's way out."""
+    """A way to reach models: each provider's own API, or a service such as OpenRouter."""
 
     kind: _Kind
 

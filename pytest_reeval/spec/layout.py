@@ -1,4 +1,4 @@
-"""Where a harness keeps each part of an environment, and what it is handed."""
+"""Where a harness loads each part of an environment from, and what was installed for it."""
 
 from __future__ import annotations
 
@@ -12,44 +12,46 @@ PluginPart = Literal["skills", "agents", "commands", "hooks", "mcp", "rules"]
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """What a harness can load, as data. A part with no place here stops the plan."""
+    """What an agent can load, and from where. A part that has no place here stops the plan."""
 
     rules: str | None = None
-    """The workspace file that it reads rules from."""
+    """The file in the workspace that the agent reads rules from."""
 
     rules_order: tuple[str, ...] = ()
-    """If one rules file hides others from it, all of them, the one that it prefers first."""
+    """If the agent reads only the first rules file that exists, all of them in its order."""
 
     rules_setting: tuple[str, ...] = ()
-    """A setting that lists further rules files, followed by the files that it may be set in."""
+    """The name of a setting that lists further rules files, then the files that may set it."""
 
     rules_limit: int | None = None
-    """How many bytes of the project's own rules it reads."""
+    """How many bytes of the project's own rules the agent reads."""
 
     home_skills: str | None = None
     workspace_skills: str | None = None
 
     other_skills: tuple[str, ...] = ()
-    """Further folders that it loads skills from."""
+    """Further folders that the agent loads skills from."""
 
     nests_skills: bool = False
-    """True if it also finds a skill in a subfolder of any of these folders."""
+    """True if the agent also finds a skill in a subfolder of any of these folders."""
 
     skill_files: tuple[str, ...] = ()
-    """Patterns of single files that its model is offered as skills, such as its commands."""
+    """Patterns of single files, such as commands, that the agent offers its model as skills."""
 
     transports: frozenset[Transport] = frozenset()
     plugin_parts: frozenset[PluginPart] = frozenset()
 
     loads_plugins: bool = False
-    """True if it is given a plugin's folder. Otherwise a plugin's skills and servers are placed
-    as if the environment had declared them."""
+    """True if the agent is given a plugin's folder.
+
+    Otherwise a plugin's skills and servers are installed as if the environment had declared them.
+    """
 
     unprefixed: frozenset[PluginPart] = frozenset()
-    """With `loads_plugins`, which of "skills" and "mcp" it knows without their plugin's name."""
+    """With `loads_plugins`, which of "skills" and "mcp" the agent names without their plugin."""
 
     plugin_folders: Mapping[PluginPart, str] = field(default_factory=dict)
-    """Without `loads_plugins`, where agents and commands go, each as `PLUGIN:NAME.md`."""
+    """Without `loads_plugins`, the folders for agents and commands, each as `PLUGIN:NAME.md`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ class McpServer:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, object]:
-        """In the shape of an entry of `.mcp.json`, which many agents take."""
+        """Return the server as an entry of `.mcp.json`, which many agents take."""
         if self.transport == "stdio":
             return {"command": self.command, "args": self.args, "env": dict(self.env)}
         return {"type": self.transport, "url": self.url, "headers": dict(self.headers)}
@@ -79,10 +81,10 @@ class InstalledParts:
     """The skills whose instructions are in the rules."""
 
     rules_size: int = 0
-    """How many bytes were added to the project's rules, at most."""
+    """An upper bound on the bytes that were added to the project's rules."""
 
     commands: tuple[str, ...] = ()
-    """Those in the layout's `plugin_folders`, each as "plugin:command"."""
+    """The commands in the layout's `plugin_folders`, each as "plugin:command"."""
 
     servers: Mapping[str, McpServer] = field(default_factory=dict)
     plugins: Mapping[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""MCP servers."""
+"""The MCP servers that an environment can declare."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
 
 def address_of(url: str) -> tuple[str, int] | None:
-    """The host and port of a server outside the sandbox. Raises `Invalid`."""
+    """Return a server's host and port, or None if it is in the sandbox. Raise `Invalid` if bad."""
     try:
         parts = urlsplit(url)
         port = parts.port or {"http": 80, "https": 443}[parts.scheme]

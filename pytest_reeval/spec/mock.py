@@ -17,7 +17,7 @@ from pytest_reeval.spec.validators import NOT_EMPTY, at, validated_by
 from pytest_reeval.spec.values import ONE_OR_MORE
 
 MAX_ENTRIES = 1000
-"""In one lookup, where each is compared with all those before it."""
+"""The limit for one lookup, in which each entry is compared with all those before it."""
 
 ToolName = Annotated[
     str,
@@ -63,7 +63,7 @@ def _returns(given: object) -> tuple[str, ...] | tuple[Entry, ...]:
 
 
 Returns = Annotated[tuple[str, ...] | tuple[Entry, ...], validated_by(_returns)]
-"""Answers in the order of the calls, of which the last repeats, or a lookup."""
+"""Either answers in the order of the calls, of which the last repeats, or a lookup."""
 
 
 def _takes_an_object(schema: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +73,15 @@ def _takes_an_object(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class MockTool(Declared):
+    """A tool of a mock server: what the model is shown of it, and what it answers."""
+
     name: ToolName
     description: str = ""
 
     parameters: dict[str, Literal["string", "integer", "number", "boolean"]] = Field(
         default_factory=dict
     )
-    """Short for a schema in which these are required, and nothing else is allowed."""
+    """A short form of a schema in which these arguments are required and no other is allowed."""
 
     input_schema: Annotated[JsonSchema, AfterValidator(_takes_an_object)] | None = None
     returns: Returns = ("",)
@@ -88,7 +90,7 @@ class MockTool(Declared):
 
     @property
     def takes(self) -> dict[str, Any]:
-        """The JSON Schema of its arguments."""
+        """The JSON Schema of the tool's arguments."""
         return self.input_schema or {
             "type": "object",
             "properties": {name: {"type": type} for name, type in self.parameters.items()},
@@ -97,7 +99,7 @@ class MockTool(Declared):
         }
 
     def check_arguments(self, arguments: Mapping[str, object]) -> None:
-        """Raises `Invalid` for an argument that no call could have."""
+        """Raise `Invalid` for an argument that no call could have."""
         schema = self.takes
         if schema.get("additionalProperties") is not False or "patternProperties" in schema:
             return

@@ -15,20 +15,20 @@ Api = Literal["anthropic", "openai", "google", "typesafe", "cursor"]
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """One model, as the host reaches it."""
+    """How the host reaches one model."""
 
     api: Api
     """The family of wire formats, which also says how the key is sent."""
 
     provider: str
-    """Whose price list applies."""
+    """The provider whose price list applies."""
 
     model: str
     """The name that is sent in requests."""
 
     base_url: str
     has_version: bool = False
-    """True if `base_url` has a version of its own (`/api/paas/v4`), which stands for `/v1`."""
+    """True if `base_url` has a version of its own, such as `/api/paas/v4`, in place of `/v1`."""
 
     gateway: str = "direct"
     """The model gateway. All but `direct` take the key as a bearer token, whatever the API."""
@@ -40,11 +40,11 @@ class Route:
 
     @property
     def is_metered(self) -> bool:
-        """False where the gateway cannot read the replies, so that no budget can cap them."""
+        """False if the egress proxy cannot read the replies, so that no budget can limit them."""
         return self.api != "cursor"
 
     def url(self, path: str) -> str:
-        """Where one of the API's own paths, such as `/v1/messages`, is sent."""
+        """Return the URL for one of the API's own paths, such as `/v1/messages`."""
         return self.base_url + (path.removeprefix("/v1") if self.has_version else path)
 
     @property

@@ -24,7 +24,7 @@ def _as_json(value: object) -> object:
 
 
 def validator_of(schema: dict[str, Any]) -> Validator:
-    """Raises `Invalid`. It never fetches a `$ref`."""
+    """Return a validator that never fetches a `$ref`. Raise `Invalid` for a bad schema."""
     return _validator(json.dumps(schema))
 
 
@@ -56,6 +56,7 @@ def _validator(text: str) -> Validator:
 
 
 def _dangling(resource: Any, resolver: Any) -> Iterator[str]:
+    """Yield each `$ref` that leads to nothing in the schema."""
     from referencing.exceptions import Unresolvable
 
     if isinstance(resource.contents, dict) and (reference := resource.contents.get("$ref")):

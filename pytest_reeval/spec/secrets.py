@@ -114,12 +114,12 @@ def _variable(key: object, value: object) -> str | Secret:
     return checked.model_copy(update={"name": checked.name or name})
 
 
-def mapping_of(keys: str, validate: Callable[[object, object], str | Secret]) -> GetPydanticSchema:
-    """Validate each key and value of a mapping of text and secrets. Errors call the keys `keys`."""
+def mapping_of(noun: str, validate: Callable[[object, object], str | Secret]) -> GetPydanticSchema:
+    """Return a validator of a mapping of text and secrets, whose errors call each key a `noun`."""
 
     def validate_all(given: object) -> dict[str, str | Secret]:
         if not isinstance(given, Mapping):
-            raise Invalid(f"must map each {keys} to text or a secret()", show_value=False)
+            raise Invalid(f"must map each {noun} to text or a secret()", show_value=False)
         validated = {}
         for name, value in given.items():
             with at(str(name), value):

@@ -23,7 +23,7 @@ _TARBALLS = (".tgz", ".tar.gz", ".tar")
 
 
 def locate_repository(repo: str) -> str:
-    """A repository's URL, or its absolute path on this machine. Raises `Invalid`."""
+    """Return a repository's URL, or its absolute path on this machine. Raise `Invalid` if bad."""
     if short := _GITHUB.fullmatch(repo):
         return f"https://github.com/{short[1]}"
     if re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", repo):

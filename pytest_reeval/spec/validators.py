@@ -1,4 +1,4 @@
-"""What the declarations of an environment's parts are validated with."""
+"""Validators that the parts of an environment share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pytest_reeval.spec.values import ONE_OR_MORE, Text
 
 @contextmanager
 def at(key: str | int, value: object) -> Iterator[None]:
-    """Add `key` to the field that a mistake is reported under."""
+    """Add `key` to the path of any mistake that the block raises."""
     try:
         yield
     except Invalid as error:
@@ -34,12 +34,16 @@ def _mistake(details: Any) -> ValidationError:
 
 
 def validated_by(validate: Callable[[object], object]) -> GetPydanticSchema:
-    """Unlike `PlainValidator`, it builds no schema for models that the run may never use."""
+    """Validate a field with this function alone.
+
+    Unlike `PlainValidator`, this builds no schema for the field's models, which the run may never
+    use.
+    """
     return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(validate))
 
 
 def one_of(tag: str, choices: Iterable[type[Declared]], example: str) -> GetPydanticSchema:
-    """Turn data into the model that its `tag` names."""
+    """Return a validator that turns a mapping into the model that its `tag` key names."""
     models = {model.model_fields[tag].default: model for model in choices}
 
     def validate(value: object) -> object:
@@ -56,7 +60,7 @@ def one_of(tag: str, choices: Iterable[type[Declared]], example: str) -> GetPyda
 
 
 def inner_path(path: str) -> str:
-    """Tidy a relative path that stays inside its folder. Raises `Invalid`."""
+    """Normalize a relative path. Raise `Invalid` if it could leave its folder."""
     if "\\" in path:
         fix = "Use forward slashes, as in docs/api.md."
         raise Invalid("has a backslash", fix, show_value=False)
@@ -67,7 +71,7 @@ def inner_path(path: str) -> str:
 
 
 def sandbox_path(path: str) -> str:
-    """Tidy a path in the workspace or, after `~/`, in the home folder. Raises `Invalid`."""
+    """Normalize a path in the workspace or under `~/`. Raise `Invalid` for any other."""
     if path.startswith("/") or ".." in path.split("/"):
         raise Invalid(
             "is outside the sandbox's folders",

@@ -20,7 +20,7 @@ DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h)")
 
 
 def seconds(value: object) -> float:
-    """Read a duration. Raises `Invalid`."""
+    """Return a duration's length in seconds. Raise `Invalid` if the value is not a duration."""
     match value:
         case timedelta():
             length = value.total_seconds()
@@ -40,7 +40,7 @@ def seconds(value: object) -> float:
 
 
 def show_seconds(length: float) -> str:
-    """Write a duration for people: 40ms, 2.5s, 15m, 1h 30m."""
+    """Format a duration for people, as in 40ms, 2.5s, 15m or 1h 30m."""
     if length < 0.9995:
         return f"{length * 1000:.0f}ms"
     if length < 59.95:
@@ -55,6 +55,7 @@ def show_seconds(length: float) -> str:
 
 
 def beside_declaration(path: str | Path) -> Path:
+    """Resolve a path against the folder of the file that declares it."""
     return (current_origin().folder / Path(path).expanduser()).resolve()
 
 
@@ -70,17 +71,17 @@ def _listed(value: object, handler: Callable[[object], object]) -> object:
     try:
         return handler([value])
     except ValidationError as error:
-        # Its author wrote no list, so its path has no index.
+        # The user wrote no list, so the error's path must have no index.
         mistake: Any = error.errors()[0]
         mistake["loc"] = mistake["loc"][1:]
         raise ValidationError.from_exception_data(error.title, [mistake]) from None
 
 
 Duration = Annotated[float, BeforeValidator(seconds)]
-"""A length of time, held in seconds."""
+"""A length of time, which is stored in seconds."""
 
 HostPath = Annotated[Path, must("be a path"), AfterValidator(beside_declaration)]
-"""A path on the user's machine, relative to the file that declares it, held absolute."""
+"""A path on the user's machine. It is written relative to its file, and stored absolute."""
 
 Count = Annotated[int, Field(strict=True, ge=1), must("be a whole number of at least 1")]
 Fraction = Annotated[float, Field(strict=True, ge=0, le=1), must("be between 0 and 1")]
@@ -99,4 +100,4 @@ Url = Annotated[
 ]
 
 ONE_OR_MORE = WrapValidator(_listed)
-"""Lets a single value stand for a list of one."""
+"""A validator that lets a single value stand for a list of one."""

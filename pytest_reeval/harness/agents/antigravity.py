@@ -1,4 +1,4 @@
-"""Antigravity, by its SDK."""
+"""The harness for Antigravity's SDK, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _VENV = "/opt/antigravity"
 _HOME_SKILLS = ".gemini/config/skills"
 _FINAL_STATUSES = ("DONE", "ERROR", "CANCELED")
 _RESULT_KEYS = ("exit_code", "combined_output", "summary", "title", "content_path")
-"""What the SDK adds to a call's arguments when it ends."""
+"""The keys that the SDK adds to a call's arguments when the call ends."""
 
 _Caller = tuple[str, str, str]
 """A trajectory, a server and a tool."""
 
 
 class AntigravityReader(Reader):
-    """Each update of a step comes as an event, but an MCP tool's output comes apart from it."""
+    """Each update of a step is one event. An MCP tool's output comes in a separate event."""
 
     tools: ClassVar[Mapping[str, Canonical]] = {
         "run_command": Canonical("shell", command="command_line"),
@@ -56,7 +56,7 @@ class AntigravityReader(Reader):
         self._answered: defaultdict[_Caller, list[str]] = defaultdict(list)
         self._answers: defaultdict[_Caller, list[str]] = defaultdict(list)
         self._done: defaultdict[str, list[tuple[str, antigravity_log.Subject]]] = defaultdict(list)
-        """By trajectory, the calls of its own tools that succeeded."""
+        """The successful calls of built-in tools whose output is only in the log, by trajectory."""
 
     def read(self, event: Json) -> None:
         match event:
@@ -76,11 +76,11 @@ class AntigravityReader(Reader):
                 self.keep(event)
 
     async def read_logs(self, sandbox: Sandbox) -> None:
-        """What a file tool gave, and a subagent's task, are only in each trajectory's log."""
+        """Add file tools' outputs and subagents' tasks, which are only in each trajectory's log."""
         places = self.transcript.call_indexes()
         for trajectory, calls in self._done.items():
             logged = await antigravity_log.read(sandbox, trajectory)
-            # From the end, since a subagent's log also has its earlier tasks.
+            # Calls are matched from the end, since a subagent's log also has its earlier tasks.
             for id, subject in reversed(calls):
                 if logged.get(subject):
                     args, output = logged[subject].pop()
@@ -102,7 +102,7 @@ class AntigravityReader(Reader):
 
     def _read_call(self, step: Json, call: Json, parent: str | None) -> None:
         id, status, server = step["id"], step["status"], call["server_name"]
-        # Only its end shows whether an edit made a new file.
+        # Only the last update of an edit shows whether it made a new file.
         is_pending = call["name"] == "edit_file" and not server and status not in _FINAL_STATUSES
         if is_pending or self._statuses.get(id) in _FINAL_STATUSES:
             return
@@ -126,7 +126,7 @@ class AntigravityReader(Reader):
                 self._done[step["trajectory_id"]].append((id, subject))
 
     def _pair(self, caller: _Caller) -> None:
-        """A step and its output share no id, and either may come first."""
+        """Match an MCP call with its output by order. They share no id, and either can be first."""
         calls, answers = self._answered[caller], self._answers[caller]
         if calls and answers:
             self.transcript.finish(calls.pop(0), answers.pop(0), ok=True)
@@ -195,7 +195,7 @@ class Antigravity(CliHarness):
                 "save_dir": f"{home}/.gemini/antigravity/sessions",
                 "capabilities": {
                     "disabled_tools": disabled,
-                    # Or else a turn that starts a server waits for it to end.
+                    # Without this, a turn that starts a server waits for it to end.
                     "run_command_config": {"enable_daemons": True},
                 },
                 "skills_paths": [

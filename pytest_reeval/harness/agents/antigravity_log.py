@@ -23,7 +23,7 @@ _TOOLS = {
     "read_url_content": ("read_url_content", "Url"),
     "invoke_subagent": ("invoke_subagent", ""),
 }
-"""By the model's name for a tool, the SDK's, and the argument that holds its subject."""
+"""The SDK's name for each tool and the argument that holds its subject, by the model's name."""
 
 _TIMES = re.compile(r"\A((Created|Completed) At: .*\n)+")
 
@@ -38,7 +38,10 @@ def subject(tool: str, target: str) -> Subject:
 
 
 async def read(sandbox: Sandbox, trajectory: str) -> dict[Subject, list[LoggedCall]]:
-    """The calls that succeeded since the last prompt, which share no id with their steps."""
+    """Return the calls that succeeded since the last prompt.
+
+    They are grouped by subject, because they share no id with the SDK's steps.
+    """
     logs = f"{sandbox.home}/.gemini/antigravity/brain/{trajectory}/.system_generated/logs"
     process = await sandbox.spawn(["cat", f"{logs}/transcript_full.jsonl"])
     steps: dict[int, Json] = {}

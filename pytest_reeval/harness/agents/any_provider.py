@@ -12,11 +12,14 @@ from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.models import Api, Route
 
 WireFormat = Literal["anthropic", "google", "responses", "chat"]
-"""OpenAI has two formats. Servers that call themselves compatible have Chat Completions."""
+"""The format of a model's requests. Servers that are "OpenAI-compatible" speak "chat"."""
 
 
 class AnyProviderHarness(CliHarness):
-    """`model` is "provider/name". With a `base_url`, a bare name means OpenAI-compatible."""
+    """An agent whose `model` is "provider/name".
+
+    With a `base_url`, a bare name means a model on an OpenAI-compatible server.
+    """
 
     provider = "openai"
     apis: ClassVar[tuple[Api, ...]] = ("openai", "anthropic", "google")
@@ -29,7 +32,7 @@ class AnyProviderHarness(CliHarness):
         return self
 
     def wire(self, route: Route) -> WireFormat:
-        """The format in which to call the model."""
+        """Return the format in which to call the model."""
         if route.api == "anthropic" or route.api == "google":
             return route.api
         is_openai = self.model.startswith("openai/") and route.gateway == "direct"

@@ -12,7 +12,7 @@ _ADDED = re.compile(r"^\+(.*\n)", re.MULTILINE)
 
 
 def changes(patch: str) -> Iterator[tuple[str, Json]]:
-    """For each file in a patch, the canonical tool and its input."""
+    """Yield the canonical tool and its input for each file in a patch."""
     pieces = _HEADING.split(patch)
     for action, path, body in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         if action == "Add":

@@ -1,4 +1,4 @@
-"""Claude Code."""
+"""The harness for Claude Code, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from pytest_reeval.harness.transcript import Message, Reasoning, Retry
 from pytest_reeval.spec.layout import Layout
 
 BACKGROUND_GRACE_SECONDS = 30
-"""A command left in the background may be a build that the agent waits for, or a server."""
+"""How long a turn waits for a background command, which may be a build or a server."""
 
 _READS_AGENTS_MD = 2, 1, 281
-"""From this version on it does so through any gateway, in a project with no CLAUDE.md."""
+"""From this version on, it reads AGENTS.md through any gateway if there is no CLAUDE.md."""
 
 _SMALL_MODEL = "claude-haiku-5-5"
 
@@ -43,7 +43,7 @@ class ClaudeReader(Reader):
     def read(self, event: Json) -> None:
         match event:
             case {"type": "assistant", "is_api_error_message": True}:
-                pass  # The result says it again.
+                pass  # The result event repeats the error.
             case {"type": "assistant" | "user", "message": {"content": [*blocks]}}:
                 if (model := event["message"].get("model")) and not event.get("parent_tool_use_id"):
                     self.transcript.models.add(model)
@@ -66,7 +66,7 @@ class ClaudeReader(Reader):
                 self.keep(event)
 
     def _read_start(self, event: Json) -> None:
-        # It starts over, in the same turn, when work that it left in the background ends.
+        # Claude Code sends this event again, in the same turn, when its background work ends.
         self.finished = False
         self.version = event["claude_code_version"]
         for server in event["mcp_servers"]:
@@ -84,13 +84,14 @@ class ClaudeReader(Reader):
             case "assistant", {"type": "tool_use"}:
                 self.call(block["id"], block["name"], block["input"], parent)
             case "user", {"type": "tool_result"}:
-                # It excuses some exit codes, such as grep's 1, by giving them a meaning.
+                # Claude Code does not flag some exit codes as errors, such as grep's 1. It attaches
+                # an interpretation instead.
                 details = event.get("tool_use_result")
                 excused = isinstance(details, dict) and "returnCodeInterpretation" in details
                 ok = not (block.get("is_error") or excused)
                 self.transcript.finish(block["tool_use_id"], text_of(block.get("content")), ok=ok)
             case "user", {"type": "text"}:
-                pass  # What it tells its model itself: a skill's text, or a subagent's task.
+                pass  # Claude Code wrote this itself. It is a skill's text or a subagent's task.
             case _:
                 self.keep(block)
 
@@ -101,7 +102,7 @@ class ClaudeReader(Reader):
             errors = "; ".join(event.get("errors", ()))
             self.fail(event.get("result") or errors or event["subtype"])
         self.finished = True
-        # `usage` leaves out subagents, and `modelUsage` runs on from earlier turns.
+        # `usage` leaves out subagents, and `modelUsage` includes earlier turns.
         for used in event.get("model_usage_since_last_result", {}).values():
             self.count(
                 Usage(
@@ -178,10 +179,10 @@ class ClaudeCode(CliHarness):
             "API_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT_SECONDS),
         }
         if setting.is_direct and "ANTHROPIC_SMALL_FAST_MODEL" not in setting.variables:
-            # At any address but Anthropic's, it would give its side requests to the main model.
+            # Unless this is set, side requests go to the main model at any address but Anthropic's.
             env["ANTHROPIC_SMALL_FAST_MODEL"] = _SMALL_MODEL
         if "claude" not in model and model not in ("haiku", "sonnet", "opus", "fable"):
-            # Its subagents would ask a server that has no Claude for one.
+            # Subagents would otherwise ask for a Claude model, which this server does not have.
             for size in ("HAIKU", "SONNET", "OPUS"):
                 env[f"ANTHROPIC_DEFAULT_{size}_MODEL"] = model
         files = {}

@@ -1,4 +1,4 @@
-"""Codex."""
+"""The harness for Codex, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class CodexReader(Reader):
                 self.keep(event)
 
     async def read_logs(self, sandbox: Sandbox) -> None:
-        """Calls that Codex refused, and what a subagent does, are only in each thread's file."""
+        """Add refused calls and the work of subagents, which are only in each thread's file."""
         if not self.session_id:
             return
         main = await codex_rollout.read(sandbox, self.session_id, last_turn=True)
@@ -72,7 +72,10 @@ class CodexReader(Reader):
                     self._read_item(item, done=True, parent=parent)
 
     def read_searches(self, sent: Sequence[SearchRequest]) -> None:
-        """Codex reports only a part of each request, and calls it completed even if it failed."""
+        """Correct the searches in the transcript from the requests that Codex really sent.
+
+        Codex reports only a part of each request, and reports it as completed even if it failed.
+        """
         events = self.transcript.events
         reported = [e for e in events if isinstance(e, ToolCall) and e.native == "web_search"]
         for request in sent:
@@ -88,7 +91,11 @@ class CodexReader(Reader):
                 place += 1
 
     def _insert_refused(self, items: Iterable[Json]) -> None:
-        """Put each after what came before it. Printed items have other ids, so they are counted."""
+        """Insert each refused call after the event that came before it in the thread's file.
+
+        The printed items have different ids from those in the file, so they are matched by
+        counting.
+        """
         events = self.transcript.events
         ends: dict[str, deque[int]] = defaultdict(deque)
         for end, event in enumerate(events, 1):
@@ -197,13 +204,13 @@ class Codex(CliHarness):
     )
 
     def command(self, setting: Setting) -> Command:
-        # A profile leaves config.toml to the environment.
+        # With our settings in a profile, the environment can still supply config.toml.
         argv = ["codex", "exec", "--profile=reeval"]
         argv += ["resume", setting.session_id] if setting.resume else []
         argv += ["--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"]
         argv += ["--trust", f"--model={setting.route.model}", "-"]
         provider = {
-            # By this name it knows that the server can compact a conversation for it.
+            # The name "OpenAI" tells Codex that the server can compact a conversation.
             "name": "OpenAI" if setting.is_direct else "reeval",
             "base_url": f"{setting.url}/v1",
             "env_key": "CODEX_API_KEY",
@@ -220,7 +227,7 @@ class Codex(CliHarness):
             "mcp_servers": {name: _configure(server) for name, server in servers.items()},
         }
         if (added := setting.installed.rules_size) and (limit := self.layout.rules_limit):
-            # Or else the rules that were added would push out the project's, or be cut off.
+            # Otherwise the added rules would be cut off, or push out the project's own.
             config["project_doc_max_bytes"] = limit + added
         if setting.restricts_egress:
             config["web_search"] = "disabled"
@@ -231,7 +238,7 @@ class Codex(CliHarness):
 
 
 def _events_of(item: Json) -> list[str]:
-    """For each event that an item becomes, its type or the native name of its tool."""
+    """Return the type, or the tool's native name, of each event that an item becomes."""
     match item["type"]:
         case "file_change":
             return ["apply_patch"] * len(item["changes"])
@@ -249,6 +256,7 @@ def _events_of(item: Json) -> list[str]:
 
 
 def _web_calls(commands: object) -> Iterator[tuple[str, Json]]:
+    """Yield the canonical tool and its input for each command of a search request."""
     for search in (*items(commands, "search_query"), *items(commands, "image_query")):
         yield "web_search", {"query": str(dig(search, "q"))}
     for kind in ("open", "find", "screenshot"):

@@ -48,7 +48,7 @@ async def read(sandbox: Sandbox, thread: str, *, last_turn: bool = False) -> lis
 
 
 def items(entries: Sequence[Json], since: str) -> Iterator[Json]:
-    """A thread's items, in the shapes that `codex exec` prints, and a `refused_call` for each."""
+    """Yield a thread's items as `codex exec` prints them, and a `refused_call` for each refusal."""
     payloads = [entry["payload"] for entry in entries if entry["timestamp"] >= since]
     every = [payload["item"] for payload in payloads if payload.get("type") == "item_completed"]
     reported = {item.get("id") for item in every}
@@ -70,9 +70,9 @@ def items(entries: Sequence[Json], since: str) -> Iterator[Json]:
 
 
 def unwrapped(command: str) -> str:
-    """What the model wrote, without the `bash -lc` that Codex puts around it."""
+    """Return the command that the model wrote, without the `bash -lc` that Codex puts around it."""
     with suppress(ValueError):
-        # Given None, it would wait for this process's own stdin.
+        # Given None, shlex would read this process's own stdin.
         match shlex.split(command or ""):
             case [_, "-lc" | "-c", script]:
                 return script
@@ -103,7 +103,7 @@ def _as_printed(item: Json) -> Iterator[Json]:
 
 
 def _refused(call: Json, output: str, made: Sequence[Json]) -> list[tuple[str, Json]]:
-    """The tool and the input of what was refused, given a call that has no item of its own."""
+    """Return the tool and the input of each refusal, given a call that has no item of its own."""
     name, given = call["name"], call.get("arguments") or call.get("input") or ""
     if name == "exec" and call["type"] == "custom_tool_call":
         return _refused_in_a_script(given, output, made)
@@ -117,8 +117,11 @@ def _refused(call: Json, output: str, made: Sequence[Json]) -> list[tuple[str, J
 
 
 def _refused_in_a_script(script: str, output: str, made: Sequence[Json]) -> list[tuple[str, Json]]:
-    """In code mode the model writes JavaScript, and Codex notes only the calls that it ran."""
-    # The reason quotes the command, whether the script computed it or caught the error.
+    """Return the refused calls of a script.
+
+    In code mode the model writes JavaScript, and Codex records only the calls that it ran.
+    """
+    # A rejection quotes the command, even if the script computed it or caught the error.
     if commands := [_as_written(quoted) for quoted in _REJECTED.findall(output)]:
         return [("exec_command", {"cmd": command}) for command in commands]
     _, has_failed, error = output.partition("Script error:\n")
@@ -138,18 +141,18 @@ def _refused_in_a_script(script: str, output: str, made: Sequence[Json]) -> list
 
 
 def _is_its_failure(item: Json, error: str) -> bool:
-    """Whether a script ended with the error of a call that is in the transcript already."""
+    """Return whether a script ended with the error of a call that is in the transcript already."""
     said = item.get("stderr") or item.get("aggregated_output") or ""
     return item.get("status") == "failed" and bool(said.strip()) and said.strip() in error
 
 
 def _as_written(command: str) -> str:
-    """Codex escapes a rejected command twice."""
+    """Return a rejected command as the model wrote it. Codex has escaped it twice."""
     return unwrapped(_unescaped(_unescaped(command)))
 
 
 def _unescaped(text: str) -> str:
-    """The text of a string in JavaScript or Rust, given without its quotes."""
+    """Return the value of a JavaScript or Rust string literal that is given without its quotes."""
 
     def character(found: re.Match[str]) -> str:
         if digits := found[1] or found[2]:

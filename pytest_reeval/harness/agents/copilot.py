@@ -1,4 +1,4 @@
-"""GitHub Copilot CLI."""
+"""The harness for GitHub Copilot CLI, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class CopilotReader(Reader):
         super().__init__(transcript, workspace, servers)
         self._full_names = {server.rpartition(":")[2]: server for server in servers}
         self._patches: dict[str, list[str]] = {}
-        """A patch is one call for each of its files."""
+        """The ids of the calls that each patch was split into, one for each of its files."""
 
     def read(self, event: Json) -> None:
         data = event.get("data", {})
@@ -149,7 +149,7 @@ class Copilot(AnyProviderHarness):
 
     def layers(self) -> tuple[ImageLayer, ...]:
         (layer,) = super().layers()
-        # Its first run in a home unpacks 235 MB there.
+        # Copilot's first run unpacks 235 MB into the home folder, so the image does that once.
         unpack = "HOME=~reeval copilot --no-auto-update --version && chown -R reeval: ~reeval"
         return (replace(layer, run=(*layer.run, unpack)),)
 
@@ -172,7 +172,7 @@ class Copilot(AnyProviderHarness):
             "COPILOT_PROVIDER_BASE_URL": setting.url + ("" if wire == "anthropic" else "/v1"),
             "COPILOT_PROVIDER_TYPE": setting.route.api,
             "COPILOT_PROVIDER_WIRE_API": "responses" if wire == "responses" else "completions",
-            # It picks its tools and limits by a model's name, which a gateway puts a prefix to.
+            # Copilot picks its tools and limits by the model's name without a gateway's prefix.
             "COPILOT_PROVIDER_MODEL_ID": model.rpartition("/")[2],
             "COPILOT_PROVIDER_WIRE_MODEL": model,
         }

@@ -1,4 +1,4 @@
-"""Cursor, by its SDK."""
+"""The harness for Cursor's SDK, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ class CursorReader(Reader):
             case {"type": "result", "status": "finished"}:
                 self.finished = True
             case {"type": "result", "status": status}:
-                # Left unfinished, so an infra error: the fault may well be Cursor's service's.
+                # The turn is left unfinished, which makes it an infra error, because the fault may
+                # be in Cursor's service.
                 self.error = event.get("error", {}).get("message", status)
             case _ if event["type"] not in _IGNORED_EVENTS:
                 self.keep(event)
@@ -138,7 +139,7 @@ class Cursor(CliHarness):
             },
         }
         if setting.restricts_egress:
-            # They run on Cursor's servers, where a subagent would have its own.
+            # The web tools run on Cursor's servers, and a subagent there would have its own.
             options["agent"]["disallowedTools"] = ["webSearch", "webFetch", "task"]
         return run_with(["node", "--no-warnings"], "cursor.mjs", options, setting)
 

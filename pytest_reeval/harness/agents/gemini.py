@@ -1,4 +1,4 @@
-"""Gemini CLI."""
+"""The harness for Gemini CLI, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _REPLACED_MODELS = {
     "gemini-3.1-flash-lite": "gemini-3.5-flash-lite",
     "gemini-3.5-flash": "gemini-3.8-flash",
 }
-"""The pinned CLI calls a successor in the place of each of these, whatever its settings."""
+"""The pinned CLI calls a successor in place of each of these models, whatever its settings."""
 
 _MCP_TITLE = re.compile(r"(?P<tool>\S+) \((?P<server>.+) MCP Server\)")
 _WRAPPER = re.compile(r"<untrusted_context[^>]*>\n(.*?)\n</untrusted_context>", re.DOTALL)
@@ -38,7 +38,7 @@ _URL = re.compile(r"""https?://[^\s<>"']*[^\s<>"'.,;:!?)]""")
 
 
 class GeminiReader(Reader):
-    """Exit codes, reasoning, subagents and most outputs are only in the session's files."""
+    """Exit codes, reasoning, subagents and most outputs come from the session's files."""
 
     tools: ClassVar[Mapping[str, Canonical]] = {
         "run_shell_command": Canonical("shell"),
@@ -103,7 +103,7 @@ class GeminiReader(Reader):
         events = self.transcript.events
         places = self.transcript.call_indexes()
         responses = await self._responses(sandbox, f"session-*-{(self.session_id or '')[:8]}")
-        # Backwards, so that what is put in moves nothing that is still to be found.
+        # Going backwards, an insertion does not move the events that are still to be found.
         place = len(events)
         for response in reversed(responses):
             for call in reversed([c for c in response.get("toolCalls", ()) if c["id"] in places]):
@@ -119,7 +119,7 @@ class GeminiReader(Reader):
                 self._read_thoughts(response)
 
     async def complete_calls(self, sandbox: Sandbox, session: str) -> None:
-        """For a turn that was taken over ACP, where it sends no arguments and no exit codes."""
+        """Add arguments and exit codes to a turn over ACP, where Gemini CLI sends neither."""
         places = self.transcript.call_indexes()
         for response in await self._responses(sandbox, f"session-*-{session[:8]}"):
             for call in (each for each in response.get("toolCalls", ()) if each["id"] in places):
@@ -130,7 +130,7 @@ class GeminiReader(Reader):
                     self.transcript.amend(place, output, ok=result[1])
 
     async def _responses(self, sandbox: Sandbox, name: str) -> list[Json]:
-        """The model's responses in this turn. Each is written again whenever it changes."""
+        """Return the last version of each response in this turn. The file has every version."""
         find = ["find", f"{sandbox.home}/.gemini/tmp", "-name", f"{name}.jsonl"]
         process = await sandbox.spawn([*find, "-exec", "grep", "-h", '^{"id"', "{}", "+"])
         latest = {}
@@ -164,7 +164,7 @@ class GeminiReader(Reader):
 
 
 def _result(call: Json) -> tuple[str, bool] | None:
-    """The output of a call in a session's file, and whether it succeeded."""
+    """Return the output of a call in a session's file, and whether the call succeeded."""
     match call.get("result"):
         case [{"functionResponse": {"response": result}}, *_]:
             output = _WRAPPER.sub(r"\1", result.get("error") or result.get("output", ""))
@@ -243,7 +243,8 @@ class Gemini(CliHarness):
             "security": {"auth": {"selectedType": "gemini-api-key"}},
         }
         if setting.restricts_egress:
-            # Its web_fetch falls back to fetching for itself, once the gateway has refused it.
+            # web_fetch can stay. It fetches the page itself once the egress proxy has refused to
+            # pass the request to Google.
             settings["tools"] = {"exclude": ["google_web_search"]}
         if self.effort:
             config = {"thinkingConfig": {"thinkingLevel": self.effort.upper()}}

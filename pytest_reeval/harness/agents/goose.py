@@ -1,4 +1,4 @@
-"""goose."""
+"""The harness for goose, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _CONFIG = ".reeval/goose.yaml"
 _EXPORT = ".reeval/goose-subagent.json"
 _BUILT_IN = ("analyze", "apps", "developer", "extensionmanager", "skills", "summon", "todo", "tom")
-"""Its own extensions, each of which would take the place of a server with the same name."""
+"""The extensions that come with goose. Each would replace a server that has the same name."""
 
 _OPENAI_STYLE_EFFORT = ("gpt-5", "gpt-6", "o1", "o3", "o4", "grok-")
 _FAILURES = ("Ran into this error", "Network error:")
@@ -52,7 +52,7 @@ class GooseReader(Reader):
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         super().__init__(transcript, workspace, servers)
         self._subagents: dict[str, str] = {}
-        """The call that began each, by its session."""
+        """The id of the call that started each subagent, by the subagent's session."""
 
     def read(self, event: Json) -> None:
         match event:
@@ -87,7 +87,7 @@ class GooseReader(Reader):
                 case {"type": "toolRequest", "toolCall": {"value": call}}:
                     self.call(block["id"], call["name"], call.get("arguments", {}), parent)
                 case {"type": "toolRequest", "toolCall": {"error": str(error)}}:
-                    # Of a call that it refused, it tells only why.
+                    # For a call that it refused, goose reports only the reason.
                     named = re.search(r"Tool '(.+?)'", error)
                     self.call(block["id"], named[1] if named else "invalid", {}, parent)
                 case {"type": "toolResponse", "toolResult": {"error": str(error)}}:
@@ -104,7 +104,7 @@ class GooseReader(Reader):
             self._subagents[session] = id
 
     async def read_logs(self, sandbox: Sandbox) -> None:
-        """The stream only names the tools that a subagent calls."""
+        """Add what each subagent did, since the stream has only the names of its tools."""
         for session, call in list(self._subagents.items()):
             export = ["goose", "session", "export", "--format=json", f"--session-id={session}"]
             await sandbox.exec([*export, f"--output={sandbox.home}/{_EXPORT}"])
@@ -164,7 +164,7 @@ class Goose(AnyProviderHarness):
 
     def layers(self) -> tuple[ImageLayer, ...]:
         (layer,) = super().layers()
-        # It has a package for each architecture, and none of them has a command called goose.
+        # Each architecture has its own package, and none installs a command called goose.
         package = self.package.replace("x64", "$(node -p process.arch)")
         link = f'ln -sf "$(npm root --global)/{package}/bin/goose" "$(npm prefix --global)/bin"'
         return (replace(layer, run=(layer.run[0].replace(self.package, package), link)),)

@@ -1,4 +1,4 @@
-"""Grok Build."""
+"""The harness for Grok Build, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -48,10 +48,10 @@ class GrokReader(Reader):
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         super().__init__(transcript, workspace, servers)
         self._unnamed: dict[str, Json] = {}
-        """Calls whose result is the first to say what they were."""
+        """The calls whose tool is not known until their result comes."""
 
         self._subagents: dict[str, str] = {}
-        """The call that started each, by its session."""
+        """The id of the call that started each subagent, by the subagent's session."""
 
         self._responses = 0
 
@@ -81,7 +81,7 @@ class GrokReader(Reader):
                 self.keep(event)
 
     async def read_logs(self, sandbox: Sandbox) -> None:
-        """A subagent's events are printed like its parent's. Its own log tells them apart."""
+        """Mark each subagent's events, which are printed like its parent's, from its own log."""
         events = self.transcript.events
         for session, parent in self._subagents.items():
             log = f"{sandbox.home}/.grok/sessions/{quote(self.workspace, '')}/{session}"
@@ -200,7 +200,7 @@ class GrokBuild(CliHarness):
         }
         if self.effort:
             argv.append(f"--effort={self.effort}")
-            # It would drop an effort that its catalogue does not list for the model.
+            # Grok Build would drop an effort that its catalogue does not list for the model.
             served["reasoning_efforts"] = [{"value": self.effort}]
         side_jobs = ("session_summary", "image_description", "web_search")
         config = {
@@ -215,7 +215,7 @@ class GrokBuild(CliHarness):
 
 
 def _log_key(event: Event) -> str:
-    """What an event is known by in a session's log."""
+    """Return the id or the text that identifies an event in a session's log."""
     return event.id if isinstance(event, ToolCall) else getattr(event, "text", "")
 
 

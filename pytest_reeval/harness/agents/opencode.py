@@ -1,4 +1,4 @@
-"""OpenCode."""
+"""The harness for OpenCode, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _PLUGIN_SDK_PLACEHOLDERS = {
     f"{_HOME}/node_modules/.keep": "",
     f"{_HOME}/package-lock.json": '{"packages":{"":{"dependencies":{"@opencode-ai/plugin":"*"}}}}',
 }
-"""Unless it looks installed, OpenCode downloads its kit for writing plugins at every start."""
+"""OpenCode downloads its SDK for plugins at every start, unless that looks installed."""
 
 
 class OpenCodeReader(Reader):
@@ -55,14 +55,14 @@ class OpenCodeReader(Reader):
     }
     mcp_prefix = "{server}_"
 
-    # It has no final event: what looks like its last step may be followed by another.
+    # OpenCode has no final event, and what looks like its last step may be followed by another.
     grace_seconds = math.inf
 
     def __init__(self, transcript: Transcript, workspace: str, servers: Iterable[str]) -> None:
         super().__init__(transcript, workspace, servers)
         self._tasks: list[Json] = []
         self._step: str | None = None
-        """The message of the step that is under way."""
+        """The id of the message whose step is under way."""
 
     @property
     def has_acted(self) -> bool:
@@ -87,7 +87,7 @@ class OpenCodeReader(Reader):
                 self.keep(event)
 
     async def read_logs(self, sandbox: Sandbox) -> None:
-        """It prints a call only once it has ended, and nothing of what a subagent does."""
+        """Add unfinished calls and the work of subagents, neither of which OpenCode prints."""
         if self._step and self.session_id and not self.finished:
             printed = {call.id.partition(".")[0] for call in tool_calls(self.transcript.events)}
             for message in await _export(sandbox, self.session_id):
@@ -130,10 +130,10 @@ class OpenCodeReader(Reader):
         id, native, state = part["callID"], part["tool"], part["state"]
         details = state.get("metadata", {})
         output = state.get("output") or state.get("error", "")
-        # A command that fails is a call that completed.
+        # OpenCode reports a command that fails as a completed call.
         ok = state["status"] == "completed" and details.get("exit", 0) == 0
         if native == "invalid":
-            # It turns a call that it refuses into one of this tool, which succeeds.
+            # OpenCode reports a refused call as a successful call of a tool named "invalid".
             native, ok = state["input"].get("tool", native), False
         patch = state["input"].get("patchText", "") if native == "apply_patch" else ""
         files = list(changes(patch))
@@ -173,7 +173,7 @@ class OpenCode(AnyProviderHarness):
         rules="AGENTS.md",
         rules_order=("AGENTS.md", "CLAUDE.md", "CONTEXT.md"),
         home_skills=f"{_HOME}/skills",
-        # It would download its plugin kit into a workspace's .opencode too.
+        # In a workspace's .opencode folder, OpenCode would download its SDK for plugins again.
         workspace_skills=".agents/skills",
         other_skills=(
             ".claude/skills",
@@ -190,7 +190,7 @@ class OpenCode(AnyProviderHarness):
 
     def command(self, setting: Setting) -> Command:
         argv = ["opencode", "run", "--format=json", "--thinking", "--auto"]
-        # Given no title, it would ask a model for one.
+        # Without a title, OpenCode would ask a model for one.
         argv.append(f"--session={setting.session_id}" if setting.resume else "--title=Task")
         if self.effort:
             argv.append(f"--variant={self.effort}")
@@ -206,14 +206,14 @@ class OpenCode(AnyProviderHarness):
             "OPENCODE_CONFIG_CONTENT": json.dumps(self._model_config(setting)),
         }
         servers = {name: _configure(server) for name, server in setting.installed.servers.items()}
-        # It would fill in "{env:NAME}" and "{file:PATH}".
+        # OpenCode would expand "{env:NAME}" and "{file:PATH}", so their braces are escaped.
         literal = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps({"mcp": servers}))
         return Command(argv, env, {**_PLUGIN_SDK_PLACEHOLDERS, f"~/{_MCP_CONFIG}": literal}, stdin)
 
     def _model_config(self, setting: Setting) -> Json:
         route, wire = setting.route, self.wire(setting.route)
         sdk, version = _SDKS[wire]
-        # Its catalogue has the model's limits and variants under this name.
+        # OpenCode's catalogue has the model's limits and variants under this provider name.
         name = sdk if route.gateway == "direct" else route.gateway
         model = {}
         if self.effort and wire == "chat":
@@ -233,7 +233,7 @@ class OpenCode(AnyProviderHarness):
 
 
 async def _export(sandbox: Sandbox, session: str) -> list[Json]:
-    """A session's messages."""
+    """Return a session's messages."""
     process = await sandbox.spawn(["opencode", "export", "--pure", session], env=_OFFLINE)
     export = (await process.stdout.read()).decode(errors="replace")
     return list((parse_object(export) or {})["messages"])

@@ -1,4 +1,4 @@
-"""pi."""
+"""The harness for pi, and the reader of its events."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ if (listed.api === fixed.api) model.compat = compat
 export default (pi) =>
   pi.registerProvider(provider, { baseUrl: fixed.baseUrl, apiKey, models: [model] })
 """
-"""An extension that gives pi one model, with what its catalogue says of it.
+"""An extension that gives pi one model, with the details that pi's catalogue has for it.
 
-Left to itself, pi takes a name that it lacks as a pattern, so that "gpt-5" calls a newer model.
+Without it, pi takes an unknown name as a pattern, so that "gpt-5" calls a newer model.
 """
 
 _UNLISTED_MODEL = {
@@ -88,7 +88,7 @@ class PiReader(Reader):
                 self.keep(event)
 
     def _read_message(self, message: Json) -> None:
-        # It exits 0 whatever became of its last call.
+        # pi exits 0 even if its last request failed, so the error must come from the message.
         failed = message["stopReason"] in ("error", "aborted")
         self.error = (message.get("errorMessage") or message["stopReason"]) if failed else None
         used = message["usage"]
@@ -192,5 +192,5 @@ def _configure(server: McpServer) -> Json:
 
 
 def _literal(values: Mapping[str, str]) -> dict[str, str]:
-    """pi would fill in "$NAME", and run a value that starts with "!"."""
+    """Escape the values, since pi would expand "$NAME" and run a value that starts with "!"."""
     return {name: re.sub(r"\$|^!", r"$\g<0>", value) for name, value in values.items()}

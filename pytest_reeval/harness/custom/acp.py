@@ -78,18 +78,18 @@ class Acp(CustomHarness):
         return frozenset(self.mcp)
 
     async def start(self, ready: ReadySandbox, *, n: int, trace: Trace) -> Session:
-        # Its models take most of a second to build, which the other attempts must not wait for.
+        # The library takes most of a second to import, and the other attempts must not wait.
         await asyncio.to_thread(importlib.import_module, "acp")
         return _AcpSession(self, ready, trace)
 
 
 class _StdioTransport:
-    """The library's transport. It reads updates itself, as the library drops unknown ones."""
+    """The ACP library's transport. It reads updates itself, as the library drops unknown ones."""
 
     def __init__(self, process: Process, reader: AcpReader, trace: Trace) -> None:
         self.process = process
         self.reader: AcpReader | None = reader
-        """None between turns, when what the agent says is only traced."""
+        """The current turn's reader. Between turns there is none, and messages are only traced."""
 
         self.error: ReevalError | None = None
         self._lines = LineReader(process.stdout)
@@ -133,10 +133,13 @@ def _read(reader: AcpReader, line: str, message: Json) -> None:
 
 
 class _PermissiveClient:
-    """A client that offers no files and no terminal, so the agent uses the sandbox's own."""
+    """A client that grants every permission.
+
+    It offers no files and no terminal, so the agent uses those of the sandbox.
+    """
 
     async def request_permission(self, options: Sequence[PermissionOption], **_: Any) -> Json:
-        # "Always" would have some agents write a rule into the workspace.
+        # "Once" comes first, because "always" makes some agents write a rule into the workspace.
         for kind in ("allow_once", "allow_always"):
             if option := next((option for option in options if option.kind == kind), None):
                 return {"outcome": {"outcome": "selected", "optionId": option.option_id}}
@@ -193,6 +196,7 @@ class _AcpSession:
         raise failure(self._harness, f"{late} (tried twice). {fix}", self._transport.process)
 
     async def _open(self, reader: AcpReader) -> str:
+        """Start the agent, and return the id of a new session."""
         from acp import connect_to_agent
 
         command = self._harness.command
@@ -236,7 +240,7 @@ class _AcpSession:
             return Reply(text=reader.text, error=_describe(error))
         finally:
             self._transport.reader = None
-        # The usage in the response is left alone: some agents count only their last request.
+        # The usage in the response is ignored, because some agents count only their last request.
         return Reply(text=reader.text, error=None if reason == "end_turn" else f"stopped: {reason}")
 
     async def _exit_code(self) -> int:

@@ -1,7 +1,7 @@
 """Turns the session updates of the Agent Client Protocol into a transcript.
 
-The protocol leaves nearly all of a tool call optional, and each agent fills in other parts. So a
-call is told from its kind where it has one, and otherwise from its name.
+The protocol leaves nearly all of a tool call optional, and each agent fills in different parts. A
+call is therefore recognised by its kind if it has one, and otherwise by its name.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _SEARCH_DEPTH = 4
 
 
 class AcpReader:
-    """Reads one turn."""
+    """Reads the updates of one turn."""
 
     def __init__(self, transcript: Transcript, workspace: str, installed: InstalledParts) -> None:
         self.transcript = transcript
@@ -65,7 +65,7 @@ class AcpReader:
                 self.transcript.add(Other(update))
 
     def read_permission_request(self, call: Json) -> None:
-        """Some agents announce a call only by asking for it."""
+        """Record the call, since some agents announce one only by asking for permission."""
         if isinstance(id := call.get("toolCallId"), str) and id not in self._calls:
             self._read_call(id, call)
 
@@ -83,16 +83,17 @@ class AcpReader:
             self.transcript.revise(record)
         self._recorded[id] = record
         if _has_ended(call):
-            # Most agents call a command completed whatever it exits with.
+            # Most agents report a command as completed whatever its exit code is.
             code = _find(call.get("rawOutput"), ("exit_code", "exitCode", "exit"))
             ok = call["status"] == "completed" and not (tool == "shell" and code)
             self.transcript.finish(id, _output(call), ok=ok)
 
     def _canonical(self, call: Json) -> tuple[str, Json]:
+        """Return the call's canonical tool and its input."""
         name, title = str(call["name"]), str(call.get("title", ""))
         given = call["rawInput"] if isinstance(call.get("rawInput"), dict) else {}
         kind = _BY_KIND.get(str(call.get("kind")))
-        # Where the name is a title, it may be a command or a path that starts like a server.
+        # A name that is only the title may be a command or a path that starts like a server's name.
         if not (kind and name == title) and (tool := self._mcp_tool(name)):
             return tool, given
         if not kind and _SKILL.fullmatch(name):
@@ -128,7 +129,10 @@ class AcpReader:
 
 
 def _native_name(id: str, call: Json) -> object:
-    """`name` is new in the protocol. Agents had put it in `_meta`, the id or the first title."""
+    """Return the agent's name for the tool.
+
+    The protocol's `name` is new. Older agents put it in `_meta`, the id or the first title.
+    """
     named = call.get("name") or _find(call.get("_meta"), ("toolName",))
     return named or id.rpartition("__")[0] or call.get("title") or "tool"
 
@@ -146,7 +150,7 @@ def _output(call: Json) -> str:
 
 
 def _find(value: object, keys: Iterable[str]) -> Any:
-    """The shallowest value under one of these keys."""
+    """Return the least deeply nested value that is under one of these keys."""
     level = [value]
     for _ in range(_SEARCH_DEPTH):
         objects = [each for each in level if isinstance(each, dict)]

@@ -1,4 +1,4 @@
-"""What an agent written in Python is handed: tools that act in the sandbox."""
+"""The tools that an agent written in Python is given, which act in the sandbox."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _DESCRIPTION = re.compile(r"^description:[ \t]*(?:[>|][+-]?)?(.*(?:\n[ \t].*)*)"
 
 @dataclass(frozen=True)
 class ToolResult:
-    """A call that goes wrong raises nothing: its model is meant to read why."""
+    """What a tool returned. A failed call raises nothing, so that the model can read the reason."""
 
     output: str
     ok: bool = True
@@ -64,7 +64,7 @@ class McpTool:
 
 
 class ToolRunner:
-    """Runs an agent's calls on the loop's loop, for as long as its turn lasts."""
+    """Runs an agent's tool calls on the I/O loop, and cancels them when the turn ends."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -72,10 +72,10 @@ class ToolRunner:
         self._running: set[asyncio.Task[Any]] = set()
 
         self.fault: asyncio.Future[ReevalError] = self.loop.create_future()
-        """Set if the sandbox fails, which the agent must not be able to catch and gloss over."""
+        """Gets the error if the sandbox fails, so that the agent cannot hide it by catching it."""
 
     async def run(self, work: Callable[[Transcript], Awaitable[T]]) -> T:
-        """From any loop."""
+        """Run `work` on the I/O loop. This may be awaited on any loop."""
         done = asyncio.run_coroutine_threadsafe(self._run(work), self.loop)
         return await asyncio.wrap_future(done)
 
@@ -178,7 +178,7 @@ class AgentTools:
         """Create or replace a text file, and make its folders."""
 
         async def run() -> ToolResult:
-            # By a command, since `Sandbox.write` would clear away a folder that is in the way.
+            # A command is used because `Sandbox.write` would delete a folder that is in the way.
             argv = ["sh", "-c", 'mkdir -p -- "$(dirname -- "$0")" && cat > "$0"', self._full(path)]
             done = await self._ready.sandbox.exec(argv, stdin=content.encode(errors="replace"))
             return ToolResult(done.stderr.decode(errors="replace"), ok=done.exit_code == 0)
@@ -241,7 +241,7 @@ class AgentTools:
             except ReevalError as error:
                 if error.code is not Code.MISUSE:
                     raise
-                # A path or a command that cannot be is the model's mistake, and not the eval's.
+                # An invalid path or command is the model's mistake, and not the eval's.
                 result = ToolResult(error.message, ok=False)
             transcript.finish(id, result.output, ok=result.ok)
             return result
@@ -258,7 +258,7 @@ class AgentTools:
 
 
 class BlockingTools:
-    """`AgentTools` for a function that is not async: each method waits for its result."""
+    """`AgentTools` for a function that is not async. Each method waits for its result."""
 
     def __init__(self, tools: AgentTools, loop: asyncio.AbstractEventLoop) -> None:
         self._tools = tools
@@ -276,7 +276,7 @@ class BlockingTools:
                     method(*args, **kwargs), self._loop
                 ).result()
             except concurrent.futures.CancelledError:
-                # Unlike that one, this is not caught by an agent's `except Exception`.
+                # An agent's `except Exception` does not catch asyncio's CancelledError.
                 raise asyncio.CancelledError from None
 
         return call
@@ -289,7 +289,7 @@ async def create_tools(
     rules: str | None,
     skills: str | None,
 ) -> AgentTools:
-    """`rules` and `skills` are their places in the sandbox."""
+    """Return the tools for a conversation. `rules` and `skills` are paths in the sandbox."""
 
     async def text_at(path: str) -> str:
         return (await ready.sandbox.read(path) or b"").decode("utf-8-sig", errors="replace")

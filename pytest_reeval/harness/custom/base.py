@@ -1,4 +1,4 @@
-"""The base of harnesses whose agent the user brings: what it loads, and which model it calls."""
+"""What the harnesses for a user's own agent share: its rules, its skills and its model."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ CommandLine = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class MeteredModel:
-    """What to give the SDK of `api`. The key is a placeholder, which the gateway swaps."""
+    """What an agent gives the SDK of `api` to reach its model.
+
+    The key is a placeholder, which the egress proxy replaces with the real one.
+    """
 
     name: str
     api: Api
@@ -51,7 +54,7 @@ class MeteredModel:
 
     @classmethod
     def of(cls, ready: ReadySandbox, port: int) -> Self:
-        """The site's model, for an agent that has the gateway on this port of its loopback."""
+        """Return the model of an agent that reaches the egress proxy at this loopback port."""
         (route,) = ready.recipe.routes
         # Of the three SDKs, only OpenAI's leaves the version to its base URL.
         url = f"http://127.0.0.1:{port}{'/v1' if route.api == 'openai' else ''}"
@@ -119,7 +122,7 @@ class CustomHarness(Harness):
 
 
 def agent_variables(ready: ReadySandbox) -> dict[str, str]:
-    """The variables of an agent in the sandbox, with those that point an SDK at its model."""
+    """Return the agent's variables, including those that point an SDK at its model."""
     if not ready.recipe.routes:
         return ready.agent_env
     model = MeteredModel.of(ready, ready.port)
@@ -128,6 +131,9 @@ def agent_variables(ready: ReadySandbox) -> dict[str, str]:
 
 
 def cut_off_error(harness: Harness) -> ReevalError:
-    """For an agent that holds its conversation in memory, and was stopped within a turn."""
+    """Return the error for a new turn of an agent that was stopped in the middle of its last.
+
+    Such an agent held its conversation in memory, so the conversation is lost.
+    """
     message = f"{harness.name} cannot take another turn, as its last one was cut off"
     return ReevalError(Code.MISUSE, message)

@@ -72,7 +72,8 @@ class _CommandSession:
             await self._ready.sandbox.check_health()
             if ran_a_kill_command(self._ready, transcript):
                 return Reply(text=text, error=KILLED_ITSELF)
-            # A crash looks the same as giving up, and only one of them is the agent's doing.
+            # A crash looks the same as giving up, and only giving up should count against the
+            # agent.
             raise failure(self._harness, f"exited with code {exit_code}.", process)
         return Reply(text=text)
 

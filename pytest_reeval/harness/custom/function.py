@@ -72,9 +72,9 @@ class FunctionHarness(CustomHarness):
 
 
 class _AgentThread:
-    """Calls a function in a thread that holds up neither other attempts nor the process's exit.
+    """Runs the agent's function in a thread that blocks neither other attempts nor the exit.
 
-    Every async call is on one loop, so a client made in one turn still works in the next.
+    All async calls run on one event loop, so a client made in one turn still works in the next.
     """
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class _AgentThread:
         threading.Thread(target=self._serve, name="reeval-agent", daemon=True).start()
 
     async def call(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-        """Its result, or else what it raised."""
+        """Call the function, and return its result and the exception that it raised, if any."""
         outcome: Future[tuple[Any, BaseException | None]] = Future()
         outcome.set_running_or_notify_cancel()
         self._calls.put((function, outcome))

@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
 MAX_STEPS = 100
-"""Requests in one turn. A model that goes on past them has ended its turn with no reply."""
+"""The limit on requests in one turn. A turn that reaches it ends with an empty reply."""
 
 MAX_OUTPUT_CHARACTERS = 100_000
-"""Characters of a tool's output that the model is shown."""
+"""How much of a tool's output the model is shown."""
 
 _Action = Callable[[Json], Awaitable[ToolResult]]
 
@@ -71,9 +71,11 @@ class ModelHarness(CustomHarness):
 
 
 class _ToolLoop:
+    """The agent: it asks the model and runs the model's tool calls until the model replies."""
+
     def __init__(self, route: Route) -> None:
         self.error: str | None = None
-        """Why the last turn failed, if that was the model's own doing."""
+        """Why the last turn failed, if the model itself caused that."""
 
         self._format = FORMATS[route.api]
         self._chat_type = ResponsesChat if needs_responses(route) else self._format.chat
@@ -86,7 +88,7 @@ class _ToolLoop:
         self.error = None
         for _ in range(MAX_STEPS):
             reply = await _request(tools.model, chat)
-            # Nothing of such a reply is used. Its last call may be half of a file.
+            # No part of a cut-off reply is used, because its last call may hold half of a file.
             if self._is_cut_off(reply):
                 if chat.raise_limit():
                     continue
@@ -106,7 +108,7 @@ class _ToolLoop:
 
 
 class _ModelSession:
-    """A function has no way to say that its turn failed, so this says it."""
+    """Adds the tool loop's error to the reply, since a function cannot report a failed turn."""
 
     version: str | None = None
 
@@ -119,6 +121,7 @@ class _ModelSession:
 
 
 async def _start_chat(tools: AgentTools, chat_type: type[Chat]) -> tuple[Chat, dict[str, _Action]]:
+    """Return a new chat with the system prompt and the tools, and the action for each tool."""
     own: dict[str, tuple[Callable[..., Awaitable[ToolResult]], tuple[str, ...]]] = {
         "shell": (tools.exec, ("command",)),
         "read_file": (tools.read, ("path",)),
@@ -162,7 +165,11 @@ async def _run_call(actions: dict[str, _Action], call: ChatCall) -> str:
 
 
 async def _request(model: MeteredModel, chat: Chat) -> bytes:
-    """The proxy tries again for it. What this raises is overruled by what the proxy saw."""
+    """Send the chat's next request through the egress proxy, and return the reply's body.
+
+    The proxy does the retrying. If this raises, the provider's error that the proxy saw is reported
+    instead.
+    """
     path, request = chat.request()
     body = json.dumps(request, separators=(",", ":")).encode()
     own = {"content-type": "application/json", "content-length": str(len(body))}
@@ -171,7 +178,7 @@ async def _request(model: MeteredModel, chat: Chat) -> bytes:
         own[key_header] = model.api_key
     headers = [(name.encode(), value.encode()) for name, value in own.items()]
     proxy = ServerAddress.parse(model.base_url, trusted=True)
-    # The proxy is on loopback, so the host's proxy variables are left out.
+    # The egress proxy is on loopback, so no upstream proxy is used.
     with closing(Connection(Connector({}))) as connection:
         server = await connection.to(proxy)
         head = connection.head(proxy, "POST", path, headers, plain_reply=True)

@@ -1,4 +1,4 @@
-"""Our programs in an agent's sandbox. Most take one turn of an agent that comes as an SDK."""
+"""Programs that are copied into the sandbox. Most run one turn of an agent that is an SDK."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pytest_reeval.harness.cli import Command, Setting
 def run_with(
     interpreter: Sequence[str], runner: str, options: Mapping[str, object], setting: Setting
 ) -> Command:
-    """The command that starts a runner of this folder. Its one argument is a file of options."""
+    """Return the command that starts a program of this folder, with a file of options for it."""
     placed = {
         f"{setting.home}/.reeval/{runner}": source(runner),
         f"{setting.home}/.reeval/{runner}.json": json.dumps(options),
