@@ -1,4 +1,4 @@
-"""What the egress gateway adds, seen from inside a container: python benchmarks/gateway.py"""
+"""What the egress proxy adds, seen from inside a container: python benchmarks/egress_proxy.py"""
 
 import asyncio
 import multiprocessing
@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.egress.authority import Authority
+from pytest_reeval.egress.authority import CertificateAuthority
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.sandbox.docker import Docker
@@ -79,7 +79,9 @@ class Handler(BaseHTTPRequestHandler):
 
 def serve(ports):
     plain, secure = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
-    secure.socket = Authority(SEED).context_for(USERS_MACHINE).wrap_socket(secure.socket, True)
+    secure.socket = (
+        CertificateAuthority(SEED).context_for(USERS_MACHINE).wrap_socket(secure.socket, True)
+    )
     ports.put((plain.server_port, secure.server_port))
     threading.Thread(target=plain.serve_forever).start()
     secure.serve_forever()
@@ -95,7 +97,7 @@ def peak_megabytes():
 
 
 async def main(folder, plain, secure):
-    authority = Authority(SEED).pem
+    authority = CertificateAuthority(SEED).pem
     (folder / "ca.pem").write_bytes(authority)
     route = Route(
         api="anthropic",
@@ -108,13 +110,13 @@ async def main(folder, plain, secure):
     policy = Egress(allow=[http, https])
     variables = {"KEY": "k" * 100, "SSL_CERT_FILE": str(folder / "ca.pem")}
 
-    def new_gateway():
+    def new_proxy():
         return EgressProxy(
             policy=policy, routes=[route], variables=variables, meter=Meter(), trace=quiet
         )
 
-    print(f"a new gateway: {timeit.timeit(new_gateway, number=1000) * 1000:.0f} us")
-    gateway, brokering = new_gateway(), new_gateway()
+    print(f"a new proxy: {timeit.timeit(new_proxy, number=1000) * 1000:.0f} us")
+    proxy, brokering = new_proxy(), new_proxy()
     placeholder = brokering.broker("TOKEN", "t" * 40, [https])
 
     backend = Docker()
@@ -134,13 +136,13 @@ async def main(folder, plain, secure):
 
     try:
         await sandbox.write({"ca.pem": authority + brokering.trust()})
-        port = await sandbox.listen(gateway.serve)
+        port = await sandbox.listen(proxy.serve)
         print(f"before any traffic: peak {peak_megabytes():.0f} MB")
         await report("plain HTTP", port, plain, http)
         await report("HTTPS, tunnelled", port, secure, https)
         brokering_port = await sandbox.listen(brokering.serve)
         await report("HTTPS, brokered", brokering_port, secure, https, placeholder)
-        key = gateway.endpoint(route, port).key
+        key = proxy.endpoint(route, port).key
         await report("a model request of 100 kB", port, plain, "", key, size=1000)
     finally:
         await sandbox.close()

@@ -129,7 +129,7 @@ def listed_cost(exchange, model):
     return dollars
 
 
-class NotingBudget(Unlimited):
+class RecordingBudget(Unlimited):
     async def reserve(self, ticket, need):
         self.need = need
         return need["output"]
@@ -147,12 +147,12 @@ async def main(folder):
         check(what, got is not None and abs(got - stated) <= stated / 100, f"{got}, not {stated}")
 
     for path in sorted(folder.rglob("*.yaml")):
-        meter = Meter(budget := NotingBudget())
+        meter = Meter(budget := RecordingBudget())
         for exchange in exchanges(path):
-            async with meter.request(exchange.route, exchange.body) as reading:
-                reading.begin(exchange.status, exchange.headers)
-                reading.feed(exchange.reply)
-            call, usage, need = reading.call, exchange.usage, budget.need
+            async with meter.request(exchange.route, exchange.body) as tracker:
+                tracker.begin(exchange.status, exchange.headers)
+                tracker.feed(exchange.reply)
+            call, usage, need = tracker.call, exchange.usage, budget.need
             if call.error:
                 errors[call.reason, call.error.message.split(" ", 4)[-1][:110]] += 1
             if not (tokens := stated_tokens(usage)):

@@ -2,7 +2,7 @@
 
     python benchmarks/planning.py
 
-Each shape is planned as evals by a dry run, which includes importing the engine. It is set against
+Each shape is planned as evals by a dry run, which includes importing the plugin. It is set against
 collecting bare tests, and against collecting the ordinary tests that are most like evals: async,
 with a parametrized fixture. The figures are processor time, the least of several runs.
 """

@@ -1,1 +1,1 @@
-"""Making sense of stored runs: by rule, by a model, and for a coding agent over MCP."""
+"""Explain stored runs: by rules, by a model, and to a coding agent over MCP."""

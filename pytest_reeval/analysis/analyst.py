@@ -1,4 +1,4 @@
-"""Having a model explain a run."""
+"""Ask a model to explain a run."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ You explain a run of evals of coding agents to the engineer who wrote them. The 
 what was measured, numbered F1, F2 and so on. The blocks E1, E2 and so on have evidence from some \
 of the attempts. A control is expected to fail, and an infra error says nothing about the agent.
 
-Give your reasoning briefly, then at most {claims.MOST_CLAIMS} claims, the most useful first: one \
+Give your reasoning briefly, then at most {claims.MAX_CLAIMS} claims, the most useful first: one \
 "summary", the "cause" of each failure or lift, any "anomaly", and an "action" where one follows. \
 A claim is one plain sentence of about 25 words, with no statistical jargon. Say less if there is \
 little to say.
@@ -40,6 +40,8 @@ not have. So compute no numbers of your own, and write code in backticks."""
 
 @dataclass(frozen=True, kw_only=True)
 class Analyst:
+    """Asks the configured model about a digest, and keeps only the claims that it supports."""
+
     options: AnalysisOptions
     gateways: Sequence[ModelGateway]
     host: Host
@@ -48,22 +50,26 @@ class Analyst:
     prices: Mapping[str, Price]
 
     needs_price: bool
-    """A budget in dollars was stated, which a model with no price could overrun."""
+    """Whether there is a budget in dollars, which a model with no price could overrun."""
 
     async def explain(self, digest: Digest, earlier: Analysis | None = None) -> Analysis:
-        """A failure is told in `error`. An `earlier` answer to the same prompt is used again."""
+        """Return the model's analysis of a run.
+
+        A failure is not raised, but reported in the result's `error`. An `earlier` answer to the
+        same prompt is reused.
+        """
         prompt, model = _prompt(digest), str(self.options.model)
         key = hashlib.sha256(ascii((model, prompt.texts())).encode()).hexdigest()[:16]
         if earlier and earlier.key == key and earlier.claims:
             return earlier
         analysis, meter = Analysis(model=model, key=key), Meter(self.budget, self.prices)
         try:
-            said = await self._ask(prompt, digest, meter)
+            raw = await self._ask(prompt, digest, meter)
         except ReevalError as error:
             analysis.error, analysis.error_code = error.message, error.code.name
         else:
-            analysis.claims = claims.supported(said, digest)
-            analysis.dropped = len(said) - len(analysis.claims)
+            analysis.claims = claims.supported(raw, digest)
+            analysis.dropped = len(raw) - len(analysis.claims)
         analysis.cost_usd = meter.cost_usd
         return Analysis.model_validate(self.redactor.json(analysis.model_dump()))
 
@@ -82,7 +88,7 @@ class Analyst:
 
 def _prompt(digest: Digest) -> JudgePrompt:
     facts = "\n".join(f"[{fact.id}] {fact}" for fact in digest.facts)
-    partly = " You were shown only a part of it." * digest.truncated
+    partly = " You were shown only a part of it." if digest.truncated else ""
     return JudgePrompt(
         role=_ROLE,
         question=f"What happened in this run, and why?{partly}",

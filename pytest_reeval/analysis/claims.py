@@ -1,10 +1,10 @@
-"""Holding what a model says of a run against what it was shown."""
+"""Check a model's claims about a run against the digest that it was shown."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,11 +12,11 @@ from pytest_reeval.analysis.digest import Digest, DigestEntry
 from pytest_reeval.common.text import printable
 from pytest_reeval.results.record import Citation, Claim, ClaimKind
 
-MOST_CLAIMS = 10
+MAX_CLAIMS = 10
 MAX_CHARACTERS = 400
-"""Of a claim, and of a quote."""
+"""The limit on the length of a claim, and of a quote."""
 
-SHORTEST_QUOTE = 8
+MIN_QUOTE_LENGTH = 8
 
 _NUMBER = re.compile(r"\b\d+(?:\.\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
@@ -24,7 +24,7 @@ _QUOTED = re.compile(r'["“]([^"“”]+)["”]')
 _VERDICT = re.compile(r"\b(?:helped|made it worse)\b", re.IGNORECASE)
 
 
-def _object(**fields: object) -> dict[str, Any]:
+def _object(**fields: object) -> dict[str, object]:
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields} | closed
 
@@ -41,47 +41,49 @@ SCHEMA = {
 }
 
 
-class _Cite(BaseModel):
+class _RawCitation(BaseModel):
     id: str
     quote: str
 
 
-class _Said(BaseModel):
-    cites: list[_Cite]
+class _RawClaim(BaseModel):
+    cites: list[_RawCitation]
     kind: ClaimKind
     text: str
 
 
-def supported(said: Iterable[object], digest: Digest) -> list[Claim]:
-    """The claims that hold, in the order of their kinds."""
+def supported(raw: Iterable[object], digest: Digest) -> list[Claim]:
+    """Return the claims that the digest supports, sorted by their kind."""
     entries = {entry.id: entry for entry in (*digest.facts, *digest.evidence)}
-    claims = [claim for each in said if (claim := _checked(each, entries))]
-    return sorted(claims[:MOST_CLAIMS], key=lambda claim: get_args(ClaimKind).index(claim.kind))
+    claims = [claim for each in raw if (claim := _checked(each, entries))]
+    return sorted(claims[:MAX_CLAIMS], key=lambda claim: get_args(ClaimKind).index(claim.kind))
 
 
 def _checked(value: object, entries: Mapping[str, DigestEntry]) -> Claim | None:
+    """Return the claim if all its quotes, numbers and verdicts are in the entries that it cites."""
     try:
-        said = _Said.model_validate(value)
+        raw = _RawClaim.model_validate(value)
     except ValidationError:
         return None
-    cites = [_citation(cite, entries) for cite in said.cites]
+    cites = [_citation(cite, entries) for cite in raw.cites]
     if not cites or None in cites:
         return None
-    text, source = _spaced(said.text), _spaced(" ".join(str(entries[c.id]) for c in said.cites))
+    text = _collapse_spaces(raw.text)
+    source = _collapse_spaces(" ".join(str(entries[cite.id]) for cite in raw.cites))
     if not 0 < len(text) <= MAX_CHARACTERS or not _numbers(text) <= _numbers(source):
         return None
     phrases = (*_QUOTED.findall(text), *_VERDICT.findall(text))
     if any(phrase.rstrip(",.").lower() not in source.lower() for phrase in phrases):
         return None
-    return Claim(kind=said.kind, text=printable(text), cites=list(filter(None, cites)))
+    return Claim(kind=raw.kind, text=printable(text), cites=list(filter(None, cites)))
 
 
-def _citation(cite: _Cite, entries: Mapping[str, DigestEntry]) -> Citation | None:
-    entry, quote = entries.get(cite.id), _spaced(cite.quote)
-    if not entry or len(quote) < min(SHORTEST_QUOTE, len(_spaced(entry.text))):
+def _citation(cite: _RawCitation, entries: Mapping[str, DigestEntry]) -> Citation | None:
+    entry, quote = entries.get(cite.id), _collapse_spaces(cite.quote)
+    if not entry or len(quote) < min(MIN_QUOTE_LENGTH, len(_collapse_spaces(entry.text))):
         return None
-    # "1 of 20 attempts" is no quote of "11 of 20 attempts".
-    if quote not in _spaced(str(entry)) or not _numbers(quote) <= _numbers(str(entry)):
+    # The numbers are compared too, so that "1 of 20" cannot pass as a quote of "11 of 20".
+    if quote not in _collapse_spaces(str(entry)) or not _numbers(quote) <= _numbers(str(entry)):
         return None
     quote = quote[:MAX_CHARACTERS]
     return Citation(id=entry.id, about=entry.about, quote=quote, attempt=entry.attempt)
@@ -91,5 +93,5 @@ def _numbers(text: str) -> set[float]:
     return set(map(float, _NUMBER.findall(_THOUSANDS.sub("", text))))
 
 
-def _spaced(text: str) -> str:
+def _collapse_spaces(text: str) -> str:
     return " ".join(text.split())

@@ -1,13 +1,12 @@
-"""A run in numbered pieces that can be cited: facts that were measured, and evidence."""
+"""Condense a run into numbered entries that a model can cite: measured facts, and evidence."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.recent_runs import RecentRuns
@@ -21,10 +20,10 @@ from pytest_reeval.results.summary import Section, sections
 from pytest_reeval.results.versions import changed_parts
 
 MAX_CHARACTERS = 60_000
-"""About 20,000 tokens, of which the facts may take a third."""
+"""The size of a digest, which is about 20,000 tokens. The facts may take a third of it."""
 
-MAX_ENTRY = 1_500
-LAST_STEPS = 12
+MAX_ENTRY_LENGTH = 1_500
+LAST_TOOL_CALLS = 12
 
 
 class DigestEntry(Recorded):
@@ -42,43 +41,43 @@ class Digest(Recorded):
     facts: list[DigestEntry]
     evidence: list[DigestEntry]
     truncated: bool
-    """Whether something was left out. What needs attention is the last to be."""
+    """Whether something was left out. What needs attention is left out last."""
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Draft(NamedTuple):
+    """An entry before it is redacted, shortened and numbered."""
+
     about: str
     text: str
     attempt: str | None = None
 
 
 def digest_of(stored: StoredRun, recent: RecentRuns, redactor: Redactor) -> Digest:
+    """Return the digest of a run, with the evals that need attention first."""
     every = sorted(sections(stored.run), key=lambda s: (s.tone != "bad", not s.needs_attention))
-    facts = chain(
-        _of_the_run(stored, recent), *(_of_the_eval(section, recent) for section in every)
-    )
-    # By turns, so that one eval's many failures leave room for the others'.
+    of_evals = (_eval_facts(section, recent) for section in every)
+    facts = chain(_run_facts(stored, recent), *of_evals)
+    # The evals' examples are interleaved, so that one eval's many failures cannot fill the digest.
     examples = filter(None, chain(*zip_longest(*map(_examples, every))))
-    evidence = (piece for example in examples for piece in _of_the_attempt(stored, *example))
+    evidence = (draft for example in examples for draft in _attempt_evidence(stored, *example))
     first, lacks_facts = _numbered("F", facts, redactor, MAX_CHARACTERS // 3)
     second, lacks_evidence = _numbered("E", evidence, redactor, 2 * MAX_CHARACTERS // 3)
-    return Digest(
-        run=stored.id, facts=first, evidence=second, truncated=lacks_facts or lacks_evidence
-    )
+    truncated = lacks_facts or lacks_evidence
+    return Digest(run=stored.id, facts=first, evidence=second, truncated=truncated)
 
 
 def _numbered(
-    letter: str, pieces: Iterable[_Piece], redactor: Redactor, room: int
+    letter: str, drafts: Iterable[_Draft], redactor: Redactor, room: int
 ) -> tuple[list[DigestEntry], bool]:
-    """Those that fit, and whether any did not."""
+    """Return the entries that fit in `room` characters, and whether any did not fit."""
     entries: list[DigestEntry] = []
-    for piece in (piece for piece in pieces if piece.text.strip()):
-        text = printable(shorten(redactor.text(piece.text).strip(), MAX_ENTRY))
+    for draft in (draft for draft in drafts if draft.text.strip()):
+        text = printable(shorten(redactor.text(draft.text).strip(), MAX_ENTRY_LENGTH))
         entry = DigestEntry(
             id=f"{letter}{len(entries) + 1}",
-            about=one_line(redactor.text(piece.about), 300),
+            about=one_line(redactor.text(draft.about), 300),
             text=text.replace("\n", " ") if letter == "F" else text,
-            attempt=piece.attempt,
+            attempt=draft.attempt,
         )
         room -= len(f"[{entry.id}] {entry}\n")
         if room < 0:
@@ -87,41 +86,42 @@ def _numbered(
     return entries, False
 
 
-def _of_the_run(stored: StoredRun, recent: RecentRuns) -> Iterator[_Piece]:
+def _run_facts(stored: StoredRun, recent: RecentRuns) -> Iterator[_Draft]:
     run, total = stored.run, stored.run.summary
     counts = f"{total.passed} passed, {total.fail} failed, {total.infra_error} met an infra error"
-    yield _Piece("the run", f"of {total.attempts} attempts, {counts}, {total.skipped} were skipped")
+    yield _Draft("the run", f"of {total.attempts} attempts, {counts}, {total.skipped} were skipped")
     if run.status != "complete":
-        yield _Piece("the run", f"cut short: {run.stop_reason or 'it was interrupted'}")
-    yield from (_Piece("a hint", f"{hint.text}. {hint.fix}") for hint in hints(stored, recent))
-    yield from (_Piece("a note", note) for note in run.notes[:5])
+        yield _Draft("the run", f"cut short: {run.stop_reason or 'it was interrupted'}")
+    yield from (_Draft("a hint", f"{hint.text}. {hint.fix}") for hint in hints(stored, recent))
+    yield from (_Draft("a note", note) for note in run.notes[:5])
 
 
-def _of_the_eval(section: Section, recent: RecentRuns) -> Iterator[_Piece]:
-    yield _Piece(section.title, f"its outcome is {section.word}")
+def _eval_facts(section: Section, recent: RecentRuns) -> Iterator[_Draft]:
+    yield _Draft(section.title, f"its outcome is {section.word}")
     for row in section.rows:
         cell = row.cell
         rate = "" if cell.pass_rate is None else f" ({percent(cell.pass_rate)})"
         text = f"{cell.passed} of {cell.counted} attempts passed{rate}"
-        yield _Piece(f"{section.id}, {cell.name}", text + f"; {row.note}" * bool(row.note))
-    yield from (_Piece(section.id, text) for text in _flattened(section.remarks))
+        yield _Draft(f"{section.id}, {cell.name}", f"{text}; {row.note}" if row.note else text)
+    yield from (_Draft(section.id, text) for text in _flattened(section.remarks))
     for case in section.cases[:5]:
-        yield from _last_time(case, recent)
+        yield from _changes_since_last_run(case, recent)
 
 
 def _flattened(remarks: Sequence[Remark], under: str = "") -> Iterator[str]:
     for remark in remarks:
-        yield under + remark.text + f": {'; '.join(remark.items)}" * bool(remark.items)
+        items = f": {'; '.join(remark.items)}" if remark.items else ""
+        yield under + remark.text + items
         yield from _flattened(remark.details, f"{remark.text.partition(':')[0]}; ")
 
 
-def _last_time(case: Eval, recent: RecentRuns) -> Iterator[_Piece]:
+def _changes_since_last_run(case: Eval, recent: RecentRuns) -> Iterator[_Draft]:
     for cell in (cell for cell in case.cells if cell.counted):
         earlier = (c for _, old in recent.of(case) for c in old.cells if c.key == cell.key)
         old = next((each for each in earlier if each.counted), None)
         if old and old.pass_rate != cell.pass_rate:
             changed = changed_parts(old.fingerprint, cell.fingerprint)
-            yield _Piece(
+            yield _Draft(
                 f"{case.id}, {cell.name}",
                 f"{cell.passed} of {cell.counted} passed now, and {old.passed} of {old.counted} "
                 f"the last time; changed since: {', '.join(changed) or 'nothing that is recorded'}",
@@ -129,7 +129,7 @@ def _last_time(case: Eval, recent: RecentRuns) -> Iterator[_Piece]:
 
 
 def _examples(section: Section) -> list[tuple[Eval, AttemptRecord]]:
-    """An attempt for each way in which an arm failed and, to set against them, one that passed."""
+    """Pick an attempt for each way in which an arm failed, and one that passed for contrast."""
     failed: dict[object, tuple[Eval, AttemptRecord]] = {}
     for case in section.cases:
         for attempt in case.attempts:
@@ -142,7 +142,7 @@ def _examples(section: Section) -> list[tuple[Eval, AttemptRecord]]:
     return [first, *passed[-1:], *others]
 
 
-def _of_the_attempt(stored: StoredRun, case: Eval, attempt: AttemptRecord) -> Iterator[_Piece]:
+def _attempt_evidence(stored: StoredRun, case: Eval, attempt: AttemptRecord) -> Iterator[_Draft]:
     parts = {
         "error": attempt.error.message if attempt.error else "",
         "task": "\n\n".join(turn.prompt for turn in attempt.turns),
@@ -155,14 +155,14 @@ def _of_the_attempt(stored: StoredRun, case: Eval, attempt: AttemptRecord) -> It
     }
     with suppress(ReevalError):
         calls = [event for event in stored.transcript(attempt) if event.get("type") == "tool"]
-        parts["last tool calls"] = "\n".join(map(_step, calls[-LAST_STEPS:]))
+        parts["last tool calls"] = "\n".join(map(_describe_call, calls[-LAST_TOOL_CALLS:]))
         diff = stored.read(f"{attempt.folder}/diff.patch") or b""
         parts["diff"] = diff.decode(errors="replace")
     who = f"{case.id}, {attempt.cell}, attempt {attempt.n} ({attempt.outcome})"
-    yield from (_Piece(f"{who}, {name}", text, attempt.id) for name, text in parts.items())
+    yield from (_Draft(f"{who}, {name}", text, attempt.id) for name, text in parts.items())
 
 
-def _step(call: dict[str, Any]) -> str:
+def _describe_call(call: dict[str, Any]) -> str:
     step = one_line(f"{call.get('tool')} {json.dumps(call.get('input'), ensure_ascii=False)}", 160)
     ending = one_line(str(call.get("output"))[-200:])
     return f"{step} FAILED: {ending}" if call.get("ok") is False else step

@@ -1,11 +1,13 @@
-"""What rules can tell of the evals themselves, with no model. Each gives one hint at most."""
+"""Find problems in the evals themselves by rules, with no model.
+
+Each rule gives one hint at most.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 
 from pytest_reeval.analysis.recent_runs import RecentRuns
@@ -20,65 +22,59 @@ from pytest_reeval.results.versions import changed_parts
 FLAKY_ATTEMPTS = 6
 NEVER_FAILS_RUNS = 5
 NEVER_FAILS_ATTEMPTS = 20
-"""The least that it takes to say so."""
+"""The least evidence on which a check is called flaky, or said never to fail."""
 
-MOST_TRANSCRIPTS = 20
+MAX_TRANSCRIPTS = 20
 
-# Not "connection refused": with no network, that comes from a port of the sandbox's own.
+# "Connection refused" is left out. With no network, it comes from one of the sandbox's own ports.
 _NO_NETWORK = re.compile(
     r"network is unreachable|could not (?:resolve|translate) host|ENETUNREACH|EAI_AGAIN"
     r"|temporary failure in name resolution",
     re.IGNORECASE,
 )
 
-_Finding = tuple[Eval, str, str]
-"""The eval, what there is to say of it, and the fix."""
-
-
-@dataclass(frozen=True)
-class _Rule:
-    name: str
-    find: Callable[[StoredRun, RecentRuns], Iterator[_Finding]]
-    explains_a_failure: bool
+_RuleMatch = tuple[Eval, str, str]
+"""An eval, what a rule found in it, and the fix."""
 
 
 def hints(stored: StoredRun, recent: RecentRuns, *, only_new: bool = False) -> list[Hint]:
-    """With `only_new`, what was said lately is left out, unless it explains a failure."""
+    """Return the hints for a run.
+
+    With `only_new`, a hint that a recent run gave is left out, unless it explains a failure.
+    """
     given = []
-    for rule in _RULES:
-        found = list(rule.find(stored, recent))
-        if only_new and not rule.explains_a_failure:
-            found = [finding for finding in found if not _was_said(rule, finding[0], recent)]
+    for rule, find in (_FAILURE_RULES | _ADVICE_RULES).items():
+        found = list(find(stored, recent))
+        if only_new and rule in _ADVICE_RULES:
+            found = [finding for finding in found if not _was_given(rule, finding[0], recent)]
         if found:
             first, text, fix = found[0]
             ids = list(dict.fromkeys(case.id for case, _, _ in found))
-            others = len({case.group for case, _, _ in found}) - 1
-            text = f"{first.group}: {text}" + f" (and {plural(others, 'more eval')})" * (others > 0)
-            given.append(Hint(rule=rule.name, evals=ids, text=text, fix=fix))
+            if others := len({case.group for case, _, _ in found}) - 1:
+                text += f" (and {plural(others, 'more eval')})"
+            given.append(Hint(rule=rule, evals=ids, text=f"{first.group}: {text}", fix=fix))
     return given
 
 
-def _was_said(rule: _Rule, case: Eval, recent: RecentRuns) -> bool:
-    return any(
-        hint.rule == rule.name and case.id in hint.evals
-        for run, _ in recent.unchanged(case)
-        for hint in run.hints
-    )
+def _was_given(rule: str, case: Eval, recent: RecentRuns) -> bool:
+    earlier = (hint for run, _ in recent.unchanged(case) for hint in run.hints)
+    return any(hint.rule == rule and case.id in hint.evals for hint in earlier)
 
 
-def _raw_tcp(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
+def _raw_tcp(stored: StoredRun, recent: RecentRuns) -> Iterator[_RuleMatch]:
     suspects = ((case, a) for case in stored.run.evals for a in _failed_behind_the_proxy(case))
-    for case, attempt in islice(suspects, MOST_TRANSCRIPTS):
+    for case, attempt in islice(suspects, MAX_TRANSCRIPTS):
         if found := next(filter(None, map(_NO_NETWORK.search, _errors(stored, attempt))), None):
-            yield (
-                case,
-                f'an attempt met "{found[0]}", and by default only HTTP(S) leaves the sandbox',
-                'Point the client at HTTPS_PROXY or, for raw TCP, set reeval(egress="allow-all").',
-            )
+            text = f'an attempt met "{found[0]}", and by default only HTTP(S) leaves the sandbox'
+            fix = 'Point the client at HTTPS_PROXY or, for raw TCP, set reeval(egress="allow-all").'
+            yield case, text, fix
 
 
 def _failed_behind_the_proxy(case: Eval) -> Iterable[AttemptRecord]:
-    """One of each cell. The fake sandbox has this machine's network, whatever its policy."""
+    """Return one attempt of each cell that failed under the "proxy" policy.
+
+    The fake sandbox is left out, because it has this machine's network whatever its policy.
+    """
     isolated = {cell.key for cell in case.cells if cell.sandbox != "fake"}
     return {
         attempt.cell: attempt
@@ -92,12 +88,11 @@ def _errors(stored: StoredRun, attempt: AttemptRecord) -> Iterator[str]:
     yield attempt.error.message if attempt.error else ""
     yield from (check.message or "" for check in attempt.checks if check.status == "fail")
     with suppress(ReevalError):
-        yield from (
-            str(e.get("output")) for e in stored.transcript(attempt) if e.get("ok") is False
-        )
+        failed = (event for event in stored.transcript(attempt) if event.get("ok") is False)
+        yield from (str(event.get("output")) for event in failed)
 
 
-def _flaky_check(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
+def _flaky_check(stored: StoredRun, recent: RecentRuns) -> Iterator[_RuleMatch]:
     for case in stored.run.evals:
         for cell in (cell for cell in case.cells if cell.gate.kind == "all" and cell.fail):
             now = [attempt for attempt in case.attempts if attempt.cell == cell.key]
@@ -125,7 +120,7 @@ def _is_the_same(old: Cell, new: Cell) -> bool:
     return is_alike and not changed_parts(old.fingerprint, new.fingerprint)
 
 
-def _too_few_runs(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
+def _too_few_runs(stored: StoredRun, recent: RecentRuns) -> Iterator[_RuleMatch]:
     for cases in groups(stored.run.evals).values():
         variants = [cell for case in cases for cell in case.cells if cell.lift]
         if not variants:
@@ -138,7 +133,7 @@ def _too_few_runs(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
             yield from ((case, text, fix) for case in cases)
 
 
-def _check_never_fails(stored: StoredRun, recent: RecentRuns) -> Iterator[_Finding]:
+def _check_never_fails(stored: StoredRun, recent: RecentRuns) -> Iterator[_RuleMatch]:
     for cases in groups(stored.run.evals).values():
         earlier = [found for case in cases for found in recent.unchanged(case)]
         runs = 1 + len({run.run_id for run, _ in earlier})
@@ -155,9 +150,7 @@ def _check_never_fails(stored: StoredRun, recent: RecentRuns) -> Iterator[_Findi
                 break
 
 
-_RULES = (
-    _Rule("proxy-only-egress", _raw_tcp, explains_a_failure=True),
-    _Rule("flaky-check", _flaky_check, explains_a_failure=True),
-    _Rule("too-few-runs", _too_few_runs, explains_a_failure=False),
-    _Rule("check-never-fails", _check_never_fails, explains_a_failure=False),
-)
+_FAILURE_RULES = {"proxy-only-egress": _raw_tcp, "flaky-check": _flaky_check}
+"""The rules whose hints explain a failure, and so are repeated in every run."""
+
+_ADVICE_RULES = {"too-few-runs": _too_few_runs, "check-never-fails": _check_never_fails}

@@ -1,4 +1,4 @@
-"""The runs just before a run. They are read without the index, which may take long to build."""
+"""Read the runs just before a run. The index is not used, because it may take long to build."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.store import Store
 from pytest_reeval.results.versions import agree
 
-MOST_RUNS = 20
-MOST_BYTES = 4 * 2**20
-"""Of all the records together, so that no history slows the end of a run."""
+MAX_RUNS = 20
+MAX_BYTES = 4 * 2**20
+"""The limit on all the records together, so that a long history does not slow the end of a run."""
 
 
 class RecentRuns:
     def __init__(self, runs: Sequence[Run] = ()) -> None:
-        """Newest first."""
+        """Index `runs`, which are ordered from the newest, by their evals."""
         self._cases: dict[str, list[tuple[Run, Eval]]] = {}
         for run in runs:
             for case in run.evals:
@@ -26,9 +26,10 @@ class RecentRuns:
 
     @classmethod
     def before(cls, run: Run, store: Store, history: Path) -> RecentRuns:
+        """Load the finished runs that came just before `run`."""
         earlier = [paths[0] for id, paths in records(store, history).items() if id < run.run_id]
-        runs, room = [], MOST_BYTES
-        for path in earlier[:MOST_RUNS]:
+        runs, room = [], MAX_BYTES
+        for path in earlier[:MAX_RUNS]:
             with suppress(OSError, Unreadable):
                 if (size := path.stat().st_size) <= room:
                     room -= size
@@ -36,11 +37,11 @@ class RecentRuns:
         return cls([each for each in runs if each.ended_at])
 
     def of(self, case: Eval) -> list[tuple[Run, Eval]]:
-        """The same eval in each run that has it."""
+        """Return the same eval from each run that has it."""
         return self._cases.get(case.id, [])
 
     def unchanged(self, case: Eval) -> Iterator[tuple[Run, Eval]]:
-        """The same, where its code was as it is now."""
+        """Yield the same eval from each run in which its code was as it is now."""
         return ((run, old) for run, old in self.of(case) if _share_code(old, case))
 
 

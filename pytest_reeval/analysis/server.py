@@ -1,4 +1,4 @@
-"""The tools, as an MCP server."""
+"""The MCP server behind `reeval mcp`, which serves the functions in `tools`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from pytest_reeval.analysis.tools import TOOLS, Json
+from pytest_reeval.analysis.tools import TOOLS
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.history.archive import Archive
+from pytest_reeval.models.loose_json import Json
 
 _INSTRUCTIONS = """\
 The results of this project's evals of coding agents. To see why one fails, call failures, then \
@@ -39,7 +40,7 @@ def build(root: Path, history: Path) -> MCPServer[Any]:
 
 
 def _with_archive(tool: Callable[..., Json], root: Path, history: Path) -> Callable[..., str]:
-    """Each call opens the archive anew, so that it sees the runs made since the last."""
+    """Bind a tool to the archive. Each call opens it anew, so that it sees the latest runs."""
 
     def call(**arguments: object) -> str:
         warnings: list[str] = []

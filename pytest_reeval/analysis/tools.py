@@ -1,10 +1,13 @@
-"""What a coding agent can ask about a project's runs. It reads the docstrings of the tools."""
+"""The MCP tools with which a coding agent reads a project's runs.
+
+The docstring of each tool is sent to the agent as its description.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 
@@ -13,14 +16,15 @@ from pytest_reeval.common.text import one_line, shorten
 from pytest_reeval.history.archive import Archive
 from pytest_reeval.history.index import SCHEMA
 from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.results.render import as_markdown
 
-MAX_PAGE = 40_000
-MAX_VALUE = 2_000
-"""In characters, so that one answer does not fill an agent's context."""
+MAX_PAGE_LENGTH = 40_000
+MAX_VALUE_LENGTH = 2_000
+"""Both limits are in characters, and keep one answer from filling an agent's context."""
 
-Json = dict[str, Any]
+T = TypeVar("T")
 RunName = Annotated[str, Field(description="latest, latest~N, the start of a run's id, or a SHA")]
 Offset = Annotated[int, Field(ge=0, description="0, or the `next` of the page before")]
 Limit = Annotated[int, Field(ge=1, le=1000)]
@@ -63,8 +67,8 @@ def failures(archive: Archive, run: RunName = "latest", eval: str = "", offset: 
             "outcome": attempt.outcome,
             "error_kind": error.kind,
             "doubt": error.doubt,
-            "error": _bounded(error.message),
-            "failed_checks": _bounded([c.label for c in attempt.checks if c.status == "fail"]),
+            "error": _shortened(error.message),
+            "failed_checks": _shortened([c.label for c in attempt.checks if c.status == "fail"]),
             "eval_outcome": case.outcome,
             "last_pass": passes.get(case.id),
         }
@@ -88,7 +92,7 @@ def transcript(
     attempt = _attempt(stored, eval, cell, n)
     events = list(stored.transcript(attempt))
     wanted = events[offset : offset + limit]
-    shown = ({key: _bounded(value) for key, value in event.items()} for event in wanted)
+    shown = ({key: _shortened(value) for key, value in event.items()} for event in wanted)
     about = {"outcome": attempt.outcome, "files": _files(stored, attempt)}
     return _heading(stored) | about | _page("events", shown, offset, len(events))
 
@@ -117,7 +121,7 @@ def query(archive: Archive, sql: str, run: RunName = "", limit: Limit = 100) -> 
     """Ask about all runs, with one SQLite SELECT or the name of a view: see query_schema. `run` is
     bound to :run, or narrows a view."""
     table = archive.query(sql, run=run, limit=limit)
-    rows = _fitting(list(map(_bounded, row)) for row in table.rows)
+    rows = _fitting(list(map(_shortened, row)) for row in table.rows)
     truncated = table.truncated or len(rows) < len(table.rows)
     return {"columns": table.columns, "rows": rows, "truncated": truncated}
 
@@ -131,21 +135,18 @@ TOOLS = history, summary, failures, transcript, read_file, query, query_schema
 
 
 def _attempt(stored: StoredRun, eval: str, cell: str, n: int) -> AttemptRecord:
-    def unknown(what: str, name: str, known: Iterable[str]) -> ReevalError:
+    def find(what: str, name: str, known: Mapping[str, T]) -> T:
+        if name in known:
+            return known[name]
         message = f'run {stored.id} has no {what} "{one_line(name)}". {suggest(name, known)}'
-        return ReevalError(Code.NO_SUCH_RUN, shorten(message, MAX_VALUE))
+        raise ReevalError(Code.NO_SUCH_RUN, shorten(message, MAX_VALUE_LENGTH))
 
-    cases = {case.id: case for case in stored.run.evals}
-    if eval not in cases:
-        raise unknown("eval", eval, cases)
-    keys = [each.key for each in cases[eval].cells]
-    cell = cell or (keys[0] if len(keys) == 1 else "")
-    if cell not in keys:
-        raise unknown("cell", cell, keys)
-    attempts = {str(each.n): each for each in cases[eval].attempts if each.cell == cell}
-    if str(n) not in attempts:
-        raise unknown("attempt", str(n), attempts)
-    return attempts[str(n)]
+    case = find("eval", eval, {case.id: case for case in stored.run.evals})
+    if not cell and len(case.cells) == 1:
+        cell = case.cells[0].key
+    find("cell", cell, {each.key: each for each in case.cells})
+    attempts = {str(each.n): each for each in case.attempts if each.cell == cell}
+    return find("attempt", str(n), attempts)
 
 
 def _files(stored: StoredRun, attempt: AttemptRecord) -> list[str]:
@@ -159,21 +160,22 @@ def _heading(stored: StoredRun) -> Json:
 
 def _page(name: str, items: Iterable[object], offset: int, total: int) -> Json:
     shown = _fitting(items)
-    return {name: shown} | _place(offset + len(shown), total)
+    return {name: shown} | _page_position(offset + len(shown), total)
 
 
 def _text_page(text: str, offset: int) -> Json:
-    return {"text": text[offset : offset + MAX_PAGE]} | _place(offset + MAX_PAGE, len(text))
+    end = offset + MAX_PAGE_LENGTH
+    return {"text": text[offset:end]} | _page_position(end, len(text))
 
 
-def _place(end: int, total: int) -> Json:
+def _page_position(end: int, total: int) -> Json:
     return {"total": total, "next": end if end < total else None}
 
 
 def _fitting(items: Iterable[object]) -> list[object]:
-    """As many as fit a page, and at least one."""
+    """Return as many items as fit on a page, and at least one."""
     kept: list[object] = []
-    room = MAX_PAGE
+    room = MAX_PAGE_LENGTH
     for item in items:
         room -= len(json.dumps(item, ensure_ascii=False))
         if room < 0 and kept:
@@ -182,6 +184,6 @@ def _fitting(items: Iterable[object]) -> list[object]:
     return kept
 
 
-def _bounded(value: object) -> object:
+def _shortened(value: object) -> object:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return value if len(text) <= MAX_VALUE else shorten(text, MAX_VALUE)
+    return value if len(text) <= MAX_VALUE_LENGTH else shorten(text, MAX_VALUE_LENGTH)

@@ -1,1 +1,1 @@
-"""The host-side gateway: policy, brokering and metering."""
+"""The egress proxy: it enforces a sandbox's policy, brokers its secrets and meters its models."""

@@ -1,4 +1,4 @@
-"""The certificate authority with which the gateway stands in for brokered hosts."""
+"""The certificate authority that lets the egress proxy decrypt traffic to brokered hosts."""
 
 from __future__ import annotations
 
@@ -18,23 +18,23 @@ from pytest_reeval.spec.egress import as_address
 _PEM = serialization.Encoding.PEM
 
 
-class Authority:
-    """Its key comes from a seed, and never leaves this process's memory."""
+class CertificateAuthority:
+    """An authority whose key is derived from a seed, and never leaves this process's memory."""
 
     def __init__(self, seed: bytes) -> None:
-        # 31 bytes are always less than the curve's order.
+        # A number of 31 bytes is always less than the curve's order.
         number = int.from_bytes(hmac.digest(seed, b"authority", "sha256")[:31])
         self._key = ec.derive_private_key(number + 1, ec.SECP256R1())
-        self._name = _named("reeval gateway")
-        self.pem = self._sign(self._draft(self._name, self._key, is_authority=True))
+        self._name = _named("reeval egress proxy")
+        self.pem = self._sign(self._builder(self._name, self._key, is_authority=True))
 
     def context_for(self, host: str) -> ssl.SSLContext:
-        """A TLS server's settings, with a new certificate for `host`."""
+        """Return a TLS server context with a new certificate for `host`."""
         key = ec.generate_private_key(ec.SECP256R1())
         address = as_address(host)
         name = x509.IPAddress(address) if address else x509.DNSName(host)
         certificate = self._sign(
-            self._draft(_named("reeval brokered host"), key, is_authority=False)
+            self._builder(_named("reeval brokered host"), key, is_authority=False)
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         )
@@ -50,10 +50,10 @@ class Authority:
             context.load_cert_chain(file.name, password=password)
         return context
 
-    def _draft(
+    def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, *, is_authority: bool
     ) -> x509.CertificateBuilder:
-        """With every extension that strict verifiers, such as Python 3.13, ask for."""
+        """Start a certificate with every extension that strict verifiers like Python 3.13 need."""
         now = datetime.now(UTC)
         usage = x509.KeyUsage(
             digital_signature=True,
@@ -82,8 +82,8 @@ class Authority:
             .add_extension(issuer, critical=False)
         )
 
-    def _sign(self, draft: x509.CertificateBuilder) -> bytes:
-        return draft.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
+    def _sign(self, builder: x509.CertificateBuilder) -> bytes:
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def _named(name: str) -> x509.Name:

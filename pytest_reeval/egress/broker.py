@@ -1,4 +1,8 @@
-"""Secrets that a sandbox can use without holding them."""
+"""Let a sandbox use secrets without holding them.
+
+The sandbox gets a placeholder. The egress proxy replaces it with the real value in the headers of
+requests to the secret's hosts, and replaces the value with the placeholder in their replies.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ _BASIC = re.compile(rb"(basic +)(\S+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Brokered:
+class _BrokeredSecret:
     name: str
     placeholder: bytes
     value: bytes = field(repr=False)
@@ -31,21 +35,24 @@ class _Brokered:
 
 
 class Broker:
+    """The brokered secrets of one sandbox. A broker with none is false."""
+
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
-        self._secrets: list[_Brokered] = []
+        self._secrets: list[_BrokeredSecret] = []
         self._checks_running = 0
         self.masks: dict[bytes, bytes] = {}
         """Each real value, as a server might echo it, and its placeholder."""
 
     def add(self, name: str, value: str, hosts: Sequence[str], checks_only: bool) -> str:
+        """Add a secret, and return its placeholder."""
         if not value or value != value.strip() or re.search(r"[\x00-\x1f\x7f]", value):
             problem = "is empty, or has a line break or outer spaces, so it cannot go in a header"
             raise ReevalError(Code.BAD_CREDENTIALS, f"{name} {problem}. Set it again as one line.")
         raw = value.encode(errors="surrogateescape")
         digest = hmac.digest(self._seed, b"placeholder\0%s\0%s" % (name.encode(), raw), "sha256")
         placeholder = f"reeval_secret_{digest[:16].hex()}"
-        self._secrets.append(_Brokered(name, placeholder.encode(), raw, hosts, checks_only))
+        self._secrets.append(_BrokeredSecret(name, placeholder.encode(), raw, hosts, checks_only))
         self.masks |= masks(value, placeholder)
         return placeholder
 
@@ -65,12 +72,16 @@ class Broker:
         return self._checks_running > 0
 
     def covers(self, origin: ServerAddress) -> bool:
-        """Whether secrets go there. Plain HTTP will do only where it stays on this machine."""
+        """Return whether secrets go to a server. Plain HTTP is allowed only to this machine."""
         is_safe = origin.scheme != "http" or origin.host == USERS_MACHINE
         return is_safe and any(secret.is_for(origin) for secret in self._secrets)
 
     def reveal(self, origin: ServerAddress, headers: Headers) -> tuple[Headers, list[str], Swapper]:
-        """Headers with real values in them, those secrets' names, and what undoes it in a reply."""
+        """Put the real values into a request's headers.
+
+        Return the new headers, the names of the secrets that were used, and the swapper that hides
+        the values again in the reply.
+        """
         usable = [
             secret
             for secret in self._secrets

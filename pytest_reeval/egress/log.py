@@ -1,4 +1,4 @@
-"""The record of what a sandbox asked for."""
+"""The log of the requests that a sandbox made."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import timestamp
@@ -15,25 +15,40 @@ from pytest_reeval.network.peers import HttpError, Refused
 
 MAX_LINES = 10_000
 MAX_HOSTS = 1_000
-MAX_TEXT = 2_000
+MAX_TEXT_LENGTH = 2_000
 
-Line = dict[str, Any]
+LogLine = dict[str, Any]
+"""One request as it is written to the attempt's files. It is filled in as the request goes on."""
+
 Via = Literal["tunnel", "decrypted", "http"]
 
 
+class LoggedRequest(NamedTuple):
+    """A request that is under way, and its line in the log."""
+
+    method: str
+    origin: ServerAddress
+    target: str
+    line: LogLine
+
+
 class RequestLog:
+    """A bounded log, with the hosts that were contacted or blocked. `mask` hides secrets in it."""
+
     def __init__(self, trace: Trace, mask: Callable[[str], str]) -> None:
         self._trace = trace
         self._mask = mask
-        self.lines: list[Line] = []
+        self.lines: list[LogLine] = []
         self.contacted: set[str] = set()
         self.blocked: set[str] = set()
 
     @contextmanager
-    def record(self, method: str, origin: ServerAddress, target: str, via: Via) -> Iterator[Line]:
-        """Add a line at once, so that a request that never ends is there too, and fill it in."""
+    def record(
+        self, method: str, origin: ServerAddress, target: str, via: Via
+    ) -> Iterator[LoggedRequest]:
+        """Log a request. Its line is added at once, so one that never ends is there too."""
         started = time.monotonic()
-        line: Line = {
+        line: LogLine = {
             "at": timestamp(datetime.now(UTC)),
             "method": self._clean(method),
             # Queries are left out: they carry signatures and tokens that no redactor knows.
@@ -52,7 +67,7 @@ class RequestLog:
         if len(self.lines) < MAX_LINES:
             self.lines.append(line)
         try:
-            yield line
+            yield LoggedRequest(method, origin, target, line)
         except HttpError as problem:
             line["allowed"] = not isinstance(problem, Refused)
             line["reason"] = self._clean(str(problem))
@@ -73,4 +88,4 @@ class RequestLog:
             hosts.add(self._clean(origin.name))
 
     def _clean(self, text: str) -> str:
-        return self._mask(text)[:MAX_TEXT]
+        return self._mask(text)[:MAX_TEXT_LENGTH]

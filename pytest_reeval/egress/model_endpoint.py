@@ -1,4 +1,8 @@
-"""The endpoint that an agent takes for its model's API."""
+"""The part of the egress proxy that an agent uses as its model's API.
+
+An agent's placeholder key says which route a request is for. The request is then given the real
+key, metered, and sent to the provider.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,13 +20,12 @@ import h11
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.egress import cursor
-from pytest_reeval.egress.log import Line, RequestLog
+from pytest_reeval.egress.log import LoggedRequest, LogLine, RequestLog
 from pytest_reeval.egress.relay import Relay
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import merged
 from pytest_reeval.models.keys import auth_headers, key_masks
-from pytest_reeval.models.loose_json import load
+from pytest_reeval.models.loose_json import load, merged
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.transport import ModelRequest, Receiver, destination, forward
 from pytest_reeval.network.connector import ServerAddress
@@ -34,11 +37,9 @@ from pytest_reeval.spec.models import Route
 
 MAX_REQUEST_BYTES = 50 * 1024 * 1024
 MAX_REQUESTS_AT_ONCE = 32
-"""Each is held in memory, so more than these wait their turn."""
+"""Each request is held in memory, so any more than this must wait."""
 
 _KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
-
-_Logged = tuple[ServerAddress, str, Line]
 
 
 @dataclass(frozen=True)
@@ -51,46 +52,43 @@ class ModelEndpoint:
 
 @dataclass(frozen=True)
 class SearchRequest:
-    """What the sandbox asked of OpenAI's search endpoint, and the log's line on how that went."""
+    """A request to OpenAI's search endpoint, and the log's line that says how it went."""
 
     commands: object
-    line: Line
+    line: LogLine
 
 
-class Models:
+class ModelRequestHandler:
+    """Answers the requests that one sandbox makes to its models."""
+
     def __init__(
         self,
         routes: Sequence[Route],
         variables: Mapping[str, str],
         meter: Meter,
         log: RequestLog,
-        stop: Callable[[ReevalError], None],
         policy: Egress,
     ) -> None:
         self._policy = policy
         self._variables = variables
         self._meter = meter
         self._log = log
-        self._stop = stop
-        self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
-        self.begun = 0
+        self.fatal: asyncio.Future[ReevalError] = asyncio.get_running_loop().create_future()
+        self._concurrency = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
+        self.calls_started = 0
         self.searches: list[SearchRequest] = []
         self.own = ServerAddress("http", "127.0.0.1", 0, trusted=True)
-        """This endpoint, as the sandbox sees it."""
+        """The address of this endpoint, as the sandbox sees it."""
 
         self._placeholders = {route: f"reeval_key_{secrets.token_hex(16)}" for route in routes}
-        self._logins = {
-            route: cursor.CursorLogin(route, placeholder, variables)
+        self.masks: dict[bytes, bytes] = {}
+        for route, placeholder in self._placeholders.items():
+            self.masks |= key_masks(route, variables, placeholder)
+        self._cursor_logins = {
+            route: cursor.CursorLogin(route, placeholder, variables, self.masks)
             for route, placeholder in self._placeholders.items()
             if route.api == "cursor"
         }
-
-    @property
-    def masks(self) -> dict[bytes, bytes]:
-        found: dict[bytes, bytes] = {}
-        for route, placeholder in self._placeholders.items():
-            found |= key_masks(route, self._variables, placeholder)
-        return found
 
     def endpoint(self, route: Route, port: int) -> ModelEndpoint:
         self.own = replace(self.own, port=port)
@@ -103,40 +101,45 @@ class Models:
         if not route:
             with self._log.record(method, self.own, path, "http"):
                 raise Refused("the request does not carry the API key of this attempt", 401)
-        if route in self._logins:
-            await self._answer_cursor(relay, request, route, path)
+        endpoint = f"{method} {path}"
+        if login := self._cursor_logins.get(route):
+            if endpoint == cursor.RUN:
+                self.calls_started += 1
+            with self._record(method, cursor.route_for(route, endpoint), path, "") as logged:
+                await login.answer(relay, request, endpoint, logged)
             return
-        with self._record(method, route, path, query) as (origin, target, line):
-            endpoint = re.fullmatch(FORMATS[route.api].endpoints, f"{method} {path}")
-            if not endpoint:
-                raise Refused(f"{method} {path} is not an endpoint that the model's key is lent to")
-            headers = self._headers(request, route, line)
-            if endpoint["free"]:
-                await relay.forward(origin, method, target, headers, line, Swapper(self.masks))
+        with self._record(method, route, path, query) as logged:
+            known = re.fullmatch(FORMATS[route.api].endpoints, endpoint)
+            if not known:
+                raise Refused(f"{endpoint} is not an endpoint that the model's key may be used for")
+            headers = self._headers(request, route, logged.line)
+            if known["free"]:
+                await relay.forward(logged, headers, Swapper(self.masks))
                 return
-            async with self._room:
-                body, model = self._prepare(await _read_body(relay.client), path, line)
-                self.begun += 1
-                line["sent"] = len(body)
-                outgoing = ModelRequest(
-                    route=replace(
-                        route, model=endpoint.groupdict().get("model") or model or route.model
-                    ),
-                    origin=origin,
-                    target=target,
-                    headers=without(headers, b"content-length", b"transfer-encoding"),
-                    body=body,
-                    masks=self.masks,
-                )
-                receiver = Receiver(
-                    partial(relay.pass_head, line=line), partial(relay.pass_data, line=line)
-                )
-                exchange = forward(outgoing, relay.outward, self._meter, receiver)
-                await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.watch())
+            async with self._concurrency:
+                body, in_body = self._prepare(await _read_body(relay.client), path, logged.line)
+                model = known.groupdict().get("model") or in_body or route.model
+                await self._call(relay, replace(route, model=model), logged, headers, body)
             await relay.client.send(h11.EndOfMessage())
 
-    def _prepare(self, body: bytes, path: str, line: Line) -> tuple[bytes, str | None]:
-        """The body to send, and the model that it asks for, which agents change for side jobs."""
+    async def _call(
+        self, relay: Relay, route: Route, logged: LoggedRequest, headers: Headers, body: bytes
+    ) -> None:
+        """Make a metered call to the model, and stop it if the client disconnects."""
+        _, origin, target, line = logged
+        self.calls_started += 1
+        line["sent"] = len(body)
+        headers = without(headers, b"content-length", b"transfer-encoding")
+        request = ModelRequest(route, origin, target, headers, body, self.masks)
+        receiver = Receiver(partial(relay.pass_head, line), partial(relay.pass_data, line))
+        exchange = forward(request, relay.outgoing, self._meter, receiver)
+        await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.wait_for_disconnect())
+
+    def _prepare(self, body: bytes, path: str, line: LogLine) -> tuple[bytes, str | None]:
+        """Return the body to send and the model that it names, which may not be the route's.
+
+        Agents use other models for side jobs, such as titles.
+        """
         given = load(body)
         if not isinstance(given, dict):
             raise Refused("a model request must be a JSON object, and not compressed", 400)
@@ -150,34 +153,24 @@ class Models:
         model = request.get("model")
         return body, model if isinstance(model, str) else None
 
-    async def _answer_cursor(
-        self, relay: Relay, request: h11.Request, route: Route, path: str
-    ) -> None:
-        method = request.method.decode()
-        endpoint = f"{method} {path}"
-        self.begun += endpoint == cursor.RUN
-        with self._record(method, cursor.route_for(route, endpoint), path, "") as logged:
-            origin, target, line = logged
-            await self._logins[route].answer(
-                relay, request, endpoint, (origin, target), line, self.masks
-            )
-
     @contextmanager
-    def _record(self, method: str, route: Route, path: str, query: str) -> Iterator[_Logged]:
-        """Log a request, and stop the agent at an error that no retry of its own can help."""
-        with self._stopping():
+    def _record(self, method: str, route: Route, path: str, query: str) -> Iterator[LoggedRequest]:
+        """Log a request to a route, leaving out any key in its query."""
+        with self._errors_as_fatal():
             origin, target = destination(route, path)
         kept = "&".join(part for part in query.split("&") if not part.startswith("key="))
         target = f"{target}?{kept}" if kept else target
-        with self._log.record(method, origin, target, "http") as line, self._stopping():
-            yield origin, target, line
+        with self._log.record(method, origin, target, "http") as logged, self._errors_as_fatal():
+            yield logged
 
     @contextmanager
-    def _stopping(self) -> Iterator[None]:
+    def _errors_as_fatal(self) -> Iterator[None]:
+        """Refuse the request and stop the agent at an error that no retry can help."""
         try:
             yield
         except ReevalError as error:
-            self._stop(error)
+            if not self.fatal.done():
+                self.fatal.set_result(error)
             raise Refused(error.message) from None
 
     def _route_of(self, request: h11.Request, query: str) -> Route | None:
@@ -185,14 +178,13 @@ class Models:
         offered.update(parse_qs(query).get("key", ()))
         return next((route for route, key in self._placeholders.items() if key in offered), None)
 
-    def _headers(self, request: h11.Request, route: Route, line: Line) -> Headers:
+    def _headers(self, request: h11.Request, route: Route, line: LogLine) -> Headers:
         headers = without(end_to_end(request), *_KEY_HEADERS, b"connection", b"upgrade")
         # Anthropic's clients send a key in either header, so the agent's choice is kept.
         bearer = route.api == "anthropic" and not header(request, b"x-api-key")
-        for name, value in auth_headers(route, self._variables, bearer=bearer).items():
-            headers.append((name.encode(), value.encode()))
+        if key := auth_headers(route, self._variables, bearer=bearer):
             line["substituted"] = [route.key_variable]
-        return headers
+        return headers + key
 
 
 async def _read_body(client: ClientPeer) -> bytes:

@@ -1,41 +1,67 @@
-"""What a sandbox may connect to."""
+"""Decide which hosts and addresses a sandbox may connect to."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from ipaddress import IPv6Address, ip_address, ip_network
 
-from pytest_reeval.egress.addresses import objection
 from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Refused
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host, is_loopback, matches
 
+_METADATA = {
+    ip_address("100.100.100.200"),  # Alibaba Cloud
+    ip_address("168.63.129.16"),  # Azure
+    ip_address("192.0.0.192"),  # Oracle Cloud
+    ip_address("fd00:ec2::23"),  # AWS
+    ip_address("fd00:ec2::254"),  # AWS
+    ip_address("fd20:ce::254"),  # Google Cloud
+}
+"""The cloud metadata services that are outside the link-local ranges."""
 
-class Network(Connector):
+_IPV4_IN_IPV6 = (
+    ip_network("::/96"),  # IPv4-compatible
+    ip_network("::ffff:0:0/96"),  # IPv4-mapped
+    ip_network("::ffff:0:0:0/96"),  # IPv4-translated
+    ip_network("64:ff9b::/96"),  # NAT64
+    ip_network("64:ff9b:1::/48"),  # Local NAT64
+    ip_network("2001::/32"),  # Teredo
+    ip_network("2002::/16"),  # 6to4
+)
+
+_THIS_NETWORK = ip_network("0.0.0.0/8")
+
+
+class PolicyConnector(Connector):
+    """A connector that enforces an egress policy, first by name and then by address."""
+
     def __init__(self, policy: Egress, variables: Mapping[str, str]) -> None:
         super().__init__(variables)
         self._policy = policy
-        self.automatic: set[str] = set()
-        """Patterns that are allowed whatever the policy says."""
+        self.always_allowed: set[str] = set()
+        """Host patterns that are allowed whatever the policy says."""
 
     def check(self, origin: ServerAddress) -> None:
-        """Refuse by name alone: a look-up would already tell a name server something."""
+        """Raise `Refused` if the policy does not allow the host's name.
+
+        This comes before any look-up, because a look-up would already send data to a name server.
+        """
         host, port = origin.host, origin.port
         if is_loopback(host):
             fix = f'For a server on the host, list and use "{USERS_MACHINE}:{port}"'
             raise Refused(f"{host} is a loopback address. {fix}.")
         if not is_host(host):
             raise Refused("the host is neither a name nor an address in its usual spelling")
-        if not self._policy.permits(host, port) and not any(
-            matches(pattern, host, port) for pattern in self.automatic
-        ):
+        is_always_allowed = any(matches(pattern, host, port) for pattern in self.always_allowed)
+        if not is_always_allowed and not self._policy.permits(host, port):
             raise Refused(
                 f"{origin.name} is not allowed by the egress policy ({self._policy.mode}). "
                 f"To reach it, list it: egress={{'allow': ['{origin.name}']}}"
             )
 
     def lists(self, origin: ServerAddress) -> bool:
-        """Whether the user named the host, as one that the eval needs."""
-        patterns = (*self._policy.allow, *self.automatic)
+        """Return whether the user named the host as one that the eval needs."""
+        patterns = (*self._policy.allow, *self.always_allowed)
         return any(matches(pattern, origin.host, origin.port) for pattern in patterns)
 
     async def _addresses(self, origin: ServerAddress) -> list[str]:
@@ -43,7 +69,24 @@ class Network(Connector):
         if origin.trusted or origin.host == USERS_MACHINE:
             return found
         names = {origin.host, f"{origin.host}:{origin.port}"}
-        listed = not names.isdisjoint({*self._policy.allow, *self.automatic})
-        if usable := [address for address in found if not objection(address, listed=listed)]:
+        listed = not names.isdisjoint({*self._policy.allow, *self.always_allowed})
+        if usable := [address for address in found if not reason_to_refuse(address, listed=listed)]:
             return usable
-        raise Refused(f"{origin.host} is {objection(found[0], listed=listed)}")
+        raise Refused(f"{origin.host} is {reason_to_refuse(found[0], listed=listed)}")
+
+
+def reason_to_refuse(text: str, *, listed: bool) -> str | None:
+    """Describe an address if it must be refused. A private one is allowed if it is `listed`."""
+    address = ip_address(text.partition("%")[0])
+    if address.is_loopback or address.is_unspecified or address in _THIS_NETWORK:
+        return "a loopback address"
+    if address.is_link_local or address in _METADATA:
+        return "a link-local or metadata address"
+    if any(address in network for network in _IPV4_IN_IPV6):
+        return "an IPv4 address inside an IPv6 one"
+    if address.is_multicast or address.is_reserved:
+        return "a reserved address"
+    is_site_local = isinstance(address, IPv6Address) and address.is_site_local
+    if (is_site_local or not address.is_global) and not listed:
+        return "a private address, which is reachable only if its host is listed by name in egress"
+    return None

@@ -1,4 +1,7 @@
-"""A sandbox's only way out: an HTTP proxy and its models' endpoint, on one port."""
+"""The egress proxy, which is a sandbox's only way out.
+
+It runs on the host, and serves on one port both as an HTTP proxy and as the models' API.
+"""
 
 from __future__ import annotations
 
@@ -15,31 +18,30 @@ from typing import TYPE_CHECKING
 
 import h11
 
-from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
-from pytest_reeval.egress.log import MAX_LINES, Line, RequestLog, Via
-from pytest_reeval.egress.model_endpoint import ModelEndpoint, Models
-from pytest_reeval.egress.policy import Network
+from pytest_reeval.egress.log import MAX_LINES, LoggedRequest, LogLine, RequestLog, Via
+from pytest_reeval.egress.model_endpoint import ModelEndpoint, ModelRequestHandler
+from pytest_reeval.egress.policy import PolicyConnector
 from pytest_reeval.egress.relay import Relay, splice
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import (
     ClientPeer,
+    Disconnected,
     Failed,
     HttpError,
-    HungUp,
     Refused,
     end_to_end,
     header,
 )
-from pytest_reeval.network.streams import Plain, Resumed, Stream, Tls, linger
+from pytest_reeval.network.streams import PrefixedStream, SocketStream, Stream, TlsStream, linger
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host
 from pytest_reeval.spec.models import Route
 
 if TYPE_CHECKING:
-    from pytest_reeval.egress.authority import Authority
+    from pytest_reeval.egress.authority import CertificateAuthority
 
 
 MAX_CONNECTIONS = 256
@@ -50,7 +52,7 @@ _TLS_HANDSHAKE = b"\x16"
 
 
 class EgressProxy:
-    """One for each attempt."""
+    """The proxy of one sandbox."""
 
     def __init__(
         self,
@@ -62,21 +64,25 @@ class EgressProxy:
         trace: Trace,
         seed: str | None = None,
     ) -> None:
-        """Gateways with one `seed`, which must stay secret, share placeholders and an authority."""
+        """Create a proxy.
+
+        Proxies with the same `seed` share their placeholders and their certificate authority. The
+        seed must stay secret.
+        """
         self._seed = seed.encode() if seed else secrets.token_bytes()
         self._trace = trace
         self._meter = meter
         self._log = RequestLog(trace, self._mask)
-        self._network = Network(policy, variables)
+        self._connector = PolicyConnector(policy, variables)
         self._broker = Broker(self._seed)
-        self._models = Models(routes, variables, meter, self._log, self._stop, policy)
+        self._models = ModelRequestHandler(routes, variables, meter, self._log, policy)
         self._contexts: dict[str, ssl.SSLContext] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
-        self._to_listed: deque[tuple[str, bool, Line]] = deque(maxlen=MAX_LINES)
+        self._listed_requests: deque[tuple[str, bool, LogLine]] = deque(maxlen=MAX_LINES)
 
-        self.fatal: asyncio.Future[ReevalError] = asyncio.get_running_loop().create_future()
-        """Done as soon as no retry can help the agent: a rejected key, or a spent budget."""
+        self.fatal = self._models.fatal
+        """Resolves to an error that no retry can help, such as a rejected key or a spent budget."""
 
         self.requests = self._log.lines
         self.contacted = self._log.contacted
@@ -86,16 +92,19 @@ class EgressProxy:
     @property
     def model_requests(self) -> int:
         """How many model calls the sandbox has begun, finished or not."""
-        return self._models.begun
+        return self._models.calls_started
 
     @property
     def last_tool_input(self) -> str:
-        """What the model last gave its tools, unless the agent has since gone back to it."""
+        """The tool input in the model's reply to the agent's latest request."""
         return self._meter.last_tool_input
 
     def outages(self) -> Iterator[tuple[str, str]]:
-        """Each listed host that failed a check, or the agent's last request to it, and how."""
-        requests = list(self._to_listed)
+        """Yield each listed host that was down, and how it failed.
+
+        Every request of a check counts, but only the agent's last request to each host does.
+        """
+        requests = list(self._listed_requests)
         of_checks = [(host, line) for host, is_check, line in requests if is_check]
         of_agent = {host: line for host, is_check, line in requests if not is_check}
         for host, line in (*of_checks, *of_agent.items()):
@@ -103,44 +112,44 @@ class EgressProxy:
                 yield host, line["reason"] or (f"HTTP {status}" if status else "no reply")
 
     def endpoint(self, route: Route, port: int) -> ModelEndpoint:
-        """How the sandbox reaches a route, given the port on which it reaches `serve`."""
+        """Return the URL and key for a route, given the sandbox's port that leads to `serve`."""
         return self._models.endpoint(route, port)
 
     def allow(self, host: str, port: int | None = None) -> None:
         """Allow a host whatever the policy says, on one port or on all."""
         host = host.lower().removesuffix(".")
-        self._network.automatic.add(f"{host}:{port}" if port else host)
+        self._connector.always_allowed.add(f"{host}:{port}" if port else host)
 
     def broker(
         self, name: str, value: str, hosts: Sequence[str], *, checks_only: bool = False
     ) -> str:
-        """A placeholder that becomes `value` in headers sent to `hosts`, which are allowed."""
+        """Allow `hosts`, and return a placeholder that becomes `value` in headers sent to them."""
         placeholder = self._broker.add(name, value, hosts, checks_only)
-        self._network.automatic.update(hosts)
-        self._trace("broker", f"{name} is lent to {', '.join(hosts)}")
+        self._connector.always_allowed.update(hosts)
+        self._trace("broker", f"{name} is brokered to {', '.join(hosts)}")
         return placeholder
 
     def checking(self) -> AbstractContextManager[None]:
-        """While this is held, `checks_only` secrets are swapped too."""
+        """Return a context inside which `checks_only` secrets are swapped too."""
         return self._broker.checking()
 
     def trust(self) -> bytes | None:
-        """The certificate that the sandbox must trust, if any secret is brokered.
+        """Return the certificate that the sandbox must trust, if any secret is brokered.
 
-        The first call imports cryptography, so make it from a thread.
+        The first call imports cryptography, which is slow, so make it from a thread.
         """
         return self._authority.pem if self._broker else None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Handle one connection from the sandbox."""
-        with closing(Plain(reader, writer)) as stream, suppress(HungUp):
+        with closing(SocketStream(reader, writer)) as stream, suppress(Disconnected):
             if len(self._connections) >= MAX_CONNECTIONS:
                 reason = f"the sandbox has {MAX_CONNECTIONS} connections open already"
-                await ClientPeer(stream).explain(Refused(reason, 503))
+                await ClientPeer(stream).send_error(Refused(reason, 503))
                 await linger(stream)
             elif not self._closed:
-                # A task of our own, so that `close` cancels nothing of the caller's.
-                task = asyncio.create_task(self._converse(stream))
+                # The work gets a task of its own, so that `close` never cancels the caller's task.
+                task = asyncio.create_task(self._serve_requests(stream))
                 self._connections.add(task)
                 task.add_done_callback(self._connections.discard)
                 try:
@@ -156,98 +165,91 @@ class EgressProxy:
             task.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
 
-    async def _converse(self, stream: Stream, within: ServerAddress | None = None) -> None:
-        """Answer requests in turn. Inside a CONNECT, they are all for the origin `within`."""
-        with closing(Relay(stream, self._network, self._log)) as relay:
+    async def _serve_requests(self, stream: Stream, within: ServerAddress | None = None) -> None:
+        """Answer a connection's requests. Inside a CONNECT, all are for the server `within`."""
+        with closing(Relay(stream, self._connector, self._log)) as relay:
             try:
                 while True:
                     await self._answer(relay, await relay.client.request(), within)
                     if not relay.client.next_cycle():
                         break
             except HttpError as problem:
-                await relay.client.explain(problem)
+                await relay.client.send_error(problem)
         await linger(stream)
 
     async def _answer(
         self, relay: Relay, request: h11.Request, within: ServerAddress | None
     ) -> None:
-        target = request.target.decode()
-        if within:
-            await self._forward(relay, request, within, target, connected=True)
-        elif request.method == b"CONNECT":
+        """Answer one request, as the models' API or by passing it on to its server."""
+        method, target, origin = request.method.decode(), request.target.decode(), within
+        if not within and method == "CONNECT":
             await self._connect(relay.client, _origin(f"tunnel://{target}"))
-        elif absolute := _ABSOLUTE.fullmatch(target):
-            await self._forward(relay, request, _origin(absolute[1]), f"/{absolute[2]}")
-        else:
-            await self._models.answer(relay, request, target)
-
-    async def _forward(
-        self,
-        relay: Relay,
-        request: h11.Request,
-        origin: ServerAddress,
-        target: str,
-        *,
-        connected: bool = False,
-    ) -> None:
-        if self._is_own(origin):
+            return
+        if not within and (absolute := _ABSOLUTE.fullmatch(target)):
+            origin, target = _origin(absolute[1]), f"/{absolute[2]}"
+        if not origin or self._is_own(origin):
             await self._models.answer(relay, request, target)
             return
-        method = request.method.decode()
         via: Via = "decrypted" if origin.scheme == "https" else "http"
-        with self._record(method, origin, target, via) as line:
-            self._network.check(origin)
-            if connected:
-                # Hosts that share a front end would otherwise be sent each other's secrets.
+        with self._record(method, origin, target, via) as logged:
+            self._connector.check(origin)
+            if within:
+                # Without this check, hosts that share a front end could get each other's secrets.
                 named = _origin(f"{origin.scheme}://{header(request, b'host') or origin.authority}")
                 if named.host != origin.host or not target.startswith("/") or method == "CONNECT":
                     raise Refused(f"this connection carries requests for {origin.host} only")
             headers, swapper = end_to_end(request), None
             if self._broker.covers(origin):
-                headers, line["substituted"], swapper = self._broker.reveal(origin, headers)
-            await relay.forward(origin, method, target, headers, line, swapper)
+                headers, logged.line["substituted"], swapper = self._broker.reveal(origin, headers)
+            await relay.forward(logged, headers, swapper)
 
     async def _connect(self, client: ClientPeer, origin: ServerAddress) -> None:
+        """Answer a CONNECT. The connection is looked into only if secrets may go to its host."""
         async for _ in client.body():
             pass
         if self._is_own(origin):
-            await self._converse(await _accept(client), replace(origin, scheme="http"))
+            await self._serve_requests(await _accept(client), replace(origin, scheme="http"))
         elif self._broker.covers(origin) and is_host(origin.host):
             await self._intercept(await _accept(client), origin)
         else:
             await self._tunnel(origin, client)
 
     async def _tunnel(self, origin: ServerAddress, inside: ClientPeer | Stream) -> None:
-        """`inside` is a client that is waiting for our answer, or the stream of one that had it."""
-        with self._record("CONNECT", origin, "", "tunnel") as line:
-            self._network.check(origin)
-            with closing(await self._network.open(origin)) as outside:
+        """Copy bytes both ways without reading them.
+
+        `inside` is a client that still waits for the answer to its CONNECT, or the stream of a
+        client that has had the answer.
+        """
+        with self._record("CONNECT", origin, "", "tunnel") as logged:
+            self._connector.check(origin)
+            with closing(await self._connector.open(origin)) as outside:
                 self._log.note_contact(origin)
-                line["status"] = 200
+                logged.line["status"] = 200
                 inside = await _accept(inside) if isinstance(inside, ClientPeer) else inside
-                await splice(inside, outside, line)
+                await splice(inside, outside, logged.line)
 
     async def _intercept(self, inside: Stream, origin: ServerAddress) -> None:
-        """A CONNECT to a brokered host, whose first bytes show what it carries."""
+        """Serve a CONNECT to a brokered host, whose first bytes show which protocol it carries."""
         with suppress(OSError):
             first = await inside.read()
-            inside = Resumed(first, inside)
+            inside = PrefixedStream(first, inside)
             if first.startswith(_TLS_HANDSHAKE):
                 await self._decrypt(inside, replace(origin, scheme="https"))
             elif origin.host == USERS_MACHINE:
-                # Node tunnels plain HTTP too.
-                await self._converse(inside, replace(origin, scheme="http"))
+                # Node sends even plain HTTP through a CONNECT.
+                await self._serve_requests(inside, replace(origin, scheme="http"))
             else:
                 await self._tunnel(origin, inside)
 
     async def _decrypt(self, inside: Stream, origin: ServerAddress) -> None:
-        tls = Tls(inside, await self._context_for(origin.host), None)
+        tls = TlsStream(inside, await self._context_for(origin.host), None)
         try:
-            await tls.shake_hands()
+            await tls.handshake()
         except OSError:
             with self._log.record("CONNECT", origin, "", "decrypted"):
-                raise Failed("TLS failed. Does the client trust the gateway's authority?") from None
-        await self._converse(tls, origin)
+                message = "TLS failed. Does the client trust the egress proxy's authority?"
+                raise Failed(message) from None
+        await self._serve_requests(tls, origin)
 
     async def _context_for(self, host: str) -> ssl.SSLContext:
         context = self._contexts.get(host)
@@ -258,28 +260,31 @@ class EgressProxy:
         return context
 
     @contextmanager
-    def _record(self, method: str, origin: ServerAddress, target: str, via: Via) -> Iterator[Line]:
-        with self._log.record(method, origin, target, via) as line:
-            if self._network.lists(origin):
-                self._to_listed.append((origin.host_and_port, self._broker.is_checking, line))
-            yield line
+    def _record(
+        self, method: str, origin: ServerAddress, target: str, via: Via
+    ) -> Iterator[LoggedRequest]:
+        """Log a request, and keep it for `outages` if its host is listed."""
+        with self._log.record(method, origin, target, via) as logged:
+            if self._connector.lists(origin):
+                is_check = self._broker.is_checking
+                self._listed_requests.append((origin.host_and_port, is_check, logged.line))
+            yield logged
 
     @cached_property
-    def _authority(self) -> Authority:
-        from pytest_reeval.egress.authority import Authority
+    def _authority(self) -> CertificateAuthority:
+        from pytest_reeval.egress.authority import CertificateAuthority
 
-        return Authority(self._seed)
+        return CertificateAuthority(self._seed)
 
     def _is_own(self, origin: ServerAddress) -> bool:
-        """Clients that ignore NO_PROXY ask the proxy for the models' endpoint."""
+        """Return whether this is the models' endpoint.
+
+        Some clients ignore NO_PROXY, and ask the proxy for it.
+        """
         return origin.host_and_port == self._models.own.host_and_port
 
     def _mask(self, text: str) -> str:
         return Swapper(self._broker.masks | self._models.masks).whole(text.encode()).decode()
-
-    def _stop(self, error: ReevalError) -> None:
-        if not self.fatal.done():
-            self.fatal.set_result(error)
 
 
 def _origin(url: str) -> ServerAddress:

@@ -1,4 +1,4 @@
-"""The tools with which a model's provider reaches the web, and so gets round an egress policy."""
+"""Remove the provider's own web tools from a request, as they would get round an egress policy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pytest_reeval.models.loose_json import dig, items
 from pytest_reeval.network.peers import Refused
 
 SEARCH_PATH = "/v1/alpha/search"
-"""Where Codex has OpenAI search the web and open pages."""
+"""The endpoint at which Codex has OpenAI search the web and open pages."""
 
 _TYPE = re.compile(r"(\w+[:.])?((web|x|browser)_(search|fetch)|mcp|(exa|parallel|perplexity)_)")
 _FIELDS = {
@@ -17,11 +17,14 @@ _FIELDS = {
     *("googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "mcpServers"),
     *("google_search", "google_search_retrieval", "google_maps", "url_context"),
 }
-"""Of a request, or of one of Gemini's tools."""
+"""The fields of a request, or of one of Gemini's tools, that switch a web tool on."""
 
 
 def without_web_tools(request: dict[str, Any], path: str) -> dict[str, Any]:
-    """Refuses a request that has no other tool, since its model would make up what it found."""
+    """Return the request without its web tools.
+
+    A request with no other tool is refused, because its model would make up what it found.
+    """
     kept = _without_tools(request)
     if any(dig(item, "tools") for item in items(request, "input")):
         kept["input"] = [_without_tools(i) if dig(i, "tools") else i for i in request["input"]]

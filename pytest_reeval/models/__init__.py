@@ -1,1 +1,1 @@
-"""Talking to models: each API's format, one transport, and what each call costs."""
+"""Calls to models: the format of each API, routing, one transport, and what each call costs."""

@@ -1,4 +1,4 @@
-"""Waiting for a busy provider. A run has one back-off for each, whoever is asking."""
+"""Wait for a busy provider. All the requests of a run share one back-off for each provider."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from email.utils import parsedate_to_datetime
 from pytest_reeval.spec.values import show_seconds
 
 GIVE_UP_SECONDS: float = 150
-"""Limits are by the minute, so a provider that has refused everything for this long will go on."""
+"""Rate limits are per minute, so a provider that refuses for this long is unlikely to stop."""
 
-SHORTEST_WAIT, LONGEST_WAIT = 0.1, 15.0
-"""For a provider that does not say how long."""
+MIN_WAIT_SECONDS, MAX_WAIT_SECONDS = 0.1, 15.0
+"""The bounds of the wait, for a provider that does not say how long to wait."""
 
-SPACING = 0.02
-"""Seconds between requests that have waited, so that one refusal holds back most of the rest."""
+SPACING_SECONDS = 0.02
+"""The gap between requests that have waited, so that one refusal holds back most of the rest."""
 
 QUIET_SECONDS = 60
-"""Between two lines on the terminal about one provider."""
+"""The least time between two lines on the terminal about one provider."""
 
 _NUMBER = r"\d{1,9}(?:\.\d+)?"
 _IN_THE_ERROR = re.compile(
@@ -33,42 +33,47 @@ _IN_THE_ERROR = re.compile(
 
 
 @dataclass
-class _Provider:
+class _BackoffState:
     free_at: float = 0
     refusing_since: float | None = None
     told_at: float = -math.inf
     queue: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """First come, first served, so that no request is passed over for ever."""
+    """Requests leave in the order in which they came, so that none waits for ever."""
 
 
 class Backoff:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
-        self._providers: dict[str, _Provider] = defaultdict(_Provider)
+        self._providers: dict[str, _BackoffState] = defaultdict(_BackoffState)
 
     async def wait(self, name: str) -> None:
+        """Wait until the provider may be sent another request."""
         provider, now = self._providers[name], asyncio.get_running_loop().time
         async with provider.queue:
             had_to_wait = provider.free_at > now()
             while (left := provider.free_at - now()) > 0:
                 await asyncio.sleep(left)
             if had_to_wait:
-                provider.free_at = now() + SPACING
+                provider.free_at = now() + SPACING_SECONDS
 
     def note_answer(self, name: str) -> None:
         self._providers[name].refusing_since = None
 
     def note_refusal(self, name: str, asked: float, why: str) -> bool:
-        """Whether to try again. `asked` is the provider's own wait, or 0."""
+        """Hold back the provider's requests, and return whether to try again.
+
+        `asked` is the number of seconds that the provider asked for, or 0.
+        """
         provider, now = self._providers[name], asyncio.get_running_loop().time()
-        # A reply that is still being written has not been noted, but nor has a refusal since.
-        if provider.refusing_since is None or now - provider.free_at > 2 * LONGEST_WAIT:
+        # After a long time with no refusal, start afresh. The provider may be answering, since a
+        # reply is noted only when it ends.
+        if provider.refusing_since is None or now - provider.free_at > 2 * MAX_WAIT_SECONDS:
             provider.refusing_since = now
         refusing = now - provider.refusing_since
         if refusing >= GIVE_UP_SECONDS:
             return False
-        # By time and not by count, since many requests are refused at once.
-        wait = asked or min(max(refusing / 5, SHORTEST_WAIT), LONGEST_WAIT)
+        # The wait grows with time and not with the count, as many requests are refused at once.
+        wait = asked or min(max(refusing / 5, MIN_WAIT_SECONDS), MAX_WAIT_SECONDS)
         provider.free_at = max(provider.free_at, now + wait)
         if now - provider.told_at >= QUIET_SECONDS:
             provider.told_at = now
@@ -80,7 +85,7 @@ class Backoff:
 
 
 def asked_wait(headers: Mapping[str, str], error: str, now: datetime) -> float:
-    """The seconds that a refusal asks for, in a header or in its error. 0 if it does not say."""
+    """Return the seconds that a refusal asks us to wait, in a header or in its error, or else 0."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(_NUMBER, value := headers.get(name, "").strip()):
             return float(value) * unit

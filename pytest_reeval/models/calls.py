@@ -1,4 +1,8 @@
-"""One model call: its tokens, its cost, and whose fault it was if it failed."""
+"""One call to a model: its tokens, its cost, and its error if it failed.
+
+A `ModelCall` is the result, which the rest of the package reads. A `CallTracker` fills one in while
+the reply arrives.
+"""
 
 from __future__ import annotations
 
@@ -18,35 +22,41 @@ from pytest_reeval.models.keys import rejected_key
 from pytest_reeval.models.prices import cost
 from pytest_reeval.models.refusals import Reason, reason_for
 from pytest_reeval.models.worst_case import WorstCase
-from pytest_reeval.network.peers import HungUp
+from pytest_reeval.network.peers import Disconnected
 from pytest_reeval.spec.models import Price, Route
 from pytest_reeval.spec.values import show_seconds
 
-FASTEST_OUTPUT = 1000
-"""Tokens a second, for what a reply that was cut off can have come to."""
+MAX_TOKENS_PER_SECOND = 1000
+"""No model writes faster than this, which bounds the cost of a reply that was cut off."""
 
-LONGEST_ASKED_WAIT = 600
-"""Seconds. A provider that asks for more has no quota left, and is not just busy."""
+MAX_RETRY_AFTER_SECONDS = 600
+"""A provider that asks for a longer wait is taken to be out of quota, and not merely busy."""
 
 
-_ABOUT_THE_KEY = {
+_REJECTED_KEY = {
     400: re.compile(r"API key (not valid|expired)|incorrect API key", re.IGNORECASE),
     401: re.compile(""),
     403: re.compile(r"API[ _-]?key|credential|unregistered caller", re.IGNORECASE),
 }
+"""For each HTTP status, the words of an error that mean that the key was rejected."""
 
 
 @dataclass
 class ModelCall:
+    """The result of one request to a model. Each retry is a call of its own."""
+
     status: int | None = None
     usage: Usage | None = None
-    """Zero if the provider refused or was never reached. None if it may have counted tokens and
-    did not say how many."""
+    """The tokens that were used.
+
+    They are zero if the provider refused or was never reached, and None if it may have counted
+    tokens but did not report them.
+    """
 
     cost_usd: float | None = None
 
     estimate_usd: float | None = None
-    """In place of a cost, for a reply that never said what it used: the most that it can be."""
+    """The most that the call can have cost. It is set only if the reply reported no usage."""
 
     asked: str | None = None
     """The model that the request names."""
@@ -59,16 +69,19 @@ class ModelCall:
     """What the error was about, if there was one."""
 
     offers_tools: bool = False
-    """True of the calls that do an agent's work, and not of those for a title or a summary."""
+    """Whether the call does the agent's work, unlike a side call for a title or a summary."""
 
     @property
     def was_too_large(self) -> bool:
-        """For the model, or for a proxy before it."""
+        """Whether the request was too large for the model, or for a proxy in front of it."""
         return self.reason == "context" or self.status == 413
 
 
-class MeteredCall:
-    """One call, while its reply comes in."""
+class CallTracker:
+    """Follows one call while its reply arrives, and works out the `ModelCall` from it.
+
+    Call `begin` with the head of the response, `feed` with each chunk, and `conclude` at the end.
+    """
 
     def __init__(
         self,
@@ -79,18 +92,24 @@ class MeteredCall:
         body: bytes,
         record: Callable[[ModelCall], None],
     ) -> None:
-        """`limit` is on the output, and `body` has it if the budget made it lower."""
+        """Start a call whose output may be `limit` tokens.
+
+        If the budget lowered the limit, `body` already has the lower one. `record` is given the
+        `ModelCall` when it is final.
+        """
         self.route = route
         self.limit = limit
         self.body = body
         self.call = ModelCall(asked=route.model)
         self.sent = False
-        """Set it once the provider has the request, which it may charge for with no reply."""
+        """Whether the provider has the request. It may then charge even if no reply comes."""
 
         self.spent = Spend()
         """What to charge the budget: the real usage, or else the most that it can have been."""
 
         self.asked_wait = 0.0
+        """The seconds that the provider asked us to wait before a retry, or 0."""
+
         self.is_concluded = False
         self.is_lowered = limit < worst.output
         self._prices = prices
@@ -100,7 +119,7 @@ class MeteredCall:
         self._is_streamed = False
         self._headers: Mapping[str, str] = {}
         self._now = asyncio.get_running_loop().time
-        self.started_at = self._heard_at = self._now()
+        self.started_at = self._progress_at = self._now()
 
     @property
     def has_begun(self) -> bool:
@@ -109,16 +128,16 @@ class MeteredCall:
 
     @property
     def can_be_streamed(self) -> bool:
-        """Whether nothing so far says that the request may have to be sent again."""
+        """Whether the reply can be passed on, because nothing so far calls for a retry."""
         return self._is_streamed and not self.is_lowered and not self._reply.error
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether it ended at the budget's limit, and not at one of the model's own."""
+        """Whether the reply ended at the limit that the budget lowered, and not at another."""
         usage = self.call.usage
         if not self.is_lowered or not usage:
             return self.is_lowered and self._reply.reached_limit
-        # Some servers say of any reply that it is complete, so the count is looked at too.
+        # Some servers report every reply as complete, so the token count is checked too.
         is_near = usage.output > self.limit / 2
         return usage.output == self.limit or (self._reply.reached_limit and is_near)
 
@@ -137,12 +156,13 @@ class MeteredCall:
         before = self._reply.progress
         self._reply.feed(data)
         if self._reply.progress > before:
-            self._heard_at = self._now()
-        # An agent may report its turn as soon as it has the last event, so the call goes first.
-        if self._reply.over:
+            self._progress_at = self._now()
+        # An agent may end its turn as soon as it has the last event, so record the call first.
+        if self._reply.has_ended:
             self.conclude(None)
 
     def conclude(self, interruption: BaseException | None) -> None:
+        """Settle the call's usage, cost and error, and record it. Later calls do nothing."""
         if self.is_concluded:
             return
         self.is_concluded = True
@@ -151,11 +171,11 @@ class MeteredCall:
         call.model = reply.model
         if self._refused or reply.error:
             self._read_error(reply.error_details or reply.text)
-        call.error = self._fault(interruption)
-        is_turned_away = call.reason in ("busy", "credit") and not self.has_begun
+        call.error = self._error_for(interruption)
+        is_rejected_unstarted = call.reason in ("busy", "credit") and not self.has_begun
         # A refusal at the output limit comes after the model has done the work.
         is_refused = self._refused and not reply.reached_limit
-        if is_refused or is_turned_away or not (call.status or self.sent):
+        if is_refused or is_rejected_unstarted or not (call.status or self.sent):
             call.usage = Usage()
             call.cost_usd = cost(self.route, call.usage, self._prices)
         elif reply.complete:
@@ -173,14 +193,17 @@ class MeteredCall:
             call.estimate_usd = None if self.spent.unpriced_tokens else self.spent.usd
         self._record(call)
 
-    def stall(self, patience: float) -> ReevalError | None:
-        """The provider's fault, if it still owes a reply and has been silent for that long."""
-        silence = self._now() - self._heard_at
-        if self.is_concluded or silence < patience:
+    def stall(self, seconds: float) -> ReevalError | None:
+        """Return an error if the provider still owes a reply and has been silent for `seconds`."""
+        silence = self._now() - self._progress_at
+        if self.is_concluded or silence < seconds:
             return None
-        return self._blame(f"had sent nothing for {show_seconds(silence)} when time ran out")
+        problem = f"had sent nothing for {show_seconds(silence)} when time ran out"
+        return self._provider_error(problem)
 
     def _cost_of(self, charge: Charge) -> float | None:
+        """Price a charge. Another model's work has that model's price, if one is known."""
+
         def on(route: Route) -> float | None:
             usage, model, extras, _ = charge
             tier = self._reply.tier
@@ -196,15 +219,16 @@ class MeteredCall:
         self.asked_wait = asked_wait(self._headers, said, datetime.now(UTC))
         if reason == "outage" and self.call.status == 503 and self.asked_wait:
             self.call.reason = "busy"
-        elif reason == "busy" and self.asked_wait > LONGEST_ASKED_WAIT:
+        elif reason == "busy" and self.asked_wait > MAX_RETRY_AFTER_SECONDS:
             self.call.reason = "credit"
 
     def _estimate(self, interruption: BaseException | None) -> Spend:
+        """Return the most that a call can have spent, when its reply reported no final usage."""
         worst, reply = self._worst, self._reply
         if (so_far := reply.usage) and (prompt := so_far.total - so_far.output):
             worst = replace(worst, input=prompt)
-        written = max(FASTEST_OUTPUT * (self._now() - self.started_at), reply.progress)
-        # Closing a stream stops the model. One that is to answer all at once may go on.
+        written = max(MAX_TOKENS_PER_SECOND * (self._now() - self.started_at), reply.progress)
+        # Closing a stream stops the model, but a reply that is not streamed may still be written.
         is_stream = self._is_streamed or re.search(rb'"stream": ?true', self.body)
         may_go_on = interruption and not self.call.error and not is_stream
         most = self.limit + worst.beyond_limit
@@ -215,16 +239,17 @@ class MeteredCall:
     def _refused(self) -> bool:
         return self.call.status is not None and self.call.status >= 300
 
-    def _fault(self, interruption: BaseException | None) -> ReevalError | None:
+    def _error_for(self, interruption: BaseException | None) -> ReevalError | None:
+        """Return the call's error, or None if it succeeded or the caller itself gave up."""
         reply, status = self._reply, self.call.status
         if status and self._refused:
             said = reply.error or reply.text or "(no message)"
-            if status in _ABOUT_THE_KEY and _ABOUT_THE_KEY[status].search(said):
+            if status in _REJECTED_KEY and _REJECTED_KEY[status].search(said):
                 return rejected_key(self.route, status, said)
             problem = f"answered HTTP {status}: {said}"
         elif reply.error:
             problem = f"reported an error: {reply.error}"
-        elif reply.complete or isinstance(interruption, asyncio.CancelledError | HungUp):
+        elif reply.complete or isinstance(interruption, asyncio.CancelledError | Disconnected):
             return None
         elif interruption:
             cause = str(interruption) or type(interruption).__name__
@@ -237,7 +262,7 @@ class MeteredCall:
             fix = "Add credit or wait for the quota, then resume the run."
             said = f"the account for {self.route.model} is out of credit or quota: its provider"
             return ReevalError(Code.OUT_OF_CREDIT, f"{said} {problem.rstrip('.')}. {fix}")
-        return self._blame(problem)
+        return self._provider_error(problem)
 
-    def _blame(self, problem: str) -> ReevalError:
+    def _provider_error(self, problem: str) -> ReevalError:
         return ReevalError(Code.PROVIDER_FAILED, f"the provider of {self.route.model} {problem}")

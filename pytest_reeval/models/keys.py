@@ -1,4 +1,4 @@
-"""How a route's key is sent, and what is said when it is refused."""
+"""Send a route's API key, hide it in replies, and word the error when it is rejected."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections.abc import Mapping
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.network.peers import Headers
 from pytest_reeval.network.swap import masks
 from pytest_reeval.spec.models import Route
 
-SHORTEST_REAL_KEY = 8
+MIN_KEY_LENGTH = 8
 """A shorter key is a local server's dummy, such as "test". Masking it would garble replies."""
 
 
@@ -26,27 +27,25 @@ def rejected_key(route: Route, status: int, said: str) -> ReevalError:
     )
 
 
-def auth_headers(
-    route: Route, variables: Mapping[str, str], *, bearer: bool = False
-) -> dict[str, str]:
-    """The header that carries the route's real key. A route that needs none may get none."""
+def auth_headers(route: Route, variables: Mapping[str, str], *, bearer: bool = False) -> Headers:
+    """Return the header that carries the route's real key, or none if no key is set or needed."""
     key = route.key(variables)
     if not key:
         if route.key_required:
             message = f"{key_name(route)} is not set. Set it in the environment or .env.local."
             raise ReevalError(Code.BAD_CREDENTIALS, message)
-        return {}
+        return []
     if odd := re.search(r"[^!-~]", key):
         problem = f"has whitespace or an odd character in it (character {odd.end()})"
         message = f"{key_name(route)} {problem}. Set it again as one line."
         raise ReevalError(Code.BAD_CREDENTIALS, message)
     own = FORMATS[route.api].key_header if route.api in FORMATS else None
     if own and not bearer and route.gateway == "direct":
-        return {own: key}
-    return {"authorization": f"Bearer {key}"}
+        return [(own.encode(), key.encode())]
+    return [(b"authorization", f"Bearer {key}".encode())]
 
 
 def key_masks(route: Route, variables: Mapping[str, str], mask: str) -> dict[bytes, bytes]:
-    """What hides the route's key in a reply that echoes it."""
+    """Return the replacements that hide the route's key in a reply that echoes it."""
     key = route.key(variables) or ""
-    return masks(key, mask) if len(key) >= SHORTEST_REAL_KEY else {}
+    return masks(key, mask) if len(key) >= MIN_KEY_LENGTH else {}

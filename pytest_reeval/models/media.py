@@ -1,4 +1,4 @@
-"""The most tokens that the files in a request can be counted as: by pixels, pages or bytes."""
+"""Bound the tokens that the files in a request can count as, by their pixels, pages or bytes."""
 
 from __future__ import annotations
 
@@ -14,40 +14,44 @@ from typing import NamedTuple
 PIXELS_PER_TOKEN = 400
 """Anthropic counts a token for 750 pixels, and OpenAI's small models one for about 416."""
 
-LEAST_TOKENS, MOST_TOKENS = 3_000, 50_000
-"""Some models count whole tiles however small the image, and all scale a large one down."""
+MIN_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 3_000, 50_000
+"""Some models count whole tiles however small an image is, and all scale a large image down."""
 
 TOKENS_PER_PAGE = 10_000
-"""A page of a PDF is read as its text and as an image, each of up to about half of this."""
+"""A page of a PDF is read both as text and as an image, and each takes up to half of this."""
 
-_HEADER = 256 * 1024
-"""Characters of base64 within which an image has said its size."""
+_HEADER_CHARACTERS = 256 * 1024
+"""An image states its size within this many characters of its base64."""
 
-_MOST_INFLATED = 32 * 2**20
+_MAX_INFLATED_BYTES = 32 * 2**20
 _PAGE = re.compile(rb"/Type\s{0,9}/Page\b")
 _PACKED_OBJECTS = re.compile(rb"/ObjStm\b.{0,500}?stream\r?\n", re.DOTALL)
 
-MENTIONED = ("image/", "audio", "/pdf")
-"""JSON without one of these has no file in it."""
+MEDIA_MARKERS = ("image/", "audio", "/pdf")
+"""JSON that has none of these words holds no file, so it need not be searched.
+
+Skipping it takes about a third off the time that a long request is delayed by its worst case.
+"""
 
 
 class Media(NamedTuple):
     kind: str
     size: int
-    """Of its base64."""
+    """The length of the file's base64."""
 
-    most_tokens: int
+    max_tokens: int
 
 
 def media_in(value: object) -> Iterator[Media]:
+    """Yield each file that is embedded anywhere in a JSON value, in any API's format."""
     pending = [value]
     while pending:
         match item := pending.pop():
-            case {"type": "base64", "media_type": str(kind), "data": str(data)}:
-                pass
-            case {"mimeType": str(kind), "data": str(data)}:
-                pass
-            case {"mime_type": str(kind), "data": str(data)}:
+            case (
+                {"type": "base64", "media_type": str(kind), "data": str(data)}
+                | {"mimeType": str(kind), "data": str(data)}
+                | {"mime_type": str(kind), "data": str(data)}
+            ):
                 pass
             case {"input_audio": {"data": str(data)}}:
                 kind = "audio/"
@@ -64,17 +68,17 @@ def media_in(value: object) -> Iterator[Media]:
 
 
 def _tokens(kind: str, data: str) -> int:
-    """0 if the file does not say how large it is."""
+    """Return the most tokens that a file can count as, or 0 if its size cannot be read."""
     with suppress(ValueError, struct.error):
-        if kind.startswith("image/") and (pixels := _pixels(_decoded(data[:_HEADER]))):
-            return min(LEAST_TOKENS + pixels // PIXELS_PER_TOKEN, MOST_TOKENS)
+        if kind.startswith("image/") and (pixels := _pixels(_decoded(data[:_HEADER_CHARACTERS]))):
+            return min(MIN_IMAGE_TOKENS + pixels // PIXELS_PER_TOKEN, MAX_IMAGE_TOKENS)
         if kind.startswith("application/pdf"):
             return TOKENS_PER_PAGE * _pages(_decoded(data))
     return 0
 
 
 def _decoded(data: str) -> bytes:
-    """Google's SDK writes the alphabet for URLs, and this reads both."""
+    """Decode base64 in the standard alphabet, or in the URL-safe one that Google's SDK writes."""
     return base64.urlsafe_b64decode(data + "==")
 
 
@@ -86,7 +90,11 @@ def _pixels(image: bytes) -> int:
 
 
 def _pages(pdf: bytes) -> int:
-    pages, room = len(_PAGE.findall(pdf)), _MOST_INFLATED
+    """Count the pages of a PDF, including those in compressed object streams.
+
+    Return 0 on failure.
+    """
+    pages, room = len(_PAGE.findall(pdf)), _MAX_INFLATED_BYTES
     for start in _PACKED_OBJECTS.finditer(pdf):
         packed = pdf[start.end() : pdf.find(b"endstream", start.end())]
         try:
@@ -94,6 +102,7 @@ def _pages(pdf: bytes) -> int:
         except zlib.error:
             return 0
         pages += len(_PAGE.findall(objects))
-        if (room := room - len(objects) - len(packed)) <= 0:
+        room -= len(objects) + len(packed)
+        if room <= 0:
             return 0
     return pages

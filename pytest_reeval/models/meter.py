@@ -1,4 +1,4 @@
-"""The model calls of one agent or judge, each paid for from the run's budget."""
+"""Count the model calls of one agent or judge, and pay for each from the run's budget."""
 
 from __future__ import annotations
 
@@ -13,26 +13,27 @@ from urllib.parse import urlsplit
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import merged
 from pytest_reeval.models.budget import LEAST_OUTPUT, BudgetAccount, Need, Spend, Unlimited
-from pytest_reeval.models.calls import MeteredCall, ModelCall
-from pytest_reeval.models.loose_json import Json, dig, items, load
+from pytest_reeval.models.calls import CallTracker, ModelCall
+from pytest_reeval.models.loose_json import Json, dig, items, load, merged
 from pytest_reeval.models.prices import load_prices
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
-from pytest_reeval.network.peers import HungUp
+from pytest_reeval.network.peers import Disconnected
 from pytest_reeval.spec.models import Price, Route
 
-SAFE_OUTPUT_LIMIT = 8192
-"""The most to put in a request that has no limit. A higher one may be more than the model has."""
+SAFE_OUTPUT_TOKENS = 8192
+"""The highest limit to add to a request that has none. A model may refuse a higher one."""
 
-LONG_WAIT = 1.0
-"""Seconds. An agent that hangs up on a request after this may have done so for the wait."""
+LONG_WAIT_SECONDS = 1.0
+"""If an agent disconnects after waiting this long, the wait is taken to be the cause."""
 
-_answering: dict[Route, set[str]] = {}
-"""The models that have answered in a route's place at a higher price, as they may again."""
+_costlier_models: dict[Route, set[str]] = {}
+"""For each route, the costlier models that have answered in its place, and so may again."""
 
 
 class Meter:
+    """The model calls of one agent or judge, their cost, and the time that was lost waiting."""
+
     def __init__(
         self,
         budget: BudgetAccount | None = None,
@@ -41,7 +42,7 @@ class Meter:
         attempt: str | None = None,
         is_agent: bool = False,
     ) -> None:
-        """`prices` are by model name, and win over the price list."""
+        """Create a meter. `prices` are keyed by model name, and win over the price list."""
         self.calls: list[ModelCall] = []
         self._budget = budget or Unlimited()
         self._prices = prices
@@ -49,15 +50,15 @@ class Meter:
         self._is_agent = is_agent
         self._counts = PromptCounts()
         self._least_output = LEAST_OUTPUT
-        self._latest: MeteredCall | None = None
-        """The newest of the calls that do an agent's work, or else the newest of any."""
+        self._latest: CallTracker | None = None
+        """The newest call that does the agent's work or, if there is none, the newest call."""
 
         self._waiters = 0
         self._waiting_since = self._lost = self._lost_until = 0.0
 
     @property
     def cost_usd(self) -> float | None:
-        """With the estimates. None if a call had no price."""
+        """The cost of all calls, including estimates, or None if a call had no price."""
         costs = (c.estimate_usd if c.cost_usd is None else c.cost_usd for c in self.calls)
         return total_cost([0, *costs])
 
@@ -75,93 +76,101 @@ class Meter:
 
     @property
     def seconds_lost(self) -> float:
-        """To waiting for the budget or the provider, and to tries that were made again."""
+        """The time spent waiting for the budget or the provider, and on calls that were retried."""
         if self._waiters:
-            self._lose(self._waiting_since)
+            self._add_lost_time(self._waiting_since)
         return self._lost
 
-    def stall(self, patience: float) -> ReevalError | None:
-        """The fault of a provider that keeps the agent waiting: for so long, or from the start."""
+    def stall(self, seconds: float) -> ReevalError | None:
+        """Return an error if the provider is keeping the agent waiting.
+
+        The provider must have been silent for `seconds`, unless it has never answered at all.
+        """
         if not (latest := self._latest):
             return None
         has_answered = latest.has_begun or any(c.status and not c.error for c in self.calls)
-        return latest.stall(patience if has_answered else 0)
+        return latest.stall(seconds if has_answered else 0)
 
     @asynccontextmanager
     async def request(
         self, route: Route, body: bytes, *, may_lower: bool = True
-    ) -> AsyncIterator[MeteredCall]:
-        """Wait for the provider and the budget, then account for the call, however the block ends.
+    ) -> AsyncIterator[CallTracker]:
+        """Wait for the provider and the budget, then account for the call however the block ends.
 
-        An exception in the block is the provider's fault, unless it is a cancellation.
+        An exception in the block is the provider's fault, unless the caller cancelled or
+        disconnected.
         """
         await load_prices(route, self._prices)
         request = load(body)
         worst = self._counts.worst_case(route.model, body, request)
         # The ticket is made here so that a request can be withdrawn before its answer arrives.
-        ticket, metered = secrets.randbits(62), None
+        ticket, tracker = secrets.randbits(62), None
         try:
             limit = await self._reserve(ticket, route, request, worst, may_lower)
             if limit < worst.output:
                 lowered = merged(request, FORMATS[route.api].output_limit(request, route, limit))
                 body = json.dumps(lowered, separators=(",", ":")).encode()
-            metered = MeteredCall(route, self._prices, worst, limit, body, self.calls.append)
-            metered.call.offers_tools = offers_tools = _offers_tools(request)
+            tracker = CallTracker(route, self._prices, worst, limit, body, self.calls.append)
+            tracker.call.offers_tools = offers_tools = _offers_tools(request)
             del request
             if offers_tools or not (self._latest and self._latest.call.offers_tools):
-                self._latest = metered
-            yield metered
-            metered.conclude(None)
+                self._latest = tracker
+            yield tracker
+            tracker.conclude(None)
         except BaseException as interruption:
-            if metered:
-                if metered.is_lowered and isinstance(interruption, HungUp | asyncio.CancelledError):
-                    # Such a reply is kept back to its end, which the agent may not wait for.
+            if tracker:
+                has_left = isinstance(interruption, Disconnected | asyncio.CancelledError)
+                if tracker.is_lowered and has_left:
+                    # A reply with a lowered limit is held back until it ends, and this agent may
+                    # not wait that long. Its later limits are therefore not lowered.
                     self._least_output = worst.output
-                metered.conclude(interruption)
+                tracker.conclude(interruption)
             raise
         finally:
-            await asyncio.shield(self._settle(ticket, metered, worst))
+            await asyncio.shield(self._settle(ticket, tracker, worst))
 
-    async def back_off(self, refused: MeteredCall) -> bool:
-        """Tell the run that a provider is busy. False if it has been waited for long enough."""
+    async def back_off(self, refused: CallTracker) -> bool:
+        """Tell the run that a provider is busy, and return whether a retry is still worthwhile."""
         status = refused.call.status
         why = "an error in its reply" if status == 200 else f"HTTP {status}"
         return await self._budget.back_off(_provider(refused.route), refused.asked_wait, why)
 
-    def discard(self, metered: MeteredCall) -> None:
-        """Note that a call is to be made again, and so was none of the caller's time."""
-        self._lose(metered.started_at)
-        if metered.was_cut_short:
-            self._least_output = 2 * metered.limit
+    def discard(self, tracker: CallTracker) -> None:
+        """Note that a call will be retried, so that its time does not count against the caller."""
+        self._add_lost_time(tracker.started_at)
+        if tracker.was_cut_short:
+            self._least_output = 2 * tracker.limit
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
+        """Count the time inside the block as lost."""
         if not self._waiters:
             self._waiting_since = _now()
         self._waiters += 1
         try:
             yield
         finally:
-            self._lose(self._waiting_since)
+            self._add_lost_time(self._waiting_since)
             self._waiters -= 1
 
-    def _lose(self, since: float) -> None:
-        """Count the time from then until now, but no moment twice."""
-        self._lost += max(0, (now := _now()) - max(since, self._lost_until))
+    def _add_lost_time(self, since: float) -> None:
+        """Add the time from `since` until now, without counting any moment twice."""
+        now = _now()
+        self._lost += max(0, now - max(since, self._lost_until))
         self._lost_until = now
 
     async def _reserve(
         self, ticket: int, route: Route, request: Json, worst: WorstCase, may_lower: bool
     ) -> int:
+        """Reserve the request's worst case in the budget, and return the output limit to use."""
         asked, prices = worst.output, self._prices
         least = min(asked, FORMATS[route.api].thinking_budget(request) + self._least_output)
         least = least if may_lower else asked
-        most = worst.limit or max(least, SAFE_OUTPUT_LIMIT)
-        routes = [route, *(replace(route, model=model) for model in _answering.get(route, ()))]
-        dearest = (
-            max(routes, key=lambda each: worst.spend(each, prices, asked)) if routes[1:] else route
-        )
-        prompt, whole = worst.spend(dearest, prices, 0), worst.spend(dearest, prices, asked)
+        most = worst.limit or max(least, SAFE_OUTPUT_TOKENS)
+        costliest = route
+        if others := [replace(route, model=model) for model in _costlier_models.get(route, ())]:
+            costliest = max(route, *others, key=lambda each: worst.spend(each, prices, asked))
+        prompt, whole = worst.spend(costliest, prices, 0), worst.spend(costliest, prices, asked)
         need = Need(
             provider=_provider(route),
             attempt=self._attempt,
@@ -176,7 +185,7 @@ class Meter:
             with self.waiting():
                 return await self._budget.reserve(ticket, need)
         except asyncio.CancelledError:
-            if _now() - started > LONG_WAIT:
+            if _now() - started > LONG_WAIT_SECONDS:
                 message = f"the agent gave up while its request to {route.model} had to wait"
                 error = ReevalError(Code.PROVIDER_FAILED, message)
                 call = ModelCall(usage=Usage(), cost_usd=0, error=error, reason="busy")
@@ -184,19 +193,18 @@ class Meter:
                 self.calls.append(call)
             raise
 
-    async def _settle(self, ticket: int, metered: MeteredCall | None, worst: WorstCase) -> None:
-        if not metered:
+    async def _settle(self, ticket: int, tracker: CallTracker | None, worst: WorstCase) -> None:
+        """Replace the reservation with what was spent, and learn from it for later requests."""
+        if not tracker:
             return await self._budget.settle(ticket, tuple(Spend()))
-        call, usage = metered.call, metered.call.usage or Usage()
-        if (
-            call.model
-            and metered.spent.usd > worst.spend(metered.route, self._prices, usage.output).usd
-        ):
-            _answering.setdefault(metered.route, set()).add(call.model)
+        call, usage = tracker.call, tracker.call.usage or Usage()
+        route = tracker.route
+        if call.model and tracker.spent.usd > worst.spend(route, self._prices, usage.output).usd:
+            _costlier_models.setdefault(route, set()).add(call.model)
         if prompt := usage.total - usage.output:
-            self._counts.add(metered.route.model, worst, prompt)
+            self._counts.add(route.model, worst, prompt)
         answered = 0 if call.error or not call.status else max(1, usage.output)
-        await self._budget.settle(ticket, tuple(metered.spent), answered)
+        await self._budget.settle(ticket, tuple(tracker.spent), answered)
         if call.error and call.error.code is Code.OUT_OF_CREDIT:
             await self._budget.halt(call.error.message)
         return None
@@ -211,8 +219,9 @@ def _provider(route: Route) -> str:
 
 
 def _offers_tools(request: object) -> bool:
+    """Return whether a request does the agent's work, judging by the tools that it offers."""
     if dig(request, "tool_choice", "name"):
-        return False  # A tool that must be called is only a form to fill in, as for a title.
+        return False  # A forced tool call only asks for structured output, such as a title.
     if dig(request, "tools") in ([{"googleSearch": {}}], [{"urlContext": {}}]):
         return False  # Gemini's web tools make requests of their own, on another model.
     # In its code mode, Codex lists them in an item of the input.

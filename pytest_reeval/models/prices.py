@@ -1,4 +1,4 @@
-"""What tokens cost: by the user's own price, or else by the list that genai-prices ships."""
+"""Price tokens by the user's own prices, or else by the list that genai-prices ships."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.spec import default_models
@@ -26,30 +25,26 @@ ALIASES = {
         **dict.fromkeys(("pro", "auto"), "gemini-pro-latest"),
     },
 }
-"""What the makers' own agents take for a model. Their requests name the real one, so these mostly
-settle only that there will be a price."""
+"""The short names that the providers' own agents accept for a model.
+
+An agent's requests name the real model, so these serve mostly to tell in advance that there will be
+a price.
+"""
 
 US_ONLY_RATE = 1.1
-"""What Anthropic multiplies its prices by, for inference that stays in the United States."""
+"""Anthropic multiplies its prices by this for inference that stays in the United States."""
 
 _LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|vllm|local")
 _BEDROCK_NAME = re.compile(r"([a-z]+\.)?(anthropic|openai|amazon)\.")
 
 
-class _Entry(NamedTuple):
-    """Where the price list has a model."""
-
-    provider: str
-    model: str
-
-
 def has_price(route: Route, prices: Mapping[str, Price]) -> bool:
-    """The first call that needs the price list blocks while it loads."""
+    """Return whether calls on a route can be priced. This may block while the price list loads."""
     return route.is_metered and cost(route, Usage(), prices) is not None
 
 
 async def load_prices(route: Route, prices: Mapping[str, Price]) -> None:
-    """Make sure that `cost` will not block for this route."""
+    """Load the price list in a thread if this route needs it, so that `cost` will not block."""
     if not _stated(route, route.model, prices) and not _load_list.cache_info().currsize:
         await asyncio.to_thread(_load_list)
 
@@ -68,14 +63,18 @@ def cost(
     extras: Mapping[str, int] = {},
     tier: Mapping[str, str] = {},
 ) -> float | None:
-    """Dollars, or None if neither the model that was asked for nor the one served has a price."""
+    """Return the cost in dollars, or None if neither the asked nor the served model has a price.
+
+    `extras` counts what has a rate of its own, such as searches, and `tier` is the level of
+    service.
+    """
     served = served or route.model
     if price := _stated(route, served, prices) or _stated(route, route.model, prices):
         return _stated_cost(price, usage)
     for name in (served, route.model):
-        if entry := _find(route.provider, route.base_url, name):
+        if listed := _find(route.provider, route.base_url, name):
             rate = US_ONLY_RATE if tier.get("inference_geo") == "us" else 1
-            return rate * _listed_cost(entry, usage, extras, tier)
+            return rate * _listed_cost(*listed, usage, extras, tier)
     return None
 
 
@@ -93,18 +92,19 @@ def _stated_cost(price: Price, usage: Usage) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _find(provider: str, base_url: str, model: str) -> _Entry | None:
+def _find(provider: str, base_url: str, model: str) -> tuple[str, str] | None:
+    """Return the provider and the model name under which the price list has a model."""
     import genai_prices
 
     for name, seller in _searches(provider, base_url, model.removesuffix("[1m]")):
         with suppress(LookupError):
             found = genai_prices.calc_price(genai_prices.Usage(), name, **seller)  # type: ignore[call-overload]
-            return _Entry(found.provider.id, name)
+            return found.provider.id, name
     return None
 
 
 def _searches(provider: str, base_url: str, model: str) -> Iterator[tuple[str, dict[str, str]]]:
-    """The prices of the server, then of the provider that was named, then of the model's maker."""
+    """Yield the look-ups to try: by the server, by the named provider, then by the model alone."""
     bare = model.rpartition("/")[2]
     bare = ALIASES.get(provider, {}).get(bare, bare)
     for name in (model, bare):
@@ -112,13 +112,13 @@ def _searches(provider: str, base_url: str, model: str) -> Iterator[tuple[str, d
         yield name, {"provider_id": provider}
     if _BEDROCK_NAME.match(bare):
         yield bare, {"provider_id": "aws"}
-    # A name with a tag, such as ":8b", is that of a copy which its maker does not serve.
+    # A name with a tag, such as ":8b", is a local copy, to which the maker's price does not apply.
     elif ":" not in bare and not _LOCAL_SERVERS.match(provider):
         yield bare, {}
 
 
 def _listed_cost(
-    entry: _Entry, usage: Usage, extras: Mapping[str, int], tier: Mapping[str, str]
+    provider: str, model: str, usage: Usage, extras: Mapping[str, int], tier: Mapping[str, str]
 ) -> float:
     import genai_prices
 
@@ -131,13 +131,11 @@ def _listed_cost(
             output_reasoning_tokens=usage.reasoning,
             **extras,
         )
-        found = genai_prices.calc_price(
-            counts, entry.model, provider_id=entry.provider, price_context=tier
-        )
+        found = genai_prices.calc_price(counts, model, provider_id=provider, price_context=tier)
         return float(found.total_price)
 
     try:
         return priced(extras)
     except ValueError:
-        # The reply's counts of each kind of token do not add up to its totals.
+        # The reply's counts by kind of token do not add up to its totals, so leave them out.
         return priced({name: n for name, n in extras.items() if not name.endswith("_tokens")})

@@ -1,4 +1,4 @@
-"""What a provider's error is about, whichever provider worded it."""
+"""Classify a provider's error by its status and its words, for all providers alike."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ Reason = Literal["tool call", "credit", "busy", "context", "outage", "unknown"]
 _CONTEXT = r"context[ _-]?(length|window|size|limit)"
 _EXCESS = r"(exceed|overflow|too (long|large|many)|(longer|larger|greater) than|ran out of room)"
 
-# In order, since a rate limit speaks of too many tokens, and some servers answer anything with 500.
-_WORDINGS: dict[Reason, tuple[str, ...]] = {
+# The order matters. A rate limit also speaks of too many tokens, and some servers answer every
+# error with HTTP 500.
+_PATTERNS: dict[Reason, tuple[str, ...]] = {
     "tool call": (
         r"tool_use_failed|output_parse_failed|malformed_function_call|unexpected_tool_call",
         r"(failed to|error|could not|cannot|unable to) pars\w+ (the )?(tool|function)[ _]call",
@@ -24,7 +25,7 @@ _WORDINGS: dict[Reason, tuple[str, ...]] = {
         r"credit balance is too low|insufficient_quota|billing_(error|hard_limit|not_active)",
         r"reached your specified.{0,30}usage limits",
     ),
-    # No wait makes room for one request that is larger than a whole minute's limit.
+    # Waiting cannot help one request that is larger than a whole minute's limit.
     "unknown": (r"request too large for.{0,200}per min",),
     "busy": (
         r"rate[ _-]?limit|per (min|hour)|throttl|please wait|resource_exhausted|slow[ _]down",
@@ -45,7 +46,7 @@ _WORDINGS: dict[Reason, tuple[str, ...]] = {
         r"timed? ?out|deadline|try again|disconnect|\"code\": \"?5\d\d\b",
     ),
 }
-_BUSY = 429, 529
+_BUSY_STATUSES = 429, 529
 
 _ALSO_CREDIT = re.compile(
     r"credit balance|insufficient[ _](quota|credits?|funds|balance)|billing (error|hard)"
@@ -63,9 +64,12 @@ _CODE = re.compile(r'"(?:code|type|status)": ?"?\w+"?')
 
 
 def reason_for(status: int | None, said: str) -> Reason:
-    """`status` is 200 for an error inside a stream, and None for an agent's own words."""
+    """Return what an error is about.
+
+    `status` is 200 for an error inside a stream, and None for an error that an agent reported.
+    """
     said = _without_echoes(said)
-    # A run stops for lack of credit, so everyday words do not count in a bad request.
+    # Lack of credit stops the whole run, so these looser words do not count in a bad request.
     if (
         status == 402
         or (status not in (400, 422) and _ALSO_CREDIT.search(said))
@@ -73,20 +77,20 @@ def reason_for(status: int | None, said: str) -> Reason:
     ):
         return "credit"
     is_refusal = status is not None and 400 <= status < 500 and status not in (408, 409)
-    for reason, wordings in _WORDINGS.items():
-        if re.search("|".join(wordings), said, re.I) and not (
-            # A gateway calls whatever it passes on a provider's error.
+    for reason, patterns in _PATTERNS.items():
+        if re.search("|".join(patterns), said, re.I) and not (
+            # A gateway calls any error that it passes on a "provider error", even a refusal.
             (reason == "outage" and is_refusal)
-            or (reason in ("context", "outage") and status in _BUSY)
+            or (reason in ("context", "outage") and status in _BUSY_STATUSES)
         ):
             return reason
-    if status in _BUSY:
+    if status in _BUSY_STATUSES:
         return "busy"
     return "unknown" if is_refusal or status in (200, None) else "outage"
 
 
 def _without_echoes(said: str) -> str:
-    """An error may quote the request, whose words are the agent's and can be about anything."""
+    """Remove what an error quotes of the request, as an agent's words can be about anything."""
     if echo := _ECHO.search(said):
         said = " ".join([said[: echo.start()], *_CODE.findall(said, echo.start())])
     return _QUOTED_WORDS.sub("", said)

@@ -1,10 +1,10 @@
-"""Who serves a model, at which address, and with which key."""
+"""Decide which server answers for a model, at which address, and with which key."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.spec.gateways import ModelGateway
@@ -13,7 +13,7 @@ from pytest_reeval.spec.models import Api, Route
 
 @dataclass(frozen=True)
 class Provider:
-    """A maker of models, with an API of its own."""
+    """A company that serves its own models over its own API."""
 
     api: Api
     base_url: str
@@ -41,25 +41,25 @@ PROVIDERS = {
     ),
 }
 
-_MAKERS = {
+_NAME_PREFIXES = {
     "anthropic": r"claude-",
     "openai": r"gpt-\d|o\d+(-|$)",
     "google": r"gemini-",
     "xai": r"grok-",
 }
-"""How the names of the models start that only their maker has."""
+"""For each provider, a pattern for the start of the model names that belong to it alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Reseller:
-    """A service that serves many providers' models, each named `provider/model`, for one key."""
+class _GatewayService:
+    """A model gateway, which serves many providers' models as `provider/model` for one key."""
 
     base_urls: Mapping[Api, str]
     spellings: Mapping[str, str]
-    """Where its names differ from the providers' own: patterns, and what replaces them."""
+    """Patterns and their replacements, for the names that the gateway spells in its own way."""
 
     price_list: str | None
-    """None if it charges each provider's own prices."""
+    """The gateway's id in the price list, or None if it charges each provider's own prices."""
 
     key_variable: str
     other_key_variable: str | None = None
@@ -68,8 +68,8 @@ class _Reseller:
 _DOTTED_CLAUDE = {r"^(anthropic/\D+\d)-(\d)\b": r"\1.\2"}
 
 
-_RESELLERS = {
-    "openrouter": _Reseller(
+_GATEWAYS = {
+    "openrouter": _GatewayService(
         base_urls=dict.fromkeys(("anthropic", "openai", "typesafe"), "https://openrouter.ai/api"),
         spellings={
             **_DOTTED_CLAUDE,
@@ -80,7 +80,7 @@ _RESELLERS = {
         price_list="openrouter",
         key_variable="OPENROUTER_API_KEY",
     ),
-    "vercel": _Reseller(
+    "vercel": _GatewayService(
         base_urls={
             "anthropic": "https://ai-gateway.vercel.sh",
             "openai": "https://ai-gateway.vercel.sh",
@@ -103,11 +103,15 @@ def route_to(
     pinned: ModelGateway | None,
     base_url: str | None,
 ) -> Route:
-    """The way to a model for a client that speaks `apis`, which are in its order of preference."""
+    """Return the route to a model for a client that supports `apis`, in its order of preference.
+
+    A `base_url` wins over every gateway. Otherwise the `pinned` gateway is used, or else the first
+    of `gateways` that can serve the model.
+    """
     if base_url:
         return _to_own_server(provider, model, apis, base_url)
-    if provider in _MAKERS:
-        # A harness puts its own maker before a bare name.
+    if provider in _NAME_PREFIXES:
+        # A harness puts its own provider before a bare name, even one of another's models.
         provider = maker_of(model) or provider
     listed = ", ".join(map(str, gateways))
     if pinned and pinned not in gateways:
@@ -117,12 +121,11 @@ def route_to(
             f"gateway ({listed}). Add it there, or drop the pin.",
         )
     for gateway in [pinned] if pinned else gateways:
-        if gateway.kind == "direct":
-            route = _to_provider(provider, model, apis)
-        else:
-            route = _to_reseller(gateway.kind, provider, model, apis)
-        if route:
-            return route
+        if gateway.kind != "direct":
+            if route := _to_gateway(gateway.kind, provider, model, apis):
+                return route
+        elif provider in PROVIDERS and PROVIDERS[provider].api in apis:
+            return _to_provider(PROVIDERS[provider], model)
     if provider in PROVIDERS:
         problem = f"over the {' or '.join(apis)} API. Set base_url, or use another gateway."
     else:
@@ -136,35 +139,39 @@ def route_to(
 
 
 def maker_of(model: str) -> str | None:
+    """Return the provider that made a model, if the model's name shows it."""
     name = model.rpartition("/")[2]
-    return next((maker for maker, start in _MAKERS.items() if re.match(start, name)), None)
+    return next((maker for maker, start in _NAME_PREFIXES.items() if re.match(start, name)), None)
 
 
 def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:
-    """A gateway that translates between formats loses some things, such as prompt caching."""
+    """Sort `apis` so that the provider's own API comes first.
+
+    A gateway that translates between APIs loses some features, such as prompt caching.
+    """
     own = PROVIDERS[provider].api if provider in PROVIDERS else None
     return sorted(apis, key=lambda api: api != own)
 
 
 def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, str]) -> str:
-    """What to add when a key is missing: a gateway's key does nothing by being set."""
+    """Return a sentence for each gateway whose key is set but which the config does not list.
+
+    Users may expect the key alone to switch the gateway on, so this is added when a key is missing.
+    """
     return "".join(
-        f" {reseller.key_variable} is set, but the config's gateway does not list {kind}."
-        for kind, reseller in _RESELLERS.items()
-        if variables.get(reseller.key_variable) and all(kind != used.kind for used in gateways)
+        f" {service.key_variable} is set, but the config's gateway does not list {kind}."
+        for kind, service in _GATEWAYS.items()
+        if variables.get(service.key_variable) and all(kind != used.kind for used in gateways)
     )
 
 
 def _provider_named(name: str) -> Provider:
-    """A provider that is not known speaks OpenAI's API, and has a key named after it."""
+    """Return a known provider, or else assume OpenAI's API and a key named after the provider."""
     key_variable = re.sub(r"\W", "_", name).upper() + "_API_KEY"
     return PROVIDERS.get(name) or Provider("openai", "", name, key_variable)
 
 
-def _to_provider(name: str, model: str, apis: Sequence[Api]) -> Route | None:
-    provider = PROVIDERS.get(name)
-    if not provider or provider.api not in apis:
-        return None
+def _to_provider(provider: Provider, model: str) -> Route:
     return Route(
         api=provider.api,
         provider=provider.price_list,
@@ -175,22 +182,22 @@ def _to_provider(name: str, model: str, apis: Sequence[Api]) -> Route | None:
     )
 
 
-def _to_reseller(kind: str, provider: str, model: str, apis: Sequence[Api]) -> Route | None:
-    reseller = _RESELLERS[kind]
-    api = next((api for api in apis if api in reseller.base_urls), None)
+def _to_gateway(kind: str, provider: str, model: str, apis: Sequence[Api]) -> Route | None:
+    service = _GATEWAYS[kind]
+    api = next((api for api in apis if api in service.base_urls), None)
     if not api:
         return None
     name = f"{provider}/{model}"
-    for pattern, spelling in reseller.spellings.items():
+    for pattern, spelling in service.spellings.items():
         name = re.sub(pattern, spelling, name)
     return Route(
         api=api,
-        provider=reseller.price_list or _provider_named(provider).price_list,
+        provider=service.price_list or _provider_named(provider).price_list,
         model=name,
-        base_url=reseller.base_urls[api],
+        base_url=service.base_urls[api],
         gateway=kind,
-        key_variable=reseller.key_variable,
-        other_key_variable=reseller.other_key_variable,
+        key_variable=service.key_variable,
+        other_key_variable=service.other_key_variable,
     )
 
 
@@ -200,13 +207,5 @@ def _to_own_server(name: str, model: str, apis: Sequence[Api], base_url: str) ->
     given = base_url.rstrip("/")
     root = re.sub(r"(?<!/)/v1(beta)?$" if api == "google" else r"(?<!/)/v1$", "", given)
     has_version = api == "openai" and root == given and re.search(r"(?<!/)/v\d", root)
-    return Route(
-        api=api,
-        provider=provider.price_list,
-        model=model,
-        base_url=root,
-        has_version=bool(has_version),
-        key_variable=provider.key_variable,
-        other_key_variable=provider.other_key_variable,
-        key_required=False,
-    )
+    route = _to_provider(provider, model)
+    return replace(route, api=api, base_url=root, has_version=bool(has_version), key_required=False)

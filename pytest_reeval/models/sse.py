@@ -1,4 +1,4 @@
-"""Server-sent events, read as their bytes arrive."""
+"""Parse server-sent events as their bytes arrive."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class EventParser:
         return len(self._line) + len(self._data)
 
     def feed(self, chunk: bytes) -> Iterator[bytes]:
-        """The data of each event that this chunk completes."""
+        """Yield the data of each event that this chunk completes."""
         if not chunk:
             return
         rest = chunk.removeprefix(b"\n") if self._after_return else chunk

@@ -1,4 +1,4 @@
-"""Sending a request to a model, for an agent or a judge alike, and when to send it again.
+"""Send a request to a model, for an agent or a judge alike, and retry it where that can help.
 
 | The request | What follows |
 |---|---|
@@ -14,7 +14,7 @@ import asyncio
 import random
 import string
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -22,7 +22,7 @@ import h11
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.calls import MeteredCall, ModelCall
+from pytest_reeval.models.calls import CallTracker, ModelCall
 from pytest_reeval.models.keys import auth_headers, key_masks
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connection import Connection, Head, read_reply
@@ -36,50 +36,53 @@ SILENCE_SECONDS = 300
 
 MAX_RETRIES = 3
 FIRST_PAUSE = 0.5
-"""Seconds, doubled each time: a provider that is down costs under four seconds in all."""
+"""The first pause before a retry, in seconds.
 
-LONGEST_BUSY = 1800
-"""Seconds for which one request is sent again, however many others get through meanwhile."""
+It doubles each time, so a provider that is down costs less than four seconds in all.
+"""
+
+MAX_BUSY_SECONDS = 1800
+"""How long one request is retried at a busy provider, even if other requests get through."""
 
 HOLD_SECONDS = 5
-"""For how long the start of a stream is kept back, in case an error comes in place of the rest."""
+"""How long the start of a stream is held back, in case an error comes in place of the rest."""
 
 MAX_HELD_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelRequest:
+    """A POST request to a model, with the real key in its headers."""
+
     route: Route
     origin: ServerAddress
     target: str
     headers: Headers
     body: bytes
-    masks: Mapping[bytes, bytes] = field(default_factory=dict)
-    """What to replace in the reply, so that a key which is echoed goes no further."""
+    masks: Mapping[bytes, bytes]
+    """The replacements to make in the reply, so that an echoed key goes no further."""
 
     @classmethod
     def of(cls, route: Route, path: str, body: bytes, variables: Mapping[str, str]) -> ModelRequest:
-        """One that we wrote ourselves."""
+        """Build a request of our own, such as a judge's, as opposed to one that an agent sent."""
         origin, target = destination(route, path)
         own = {"content-type": "application/json", "user-agent": "pytest-reeval"}
-        own |= {**FORMATS[route.api].headers, **auth_headers(route, variables)}
+        own |= FORMATS[route.api].headers
         headers = [(name.encode(), value.encode()) for name, value in own.items()]
-        hidden = key_masks(route, variables, "[REDACTED]")
-        return cls(
-            route=route, origin=origin, target=target, headers=headers, body=body, masks=hidden
-        )
+        headers += auth_headers(route, variables)
+        return cls(route, origin, target, headers, body, key_masks(route, variables, "[REDACTED]"))
 
 
 @dataclass(frozen=True)
 class Receiver:
-    """Is given the one reply that counts."""
+    """The callbacks that get the final reply. They never see a reply that a retry replaces."""
 
     head: Callable[[Head], Awaitable[None]]
     data: Callable[[bytes], Awaitable[None]]
 
 
 def destination(route: Route, path: str) -> tuple[ServerAddress, str]:
-    """Where one of the API's own paths is: the server, and the target to ask it for."""
+    """Return the server and the request target for one of the API's paths."""
     try:
         origin = ServerAddress.parse(route.base_url, trusted=True)
     except ValueError:
@@ -91,27 +94,34 @@ def destination(route: Route, path: str) -> tuple[ServerAddress, str]:
 async def forward(
     request: ModelRequest, connection: Connection, meter: Meter, receiver: Receiver
 ) -> None:
-    """For an agent. Raises `Failed` if no whole reply came, or else what ends the agent's turn."""
+    """Send an agent's request, and stream the reply to `receiver`.
+
+    Raise `Failed` if no complete reply came, and `ReevalError` for what must end the agent's turn.
+    """
     sent = await _send(request, connection, meter, receiver, None)
-    if (last := sent.calls[-1]).error and last.reason == "busy" and not sent.reply.is_passed_on:
+    last = sent.calls[-1]
+    if last.error and last.reason == "busy" and not sent.reply.is_passed_on:
         raise last.error
-    if sent.broken:
-        raise sent.broken
+    if sent.failure:
+        raise sent.failure
     await sent.reply.pass_on()
 
 
 async def fetch(
     request: ModelRequest, connection: Connection, meter: Meter, *, timeout: float
 ) -> tuple[list[ModelCall], bytes]:
-    """Each call that it took, of which the last may have an error, and the body of its reply."""
+    """Send a request, and return every call that was made for it and the body of the last reply.
+
+    The last call has an `error` if the retries did not help.
+    """
     sent = await _send(request, connection, meter, None, timeout)
     return sent.calls, bytes(sent.reply.held)
 
 
-class _Sent(NamedTuple):
+class _SendResult(NamedTuple):
     calls: list[ModelCall]
-    reply: _Reply
-    broken: Failed | None
+    reply: _HeldReply
+    failure: Failed | None
 
 
 async def _send(
@@ -120,47 +130,49 @@ async def _send(
     meter: Meter,
     receiver: Receiver | None,
     timeout: float | None,
-) -> _Sent:
+) -> _SendResult:
+    """Send a request again and again, as the table at the top of this module says."""
     now, calls, failures = asyncio.get_running_loop().time, [], 0
-    busy_until = now() + LONGEST_BUSY
+    busy_until = now() + MAX_BUSY_SECONDS
     path = request.target.partition("?")[0]
     may_lower = not path.endswith(FORMATS[request.route.api].fixed_limit_paths)
     while True:
-        reply, broken = _Reply(receiver), None
+        reply, failure = _HeldReply(receiver), None
         try:
-            async with meter.request(request.route, request.body, may_lower=may_lower) as metered:
-                await _exchange(request, connection, metered, reply, timeout)
-        except Failed as failure:
-            broken = failure
-        calls.append(call := metered.call)
+            async with meter.request(request.route, request.body, may_lower=may_lower) as tracker:
+                await _exchange(request, connection, tracker, reply, timeout)
+        except Failed as error:
+            failure = error
+        call = tracker.call
+        calls.append(call)
         if call.error and call.error.code is not Code.PROVIDER_FAILED:
             raise call.error
         if not call.error:
-            again = metered.was_cut_short
+            again = tracker.was_cut_short
         elif call.reason == "busy":
-            again = await meter.back_off(metered) and now() < busy_until
+            again = await meter.back_off(tracker) and now() < busy_until
         else:
-            again = failures < MAX_RETRIES and _is_passing(call, broken)
+            again = failures < MAX_RETRIES and _is_transient(call, failure)
         if reply.is_passed_on or not again:
-            return _Sent(calls, reply, broken)
-        meter.discard(metered)
+            return _SendResult(calls, reply, failure)
+        meter.discard(tracker)
         if call.error and call.reason != "busy":
-            # Requests that failed together should not come back together.
+            # The jitter keeps requests that failed together from being retried together.
             pause = FIRST_PAUSE * 2**failures * random.SystemRandom().uniform(0.75, 1)
             failures += 1
             with meter.waiting():
                 await asyncio.sleep(pause)
 
 
-def _is_passing(call: ModelCall, broken: Failed | None) -> bool:
-    """A stall has been waited for long enough."""
-    if broken:
-        return broken.status != 504
+def _is_transient(call: ModelCall, failure: Failed | None) -> bool:
+    """Return whether a quick retry may help. A stall is not retried, as it took long enough."""
+    if failure:
+        return failure.status != 504
     return call.reason == "outage" and not 300 <= (call.status or 0) < 400
 
 
-class _Reply:
-    """Kept back from the receiver for as long as another try could take its place."""
+class _HeldReply:
+    """A reply that is held back from the receiver for as long as a retry could replace it."""
 
     def __init__(self, receiver: Receiver | None) -> None:
         self.head: Head | None = None
@@ -186,28 +198,27 @@ class _Reply:
 async def _exchange(
     request: ModelRequest,
     connection: Connection,
-    metered: MeteredCall,
-    reply: _Reply,
+    tracker: CallTracker,
+    reply: _HeldReply,
     timeout: float | None,
 ) -> None:
-    now, body = asyncio.get_running_loop().time, metered.body
+    """Send the request once, and feed the response to both `tracker` and `reply`."""
+    now, origin, body = asyncio.get_running_loop().time, request.origin, tracker.body
     headers = [*request.headers, (b"Content-Length", b"%d" % len(body))]
     try:
         async with asyncio.timeout(timeout):
-            server = await connection.to(request.origin, SILENCE_SECONDS)
-            metered.sent = True
-            head = connection.head(
-                request.origin, "POST", request.target, headers, plain_reply=True
-            )
+            server = await connection.to(origin, SILENCE_SECONDS)
+            tracker.sent = True
+            head = connection.head(origin, "POST", request.target, headers, plain_reply=True)
             await server.send(head, h11.Data(body), h11.EndOfMessage())
             reply.head, chunks = await read_reply(server, "POST", Swapper(request.masks))
             said = {name.decode(): value.decode("latin-1") for name, value in reply.head.headers}
-            metered.begin(reply.head.status_code, said)
+            tracker.begin(reply.head.status_code, said)
             hold_until = now() + HOLD_SECONDS
             async for data in chunks:
-                metered.feed(data)
+                tracker.feed(data)
                 await reply.add(data)
-                if metered.can_be_streamed and (metered.has_begun or now() > hold_until):
+                if tracker.can_be_streamed and (tracker.has_begun or now() > hold_until):
                     await reply.pass_on()
     except TimeoutError:
-        raise Failed(f"{request.origin.authority} stalled", 504) from None
+        raise Failed(f"{origin.authority} stalled", 504) from None

@@ -1,4 +1,4 @@
-"""The most that a model request can use, judged before it is sent."""
+"""Work out the most that a model request can use, before it is sent."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.apis.reader import tier_of
 from pytest_reeval.models.budget import Spend
 from pytest_reeval.models.loose_json import count, dig, items
-from pytest_reeval.models.media import MENTIONED, media_in
+from pytest_reeval.models.media import MEDIA_MARKERS, media_in
 from pytest_reeval.models.prices import cost
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Price, Route
 
 UNSTATED_OUTPUT_TOKENS = 128_000
-"""The output of a request that sets no limit of its own."""
+"""The output that is assumed for a request that sets no limit of its own."""
 
 STORED_INPUT_TOKENS = 1_000_000
-"""The input of a request that continues from something that the provider has stored."""
+"""The input that is assumed for a request that continues from what the provider has stored."""
 
 ADDED_INPUT_TOKENS = 2_000
-"""What providers put around a prompt, such as their instructions for using tools."""
+"""Room for what providers add to a prompt, such as their instructions for using tools."""
 
-REMEMBERED = 8
-"""An agent's subagents and side requests are conversations of their own."""
+REMEMBERED_PROMPTS = 8
+"""Several are kept because an agent's subagents and side requests have prompts of their own."""
 
-_STORED = [
+_STORED_INPUT_FIELDS = [
     *(["previous_response_id"], ["conversation"], ["prompt", "id"]),
     *(["cachedContent"], ["cached_content"], ["thread", "previous_message_id"]),
 ]
@@ -39,77 +39,88 @@ class _Part(NamedTuple):
     """A field of a request, or one item of a field that is a list."""
 
     digest: int
-    most_tokens: int
+    max_tokens: int
     has_audio: bool
 
     is_deferred: bool
-    """Such a tool is in no count until it is loaded, which a few bytes can do at any time."""
+    """Whether this is a deferred tool.
+
+    The provider counts one only after it is loaded, which any later request can do, so an earlier
+    count does not cover it.
+    """
 
 
 @dataclass(frozen=True)
 class WorstCase:
+    """Upper bounds on what one request can use."""
+
     parts: Counter[_Part]
     input: int
 
     limit: int | None
-    """On the output of each answer, if the request states one."""
+    """The limit on the output of each answer, if the request states one."""
 
     beyond_limit: int
-    """Output that the limit does not hold back. xAI's leaves out reasoning and tool calls."""
+    """The output that the limit does not cover. xAI's leaves out reasoning and tool calls."""
 
     answers: int
     tier: Mapping[str, str]
 
-    dear_input: tuple[str, ...]
-    dear_output: tuple[str, ...]
-    """The price list's names for what the tokens may be that has a rate of its own."""
+    premium_inputs: tuple[str, ...]
+    premium_outputs: tuple[str, ...]
+    """The kinds of token with a rate of their own that may occur, as the price list names them."""
 
     fallbacks: tuple[str, ...]
     """The models that the provider may run after the one that is asked for."""
 
     in_background: bool
-    """The model goes on after the reply, which only says that it has begun."""
+    """Whether the model goes on working after a reply that only says that it has begun."""
 
     @property
     def output(self) -> int:
         return self.limit or UNSTATED_OUTPUT_TOKENS
 
     def spend(self, route: Route, prices: Mapping[str, Price], limit: int) -> Spend:
-        """With this limit on the output."""
+        """Return the most that the request can spend if its output is limited to `limit`."""
         output = (limit + self.beyond_limit) * self.answers
-        usd = self._dearest(route, prices, output)
+        usd = self._highest_cost(route, prices, output)
         total = Spend.of(usd, self.input + output, output)
         for model in self.fallbacks:
-            more = self._dearest(replace(route, model=model), prices, output) or usd
+            more = self._highest_cost(replace(route, model=model), prices, output) or usd
             total = total.plus(Spend.of(more, self.input + output, output))
         return total
 
-    def _dearest(self, route: Route, prices: Mapping[str, Price], output: int) -> float | None:
+    def _highest_cost(self, route: Route, prices: Mapping[str, Price], output: int) -> float | None:
+        """Price every way in which the tokens could be counted, and return the highest cost."""
         fresh = Usage(input=self.input, output=output)
         cached = Usage(cache_write=self.input, output=output)
         inputs: list[tuple[Usage, dict[str, int]]] = [(fresh, {}), (cached, {})]
-        for name in self.dear_input:
+        for name in self.premium_inputs:
             inputs.append((cached if name.startswith("cache") else fresh, {name: self.input}))
         costs = [
             cost(route, usage, prices, tier=self.tier, extras=of_input | of_output)
             for usage, of_input in inputs
-            for of_output in [{}, *({name: output} for name in self.dear_output)]
+            for of_output in [{}, *({name: output} for name in self.premium_outputs)]
         ]
         return max((usd for usd in costs if usd is not None), default=None)
 
 
 class PromptCounts:
-    """What the provider counted for the last few prompts, which the next ones mostly repeat."""
+    """Remembers how many tokens the provider counted for the last few prompts.
+
+    A prompt mostly repeats an earlier one, so only its new parts need the loose bound of a token
+    for each byte.
+    """
 
     def __init__(self) -> None:
-        self._counted: deque[tuple[str, Counter[_Part], int]] = deque(maxlen=REMEMBERED)
+        self._counted: deque[tuple[str, Counter[_Part], int]] = deque(maxlen=REMEMBERED_PROMPTS)
 
     def add(self, model: str, worst: WorstCase, tokens: int) -> None:
         counted = Counter({part: n for part, n in worst.parts.items() if not part.is_deferred})
         self._counted.append((model, counted, tokens))
 
     def worst_case(self, model: str, body: bytes, request: object) -> WorstCase:
-        """From a request's bytes and the JSON in them."""
+        """Return the worst case of a request, given its bytes and their parsed JSON."""
         google = dig(request, "generationConfig") or dig(request, "generation_config")
         limit = max(
             *(count(request, f"max_{kind}tokens") for kind in ("", "completion_", "output_")),
@@ -126,17 +137,17 @@ class PromptCounts:
         parts = Counter(_parts(request))
         known = [(earlier, tokens) for name, earlier, tokens in self._counted if name == model]
         prompt = min(
-            tokens + sum(part.most_tokens * times for part, times in (parts - earlier).items())
+            tokens + sum(part.max_tokens * times for part, times in (parts - earlier).items())
             for earlier, tokens in [(Counter[_Part](), 0), *known]
         )
-        continues = any(dig(request, *path) for path in _STORED) or any(
+        continues = any(dig(request, *path) for path in _STORED_INPUT_FIELDS) or any(
             dig(item, "type") == "item_reference" for item in items(request, "input")
         )
-        dear_input = {
+        premium_inputs = {
             "cache_write_1h_tokens": b'"1h"' in body,
             "input_audio_tokens": any(part.has_audio for part in parts),
         }
-        # A model that draws does so unasked.
+        # An image model draws without being asked to, so its name is searched too.
         wanted = f"{model} {dig(request, 'modalities')} {dig(google, 'responseModalities')}"
         return WorstCase(
             parts=parts,
@@ -145,8 +156,8 @@ class PromptCounts:
             beyond_limit=UNSTATED_OUTPUT_TOKENS if maker_of(model) == "xai" else 0,
             answers=answers,
             tier=tier_of(request),
-            dear_input=tuple(name for name, may_be in dear_input.items() if may_be),
-            dear_output=tuple(
+            premium_inputs=tuple(name for name, may_be in premium_inputs.items() if may_be),
+            premium_outputs=tuple(
                 f"output_{kind}_tokens" for kind in ("audio", "image") if kind in wanted.lower()
             ),
             fallbacks=_fallbacks(model, request),
@@ -155,7 +166,10 @@ class PromptCounts:
 
 
 def _fallbacks(model: str, request: object) -> tuple[str, ...]:
-    """Anthropic's, and OpenRouter's. One that the provider is to choose is taken to be as dear."""
+    """Return the fallback models of a request to Anthropic or OpenRouter.
+
+    A fallback that the provider chooses is assumed to cost as much as the model itself.
+    """
     if dig(request, "fallbacks") == "default":
         return (model,)
     named = [dig(fallback, "model") for fallback in items(request, "fallbacks")]
@@ -169,10 +183,10 @@ def _parts(request: object) -> Iterator[_Part]:
             text = json.dumps(item, ensure_ascii=False, separators=(",", ":"))
             # No token is shorter than a byte.
             size = len(text.encode(errors="replace"))
-            files = list(media_in(item)) if any(word in text for word in MENTIONED) else []
+            files = list(media_in(item)) if any(word in text for word in MEDIA_MARKERS) else []
             yield _Part(
                 digest=hash((key, text)),
-                most_tokens=size + sum(file.most_tokens - file.size for file in files),
+                max_tokens=size + sum(file.max_tokens - file.size for file in files),
                 has_audio=any(file.kind.startswith("audio/") for file in files),
                 is_deferred=key == "tools" and '"defer_loading":true' in text,
             )

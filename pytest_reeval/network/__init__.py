@@ -1,1 +1,1 @@
-"""HTTP from this machine: streams, connections, and its proxy and certificate settings."""
+"""HTTP from this machine: streams, connections, the upstream proxy and trusted certificates."""

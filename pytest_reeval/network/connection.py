@@ -1,4 +1,4 @@
-"""One connection to a server, kept open from one request to the next."""
+"""Send HTTP requests over a connection that is kept open, and read their replies."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import h11
 
 from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Failed, Headers, ServerPeer, end_to_end, header, without
-from pytest_reeval.network.streams import CHUNK
+from pytest_reeval.network.streams import CHUNK_BYTES
 from pytest_reeval.network.swap import Swapper
 
 Head = h11.Response | h11.InformationalResponse
 
 
 class Connection:
+    """Holds at most one connection to a server, and reuses it from one request to the next."""
+
     def __init__(
         self, connector: Connector, on_open: Callable[[ServerAddress], None] = lambda origin: None
     ) -> None:
@@ -24,11 +26,12 @@ class Connection:
         self._origin: ServerAddress | None = None
         self._server: ServerPeer | None = None
 
-    async def to(self, origin: ServerAddress, patience: float | None = None) -> ServerPeer:
+    async def to(self, origin: ServerAddress, timeout: float | None = None) -> ServerPeer:
+        """Return a connection to `origin`. A new one fails after `timeout` seconds of silence."""
         if self._server and self._origin == origin and await self._server.is_reusable():
             return self._server
         self.close()
-        self._server = ServerPeer(await self._connector.open(origin), origin.authority, patience)
+        self._server = ServerPeer(await self._connector.open(origin), origin.authority, timeout)
         self._origin = origin
         self._on_open(origin)
         return self._server
@@ -42,11 +45,12 @@ class Connection:
         *,
         plain_reply: bool,
     ) -> h11.Request:
-        target, first = self._connector.address(origin, target)
+        """Build the head of a request. With `plain_reply`, ask for no compression."""
+        target, routing = self._connector.target_and_headers(origin, target)
         if plain_reply:
             headers = without(headers, b"accept-encoding", b"sec-websocket-extensions")
             headers = [*headers, (b"Accept-Encoding", b"identity")]
-        return h11.Request(method=method, target=target, headers=first + headers)
+        return h11.Request(method=method, target=target, headers=routing + headers)
 
     def close(self) -> None:
         if self._server:
@@ -57,7 +61,7 @@ class Connection:
 async def read_reply(
     server: ServerPeer, method: str, swapper: Swapper | None
 ) -> tuple[Head, AsyncIterator[bytes]]:
-    """The head and the body as a proxy passes them on, with the swapper's values masked."""
+    """Return the head and the body as a proxy passes them on, with the swapper's values masked."""
     head = await server.response()
     status, reason, headers = head.status_code, head.reason, end_to_end(head)
     body = server.body()
@@ -66,34 +70,35 @@ async def read_reply(
         headers = [(swapper.whole(name), swapper.whole(value)) for name, value in headers]
         if method != "HEAD" and status not in (101, 204, 304):
             headers = without(headers, b"content-length", b"content-encoding")
-            body = _swapped(_decoded(body, header(head, b"content-encoding")), swapper)
+            body = _swapped(_decoded(body, header(head, b"content-encoding").lower()), swapper)
     return type(head)(status_code=status, reason=reason, headers=headers), body
 
 
 def _decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """Some servers compress a reply though they were asked not to."""
-    if encoding.lower() in ("", "identity"):
+    """Decompress a body, because some servers compress it though they were asked not to."""
+    if encoding in ("", "identity"):
         return body
-    if encoding.lower() in ("gzip", "x-gzip", "deflate"):
+    if encoding in ("gzip", "x-gzip", "deflate"):
         return _inflated(body)
     raise Failed("the reply is compressed in a way that cannot be checked for secrets")
 
 
 async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Decompress gzip or zlib data in bounded chunks. The data may have several members."""
     gzip_or_zlib = zlib.MAX_WBITS | 32
     inflater = None
     async for data in body:
         while True:
             inflater = inflater or zlib.decompressobj(gzip_or_zlib)
             try:
-                plain = inflater.decompress(data, CHUNK)
+                plain = inflater.decompress(data, CHUNK_BYTES)
             except zlib.error:
                 raise Failed("the compressed reply is damaged") from None
             yield plain
             data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             if inflater.eof:
                 inflater = None
-            if not data and (not inflater or len(plain) < CHUNK):
+            if not data and (not inflater or len(plain) < CHUNK_BYTES):
                 break
     if inflater:
         raise Failed("the compressed reply is cut short")

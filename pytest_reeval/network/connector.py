@@ -1,4 +1,4 @@
-"""Opening a connection: the look-up, the host's proxy, and TLS."""
+"""Open a connection to a server: the DNS look-up, the upstream proxy, and TLS."""
 
 from __future__ import annotations
 
@@ -7,56 +7,57 @@ import base64
 import os
 import socket
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 from urllib.parse import unquote, urlsplit
 
 import h11
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.network.peers import Failed, Headers, ServerPeer
-from pytest_reeval.network.settings import proxy_for, tls_context
-from pytest_reeval.network.streams import CHUNK, Plain, Stream, Tls
-from pytest_reeval.spec.egress import (
-    USERS_MACHINE,
-    as_address,
-)
+from pytest_reeval.network.settings import tls_context, upstream_proxy_for
+from pytest_reeval.network.streams import CHUNK_BYTES, SocketStream, Stream, TlsStream
+from pytest_reeval.spec.egress import USERS_MACHINE, as_address
 
 CONNECT_SECONDS = 30
-"""For all of a connection's steps: the look-up, each address, a proxy and TLS."""
+"""The limit on all steps together: the look-up, each address, the upstream proxy and TLS."""
 
 
 ADDRESS_SECONDS = 10
+"""The limit on connecting to one address, after which the next is tried."""
 
 
 # Slow look-ups by one agent must not use up the threads that every attempt shares.
 _RESOLVERS = ThreadPoolExecutor(32, "reeval-resolver")
 
 
-Scheme = Literal["http", "https", "tunnel"]
+_DEFAULT_PORTS = {"http": 80, "https": 443, "tunnel": 0}
 
 
 @dataclass(frozen=True)
 class ServerAddress:
-    scheme: Scheme
+    """The scheme, host and port of a server."""
+
+    scheme: str
+    """"http", "https", or "tunnel" for the target of a CONNECT, whose protocol is unknown."""
+
     host: str
     port: int
 
     trusted: bool = False
-    """Named by the user, as a model's `base_url` is. The policy is for what a sandbox names."""
+    """Whether the user gave the address, as with `base_url`, so that no policy applies to it."""
 
     @classmethod
     def parse(cls, url: str, *, trusted: bool = False) -> Self:
-        """Raises `ValueError`."""
+        """Read the address from a URL. Raise `ValueError` if it has no valid host and port."""
         parts = urlsplit(url)
-        schemes: dict[str, Scheme] = {"http": "http", "https": "https", "tunnel": "tunnel"}
-        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
-        if parts.scheme not in schemes or not parts.hostname or not port:
+        port = parts.port or _DEFAULT_PORTS.get(parts.scheme)
+        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or not port:
             raise ValueError(url)
-        return cls(schemes[parts.scheme], parts.hostname.removesuffix("."), port, trusted)
+        return cls(parts.scheme, parts.hostname.removesuffix("."), port, trusted)
 
     @property
     def host_and_port(self) -> str:
@@ -64,9 +65,8 @@ class ServerAddress:
 
     @property
     def authority(self) -> str:
-        """As a Host header has it."""
-        usual = {"http": ":80", "https": ":443", "tunnel": ""}[self.scheme]
-        return self.host_and_port.removesuffix(usual)
+        """The host and port as a Host header has them."""
+        return self.host_and_port.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
 
     @property
     def url(self) -> str:
@@ -74,7 +74,7 @@ class ServerAddress:
 
     @property
     def name(self) -> str:
-        """As it would be listed in a policy."""
+        """The name by which an egress policy would list this server."""
         return self.host_and_port if self.host == USERS_MACHINE else self.host
 
 
@@ -84,17 +84,17 @@ async def resolve(host: str) -> list[str]:
 
 
 async def connect(address: str, port: int) -> Stream:
-    return Plain(*await asyncio.open_connection(address, port, limit=CHUNK))
+    return SocketStream(*await asyncio.open_connection(address, port, limit=CHUNK_BYTES))
 
 
 class Connector:
-    """Connects wherever it is told to. A subclass can refuse some addresses."""
+    """Opens connections to any server. A subclass can refuse some addresses."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
 
     async def open(self, origin: ServerAddress) -> Stream:
-        """Connect to an origin. For plain HTTP, that may be to the host's proxy instead."""
+        """Connect to a server, or for plain HTTP to the upstream proxy if there is one."""
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 return await self._open(origin)
@@ -103,74 +103,78 @@ class Connector:
         except ReevalError as error:
             raise Failed(error.message) from None
 
-    def address(self, origin: ServerAddress, target: str) -> tuple[str, Headers]:
-        """The target and first headers of a request that goes over a stream from `open`."""
+    def target_and_headers(self, origin: ServerAddress, target: str) -> tuple[str, Headers]:
+        """Return the target and the first headers of a request on a stream from `open`."""
         headers = [(b"Host", origin.authority.encode())]
-        if origin.scheme == "http" and (proxy := self._proxy(origin)):
+        if origin.scheme == "http" and (proxy := self._upstream_proxy(origin)):
             return origin.url + target, headers + _proxy_login(proxy)
         return target, headers
 
-    def _proxy(self, origin: ServerAddress) -> str | None:
+    def _upstream_proxy(self, origin: ServerAddress) -> str | None:
         if origin.host == USERS_MACHINE:
             return None
         scheme = "http" if origin.scheme == "http" else "https"
-        return proxy_for(f"{scheme}://{origin.host_and_port}", self._variables)
+        return upstream_proxy_for(f"{scheme}://{origin.host_and_port}", self._variables)
 
     async def _open(self, origin: ServerAddress) -> Stream:
-        proxy = self._proxy(origin)
+        proxy = self._upstream_proxy(origin)
         if not proxy:
-            return await self._secure(await _first(await self._addresses(origin), origin), origin)
+            return await self._open_directly(origin)
         if not origin.trusted:
-            # Behind a proxy, outside names often resolve only there.
+            # The look-up lets a subclass refuse the address. It may fail, because outside names
+            # often resolve only on the upstream proxy.
             with suppress(socket.gaierror):
                 await self._addresses(origin)
         try:
-            hop = ServerAddress.parse(proxy, trusted=True)
-            stream = await self._secure(await _first(await self._addresses(hop), hop), hop)
+            stream = await self._open_directly(ServerAddress.parse(proxy, trusted=True))
         except (OSError, ValueError) as error:
-            raise Failed(f"cannot reach the host's proxy: {_describe(error)}") from None
+            raise Failed(f"cannot reach the upstream proxy: {_describe(error)}") from None
         if origin.scheme == "http":
             return stream
-        return await self._secure(await _tunnel(stream, origin, _proxy_login(proxy)), origin)
+        return await self._start_tls(await _tunnel(stream, origin, _proxy_login(proxy)), origin)
+
+    async def _open_directly(self, origin: ServerAddress) -> Stream:
+        """Connect to the first of the server's addresses that answers."""
+        failures = []
+        # IPv6 addresses are tried last, because they are more often unreachable.
+        for address in sorted(await self._addresses(origin), key=lambda address: ":" in address):
+            try:
+                async with asyncio.timeout(ADDRESS_SECONDS):
+                    stream = await connect(address, origin.port)
+            except OSError as error:
+                failures.append(error)
+            else:
+                return await self._start_tls(stream, origin)
+        raise failures[0]
 
     async def _addresses(self, origin: ServerAddress) -> list[str]:
         if origin.host == USERS_MACHINE:
             return ["127.0.0.1", "::1"]
         return [origin.host] if as_address(origin.host) else await resolve(origin.host)
 
-    async def _secure(self, stream: Stream, origin: ServerAddress) -> Stream:
+    async def _start_tls(self, stream: Stream, origin: ServerAddress) -> Stream:
         if origin.scheme != "https":
             return stream
         try:
-            tls = Tls(stream, await asyncio.to_thread(tls_context, self._variables), origin.host)
-            await tls.shake_hands()
+            context = await asyncio.to_thread(tls_context, self._variables)
+            tls = TlsStream(stream, context, origin.host)
+            await tls.handshake()
         except BaseException:
             stream.close()
             raise
         return tls
 
 
-async def _first(addresses: Sequence[str], origin: ServerAddress) -> Stream:
-    """The first address that answers. IPv6 goes last, as the more likely to be a dead end."""
-    failures = []
-    for address in sorted(addresses, key=lambda address: ":" in address):
-        try:
-            async with asyncio.timeout(ADDRESS_SECONDS):
-                return await connect(address, origin.port)
-        except OSError as error:
-            failures.append(error)
-    raise failures[0]
-
-
 async def _tunnel(stream: Stream, origin: ServerAddress, login: Headers) -> Stream:
-    proxy = ServerPeer(stream, "the host's proxy")
+    """Ask the upstream proxy at the end of `stream` for a tunnel to `origin`."""
+    proxy = ServerPeer(stream, "the upstream proxy")
     target = origin.host_and_port.encode()
     try:
         request = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *login])
         await proxy.send(request, h11.EndOfMessage())
         status = (await proxy.response()).status_code
         if not 200 <= status < 300:
-            raise Failed(f"the host's proxy answered {status} for {origin.host_and_port}")
+            raise Failed(f"the upstream proxy answered {status} for {origin.host_and_port}")
     except BaseException:
         stream.close()
         raise

@@ -12,14 +12,15 @@ from http import HTTPStatus
 
 import h11
 
-from pytest_reeval.network.streams import CHUNK, Resumed, Stream
+from pytest_reeval.network.streams import CHUNK_BYTES, PrefixedStream, Stream
 
 MAX_HEAD_BYTES = 64 * 1024
 
 IDLE_SECONDS = 30
-"""A connection that has been idle for longer may have been dropped on the way, unannounced."""
+"""A connection that has been idle for longer is not reused, as it may have been dropped."""
 
 Headers = list[tuple[bytes, bytes]]
+_Message = h11.Request | h11.Response | h11.InformationalResponse
 
 _HOP_BY_HOP = frozenset(
     b"connection expect host keep-alive proxy-authenticate proxy-authorization proxy-connection "
@@ -27,33 +28,34 @@ _HOP_BY_HOP = frozenset(
 )
 
 
-class HungUp(Exception):
-    """The client went away."""
+class Disconnected(Exception):
+    """The client closed its connection."""
 
 
 class HttpError(Exception):
-    """Why the gateway answers a request itself."""
+    """A reason for the egress proxy to answer a request itself, with an HTTP status."""
 
-    def __init__(self, status: int, reason: str) -> None:
+    status: int
+
+    def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
-        self.status = status
+        self.status = status or self.status
 
 
 class Refused(HttpError):
     """The request is not allowed."""
 
-    def __init__(self, reason: str, status: int = 403) -> None:
-        super().__init__(status, reason)
+    status = 403
 
 
 class Failed(HttpError):
     """The request is allowed, but its server did not answer it."""
 
-    def __init__(self, reason: str, status: int = 502) -> None:
-        super().__init__(status, reason)
+    status = 502
 
 
-def header(message: h11.Request | h11.Response | h11.InformationalResponse, name: bytes) -> str:
+def header(message: _Message, name: bytes) -> str:
+    """Return the values of a header joined by commas, or "". `name` must be in lower case."""
     return ", ".join(value.decode("latin-1") for key, value in message.headers if key == name)
 
 
@@ -61,8 +63,8 @@ def without(headers: Headers, *names: bytes) -> Headers:
     return [(name, value) for name, value in headers if name.lower() not in names]
 
 
-def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    """The headers that a proxy passes on, with those that a WebSocket opens with."""
+def end_to_end(message: _Message) -> Headers:
+    """Return the headers that a proxy passes on, including those that open a WebSocket."""
     headers = without(message.headers.raw_items(), *_HOP_BY_HOP)
     if header(message, b"transfer-encoding"):
         headers = without(headers, b"content-length")
@@ -72,60 +74,64 @@ def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) 
 
 
 class _Peer(ABC):
+    """The other end of a connection, with which h11 events are exchanged."""
+
     def __init__(
-        self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER], patience: float | None
+        self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER], timeout: float | None
     ) -> None:
-        """`patience` is how many seconds the other end may do nothing."""
+        """Take `role` on a stream. A read or a write fails after `timeout` seconds."""
         self.stream = stream
         self._http = h11.Connection(role, MAX_HEAD_BYTES)
-        self._patience = patience
-        self._last_heard = time.monotonic()
+        self._timeout = timeout
+        self._last_read_at = time.monotonic()
 
     @abstractmethod
-    def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception: ...
+    def _translate_error(self, cause: OSError | h11.RemoteProtocolError) -> Exception: ...
 
     async def receive(self, limit: int = MAX_HEAD_BYTES) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     self._http.receive_data(await self.stream.read(limit))
         except (OSError, h11.RemoteProtocolError) as error:
-            raise self._broken(error) from None
-        self._last_heard = time.monotonic()
+            raise self._translate_error(error) from None
+        self._last_read_at = time.monotonic()
         return event
 
     async def body(self) -> AsyncIterator[bytes]:
-        while isinstance(event := await self.receive(CHUNK), h11.Data):
+        while isinstance(event := await self.receive(CHUNK_BYTES), h11.Data):
             yield bytes(event.data)
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join(self._http.send(event) or b"" for event in events):
             try:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._timeout):
                     await self.stream.write(data)
             except OSError as error:
-                raise self._broken(error) from None
+                raise self._translate_error(error) from None
 
     def next_cycle(self) -> bool:
-        """Get ready for another request, if the last one left the connection fit for it."""
+        """Get ready for another request, and return whether the connection is fit for one."""
         if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE:
             return False
         self._http.start_next_cycle()
         return True
 
     def switch(self) -> Stream:
-        """The raw connection, after a CONNECT or an upgrade."""
-        return Resumed(self._http.trailing_data[0], self.stream)
+        """Return the raw stream, after a CONNECT or an upgrade."""
+        return PrefixedStream(self._http.trailing_data[0], self.stream)
 
 
 class ClientPeer(_Peer):
+    """A client whose requests we answer."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream, h11.SERVER, None)
         self._method = b""
 
-    def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
+    def _translate_error(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
         if isinstance(cause, OSError) or self._http.trailing_data[1]:
-            return HungUp()
+            return Disconnected()
         if cause.error_status_hint == 431:
             return Refused(f"the request's headers are over {MAX_HEAD_BYTES // 1024} KiB", 431)
         return Refused("the request is not valid HTTP/1.1", 400)
@@ -134,7 +140,7 @@ class ClientPeer(_Peer):
         self._method = b""
         request = await self.receive()
         if not isinstance(request, h11.Request):
-            raise HungUp
+            raise Disconnected
         self._method = request.method
         return request
 
@@ -144,16 +150,16 @@ class ClientPeer(_Peer):
         async for data in super().body():
             yield data
 
-    async def watch(self) -> None:
-        """Wait for ever, unless the client hangs up. For use once its request has been read."""
+    async def wait_for_disconnect(self) -> None:
+        """Raise `Disconnected` when the client leaves. Call this after its request is read."""
         with suppress(OSError):
             if data := await self.stream.read(MAX_HEAD_BYTES):
                 self._http.receive_data(data)
                 await asyncio.Event().wait()
-        raise HungUp
+        raise Disconnected
 
-    async def explain(self, problem: HttpError) -> None:
-        """Answer with the problem, unless a reply has begun. Model clients can read this shape."""
+    async def send_error(self, problem: HttpError) -> None:
+        """Answer with an error in JSON that model clients can read, unless a reply has begun."""
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
         error = {"type": "reeval_gateway", "message": f"reeval: {problem}"}
@@ -167,17 +173,18 @@ class ClientPeer(_Peer):
                 ("Connection", "close"),
             ],
         )
-        await self.send(
-            head, h11.Data(b"" if self._method == b"HEAD" else body), h11.EndOfMessage()
-        )
+        data = h11.Data(b"" if self._method == b"HEAD" else body)
+        await self.send(head, data, h11.EndOfMessage())
 
 
 class ServerPeer(_Peer):
-    def __init__(self, stream: Stream, name: str, patience: float | None = None) -> None:
-        super().__init__(stream, h11.CLIENT, patience)
+    """A server to which we send requests."""
+
+    def __init__(self, stream: Stream, name: str, timeout: float | None = None) -> None:
+        super().__init__(stream, h11.CLIENT, timeout)
         self._name = name
 
-    def _broken(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
+    def _translate_error(self, cause: OSError | h11.RemoteProtocolError) -> Exception:
         # The cause is left out because h11 quotes the reply, which may hold a real secret.
         if isinstance(cause, TimeoutError):
             return Failed(f"{self._name} stalled", 504)
@@ -186,7 +193,7 @@ class ServerPeer(_Peer):
         return Failed(f"the reply of {self._name} is not valid HTTP/1.1")
 
     async def response(self) -> h11.Response | h11.InformationalResponse:
-        """The final head, or the one that switches protocols."""
+        """Return the head of the final response, or of one that switches protocols."""
         while True:
             head = await self.receive()
             assert isinstance(head, h11.Response | h11.InformationalResponse)
@@ -194,7 +201,7 @@ class ServerPeer(_Peer):
                 return head
 
     async def is_reusable(self) -> bool:
-        is_stale = time.monotonic() - self._last_heard > IDLE_SECONDS
+        is_stale = time.monotonic() - self._last_read_at > IDLE_SECONDS
         if is_stale or not self.next_cycle() or self._http.trailing_data[0]:
             return False
         try:

@@ -1,4 +1,4 @@
-"""The proxy and the certificate authorities that this machine's variables name."""
+"""Read the upstream proxy and the certificate authorities from this machine's variables."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from pytest_reeval.spec.egress import is_loopback
 _CA_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
-def proxy_for(url: str, variables: Mapping[str, str]) -> str | None:
-    """The URL of the proxy that the host's variables name for `url`, if any."""
+def upstream_proxy_for(url: str, variables: Mapping[str, str]) -> str | None:
+    """Return the URL of the proxy that HTTP_PROXY or HTTPS_PROXY names for `url`, if any."""
 
     def setting(name: str) -> str:
         return variables.get(name) or variables.get(name.upper(), "")
@@ -38,12 +38,16 @@ def proxy_for(url: str, variables: Mapping[str, str]) -> str | None:
 
 
 def tls_context(variables: Mapping[str, str]) -> ssl.SSLContext:
-    """Trusts the usual authorities and the host's own bundles. The first call blocks a while."""
-    return _trusting(tuple((name, variables[name]) for name in _CA_BUNDLES if variables.get(name)))
+    """Return a context that trusts the usual authorities and the bundles that the variables name.
+
+    The first call blocks while the certificates load.
+    """
+    bundles = tuple((name, variables[name]) for name in _CA_BUNDLES if variables.get(name))
+    return _load_context(bundles)
 
 
 @functools.cache
-def _trusting(bundles: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
+def _load_context(bundles: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
     import certifi
 
     context = ssl.create_default_context()

@@ -1,36 +1,36 @@
-"""Byte streams, plain or under TLS, and ways to run two of them at once."""
+"""Byte streams over a socket or TLS, and a helper that runs both directions at once."""
 
 from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
-CHUNK = 256 * 1024
+CHUNK_BYTES = 256 * 1024
 LINGER_SECONDS = 5
 
 
 class Stream(Protocol):
-    async def read(self, limit: int = CHUNK) -> bytes:
-        """What has arrived, or nothing at the end. Cancelling it loses no bytes."""
+    async def read(self, limit: int = CHUNK_BYTES) -> bytes:
+        """Return the bytes that have arrived, or b"" at the end. Cancelling it loses no bytes."""
 
     async def write(self, data: bytes) -> None: ...
 
     async def end(self) -> None:
-        """Say that nothing more will be written."""
+        """Tell the other end that nothing more will be written."""
 
     def close(self) -> None: ...
 
 
-class Plain:
+class SocketStream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self._ended = False
 
-    async def read(self, limit: int = CHUNK) -> bytes:
+    async def read(self, limit: int = CHUNK_BYTES) -> bytes:
         return await self._reader.read(limit)
 
     async def write(self, data: bytes) -> None:
@@ -47,38 +47,45 @@ class Plain:
         self._writer.close()
 
 
-class Resumed:
-    """A stream whose first bytes somebody else has read already."""
+class StreamWrapper:
+    """The base of a stream that changes what is read from another, and passes on the rest."""
 
-    def __init__(self, first: bytes, rest: Stream) -> None:
-        self._first = first
-        self._rest = rest
-
-    async def read(self, limit: int = CHUNK) -> bytes:
-        data, self._first = self._first[:limit], self._first[limit:]
-        return data or await self._rest.read(limit)
+    def __init__(self, inner: Stream) -> None:
+        self._inner = inner
 
     async def write(self, data: bytes) -> None:
-        await self._rest.write(data)
+        await self._inner.write(data)
 
     async def end(self) -> None:
-        await self._rest.end()
+        await self._inner.end()
 
     def close(self) -> None:
-        self._rest.close()
+        self._inner.close()
 
 
-class Tls:
-    """TLS over any stream. asyncio's own cannot start from bytes that were read already."""
+class PrefixedStream(StreamWrapper):
+    """A stream that first gives back some bytes that were already read from it."""
+
+    def __init__(self, prefix: bytes, inner: Stream) -> None:
+        super().__init__(inner)
+        self._prefix = prefix
+
+    async def read(self, limit: int = CHUNK_BYTES) -> bytes:
+        data, self._prefix = self._prefix[:limit], self._prefix[limit:]
+        return data or await self._inner.read(limit)
+
+
+class TlsStream(StreamWrapper):
+    """TLS over any stream. The TLS of asyncio cannot start from bytes that were already read."""
 
     def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
-        """Without a `server_name` to verify, this end is the server."""
-        self._inner = inner
+        """Be the client and verify `server_name`, or be the server if there is no name."""
+        super().__init__(inner)
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         while True:
             try:
                 self._tls.do_handshake()
@@ -87,7 +94,7 @@ class Tls:
             else:
                 return await self._flush()
 
-    async def read(self, limit: int = CHUNK) -> bytes:
+    async def read(self, limit: int = CHUNK_BYTES) -> bytes:
         data = bytearray()
         while len(data) < limit:
             try:
@@ -116,9 +123,6 @@ class Tls:
         await self._flush()
         await self._inner.end()
 
-    def close(self) -> None:
-        self._inner.close()
-
     async def _fill(self) -> None:
         await self._flush()
         if data := await self._inner.read():
@@ -132,7 +136,10 @@ class Tls:
 
 
 async def linger(stream: Stream) -> None:
-    """End a stream gently. Closing on a peer that is still sending would lose it our answer."""
+    """End a stream, and discard what the other end still sends for a few seconds.
+
+    Closing at once would reset the connection, and the other end could lose our answer.
+    """
     with suppress(OSError):
         await stream.end()
         async with asyncio.timeout(LINGER_SECONDS):
@@ -140,16 +147,12 @@ async def linger(stream: Stream) -> None:
                 pass
 
 
-async def pump(source: Stream, sink: Stream, count: Callable[[int], None]) -> None:
-    while data := await source.read():
-        count(len(data))
-        await sink.write(data)
-    await sink.end()
+async def run_until(when: str, *coroutines: Coroutine[Any, Any, object]) -> None:
+    """Run coroutines until the `asyncio.wait` condition `when` holds, then cancel the rest.
 
-
-async def run_until(when: str, *works: Coroutine[Any, Any, object]) -> None:
-    """Run `works` until `asyncio.wait` would return, stop the rest, and raise what was raised."""
-    tasks = [asyncio.create_task(work) for work in works]
+    If one of those that finished raised an exception, raise it.
+    """
+    tasks = [asyncio.create_task(work) for work in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=when)
     finally:

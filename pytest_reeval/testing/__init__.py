@@ -1,4 +1,4 @@
-"""A scripted model, and conformance suites for sandboxes and harnesses."""
+"""Tools for tests: a scripted model, and conformance suites for sandboxes and harnesses."""
 
 from pytest_reeval.testing.scripted.model import ScriptedModel
 

@@ -1,4 +1,4 @@
-"""A harness in its sandbox, with no eval around it: for testing the harness itself."""
+"""Run a harness in its sandbox with no eval around it, to test the harness itself."""
 
 from __future__ import annotations
 
@@ -25,25 +25,27 @@ from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
 T = TypeVar("T")
 
 REAL_KEY = "key-that-only-the-host-may-know"
-"""What the host has in the variable of each of the harness's models."""
+"""The value that the host has in the key variable of each of the harness's models."""
 
 
 @dataclass
 class Conversation:
+    """A started harness, to which a test sends prompts."""
+
     harness: Harness
     ready: ReadySandbox
     meter: Meter
     session: Session
 
     transcript: Transcript = field(default_factory=Transcript)
-    """The latest turn's."""
+    """The transcript of the latest turn."""
 
     async def send(self, prompt: str) -> Reply:
         self.transcript = Transcript(keep_raw=True)
         return await take_turn(self.session, self.ready, self.meter, prompt, self.transcript)
 
     def calls(self, tool: str) -> list[ToolCall]:
-        """The latest turn's calls of a tool, by its canonical name."""
+        """Return the latest turn's calls of a tool, given its canonical name."""
         return [call for call in tool_calls(self.transcript.events) if call.tool == tool]
 
 
@@ -57,7 +59,10 @@ async def converse(
     n: int = 1,
     variables: Mapping[str, str] = os.environ,
 ) -> AsyncIterator[Conversation]:
-    """An isolated sandbox can reach only the model, unless the environment has its own `egress`."""
+    """Start a harness in a new sandbox, and remove the sandbox afterwards.
+
+    An isolated sandbox can reach only the model, unless the environment has its own `egress`.
+    """
     routes = harness.routes(DEFAULT_GATEWAYS)
     keys = {route.key_variable: REAL_KEY for route in routes}
     host = Host(root=root, variables={**variables, **keys}, say=print, once=every_time)
@@ -87,10 +92,10 @@ async def converse(
 
 
 async def every_time(key: str, work: Callable[[], Awaitable[T]]) -> T:
-    """A `Host.once` that shares nothing between tests."""
+    """Do the work on every call. This is a `Host.once` that shares nothing between tests."""
     return await work()
 
 
 def _trace(phase: str, message: str, *, raw: object = None) -> None:
-    """pytest shows what was printed when a test fails."""
+    """Print a step, so that pytest shows it when a test fails."""
     print(phase, message, "" if raw is None else str(raw)[:500])

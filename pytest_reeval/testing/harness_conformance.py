@@ -1,10 +1,4 @@
-"""The tests that every harness must pass: the real agent, in a sandbox, on a scripted model.
-
-class TestMyAgent(HarnessConformance):
-    @pytest.fixture
-    def make_harness(self):
-        return lambda base_url: MyAgent(model="my-model", base_url=base_url)
-"""
+"""The tests that every harness must pass."""
 
 from __future__ import annotations
 
@@ -39,18 +33,44 @@ Start = Callable[..., Awaitable[Conversation]]
 
 @pytest.mark.asyncio
 class HarnessConformance:
+    """Tests that run a harness's real agent in a sandbox, against the scripted model.
+
+    Subclass this in a test module, and give the subclass a `make_harness` fixture. The fixture
+    returns a function that takes the scripted model's URL and returns the harness to test.
+
+    Example:
+        ```python
+        from collections.abc import Callable
+
+        import pytest
+
+        from pytest_reeval import claude_code
+        from pytest_reeval.testing.harness_conformance import HarnessConformance
+
+
+        class TestClaudeCode(HarnessConformance):
+            @pytest.fixture
+            def make_harness(self) -> Callable[[str], object]:
+                return lambda url: claude_code(model="claude-sonnet-5-6", base_url=url)
+        ```
+    """
+
     retried_status = 500
-    """A provider's failure that the agent tries again."""
+    """An HTTP status of a provider's failure after which the agent tries again."""
 
     @pytest.fixture
     def backend(self) -> Backend:
+        """Return the sandbox that the agent runs in. Override this for another isolated one."""
         return Docker()
 
     @pytest_asyncio.fixture
     async def start(
         self, make_harness: MakeHarness, backend: Backend, tmp_path: Path
     ) -> AsyncIterator[Start]:
-        """`await start(model, **parts)` serves the model, and starts the agent on it."""
+        """Yield a function: `await start(model, **parts)` serves the model and starts the agent.
+
+        `parts` are the arguments of the agent's `Environment`.
+        """
         async with AsyncExitStack() as opened:
 
             async def start(model: ScriptedModel, **parts: Any) -> Conversation:
@@ -95,9 +115,7 @@ class HarnessConformance:
         assert total_usage([first.usage, second.usage]) == everything
         assert second.model == latest.model
 
-    async def test_its_own_usage_is_per_turn_and_agrees_with_the_gateway(
-        self, start: Start
-    ) -> None:
+    async def test_its_own_usage_is_per_turn_and_agrees_with_the_meter(self, start: Start) -> None:
         agent = await start(ScriptedModel([[{"exec": "true"}]]))
         for prompt in ("one", "two"):
             earlier = len(agent.meter.calls)

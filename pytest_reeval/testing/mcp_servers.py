@@ -1,4 +1,4 @@
-"""The Python source of small MCP servers, to try an agent with."""
+"""The Python source of small MCP servers to test an agent with."""
 
 ECHO_SERVER = """
 import json, sys
@@ -62,4 +62,7 @@ server = ThreadingHTTPServer(("127.0.0.1", 8123), Handler)
 print("listening", flush=True)
 server.serve_forever()
 """
-"""With `ECHO_SERVER` as echo.py, the same server at /mcp and /sse, for those in team blue."""
+"""The same tool over HTTP at /mcp and over SSE at /sse.
+
+It imports `ECHO_SERVER` as echo.py, and refuses requests that lack the header `X-Team: blue`.
+"""

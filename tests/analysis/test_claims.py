@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_reeval.analysis.claims import MOST_CLAIMS, supported
+from pytest_reeval.analysis.claims import MAX_CLAIMS, supported
 from pytest_reeval.analysis.digest import Digest, DigestEntry
 
 from ..seeded import seeded
@@ -70,11 +70,11 @@ def test_a_claim_can_be_stored_and_printed():
 
 
 def test_claims_are_few_in_order_and_lead_to_their_attempt():
-    said = [claim("Why.", LACKS), claim("What.", RATE, kind="summary")] * MOST_CLAIMS
+    said = [claim("Why.", LACKS), claim("What.", RATE, kind="summary")] * MAX_CLAIMS
 
     kept = supported(said, DIGEST)
 
-    assert (len(kept), kept[0].text, kept[-1].cites[0].attempt) == (MOST_CLAIMS, "What.", "a[1]")
+    assert (len(kept), kept[0].text, kept[-1].cites[0].attempt) == (MAX_CLAIMS, "What.", "a[1]")
 
 
 @seeded()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_reeval.analysis import recent_runs as past_module
+from pytest_reeval.analysis import recent_runs as recent_runs
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.results.record import Problem, Traffic
 
@@ -94,8 +94,8 @@ def test_only_a_little_of_the_history_is_read(save, case, latest, store, monkeyp
         save(case("a", "."))
     (store.home / "runs/20260101T235959999Z_nogit_0000.json").write_text("{")
 
-    assert len(latest()[1].of(case("a", "."))) == past_module.MOST_RUNS - 1
-    monkeypatch.setattr(past_module, "MOST_BYTES", int(2.5 * latest()[0].path.stat().st_size))
+    assert len(latest()[1].of(case("a", "."))) == recent_runs.MAX_RUNS - 1
+    monkeypatch.setattr(recent_runs, "MOST_BYTES", int(2.5 * latest()[0].path.stat().st_size))
     assert len(latest()[1].of(case("a", "."))) == 2
 
 

@@ -98,12 +98,12 @@ async def test_pages_hold_every_event_once(call, save, case):
 
     assert [event["i"] for page in found for event in page["events"]] == list(range(500))
     assert max(len(page["events"]) for page in found) == 200
-    assert max(len(json.dumps(page)) for page in found) < 1.1 * tools.MAX_PAGE
+    assert max(len(json.dumps(page)) for page in found) < 1.1 * tools.MAX_PAGE_LENGTH
     assert "7,000 characters left out" in found[0]["events"][0]["output"]
 
 
 async def test_files_and_failures_are_paged(call, save, case):
-    text = "é" * (tools.MAX_PAGE + 5)
+    text = "é" * (tools.MAX_PAGE_LENGTH + 5)
     save(case("a", "F" * 300), files={"checks/1.log": text.encode()})
 
     file = await pages(call, "read_file", eval=A, name="checks/1.log")
@@ -132,7 +132,7 @@ async def test_a_query_reads_and_is_bounded(call, save, case):
     assert (await call("query", sql="failures", run="latest", limit=39))["truncated"]
     wide = await call("query", sql="SELECT hex(zeroblob(50000)) FROM attempts")
     assert wide["truncated"]
-    assert len(json.dumps(wide)) < 1.1 * tools.MAX_PAGE
+    assert len(json.dumps(wide)) < 1.1 * tools.MAX_PAGE_LENGTH
     assert "CREATE VIEW flaky" in (await call("query_schema"))["schema"]
 
 

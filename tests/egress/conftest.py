@@ -12,7 +12,7 @@ import h11
 import httpx
 import pytest
 
-from pytest_reeval.egress.authority import Authority
+from pytest_reeval.egress.authority import CertificateAuthority
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network import connector
@@ -91,7 +91,7 @@ class Internet:
     def __init__(self, stack, bundle):
         self._stack = stack
         self._ports = {}
-        self.authority = Authority(b"the tests' own")
+        self.authority = CertificateAuthority(b"the tests' own")
         self.bundle = bundle
         bundle.write_bytes(self.authority.pem)
         self.names = {}
@@ -133,7 +133,7 @@ class Internet:
         return self.adopt(server.sockets[0].getsockname()[1])
 
     def adopt(self, port):
-        """Let the gateway reach a loopback server that the test has started."""
+        """Let the egress proxy reach a loopback server that the test has started."""
         self._ports["127.0.0.1", port] = port
         return port
 
@@ -171,12 +171,12 @@ async def internet(stack, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-async def start_gateway(internet, stack):
-    """Start a gateway on loopback, with a few conveniences added to it."""
+async def start_proxy(internet, stack):
+    """Start an egress proxy on loopback, with a few conveniences added to it."""
 
     async def start(policy="proxy", *, routes=(), variables=None, budget=None, **options):
         traced, meter = [], Meter(budget)
-        gateway = EgressProxy(
+        proxy = EgressProxy(
             policy=Egress.model_validate(policy),
             routes=routes,
             variables={"SSL_CERT_FILE": str(internet.bundle), **(variables or {})},
@@ -184,19 +184,19 @@ async def start_gateway(internet, stack):
             trace=lambda phase, message, raw=None: traced.append(message),
             **options,
         )
-        gateway.meter, gateway.traced = meter, traced
-        gateway.port = await internet.listen(gateway.serve)
-        stack.push_async_callback(gateway.close)
+        proxy.meter, proxy.traced = meter, traced
+        proxy.port = await internet.listen(proxy.serve)
+        stack.push_async_callback(proxy.close)
 
         def trusting():
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.verify_flags |= ssl.VERIFY_X509_STRICT
             context.load_verify_locations(
-                cadata=(internet.authority.pem + (gateway.trust() or b"")).decode()
+                cadata=(internet.authority.pem + (proxy.trust() or b"")).decode()
             )
             return context
 
-        def client(proxy=f"http://127.0.0.1:{gateway.port}", verify=None, **options):
+        def client(proxy=f"http://127.0.0.1:{proxy.port}", verify=None, **options):
             client = httpx.AsyncClient(
                 proxy=proxy, verify=verify or trusting(), trust_env=False, timeout=60, **options
             )
@@ -204,12 +204,12 @@ async def start_gateway(internet, stack):
             return client
 
         async def dial():
-            reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+            reader, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
             stack.callback(writer.close)
             return reader, writer
 
         async def ask(request):
-            """Send raw bytes, and return all that comes back until the gateway ends."""
+            """Send raw bytes, and return all that comes back until the egress proxy ends."""
             reader, writer = await dial()
             writer.write(request)
             async with asyncio.timeout(60):
@@ -217,7 +217,7 @@ async def start_gateway(internet, stack):
             writer.close()
             return answer
 
-        gateway.trusting, gateway.client, gateway.dial, gateway.ask = trusting, client, dial, ask
-        return gateway
+        proxy.trusting, proxy.client, proxy.dial, proxy.ask = trusting, client, dial, ask
+        return proxy
 
     return start

@@ -23,31 +23,31 @@ async def service(exchange):
 
 
 @pytest.fixture
-def lend(internet, start_gateway):
-    async def lend(answer=service):
+def model_proxy(internet, start_proxy):
+    async def model_proxy(answer=service):
         server = await internet.serve(answer)
         (route,) = cursor("composer-2.5", base_url=server.url).routes([direct()])
         variables = {"CURSOR_API_KEY": KEY}
-        gateway = await start_gateway("deny-all", routes=[route], variables=variables)
-        lent = gateway.endpoint(route, gateway.port)
-        headers = {"authorization": f"Bearer {lent.key}"}
-        gateway.agent = gateway.client(None, base_url=lent.url, headers=headers)
-        gateway.placeholder, gateway.seen = lent.key, server.seen
-        return gateway
+        proxy = await start_proxy("deny-all", routes=[route], variables=variables)
+        endpoint = proxy.endpoint(route, proxy.port)
+        headers = {"authorization": f"Bearer {endpoint.key}"}
+        proxy.agent = proxy.client(None, base_url=endpoint.url, headers=headers)
+        proxy.placeholder, proxy.seen = endpoint.key, server.seen
+        return proxy
 
-    return lend
+    return model_proxy
 
 
-async def test_the_key_and_its_tokens_stay_on_the_host(lend):
-    gateway = await lend()
+async def test_the_key_and_its_tokens_stay_on_the_host(model_proxy):
+    proxy = await model_proxy()
 
-    exchanged = await gateway.agent.post(EXCHANGE, json={})
-    echoes = [await gateway.agent.get("/v1/models"), await gateway.agent.post(APPEND)]
+    exchanged = await proxy.agent.post(EXCHANGE, json={})
+    echoes = [await proxy.agent.get("/v1/models"), await proxy.agent.post(APPEND)]
 
-    sent = [exchange.headers["authorization"].removeprefix("Bearer ") for exchange in gateway.seen]
+    sent = [exchange.headers["authorization"].removeprefix("Bearer ") for exchange in proxy.seen]
     assert sent == [KEY, KEY, TOKEN]
-    assert exchanged.json() == {"accessToken": gateway.placeholder}
-    assert [echo.json() for echo in echoes] == [{"got": f"Bearer {gateway.placeholder}"}] * 2
+    assert exchanged.json() == {"accessToken": proxy.placeholder}
+    assert [echo.json() for echo in echoes] == [{"got": f"Bearer {proxy.placeholder}"}] * 2
 
 
 @pytest.mark.parametrize(
@@ -58,22 +58,22 @@ async def test_the_key_and_its_tokens_stay_on_the_host(lend):
         "/v1/agents",
     ],
 )
-async def test_they_are_lent_only_to_what_a_run_needs(lend, path):
-    gateway = await lend()
-    await gateway.agent.post(EXCHANGE)
+async def test_they_are_used_only_for_what_a_run_needs(model_proxy, path):
+    proxy = await model_proxy()
+    await proxy.agent.post(EXCHANGE)
 
-    assert (await gateway.agent.post(path)).status_code == 403
-    assert [exchange.target for exchange in gateway.seen] == [EXCHANGE]
-
-
-async def test_a_call_before_the_exchange_is_told_to_log_in(lend):
-    gateway = await lend()
-
-    assert (await gateway.agent.post(APPEND)).status_code == 401
-    assert (gateway.seen, gateway.fatal.done()) == ([], False)
+    assert (await proxy.agent.post(path)).status_code == 403
+    assert [exchange.target for exchange in proxy.seen] == [EXCHANGE]
 
 
-async def test_no_byte_of_a_run_is_held_back(lend):
+async def test_a_call_before_the_exchange_is_told_to_log_in(model_proxy):
+    proxy = await model_proxy()
+
+    assert (await proxy.agent.post(APPEND)).status_code == 401
+    assert (proxy.seen, proxy.fatal.done()) == ([], False)
+
+
+async def test_no_byte_of_a_run_is_held_back(model_proxy):
     async def answer(exchange):
         if exchange.target != RUN:
             return await service(exchange)
@@ -81,20 +81,20 @@ async def test_no_byte_of_a_run_is_held_back(lend):
         await exchange.write(TOKEN[:1].encode())
         return await asyncio.Event().wait()
 
-    gateway = await lend(answer)
-    await gateway.agent.post(EXCHANGE)
+    proxy = await model_proxy(answer)
+    await proxy.agent.post(EXCHANGE)
 
-    async with gateway.agent.stream("POST", RUN) as run:
+    async with proxy.agent.stream("POST", RUN) as run:
         assert await anext(run.aiter_raw()) == TOKEN[:1].encode()
-    assert gateway.model_requests == 1
+    assert proxy.model_requests == 1
 
 
-async def test_a_rejected_key_stops_the_attempt(lend):
-    gateway = await lend(lambda exchange: exchange.reply({"message": f"no such {KEY}"}, 401))
+async def test_a_rejected_key_stops_the_attempt(model_proxy):
+    proxy = await model_proxy(lambda exchange: exchange.reply({"message": f"no such {KEY}"}, 401))
 
-    told = await gateway.agent.post(EXCHANGE)
+    told = await proxy.agent.post(EXCHANGE)
 
-    error = gateway.fatal.result()
+    error = proxy.fatal.result()
     assert (error.code, "CURSOR_API_KEY" in error.message) == (Code.KEY_REJECTED, True)
     assert KEY not in error.message + told.text
 
@@ -110,12 +110,12 @@ async def test_a_rejected_key_stops_the_attempt(lend):
         (200, {"accessToken": TOKEN * MAX_EXCHANGE_BYTES}, 502),
     ],
 )
-async def test_an_exchange_that_fails_shows_no_credential(lend, status, body, told):
-    gateway = await lend(lambda exchange: exchange.reply(body, status))
+async def test_an_exchange_that_fails_shows_no_credential(model_proxy, status, body, told):
+    proxy = await model_proxy(lambda exchange: exchange.reply(body, status))
 
-    reply = await gateway.agent.post(EXCHANGE)
+    reply = await proxy.agent.post(EXCHANGE)
 
-    assert (reply.status_code, gateway.fatal.done()) == (told, False)
+    assert (reply.status_code, proxy.fatal.done()) == (told, False)
     assert [secret for secret in (KEY, TOKEN) if secret in reply.text] == []
 
 

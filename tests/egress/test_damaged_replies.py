@@ -1,4 +1,4 @@
-"""Model calls whose request or reply is a damaged copy of a real one, through a whole gateway."""
+"""Model calls through the egress proxy whose request or reply is a damaged copy of a real one."""
 
 import asyncio
 import json
@@ -60,7 +60,7 @@ def as_http(chunks, kind="text/event-stream", status=200):
 
 
 @pytest.fixture
-async def call(sample, internet, start_gateway, budget, monkeypatch):
+async def call(sample, internet, start_proxy, budget, monkeypatch):
     """`await call(reply, chance)` gives what the meter made of it, if the request was sent on."""
     pieces, endings = [], asyncio.Queue()
     monkeypatch.setattr(transport, "MAX_RETRIES", 0)
@@ -74,24 +74,22 @@ async def call(sample, internet, start_gateway, budget, monkeypatch):
     url = (await internet.serve(provide)).url
     model = sample.request["model"]
     route = Route(api=sample.api, provider=sample.api, model=model, base_url=url, key_variable="K")
-    gateway = await start_gateway(
-        routes=[route], variables={"K": "sk-real-0123456789"}, budget=budget
-    )
+    proxy = await start_proxy(routes=[route], variables={"K": "sk-real-0123456789"}, budget=budget)
 
     async def serve(reader, writer):
         endings.put_nowait(
-            await asyncio.gather(gateway.serve(reader, writer), return_exceptions=True)
+            await asyncio.gather(proxy.serve(reader, writer), return_exceptions=True)
         )
 
     port = await internet.listen(serve)
 
     async def call(reply, chance, request=sample.request):
         pieces[:], body = in_pieces(reply, chance), json.dumps(request)
-        gateway.meter.calls.clear()
+        proxy.meter.calls.clear()
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(
             f"POST {sample.path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
-            f"X-Api-Key: {gateway.endpoint(route, port).key}\r\n"
+            f"X-Api-Key: {proxy.endpoint(route, port).key}\r\n"
             f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         async with asyncio.timeout(60):
@@ -100,7 +98,7 @@ async def call(sample, internet, start_gateway, budget, monkeypatch):
             assert await endings.get() == [None]
         assert len(budget.settled) == len(budget.reserved)
         assert all(math.isfinite(usd) and usd >= 0 for _, usd in budget.reserved + budget.settled)
-        [made] = gateway.meter.calls
+        [made] = proxy.meter.calls
         assert not made.error or made.error.code in (Code.PROVIDER_FAILED, Code.KEY_REJECTED)
         assert not made.usage or all(type(n) is int and n >= 0 for n in astuple(made.usage))
         return made

@@ -8,7 +8,7 @@ import pytest
 import websockets
 
 from pytest_reeval.egress import log
-from pytest_reeval.egress import proxy as gateway_module
+from pytest_reeval.egress import proxy as proxy_module
 
 from ..damage import damaged_bytes, in_pieces, rounds
 
@@ -21,19 +21,19 @@ def connect(target):
     return f"CONNECT {target} HTTP/1.1\r\nHost: x\r\n\r\n".encode()
 
 
-async def test_plain_http_is_forwarded_and_recorded(internet, start_gateway):
+async def test_plain_http_is_forwarded_and_recorded(internet, start_proxy):
     site = await internet.serve(at="http://site.test")
-    gateway = await start_gateway()
+    proxy = await start_proxy()
     headers = {"Host": "other.test", "Proxy-Authorization": "x", "Accept-Encoding": "br"}
-    reply = await gateway.client().post("http://site.test/a?sig=1", content=b"abc", headers=headers)
+    reply = await proxy.client().post("http://site.test/a?sig=1", content=b"abc", headers=headers)
 
     [seen] = site.seen
     assert (seen.target, seen.body, seen.headers["host"]) == ("/a?sig=1", b"abc", "site.test")
     assert seen.headers["accept-encoding"] == "br"
     assert "proxy-authorization" not in seen.headers
     assert reply.headers["content-length"] == str(len(reply.content))
-    await gateway.close()
-    [line] = gateway.requests
+    await proxy.close()
+    [line] = proxy.requests
     assert line.pop("at").endswith("Z")
     assert line.pop("ms") >= 0
     assert line == {
@@ -49,35 +49,35 @@ async def test_plain_http_is_forwarded_and_recorded(internet, start_gateway):
         "received": len(reply.content),
         "substituted": [],
     }
-    assert (gateway.contacted, gateway.blocked) == ({"site.test"}, set())
+    assert (proxy.contacted, proxy.blocked) == ({"site.test"}, set())
 
 
-async def test_https_is_tunnelled_untouched(internet, start_gateway):
+async def test_https_is_tunnelled_untouched(internet, start_proxy):
     await internet.serve(at="https://site.test")
-    gateway = await start_gateway()
-    assert (await gateway.client().get("https://site.test/private")).is_success
-    [line] = gateway.requests
+    proxy = await start_proxy()
+    assert (await proxy.client().get("https://site.test/private")).is_success
+    [line] = proxy.requests
     assert (line["method"], line["url"], line["via"]) == ("CONNECT", "site.test:443", "tunnel")
     assert min(line["sent"], line["received"]) > 0
-    assert gateway.trust() is None
+    assert proxy.trust() is None
 
 
-async def test_a_tunnel_carries_early_bytes_and_a_half_close(internet, start_gateway):
+async def test_a_tunnel_carries_early_bytes_and_a_half_close(internet, start_proxy):
     async def shout(reader, writer):
         writer.write((await reader.read()).upper())
 
     internet.place(await internet.listen(shout), "tunnel://site.test:22")
-    reader, writer = await (await start_gateway()).dial()
+    reader, writer = await (await start_proxy()).dial()
     writer.write(b"CONNECT site.test:22 HTTP/1.0\r\n\r\nearly")
     writer.write_eof()
     assert (await reader.read()).endswith(b"\r\n\r\nEARLY")
 
 
-async def test_only_the_allowed_one_of_two_servers_answers(internet, start_gateway):
+async def test_only_the_allowed_one_of_two_servers_answers(internet, start_proxy):
     await internet.serve(at="http://good.test")
     await internet.serve(at="http://bad.test")
-    gateway = await start_gateway({"allow": ["good.test"]})
-    client = gateway.client()
+    proxy = await start_proxy({"allow": ["good.test"]})
+    client = proxy.client()
     assert (await client.get("http://GOOD.test./")).is_success
     refusal = await client.get("http://bad.test/")
     assert refusal.status_code == 403
@@ -85,40 +85,40 @@ async def test_only_the_allowed_one_of_two_servers_answers(internet, start_gatew
     with pytest.raises(httpx.ProxyError, match="403"):
         await client.get("https://bad.test/")
     assert internet.lookups == ["good.test"]
-    assert (gateway.contacted, gateway.blocked) == ({"good.test"}, {"bad.test"})
-    assert [line["allowed"] for line in gateway.requests] == [True, False, False]
+    assert (proxy.contacted, proxy.blocked) == ({"good.test"}, {"bad.test"})
+    assert [line["allowed"] for line in proxy.requests] == [True, False, False]
 
 
-async def test_deny_all_leaves_the_automatic_hosts(internet, start_gateway):
+async def test_deny_all_leaves_the_automatic_hosts(internet, start_proxy):
     await internet.serve(at="http://mcp.test:8000")
-    gateway = await start_gateway("deny-all")
-    gateway.allow("MCP.test", 8000)
-    assert (await gateway.client().get("http://mcp.test:8000/")).is_success
-    assert (await gateway.client().get("http://mcp.test:8001/")).status_code == 403
+    proxy = await start_proxy("deny-all")
+    proxy.allow("MCP.test", 8000)
+    assert (await proxy.client().get("http://mcp.test:8000/")).is_success
+    assert (await proxy.client().get("http://mcp.test:8001/")).status_code == 403
 
 
-async def test_the_users_machine_is_reachable_on_a_listed_port_only(internet, start_gateway):
+async def test_the_users_machine_is_reachable_on_a_listed_port_only(internet, start_proxy):
     listed, other = await internet.serve(), await internet.serve()
-    gateway = await start_gateway({"allow": [f"host.reeval.internal:{listed.port}"]})
-    client = gateway.client()
+    proxy = await start_proxy({"allow": [f"host.reeval.internal:{listed.port}"]})
+    client = proxy.client()
     assert (await client.get(f"http://host.reeval.internal:{listed.port}/")).is_success
     assert (await client.get(f"http://host.reeval.internal:{other.port}/")).status_code == 403
-    assert gateway.blocked == {f"host.reeval.internal:{other.port}"}
+    assert proxy.blocked == {f"host.reeval.internal:{other.port}"}
 
 
-async def test_an_unknown_name_is_a_recorded_502(start_gateway):
-    gateway = await start_gateway()
-    assert (await gateway.client().get("http://nowhere.test/")).status_code == 502
-    [line] = gateway.requests
+async def test_an_unknown_name_is_a_recorded_502(start_proxy):
+    proxy = await start_proxy()
+    assert (await proxy.client().get("http://nowhere.test/")).status_code == 502
+    [line] = proxy.requests
     assert (line["allowed"], line["status"]) == (True, 502)
     assert line["reason"] == "cannot reach nowhere.test: the name does not resolve"
-    assert gateway.contacted == gateway.blocked == set()
+    assert proxy.contacted == proxy.blocked == set()
 
 
-async def test_connections_are_kept_alive_until_the_server_ends_them(internet, start_gateway):
+async def test_connections_are_kept_alive_until_the_server_ends_them(internet, start_proxy):
     first = await internet.serve(at="http://one.test")
     second = await internet.serve(at="http://two.test")
-    reader, writer = await (await start_gateway()).dial()
+    reader, writer = await (await start_proxy()).dial()
 
     async def head(host):
         writer.write(f"HEAD http://{host}/ HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
@@ -133,16 +133,16 @@ async def test_connections_are_kept_alive_until_the_server_ends_them(internet, s
     assert (len(first.seen), first.connections, second.connections) == (2, 1, 2)
 
 
-async def test_pipelined_requests_are_answered_in_order(internet, start_gateway):
+async def test_pipelined_requests_are_answered_in_order(internet, start_proxy):
     await internet.serve(lambda it: it.reply(it.target.encode()), "http://site.test")
     first = b"GET http://site.test/first HTTP/1.1\r\nHost: x\r\n\r\n"
-    answers = await (await start_gateway()).ask(first + get("http://site.test/second"))
+    answers = await (await start_proxy()).ask(first + get("http://site.test/second"))
     assert 0 < answers.index(b"/first") < answers.index(b"/second")
 
 
-async def test_a_chunked_upload_waits_for_100_and_has_one_framing(internet, start_gateway):
+async def test_a_chunked_upload_waits_for_100_and_has_one_framing(internet, start_proxy):
     site = await internet.serve(at="http://site.test")
-    reader, writer = await (await start_gateway()).dial()
+    reader, writer = await (await start_proxy()).dial()
     framing = "Expect: 100-continue\r\nTransfer-Encoding: chunked\r\nContent-Length: 1\r\n"
     writer.write(get("http://site.test/", framing))
     assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 100")
@@ -152,13 +152,13 @@ async def test_a_chunked_upload_waits_for_100_and_has_one_framing(internet, star
     assert "content-length" not in site.seen[0].headers
 
 
-async def test_a_refusal_reaches_a_client_that_is_still_sending(start_gateway):
-    gateway = await start_gateway("deny-all")
-    reply = await gateway.client().post("http://site.test/", content=b"x" * 2**24)
+async def test_a_refusal_reaches_a_client_that_is_still_sending(start_proxy):
+    proxy = await start_proxy("deny-all")
+    reply = await proxy.client().post("http://site.test/", content=b"x" * 2**24)
     assert reply.status_code == 403
 
 
-async def test_a_slow_reader_holds_the_server_back(internet, start_gateway):
+async def test_a_slow_reader_holds_the_server_back(internet, start_proxy):
     held_back = asyncio.get_running_loop().create_future()
 
     async def flood(exchange):
@@ -171,26 +171,26 @@ async def test_a_slow_reader_holds_the_server_back(internet, start_gateway):
         return held_back.set_result(None)
 
     await internet.serve(flood, "http://site.test")
-    _, writer = await (await start_gateway()).dial()
+    _, writer = await (await start_proxy()).dial()
     writer.write(get("http://site.test/"))
     assert await held_back is not None
 
 
 @pytest.mark.parametrize("brokered", [False, True])
-async def test_websockets_work(internet, start_gateway, brokered):
+async def test_websockets_work(internet, start_proxy, brokered):
     async def echo(socket):
         async for message in socket:
             await socket.send(message)
 
-    gateway = await start_gateway()
-    key = gateway.broker("KEY", "real-value", ["chat.test" if brokered else "other.test"])
+    proxy = await start_proxy()
+    key = proxy.broker("KEY", "real-value", ["chat.test" if brokered else "other.test"])
     context = internet.authority.context_for("chat.test")
     async with websockets.serve(echo, "127.0.0.1", 0, ssl=context) as server:
         internet.place(server.sockets[0].getsockname()[1], "https://chat.test")
         async with websockets.connect(
             "wss://chat.test",
-            proxy=f"http://127.0.0.1:{gateway.port}",
-            ssl=gateway.trusting(),
+            proxy=f"http://127.0.0.1:{proxy.port}",
+            ssl=proxy.trusting(),
             additional_headers={"x-key": key},
         ) as socket:
             for message in ("hello", random.Random(0).randbytes(500_000)):
@@ -198,10 +198,10 @@ async def test_websockets_work(internet, start_gateway, brokered):
                 assert await socket.recv() == message
             [peer] = server.connections
             assert peer.request.headers["x-key"] == ("real-value" if brokered else key)
-    assert gateway.requests[0]["status"] == (101 if brokered else 200)
+    assert proxy.requests[0]["status"] == (101 if brokered else 200)
 
 
-async def test_a_secret_that_a_websocket_echoes_is_swapped_back(internet, start_gateway):
+async def test_a_secret_that_a_websocket_echoes_is_swapped_back(internet, start_proxy):
     long = "." * (256 * 1024 - 4)
 
     async def echo(socket):
@@ -210,15 +210,15 @@ async def test_a_secret_that_a_websocket_echoes_is_swapped_back(internet, start_
             await socket.send(message)
         await socket.close(reason=real)
 
-    gateway = await start_gateway()
-    key = gateway.broker("KEY", "real-value", ["chat.test"])
+    proxy = await start_proxy()
+    key = proxy.broker("KEY", "real-value", ["chat.test"])
     context = internet.authority.context_for("chat.test")
     async with websockets.serve(echo, "127.0.0.1", 0, ssl=context) as server:
         internet.place(server.sockets[0].getsockname()[1], "https://chat.test")
         async with websockets.connect(
             "wss://chat.test",
-            proxy=f"http://127.0.0.1:{gateway.port}",
-            ssl=gateway.trusting(),
+            proxy=f"http://127.0.0.1:{proxy.port}",
+            ssl=proxy.trusting(),
             additional_headers={"x-key": key},
         ) as socket:
             assert [each async for each in socket] == [f"é {key}", key, "real", long + key, ""]
@@ -239,28 +239,28 @@ async def test_a_secret_that_a_websocket_echoes_is_swapped_back(internet, start_
     ],
     ids=lambda value: str(value)[:30],
 )
-async def test_a_malformed_request_is_told_so(internet, start_gateway, request_, status):
-    assert (await (await start_gateway()).ask(request_)).startswith(b"HTTP/1.1 %d" % status)
+async def test_a_malformed_request_is_told_so(internet, start_proxy, request_, status):
+    assert (await (await start_proxy()).ask(request_)).startswith(b"HTTP/1.1 %d" % status)
     assert internet.lookups == []
 
 
 @pytest.mark.parametrize("reply", [b"", b"SSH-2.0\r\n\r\n", b"HTTP/1.1 101 Go\r\n\r\n"])
-async def test_a_server_that_speaks_no_http_is_a_502(internet, start_gateway, reply):
+async def test_a_server_that_speaks_no_http_is_a_502(internet, start_proxy, reply):
     async def answer(exchange):
         exchange.writer.write(reply)
 
     await internet.serve(answer, "http://site.test")
-    assert (await (await start_gateway()).ask(get("http://site.test/"))).startswith(b"HTTP/1.1 502")
+    assert (await (await start_proxy()).ask(get("http://site.test/"))).startswith(b"HTTP/1.1 502")
 
 
-async def test_damaged_requests_never_crash_it_nor_reach_another_host(internet, start_gateway):
+async def test_damaged_requests_never_crash_it_nor_reach_another_host(internet, start_proxy):
     await internet.serve(lambda exchange: exchange.reply(status=404), at="http://site.test")
-    gateway = await start_gateway({"allow": ["site.test"]})
-    gateway.broker("KEY", "real-value", ["site.test"])
+    proxy = await start_proxy({"allow": ["site.test"]})
+    proxy.broker("KEY", "real-value", ["site.test"])
     endings = asyncio.Queue()
 
     async def serve(reader, writer):
-        [ending] = await asyncio.gather(gateway.serve(reader, writer), return_exceptions=True)
+        [ending] = await asyncio.gather(proxy.serve(reader, writer), return_exceptions=True)
         endings.put_nowait(ending)
 
     port = await internet.listen(serve)
@@ -286,27 +286,27 @@ async def test_damaged_requests_never_crash_it_nor_reach_another_host(internet, 
     assert set(internet.lookups) == {"site.test"}
 
 
-async def test_connections_are_bounded(internet, start_gateway, monkeypatch):
-    monkeypatch.setattr(gateway_module, "MAX_CONNECTIONS", 2)
+async def test_connections_are_bounded(internet, start_proxy, monkeypatch):
+    monkeypatch.setattr(proxy_module, "MAX_CONNECTIONS", 2)
     await internet.serve(at="http://site.test")
-    gateway = await start_gateway()
+    proxy = await start_proxy()
     for _ in range(2):
-        reader, writer = await gateway.dial()
+        reader, writer = await proxy.dial()
         writer.write(connect("site.test:80"))
         await reader.readuntil(b"\r\n\r\n")
-    assert (await gateway.ask(get("http://site.test/"))).startswith(b"HTTP/1.1 503")
-    await gateway.close()
+    assert (await proxy.ask(get("http://site.test/"))).startswith(b"HTTP/1.1 503")
+    await proxy.close()
     assert await reader.read() == b""
 
 
-async def test_the_log_is_bounded(start_gateway, monkeypatch):
+async def test_the_log_is_bounded(start_proxy, monkeypatch):
     monkeypatch.setattr(log, "MAX_LINES", 3)
     monkeypatch.setattr(log, "MAX_HOSTS", 2)
-    gateway = await start_gateway("deny-all")
+    proxy = await start_proxy("deny-all")
     for number in range(5):
-        await gateway.ask(get(f"http://site{number}.test/{'x' * 5000}"))
-    assert [len(line["url"]) for line in gateway.requests] == [log.MAX_TEXT] * 3
-    assert len(gateway.blocked) == 2
+        await proxy.ask(get(f"http://site{number}.test/{'x' * 5000}"))
+    assert [len(line["url"]) for line in proxy.requests] == [log.MAX_TEXT_LENGTH] * 3
+    assert len(proxy.blocked) == 2
 
 
 def test_importing_it_loads_nothing_heavy():
@@ -318,12 +318,10 @@ def test_importing_it_loads_nothing_heavy():
 @pytest.mark.parametrize(
     ("status", "is_down"), [(404, False), (429, True), (500, True), (529, True)]
 )
-async def test_which_answers_say_that_a_listed_host_is_down(
-    internet, start_gateway, status, is_down
-):
+async def test_which_answers_say_that_a_listed_host_is_down(internet, start_proxy, status, is_down):
     await internet.serve(lambda exchange: exchange.reply(status=status), at="http://api.test")
-    gateway = await start_gateway({"allow": ["api.test"]})
+    proxy = await start_proxy({"allow": ["api.test"]})
 
-    await gateway.client().get("http://api.test/")
+    await proxy.client().get("http://api.test/")
 
-    assert list(gateway.outages()) == [("api.test:80", f"HTTP {status}")] * is_down
+    assert list(proxy.outages()) == [("api.test:80", f"HTTP {status}")] * is_down

@@ -21,18 +21,18 @@ CA_VARIABLES = "SSL_CERT_FILE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT NODE_EXTRA_
 
 
 @pytest.fixture(params=["tunnel", "decrypted"])
-async def shell(request, docker_engine, host, internet, start_gateway, stack):
+async def shell(request, docker_engine, host, internet, start_proxy, stack):
     """Runs a command whose $TOKEN is good for site.test: the real one, or else a placeholder."""
-    gateway = await start_gateway({"allow": ["site.test"]})
+    proxy = await start_proxy({"allow": ["site.test"]})
     is_brokered = request.param == "decrypted"
-    token = gateway.broker("TOKEN", TOKEN, ["site.test"]) if is_brokered else TOKEN
+    token = proxy.broker("TOKEN", TOKEN, ["site.test"]) if is_brokered else TOKEN
     backend = Docker()
     image = await backend.prepare([], host)
     sandbox = await Sandbox.start(backend, image, trace=lambda *step, raw=None: None)
     stack.push_async_callback(sandbox.close)
-    proxy = f"http://127.0.0.1:{await sandbox.listen(gateway.serve)}"
-    await sandbox.write({"~/ca.pem": gateway.trust() or internet.authority.pem})
-    env = {"https_proxy": proxy, "NODE_USE_ENV_PROXY": "1", "TOKEN": token}
+    proxy_url = f"http://127.0.0.1:{await sandbox.listen(proxy.serve)}"
+    await sandbox.write({"~/ca.pem": proxy.trust() or internet.authority.pem})
+    env = {"https_proxy": proxy_url, "NODE_USE_ENV_PROXY": "1", "TOKEN": token}
     env |= dict.fromkeys(CA_VARIABLES.split(), f"{sandbox.home}/ca.pem")
 
     async def shell(command):
@@ -42,7 +42,7 @@ async def shell(request, docker_engine, host, internet, start_gateway, stack):
 
     shell.spawn = lambda command: sandbox.spawn(command, env=env)
     yield shell
-    assert {line["via"] for line in gateway.requests if line["allowed"]} == {request.param}
+    assert {line["via"] for line in proxy.requests if line["allowed"]} == {request.param}
 
 
 def with_the_token(answer):

@@ -11,16 +11,16 @@ GEMINI = "/v1beta/models/m:generateContent"
 
 
 @pytest.fixture
-def ask(start_gateway, internet):
-    """Gives the gateway's status, and the requests that reached the provider."""
+def ask(start_proxy, internet):
+    """Return the egress proxy's status, and the requests that reached the provider."""
 
     async def ask(policy, path, body):
         api = {MESSAGES: "anthropic", GEMINI: "google"}.get(path, "openai")
         provider = await internet.serve()
         route = Route(api=api, provider=api, model="m", base_url=provider.url, key_variable="KEY")
-        gateway = await start_gateway(policy, routes=[route], variables={"KEY": "sk-0123456789"})
-        lent = gateway.endpoint(route, gateway.port)
-        client = gateway.client(None, base_url=lent.url, headers={"x-api-key": lent.key})
+        proxy = await start_proxy(policy, routes=[route], variables={"KEY": "sk-0123456789"})
+        endpoint = proxy.endpoint(route, proxy.port)
+        client = proxy.client(None, base_url=endpoint.url, headers={"x-api-key": endpoint.key})
         reply = await client.post(path, json=body)
         return reply.status_code, [json.loads(seen.body) for seen in provider.seen]
 

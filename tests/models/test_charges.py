@@ -18,17 +18,17 @@ from .test_replies import damaged, valid
 SONNET, OPUS, HAIKU = "claude-sonnet-4-5", "claude-opus-4-8", "claude-haiku-4-5"
 
 
-async def metered(api, model, reply, prices={}):  # noqa: B006
+async def charged(api, model, reply, prices={}):  # noqa: B006
     """A list is sent as a stream."""
     route = Route(api=api, provider=api, model=model, base_url="", key_variable="K")
-    async with Meter(prices=prices).request(route, b"{}") as metered:
+    async with Meter(prices=prices).request(route, b"{}") as tracker:
         if isinstance(reply, dict):
-            metered.begin(200, {})
-            metered.feed(json.dumps(reply).encode())
+            tracker.begin(200, {})
+            tracker.feed(json.dumps(reply).encode())
         else:
-            metered.begin(200, {"content-type": "text/event-stream"})
-            metered.feed("".join(f"data: {json.dumps(event)}\n\n" for event in reply).encode())
-    return metered.call
+            tracker.begin(200, {"content-type": "text/event-stream"})
+            tracker.feed("".join(f"data: {json.dumps(event)}\n\n" for event in reply).encode())
+    return tracker.call
 
 
 def dollars(millionths):
@@ -52,7 +52,7 @@ ADVISED = claude(iteration("advisor_message", 3000, 100, model=OPUS), ANSWER)
 async def test_compaction_is_charged():
     hour = {"ephemeral_1h_input_tokens": 50_000, "ephemeral_5m_input_tokens": 0}
     cache = {"cache_creation_input_tokens": 50_000, "cache_creation": hour}
-    call = await metered(
+    call = await charged(
         "anthropic", SONNET, claude(iteration("compaction", 100, 120, **cache), ANSWER)
     )
     assert call.usage == Usage(input=300, output=130, cache_write=50_000)
@@ -60,7 +60,7 @@ async def test_compaction_is_charged():
 
 
 async def test_prompts_are_not_added_up_to_the_rate_of_a_long_one():
-    call = await metered("anthropic", SONNET, claude(*[iteration("message", 150_000, 1)] * 2))
+    call = await charged("anthropic", SONNET, claude(*[iteration("message", 150_000, 1)] * 2))
     assert call.cost_usd == dollars(300_000 * 3 + 2 * 15)
 
 
@@ -68,7 +68,7 @@ async def test_prompts_are_not_added_up_to_the_rate_of_a_long_one():
     ("prices", "own"), [({}, 200 * 3 + 10 * 15), ({SONNET: Price(input=1, output=1)}, 210)]
 )
 async def test_an_advisor_is_charged_at_its_own_rates_and_has_not_answered(prices, own):
-    call = await metered("anthropic", SONNET, ADVISED, prices)
+    call = await charged("anthropic", SONNET, ADVISED, prices)
     assert call.cost_usd == dollars(own + 3000 * 5 + 100 * 25)
     assert call.model == SONNET
 
@@ -93,7 +93,7 @@ def fallen_back(category, written):
 async def test_a_fallback_has_answered_and_only_some_refusals_are_billed(
     category, written, refusal
 ):
-    call = await metered("anthropic", SONNET, fallen_back(category, written))
+    call = await charged("anthropic", SONNET, fallen_back(category, written))
     assert (call.asked, call.model, call.usage.input) == (SONNET, HAIKU, 1200)
     assert call.cost_usd == dollars(refusal + 200 * 1 + 10 * 5)
 
@@ -101,9 +101,9 @@ async def test_a_fallback_has_answered_and_only_some_refusals_are_billed(
 async def test_searches_and_inference_in_one_country_cost_more():
     usage = {"input_tokens": 1000, "output_tokens": 0}
     searched = usage | {"server_tool_use": {"web_search_requests": 2}}
-    assert (await metered("anthropic", OPUS, {"usage": searched})).cost_usd == dollars(25_000)
+    assert (await charged("anthropic", OPUS, {"usage": searched})).cost_usd == dollars(25_000)
     at_home = usage | {"inference_geo": "us"}
-    assert (await metered("anthropic", OPUS, {"usage": at_home})).cost_usd == dollars(5500)
+    assert (await charged("anthropic", OPUS, {"usage": at_home})).cost_usd == dollars(5500)
 
 
 TOKENS = {"prompt_tokens": 1000, "completion_tokens": 100}
@@ -127,25 +127,25 @@ UPSTREAM = {"cost_details": {"upstream_inference_cost": 0.4}}
 async def test_a_stated_cost_is_believed(said, cost):
     whole = {"choices": [{"finish_reason": "stop"}], "usage": TOKENS | said}
     for reply in (whole, [whole], [{"type": "response.completed", "response": whole}]):
-        assert (await metered("openai", "gpt-5", reply)).cost_usd == pytest.approx(cost)
+        assert (await charged("openai", "gpt-5", reply)).cost_usd == pytest.approx(cost)
 
 
 async def test_a_stated_cost_needs_no_price_and_beats_the_users():
     metadata = {"provider_metadata": {"gateway": {"cost": "0", "marketCost": "0.25"}}}
     reply = {"usage": {"input_tokens": 1, "output_tokens": 1}, **metadata}
     for prices in ({}, {"new": Price(input=1, output=1)}):
-        assert (await metered("anthropic", "new", reply, prices)).cost_usd == 0.25
+        assert (await charged("anthropic", "new", reply, prices)).cost_usd == 0.25
 
 
 async def test_an_error_that_states_its_cost_is_no_estimate():
     last = {"error": {"message": "Lost."}, "usage": TOKENS | {"cost": 0.5}}
-    call = await metered("openai", "gpt-5", [{"choices": [{"delta": {"content": "a"}}]}, last])
+    call = await charged("openai", "gpt-5", [{"choices": [{"delta": {"content": "a"}}]}, last])
     assert (call.cost_usd, call.estimate_usd, bool(call.error)) == (0.5, None, True)
 
 
 @pytest.mark.parametrize("name", ["cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"])
 async def test_other_servers_have_other_names_for_cached_tokens(name):
-    call = await metered("openai", "gpt-5", {"usage": TOKENS | {name: 400}})
+    call = await charged("openai", "gpt-5", {"usage": TOKENS | {name: 400}})
     assert call.usage == Usage(input=600, output=100, cache_read=400)
 
 
@@ -154,7 +154,7 @@ async def test_openai_charges_more_for_audio():
         "prompt_tokens_details": {"audio_tokens": 800},
         "completion_tokens_details": {"audio_tokens": 90},
     }
-    call = await metered("openai", "gpt-audio", {"usage": TOKENS | details})
+    call = await charged("openai", "gpt-audio", {"usage": TOKENS | details})
     assert call.cost_usd == dollars(200 * 2.5 + 800 * 32 + 10 * 10 + 90 * 64)
 
 
@@ -178,13 +178,13 @@ TOOLS = [
 
 @pytest.mark.parametrize(("used", "more"), TOOLS)
 async def test_openais_own_tools_are_charged(used, more):
-    call = await metered("openai", "gpt-5", {"usage": TOKENS, **used})
+    call = await charged("openai", "gpt-5", {"usage": TOKENS, **used})
     assert call.cost_usd == dollars(AT_GPT_5S_RATES + more)
 
 
 @pytest.mark.parametrize("reply", [{"output": "Found it."}, {"encrypted_output": "a2V5"}])
 async def test_the_search_that_codex_calls_is_charged_by_the_call(reply):
-    call = await metered("openai", "gpt-5", reply)
+    call = await charged("openai", "gpt-5", reply)
     assert (call.cost_usd, call.usage, call.error) == (0.01, Usage(), None)
 
 
@@ -203,8 +203,8 @@ def of(modality, tokens):
     ("model", "fees"), [("gemini-2.5-flash", 35_000), ("gemini-3-pro-preview", 2 * 14_000)]
 )
 async def test_gemini_charges_for_grounding_by_the_prompt_or_by_the_query(model, fees):
-    plain = await metered("google", model, gemini(model))
-    grounded = await metered("google", model, [gemini(model, ["a", "", "b"]), gemini(model, ["a"])])
+    plain = await charged("google", model, gemini(model))
+    grounded = await charged("google", model, [gemini(model, ["a", "", "b"]), gemini(model, ["a"])])
     assert grounded.cost_usd - plain.cost_usd == dollars(fees)
 
 
@@ -223,7 +223,7 @@ CACHED = {"cachedContentTokenCount": 200, "cacheTokensDetails": of("AUDIO", 200)
     ],
 )
 async def test_gemini_has_rates_for_images_and_audio(model, counts, cost):
-    assert (await metered("google", model, gemini(model, **counts))).cost_usd == dollars(cost)
+    assert (await charged("google", model, gemini(model, **counts))).cost_usd == dollars(cost)
 
 
 RICH = [
@@ -237,5 +237,5 @@ RICH = [
 @seeded(200)
 @given(st.one_of(st.tuples(st.just(api), st.just(m), damaged(events)) for api, m, events in RICH))
 async def test_an_odd_reply_is_always_charged_something_possible(case):
-    call = await metered(*case)
+    call = await charged(*case)
     assert 0 <= (call.estimate_usd if call.cost_usd is None else call.cost_usd) < 1000

@@ -32,11 +32,11 @@ STOP = (
 
 
 async def call(meter, status, data, headers=None, *, route=SONNET, body=BODY):
-    async with meter.request(route, body) as metered:
-        metered.begin(status, headers or {})
-        metered.feed(data)
-    assert meter.calls == [metered.call]
-    return metered.call
+    async with meter.request(route, body) as tracker:
+        tracker.begin(status, headers or {})
+        tracker.feed(data)
+    assert meter.calls == [tracker.call]
+    return tracker.call
 
 
 async def test_the_worst_case_is_reserved_and_the_real_usage_settled(budget):
@@ -95,13 +95,13 @@ async def test_a_reply_without_usage_is_unmeasured_and_estimated(budget):
 @pytest.mark.parametrize(("seconds", "output"), [(2, 2000), (900, 64_000)])
 async def test_a_cut_stream_is_charged_what_its_time_allowed(budget, seconds, output):
     meter = Meter(budget)
-    async with meter.request(SONNET, b'{"max_tokens": 64000}') as metered:
-        metered.begin(200, EVENTS)
-        metered.feed(START)
-        metered.started_at -= seconds
+    async with meter.request(SONNET, b'{"max_tokens": 64000}') as tracker:
+        tracker.begin(200, EVENTS)
+        tracker.feed(START)
+        tracker.started_at -= seconds
 
-    assert metered.call.usage is None
-    assert metered.call.error.message == "the provider of claude-sonnet-4-5 ended its reply early"
+    assert tracker.call.usage is None
+    assert tracker.call.error.message == "the provider of claude-sonnet-4-5 ended its reply early"
     assert 0 <= budget.settled[0][0] - (7 + output) < output / 2
     assert meter.cost_usd == meter.estimate_usd == budget.settled[0][1] > 0
 
@@ -179,11 +179,11 @@ async def test_a_page_in_place_of_a_reply_is_quoted_briefly(status):
 
 async def test_a_call_is_recorded_at_its_last_event():
     meter = Meter()
-    async with meter.request(SONNET, b'{"tools": [{}]}') as metered:
-        metered.begin(200, EVENTS)
-        metered.feed(START)
+    async with meter.request(SONNET, b'{"tools": [{}]}') as tracker:
+        tracker.begin(200, EVENTS)
+        tracker.feed(START)
         assert not meter.calls
-        metered.feed(STOP)
+        tracker.feed(STOP)
         assert [made.offers_tools for made in meter.calls] == [True]
     assert len(meter.calls) == 1
 
@@ -213,8 +213,8 @@ async def test_a_cancelled_call_is_no_fault_but_is_charged(budget):
     meter, sent = Meter(budget), asyncio.Event()
 
     async def wait_for_ever():
-        async with meter.request(SONNET, BODY) as metered:
-            metered.sent = True
+        async with meter.request(SONNET, BODY) as tracker:
+            tracker.sent = True
             sent.set()
             await asyncio.Event().wait()
 
@@ -230,16 +230,16 @@ async def test_a_provider_stalls_by_never_answering_or_by_a_long_silence():
     meter, work = Meter(), b'{"tools": [{"name": "shell"}]}'
     assert meter.stall(0) is None
 
-    async with meter.request(SONNET, work) as metered:
+    async with meter.request(SONNET, work) as tracker:
         assert meter.stall(3600).code is Code.PROVIDER_FAILED
-        metered.begin(200, EVENTS)
-        metered.feed(START + b': open\n\ndata: {"type": "ping"}\n\n')
+        tracker.begin(200, EVENTS)
+        tracker.feed(START + b': open\n\ndata: {"type": "ping"}\n\n')
         assert meter.stall(3600).code is Code.PROVIDER_FAILED
-        metered.feed(b'data: {"type": "content_block_start"}\n\n')
+        tracker.feed(b'data: {"type": "content_block_start"}\n\n')
         assert meter.stall(3600) is None
         await call(meter, 200, START + STOP, EVENTS)
         assert "had sent nothing for" in meter.stall(0).message, "a side request clears nothing"
-        metered.feed(STOP)
+        tracker.feed(STOP)
         assert meter.stall(0) is None
 
 
@@ -257,9 +257,9 @@ async def test_what_only_keeps_the_connection_open_is_silence(api, headers, fill
     meter = Meter()
     await call(meter, 200, START + STOP, EVENTS)
 
-    async with meter.request(replace(SONNET, api=api), BODY) as metered:
-        metered.begin(200, headers)
+    async with meter.request(replace(SONNET, api=api), BODY) as tracker:
+        tracker.begin(200, headers)
         await asyncio.sleep(0.05)
-        metered.feed(filler)
+        tracker.feed(filler)
 
         assert "had sent nothing" in meter.stall(0.05).message

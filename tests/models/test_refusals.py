@@ -90,11 +90,11 @@ REFUSALS = {
 
 async def reason_of(api, status, body):
     route = Route(api=api, provider=api, model="m", base_url="", key_variable="K")
-    async with Meter().request(route, b"{}") as metered:
-        metered.begin(status, {})
-        metered.feed(json.dumps(body).encode())
-    assert metered.call.error
-    return metered.call.reason
+    async with Meter().request(route, b"{}") as tracker:
+        tracker.begin(status, {})
+        tracker.feed(json.dumps(body).encode())
+    assert tracker.call.error
+    return tracker.call.reason
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_a_pdf_is_bounded_by_its_pages(part, pdf):
 
 async def test_a_response_in_the_background_is_charged_its_whole_limit():
     body = b'{"background": true, "max_output_tokens": 100000}'
-    async with Meter().request(route_to("gpt-5"), body) as metered:
-        metered.begin(200, {})
-        metered.feed(b'{"status": "queued", "output": [], "usage": null}')
-    assert metered.call.estimate_usd > 100_000 * 10 / 1e6
+    async with Meter().request(route_to("gpt-5"), body) as tracker:
+        tracker.begin(200, {})
+        tracker.feed(b'{"status": "queued", "output": [], "usage": null}')
+    assert tracker.call.estimate_usd > 100_000 * 10 / 1e6

@@ -1,23 +1,7 @@
 import pytest
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.models.keys import auth_headers
-from pytest_reeval.network.settings import proxy_for, tls_context
-from pytest_reeval.spec.models import Route
-
-
-@pytest.mark.parametrize(
-    ("api", "gateway", "headers"),
-    [
-        ("anthropic", "direct", {"x-api-key": "k"}),
-        ("google", "direct", {"x-goog-api-key": "k"}),
-        ("openai", "direct", {"authorization": "Bearer k"}),
-        ("anthropic", "openrouter", {"authorization": "Bearer k"}),
-    ],
-)
-def test_each_api_takes_its_key_its_own_way(api, gateway, headers):
-    route = Route(api=api, gateway=gateway, provider="", model="", base_url="", key_variable="K")
-    assert auth_headers(route, {"K": "k"}) == headers
+from pytest_reeval.network.settings import tls_context, upstream_proxy_for
 
 
 @pytest.mark.parametrize(
@@ -33,7 +17,7 @@ def test_each_api_takes_its_key_its_own_way(api, gateway, headers):
     ],
 )
 def test_the_proxy_variables_are_read_as_usual(url, no_proxy, is_proxied):
-    proxy = proxy_for(url, {"HTTPS_PROXY": "proxy.test:3128", "NO_PROXY": no_proxy})
+    proxy = upstream_proxy_for(url, {"HTTPS_PROXY": "proxy.test:3128", "NO_PROXY": no_proxy})
     assert proxy == ("http://proxy.test:3128" if is_proxied else None)
 
 

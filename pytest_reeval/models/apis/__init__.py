@@ -1,4 +1,4 @@
-"""One file for each API's wire format."""
+"""The wire format of each provider's API, one module each."""
 
 from pytest_reeval.models.apis.anthropic import AnthropicFormat
 from pytest_reeval.models.apis.base import ApiFormat

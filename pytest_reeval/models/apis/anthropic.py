@@ -7,18 +7,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import (
-    MAX_OUTPUT_TOKENS,
-    ApiFormat,
-    Form,
-    joined,
-    merged,
-    must_be_finished,
-    typed_text,
-)
+from pytest_reeval.models.apis.base import ApiFormat, Form, check_finished, joined_text
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of
-from pytest_reeval.models.loose_json import Json, count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items, merged
 from pytest_reeval.spec.models import Route
 
 _AT_A_LIMIT = ("max_tokens", "model_context_window_exceeded")
@@ -33,18 +25,18 @@ class AnthropicReader(ReplyReader):
         super().__init__(streamed=streamed)
         self._counts: dict[str, object] = {}
         self._refusals: list[object] = []
-        """The category of each that led to a fallback, then of one that ended the reply."""
+        """The category of each refusal that led to a fallback, then of one that ended the reply."""
 
     @property
     def charges(self) -> list[Charge]:
-        """Each iteration has its own price, which goes by its model and the size of its prompt."""
+        """A charge for each iteration, as its price depends on its model and its prompt's size."""
         iterations = self._iterations
         others = [dig(i, "model") for i in iterations if dig(i, "type") in _OF_ANOTHER_MODEL]
         has_fallen_back = any(dig(i, "type") == "fallback_message" for i in iterations)
-        # Where some model refused after writing, it is not known which category is whose.
+        # Refusals can be paired with iterations only if no model refused after it had written.
         silent = [i for i in iterations if not count(i, "output_tokens")]
-        is_told = len(silent) == len(self._refusals)
-        refusals = zip(silent, self._refusals, strict=True) if is_told else ()
+        can_pair = len(silent) == len(self._refusals)
+        refusals = zip(silent, self._refusals, strict=True) if can_pair else ()
         free = [id(iteration) for iteration, category in refusals if category in _FREE_REFUSALS]
 
         searches = count(self._counts, "server_tool_use", "web_search_requests")
@@ -61,12 +53,12 @@ class AnthropicReader(ReplyReader):
 
     @property
     def _iterations(self) -> list[Any]:
-        """The totals leave out compaction, advisors and the models that refused."""
+        """The counts of each step. The totals leave out compaction, advisors and refusals."""
         return items(self._counts, "iterations") or [self._counts]
 
     def _read(self, event: dict[str, Any]) -> None:
         if event.get("type") == "message_stop":
-            self.complete = self.over = True
+            self.complete = self.has_ended = True
         message = event.get("message") if event.get("type") == "message_start" else event
         self._note_model(dig(message, "model"))
         for block in (*items(event, "content"), event.get("content_block")):
@@ -105,13 +97,14 @@ def _usage(counts: object) -> Usage:
 
 
 class AnthropicChat(Chat):
-    _limits: tuple[int, ...] = (MAX_OUTPUT_TOKENS, 32_000, 64_000)
-    """This API must be given one, and refuses one that is more than the model has."""
+    _limits: tuple[int, ...] = (8192, 32_000, 64_000)
+    """The output limits to try. The API requires one, and refuses one above the model's own."""
 
     def raise_limit(self) -> bool:
-        if is_raised := len(self._limits) > 1:
-            self._limits = self._limits[1:]
-        return is_raised
+        if len(self._limits) == 1:
+            return False
+        self._limits = self._limits[1:]
+        return True
 
     def request(self) -> tuple[str, Json]:
         body = {
@@ -145,7 +138,7 @@ class AnthropicChat(Chat):
 class AnthropicFormat(ApiFormat):
     endpoints = r"POST /v1/messages(?P<free>/count_tokens)?"
     key_header = "x-api-key"
-    # Later versions refuse a temperature, and not every proxy knows them.
+    # Later versions of the API refuse a temperature, and not every proxy knows them.
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     reader = AnthropicReader
     chat = AnthropicChat
@@ -155,10 +148,10 @@ class AnthropicFormat(ApiFormat):
             source = {"type": "base64", "media_type": "image/png", "data": data}
             return {"type": "image", "source": source}
 
-        parts = form.parts(typed_text, image)
+        parts = form.parts(image)
         body = {
             "model": route.model,
-            "max_tokens": MAX_OUTPUT_TOKENS,
+            "max_tokens": form.max_tokens,
             "system": form.system,
             "messages": [{"role": "user", "content": parts}],
             "output_config": {"format": {"type": "json_schema", "schema": form.schema}},
@@ -166,8 +159,8 @@ class AnthropicFormat(ApiFormat):
         return "/v1/messages", merged(body, options)
 
     def form_answer(self, reply: Json) -> str:
-        must_be_finished(reply.get("stop_reason"))
-        return joined(reply.get("content"))
+        check_finished(reply.get("stop_reason"))
+        return joined_text(reply.get("content"))
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
         fallbacks = [

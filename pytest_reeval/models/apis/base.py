@@ -1,4 +1,4 @@
-"""What each API's format must say of its requests and its replies."""
+"""What the module of each API must provide, and the helpers that those modules share."""
 
 from __future__ import annotations
 
@@ -10,11 +10,8 @@ from typing import Any, ClassVar
 
 from pytest_reeval.models.apis.chat import Chat
 from pytest_reeval.models.apis.reader import ReplyReader
-from pytest_reeval.models.loose_json import Json, load
+from pytest_reeval.models.loose_json import Json
 from pytest_reeval.spec.models import Route
-
-MAX_OUTPUT_TOKENS = 8192
-"""Of the requests that we write. It is room for a reasoning model to think."""
 
 _FINISHED = (
     *("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end"),
@@ -23,26 +20,35 @@ _FINISHED = (
 
 
 class Unusable(Exception):
-    """A reply that holds no answer. Its message completes "the reply ..."."""
+    """A reply that holds no answer. The message completes a sentence that starts "the reply"."""
+
+
+def _typed_text(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """A question that is to be answered with one JSON object."""
+    """A question that the model must answer with one JSON object, as a judge does."""
 
     system: str
     message: str
     images: Mapping[str, bytes]
-    """PNG files, by name."""
+    """PNG files, keyed by name."""
 
     schema: Json
 
     question: str
     evidence: Mapping[str, Any]
-    """What `message` is made from, for a model that takes them apart."""
+    """The material that `message` was made from, for a model that takes it separately."""
 
-    def parts(self, text: Callable[[str], Json], image: Callable[[str], Json]) -> list[Json]:
-        """Of the user's message. `image` is given base64."""
+    max_tokens: ClassVar[int] = 8192
+    """The output limit, which leaves a reasoning model room to think."""
+
+    def parts(
+        self, image: Callable[[str], Json], text: Callable[[str], Json] = _typed_text
+    ) -> list[Json]:
+        """Return the parts of the user's message, as built by `image` (from base64) and `text`."""
         parts = []
         for name, png in self.images.items():
             parts += [text(f'Image "{name}":'), image(base64.b64encode(png).decode())]
@@ -50,67 +56,59 @@ class Form:
 
 
 class ApiFormat(ABC):
+    """How to write one API's requests and read its replies."""
+
     endpoints: ClassVar[str] = "(?!)"
-    """A pattern of the methods and paths that an agent may call. Its group `free` makes no tokens,
-    and its group `model` names the model."""
+    """A pattern for the methods and paths that an agent may call.
+
+    The group `free` matches endpoints that use no tokens, and the group `model` captures the
+    model's name.
+    """
 
     fixed_limit_paths: ClassVar[tuple[str, ...]] = ()
-    """The ends of paths that take no output limit, or do not say when a reply reached it."""
+    """The endings of paths that take no output limit, or do not report reaching it."""
 
     key_header: ClassVar[str | None] = None
-    """Where the provider itself takes its key, if not as a bearer token."""
+    """The header in which the provider takes its key, if that is not a bearer token."""
 
     headers: ClassVar[Mapping[str, str]] = {}
-    """For the requests that we write."""
+    """Headers to add to the requests that we write ourselves."""
 
     reader: ClassVar[type[ReplyReader]]
     chat: ClassVar[type[Chat]]
 
     @abstractmethod
     def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
-        """The path and the body, with the user's `options` merged in."""
+        """Return the path and the body of a request, with the user's `options` merged in."""
 
     @abstractmethod
     def form_answer(self, reply: Json) -> str:
-        """What the model wrote. Raises `Unusable`."""
+        """Return the text that the model wrote. Raise `Unusable` if it refused or was cut off."""
 
     @abstractmethod
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
-        """What to merge into a request to limit its output."""
+        """Return the merge patch that limits a request's output to `tokens`."""
 
     def thinking_budget(self, request: Json) -> int:
-        """What the output limit must be above. With a smaller one, it would be another agent."""
+        """Return the tokens that a request sets aside for thinking.
+
+        The output limit must stay above this, because lowering it would change how the agent
+        behaves.
+        """
         return 0
 
 
-def merged(base: object, patch: Mapping[str, Any]) -> Json:
-    """A JSON merge patch (RFC 7386): objects are merged, and null removes a field."""
-    result = dict(base) if isinstance(base, dict) else {}
-    for key, value in patch.items():
-        if value is None:
-            result.pop(key, None)
-        else:
-            result[key] = merged(result.get(key), value) if isinstance(value, dict) else value
-    return result
+def check_finished(stop_reason: object) -> None:
+    """Raise `Unusable` unless the model stopped by itself.
 
-
-def parse_arguments(text: str | None) -> Json | None:
-    arguments = load(text or "{}")
-    return arguments if isinstance(arguments, dict) else None
-
-
-def typed_text(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def must_be_finished(stop_reason: object) -> None:
-    """Servers that speak another's API often keep their own word for it, or give none."""
+    Servers that imitate another's API often use their own word for that, or none.
+    """
     if stop_reason and str(stop_reason).lower() not in _FINISHED:
         raise Unusable(f"was cut off or refused ({stop_reason})")
 
 
-def joined(parts: object) -> str:
-    """The text among the parts of a message, without the model's thoughts."""
+def joined_text(parts: object) -> str:
+    """Join the text in the parts of a message, leaving out the model's thoughts."""
     return "".join(
         part["text"]
         for part in (parts if isinstance(parts, list) else ())

@@ -8,18 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import (
-    MAX_OUTPUT_TOKENS,
-    ApiFormat,
-    Form,
-    Unusable,
-    joined,
-    merged,
-    must_be_finished,
-)
+from pytest_reeval.models.apis.base import ApiFormat, Form, Unusable, check_finished, joined_text
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
-from pytest_reeval.models.loose_json import Json, count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items, merged
 from pytest_reeval.spec.models import Route
 
 _REQUEST_FIELDS = ("generationConfig", "safetySettings", "serviceTier")
@@ -42,7 +34,7 @@ class GoogleReader(ReplyReader):
 
     @property
     def charges(self) -> list[Charge]:
-        """Before Gemini 3, a prompt is charged one search however many queries it led to."""
+        """One charge. Before Gemini 3, all the queries of a prompt are charged as one search."""
         searches = len(self._queries)
         if re.search(r"gemini-[12]\b", self.model or ""):
             searches = min(searches, 1)
@@ -76,12 +68,13 @@ class GoogleReader(ReplyReader):
 
 
 def _by_kind(counts: object) -> dict[str, int]:
+    """Return the token counts of each modality, under the price list's names."""
     tokens = Counter[str]()
     for key, name in _DETAILS.items():
         for detail in items(counts, key):
             if kind := _KINDS.get(str(dig(detail, "modality"))):
                 tokens[name.format(kind)] += count(detail, "tokenCount")
-                # The price list wants to be told that none of it was cached.
+                # The price list needs a count of cached tokens for each kind, even if it is 0.
                 tokens[f"cache_{kind}_read_tokens"] += 0
     return dict(tokens)
 
@@ -100,8 +93,7 @@ class GoogleChat(Chat):
             "contents": self.messages,
             "tools": [{"functionDeclarations": declarations}],
         }
-        path = f"/v1beta/models/{self.model}:generateContent"
-        return path, body
+        return f"/v1beta/models/{self.model}:generateContent", body
 
     def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
         # There is no candidate for a prompt that was blocked.
@@ -113,14 +105,11 @@ class GoogleChat(Chat):
         return "".join(part.get("text", "") for part in parts if not part.get("thought")), calls
 
     def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
-        responses = [
-            {"name": call.name, "response": {"output": output}}
-            | ({"id": call.id} if call.id else {})
-            for call, output in results
-        ]
-        self.messages.append(
-            {"role": "user", "parts": [{"functionResponse": r} for r in responses]}
-        )
+        parts = []
+        for call, output in results:
+            response = {"name": call.name, "response": {"output": output}}
+            parts.append({"functionResponse": response | ({"id": call.id} if call.id else {})})
+        self.messages.append({"role": "user", "parts": parts})
 
 
 class GoogleFormat(ApiFormat):
@@ -133,15 +122,15 @@ class GoogleFormat(ApiFormat):
     chat = GoogleChat
 
     def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
-        parts = form.parts(
-            lambda text: {"text": text},
-            lambda data: {"inlineData": {"mimeType": "image/png", "data": data}},
-        )
+        def image(data: str) -> Json:
+            return {"inlineData": {"mimeType": "image/png", "data": data}}
+
+        parts = form.parts(image, text=lambda text: {"text": text})
         body = {
             "systemInstruction": {"parts": [{"text": form.system}]},
             "contents": [{"role": "user", "parts": parts}],
             "generationConfig": {
-                "maxOutputTokens": MAX_OUTPUT_TOKENS,
+                "maxOutputTokens": form.max_tokens,
                 "responseMimeType": "application/json",
                 "responseJsonSchema": form.schema,
             },
@@ -156,9 +145,8 @@ class GoogleFormat(ApiFormat):
             case {"promptFeedback": {"blockReason": str()}}:
                 raise Unusable("is a refusal")
             case {"candidates": [dict(candidate), *_]}:
-                must_be_finished(candidate.get("finishReason"))
-                content = candidate.get("content")
-                return joined(content.get("parts")) if isinstance(content, dict) else ""
+                check_finished(candidate.get("finishReason"))
+                return joined_text(dig(candidate, "content", "parts"))
         return ""
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:

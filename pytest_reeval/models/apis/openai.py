@@ -8,35 +8,25 @@ from dataclasses import asdict
 from typing import Any
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import (
-    MAX_OUTPUT_TOKENS,
-    ApiFormat,
-    Form,
-    Unusable,
-    joined,
-    merged,
-    must_be_finished,
-    parse_arguments,
-    typed_text,
-)
+from pytest_reeval.models.apis.base import ApiFormat, Form, Unusable, check_finished, joined_text
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
-from pytest_reeval.models.loose_json import Json, count, dig, items
+from pytest_reeval.models.loose_json import Json, count, dig, items, merged
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Route
 
 _CACHED = ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens")
-"""Where Moonshot, Mistral and DeepSeek count the cached part of a prompt."""
+"""The fields in which Moonshot, Mistral and DeepSeek count the cached part of a prompt."""
 
 _IMAGE_MODEL = "gpt-image-1"
-"""What the image tool uses, unless the request names another."""
+"""The model that the image tool uses, unless the request names another."""
 
 _TOKENS_PER_IMAGE = {"low": 272, "medium": 1056, "high": 4160}
-"""At 1024 by 1024 pixels, by quality. They are for a reply that does not count them itself."""
+"""The tokens of a 1024 by 1024 image by quality, for a reply that does not count them."""
 
 
 class OpenAiReader(ReplyReader):
-    """Chat Completions and Responses."""
+    """Reads the replies of both Chat Completions and Responses."""
 
     def __init__(self, *, streamed: bool) -> None:
         super().__init__(streamed=streamed)
@@ -53,7 +43,7 @@ class OpenAiReader(ReplyReader):
         if counts := dig(response, "usage") or dig(event, "x_groq", "usage"):
             self._count(counts)
             self._count_tools(response)
-            # OpenRouter says what a reply used even as it fails.
+            # OpenRouter reports the final usage even of a reply that fails.
             self.complete |= bool(event.get("error"))
         elif isinstance(event.get("output"), str) or "encrypted_output" in event:
             # The search that Codex calls counts no tokens, and is charged by the call.
@@ -64,10 +54,10 @@ class OpenAiReader(ReplyReader):
         for item in [event.get("item")] if is_done else items(event, "output"):
             self._note_tool_input(dig(item, "arguments"), dig(item, "input"))
         if event.get("type") in ("response.completed", "response.incomplete", "response.failed"):
-            self.complete = self.over = True
+            self.complete = self.has_ended = True
         why = dig(response, "incomplete_details", "reason")
         if why or dig(response, "status") == "incomplete":
-            # Other servers have other words for it, or none.
+            # Other servers have other words for reaching the limit, or give no reason.
             self.reached_limit |= why in ("max_output_tokens", "max_tokens", "length", None)
         if event.get("type") == "response.failed":
             self._fail(dig(response, "error") or "the response failed")
@@ -97,17 +87,17 @@ class OpenAiReader(ReplyReader):
                     or count(counts, "cache_creation_input_tokens"),
                     count(counts, f"{written}_tokens_details", "reasoning_tokens"),
                 )
-                heard, out = count(details, "audio_tokens"), f"{written}_tokens_details"
+                audio, out = count(details, "audio_tokens"), f"{written}_tokens_details"
                 self.extras = {
-                    "input_audio_tokens": heard,
-                    "cache_audio_read_tokens": max(0, heard + usage.cache_read - prompt),
+                    "input_audio_tokens": audio,
+                    "cache_audio_read_tokens": max(0, audio + usage.cache_read - prompt),
                     "output_audio_tokens": count(counts, out, "audio_tokens"),
                     "output_image_tokens": count(counts, out, "image_tokens"),
                 }
                 return
 
     def _count_tools(self, response: object) -> None:
-        """Those that run on the provider's side and have a price."""
+        """Count the calls of the paid tools that run on the provider's side."""
 
         def calls(tool: str) -> list[object]:
             return [i for i in items(response, "output") if dig(i, "type") == f"{tool}_call"]
@@ -118,13 +108,13 @@ class OpenAiReader(ReplyReader):
         searches = count(stated, "web_search", "num_requests")
         self.extras["web_searches"] = searches or sum(a in ("search", None) for a in actions)
         self.extras["storage_searches"] = len(calls("file_search"))
-        drawn = count(stated, "image_gen", "output_tokens")
-        if drawn := drawn or sum(map(_image_tokens, calls("image_generation"))):
+        estimate = sum(map(_image_tokens, calls("image_generation")))
+        if image_tokens := count(stated, "image_gen", "output_tokens") or estimate:
             tools = [t for t in items(response, "tools") if dig(t, "type") == "image_generation"]
             model = str(next((dig(tool, "model") for tool in tools), None) or _IMAGE_MODEL)
-            usage = Usage(input=count(stated, "image_gen", "input_tokens"), output=drawn)
-            seen = count(stated, "image_gen", "input_tokens_details", "image_tokens")
-            extras = {"input_image_tokens": seen, "output_image_tokens": drawn}
+            usage = Usage(input=count(stated, "image_gen", "input_tokens"), output=image_tokens)
+            input_images = count(stated, "image_gen", "input_tokens_details", "image_tokens")
+            extras = {"input_image_tokens": input_images, "output_image_tokens": image_tokens}
             self._images = [Charge(usage, model, extras, is_another_model=True)]
 
 
@@ -144,12 +134,11 @@ class OpenAiChat(Chat):
         return "/v1/chat/completions", body
 
     def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
-        self.messages.append(message := reply["choices"][0]["message"])
+        message = reply["choices"][0]["message"]
+        self.messages.append(message)
         calls = [
-            ChatCall(
-                c["id"], c["function"]["name"], parse_arguments(dig(c, "function", "arguments"))
-            )
-            for c in message.get("tool_calls") or ()
+            ChatCall.parse(call["id"], call["function"]["name"], dig(call, "function", "arguments"))
+            for call in message.get("tool_calls") or ()
         ]
         return message.get("content") or "", calls
 
@@ -171,10 +160,10 @@ class OpenAiFormat(ApiFormat):
         def image(data: str) -> Json:
             return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
-        parts = form.parts(typed_text, image)
+        parts = form.parts(image)
         body = {
             "model": route.model,
-            _limit_key(route): MAX_OUTPUT_TOKENS,
+            _limit_key(route): form.max_tokens,
             "messages": [
                 {"role": "system", "content": form.system},
                 {"role": "user", "content": parts if form.images else parts[0]["text"]},
@@ -191,8 +180,8 @@ class OpenAiFormat(ApiFormat):
             case {"choices": [{"message": {"refusal": str(refusal)}}, *_]} if refusal:
                 raise Unusable("is a refusal")
             case {"choices": [{"message": {"content": content}} as choice, *_]}:
-                must_be_finished(choice.get("finish_reason"))
-                return content if isinstance(content, str) else joined(content)
+                check_finished(choice.get("finish_reason"))
+                return content if isinstance(content, str) else joined_text(content)
         return ""
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
@@ -203,6 +192,9 @@ class OpenAiFormat(ApiFormat):
 
 
 def _limit_key(route: Route) -> str:
-    """OpenAI's reasoning models refuse the old name, and other servers do not all know the new."""
+    """Return the name of the field for the output limit.
+
+    OpenAI's reasoning models refuse the old name, and not all other servers know the new one.
+    """
     is_openai = (maker_of(route.model) or route.provider) == "openai"
     return "max_completion_tokens" if is_openai and route.gateway == "direct" else "max_tokens"

@@ -6,18 +6,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from pytest_reeval.models.apis.base import parse_arguments
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.loose_json import Json
 from pytest_reeval.models.routing import PROVIDERS
 from pytest_reeval.spec.models import Route
 
 LAST_WITH_CHAT_TOOLS = (5, 5)
-"""Later GPT models refuse tools over Chat Completions."""
+"""The last version of GPT that accepts tools over Chat Completions."""
 
 
 def needs_responses(route: Route) -> bool:
-    """Other servers than OpenAI's may lack the API, so there it is used only where it must be."""
+    """Return whether to use the Responses API in place of Chat Completions.
+
+    Servers other than OpenAI's may lack it, so with them it is used only for the models that
+    require it.
+    """
     name = route.model.rpartition("/")[2]
     if route.api != "openai" or re.search(r"gpt-[34]|audio|search-|chat-latest", name):
         return False
@@ -30,7 +33,7 @@ def needs_responses(route: Route) -> bool:
 
 
 class ResponsesChat(Chat):
-    """Nothing is stored with the provider, so the model's reasoning goes back to it encrypted."""
+    """A chat that stores nothing with the provider, and so sends its reasoning back encrypted."""
 
     def request(self) -> tuple[str, Json]:
         body = {
@@ -46,12 +49,12 @@ class ResponsesChat(Chat):
 
     def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
         output = list(reply["output"])
-        # The API refuses reasoning that led to nothing.
+        # The API refuses a reasoning item that no other item follows.
         while output and output[-1]["type"] == "reasoning":
             output.pop()
         self.messages += output
         calls = [
-            ChatCall(item["call_id"], item["name"], parse_arguments(item["arguments"]))
+            ChatCall.parse(item["call_id"], item["name"], item["arguments"])
             for item in output
             if item["type"] == "function_call"
         ]

@@ -6,9 +6,9 @@ import base64
 import hashlib
 import json
 
-from pytest_reeval.models.apis.base import ApiFormat, Form, merged
+from pytest_reeval.models.apis.base import ApiFormat, Form
 from pytest_reeval.models.apis.openai import OpenAiReader
-from pytest_reeval.models.loose_json import Json
+from pytest_reeval.models.loose_json import Json, merged
 from pytest_reeval.spec.models import Route
 
 
@@ -16,7 +16,7 @@ class TypeSafeFormat(ApiFormat):
     reader = OpenAiReader
 
     def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
-        """A decision model takes the evidence apart from the question. A "noul" is P(yes)."""
+        """Send the evidence apart from the question. A "noul" is the probability of yes."""
         body: Json = {
             "model": route.model,
             "state": dict(form.evidence),
@@ -24,11 +24,8 @@ class TypeSafeFormat(ApiFormat):
         }
         for name, png in form.images.items():
             placeholder = f"<image:{hashlib.sha256(png).hexdigest()[:32]}>"
-            asset = {
-                "type": "image",
-                "format": "png",
-                "data_base64": base64.b64encode(png).decode(),
-            }
+            data = base64.b64encode(png).decode()
+            asset = {"type": "image", "format": "png", "data_base64": data}
             body["state"].setdefault("images", {})[name] = placeholder
             body.setdefault("assets", {})[placeholder] = asset
         return "/v1/systemone", merged(body, options)
@@ -40,5 +37,5 @@ class TypeSafeFormat(ApiFormat):
         return ""
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
-        """It writes a number, which is within any limit."""
+        """Change nothing, because the model writes one number, which is within any limit."""
         return {}

@@ -1,4 +1,4 @@
-"""A request and its response, apart from any wire format."""
+"""A request to the scripted model and its response, independent of any wire format."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "call", "result"]
 
 USAGE = Usage(input=100, cache_read=40, output=20)
-"""What every response counts."""
+"""The tokens that every response reports."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,18 @@ class ConversationEntry:
 class Tool:
     name: str
     schema: Json | None
-    """None if the tool takes free text."""
+    """The JSON schema of the tool's input, or None if the tool takes free text."""
 
     namespace: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A request that the scripted model received."""
+
     path: str
     headers: Mapping[str, str] = field(repr=False)
-    """With lower-case names."""
+    """The HTTP headers, with lower-case names."""
 
     body: Json = field(repr=False)
     model: str
@@ -51,12 +53,12 @@ class Request:
 
     @property
     def text(self) -> str:
-        """All that the model is shown, but for its tools."""
+        """All the text that the model is shown, except for its tools."""
         return "\n".join(entry.text for entry in self.entries)
 
 
 LOOKUP = "lookup"
-"""Starts the id of a call that loads a tool, and is no step of the script."""
+"""The prefix of the id of a call that only loads a tool, and so is not a step of the script."""
 
 
 def new_id(prefix: str) -> str:
@@ -83,10 +85,10 @@ class Response:
 
 
 class Unscripted(Exception):
-    """The script has no answer that this request could take."""
+    """The script has no answer that fits this request."""
 
 
 def halves(text: str) -> list[str]:
-    """Text is streamed in pieces, so that a client which does not join them is found out."""
+    """Split text in two for streaming, to catch a client that does not join the pieces."""
     middle = len(text) // 2
     return [piece for piece in (text[:middle], text[middle:]) if piece]

@@ -1,4 +1,4 @@
-"""The server: it keeps the requests, injects faults and speaks HTTP."""
+"""The scripted model's HTTP server, which keeps the requests and can fail on purpose."""
 
 from __future__ import annotations
 
@@ -16,33 +16,55 @@ from typing import Any, Self
 from pytest_reeval.testing.scripted.apis import BY_PATH_ENDING, Api
 from pytest_reeval.testing.scripted.exchange import USAGE, Json, Request, Response, Unscripted
 from pytest_reeval.testing.scripted.script import Script
-from pytest_reeval.testing.scripted.toolbox import example
+from pytest_reeval.testing.scripted.toolbox import example_value
 
 Steps = Sequence[Mapping[str, Any]]
 
 
 @dataclass
 class _Fault:
-    status: int | None
-    """None cuts the reply off."""
+    """A failure for `times` requests, which starts when `after` requests have gone through."""
 
-    after: int
-    times: float
+    status: int | None
+    """The HTTP status to answer with, or None to cut the reply off."""
+
+    after: int = 0
+    times: float = 1
     retry_after: float | None = None
     message: str | None = None
 
-    def strikes(self) -> bool:
+    def applies_to_next_request(self) -> bool:
         self.after -= 1
         return -self.times <= self.after < 0
 
 
 class ScriptedModel:
-    """A model on loopback, for a harness's or a judge's `base_url`. Use it in a `with` block.
+    """A model server on loopback that follows a script, so that real agents run with no key.
 
-    `script` has a list of steps for each turn, and the last repeats. `when` has the steps for
-    prompts that contain a phrase, and comes first. `shown` adds to `when` where a request has some
-    text, such as a line of the rules. Judges are given `score`. With a `key`, any other is
-    rejected. Paths in steps are relative to `workspace`.
+    The server runs inside a `with` block. Give its `url` to a harness or a judge as `base_url`.
+    Every request that it receives is kept in `requests`.
+
+    Args:
+        script: A list of steps for each turn, such as `{"exec": "ls"}` or `{"reply": "Done."}`.
+            The last turn repeats. With no script, the model replies "Done.".
+        when: The steps for a prompt that contains a phrase, keyed by that phrase. These win over
+            `script`, and the longest phrase wins.
+        shown: More entries for `when`, keyed by a text that must be somewhere in the request,
+            such as a line of the rules. This lets the arms of a compare behave differently.
+        score: The score that a judge is given, or a function that computes it from the request.
+        key: The only API key to accept. Any other gets HTTP 401. By default, all are accepted.
+        workspace: The folder that the paths in steps are relative to.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code
+        from pytest_reeval.testing import ScriptedModel
+
+        script = [[{"write": {"greet.js": "// Ahoy"}}, {"reply": "Created it."}]]
+
+        with ScriptedModel(script) as model:
+            harness = claude_code(model="claude-sonnet-5-6", base_url=model.url)
+        ```
     """
 
     usage = USAGE
@@ -61,7 +83,7 @@ class ScriptedModel:
         self.score = score
         self.key = key
         self._script = Script(script=script, when=when or {})  # type: ignore[arg-type]
-        self._informed = {
+        self._by_shown = {
             text: Script(script=script, when=dict(when or {}, **more))  # type: ignore[arg-type]
             for text, more in (shown or {}).items()
         }
@@ -84,6 +106,7 @@ class ScriptedModel:
 
     @property
     def url(self) -> str:
+        """The address to use as `base_url`, while the server is running."""
         return f"http://127.0.0.1:{self._server.server_address[1]}"
 
     def fail(
@@ -95,29 +118,43 @@ class ScriptedModel:
         retry_after: float | None = None,
         message: str | None = None,
     ) -> None:
-        """Let `after` more requests through, then answer `times` of them with an HTTP error."""
+        """Answer requests with an HTTP error. This replaces any earlier `fail` or `cut`.
+
+        Args:
+            status: The HTTP status to answer with.
+            times: How many requests fail. By default, all of them do.
+            after: How many requests succeed first.
+            retry_after: The seconds to send in a Retry-After header.
+            message: The text of the error.
+        """
         self._fault = _Fault(status, after, times, retry_after, message)
 
     def cut(self, *, times: float = math.inf, after: int = 0) -> None:
-        """Let `after` more requests through, then hang up part of the way into `times` replies."""
+        """Disconnect part of the way into replies. This replaces any earlier `fail` or `cut`.
+
+        Args:
+            times: How many replies are cut off. By default, all of them are.
+            after: How many requests succeed first.
+        """
         self._fault = _Fault(None, after, times)
 
     def _admit(self, request: Request) -> _Fault | None:
+        """Keep a request, and return the fault to answer it with, if any."""
         with self._lock:
             self.requests.append(request)
             if self.key and self.key not in _keys(request):
-                return _Fault(401, after=0, times=1)
-            return self._fault if self._fault and self._fault.strikes() else None
+                return _Fault(401)
+            return self._fault if self._fault and self._fault.applies_to_next_request() else None
 
     def _respond(self, request: Request) -> Response:
         if request.tools:
-            informed = (script for text, script in self._informed.items() if text in request.text)
-            response = next(informed, self._script).respond(request, self._workspace)
+            matching = (script for text, script in self._by_shown.items() if text in request.text)
+            response = next(matching, self._script).respond(request, self._workspace)
             self._closing.wait(response.delay)
             return response
         if not request.schema:
             return Response(text="Scripted.")
-        answer = {name: example(each) for name, each in request.schema["properties"].items()}
+        answer = {name: example_value(each) for name, each in request.schema["properties"].items()}
         if "score" in answer:
             answer["score"] = self.score(request) if callable(self.score) else self.score
         return Response(text=json.dumps(answer))
@@ -190,32 +227,27 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_json(400, api.error(400, str(error)))
         if request.streamed:
             events = [_server_sent(event) for event in api.stream(request, response)]
-            return self._send(200, "text/event-stream", events, cut=bool(fault))
+            return self._send(200, {"Content-Type": "text/event-stream"}, events, cut=bool(fault))
         return self._send_json(200, api.whole(request, response), cut=bool(fault))
 
     def _send_json(
         self, status: int, body: Json, headers: Mapping[str, str] = {}, *, cut: bool = False
     ) -> None:
-        self._send(status, "application/json", [json.dumps(body)], headers, cut=cut)
+        headers = {"Content-Type": "application/json", **headers}
+        self._send(status, headers, [json.dumps(body)], cut=cut)
 
-    def _send(
-        self,
-        status: int,
-        content_type: str,
-        chunks: list[str],
-        headers: Mapping[str, str] = {},
-        *,
-        cut: bool,
-    ) -> None:
+    def _send(self, status: int, headers: Mapping[str, str], chunks: list[str], cut: bool) -> None:
         self.send_response(status)
-        framing = {"Content-Type": content_type, "Transfer-Encoding": "chunked"}
-        for name, value in {**framing, **headers}.items():
+        for name, value in {**headers, "Transfer-Encoding": "chunked"}.items():
             self.send_header(name, value)
         self.end_headers()
         if cut:
+            # At most two chunks are sent, and the last chunk of the reply is never sent whole.
             self.close_connection = True
-        sent = [*chunks[:-1], chunks[-1][:20]][:2] if cut else [*chunks, ""]
-        self.wfile.write("".join(f"{len(chunk):x}\r\n{chunk}\r\n" for chunk in sent).encode())
+            chunks = [*chunks[:-1], chunks[-1][:20]][:2]
+        else:
+            chunks = [*chunks, ""]
+        self.wfile.write("".join(f"{len(chunk):x}\r\n{chunk}\r\n" for chunk in chunks).encode())
 
 
 def _server_sent(event: Json | str) -> str:

@@ -1,6 +1,6 @@
-"""Finds a request's place in a script from the request alone.
+"""Find the next step of a script from a request alone.
 
-Holding no state is what lets one server take retries, resumed sessions and many agents at once.
+No state is kept, so one server can take retries, resumed sessions and many agents at once.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ _NOTICE = re.compile(
 
 
 class ModelStep(Step):
+    """One step of a script, which may be of a few more kinds than the fake harness's steps."""
+
     read: Text | None = None
     skill: Text | None = None
     agent: Text | None = None
@@ -64,8 +66,8 @@ class Script(Declared):
     when: dict[Text, tuple[ModelStep, ...]] = Field(default_factory=dict)
 
     def respond(self, request: Request, workspace: str) -> Response:
-        """All the steps up to and including the first call that has no result yet."""
-        steps, results = self._place(request.entries)
+        """Return the steps up to and including the first call that has no result yet."""
+        steps, results = self._position(request.entries)
         tools = Toolbox(request, workspace)
         response = Response()
         for step in steps:
@@ -84,27 +86,28 @@ class Script(Declared):
         response.text = response.text or "Done."
         return response
 
-    def _place(self, entries: Sequence[ConversationEntry]) -> tuple[Sequence[ModelStep], int]:
-        """This turn's steps, and how many of their calls have been answered."""
-        said = [entry for entry in entries if _is_said(entry)]
+    def _position(self, entries: Sequence[ConversationEntry]) -> tuple[Sequence[ModelStep], int]:
+        """Return this turn's steps, and how many of their calls have been answered."""
+        dialogue = [entry for entry in entries if _is_dialogue(entry)]
         # A turn ends where the user speaks after the model has spoken without calling a tool.
         starts = [0] + [
             index
-            for index, (before, entry) in enumerate(itertools.pairwise(said), start=1)
+            for index, (before, entry) in enumerate(itertools.pairwise(dialogue), start=1)
             if (before.role, entry.role) == ("assistant", "user")
         ]
         results = 0
-        for entry in reversed(said[starts[-1] :]):
+        for entry in reversed(dialogue[starts[-1] :]):
             results += entry.role == "result"
             phrases = [phrase for phrase in self.when if phrase in entry.text]
             if entry.role == "user" and phrases:
                 return self.when[max(phrases, key=len)], results
         if self.when and not self.script:
             raise Unscripted(f"the prompt has none of the phrases {list(self.when)}")
-        return self.script[min(len(starts), len(self.script)) - 1] if self.script else (), results
+        turns = self.script or [()]
+        return turns[min(len(starts), len(turns)) - 1], results
 
 
-def _is_said(entry: ConversationEntry) -> bool:
-    """Agents give their model notices in the user's name, which are no prompts."""
+def _is_dialogue(entry: ConversationEntry) -> bool:
+    """Return False for a system prompt, and for a notice that an agent sends as the user."""
     is_notice = entry.role == "user" and _NOTICE.fullmatch(entry.text)
     return entry.role != "system" and not is_notice

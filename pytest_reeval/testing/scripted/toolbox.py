@@ -1,4 +1,4 @@
-"""Turns a step into a call of whichever tool an agent has for it."""
+"""Turn a step into a call of whichever tool an agent has for it."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ _PARAMETERS = {
     "prompt": ("prompt", "instructions", "message"),
 }
 
-_TO_THE_END = {
+_BLOCKING_PARAMETERS = {
     "run_in_background": False,
     "background": False,
     "WaitMsBeforeAsync": 10_000,
     "Overwrite": True,
 }
-"""Parameters without which a call may come back before its work is done."""
+"""Without these parameters, a call may return before its work is done."""
 
 _MCP_DISPATCHERS: dict[str, Callable[[str, str, Json], Json]] = {
     "use_tool": lambda server, name, input: {"tool_name": f"{server}__{name}", "tool_input": input},
@@ -62,7 +62,7 @@ _MCP_DISPATCHERS: dict[str, Callable[[str, str, Json], Json]] = {
 
 
 class NotLoaded(Exception):
-    """The agent offers a tool only after this call."""
+    """The agent offers the wanted tool only after the call `lookup` has been made."""
 
     def __init__(self, lookup: Call) -> None:
         self.lookup = lookup
@@ -77,12 +77,12 @@ class Toolbox:
         self._tools = {tool.name.lower(): tool for tool in request.tools}
 
     def shell(self, command: str) -> Call:
-        call = self._use("shell", command=command)
-        return self._need("a shell", call or self._in_code("exec_command", {"cmd": command}))
+        call = self._call_for("shell", command=command)
+        return self._require("a shell", call or self._code_call("exec_command", {"cmd": command}))
 
     def write(self, path: str, content: str) -> Call:
         path = posixpath.join(self._workspace, path)
-        if call := self._use("write", path=path, content=content):
+        if call := self._call_for("write", path=path, content=content):
             return call
         added = "".join(f"+{line}\n" for line in content.splitlines())
         patch = f"*** Begin Patch\n*** Add File: {path}\n{added}*** End Patch\n"
@@ -90,21 +90,21 @@ class Toolbox:
             return Call(tool, patch if tool.schema is None else {"patchText": patch})
         folder, file, text = map(shlex.quote, (posixpath.dirname(path), path, content))
         command = f"mkdir -p {folder} && printf %s {text} > {file}"
-        return self._in_code("apply_patch", patch) or self.shell(command)
+        return self._code_call("apply_patch", patch) or self.shell(command)
 
     def read(self, path: str) -> Call:
         path = posixpath.join(self._workspace, path)
-        return self._use("read", path=path) or self.shell(f"cat {shlex.quote(path)}")
+        return self._call_for("read", path=path) or self.shell(f"cat {shlex.quote(path)}")
 
     def skill(self, name: str) -> Call:
-        if call := self._use("skill", name=name):
+        if call := self._call_for("skill", name=name):
             return call
         shown = self._request.text
         if listed := re.search(rf"(?<![\w./-])([\w./-]+)/{re.escape(name)}/SKILL\.md", shown):
             # Codex shortens the folders of skills: "`r0` = `/home/me/.agents/skills`".
             alias = re.search(rf"`{re.escape(listed[1])}` = `(.+?)`", shown)
             call = self.read(f"{(alias or listed)[1]}/{name}/SKILL.md")
-        return self._need(f'the skill "{name}"', call)
+        return self._require(f'the skill "{name}"', call)
 
     def mcp(self, server: str, name: str, input: Json) -> Call:
         for dispatcher, address in _MCP_DISPATCHERS.items():
@@ -113,42 +113,45 @@ class Toolbox:
         # Each agent joins the two names in its own way, so only their words are compared.
         words = _words(f"{server} {name}")
         call = self._find(lambda found: _words(found)[-len(words) :] == words, name, input)
-        call = call or self._in_code(re.sub(r"\W", "_", f"mcp__{server}__{name}"), input)
-        return self._need(f'the MCP tool "{server}/{name}"', call)
+        call = call or self._code_call(re.sub(r"\W", "_", f"mcp__{server}__{name}"), input)
+        return self._require(f'the MCP tool "{server}/{name}"', call)
 
     def agent(self, prompt: str) -> Call:
-        call = self._use("agent", prompt=prompt)
+        call = self._call_for("agent", prompt=prompt)
         call = call or self._find(lambda found: found == "spawn_agent", "spawn_agent", {})
-        return self._need("subagents", call)
+        return self._require("subagents", call)
 
     def native(self, name: str, input: Json) -> Call:
         call = self._find(lambda found: found == name, name, input)
-        return self._need(f'the tool "{name}"', call or self._in_code(name, input))
+        return self._require(f'the tool "{name}"', call or self._code_call(name, input))
 
-    def _use(self, purpose: str, **values: str) -> Call | None:
+    def _call_for(self, purpose: str, **values: str) -> Call | None:
+        """Call the agent's own tool for a purpose in `_TOOLS`, if it has one."""
         tool = next((self._tools[name] for name in _TOOLS[purpose] if name in self._tools), None)
         return Call(tool, self._input(tool, values)) if tool else None
 
     def _input(self, tool: Tool, values: dict[str, str]) -> Json:
         schema = tool.schema or {}
         properties = schema.get("properties", {})
-        input = {name: example(properties.get(name, {})) for name in schema.get("required", ())}
-        settings = {**_TO_THE_END, "Cwd": self._workspace}
+        required = schema.get("required", ())
+        input = {name: example_value(properties.get(name, {})) for name in required}
+        settings = {**_BLOCKING_PARAMETERS, "Cwd": self._workspace}
         input |= {name: value for name, value in settings.items() if name in properties}
-        if input.get("subagent_type") == example({}):
+        if input.get("subagent_type") == example_value({}):
             input["subagent_type"] = "general"  # OpenCode's schema does not list its subagents.
         for meaning, value in values.items():
             key = next((name for name in _PARAMETERS[meaning] if name in properties), meaning)
             input[key] = value
         return input
 
-    def _in_code(self, name: str, input: Json | str) -> Call | None:
-        """In Codex's code mode one tool takes JavaScript, which calls all the others."""
+    def _code_call(self, name: str, input: Json | str) -> Call | None:
+        """Call a tool through Codex's code mode, in which JavaScript calls all other tools."""
         if (tool := self._tools.get("exec")) and tool.schema is None:
             return Call(tool, f"text(await tools.{name}({json.dumps(input)}))")
         return None
 
     def _find(self, is_wanted: Callable[[str], bool], query: str, input: Json) -> Call | None:
+        """Call the tool whose name `is_wanted`. Raise `NotLoaded` if it must be searched for."""
         for tool in self._request.tools:
             if is_wanted(tool.name) or is_wanted(f"{tool.namespace} {tool.name}"):
                 return Call(tool, input)
@@ -162,15 +165,15 @@ class Toolbox:
                 raise NotLoaded(lookup)
         return None
 
-    def _need(self, what: str, call: Call | None) -> Call:
+    def _require(self, what: str, call: Call | None) -> Call:
         if not call:
             offered = ", ".join(tool.name for tool in self._request.tools)
             raise Unscripted(f"the script needs {what}, but the agent offers only: {offered}")
         return call
 
 
-def example(schema: Json) -> object:
-    """Some value that a schema allows, for what a script does not say."""
+def example_value(schema: Json) -> object:
+    """Return some value that a schema allows, to fill in what a script does not say."""
     if choices := schema.get("enum"):
         return choices[0]
     if {"type": "null"} in schema.get("anyOf", ()):

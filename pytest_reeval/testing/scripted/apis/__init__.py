@@ -1,4 +1,7 @@
-"""The wire formats, one module each."""
+"""The wire formats of the scripted model, one module each.
+
+They share no code with `pytest_reeval.models.apis`, because they are used to test it.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ from pytest_reeval.testing.scripted.exchange import ConversationEntry, Json, Req
 
 
 class Api(Protocol):
+    """The functions that each module has, to read a request and to write a response."""
+
     def entries(self, body: Json) -> Iterator[ConversationEntry]: ...
     def tools(self, body: Json) -> Iterator[Tool]: ...
     def schema(self, body: Json) -> Json | None: ...

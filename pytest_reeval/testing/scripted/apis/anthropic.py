@@ -1,4 +1,4 @@
-"""Anthropic Messages."""
+"""Anthropic's Messages API."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def error(status: int, message: str) -> Json:
 
 
 def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
-    """What a block starts as, and the deltas that complete it."""
+    """Return the empty fields that a block starts with, and the deltas that complete it."""
     if block["type"] == "text":
         return {"text": ""}, [{"type": "text_delta", "text": p} for p in halves(block["text"])]
     if block["type"] == "thinking":

@@ -1,4 +1,4 @@
-"""OpenAI Chat Completions."""
+"""OpenAI's Chat Completions API."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def schema(body: Json) -> Json | None:
 def whole(request: Request, response: Response) -> Json:
     message: Json = {"role": "assistant", "content": response.text or None}
     if response.reasoning:
-        # OpenAI keeps its reasoning to itself. This is where compatible servers put theirs.
+        # OpenAI does not show its reasoning, but compatible servers put theirs in this field.
         message["reasoning_content"] = response.reasoning
     if response.calls:
         message["tool_calls"] = [

@@ -1,4 +1,4 @@
-"""Gemini's generateContent."""
+"""Gemini's generateContent API."""
 
 from __future__ import annotations
 
@@ -37,9 +37,8 @@ def entries(body: Json) -> Iterator[ConversationEntry]:
                 case {"functionResponse": {"response": result}}:
                     yield ConversationEntry("result", json.dumps(result, ensure_ascii=False))
                 case {"text": text} if not part.get("thought"):
-                    yield ConversationEntry(
-                        "assistant" if content.get("role") == "model" else "user", text
-                    )
+                    is_model = content.get("role") == "model"
+                    yield ConversationEntry("assistant" if is_model else "user", text)
 
 
 def tools(body: Json) -> Iterator[Tool]:

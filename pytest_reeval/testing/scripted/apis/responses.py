@@ -1,4 +1,4 @@
-"""OpenAI Responses."""
+"""OpenAI's Responses API."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def entries(body: Json) -> Iterator[ConversationEntry]:
 def tools(body: Json) -> Iterator[Tool]:
     match body:
         case {"tool_choice": {"name": _}}:
-            return  # Grok Build asks for a title this way, which is no step of the script.
+            return  # Grok Build asks for a title this way, which is not a step of the script.
     for holder in (body, *_input(body)):
         yield from _tools_in(holder)
 
