@@ -16,7 +16,6 @@ from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.budget import LEAST_OUTPUT, BudgetAccount, Need, Spend, Unlimited
 from pytest_reeval.models.calls import CallTracker, ModelCall
 from pytest_reeval.models.loose_json import Json, dig, items, load, merged
-from pytest_reeval.models.prices import load_prices
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import Disconnected
 from pytest_reeval.spec.models import Price, Route
@@ -100,7 +99,6 @@ class Meter:
         An exception in the block is the provider's fault, unless the caller cancelled or
         disconnected.
         """
-        await load_prices(route, self._prices)
         request = load(body)
         worst = self._counts.worst_case(route.model, body, request)
         # The ticket is made here so that a request can be withdrawn before its answer arrives.

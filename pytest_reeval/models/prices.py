@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import re
 from collections.abc import Iterator, Mapping
@@ -41,17 +40,6 @@ _BEDROCK_NAME = re.compile(r"([a-z]+\.)?(anthropic|openai|amazon)\.")
 def has_price(route: Route, prices: Mapping[str, Price]) -> bool:
     """Return whether calls on a route can be priced. This may block while the price list loads."""
     return route.is_metered and cost(route, Usage(), prices) is not None
-
-
-async def load_prices(route: Route, prices: Mapping[str, Price]) -> None:
-    """Load the price list in a thread if this route needs it, so that `cost` will not block."""
-    if not _stated(route, route.model, prices) and not _load_list.cache_info().currsize:
-        await asyncio.to_thread(_load_list)
-
-
-@functools.cache
-def _load_list() -> None:
-    _find("anthropic", "", "")
 
 
 def cost(

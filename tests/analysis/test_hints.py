@@ -95,7 +95,7 @@ def test_only_a_little_of_the_history_is_read(save, case, latest, store, monkeyp
     (store.home / "runs/20260101T235959999Z_nogit_0000.json").write_text("{")
 
     assert len(latest()[1].of(case("a", "."))) == recent_runs.MAX_RUNS - 1
-    monkeypatch.setattr(recent_runs, "MOST_BYTES", int(2.5 * latest()[0].path.stat().st_size))
+    monkeypatch.setattr(recent_runs, "MAX_BYTES", int(2.5 * latest()[0].path.stat().st_size))
     assert len(latest()[1].of(case("a", "."))) == 2
 
 

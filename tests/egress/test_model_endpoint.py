@@ -361,7 +361,7 @@ async def test_each_api_has_its_own_limit(internet, model_proxy, budget, api, pa
 async def test_an_agent_that_gives_up_waiting_is_not_to_blame(
     internet, model_proxy, budget, eventually, monkeypatch
 ):
-    monkeypatch.setattr("pytest_reeval.models.meter.LONG_WAIT", 0)
+    monkeypatch.setattr("pytest_reeval.models.meter.LONG_WAIT_SECONDS", 0)
     proxy = await model_proxy((await internet.serve()).url, budget=budget)
     budget.has_room.clear()
     asking = asyncio.create_task(proxy.agent.post("/v1/messages", json={}))

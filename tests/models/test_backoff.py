@@ -95,7 +95,7 @@ async def test_it_gives_up_only_on_a_provider_that_answers_nobody(monkeypatch):
 
 async def test_a_refusal_long_after_the_last_begins_anew(monkeypatch):
     monkeypatch.setattr(module, "GIVE_UP_SECONDS", 0.01)
-    monkeypatch.setattr(module, "LONGEST_WAIT", 0.001)
+    monkeypatch.setattr(module, "MAX_WAIT_SECONDS", 0.001)
     backoff = Backoff(print)
     backoff.note_refusal("a", 0.001, "HTTP 429")
     await asyncio.sleep(0.02)

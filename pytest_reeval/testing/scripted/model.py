@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
+from pytest_reeval.models.loose_json import dig
 from pytest_reeval.testing.scripted.apis import BY_PATH_ENDING, Api
 from pytest_reeval.testing.scripted.exchange import USAGE, Json, Request, Response, Unscripted
 from pytest_reeval.testing.scripted.script import Script
@@ -71,10 +72,11 @@ class ScriptedModel:
 
     def __init__(
         self,
-        script: Sequence[Steps] = (),
+        # The vague alternatives are what type checkers infer for a script in a variable.
+        script: Sequence[Steps] | list[Any] = (),
         *,
-        when: Mapping[str, Steps] | None = None,
-        shown: Mapping[str, Mapping[str, Steps]] | None = None,
+        when: Mapping[str, Steps] | dict[str, Any] | None = None,
+        shown: Mapping[str, Mapping[str, Steps]] | dict[str, Any] | None = None,
         score: float | Callable[[Request], float] = 1.0,
         key: str | None = None,
         workspace: str = "/reeval/workspace",
@@ -204,6 +206,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _read(self, api: Api, path: str, body: Json) -> Request:
         in_path = re.search(r"/models/(.+):", path)
+        schemas = (dig(body, *keys.split(".")) for keys in api.SCHEMA_PATHS)
         return Request(
             path=path,
             headers={name.lower(): value for name, value in self.headers.items()},
@@ -212,7 +215,7 @@ class _Handler(BaseHTTPRequestHandler):
             streamed=bool(body.get("stream")) or path.endswith(":streamGenerateContent"),
             entries=list(api.entries(body)),
             tools=list(api.tools(body)),
-            schema=api.schema(body),
+            schema=next((schema for schema in schemas if isinstance(schema, dict)), None),
         )
 
     def _answer(self, api: Api, request: Request) -> None:

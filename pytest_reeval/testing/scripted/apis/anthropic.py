@@ -18,6 +18,8 @@ from pytest_reeval.testing.scripted.exchange import (
     new_id,
 )
 
+SCHEMA_PATHS = ["output_config.format.schema"]
+
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -44,13 +46,6 @@ def tools(body: Json) -> Iterator[Tool]:
     for tool in body.get("tools", ()):
         if "input_schema" in tool:
             yield Tool(tool["name"], tool["input_schema"])
-
-
-def schema(body: Json) -> Json | None:
-    match body:
-        case {"output_config": {"format": {"schema": dict(wanted)}}}:
-            return wanted
-    return None
 
 
 def whole(request: Request, response: Response) -> Json:

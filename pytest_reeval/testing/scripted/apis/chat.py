@@ -18,6 +18,8 @@ from pytest_reeval.testing.scripted.exchange import (
     new_id,
 )
 
+SCHEMA_PATHS = ["response_format.json_schema.schema"]
+
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -38,13 +40,6 @@ def tools(body: Json) -> Iterator[Tool]:
     for tool in body.get("tools") or ():
         if function := tool.get("function"):
             yield Tool(function["name"], function.get("parameters", {}))
-
-
-def schema(body: Json) -> Json | None:
-    match body:
-        case {"response_format": {"json_schema": {"schema": dict(wanted)}}}:
-            return wanted
-    return None
 
 
 def whole(request: Request, response: Response) -> Json:

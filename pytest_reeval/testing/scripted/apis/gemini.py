@@ -17,6 +17,8 @@ from pytest_reeval.testing.scripted.exchange import (
     new_id,
 )
 
+SCHEMA_PATHS = ["generationConfig.responseJsonSchema", "generationConfig.responseSchema"]
+
 _STATUSES = {
     400: "INVALID_ARGUMENT",
     401: "UNAUTHENTICATED",
@@ -50,19 +52,12 @@ def tools(body: Json) -> Iterator[Tool]:
             yield Tool(function["name"], next(filter(None, map(function.get, spellings)), {}))
 
 
-def schema(body: Json) -> Json | None:
-    config: dict[str, Json] = body.get("generationConfig", {})
-    return config.get("responseJsonSchema") or config.get("responseSchema")
-
-
 def whole(request: Request, response: Response) -> Json:
-    texts = [{"text": response.text}] if response.text else []
-    return _last_chunk(request, [*_thoughts(response), *texts, *_calls(response)])
+    return _last_chunk(request, _parts(response, [response.text]))
 
 
 def stream(request: Request, response: Response) -> Iterator[Json]:
-    texts = [{"text": piece} for piece in halves(response.text)]
-    *first, last = [*_thoughts(response), *texts, *_calls(response)] or [{"text": ""}]
+    *first, last = _parts(response, halves(response.text)) or [{"text": ""}]
     yield from (_chunk(request, [part]) for part in first)
     yield _last_chunk(request, [last])
 
@@ -72,15 +67,14 @@ def error(status: int, message: str) -> Json:
     return {"error": {"code": status, "message": message, "status": name}}
 
 
-def _thoughts(response: Response) -> list[Json]:
-    return [{"text": response.reasoning, "thought": True}] if response.reasoning else []
-
-
-def _calls(response: Response) -> list[Json]:
-    return [
-        {"functionCall": {"id": call.id, "name": call.tool.name, "args": call.input}}
-        for call in response.calls
-    ]
+def _parts(response: Response, texts: list[str]) -> list[Json]:
+    parts: list[Json] = []
+    if response.reasoning:
+        parts.append({"text": response.reasoning, "thought": True})
+    parts += [{"text": text} for text in texts if text]
+    for call in response.calls:
+        parts.append({"functionCall": {"id": call.id, "name": call.tool.name, "args": call.input}})
+    return parts
 
 
 def _chunk(request: Request, parts: list[Json], **more: str) -> Json:

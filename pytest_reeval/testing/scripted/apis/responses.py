@@ -20,6 +20,8 @@ from pytest_reeval.testing.scripted.exchange import (
     new_id,
 )
 
+SCHEMA_PATHS = ["text.format.schema"]
+
 error = chat.error
 
 
@@ -45,13 +47,6 @@ def tools(body: Json) -> Iterator[Tool]:
             return  # Grok Build asks for a title this way, which is not a step of the script.
     for holder in (body, *_input(body)):
         yield from _tools_in(holder)
-
-
-def schema(body: Json) -> Json | None:
-    match body:
-        case {"text": {"format": {"schema": dict(wanted)}}}:
-            return wanted
-    return None
 
 
 def whole(request: Request, response: Response) -> Json:
