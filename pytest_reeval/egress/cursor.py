@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import h11
 
-from pytest_reeval.egress.log import LoggedRequest
+from pytest_reeval.egress.log import ActiveRequest
 from pytest_reeval.egress.relay import Relay
 from pytest_reeval.models.apis.reader import MAX_MESSAGE_LENGTH
 from pytest_reeval.models.keys import auth_headers, rejected_key
@@ -67,7 +67,7 @@ class CursorLogin:
         self._token = ""
 
     async def answer(
-        self, relay: Relay, request: h11.Request, endpoint: str, logged: LoggedRequest
+        self, relay: Relay, request: h11.Request, endpoint: str, logged: ActiveRequest
     ) -> None:
         headers = without(end_to_end(request), b"authorization") + self._credential(endpoint)
         logged.line["substituted"] = [self._route.key_variable]
@@ -91,7 +91,7 @@ class CursorLogin:
         return [(b"authorization", f"Bearer {self._token}".encode())]
 
     async def _exchange(
-        self, relay: Relay, logged: LoggedRequest, headers: Headers, swapper: Swapper
+        self, relay: Relay, logged: ActiveRequest, headers: Headers, swapper: Swapper
     ) -> None:
         """Exchange the key for a token, and answer the client with the placeholder.
 

@@ -23,7 +23,7 @@ LogLine = dict[str, Any]
 Via = Literal["tunnel", "decrypted", "http"]
 
 
-class LoggedRequest(NamedTuple):
+class ActiveRequest(NamedTuple):
     """A request that is under way, and its line in the log."""
 
     method: str
@@ -45,7 +45,7 @@ class RequestLog:
     @contextmanager
     def record(
         self, method: str, origin: ServerAddress, target: str, via: Via
-    ) -> Iterator[LoggedRequest]:
+    ) -> Iterator[ActiveRequest]:
         """Log a request. Its line is added at once, so one that never ends is there too."""
         started = time.monotonic()
         line: LogLine = {
@@ -67,7 +67,7 @@ class RequestLog:
         if len(self.lines) < MAX_LINES:
             self.lines.append(line)
         try:
-            yield LoggedRequest(method, origin, target, line)
+            yield ActiveRequest(method, origin, target, line)
         except HttpError as problem:
             line["allowed"] = not isinstance(problem, Refused)
             line["reason"] = self._clean(str(problem))

@@ -20,7 +20,7 @@ import h11
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.egress import cursor
-from pytest_reeval.egress.log import LoggedRequest, LogLine, RequestLog
+from pytest_reeval.egress.log import ActiveRequest, LogLine, RequestLog
 from pytest_reeval.egress.relay import Relay
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
@@ -123,7 +123,7 @@ class ModelRequestHandler:
             await relay.client.send(h11.EndOfMessage())
 
     async def _call(
-        self, relay: Relay, route: Route, logged: LoggedRequest, headers: Headers, body: bytes
+        self, relay: Relay, route: Route, logged: ActiveRequest, headers: Headers, body: bytes
     ) -> None:
         """Make a metered call to the model, and stop it if the client disconnects."""
         _, origin, target, line = logged
@@ -154,7 +154,7 @@ class ModelRequestHandler:
         return body, model if isinstance(model, str) else None
 
     @contextmanager
-    def _record(self, method: str, route: Route, path: str, query: str) -> Iterator[LoggedRequest]:
+    def _record(self, method: str, route: Route, path: str, query: str) -> Iterator[ActiveRequest]:
         """Log a request to a route, leaving out any key in its query."""
         with self._errors_as_fatal():
             origin, target = destination(route, path)

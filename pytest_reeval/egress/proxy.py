@@ -20,7 +20,7 @@ import h11
 
 from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
-from pytest_reeval.egress.log import MAX_LINES, LoggedRequest, LogLine, RequestLog, Via
+from pytest_reeval.egress.log import MAX_LINES, ActiveRequest, LogLine, RequestLog, Via
 from pytest_reeval.egress.model_endpoint import ModelEndpoint, ModelRequestHandler
 from pytest_reeval.egress.policy import PolicyConnector
 from pytest_reeval.egress.relay import Relay, splice
@@ -262,7 +262,7 @@ class EgressProxy:
     @contextmanager
     def _record(
         self, method: str, origin: ServerAddress, target: str, via: Via
-    ) -> Iterator[LoggedRequest]:
+    ) -> Iterator[ActiveRequest]:
         """Log a request, and keep it for `outages` if its host is listed."""
         with self._log.record(method, origin, target, via) as logged:
             if self._connector.lists(origin):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import h11
 
-from pytest_reeval.egress.log import LoggedRequest, LogLine, RequestLog
+from pytest_reeval.egress.log import ActiveRequest, LogLine, RequestLog
 from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import Connector
 from pytest_reeval.network.peers import ClientPeer, Failed, Headers
@@ -24,7 +24,7 @@ class Relay:
         self.outgoing = Connection(connector, log.note_contact)
 
     async def forward(
-        self, logged: LoggedRequest, headers: Headers, swapper: Swapper | None
+        self, logged: ActiveRequest, headers: Headers, swapper: Swapper | None
     ) -> None:
         """Pass on the client's request, with its body and the reply flowing at the same time."""
         method, origin, target, line = logged
