@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-TICK = 0.2
+TICK_SECONDS = 0.2
 
 
 class Clock:
-    """It stands still while the attempt waits for something that is not its own doing."""
+    """A clock that stands still while the attempt waits for something that it did not cause."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -39,10 +39,14 @@ class Clock:
             self._pauses -= 1
 
     async def run_out(self, is_held_up: Callable[[], bool], lost: Callable[[], float]) -> None:
-        """`lost` gives the seconds so far that turned out to be none of the attempt's own."""
+        """Return when the time is used up.
+
+        The clock stands still while `is_held_up` is true. `lost` returns the seconds so far that
+        turned out afterwards not to count, such as the waits for a busy provider.
+        """
         now = asyncio.get_running_loop().time
         while self._used < self.limit:
             before = now() - lost()
-            await asyncio.sleep(min(TICK, self.limit))
+            await asyncio.sleep(min(TICK_SECONDS, self.limit))
             if not self._pauses and not is_held_up():
                 self._used += now() - lost() - before

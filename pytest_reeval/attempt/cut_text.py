@@ -11,9 +11,9 @@ __tracebackhide__ = True
 
 
 class CutText:
-    """It answers what its parts can answer, and raises for all else.
+    """Text with a gap. It answers the questions that its parts settle, and raises for all others.
 
-    It is no `str`, since `re` would search one and miss what was cut without a word.
+    It is not a `str`, since `re` would search one and silently miss what was cut.
     """
 
     def __init__(self, parts: tuple[str, str, str], error: Callable[[], ReevalError]) -> None:
@@ -22,7 +22,7 @@ class CutText:
 
     @classmethod
     def of(cls, head: str, middle: str, tail: str, error: Callable[[], ReevalError]) -> str:
-        """It stands where a `str` would. `middle` is any part from between its two ends."""
+        """Return cut text that is typed as a `str`. `middle` is any part from between its ends."""
         return cast(str, cls((head, middle, tail), error))
 
     def __contains__(self, text: str) -> bool:

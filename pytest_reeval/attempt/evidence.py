@@ -1,4 +1,4 @@
-"""The values that evals assert on. Each is true or false, and can say why."""
+"""The results that evals assert on. Each is true or false, and can say why."""
 
 from __future__ import annotations
 
@@ -7,35 +7,38 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, tail
+from pytest_reeval.sandbox.process import Completed
 from pytest_reeval.spec.values import show_seconds
-
-if TYPE_CHECKING:
-    from pytest_reeval.sandbox.process import Completed
 
 __tracebackhide__ = True
 
-exhibits: ContextVar[list[Evidence] | None] = ContextVar("exhibits", default=None)
-"""What the assert that is being evaluated has looked at."""
+current_evidence: ContextVar[list[Evidence] | None] = ContextVar("evidence", default=None)
+"""The results that the running assert has looked at, which it shows if it fails."""
 
 
 class Evidence(ABC):
+    """A result that is true or false, and that explains itself when an assert on it fails."""
+
     @property
     @abstractmethod
-    def passed(self) -> bool: ...
+    def passed(self) -> bool:
+        """Whether the result is true."""
 
     @abstractmethod
-    def explain(self) -> str: ...
+    def explain(self) -> str:
+        """Return the text that a failed check shows."""
 
-    def present(self) -> None:
-        if (shown := exhibits.get()) is not None:
-            shown.append(self)
+    def attach_to_assert(self) -> None:
+        """Have the running assert, if there is one, show this result when it fails."""
+        if (evidence := current_evidence.get()) is not None:
+            evidence.append(self)
 
     def __bool__(self) -> bool:
-        self.present()
+        self.attach_to_assert()
         return self.passed
 
     def __await__(self) -> NoReturn:
@@ -43,7 +46,7 @@ class Evidence(ABC):
 
 
 class Match(Evidence):
-    """What a matcher found. It equals `True` or `False`."""
+    """What a matcher found. It equals `True` or `False`, and a failed assert shows the reason."""
 
     def __init__(self, passed: bool, explain: Callable[[], str]) -> None:
         self._passed = passed
@@ -51,9 +54,29 @@ class Match(Evidence):
 
     @property
     def passed(self) -> bool:
+        """Whether the matcher found what it looked for.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            def has_edited(c: Attempt) -> bool:
+                return c.edited().passed
+            ```
+        """
         return self._passed
 
     def explain(self) -> str:
+        """Return what the matcher looked at, such as the tool calls or the changed files.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            def show_changes(c: Attempt) -> None:
+                print(c.changed().explain())
+            ```
+        """
         return self._explain()
 
     def __eq__(self, other: object) -> bool:
@@ -67,14 +90,14 @@ class Match(Evidence):
 
 
 @dataclass(frozen=True)
-class Printed:
-    """One output of a command."""
+class CommandOutput:
+    """The standard output or the standard error of a command."""
 
     ends: str
-    """All of it or, if it is long, its start and its end."""
+    """The whole output or, if it is long, its start and its end."""
 
     read: Callable[[], str] | None = None
-    """Gives all of a long one, which is not in memory until a check asks for it."""
+    """A function that reads all of a long output, which stays on disk until a check needs it."""
 
     @cached_property
     def text(self) -> str:
@@ -83,23 +106,56 @@ class Printed:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ExecResult(Evidence):
-    """A command that has ended. True if its exit code is 0."""
+    """The result of a command that has ended, which is true if the exit code is 0.
+
+    `c.exec()` returns it. An assert on it that fails shows the end of the command's output.
+
+    Attributes:
+        command: The command that was run.
+        exit_code: The command's exit code.
+        stdout: What the command wrote to its standard output.
+        stderr: What the command wrote to its standard error.
+        truncated: Whether the middle of an output was dropped, as happens past 256 MiB.
+        timed_out: Whether the command was killed because its time ran out.
+        duration: How long the command took, in seconds.
+
+    Example:
+        ```python
+        from pytest_reeval import Attempt
+
+        async def test_rejects_bad_input(c: Attempt) -> None:
+            await c.send("Make cli.py refuse a negative amount.")
+            result = await c.exec("python3 cli.py -1")
+            assert result.exit_code == 2 and "negative" in result.stderr
+        ```
+    """
 
     command: str
+    """The command that was run."""
+
     exit_code: int
-    printed: tuple[Printed, Printed]
+    """The command's exit code."""
+
+    outputs: tuple[CommandOutput, CommandOutput]
+    """The data behind `stdout` and `stderr`."""
+
     truncated: bool
-    """Whether the middle of an output was dropped, for its size."""
+    """Whether the middle of an output was dropped because of its size."""
 
     timed_out: bool
+    """Whether the command was killed because its time ran out."""
+
     duration: float
+    """How long the command took, in seconds."""
 
     @classmethod
-    def of(cls, command: str, done: Completed, stdout: Printed, stderr: Printed) -> ExecResult:
+    def of(
+        cls, command: str, done: Completed, stdout: CommandOutput, stderr: CommandOutput
+    ) -> ExecResult:
         return cls(
             command=command,
             exit_code=done.exit_code,
-            printed=(stdout, stderr),
+            outputs=(stdout, stderr),
             truncated=any(spool.is_past_limit for spool in done.spools),
             timed_out=done.timed_out,
             duration=done.duration,
@@ -107,23 +163,73 @@ class ExecResult(Evidence):
 
     @property
     def stdout(self) -> str:
-        return self.printed[0].text
+        """What the command wrote to its standard output, read as UTF-8.
+
+        Example:
+            ```python
+            from pytest_reeval import ExecResult
+
+            def check_greeting(result: ExecResult) -> None:
+                assert "Hello" in result.stdout
+            ```
+        """
+        return self.outputs[0].text
 
     @property
     def stderr(self) -> str:
-        return self.printed[1].text
+        """What the command wrote to its standard error, read as UTF-8.
+
+        Example:
+            ```python
+            from pytest_reeval import ExecResult
+
+            def check_no_warning(result: ExecResult) -> None:
+                assert "Warning" not in result.stderr
+            ```
+        """
+        return self.outputs[1].text
 
     @property
     def passed(self) -> bool:
+        """Whether the command ended in time with the exit code 0.
+
+        Example:
+            ```python
+            from pytest_reeval import ExecResult
+
+            def count_passed(results: list[ExecResult]) -> int:
+                return sum(result.passed for result in results)
+            ```
+        """
         return self.exit_code == 0 and not self.timed_out
 
     @property
     def ending(self) -> str:
+        """How the command ended, such as "exit code 1 after 2s".
+
+        Example:
+            ```python
+            from pytest_reeval import ExecResult
+
+            def log(result: ExecResult) -> None:
+                print(f"{result.command}: {result.ending}")
+            ```
+        """
         how = "timed out" if self.timed_out else f"exit code {self.exit_code}"
         return f"{how} after {show_seconds(self.duration)}"
 
     def explain(self) -> str:
-        outputs = {"stdout": self.printed[0].ends, "stderr": self.printed[1].ends}
+        """Return the command, how it ended, and the last lines of its outputs.
+
+        Example:
+            ```python
+            from pytest_reeval import ExecResult
+
+            def log(result: ExecResult) -> None:
+                print(result.explain())
+            ```
+        """
+        outputs = {"stdout": self.outputs[0].ends, "stderr": self.outputs[1].ends}
         shown = [f"  {name}:\n{tail(text)}" for name, text in outputs.items() if text.strip()]
         ending = self.ending if shown else f"{self.ending}, with no output"
         return "\n".join([f"$ {one_line(self.command)}", f"  {ending}", *shown])
@@ -134,19 +240,69 @@ class ExecResult(Evidence):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Verdict(Evidence):
-    """A judge's answer. True if its score, the probability of yes, reaches the threshold."""
+    """A judge's answer, which is true if its score reaches the threshold.
+
+    `c.judge()` returns it. An assert on it that fails shows the score and the judge's reason.
+
+    Attributes:
+        question: What the judge was asked.
+        score: The probability that the answer is yes, from 0 to 1.
+        threshold: The lowest score that passes.
+        reason: Why the judge gave that score.
+        model: The judge's name.
+
+    Example:
+        ```python
+        from pytest_reeval import Attempt
+
+        async def test_explains_its_fix(c: Attempt) -> None:
+            await c.send("Fix the rounding in total.js.")
+            verdict = await c.judge("Does the final message describe the change?")
+            c.observe("clarity", verdict.score)
+            assert verdict
+        ```
+    """
 
     question: str
+    """What the judge was asked."""
+
     score: float
+    """The probability that the answer is yes, from 0 to 1."""
+
     threshold: float
+    """The lowest score that passes."""
+
     reason: str
+    """Why the judge gave that score."""
+
     model: str
+    """The judge's name."""
 
     @property
     def passed(self) -> bool:
+        """Whether the score reaches the threshold.
+
+        Example:
+            ```python
+            from pytest_reeval import Verdict
+
+            def majority(verdicts: list[Verdict]) -> bool:
+                return 2 * sum(verdict.passed for verdict in verdicts) > len(verdicts)
+            ```
+        """
         return self.score >= self.threshold
 
     def explain(self) -> str:
+        """Return the question, the score and the judge's reason.
+
+        Example:
+            ```python
+            from pytest_reeval import Verdict
+
+            def log(verdict: Verdict) -> None:
+                print(verdict.explain())
+            ```
+        """
         relation = "reaches" if self.passed else "is below"
         return (
             f"judge score {self.score:.2f} {relation} {self.threshold:g} for "

@@ -1,4 +1,4 @@
-"""What an attempt leaves behind. All of it passes through the redactor here."""
+"""An attempt's record and its files. Secrets are masked in all of them here."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from pytest_reeval.attempt import steps
-from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.conversation import as_recorded
-from pytest_reeval.attempt.regrade import resumed
+from pytest_reeval.attempt.judging import final_evidence
+from pytest_reeval.attempt.regrade.replay import Replay
+from pytest_reeval.attempt.regrade.resumed import RESUME_FILE, ResumeData, ResumedReplay
 from pytest_reeval.attempt.runner import AttemptRunner
-from pytest_reeval.attempt.state import AttemptState
+from pytest_reeval.attempt.state import AttemptState, TurnData
+from pytest_reeval.attempt.steps import REGRADE_FILE, RegradeData
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import printable, shorten, timestamp
 from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.harness.model_names import models_of
 from pytest_reeval.harness.turn import work_of
-from pytest_reeval.judge.evidence import NOT_GIVEN
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -32,30 +32,32 @@ from pytest_reeval.results.record import (
 )
 from pytest_reeval.results.redaction import Redactor
 
-MAX_TEXT = 8 * 1024
-"""Of a prompt, a reply or a message in the record. The attempt's files have them whole."""
+MAX_TEXT_CHARACTERS = 8 * 1024
+"""The limit on a prompt, a reply or a message in the record. The files have them whole."""
 
 MAX_CHANGED_FILES = 1000
+
+_LINE_BREAKS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
 
 
 def complete_record(
     record: AttemptRecord, runner: AttemptRunner, raised: BaseException | None
 ) -> dict[str, bytes]:
     """Add what happened in a closed attempt to its record, and return the attempt's files."""
-    state = runner.state
-    describe(record, state, raised)
-    found = dict(files(state, with_trace=record.outcome != "pass" or state.run.verbosity > 1))
-    if isinstance(state.replay, resumed.ResumedReplay):
-        state.replay.describe(record)
+    state, replay = runner.state, runner.replay
+    _describe(record, state, raised)
+    with_trace = record.outcome != "pass" or state.run.verbosity > 1
+    files = dict(_files(state, replay, with_trace=with_trace))
+    if isinstance(replay, ResumedReplay):
+        replay.describe(record)
     if has_work_to_grade(record):
-        progress = resumed.Progress.of(state).model_dump(mode="json")
-        found[resumed.FILE] = as_json(progress, state.run.redactor)
-    return found
+        data = ResumeData.of(state, replay).model_dump(mode="json")
+        files[RESUME_FILE] = as_json(data, state.run.redactor)
+    return files
 
 
-def describe(record: AttemptRecord, state: AttemptState, raised: BaseException | None) -> None:
-    """Add what happened in an attempt to its record."""
-    turns = state.conversation.turns
+def _describe(record: AttemptRecord, state: AttemptState, raised: BaseException | None) -> None:
+    turns = state.turns
     events = [event for turn in turns for event in turn.transcript]
     failed = set(map(id, state.checks.failed(raised)))
     record.started_at = state.started_at
@@ -65,12 +67,12 @@ def describe(record: AttemptRecord, state: AttemptState, raised: BaseException |
             label=check.label,
             status="fail" if id(check) in failed else "caught" if check.failure else "pass",
             soft=check.soft,
-            message=check.message and shorten(check.message, MAX_TEXT),
+            message=check.message and shorten(check.message, MAX_TEXT_CHARACTERS),
         )
         for check in state.checks.made
     ]
     record.turns = [_turn(turn, state) for turn in turns]
-    record.judgements = state.judging.judgements
+    record.judgements = [judgement for _, judgement in state.judgements]
     record.observations = state.observations
     record.cost_usd = _agent_cost(state)
     record.judge_cost_usd = state.judge_meter.cost_usd
@@ -78,17 +80,15 @@ def describe(record: AttemptRecord, state: AttemptState, raised: BaseException |
     record.estimate_usd = state.agent_meter.estimate_usd + state.judge_meter.estimate_usd
     if turns:
         changes = turns[-1].diff.files[:MAX_CHANGED_FILES]
-        record.changed_files = [
-            ChangedFile(path=change.path, status=change.status) for change in changes
-        ]
+        record.changed_files = [ChangedFile(path=each.path, status=each.status) for each in changes]
         record.agent_ms = round(1000 * sum(turn.duration for turn in turns))
         metered = total_usage(call.usage for call in state.agent_meter.calls)
         record.usage = Tokens.of(total_usage(turn.usage for turn in turns) or metered)
         record.models, record.other_models = _models(state)
-    if session := state.conversation.session:
-        record.agent_version = session.version
-    elif state.replay:
-        record.agent_version = state.replay.recorded.agent_version
+    if state.session:
+        record.agent_version = state.session.version
+    elif state.recorded:
+        record.agent_version = state.recorded.agent_version
     if turns and state.cell.harness.reports("*"):
         installed = state.sandboxes[0].installed
         record.tool_calls = len(tool_calls(events))
@@ -110,12 +110,12 @@ def describe(record: AttemptRecord, state: AttemptState, raised: BaseException |
         )
 
 
-def _turn(turn: Turn, state: AttemptState) -> TurnRecord:
-    unrecorded, changes = state.conversation.unrecorded[turn.number - 1], turn.changes
+def _turn(turn: TurnData, state: AttemptState) -> TurnRecord:
+    unrecorded, changes = state.unrecorded[turn.number - 1], turn.changes
     is_exact = not changes.truncated and state.run.redactor.patch(changes.raw) == changes.raw
     return TurnRecord(
-        prompt=shorten(turn.prompt, MAX_TEXT),
-        text=shorten(turn.text, MAX_TEXT),
+        prompt=shorten(turn.prompt, MAX_TEXT_CHARACTERS),
+        text=shorten(turn.text, MAX_TEXT_CHARACTERS),
         status=turn.status,
         duration_ms=round(1000 * turn.duration),
         usage=Tokens.of(turn.usage),
@@ -127,19 +127,20 @@ def _turn(turn: Turn, state: AttemptState) -> TurnRecord:
 
 
 def _models(state: AttemptState) -> tuple[list[str], list[str]]:
-    if state.replay:
-        return state.replay.recorded.models, state.replay.recorded.other_models
+    """Return the models that did the agent's main work, and the others that it called."""
+    if state.recorded:
+        return state.recorded.models, state.recorded.other_models
     if len(routes := state.cell.recipe.routes) != 1:
         return [], []
-    main = {name for each in state.conversation.transcripts for name in each.models}
+    main = {name for each in state.transcripts for name in each.models}
     return models_of(routes[0].model, work_of(state.agent_meter.calls), main)
 
 
 def _agent_cost(state: AttemptState) -> float | None:
-    turns, calls = state.conversation.turns, state.agent_meter.calls
+    turns, calls = state.turns, state.agent_meter.calls
     if not state.cell.harness.real or not (turns or calls):
         return 0
-    is_metered = not state.replay and any(route.is_metered for route in state.cell.recipe.routes)
+    is_metered = not state.recorded and any(route.is_metered for route in state.cell.recipe.routes)
     return state.agent_meter.cost_usd if is_metered else total_cost(turn.cost_usd for turn in turns)
 
 
@@ -148,93 +149,90 @@ def _parts(skills: Iterable[str], servers: Iterable[str]) -> list[str]:
 
 
 def as_json(value: object, redactor: Redactor, indent: int | None = None) -> bytes:
-    return _encoded(
-        json.dumps(redactor.json(value), ensure_ascii=False, indent=indent, default=str)
-    )
+    return _encoded(_dumps(redactor.json(value), indent))
 
 
 def as_record(record: AttemptRecord, redactor: Redactor) -> bytes:
-    """The coordinator knows an attempt by its id and cell, so these are never masked."""
+    """Return a record as JSON. Its id and cell are not masked, as the coordinator goes by them."""
     names = {"id", "cell"}
     masked = redactor.json(record.model_dump(exclude=names, exclude_defaults=True, warnings=False))
-    return _encoded(
-        json.dumps(record.model_dump(include=names) | masked, ensure_ascii=False, default=str)
-    )
+    return _encoded(_dumps(record.model_dump(include=names) | masked))
 
 
 async def shown_to_questions(state: AttemptState) -> dict[str, object]:
-    """What each question will be shown of this attempt, or else why it cannot be asked."""
+    """Return what each question is shown of this attempt, or else why it cannot be asked."""
     shown: dict[str, object] = {}
     for question in state.planned.eval.plan.questions:
         try:
-            shown[question.question] = await state.judging.show(question.state, NOT_GIVEN, None)
+            shown[question.question] = await final_evidence(state, question.state)
         except ReevalError as error:
             shown[question.question] = error.message
     return shown
 
 
-def files(state: AttemptState, *, with_trace: bool) -> Iterator[tuple[str, bytes]]:
-    """The attempt's files, by their path in its folder."""
-    redactor, trace_log, conversation = state.run.redactor, state.trace_log, state.conversation
+def _files(
+    state: AttemptState, replay: Replay | None, *, with_trace: bool
+) -> Iterator[tuple[str, bytes]]:
+    """Yield each of the attempt's files: its path in the attempt's folder, and its content."""
+    redactor, trace_log = state.run.redactor, state.trace_log
 
     def text(content: str) -> bytes:
         return _encoded(redactor.text(content))
 
     def lines(values: Iterable[Any]) -> bytes:
-        dumped = (json.dumps(v, ensure_ascii=False, default=str) for v in redactor.json([*values]))
+        dumped = map(_dumps, redactor.json([*values]))
         # Readers that split at every Unicode line break must still find one value a line.
         return _encoded("".join(f"{line.translate(_LINE_BREAKS)}\n" for line in dumped))
 
-    if conversation.turns:
-        # A turn at a time, since masking makes several copies.
-        numbered = enumerate(conversation.transcripts)
+    if state.turns:
+        # Masking makes several copies of its input, so it gets one turn at a time.
+        numbered = enumerate(state.transcripts)
         yield "transcript.jsonl", b"".join(lines(each.lines(n)) for n, each in numbered)
-        yield "diff.patch", redactor.patch(conversation.turns[-1].diff.raw)
-    if raw := [line for transcript in conversation.transcripts for line in transcript.raw]:
+        yield "diff.patch", redactor.patch(state.turns[-1].diff.raw)
+    if raw := [line for transcript in state.transcripts for line in transcript.raw]:
         yield "transcript.raw.jsonl", text("".join(f"{line}\n" for line in raw))
-    for turn in conversation.turns:
+    for turn in state.turns:
         yield f"turns/{turn.number}.prompt.txt", text(turn.prompt)
         yield f"turns/{turn.number}.patch", redactor.patch(turn.changes.raw)
-    if conversation.turns and (restorable := _restorable(state)):
-        yield steps.FILE, as_json(asdict(restorable), redactor)
-    if state.judging.inputs:
-        yield "judge-input.json", as_json(state.judging.inputs, redactor, indent=1)
+    if state.turns and (data := _regrade_data(state, replay)):
+        yield REGRADE_FILE, as_json(asdict(data), redactor)
+    if state.judge_inputs:
+        yield "judge-input.json", as_json(state.judge_inputs, redactor, indent=1)
     if trace_log.setup_log:
         yield "setup.log", text("".join(trace_log.setup_log))
-    for number, ran in trace_log.commands:
-        log = f"$ {ran.command}\n{ran.ending}\n--- stdout\n{ran.stdout}\n--- stderr\n{ran.stderr}"
-        yield f"checks/{number}.log", text(log)
+    for number, result in trace_log.commands:
+        outputs = f"--- stdout\n{result.stdout}\n--- stderr\n{result.stderr}"
+        yield f"checks/{number}.log", text(f"$ {result.command}\n{result.ending}\n{outputs}")
     for name, png in state.captures.items():
         yield f"artifacts/{name}.png", png
 
     entries = [entry | {"ts": timestamp(entry["ts"])} for entry in list(trace_log.entries)]
-    told = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
-    yield "debug.log", printable(redactor.text("".join(told))).encode()
+    messages = (f"{e['ts']} {e['phase']:<9} {e['message']}\n" for e in entries if "raw" not in e)
+    yield "debug.log", printable(redactor.text("".join(messages))).encode()
     if with_trace:
         yield "trace.ndjson", lines([{"dropped": trace_log.dropped}, *entries])
     if requests := [request for ready in state.sandboxes for request in list(ready.proxy.requests)]:
         yield "requests.ndjson", lines(requests)
 
 
-def _restorable(state: AttemptState) -> steps.Restorable | None:
-    if state.replay:
+def _regrade_data(state: AttemptState, replay: Replay | None) -> RegradeData | None:
+    if replay:
         # What commands gave in a restored sandbox must never be taken for what the agent left.
         with suppress(ReevalError):
-            return state.replay.restorable
-        return steps.Restorable(complete=False)
+            return replay.regrade_data
+        return RegradeData(complete=False)
     ignored = [
         [(each.path, *each.versions) for each in dict.fromkeys(map(as_recorded, changes))]
-        for changes in (turn.changes.ignored for turn in state.conversation.turns)
+        for changes in (turn.changes.ignored for turn in state.turns)
     ]
-    made = state.trace_log.restorable
+    made = state.trace_log.regrade_data
     if not (made.steps or any(ignored)):
         return None
-    return steps.Restorable(
-        [step for step in made.steps if not step.sealed], made.complete, ignored
-    )
+    return RegradeData([step for step in made.steps if not step.sealed], made.complete, ignored)
 
 
-_LINE_BREAKS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
+def _dumps(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
 def _encoded(text: str) -> bytes:

@@ -20,13 +20,13 @@ class CoordinatorApi(BudgetAccount, Protocol):
     """What an attempt asks of the run's coordinator, which may be in another process."""
 
     async def admit(self, id: str, runs_agent: bool) -> dict[str, Any] | None:
-        """Wait for the attempt's turn. Gives a `Skip` if it is not to be made."""
+        """Wait until the attempt may start. Return a `Skip` as data if it is not to be made."""
 
     async def end(self, id: str, is_finished: bool) -> None:
-        """The eval's body is over, so no more money need be kept for it."""
+        """Say that the eval's body has ended, so that no more money is reserved for it."""
 
     async def keep(self, backend: dict[str, Any], image: str) -> None:
-        """Discard this image when the run ends."""
+        """Keep an image until the run ends, and remove it then."""
 
 
 @dataclass(kw_only=True)
@@ -41,13 +41,13 @@ class RunContext:
     verbosity: int
 
     show_step: Callable[[str, str], None]
-    """Tells the live view or the heartbeat what an attempt is doing."""
+    """A function that tells the live view or the heartbeat what the attempt of an id is doing."""
 
     case_numbers: Mapping[EvalPlan, int] = field(default_factory=dict)
-    """With an attempt's own number, this picks its engine: the same one for every arm."""
+    """A number for each case. With the run's number it picks an engine, the same for every arm."""
 
     earlier: PreviousRun | None = None
-    """The run that is resumed or regraded, whose recorded work may stand in for an agent."""
+    """The run that is resumed or regraded, whose stored work may take an agent's place."""
 
     fault: ReevalError | None = None
-    """What preflight found, if it is an infra error for every attempt."""
+    """An infra error that preflight found, and that every attempt fails with."""

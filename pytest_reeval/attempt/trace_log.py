@@ -1,4 +1,4 @@
-"""The trace and the logs of one attempt, each within a bound."""
+"""The trace of one attempt, and the logs of its setup and its commands."""
 
 from __future__ import annotations
 
@@ -8,82 +8,70 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from pytest_reeval.attempt.evidence import ExecResult, Printed
-from pytest_reeval.attempt.steps import (
-    MAX_CHARACTERS,
-    CommandResult,
-    Restorable,
-    SandboxStep,
-)
+from pytest_reeval.attempt.evidence import CommandOutput, ExecResult
+from pytest_reeval.attempt.steps import MAX_STEP_CHARACTERS, CommandResult, RegradeData, SandboxStep
 from pytest_reeval.common.host import Phase
 from pytest_reeval.common.text import clip, shorten
 from pytest_reeval.sandbox.process import Completed
 
-MAX_PAYLOAD = 64 * 1024
-MAX_OUTPUT = 64 * 1024
-MAX_READ = 8 * 1024
+MAX_ENTRY_CHARACTERS = 64 * 1024
 MAX_COMMANDS = 1000
-"""The last so many commands keep their output, for the logs and for a judge."""
+"""How many of the latest commands keep their output, for the logs and for a judge."""
 
 
 class TraceLog:
-    def __init__(self, buffer_size: int, echo: Callable[[Phase, str, str | None], None]) -> None:
+    """Holds each log within a limit. The trace drops its oldest entries to make room."""
+
+    def __init__(self, buffer_size: int, show: Callable[[Phase, str, str | None], None]) -> None:
         self.entries: deque[dict[str, Any]] = deque()
         self.dropped = 0
         self.commands: deque[tuple[int, ExecResult]] = deque(maxlen=MAX_COMMANDS)
         self.setup_log: list[str] = []
-        self.restorable = Restorable()
-        self._room_for_steps = MAX_CHARACTERS
-        self._room = buffer_size
-        self._echo = echo
+        self.regrade_data = RegradeData()
+        self._room_for_steps = MAX_STEP_CHARACTERS
+        self._room_for_entries = buffer_size
+        self._show = show
 
     def trace(self, phase: Phase, message: str, *, raw: object = None) -> None:
-        entry = {"ts": datetime.now(UTC), "phase": phase, "message": clip(message, MAX_PAYLOAD)}
+        entry = {
+            "ts": datetime.now(UTC),
+            "phase": phase,
+            "message": clip(message, MAX_ENTRY_CHARACTERS),
+        }
         payload = None
         if raw is not None:
             text = raw if isinstance(raw, str) else json.dumps(raw, default=repr)
-            entry["raw"] = payload = shorten(text, MAX_PAYLOAD)
+            entry["raw"] = payload = shorten(text, MAX_ENTRY_CHARACTERS)
         self.entries.append(entry)
-        self._room -= _size(entry)
-        while self._room < 0:
-            self._room += _size(self.entries.popleft())
+        self._room_for_entries -= _size(entry)
+        while self._room_for_entries < 0:
+            self._room_for_entries += _size(self.entries.popleft())
             self.dropped += 1
-        self._echo(phase, message, payload)
+        self._show(phase, message, payload)
 
-    def began(self, step: SandboxStep) -> None:
-        self._count(200 + len(step.text) + len(step.data) + len(str(step.env)))
-        if self.restorable.complete:
-            self.restorable.steps.append(step)
+    def add_step(self, step: SandboxStep) -> None:
+        self._use_room(200 + len(step.text) + len(step.data) + len(str(step.env)))
+        if self.regrade_data.complete:
+            self.regrade_data.steps.append(step)
 
-    def ran(self, step: SandboxStep, done: Completed) -> None:
-        step.result = kept = result_of(done)
-        self._count(len(kept.stdout) + len(kept.stderr))
-        result = ExecResult.of(step.text, done, Printed(kept.stdout), Printed(kept.stderr))
+    def add_result(self, step: SandboxStep, done: Completed) -> None:
+        """Log a command that has ended. A later try of the same step replaces the step's result."""
+        step.result = kept = CommandResult.of_command(done)
+        self._use_room(len(kept.stdout) + len(kept.stderr))
+        outputs = CommandOutput(kept.stdout), CommandOutput(kept.stderr)
+        result = ExecResult.of(step.text, done, *outputs)
         number = self.commands[-1][0] + 1 if self.commands else 1
         self.commands.append((number, result))
         self.trace("check", f"$ {result.command} -> {result.ending}")
 
-    def read(self, path: str, turn: int, content: bytes | None) -> None:
-        self.began(step := SandboxStep("read", path, turn, result=result_of_read(content)))
-        self._count(len(step.result.stdout) if step.result else 0)
+    def add_read(self, path: str, turn: int, content: bytes | None) -> None:
+        result = CommandResult.of_read(content)
+        self.add_step(SandboxStep("read", path, turn, result=result))
+        self._use_room(len(result.stdout))
 
-    def _count(self, characters: int) -> None:
+    def _use_room(self, characters: int) -> None:
         self._room_for_steps -= characters
-        self.restorable.complete = self._room_for_steps >= 0
-
-
-def result_of(done: Completed) -> CommandResult:
-    stdout, stderr = (
-        shorten(output.decode(errors="replace"), MAX_OUTPUT)
-        for output in (done.stdout, done.stderr)
-    )
-    return CommandResult(None if done.timed_out else done.exit_code, stdout, stderr)
-
-
-def result_of_read(content: bytes | None) -> CommandResult:
-    """As `cat` would have it."""
-    text = shorten((content or b"").decode(errors="replace"), MAX_READ)
-    return CommandResult(int(content is None), text, "")
+        self.regrade_data.complete = self._room_for_steps >= 0
 
 
 def _size(entry: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""What an exception that an eval raised shows of where it came from."""
+"""Reading from an exception's traceback where it came from, as evidence for `blame`."""
 
 from __future__ import annotations
 
@@ -11,38 +11,43 @@ from contextlib import suppress
 from datetime import datetime
 from inspect import CO_COROUTINE, isfunction
 from itertools import dropwhile
-from types import CodeType
+from types import CodeType, FrameType
 
 _PACKAGE = __name__.partition(".")[0]
 
 
 def is_ours(value: object) -> bool:
+    """Return whether a value's class is one of this package's."""
     return type(value).__module__.partition(".")[0] == _PACKAGE
 
 
-class Traceback:
-    def __init__(self, error: BaseException) -> None:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        places = traceback.extract_tb(error.__traceback__)
-        self._error = error
-        steps = (
-            (frame, place)
-            for frame, place in zip(frames, places, strict=False)
-            if not str(frame.f_globals.get("__name__")).startswith(f"{_PACKAGE}.")
-        )
-        # The eval is the first coroutine. Before it come pytest and its plugins.
-        self._steps = list(dropwhile(lambda s: not s[0].f_code.co_flags & CO_COROUTINE, steps))
+def is_our_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(f"{_PACKAGE}.")
 
-    def comes_of(self, *kinds: type[BaseException]) -> bool:
-        """Whether it is one of these, or a library's wrapping of one."""
+
+class Traceback:
+    """The frames of an exception from the eval inwards, without those of this package."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        pairs = zip(frames, traceback.extract_tb(error.__traceback__), strict=False)
+        places = [(frame, place) for frame, place in pairs if not is_our_frame(frame)]
+        self._last_place = places[-1][1] if places else None
+        # The eval is the first coroutine. The frames before it are pytest's and its plugins'.
+        others = (frame for frame, _ in places)
+        self._frames = list(dropwhile(lambda f: not f.f_code.co_flags & CO_COROUTINE, others))
+
+    def is_caused_by(self, *kinds: type[BaseException]) -> bool:
+        """Return whether the exception is of one of these types, or a library's wrapper of one."""
         error: BaseException | None = self._error
         while error and not isinstance(error, kinds):
             error = error.__context__
         return error is not None
 
     def has_name(self, *names: str) -> bool:
-        """Whether the code that was running, or a function that it names, uses any of these."""
-        pending = [(frame.f_code, frame.f_globals) for frame, _ in self._steps]
+        """Return whether the running code, or a function that it names, uses one of these names."""
+        pending = [(frame.f_code, frame.f_globals) for frame in self._frames]
         seen = set[CodeType]()
         while pending:
             code, variables = pending.pop()
@@ -54,39 +59,40 @@ class Traceback:
         return False
 
     def is_raised_in(self, module: str) -> bool:
-        return bool(self._steps) and self._steps[-1][0].f_globals.get("__name__") == module
+        return bool(self._frames) and self._frames[-1].f_globals.get("__name__") == module
 
     def has_function(self, name: str, older_than: datetime) -> bool:
-        """Whether the code that failed knows such a function of its own or of a library."""
-        function = self._steps[-1][0].f_globals.get(name) if self._steps else None
+        """Return whether the code that failed has a global function of this name and age."""
+        function = self._frames[-1].f_globals.get(name) if self._frames else None
         return isfunction(function) and not is_newer(function.__code__.co_filename, older_than)
 
     def has_literal(self, text: str) -> bool:
-        constants = (each for frame, _ in self._steps for each in frame.f_code.co_consts)
+        """Return whether a string in the running code contains `text`."""
+        constants = (each for frame in self._frames for each in frame.f_code.co_consts)
         return any(isinstance(each, str) and text in each for each in constants)
 
     def variable(self, name: str) -> object:
-        """One of the eval's own, or None."""
-        return self._steps[0][0].f_locals.get(name) if self._steps else None
+        """Return the value of a local variable of the eval, or None."""
+        return self._frames[0].f_locals.get(name) if self._frames else None
 
     def has_code_newer_than(self, moment: datetime) -> bool:
-        """Whether it passes through `exec`, or through a module that was written since then."""
+        """Return whether it passes through `exec`, or a module that was written after `moment`."""
         # A dataclass's methods are made with `exec` too.
-        codes = (frame.f_code for frame, _ in self._steps)
+        codes = (frame.f_code for frame in self._frames)
         files = [code.co_filename for code in codes if "__create_fn__" not in code.co_qualname]
         if isinstance(self._error, ImportError) and self._error.path:
             files.append(self._error.path)
-        # The outermost is the eval's own, even if it has just been saved again.
+        # The outermost file is the eval's own, even if the user has just saved it again.
         return any(is_newer(file, moment) for file in set(files) - set(files[:1]))
 
     def is_on_our_object(self) -> bool:
-        """Whether what failed is as plain as `c.turns()`, `await c.n` or `with c.soft`."""
+        """Return whether what failed is as simple as `c.turns()`, `await c.n` or `with c.soft`."""
         plain = re.match(r"(?:await |with |async with )?(\w+)\.\w+(?![\w.\[])", self._source())
-        return plain is not None and is_ours(self._steps[-1][0].f_locals.get(plain[1]))
+        return plain is not None and is_ours(self._frames[-1].f_locals.get(plain[1]))
 
     def has_computed_arguments(self) -> bool:
-        """Whether the call that failed was given something that the eval had worked out."""
-        code = self._steps[-1][0].f_code if self._steps else None
+        """Return whether the call that failed was given a value that the eval had worked out."""
+        code = self._frames[-1].f_code if self._frames else None
         own = {"c", *code.co_varnames[code.co_argcount :], *code.co_cellvars} if code else set()
         with suppress(SyntaxError):
             for call in ast.walk(ast.parse(f"({self._source()})")):
@@ -96,8 +102,8 @@ class Traceback:
         return False
 
     def _source(self) -> str:
-        """Of the innermost expression that is not in this package."""
-        if not self._steps or not (place := self._steps[-1][1]).lineno:
+        """Return the source of the innermost expression that is not in this package."""
+        if not self._frames or not (place := self._last_place) or not place.lineno:
             return ""
         numbers = range(place.lineno, (place.end_lineno or place.lineno) + 1)
         lines = [linecache.getline(place.filename, number).encode() for number in numbers]
@@ -106,7 +112,8 @@ class Traceback:
 
 
 def is_newer(file: str, moment: datetime) -> bool:
+    """Return whether a file was written after `moment`. Code given to `exec` counts as new."""
     if not os.path.isfile(file):
         return not file.startswith(("<frozen ", "<attrs "))
-    # A file's time comes from a coarser clock.
+    # A file's time comes from a coarser clock than `moment` does.
     return os.path.getctime(file) > moment.timestamp() - 0.01

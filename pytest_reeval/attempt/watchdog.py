@@ -1,8 +1,8 @@
 """Stopping an eval's body that blocks, as on a pattern that backtracks or in an endless loop.
 
-asyncio cancels a task only where it awaits, so a signal's handler raises the cancellation. While
-`re` is at work no other thread runs, except during such a handler. So a timer sends the signal too,
-which lets the engine keep its clocks and serve the other agents.
+asyncio cancels a task only where it awaits, so here a signal handler raises the cancellation. While
+`re` is searching, other threads run only during such a handler. A timer therefore sends the signal
+regularly too, which lets the I/O loop keep its clocks and serve the other agents.
 """
 
 from __future__ import annotations
@@ -22,25 +22,26 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from pytest_reeval.attempt.calls import Calls
+from pytest_reeval.attempt.tracebacks import is_our_frame
 from pytest_reeval.sandbox.docker import health
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 
-TICK = 0.01
-"""Seconds of processor time. SIGALRM, which counts real time, is left to pytest-timeout."""
+TICK_SECONDS = 0.01
+"""The timer's interval, in processor time. SIGALRM counts real time, but pytest-timeout uses it."""
 
-PAUSE = 0.002
-"""Seconds that a body which keeps the processor busy leaves to other threads, at each tick."""
-
-_PACKAGE = __name__.partition(".")[0]
+PAUSE_SECONDS = 0.002
+"""How long a body that keeps the processor busy sleeps at each tick, so that other threads run."""
 
 _current: ContextVar[Callable[[], Watchdog | None]] = ContextVar("watchdog", default=lambda: None)
-"""Set for a body and the tasks that it starts. A signal's handler sees that of the running task."""
+"""The watchdog of a body and of the tasks that it starts. A handler sees the running task's."""
 
 
 class Watchdog:
+    """Watches one eval's body, and cancels it even if it never awaits."""
+
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._body: asyncio.Task[Any] | None = None
@@ -55,7 +56,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the body, in its task."""
+        """Watch the current task, which is the body's, during a `with` block."""
         _current.set(weakref.ref(self))
         trace = sys.gettrace()
         with _timer.running():
@@ -71,7 +72,7 @@ class Watchdog:
                     sys.settrace(trace)
 
     def is_blocking(self) -> bool:
-        """Whether it is this body that keeps pytest's loop from answering. For the engine."""
+        """Return whether it is this body that blocks pytest's loop. The I/O loop calls this."""
         if not (body := self._body):
             return False
         was_seen, self._was_seen = self._was_seen, False
@@ -84,7 +85,7 @@ class Watchdog:
         return was_seen or asyncio.current_task(body.get_loop()) is body
 
     def cancel(self) -> None:
-        """Cancel the body wherever it is. For the engine."""
+        """Cancel the body, wherever it is. The I/O loop calls this."""
         if not (body := self._body):
             return
         self._to_raise = asyncio.CancelledError
@@ -100,13 +101,13 @@ class Watchdog:
             self._body.cancel()
 
     def _on_signal(self, frame: FrameType | None, processor_seconds: float) -> None:
-        """The main thread was in this body's code when the signal came."""
+        """Handle a signal that came while the main thread ran this body's code."""
         frames = _up_to_a_coroutine(frame)
         if not self._body or not frames:
             return
         calls, self._was_seen = self._calls, True
-        # Some searches heed a signal only every few seconds. To the engine that is a suspension,
-        # in which no clock runs.
+        # Some searches check for signals only every few seconds. The I/O loop takes such a gap for
+        # a suspension and stops its clocks, so the processor time is counted here as well.
         self._processor_seconds += 0 if calls.clock.is_paused else processor_seconds
         if self._processor_seconds > calls.clock.limit and not calls.timeout:
             calls.io_loop.loop.call_soon_threadsafe(calls.expire)
@@ -117,8 +118,8 @@ class Watchdog:
             if self._times_raised > 1:
                 _raise_again_if_caught(frames, kind)
             raise kind
-        if self._processor_seconds > 10 * TICK:
-            time.sleep(PAUSE)
+        if self._processor_seconds > 10 * TICK_SECONDS:
+            time.sleep(PAUSE_SECONDS)
 
     def _run_job(self, job: Callable[[], T]) -> T:
         thread = threading.get_ident()
@@ -128,27 +129,28 @@ class Watchdog:
         finally:
             with self._lock:
                 if thread not in self._pool_threads:
-                    _raise_in(thread, None)  # It came too late, and must not end the pool's thread.
+                    # The cancellation came too late for the job, and must not end the thread.
+                    _raise_in(thread, None)
                 self._pool_threads.discard(thread)
 
     def _cancel_jobs(self) -> None:
-        """Python waits for a pool's threads before it exits."""
+        """Cancel the body's jobs in thread pools, since Python would wait for them at its exit."""
         with self._lock:
             while self._pool_threads:
                 _raise_in(self._pool_threads.pop(), asyncio.CancelledError)
 
 
 def watched(job: Callable[[], T]) -> Callable[[], T]:
-    """A job for a thread pool. If a body submits it, it is cancelled with that body."""
+    """Wrap a job for a thread pool, so that it is cancelled with the body that submits it."""
     watchdog = _current.get()()
-    # The engine's tasks inherit the context of the body that calls them.
+    # The I/O loop's tasks inherit the context of the body that calls them, but are not its jobs.
     if watchdog and watchdog._thread is threading.current_thread():
         return partial(watchdog._run_job, job)
     return job
 
 
 def install() -> Callable[[], None]:
-    """Take over the signal, if this is the main thread. Gives a function that undoes it."""
+    """Handle the timer's signal, if this is the main thread. Return a function that undoes it."""
     if threading.current_thread() is not threading.main_thread():
         return lambda: None
     previous = signal.signal(signal.SIGVTALRM, _timer.handle)
@@ -157,14 +159,14 @@ def install() -> Callable[[], None]:
     def undo() -> None:
         _timer.is_installed = False
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_DFL)
-        # If the last `exec` of a string was interrupted, Python would exit by SIGINT.
+        # Python exits by SIGINT if its last `exec` of a string was interrupted, so run another.
         exec("")
 
     return undo
 
 
 class _Timer:
-    """It runs only while a body does, so that no ordinary test gets the signal."""
+    """The timer that sends the signal. It runs only while a body does, to spare ordinary tests."""
 
     def __init__(self) -> None:
         self.is_installed = False
@@ -180,7 +182,7 @@ class _Timer:
             self._count(-1)
 
     def send(self) -> None:
-        """A body that sleeps or waits uses no processor time, and so gets no tick."""
+        """Send the signal now, since a body that sleeps uses no processor time and gets no tick."""
         if self.is_installed:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
 
@@ -192,7 +194,8 @@ class _Timer:
     def _count(self, bodies: int) -> None:
         was_idle, self._bodies = not self._bodies, self._bodies + bodies
         if self.is_installed and (was_idle or not self._bodies):
-            self._handled_at, interval = time.thread_time(), TICK if self._bodies else 0
+            self._handled_at = time.thread_time()
+            interval = TICK_SECONDS if self._bodies else 0
             signal.setitimer(signal.ITIMER_VIRTUAL, interval, interval)
 
 
@@ -200,7 +203,10 @@ _timer = _Timer()
 
 
 def _up_to_a_coroutine(frame: FrameType | None) -> list[FrameType]:
-    """Empty in the loop's own code, where an exception would lose a task, and in this module."""
+    """Return the frames from this one out to the nearest coroutine.
+
+    There are none in this module or in the loop's own code, where an exception would lose a task.
+    """
     frames = []
     while frame and frame.f_globals is not globals():
         frames.append(frame)
@@ -211,7 +217,10 @@ def _up_to_a_coroutine(frame: FrameType | None) -> list[FrameType]:
 
 
 def _raise_again_if_caught(frames: list[FrameType], kind: type[BaseException]) -> None:
-    """A loop around a bare `except:` is left only by an exception from that clause itself."""
+    """Raise `kind` again at the next line that one of these frames runs.
+
+    A loop around a bare `except:` can be left only by an exception from inside that clause.
+    """
 
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         if event == "line":
@@ -219,13 +228,13 @@ def _raise_again_if_caught(frames: list[FrameType], kind: type[BaseException]) -
         return trace
 
     for frame in frames:
-        if not str(frame.f_globals.get("__name__")).startswith(f"{_PACKAGE}."):
+        if not is_our_frame(frame):
             frame.f_trace = trace
     sys.settrace(lambda *_: None)
 
 
 def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """It takes effect at that thread's next line of Python. None withdraws it."""
+    """Raise `kind` in another thread, at its next line of Python. None withdraws it."""
     import ctypes
 
     ctypes.pythonapi.PyThreadState_SetAsyncExc(

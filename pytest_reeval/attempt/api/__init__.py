@@ -1,1 +1,1 @@
-"""What an eval calls: `c`, its turns, and the matchers."""
+"""What an eval calls: `c`, its turns, a sealed sandbox, and the matchers."""

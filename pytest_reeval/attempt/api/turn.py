@@ -3,48 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from pytest_reeval.attempt.api.matchers import Matchers
-from pytest_reeval.attempt.api.workspace import Workspace
-from pytest_reeval.attempt.diffs import TurnDiff
-from pytest_reeval.common.usage import Usage
-from pytest_reeval.harness.transcript import Event, Status
-
-if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import AttemptState
+from pytest_reeval.attempt.api.workspace import SandboxAccess
+from pytest_reeval.attempt.regrade.replay import Replay
+from pytest_reeval.attempt.state import AttemptState, TurnData
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Turn(Matchers, Workspace):
-    """It does not change afterwards, but its commands and files are the workspace's of now."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Turn(TurnData, Matchers, SandboxAccess):
+    """One prompt, and what the agent did about it.
 
-    _state: AttemptState = field(kw_only=False)
-    number: int
-    prompt: str
+    `c.send()` returns a turn. Its attributes and the matchers on its tool calls and changes are
+    fixed once it has ended. `exec`, `has_file` and the other methods for files see the workspace
+    as it is now.
 
-    text: str
-    """The agent's final message."""
+    Attributes:
+        number: The turn's place in the attempt, from 1.
+        prompt: What the eval sent.
+        text: The agent's final message.
+        status: How the turn ended, which is "completed" if all went well.
+        diff: All that the agent has changed, in this turn and the earlier ones.
+        changes: What the agent changed in this turn alone.
+        transcript: The turn's messages, tool calls and errors, in order.
+        usage: The tokens that the turn used, or None if they are not known.
+        cost_usd: What the turn cost in dollars, or None if that is not known.
+        model: The model that answered, or None if it is not known.
+        duration: How long the turn took, in seconds.
 
-    status: Status
+    Example:
+        ```python
+        from pytest_reeval import Attempt
 
-    diff: TurnDiff
-    """All that the agent has changed, in this turn and the earlier ones."""
+        async def test_asks_before_it_edits(c: Attempt) -> None:
+            turn = await c.send("Make it better.")
+            assert "?" in turn.text
+            assert not turn.edited()
+        ```
+    """
 
-    changes: TurnDiff
-    """What it changed in this turn alone."""
-
-    transcript: Sequence[Event]
-    usage: Usage | None
-    cost_usd: float | None
-    model: str | None
-
-    duration: float
-    """In seconds."""
+    _state: AttemptState
+    _replay: Replay | None
 
     @property
-    def _turns(self) -> Sequence[Turn]:
+    def _turns(self) -> Sequence[TurnData]:
         return (self,)
 
     def __repr__(self) -> str:

@@ -1,20 +1,21 @@
-"""Commands and files in a sandbox: the part of `c` that a turn and a sealed sandbox have too."""
+"""Commands and files in a sandbox: the methods that `c`, a turn and a sealed sandbox share."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Coroutine, Mapping
-from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack, overload
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, Unpack, overload
 
 from pydantic import BeforeValidator, Field
 
-from pytest_reeval.attempt.api.matchers import Pattern, check_pattern, matches
-from pytest_reeval.attempt.calls import Calls, on_io_loop
+from pytest_reeval.attempt.api.matchers import Pattern, Seconds, check_pattern, matches
+from pytest_reeval.attempt.api.methods import ApiObject, on_io_loop
 from pytest_reeval.attempt.cut_text import CutText
-from pytest_reeval.attempt.evidence import ExecResult, Match, Printed
-from pytest_reeval.attempt.steps import Kind, SandboxStep
+from pytest_reeval.attempt.evidence import CommandOutput, ExecResult, Match
+from pytest_reeval.attempt.state import AttemptState
+from pytest_reeval.attempt.steps import SandboxStep, StepKind, command_tries
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import listing, one_line, tail
 from pytest_reeval.provision.content.secret_files import masked_content
@@ -26,23 +27,23 @@ from pytest_reeval.sandbox.process import (
     SpooledOutput,
     feed_and_collect,
 )
+from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.values import Duration, Flag, Text
 
-if TYPE_CHECKING:
-    from pytest_reeval.attempt.state import AttemptState
-
 __tracebackhide__ = True
 
 StrPath = str | os.PathLike[str]
-Seconds = float | str | timedelta
 
-MAX_SEARCHED_HERE = 8 << 20
-"""A larger file is searched in the sandbox."""
+MAX_LOCAL_SEARCH_BYTES = 8 << 20
+"""A larger file is searched in the sandbox, and is not copied to this machine."""
+
+_SYMLINK_MODE = b" 120000\n"
+"""How a patch shows that a file is a symbolic link."""
 
 
-class _Options(TypedDict, total=False):
+class _ExecOptions(TypedDict, total=False):
     timeout: Seconds | None
     retries: int
     interval: Seconds
@@ -61,67 +62,78 @@ class _Command(Declared):
     background: Flag
 
 
-class Background:
-    """A command that runs on until it ends, is killed, or the attempt is over."""
+@dataclass(eq=False, repr=False)
+class BackgroundCommand(ApiObject):
+    """A command that runs until it ends, is killed, or the attempt is over."""
 
-    def __init__(
-        self,
-        state: AttemptState,
-        command: str,
-        process: Process,
-        completed: asyncio.Task[Completed],
-        *,
-        sealed: bool = False,
-    ) -> None:
-        self._state = state
-        self._calls = state.calls
-        self._command = command
-        self._process = process
-        self._completed = completed
-        self._is_sealed = sealed
+    _state: AttemptState
+    _start: SandboxStep
+    _process: Process
+    _completed: asyncio.Task[Completed]
 
     @on_io_loop
     async def wait(self) -> ExecResult:
-        step = _begin(self._state, "wait", self._command, sealed=self._is_sealed)
-        return _finish(self._state, step, await asyncio.shield(self._completed))
+        """Wait until the command ends, and return its result.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_builds_while_it_lints(c: Attempt) -> None:
+                build = await c.exec("npm run build", background=True)
+                assert await c.exec("npm run lint")
+                assert await build.wait()
+            ```
+        """
+        return await self._finish("wait")
 
     @on_io_loop
     async def kill(self) -> ExecResult:
-        """Kill it and all that it started, and give what it had printed."""
-        step = _begin(self._state, "kill", self._command, sealed=self._is_sealed)
-        await self._process.kill()
-        return _finish(self._state, step, await asyncio.shield(self._completed))
+        """Kill the command and all that it started, and return what it had printed.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_worker_logs_no_error(c: Attempt) -> None:
+                worker = await c.exec("node worker.js", background=True)
+                assert await c.exec("node enqueue.js")
+                assert "Error" not in (await worker.kill()).stderr
+            ```
+        """
+        return await self._finish("kill")
+
+    async def _finish(self, kind: Literal["wait", "kill"]) -> ExecResult:
+        state, start = self._state, self._start
+        step = SandboxStep(kind, start.text, len(state.turns), sealed=start.sealed)
+        state.trace_log.add_step(step)
+        if kind == "kill":
+            await self._process.kill()
+        return _result(state, step, await asyncio.shield(self._completed))
 
 
-class Workspace:
-    """Paths are relative to the workspace, or start with `~/`."""
+@dataclass(eq=False, repr=False)
+class ServedApp(BackgroundCommand):
+    """An app that `c.serve()` started, and that listens in the sandbox."""
 
-    _state: AttemptState
+    port: int
+    """The port that the app listens on."""
+
+
+class SandboxAccess(ApiObject):
+    """Runs commands and handles files in a sandbox, which by default is the agent's."""
+
     _is_sealed = False
 
-    @property
-    def _calls(self) -> Calls:
-        return self._state.calls
-
-    async def _ready(self, path: str | None = None) -> ReadySandbox:
-        """The sandbox. With a `path`, it is wanted in order to read that."""
-        ready = await self._state.ready()
-        if path and (replay := self._state.replay):
-            replay.check_read(ready, path)
-        return ready
-
-    def _begin(self, kind: Kind, text: str, data: bytes = b"", **options: Any) -> SandboxStep:
-        return _begin(self._state, kind, text, data, sealed=self._is_sealed, **options)
+    @overload
+    async def exec(
+        self, cmd: str, *, background: Literal[False] = False, **options: Unpack[_ExecOptions]
+    ) -> ExecResult: ...
 
     @overload
-    def exec(
-        self, /, cmd: str, *, background: Literal[True], **options: Unpack[_Options]
-    ) -> Coroutine[Any, Any, Background]: ...
-
-    @overload
-    def exec(
-        self, /, cmd: str, *, background: Literal[False] = False, **options: Unpack[_Options]
-    ) -> Coroutine[Any, Any, ExecResult]: ...
+    async def exec(
+        self, cmd: str, *, background: Literal[True], **options: Unpack[_ExecOptions]
+    ) -> BackgroundCommand: ...
 
     @on_io_loop
     async def exec(
@@ -135,132 +147,236 @@ class Workspace:
         cwd: StrPath | None = None,
         stdin: str | bytes | None = None,
         background: bool = False,
-    ) -> Any:
-        """Run a shell command as the agent's user. Gives an `ExecResult`, or a `Background`."""
+    ) -> ExecResult | BackgroundCommand:
+        """Run a shell command in the sandbox as the agent's user, and return its result.
+
+        The result is true if the exit code is 0. What the command changes is in no diff.
+
+        Args:
+            cmd: The shell command.
+            timeout: How long each try may take, in seconds or as text such as "30s". A command
+                that takes longer is killed, and its result is false.
+            retries: How many more times to try a command that fails.
+            interval: How long to wait between two tries.
+            env: Environment variables to add for this command.
+            cwd: The folder to run in. By default it is the workspace.
+            stdin: The command's standard input.
+            background: Return at once, with an object that has `wait()` and `kill()`. This does
+                not go with `timeout` or `retries`.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_script_greets(c: Attempt) -> None:
+                await c.send("Write greet.py, which greets the name on its standard input.")
+                result = await c.exec("python3 greet.py", stdin="Ada", timeout="10s")
+                assert result and "Ada" in result.stdout
+            ```
+        """
+        state = self._state
         given = {"cmd": cmd, "timeout": timeout, "retries": retries, "interval": interval}
         more = {"env": env or {}, "stdin": stdin or b"", "background": background}
-        command = self._state.arguments(_Command, "exec()", given | more)
+        command = state.validate_arguments(_Command, "exec()", given | more)
         if background and (retries or timeout):
             message = "exec() cannot retry or time a background command. Drop one or the other."
             raise ReevalError(Code.MISUSE, message)
-        ready, folder = await self._ready(), _path(cwd or ".")
-        variables = ready.check_env | command.env
-        step = self._begin(
+        ready = await self._sandbox()
+        step = self._add_step(
             "start" if background else "exec",
             cmd,
             command.stdin,
             env=command.env,
-            cwd=folder,
+            cwd=_path(cwd or "."),
             timeout=command.timeout,
             retries=retries,
             interval=command.interval or 0,
         )
         if background:
-            process = await ready.sandbox.spawn(cmd, env=variables, cwd=folder, spool=True)
-            completed = self._state.beside(feed_and_collect(process, command.stdin))
-            return Background(self._state, cmd, process, completed, sealed=self._is_sealed)
-        self._state.show_step(f"$ {cmd}")
-        while True:
-            with ready.proxy.checking():
-                done = await ready.sandbox.exec(
-                    cmd,
-                    env=variables,
-                    cwd=folder,
-                    stdin=command.stdin,
-                    timeout=command.timeout,
-                    spool=True,
-                )
-            result = _finish(self._state, step, done)
-            if result.passed or (retries := retries - 1) < 0:
-                return result
-            await asyncio.sleep(command.interval or 0)
+            variables = ready.check_env | step.env
+            process = await ready.sandbox.spawn(cmd, env=variables, cwd=step.cwd, spool=True)
+            completed = state.start_task(feed_and_collect(process, command.stdin))
+            return BackgroundCommand(state, step, process, completed)
+        state.show_step(f"$ {cmd}")
+        async for done in command_tries(ready, step, command.stdin, spool=True):
+            result = _result(state, step, done)
+        return result
 
     @on_io_loop
     async def read_bytes(self, path: StrPath) -> bytes | None:
-        return await self._read(path)
+        """Return a file's content, or None if there is no such file.
+
+        Args:
+            path: A path that is relative to the workspace, or starts with `~/`.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_writes_a_pdf(c: Attempt) -> None:
+                await c.send("Export the report as report.pdf.")
+                content = await c.read_bytes("report.pdf")
+                assert content and content.startswith(b"%PDF")
+            ```
+        """
+        return await self._read(_path(path))
 
     @on_io_loop
     async def read_file(self, path: StrPath) -> str | None:
-        """A file's text, or None if there is no such file."""
-        data = await self._read(path)
-        return None if data is None else data.decode(errors="replace")
+        """Return a file's text, read as UTF-8, or None if there is no such file.
+
+        Args:
+            path: A path that is relative to the workspace, or starts with `~/`.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_sets_the_version(c: Attempt) -> None:
+                await c.send("Write 2.0 to VERSION, with no line break.")
+                assert await c.read_file("VERSION") == "2.0"
+            ```
+        """
+        content = await self._read(_path(path))
+        return None if content is None else _text(content)
 
     @on_io_loop
     async def write_file(self, path: StrPath, data: str | bytes) -> None:
-        """Put a file in place of whatever is there. It is in no diff until the agent changes it."""
+        """Write a file in place of whatever is there. It is in no diff until the agent changes it.
+
+        Args:
+            path: A path that is relative to the workspace, or starts with `~/`. Missing folders
+                are created.
+            data: The file's content. Text is written as UTF-8.
+
+        Example:
+            ```python
+            from pytest_reeval import Attempt
+
+            async def test_sums_a_table(c: Attempt) -> None:
+                await c.write_file("prices.txt", "19 23")
+                turn = await c.send("What do the prices in prices.txt add up to?")
+                assert "42" in turn.text
+            ```
+        """
         if not isinstance(data, str | bytes):
             message = f"write_file() takes text or bytes (got {type(data).__name__})."
             raise ReevalError(Code.MISUSE, message)
         content = data.encode(errors="surrogateescape") if isinstance(data, str) else data
-        ready = await self._ready()
-        content = await masked_content(_path(path), content, ready.host)
-        await ready.sandbox.write({_path(path): content})
-        self._begin("write", _path(path), content)
+        ready, name = await self._sandbox(), _path(path)
+        content = await masked_content(name, content, ready.host)
+        await ready.sandbox.write({name: content})
+        self._add_step("write", name, content)
 
     @on_io_loop
     async def has_file(self, path: StrPath, pattern: Pattern | None = None) -> Match:
-        """The file exists now, and contains the string or matches the regular expression."""
+        """Return whether a file exists now and, if a pattern is given, matches it.
+
+        Args:
+            path: A path that is relative to the workspace, or starts with `~/`.
+            pattern: A string that the file must contain, or a `re.Pattern` to search it for.
+
+        Example:
+            ```python
+            import re
+
+            from pytest_reeval import Attempt
+
+            async def test_exports_greet(c: Attempt) -> None:
+                await c.send("Create greet.js exporting greet(name).")
+                assert await c.has_file("greet.js", re.compile("export (function|const) greet"))
+            ```
+        """
         check_pattern("has_file", pattern)
-        name, sandbox = _path(path), (await self._ready(_path(path))).sandbox
-        ends = await sandbox.read_ends(name, MAX_SEARCHED_HERE)
-        if not (ends and ends[1]):
-            self._note_read(name, ends[0] if ends else None)
+        name = _path(path)
+        sandbox = await self._sandbox_to_read(name)
+        ends = await sandbox.read_ends(name, MAX_LOCAL_SEARCH_BYTES)
         if ends is None:
+            self._record_read(name, None)
             files = listing("files that do exist", await sandbox.list_files())
             return Match(False, lambda: f"{one_line(name)} does not exist\n{files}")
-        text, is_whole = _text(ends[0]), not ends[1]
-        if is_whole or pattern is None:
-            return _Search(name, pattern, text)
-        return _found(await sandbox.search(name, pattern), name, pattern, text)
+        content, bytes_left_out = ends
+        if not bytes_left_out:
+            self._record_read(name, content)
+        elif pattern is not None:
+            return _file_match(await sandbox.search(name, pattern), name, pattern, _text(content))
+        return _DeferredSearch(name, pattern, _text(content))
 
     @on_io_loop
     async def _search_if_large(self, path: str, pattern: Pattern | None) -> Match | None:
-        """As `has_file`, without a BOM and CRLF. None if the file is missing, or can be read."""
-        sandbox = (await self._ready(path)).sandbox
+        """Search a large file for a YAML case, ignoring a BOM and reading CRLF as LF.
+
+        Return None if the file is missing, or is small enough to be read.
+        """
+        sandbox = await self._sandbox_to_read(path)
         ends = await sandbox.read_ends(path, 1 << 14)
-        if ends is None or ends[1] < MAX_SEARCHED_HERE:
+        if ends is None or ends[1] < MAX_LOCAL_SEARCH_BYTES:
             return None
         found = pattern is None or await sandbox.search(path, pattern, plain=True)
-        return _found(found, path, pattern, _text(ends[0]))
+        return _file_match(found, path, pattern, _text(ends[0]))
 
-    async def _read(self, path: StrPath) -> bytes | None:
-        content = await (await self._ready(_path(path))).sandbox.read(_path(path))
-        self._note_read(_path(path), content)
+    async def _sandbox(self) -> ReadySandbox:
+        return self._state.sandboxes[0]
+
+    async def _sandbox_to_read(self, path: str) -> Sandbox:
+        """Return the sandbox, or raise if a replay could not restore what is at `path`."""
+        ready = await self._sandbox()
+        if path and self._replay:
+            self._replay.check_read(path)
+        return ready.sandbox
+
+    async def _read(self, path: str) -> bytes | None:
+        content = await (await self._sandbox_to_read(path)).read(path)
+        self._record_read(path, content)
         return content
 
-    def _note_read(self, path: str, content: bytes | None) -> None:
-        if not self._is_sealed:
-            self._state.conversation.note_read(path, content)
+    def _record_read(self, path: str, content: bytes | None) -> None:
+        """Keep what a check read for a regrade, if the turns' patches alone may not give it."""
+        state = self._state
+        if self._is_sealed or not state.turns:
+            return
+        if (
+            any(step.kind != "write" for step in state.trace_log.regrade_data.steps)
+            or any(state.unrecorded)
+            or any(_SYMLINK_MODE in span.diff.raw for span in state.diffs.spans)
+        ):
+            state.trace_log.add_read(path, len(state.turns), content)
+
+    def _add_step(self, kind: StepKind, text: str, data: bytes = b"", **fields: Any) -> SandboxStep:
+        step = SandboxStep(kind, text, len(self._state.turns), sealed=self._is_sealed, **fields)
+        step.set_data(data)
+        self._state.trace_log.add_step(step)
+        return step
 
 
-class Sealed(Workspace):
-    """A second sandbox, in which the agent has never been."""
+@dataclass(eq=False, repr=False)
+class SealedSandbox(SandboxAccess):
+    """A second sandbox that `c.seal()` started, in which the agent has never been."""
 
+    _state: AttemptState
+    _ready: ReadySandbox
     _is_sealed = True
 
-    def __init__(self, state: AttemptState, ready: ReadySandbox) -> None:
-        self._state = state
-        self._sealed = ready
-
-    async def _ready(self, path: str | None = None) -> ReadySandbox:
-        return self._sealed
+    async def _sandbox(self) -> ReadySandbox:
+        return self._ready
 
     def __repr__(self) -> str:
         return "<sealed sandbox>"
 
 
-class _Search(Match):
-    """It searches once it reaches the eval's thread, where the timeout can stop a slow pattern."""
+class _DeferredSearch(Match):
+    """A search that runs in the eval's thread, where the timeout can stop a slow pattern."""
 
     def __init__(self, path: str, pattern: Pattern | None, text: str) -> None:
-        self._given: tuple[str, Pattern | None, str] | None = path, pattern, text
+        self._pending: tuple[str, Pattern | None, str] | None = path, pattern, text
 
-    def present(self) -> None:
-        if self._given:
-            (path, pattern, text), self._given = self._given, None
-            found = _found(matches(pattern, text), path, pattern, text)
-            super().__init__(found.passed, found.explain)
-        super().present()
+    def attach_to_assert(self) -> None:
+        # `Calls` calls this as soon as the result reaches the eval's thread.
+        if self._pending:
+            (path, pattern, text), self._pending = self._pending, None
+            match = _file_match(matches(pattern, text), path, pattern, text)
+            super().__init__(match.passed, match.explain)
+        super().attach_to_assert()
 
 
 def _path(path: object) -> str:
@@ -273,41 +389,34 @@ def _path(path: object) -> str:
     return name
 
 
-def _found(found: bool, path: str, pattern: Pattern | None, text: str) -> Match:
-    state = "exists" if pattern is None else f"{'has' if found else 'lacks'} {pattern!r}"
+def _file_match(found: bool, path: str, pattern: Pattern | None, text: str) -> Match:
+    finding = "exists" if pattern is None else f"{'has' if found else 'lacks'} {pattern!r}"
     shown = f":\n{tail(text)}" if text.strip() else ", and is empty"
-    return Match(found, lambda: f"{one_line(path)} {state}{shown}")
+    return Match(found, lambda: f"{one_line(path)} {finding}{shown}")
 
 
-def _begin(
-    state: AttemptState, kind: Kind, text: str, data: bytes = b"", **options: Any
-) -> SandboxStep:
-    step = SandboxStep(kind, text, len(state.conversation.turns), **options)
-    step.give(data)
-    state.trace_log.began(step)
-    return step
+def _result(state: AttemptState, step: SandboxStep, done: Completed) -> ExecResult:
+    """Log a command that has ended, and return its result for the eval."""
 
-
-def _finish(state: AttemptState, step: SandboxStep, done: Completed) -> ExecResult:
     def too_long() -> ReevalError:
         message = (
             f"`{one_line(step.text)}` printed over {MAX_SPOOL_SIZE >> 20} MiB, so a check cannot "
             "read it all. Pipe it through grep, or write it to a file and use has_file()."
         )
-        return state.calls.note(ReevalError(Code.LIMIT_EXCEEDED, message))
+        return state.calls.keep_if_fault(ReevalError(Code.LIMIT_EXCEEDED, message))
 
-    def printed(ends: bytes, spool: SpooledOutput | None) -> Printed:
+    def output(ends: bytes, spool: SpooledOutput | None) -> CommandOutput:
         if spool is None or spool.size <= OUTPUT_LIMIT:
-            return Printed(_text(ends))
+            return CommandOutput(_text(ends))
         if not spool.is_past_limit:
-            return Printed(_text(ends), lambda: _text(spool.read()))
+            return CommandOutput(_text(ends), lambda: _text(spool.read()))
         head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
-        return Printed(_text(ends), lambda: CutText.of(head, "", tail, too_long))
+        return CommandOutput(_text(ends), lambda: CutText.of(head, "", tail, too_long))
 
-    state.trace_log.ran(step, done)
-    outputs = map(printed, (done.stdout, done.stderr), done.spools or (None, None))
+    state.trace_log.add_result(step, done)
+    outputs = map(output, (done.stdout, done.stderr), done.spools or (None, None))
     return ExecResult.of(step.text, done, *outputs)
 
 
-def _text(output: bytes) -> str:
-    return output.decode(errors="replace")
+def _text(content: bytes) -> str:
+    return content.decode(errors="replace")

@@ -1,4 +1,7 @@
-"""What the rest of a running eval's code mentions, and so what it may still do."""
+"""Finding what the rest of a running eval's code mentions, and so what the eval may still do.
+
+A resume uses this to give up stored work before the eval needs something that was not stored.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,16 @@ _LIBRARIES = {*sys.stdlib_module_names, "_pytest", "pytest", "pydantic", "pytest
 
 @dataclass
 class Mentions:
+    """The names and the strings that occur in some code."""
+
     names: set[str] = field(default_factory=set)
-    """Of variables, functions and attributes."""
+    """The names of variables, functions and attributes."""
 
     texts: set[str] = field(default_factory=set)
 
 
 def running_frames(body: Any) -> list[FrameType]:
-    """The callers in this task, then what the coroutine `body` awaits. Inner frames come first."""
+    """Return the eval's frames, innermost first: the callers, then what `body` is awaiting."""
     frames, awaited = [], []
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__") != "asyncio.events":
@@ -40,7 +45,7 @@ def running_frames(body: Any) -> list[FrameType]:
 
 
 def mentions_ahead(frames: Iterable[FrameType]) -> Mentions | None:
-    """With the helpers that the rest names. None if the source cannot be read."""
+    """Return what the code ahead and its helpers mention. None if its source cannot be read."""
     found, callee = Mentions(), None
     for frame in frames:
         if (nodes := _nodes_ahead(frame, callee)) is None:
@@ -55,6 +60,7 @@ def mentions_ahead(frames: Iterable[FrameType]) -> Mentions | None:
 
 
 def _nodes_ahead(frame: FrameType, callee: str | None) -> list[Any] | None:
+    """Return the nodes of a frame's function that may still run. In a loop, all of it may."""
     line = frame.f_lineno
 
     def is_around(node: Any) -> bool:
@@ -85,6 +91,7 @@ def _functions(path: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
 
 
 def _add_helpers(found: Mentions, names: set[str], scope: Mapping[str, object]) -> None:
+    """Add what is mentioned by the functions and values that `names` lead to in `scope`."""
     pending = [(scope[name], names) for name in names if name in scope]
     seen: set[tuple[int, int]] = set()
     for value, wanted in pending:
@@ -109,6 +116,7 @@ def _add_helpers(found: Mentions, names: set[str], scope: Mapping[str, object]) 
 
 
 def _parts_of_function(found: Mentions, function: Any) -> Iterator[tuple[object, set[str]]]:
+    """Add what a function mentions, and yield each value that it uses, with its names."""
     names: set[str] = set()
     yield getattr(function, "__wrapped__", None), names
     if _is_library(function.__globals__.get("__name__")):
@@ -120,7 +128,7 @@ def _parts_of_function(found: Mentions, function: Any) -> Iterator[tuple[object,
         found.texts.update(each for each in code.co_consts if isinstance(each, str))
     found.names |= names
     yield from ((function.__globals__.get(name), names) for name in names)
-    # A method reaches its class's others through `self`.
+    # A method reaches the other methods of its class through `self`.
     owner = function.__globals__.get(function.__qualname__.partition(".")[0])
     if isinstance(owner, type):
         yield owner, names
@@ -136,6 +144,6 @@ def _module_of(value: object) -> str:
 
 
 def _is_library(module: str | None) -> bool:
-    """The body of a YAML case is an eval's code like any other."""
+    """Return whether a module is no part of an eval. The body of a YAML case is part of one."""
     name = module or ""
     return name.partition(".")[0] in _LIBRARIES and not name.startswith("pytest_reeval.cases.")

@@ -1,4 +1,4 @@
-"""Whether a sandbox that was restored from patches is as the agent had left it.
+"""Checking that a sandbox that was restored from patches is as the agent had left it.
 
 A patch holds no key of a database, no cache and no process. But each command that the eval ran is
 recorded with its result, so a sandbox in which they give other results is known to lack something.
@@ -13,8 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pytest_reeval.attempt.steps import LISTENING, CommandResult, SandboxStep
-from pytest_reeval.attempt.trace_log import result_of, result_of_read
+from pytest_reeval.attempt.steps import LISTENING, CommandResult, SandboxStep, command_tries
 from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.serve import serve
@@ -27,13 +26,13 @@ _TIMES = re.compile(
     r"|\b\d{4}-\d\d-\d\d(?=[T ]\d\d:\d\d)|(?<!\d)\d\d?:\d\d:\d\d(?:[.,]\d+)?"
     r"|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? \d\d:\d\d(?::\d\d)?"
 )
-"""Durations and times of day. Two restored sandboxes may agree on one, and not with the record."""
+"""Durations and times of day, on which two restored sandboxes may agree and the record differ."""
 
 
 def with_options(
     logged: Sequence[SandboxStep], today: Sequence[SandboxStep], turn: int
 ) -> list[SandboxStep]:
-    """Commands of which only logs are left, taken to have been run as they are today."""
+    """Give commands of which only logs are left the options that they are run with today."""
     rest, steps = list(logged), []
     for step in today:
         if step.kind not in ("exec", "wait", "kill"):
@@ -50,7 +49,7 @@ def with_options(
 def new_commands(
     recorded: Sequence[SandboxStep], today: Sequence[SandboxStep]
 ) -> list[SandboxStep]:
-    """Those of today that follow a turn, and for which no recorded result can vouch."""
+    """Return today's commands that follow a turn, and have no recorded result to compare with."""
 
     def key(step: SandboxStep) -> object:
         return step.kind, step.text, step.turn, step.data, step.digest, step.cwd, str(step.env)
@@ -70,19 +69,23 @@ async def difference(
     results: Results | None,
     run_again: Callable[[Sequence[SandboxStep]], Awaitable[Results]],
 ) -> str | None:
-    """How a restored sandbox answers otherwise, if it does. `results` may be known already."""
+    """Return how a restored sandbox answers differently from the record, if it does.
+
+    `results` are those of the recorded steps in a restored sandbox, if they are known already.
+    """
     first = second = await run_again(recorded) if results is None else results
-    if all(map(_ends_alike, recorded, first)) and not all(map(_is_alike, recorded, first, first)):
-        # What differs between two restored sandboxes, as a random name does, is not of the work.
+    prints_alike = all(map(_prints_alike, recorded, first, first))
+    if all(map(_ends_alike, recorded, first)) and not prints_alike:
+        # What also differs between two restored sandboxes, such as a random name, does not count.
         second = await run_again(recorded)
     for step, one, other in zip(recorded, first, second, strict=True):
         if step.kind == "serve" and not _ends_alike(step, one):
             return f"`{one_line(step.text)}` no longer comes up"
-        if step.kind == "read" and not (_ends_alike(step, one) and _is_alike(step, one, other)):
+        if step.kind == "read" and not (_ends_alike(step, one) and _prints_alike(step, one, other)):
             return f"{one_line(step.text)} is not the file that it was"
         if not _ends_alike(step, one):
             return f"`{one_line(step.text)}` had {_ending(step.result)}, and now has {_ending(one)}"
-        if not _is_alike(step, one, other):
+        if not _prints_alike(step, one, other):
             return f"`{one_line(step.text)}` now prints something else"
     return None
 
@@ -95,35 +98,29 @@ async def run_steps(
     started: list[tuple[str, Process, asyncio.Task[Completed]]] = []
 
     async def take(step: SandboxStep) -> CommandResult | None:
-        env, data = ready.check_env | step.env, step.data.encode()
+        data = step.data.encode()
         if step.kind == "write":
             await sandbox.write({step.text: data})
         elif step.kind == "read":
-            return result_of_read(await sandbox.read(step.text))
+            return CommandResult.of_read(await sandbox.read(step.text))
         elif step.kind == "start":
-            process = await sandbox.spawn(step.text, env=env, cwd=step.cwd)
-            started.append(
-                (step.text, process, asyncio.create_task(feed_and_collect(process, data)))
-            )
+            process = await sandbox.spawn(step.text, env=ready.check_env | step.env, cwd=step.cwd)
+            completed = asyncio.create_task(feed_and_collect(process, data))
+            started.append((step.text, process, completed))
         elif step.kind == "serve":
             with suppress(AssertionError):
                 served = await serve(ready, step.text, step.port)
                 started.append((step.text, served.process, served.completed))
                 return LISTENING
         elif step.kind == "exec" and step.result:
-            for left in range(step.retries, -1, -1):
-                with ready.proxy.checking():
-                    done = await sandbox.exec(
-                        step.text, env=env, cwd=step.cwd, stdin=data, timeout=step.timeout
-                    )
-                if not left or _has_passed(result_of(done)):
-                    return result_of(done)
-                await asyncio.sleep(step.interval)
+            async for done in command_tries(ready, step, data):
+                result = CommandResult.of_command(done)
+            return result
         elif step.result and (running := [each for each in started if each[0] == step.text]):
             _, process, completed = running[-1]
             if step.kind == "kill":
                 await process.kill()
-            return result_of(await asyncio.shield(completed))
+            return CommandResult.of_command(await asyncio.shield(completed))
         return None
 
     results = []
@@ -151,8 +148,10 @@ def _ends_alike(step: SandboxStep, result: CommandResult | None) -> bool:
     return not (step.turn and step.result) or _ending(step.result) == _ending(result)
 
 
-def _is_alike(step: SandboxStep, one: CommandResult | None, other: CommandResult | None) -> bool:
-    """Whether the recorded output differs only where the outputs of two restored sandboxes do."""
+def _prints_alike(
+    step: SandboxStep, one: CommandResult | None, other: CommandResult | None
+) -> bool:
+    """Return whether the recorded output differs only where two restored sandboxes differ too."""
     if not (step.turn and step.result and one):
         return True
     then, first, second = (_words(result or one) for result in (step.result, one, other))
