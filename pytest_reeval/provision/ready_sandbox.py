@@ -51,6 +51,9 @@ class ReadySandbox:
 
     The first sandbox that needs a snapshot runs the setup steps, freezes itself after each, and is
     then used like any other. Later ones start from its last snapshot.
+
+    An open one also has `sandbox`, `proxy` and that proxy's `port`, the variables of commands in
+    `agent_env` and `check_env`, and its skills, plugins and MCP servers in `installed`.
     """
 
     recipe: Recipe

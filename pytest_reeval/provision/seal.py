@@ -118,7 +118,7 @@ def _refuse_what_was_not_restored(
     ignored: Sequence[FileChange], is_kept: Callable[[str], bool], keep: Sequence[str]
 ) -> None:
     for path in (change.path for change in _written(ignored)):
-        # A record has some folders as a whole, and not the files in them.
+        # A record lists some folders as a whole, without the files in them.
         if is_kept(path) or (path.endswith("/") and is_named(Path(path).name, keep)):
             message = f"not regraded, as seal() keeps {one_line(path)}, which no patch holds."
             raise ReevalError(Code.NOT_RESTORABLE, f"{message} Run it again with its agent.")

@@ -24,7 +24,7 @@ class RunningApp:
     process: Process
 
     completed: asyncio.Task[Completed]
-    """Reads the app's output, which would otherwise fill its pipe. Do not also call `collect`."""
+    """The task that reads the app's output, so that its pipe never fills. Do not also `collect`."""
 
 
 async def serve(

@@ -82,7 +82,7 @@ class SandboxVariables:
         values = {
             secret.variable: value
             for secret in server.secrets
-            if (value := self._secret_value(secret, f"mcp.{name}.headers", own))
+            if (value := self._resolve(secret, f"mcp.{name}.headers", own))
         }
         headers = {
             header: f"${{{value.variable}}}" if isinstance(value, Secret) else value
@@ -93,17 +93,14 @@ class SandboxVariables:
         return replace(filled, url=server.url)
 
     def _values(self, declared: Mapping[str, str | Secret], field: str) -> dict[str, str]:
-        values = {
-            name: self._secret_value(value, f"{field}.{name}")
-            if isinstance(value, Secret)
-            else value
-            for name, value in declared.items()
-        }
-        return {name: value for name, value in values.items() if value is not None}
+        values = {}
+        for name, given in declared.items():
+            value = self._resolve(given, f"{field}.{name}") if isinstance(given, Secret) else given
+            if value is not None:
+                values[name] = value
+        return values
 
-    def _secret_value(
-        self, secret: Secret, field: str, also_to: tuple[str, ...] = ()
-    ) -> str | None:
+    def _resolve(self, secret: Secret, field: str, also_to: tuple[str, ...] = ()) -> str | None:
         """Return a placeholder, or the real value if exposed. An unset optional secret is None."""
         value = self._host.variables.get(secret.variable)
         if not value and secret.optional:

@@ -53,9 +53,8 @@ class _Spelling:
         """A pattern that allows for wrapped base64, and for a key's indented or CRLF lines."""
         parts = re.findall(rb".", self.text) if self.is_base64 else self.text.split()
         escaped = (rb"(?:\r?\n[ \t]*)?" if self.is_base64 else rb"\s+").join(map(re.escape, parts))
-        return re.compile(
-            escaped if len(self.text) >= _SHORT_BYTES else rb"(?<!\w)%s(?!\w)" % escaped
-        )
+        is_short = len(self.text) < _SHORT_BYTES
+        return re.compile(rb"(?<!\w)%s(?!\w)" % escaped if is_short else escaped)
 
 
 class KnownSecrets:
@@ -65,20 +64,14 @@ class KnownSecrets:
         passwords = (each.value for each in self._placed if each.in_work is Where.AS_A_PASSWORD)
         spellings = chain(*map(_spellings, values), *map(_encodings, passwords))
         self._spellings = {each: each.text.translate(None, _SPACES) for each in spellings}
-        """Yield a value as it is, and as config files write it in JSON, URLs, UTF-16 and base64."""
-
         self._short = [each for each, text in self._spellings.items() if len(text) < _LONG_BYTES]
         texts = [*self._spellings.values(), *(each.value for each in self._placed)]
         self._overlap = max((2 * len(text) + CONTEXT for text in texts), default=0)
         # The end of a key is its random part, so other text seldom has one of these words.
-        tails = (
-            each[-_LONG_BYTES:] for each in self._spellings.values() if len(each) >= _LONG_BYTES
-        )
-        pieces = (
-            tail[at : at + _WORD_BYTES]
-            for tail in tails
-            for at in range(_LONG_BYTES - _WORD_BYTES + 1)
-        )
+        tails = [text[-_LONG_BYTES:] for text in self._spellings.values()]
+        starts = range(_LONG_BYTES - _WORD_BYTES + 1)
+        long_tails = (tail for tail in tails if len(tail) == _LONG_BYTES)
+        pieces = (tail[at : at + _WORD_BYTES] for tail in long_tails for at in starts)
         self._words = frozenset(memoryview(b"".join(pieces)).cast("Q"))
 
     @staticmethod
@@ -175,7 +168,7 @@ def _mask(found: bytes, is_base64: bool, is_binary: bool) -> bytes:
 
 
 def _spellings(value: str) -> Iterator[_Spelling]:
-    """As it is, and as config files write it: in JSON, in a URL, in UTF-16 and in base64."""
+    """Yield a value as it is, and as config files write it in JSON, URLs, UTF-16 and base64."""
     yield _Spelling(raw := value.encode(errors="surrogateescape"))
     if len(raw) >= _SHORT_BYTES:
         yield _Spelling(json.dumps(value)[1:-1].encode())

@@ -58,7 +58,7 @@ class Sandbox:
     home: str
 
     has_own_loopback: bool
-    """False if its ports are the host's, and so are shared with other sandboxes."""
+    """False if the sandbox uses the host's ports, and so shares them with other sandboxes."""
 
     def __init__(self, backend: Backend, instance: Instance, trace: Trace) -> None:
         self.unmarked: tuple[FileChange, ...] = ()

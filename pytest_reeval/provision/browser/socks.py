@@ -32,7 +32,7 @@ def as_the_sandbox(ready: ReadySandbox, app_port: int) -> Dial:
 
     async def dial(host: str, port: int) -> Streams:
         if is_loopback(host):
-            # Where it shares the host's network, the sandbox's other ports are the host's.
+            # If the sandbox shares the host's network, its other ports are the host's.
             if port != app_port and not ready.sandbox.has_own_loopback:
                 raise ConnectionRefusedError
             return await ready.sandbox.connect(port)

@@ -48,7 +48,7 @@ class MockServer:
         return f"no response is scripted for {name} with arguments {shown}"
 
     def _count_call(self, name: str) -> int:
-        """In a file, since most agents start their servers anew for each turn."""
+        """Count a call in a file, since most agents start their servers anew for each turn."""
         with open(f"{self._path}.{name}.calls", "ab", buffering=0) as calls:
             calls.write(b".")
             return calls.tell()

@@ -1,4 +1,4 @@
-"""Finding a Docker engine as the docker command does."""
+"""Finds a Docker engine's address as the docker command does."""
 
 from __future__ import annotations
 

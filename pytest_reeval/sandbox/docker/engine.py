@@ -1,4 +1,4 @@
-"""Connecting to a Docker engine, and saying why it cannot be used."""
+"""Connects to a Docker engine, or explains why it cannot be used."""
 
 from __future__ import annotations
 

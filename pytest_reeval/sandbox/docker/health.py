@@ -154,7 +154,7 @@ class EngineHealth:
         # The abandoned calls may never release the old semaphore.
         self._call_limit = threading.Semaphore(MAX_CALLS)
         for lost in self._watches.copy():
-            with suppress(RuntimeError):  # Its loop is closed.
+            with suppress(RuntimeError):  # The future's loop has closed.
                 lost.get_loop().call_soon_threadsafe(_resolve, lost)
 
     def _unanswered_for(self) -> float:

@@ -52,7 +52,7 @@ def _open(address: str) -> None:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
-            # Ctrl-C must leave it open until the sandboxes are removed.
+            # Ctrl-C must leave the tunnel open until the sandboxes are removed.
             start_new_session=True,
         )
         assert tunnel.stdout

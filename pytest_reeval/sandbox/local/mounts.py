@@ -53,7 +53,7 @@ def find_program(name: str, path: str | None) -> Installation | None:
     program = Path(os.path.realpath(found))
     if "node_modules" in program.parts:
         modules = Path(*program.parts[: program.parts.index("node_modules") + 1])
-        # A global package holds its own dependencies. Anywhere else, they lie beside it.
+        # A global package holds its own dependencies. Those of any other lie beside it.
         is_global = modules.parent.name == "lib"
         first, *rest = program.relative_to(modules).parts
         package = modules / first / rest[0] if first.startswith("@") else modules / first

@@ -49,7 +49,7 @@ def scan(
         stamp = hash((found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino))
         old_stamp, version = known.get(path, (0, 0))
         if path == b".git/index":
-            version = found.st_size  # Even `git status` rewrites it.
+            version = found.st_size  # Even `git status` rewrites the index.
         elif stamp != old_stamp:
             may_read = room > 0 or version != old_stamp
             version = stamp

@@ -120,5 +120,5 @@ def created(
     try:
         yield id
     finally:
-        with suppress(APIError):  # It is gone already, or the engine is removing it.
+        with suppress(APIError):  # The container is gone, or the engine is removing it.
             client.remove_container(id, force=True, v=True)

@@ -1,4 +1,4 @@
-"""Building a Dockerfile with the engine's own builder."""
+"""Builds a Dockerfile with the engine's own builder."""
 
 from __future__ import annotations
 
@@ -97,13 +97,14 @@ class DockerfileBuilder:
     @contextmanager
     def _temporary(self, purpose: str) -> Iterator[str]:
         """Yield an image name, and afterwards remove that image and the stages labelled with it."""
-        name = f"{self.tag}-{purpose}".replace(":", "-")  # Podman imports under no tag but latest.
+        # Podman can import an image only under the tag latest.
+        name = f"{self.tag}-{purpose}".replace(":", "-")
         try:
             yield name
         finally:
             stages = {"label": f"{_DRAFT_LABEL}={name}", "dangling": True}
             for image in [name, *self.client.images(quiet=True, filters=stages)]:
-                with suppress(APIError):  # The build failed before there was one.
+                with suppress(APIError):  # The build failed before the image was made.
                     self.client.remove_image(image, force=True)
 
 

@@ -1,4 +1,4 @@
-"""Reading a user's Dockerfile: what it starts from, and which files it may copy."""
+"""Reads a user's Dockerfile for the images that it starts from and the files it may copy."""
 
 from __future__ import annotations
 

@@ -10,12 +10,13 @@ from pytest_reeval.sandbox.docker.images import job
 PREPARE = """
 import asyncio, os, pathlib, sys
 from pytest_reeval.sandbox.docker.engine import connect
-from pytest_reeval.sandbox.docker.images import prepare_image
+from pytest_reeval.sandbox.docker.images.stack import ImageStack
 from pytest_reeval.common.host import Host
 
 host = Host(root=pathlib.Path(sys.argv[1]), variables=os.environ, say=print, once=None)
-options = dict(image=None, from_=None, dockerfile=None, layers=(), host=host)
-print(asyncio.run(prepare_image(connect(None), install=sys.argv[2:], **options)))
+stack = ImageStack(connect(None), "", host)
+options = dict(image=None, from_=None, dockerfile=None, layers=())
+print(asyncio.run(stack.prepare(install=sys.argv[2:], **options)))
 """
 
 
