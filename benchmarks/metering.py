@@ -68,6 +68,8 @@ def exchanges(path):
     cassette = yaml.load(path.read_bytes(), Loader=yaml.CSafeLoader)
     for n, each in enumerate(items(cassette, "interactions")):
         request, response = dig(each, "request"), dig(each, "response")
+        if not (status := dig(response, "status", "code")):
+            continue  # The recording is incomplete.
         url = urlsplit(dig(request, "uri") or "")
         for pattern, api in APIS.items():
             if (found := re.search(pattern, url.path)) and request["method"] == "POST":
@@ -80,7 +82,6 @@ def exchanges(path):
                     api=api, provider=provider, model=model, base_url=base, key_variable="K"
                 )
                 headers = {name: values[0] for name, values in response["headers"].items()}
-                status = response["status"]["code"]
                 yield Exchange(f"{path.stem}#{n}", route, body, status, headers, content(response))
 
 
