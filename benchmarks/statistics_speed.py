@@ -4,16 +4,11 @@ import random
 import time
 from collections import Counter
 
-from pytest_reeval.results.statistics import (
-    Tally,
-    compare,
-    compare_effort,
-    pass_all_k,
-    pass_at_k,
-    runs_to_settle,
-    sequential,
-    wilson,
-)
+from pytest_reeval.results.statistics.early_stop import sequential_verdict
+from pytest_reeval.results.statistics.effort import compare_effort
+from pytest_reeval.results.statistics.lift import compare_rates
+from pytest_reeval.results.statistics.planning import runs_to_settle
+from pytest_reeval.results.statistics.rates import Tally, pass_all_k, pass_at_k, wilson
 
 UNDECIDED = "can't tell yet"
 VARIANTS, MEASURES = 2, 4
@@ -39,7 +34,7 @@ def time_a_report(cases, runs):
         every = list(zip(control, variant, strict=True))
         for group in [every, *([case] for case in every if cases > 1)]:
             pairs = [(c[0], v[0]) for c, v in group]
-            compare(pairs, comparisons=VARIANTS, sequential=True)
+            compare_rates(pairs, comparisons=VARIANTS, sequential=True)
             runs_to_settle(pairs, comparisons=VARIANTS)
             for measure in range(MEASURES):
                 compare_effort([(c[1][measure], v[1][measure]) for c, v in group])
@@ -54,13 +49,13 @@ def trial(rng, gain):
         tuple(Tally(sum(arm), ROUNDS) for arm in zip(*case, strict=True))
         for case in zip(*rounds, strict=True)
     ]
-    fixed = compare(pairs).verdict != UNDECIDED
+    fixed = compare_rates(pairs).verdict != UNDECIDED
     signs = Counter()
     for used, outcomes in enumerate(rounds, 1):
         signs.update(variant - control for control, variant in outcomes)
-        if sequential(signs[1], signs[-1]) != UNDECIDED:
+        if sequential_verdict(signs[1], signs[-1]) != UNDECIDED:
             return fixed, True, used
-    return fixed, compare(pairs, sequential=True).verdict != UNDECIDED, ROUNDS
+    return fixed, compare_rates(pairs, sequential=True).verdict != UNDECIDED, ROUNDS
 
 
 def main():

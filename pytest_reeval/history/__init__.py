@@ -1,1 +1,1 @@
-"""Stored runs: reading, querying, comparing and recording them. `archive.Archive` is the way in."""
+"""Reads, queries, compares and records stored runs. Start with `archive.Archive`."""

@@ -1,4 +1,4 @@
-"""All the runs of a project: those in `.reeval/runs`, and those in the committed history."""
+"""Finds and queries all of a project's runs, in `.reeval/runs` and in the committed history."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ Warn = Callable[[WarningCode, str], None]
 VIEWS: dict[str, str] = {
     name: about for about, name in re.findall(r"-- (.*)\nCREATE VIEW (\w+)", SCHEMA)
 }
-"""What each view shows, by its name."""
+"""The description of each SQL view, by its name."""
 
 _HOW_TO_NAME = "Pass latest, latest~N, a run id or a git SHA; `reeval history` lists them."
 
 
 class Archive:
-    """The runs as they were when it was first used. Make one for each command or request."""
+    """A project's runs. It lists them once, at first use, so make one for each command or
+    request."""
 
     def __init__(self, root: Path, history: Path, warn: Warn = lambda code, message: None) -> None:
         self.store = Store(root)
@@ -53,7 +54,7 @@ class Archive:
             self._index = None
 
     def open(self, name: str = "latest") -> StoredRun:
-        """The run that is `latest` or `latest~N`, or has this id prefix or git SHA."""
+        """Load a run, given `latest`, `latest~N`, the start of its id, or a git SHA."""
         id = name if name in self._sources else self._resolve(name)
         problems = []
         for path in self._sources[id]:
@@ -64,14 +65,14 @@ class Archive:
         raise ReevalError(Code.BAD_RECORD, problems[0])
 
     def runs(self, limit: int, matching: str = "") -> list[dict[str, Any]]:
-        """Rows of the table `runs`, newest first, of those with this text in an eval's id."""
+        """Return rows of the table `runs`, newest first, that have `matching` in an eval's id."""
         sql = """SELECT * FROM runs WHERE :text = ''
                  OR EXISTS (SELECT 1 FROM evals WHERE run = runs.run AND instr(eval, :text))
                  ORDER BY run DESC LIMIT :limit"""
         return self.select(sql, text=matching, limit=limit)
 
     def outcomes(self, since: str, matching: str = "") -> dict[str, list[dict[str, Any]]]:
-        """By eval, how it did in the run with this id and in each later one, and what drifted."""
+        """Return each eval's results and drift, in the run `since` and in every later run."""
         where = "WHERE run >= :since AND instr(eval, :text)"
         values = {"since": since, "text": matching}
         drift: dict[tuple[str, str], list[str]] = {}
@@ -79,30 +80,29 @@ class Archive:
             drift.setdefault((row["run"], row["eval"]), []).append(row["part"])
         found: dict[str, list[dict[str, Any]]] = {}
         columns = "eval, run, outcome, passed, counted, other_models AS otherModels"
-        sql = f"SELECT {columns} FROM evals {where} ORDER BY eval, run"
-        for row in self.select(sql, **values):
+        for row in self.select(f"SELECT {columns} FROM evals {where} ORDER BY eval, run", **values):
             id = row.pop("eval")
             found.setdefault(id, []).append(row | {"drift": drift.get((row["run"], id), [])})
         return found
 
     def is_recorded(self, id: str) -> bool:
-        """Whether the history has a record of the run, be it readable or not."""
+        """Return whether the committed history has a record of the run, readable or not."""
         return any(path.parent == self.history for path in self._sources[id])
 
     def query(self, sql: str, *, run: str | None = None, limit: int = 100) -> Table:
-        """Anyone's SELECT, or the name of a view. `run` is a name, whose id is bound to `:run`."""
+        """Run a user's SELECT, or show a view by its name. The id of `run` is bound to `:run`."""
         if re.fullmatch(r"\w*", sql := sql.strip()):
             if sql not in VIEWS:
                 raise ReevalError(Code.BAD_QUERY, f'unknown view "{sql}". {suggest(sql, VIEWS)}')
-            sql = f"SELECT * FROM {sql}" + " WHERE run = :run" * bool(run)
+            sql = f"SELECT * FROM {sql}" + (" WHERE run = :run" if run else "")
         elif run and ":run" not in sql:
             raise ReevalError(Code.BAD_QUERY, "the query ignores its run. Add: WHERE run = :run")
         values = {"run": self.open(run or "latest").id} if ":run" in sql else {}
-        return self._ask(lambda index: index.query(sql, values, limit))
+        return self._with_index(lambda index: index.query(sql, values, limit))
 
     def select(self, sql: str, **values: object) -> list[dict[str, Any]]:
-        """The rows of a statement that is the caller's own. Others' go to `query`."""
-        return self._ask(lambda index: index.select(sql, **values))
+        """Return the rows of one of our own statements. A user's statement must go to `query`."""
+        return self._with_index(lambda index: index.select(sql, **values))
 
     def no_run_yet(self) -> ReevalError:
         message = f"there is no run in {self.store.root} yet. Make one with: reeval run"
@@ -136,19 +136,22 @@ class Archive:
     def _sources(self) -> dict[str, list[Path]]:
         return records(self.store, self.history)
 
-    def _ask(self, question: Callable[[Index], T]) -> T:
+    def _with_index(self, use: Callable[[Index], T]) -> T:
+        """Call `use` with an up-to-date index. If the index is corrupt, rebuild it and try
+        again."""
         try:
-            return question(self._index or self._open_index())
+            return use(self._index or self._open_index())
         except sqlite3.DatabaseError as error:
             if not is_corruption(error):
                 raise
             self.forget_index()
-            return question(self._open_index())
+            return use(self._open_index())
 
     def _open_index(self) -> Index:
-        # In this order, since a run takes its lock before it writes its record.
+        # List the records before the locks, because a run takes its lock before it writes its
+        # record.
         sources, live = self._sources, live_runs(self.store)
-        # A live run has a new stamp each time, since its attempts are in other files.
+        # A live run gets a new stamp each time, because its attempts are not yet in its record.
         stamps = {
             id: f"{time.time_ns()}" if id in live else json.dumps(list(map(_stamp, paths)))
             for id, paths in sources.items()
@@ -174,6 +177,8 @@ class Archive:
         return index
 
     def _rows(self, id: str, live: bool) -> Iterator[Row]:
+        """Yield the rows of a run's first readable record, and a problem for each unreadable
+        one."""
         readable: dict[Path, list[Row]] = {}
         for path in self._sources[id]:
             try:
@@ -187,6 +192,7 @@ class Archive:
 
 
 def _stamp(path: Path) -> object:
+    """Return a value that changes whenever the file does."""
     with suppress(OSError):
         status = path.lstat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,4 +1,4 @@
-"""An attempt in the Agent Trajectory Interchange Format, which Harbor and other tools read."""
+"""Exports an attempt in the Agent Trajectory Interchange Format, which Harbor and others read."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class _Event(Recorded):
 
 
 def trajectory(stored: StoredRun, case: Eval, attempt: AttemptRecord) -> Json | None:
-    """None if the attempt has no transcript. A subagent's steps are a trajectory inside it."""
+    """Return an attempt's trajectory, or None if it has no transcript. Each subagent's steps are a
+    trajectory nested inside it."""
     by_parent: dict[str | None, list[_Event]] = defaultdict(list)
     for event in _events(stored, attempt):
         by_parent[event.parent].append(event)
@@ -74,7 +75,8 @@ def _events(stored: StoredRun, attempt: AttemptRecord) -> Iterator[_Event]:
 
 
 def _steps(events: list[_Event], subagents: dict[str, str]) -> list[Json]:
-    """An agent's step is its reasoning, then its message, then its calls, each where it has any."""
+    """Group events into steps. One step of the agent has its reasoning, its message and a tool
+    call, in that order, and any of them may be missing."""
     steps: list[Json] = []
     numbers = count(1)
 
@@ -93,7 +95,7 @@ def _steps(events: list[_Event], subagents: dict[str, str]) -> list[Json]:
             goes_on = last and not last["message"] and "tool_calls" not in last
             (last if last and goes_on else begin(event, "agent"))["message"] = event.text
         elif event.type == "tool":
-            # A transcript does not say which calls were made together, so none is assumed to be.
+            # A transcript does not say which calls were made together, so each gets its own step.
             step = last if last and "tool_calls" not in last else begin(event, "agent")
             step |= _call(event, event.tool_call_id or f"call-{next(numbers)}", subagents)
         else:

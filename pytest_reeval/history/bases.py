@@ -1,4 +1,7 @@
-"""Which runs a comparison is of. No run takes the place of one whose record cannot be read."""
+"""Chooses the runs to compare: the head, and the earlier runs that are its bases.
+
+If the right run's record cannot be read, that is an error. Another run never takes its place.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,14 @@ from pytest_reeval.results.store import RUN_ID
 
 
 def default_head(archive: Archive) -> StoredRun:
-    """A run of oracles and canaries says nothing of the agent, so it must not stand in for one."""
+    """Return the newest run, skipping runs of oracles and canaries, which do not test the agent."""
     runs = (run["run"] for run in _runs(archive) if run["profile"] not in PROOFS)
     return _open(archive, next(runs, "latest"), "head")
 
 
 def named(archive: Archive, name: str, side: str) -> StoredRun:
-    """As `Archive.open`, which passes over the unreadable records to find `latest` or a SHA."""
+    """Open a run by name. Unlike `Archive.open`, raise if the name may mean a newer run whose
+    record is unreadable."""
     found = archive.open(name)
     if not found.id.startswith(name):
         for run in _runs(archive):
@@ -30,7 +34,7 @@ def named(archive: Archive, name: str, side: str) -> StoredRun:
 
 
 def default_bases(archive: Archive, head: StoredRun) -> list[StoredRun]:
-    """The runs that it takes to give each of the head's cells a base, the nearest first."""
+    """Return the runs needed to give each of the head's cells a base, the nearest first."""
     wanted = {(case.id, cell.key) for case in head.run.evals for cell in case.cells}
     bases, sharing = [], []
     for id, is_readable in _candidates(archive, head):
@@ -59,12 +63,15 @@ def _key(row: dict[str, Any]) -> tuple[str, str]:
 
 
 def _candidates(archive: Archive, head: StoredRun) -> list[tuple[str, bool]]:
-    """Each run that could be a base, and whether it is readable. Those recorded on the head's
-    commit or before it come first, by how near that is. The rest follow from the newest."""
+    """Return the id of each run that could be a base, and whether its record is readable.
+
+    Runs that were recorded on the head's commit or its ancestors come first, the nearest commit
+    first. The other runs follow, the newest first.
+    """
     runs = [run for run in _runs(archive) if run["state"] in ("complete", None)]
     recorded = {run["run"]: run["sha"] for run in runs if archive.is_recorded(run["run"])}
-    line = git.ancestors(archive.store.root, head.run.git_sha) if recorded else []
-    steps = {sha[:7]: n for n, sha in reversed(list(enumerate(line)))}
+    commits = git.ancestors(archive.store.root, head.run.git_sha) if recorded else []
+    steps = {sha[:7]: n for n, sha in reversed(list(enumerate(commits)))}
     distance = {id: steps[sha] for id, sha in recorded.items() if sha in steps}
     found = [
         (run["run"], run["state"] is not None)
@@ -73,11 +80,11 @@ def _candidates(archive: Archive, head: StoredRun) -> list[tuple[str, bool]]:
         if run["run"] < head.id or distance.get(run["run"])
         if run["profile"] not in PROOFS or head.run.profile in PROOFS
     ]
-    return sorted(found, key=lambda each: distance.get(each[0], len(line)))
+    return sorted(found, key=lambda each: distance.get(each[0], len(commits)))
 
 
 def _runs(archive: Archive) -> list[dict[str, Any]]:
-    """The newest first. One that is unreadable has no state, and only what its id tells."""
+    """Return all runs, newest first. An unreadable one has no state, and only the SHA in its id."""
     sql = """SELECT run, state, profile, coalesce(substr(git_sha, 1, 7), '') AS sha
              FROM sources LEFT JOIN runs USING (run) ORDER BY run DESC"""
     runs = []

@@ -1,4 +1,4 @@
-"""What changed between two runs, and whether that should fail a build."""
+"""Works out what changed between two runs, and whether that should fail a build."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, groups, is_mixed, other_models, samples, tally
+from pytest_reeval.results.arms import Sample, is_mixed, other_models, samples_by_key, tally
 from pytest_reeval.results.gates import MIXED_GATE
 from pytest_reeval.results.record import Count, Recorded, Run
 from pytest_reeval.results.scoring import score_run
+from pytest_reeval.results.statistics.lift import compare_rates
 from pytest_reeval.results.versions import changed_parts
 
-Status = Literal[
+ChangeStatus = Literal[
     "regressed",
     "fixed",
     "same",
@@ -27,7 +27,7 @@ Status = Literal[
     "removed",
     "not run",
 ]
-Verdict = Literal["fail", "infra error", "incomplete", "nothing compared", "pass"]
+ComparisonVerdict = Literal["fail", "infra error", "incomplete", "nothing compared", "pass"]
 
 _MIXED = "the two runs were not answered by one model"
 
@@ -36,20 +36,22 @@ Key = tuple[str, str]
 
 
 class Drift(Recorded):
+    """A part of a cell's fingerprint that differs between the two runs."""
+
     part: str
     before: str
     after: str
 
 
-class Change(Recorded):
-    """One cell, from the base to the head."""
+class CellChange(Recorded):
+    """How one cell changed from the base to the head."""
 
     eval: str
     cell: str
-    status: Status
+    status: ChangeStatus
     reason: str | None = None
     fails: bool = False
-    """Whether it fails the build."""
+    """Whether this change fails the build."""
 
     base_run: str | None
     base: Count | None
@@ -60,23 +62,23 @@ class Change(Recorded):
 
     base_other_models: dict[str, int]
     head_other_models: dict[str, int]
-    """In how many attempts each model stood in for the one that was asked for."""
+    """Each model that answered in place of the requested one, with the number of its attempts."""
 
     drift: list[Drift]
-    """The parts of its fingerprint that both runs know, and that differ."""
+    """The parts of the fingerprint that both runs know, and that differ."""
 
 
 class RunComparison(Recorded):
     base: str
-    """The nearest one. A cell that it did not measure may have another, as its `base_run` says."""
+    """The nearest base. A cell that it did not measure names another base in its `base_run`."""
 
     head: str
-    verdict: Verdict
-    changes: list[Change]
+    verdict: ComparisonVerdict
+    changes: list[CellChange]
 
 
 class _Finding(NamedTuple):
-    status: Status
+    status: ChangeStatus
     reason: str | None = None
     fails: bool = False
 
@@ -84,19 +86,22 @@ class _Finding(NamedTuple):
 def compare(
     base: Run, head: Run, further: Sequence[Run] = (), root: Path = Path()
 ) -> RunComparison:
-    """A cell that `base` did not measure has the first of the `further` runs that did as its base.
-    `root` is the project's folder, which shows whether an eval's file is gone."""
-    before, after = _samples(base), _samples(head)
+    """Compare each cell of `head` with the same cell of `base`.
+
+    For a cell that `base` did not measure, the first of the `further` runs that did is used. `root`
+    is the project's folder, in which to check whether an eval's file has been deleted.
+    """
+    before, after = samples_by_key(base), samples_by_key(head)
     sources = dict.fromkeys(before, base)
     for run in further:
-        for key, sample in _samples(run).items():
+        for key, sample in samples_by_key(run).items():
             if key not in before or (is_measured(sample) and not is_measured(before[key])):
                 before[key], sources[key] = sample, run
     runs = [base, *further]
     best = worst = _findings(runs, sources, head, in_favour=True)
     if any(attempt.doubt for run in (*runs, head) for attempt in run.attempts):
         worst = _findings(runs, sources, head, in_favour=False)
-    findings = {key: _both_ways(best[key], worst[key]) for key in after}
+    findings = {key: _combined(best[key], worst[key]) for key in after}
     for run in runs:
         absent = [key for key in before if key not in after and sources[key] is run]
         findings |= _why_absent(absent, run, head, root)
@@ -105,7 +110,7 @@ def compare(
         for key, finding in findings.items()
     ]
     statuses = {change.status for change in changes}
-    verdicts: dict[Verdict, bool] = {
+    verdicts: dict[ComparisonVerdict, bool] = {
         "fail": any(change.fails for change in changes),
         "infra error": bool(statuses & {"infra error", "undecided"}),
         "incomplete": head.status != "complete",
@@ -117,35 +122,31 @@ def compare(
 
 
 def is_measured(sample: Sample) -> bool:
-    """Whether a cell was run in full, under its own gate, and says something of the agent."""
+    """Return whether a cell ran in full under its own gate, and says something about the agent."""
     if sample.cell.partial or sample.cell.lift_ungated or is_mixed(sample.attempts):
         return False
     return any(attempt.counted or attempt.doubt for attempt in sample.attempts)
 
 
-def _samples(run: Run) -> dict[Key, Sample]:
-    found = (sample for cases in groups(run.evals).values() for sample in samples(cases))
-    return {(sample.case.id, sample.cell.key): sample for sample in found}
-
-
 def _findings(
     bases: Sequence[Run], sources: dict[Key, Run], head: Run, *, in_favour: bool
 ) -> dict[Key, _Finding]:
-    """Of the head's cells, with each doubtful attempt counted in the head's favour or against."""
-    by_run = {run.run_id: _samples(_without_doubt(run, in_favour=not in_favour)) for run in bases}
+    """Compare the head's cells, counting every doubtful attempt for the head or against it."""
+    resolved = (_without_doubt(run, in_favour=not in_favour) for run in bases)
+    by_run = {run.run_id: samples_by_key(run) for run in resolved}
     before = {key: by_run[run.run_id][key] for key, run in sources.items()}
-    after = _samples(_without_doubt(head, in_favour=in_favour))
+    after = samples_by_key(_without_doubt(head, in_favour=in_favour))
     drops = dict(_significant_drops(before, after))
     return {key: _finding(before.get(key), new, drops.get(key)) for key, new in after.items()}
 
 
 def _without_doubt(run: Run, *, in_favour: bool) -> Run:
-    """The run as it is scored if its doubtful attempts all went the way that its gates want, or
-    all went the other way. A gate wants a control and a canary to fail."""
+    """Return the run, scored as if its doubtful attempts all helped its gates or all hurt them. A
+    control or a canary helps its gate by failing."""
     if not any(attempt.doubt for attempt in run.attempts):
         return run
     run = run.model_copy(deep=True)
-    for sample in _samples(run).values():
+    for sample in samples_by_key(run).values():
         wants_a_pass = sample.cell.role != "control" and sample.cell.gate.kind != "must_fail"
         for attempt in (each for each in sample.attempts if each.doubt):
             attempt.outcome, attempt.error = "pass" if wants_a_pass == in_favour else "fail", None
@@ -153,7 +154,8 @@ def _without_doubt(run: Run, *, in_favour: bool) -> Run:
     return run
 
 
-def _both_ways(best: _Finding, worst: _Finding) -> _Finding:
+def _combined(best: _Finding, worst: _Finding) -> _Finding:
+    """Combine a cell's findings with the doubtful attempts counted for it and against it."""
     if best.fails != worst.fails:
         return _Finding("undecided", "whether it fails the build depends on the doubtful attempts")
     if best.fails or best == worst:
@@ -162,7 +164,7 @@ def _both_ways(best: _Finding, worst: _Finding) -> _Finding:
 
 
 def _why_absent(keys: Sequence[Key], base: Run, head: Run, root: Path) -> dict[Key, _Finding]:
-    """A cell was removed only if that is certain. Otherwise it was not run."""
+    """Classify the cells that the head lacks: "removed" if that is certain, or else "not run"."""
     files = {id: file for file, evals in base.collected.items() for id in evals}
     cells = {id: keys for evals in head.collected.values() for id, keys in evals.items()}
 
@@ -180,8 +182,8 @@ def _why_absent(keys: Sequence[Key], base: Run, head: Run, root: Path) -> dict[K
 
 def _change(
     key: Key, finding: _Finding, old: Sample | None, new: Sample | None, base: Run | None
-) -> Change:
-    return Change(
+) -> CellChange:
+    return CellChange(
         eval=key[0],
         cell=key[1],
         **finding._asdict(),
@@ -204,7 +206,7 @@ def _finding(old: Sample | None, new: Sample, drop: str | None) -> _Finding:
     return _Finding(status, reason, fails=status == "regressed")
 
 
-def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[Status, str | None]:
+def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[ChangeStatus, str | None]:
     is_gated = new.cell.gate.kind != "none" or new.cell.gate.on_lift
     if new.cell.undecided == MIXED_GATE:
         return "undecided", "its arms were not answered by one model"
@@ -214,8 +216,8 @@ def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[Status, 
         return "new", None
     if is_gated and new.cell.other_models and is_mixed(old.attempts, new.attempts):
         return "undecided", _MIXED
-    if obstacle := _obstacle(old, new):
-        return "can't compare", obstacle
+    if why_not := _why_not_comparable(old, new):
+        return "can't compare", why_not
     was_failing, is_failing = old.cell.outcome == "fail", new.cell.outcome == "fail"
     if (drop or was_failing != is_failing) and _judge_changed(old, new):
         return "can't compare", "the judge changed"
@@ -229,13 +231,13 @@ def _status(old: Sample | None, new: Sample, drop: str | None) -> tuple[Status, 
     return "same" if is_gated else "not gated", None
 
 
-def _obstacle(old: Sample, new: Sample) -> str | None:
+def _why_not_comparable(old: Sample, new: Sample) -> str | None:
     for side, sample in {"base": old, "head": new}.items():
         if sample.cell.partial:
             return f"only some of its runs were selected in the {side}"
         if sample.cell.outcome != "fail" and not sample.cell.counted:
             return f"no attempt counted in the {side}"
-        # More attempts could have turned a pass into a failure, but not the other way.
+        # More attempts could have turned a pass into a failure, but never the reverse.
         if sample.cell.outcome != "fail" and sample.was_cut_short:
             return f"it was cut short in the {side}"
     return _MIXED if is_mixed(old.attempts, new.attempts) else None
@@ -249,22 +251,26 @@ def _judge_changed(old: Sample, new: Sample) -> bool:
 def _significant_drops(
     before: dict[Key, Sample], after: dict[Key, Sample]
 ) -> Iterator[tuple[Key, str]]:
-    """Each cell with a `pass_rate` gate is tested alone, and together with its eval's other cases.
-    The tests share one 5%, so that a large suite is no likelier to fail by chance."""
+    """Yield the cells with a `pass_rate` gate whose rate fell by more than chance explains.
+
+    Each cell is tested alone, and pooled with its eval's other cases. All the tests share one 5%,
+    so that a large suite is no likelier to fail by chance than a small one.
+    """
     pooled: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for key, new in after.items():
-        if new.cell.gate.kind == "pass_rate" and key in before and not _obstacle(before[key], new):
+        old = before.get(key)
+        if new.cell.gate.kind == "pass_rate" and old and not _why_not_comparable(old, new):
             pooled[new.case.group if new.case.pool else new.case.id, key[1]].append(key)
     tests: list[Sequence[Key]] = [keys for keys in pooled.values() if len(keys) > 1]
     tests += [[key] for keys in pooled.values() for key in keys]
     for keys in tests:
         pairs = [(tally(before[key].attempts), tally(after[key].attempts)) for key in keys]
-        found = statistics.compare(pairs, comparisons=len(tests))
+        found = compare_rates(pairs, comparisons=len(tests))
         if found and found.verdict == "made it worse":
-            where = f" over its {len(keys)} cases" * (len(keys) > 1)
+            where = f" over its {len(keys)} cases" if len(keys) > 1 else ""
             reason = f"its pass rate fell by {-100 * found.difference:.0f} points{where}"
-            for key, (old, now) in zip(keys, pairs, strict=True):
-                if now.passed * old.counted < old.passed * now.counted:
+            for key, (was, now) in zip(keys, pairs, strict=True):
+                if now.passed * was.counted < was.passed * now.counted:
                     yield key, f"{reason}, which is more than noise (p = {found.p:.2g})"
 
 

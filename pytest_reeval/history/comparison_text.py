@@ -1,22 +1,22 @@
-"""A comparison of two runs in words, for a terminal and for a pull request's comment."""
+"""Describes a comparison of two runs, for a terminal or for a comment on a pull request."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import get_args
 
-from pytest_reeval.common.text import one_line, percent, plural
-from pytest_reeval.history.comparison import Change, Drift, RunComparison, Status, Verdict
+from pytest_reeval.common.text import one_line, plural
+from pytest_reeval.history.comparison import CellChange, ChangeStatus, Drift, RunComparison
 from pytest_reeval.results.record import Count
-from pytest_reeval.results.remarks import Tone, answered_by, headline
+from pytest_reeval.results.remarks import Tone, answered_by, headline, with_doubts
 from pytest_reeval.results.render import Line, escaped
 
-MAX_COMMENT = 60_000
+MAX_COMMENT_CHARACTERS = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
 
-HEADLINES: dict[Verdict, str] = {
+HEADLINES: dict[str, str] = {
     "fail": "Regression",
     "infra error": "No verdict: infra errors or another model left a cell unmeasured or undecided",
     "incomplete": "No verdict: the head run is not complete",
@@ -24,7 +24,7 @@ HEADLINES: dict[Verdict, str] = {
     "pass": "No regression",
 }
 
-_TONES: dict[Status, Tone] = {
+STATUS_TONES: dict[ChangeStatus, Tone] = {
     "fixed": "good",
     "infra error": "warning",
     "undecided": "warning",
@@ -39,7 +39,7 @@ def for_terminal(found: RunComparison, *, in_full: bool = False) -> Iterator[Lin
     yield f"head {found.head}", "plain"
     for change in listed(found, in_full):
         yield "", "plain"
-        tone = "bad" if change.fails else _TONES.get(change.status, "plain")
+        tone = "bad" if change.fails else STATUS_TONES.get(change.status, "plain")
         yield f"{change.status}: {one_line(change.eval)}", tone
         yield f"  {one_line(change.cell)}  {_rate(change.base)} -> {_rate(change.head)}", "plain"
         yield from ((f"  {note}", "plain") for note in notes(change, found))
@@ -55,7 +55,7 @@ def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
     lines += [f"`{found.head}` against {', '.join([first, *others])}. {totals(found)}", ""]
     if changes := listed(found, in_full):
         lines += ["| | Eval | Cell | Base | Head | Notes |", "|---|---|---|--:|--:|---|"]
-    room = MAX_COMMENT
+    room = MAX_COMMENT_CHARACTERS
     for shown, change in enumerate(changes):
         texts = [change.eval, change.cell, _rate(change.base), _rate(change.head)]
         texts.append("; ".join(notes(change, found)))
@@ -68,24 +68,22 @@ def as_markdown(found: RunComparison, *, in_full: bool = False) -> str:
     return "\n".join(lines).rstrip()
 
 
-def listed(found: RunComparison, in_full: bool) -> list[Change]:
-    """The worst first."""
+def listed(found: RunComparison, in_full: bool) -> list[CellChange]:
+    """Return the changes worth showing, or all of them if `in_full`, the worst first."""
 
-    def is_notable(c: Change) -> bool:
+    def is_notable(c: CellChange) -> bool:
         has_notes = bool(c.reason or c.drift or c.base_doubts or c.head_doubts)
         has_notes |= bool(c.base_other_models or c.head_other_models)
         return c.status != "not run" and (has_notes or c.status not in ("same", "not gated"))
 
     changes = [change for change in found.changes if in_full or is_notable(change)]
-    return sorted(changes, key=lambda c: (not c.fails, get_args(Status).index(c.status)))
+    return sorted(changes, key=lambda c: (not c.fails, get_args(ChangeStatus).index(c.status)))
 
 
 def totals(found: RunComparison) -> str:
     counts = Counter(change.status for change in found.changes)
-    said = ", ".join(
-        f"{counts[status]:,} {status}" for status in get_args(Status) if counts[status]
-    )
-    return f"{plural(len(found.changes), 'cell')}: {said or 'none ran'}."
+    parts = [f"{counts[status]:,} {status}" for status in get_args(ChangeStatus) if counts[status]]
+    return f"{plural(len(found.changes), 'cell')}: {', '.join(parts) or 'none ran'}."
 
 
 def _rate(count: Count | None) -> str:
@@ -93,30 +91,23 @@ def _rate(count: Count | None) -> str:
 
 
 def _bases(found: RunComparison) -> list[tuple[str, str]]:
-    """Each one's id and, if there are several, of how many cells it is the base."""
+    """Return each base's id. If there are several, each comes with its number of cells."""
     cells = Counter({found.base: 0})
     cells.update(change.base_run for change in found.changes if change.base_run)
-    return [(run, f" ({plural(n, 'cell')})" * (len(cells) > 1)) for run, n in cells.items()]
+    return [(run, f" ({plural(n, 'cell')})" if len(cells) > 1 else "") for run, n in cells.items()]
 
 
-def _range(count: Count, doubts: Mapping[str, int]) -> str:
-    doubtful = sum(doubts.values())
-    low, high = ((count.passed + n) / (count.counted + doubtful) for n in (0, doubtful))
-    causes = " and ".join(f"{n:,} {one_line(cause, 60)}" for cause, n in doubts.items())
-    return f"{count.passed}/{count.counted}, and {causes}: {percent(low)} to {percent(high)}"
-
-
-def notes(change: Change, found: RunComparison) -> Iterator[str]:
+def notes(change: CellChange, found: RunComparison) -> Iterator[str]:
     if change.base and change.base_doubts:
-        yield f"base {_range(change.base, change.base_doubts)}"
+        yield f"base {with_doubts(change.base, change.base_doubts)}"
     if change.head and change.head_doubts:
-        yield f"head {_range(change.head, change.head_doubts)}"
+        yield f"head {with_doubts(change.head, change.head_doubts)}"
     for side, others in (("base", change.base_other_models), ("head", change.head_other_models)):
         if others:
             yield f"{side}: {answered_by(others)}"
     if change.reason:
         at_best = change.fails and (change.base_doubts or change.head_doubts)
-        yield "at best, " * bool(at_best) + headline(change.reason)
+        yield f"at best, {headline(change.reason)}" if at_best else headline(change.reason)
     if change.base_run not in (None, found.base):
         yield f"its base is {change.base_run}"
     if change.drift:

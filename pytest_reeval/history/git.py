@@ -1,4 +1,5 @@
-"""The project's own repository: where a run started from, and getting back there."""
+"""Runs git in the user's repository, to note the state that a run started from and to restore
+it."""
 
 from __future__ import annotations
 
@@ -14,22 +15,23 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
 
 MAX_PATCH_BYTES = 16 * 2**20
-"""Of the uncommitted files together, and of their patch."""
+"""The limit for the total size of the uncommitted files, and for the size of their patch."""
 
 MAX_ANCESTORS = 10_000
 
-_OF_ONE_REPOSITORY = re.compile(
+_REPOSITORY_VARIABLE = re.compile(
     r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|NAMESPACE|\w*OBJECT_DIRECTOR\w+)"
 )
 
 
 def outside_a_hook(variables: Mapping[str, str]) -> dict[str, str]:
-    """A git hook sets variables with which git would take any folder for its repository's top."""
-    return {k: v for k, v in variables.items() if not _OF_ONE_REPOSITORY.fullmatch(k)}
+    """Drop the variables that git sets for a hook. With them, git would take any folder for the top
+    of the hook's repository."""
+    return {k: v for k, v in variables.items() if not _REPOSITORY_VARIABLE.fullmatch(k)}
 
 
 def head(root: Path) -> tuple[str | None, str | None]:
-    """The commit and the branch, where there are any."""
+    """Return the current commit and branch, with None for whichever is missing."""
     with suppress(ReevalError):
         sha, name = git(root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD").split()
         branch = name.decode(errors="replace").removeprefix("refs/heads/")
@@ -38,7 +40,7 @@ def head(root: Path) -> tuple[str | None, str | None]:
 
 
 def ancestors(root: Path, sha: str | None) -> list[str]:
-    """The commit and those before it, nearest first. Empty if the repository lacks it."""
+    """Return the commit and its ancestors, nearest first, or nothing if the repository lacks it."""
     with suppress(ReevalError):
         if sha:
             found = git(root, "rev-list", "--date-order", f"-{MAX_ANCESTORS}", sha, "--")
@@ -47,7 +49,7 @@ def ancestors(root: Path, sha: str | None) -> list[str]:
 
 
 def would_track(path: Path) -> bool:
-    """Whether the file is in a repository, and is committed already or is not ignored."""
+    """Return whether the file is in a repository, and is either committed or not ignored."""
     with suppress(ReevalError):
         listing = ("ls-files", "--cached", "--others", "--exclude-standard")
         return bool(git(path.parent, *listing, "--", f":(literal){path.name}"))
@@ -55,10 +57,12 @@ def would_track(path: Path) -> bool:
 
 
 def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
-    """A patch of all that differs from the commit, untracked files too. The repository is only
-    read. Raises `LIMIT_EXCEEDED`."""
+    """Return a patch of everything that differs from the commit, including untracked files.
+
+    Nothing is written to the repository. Raise `LIMIT_EXCEEDED` if the changes are too large.
+    """
     top = path_of(root, "--show-toplevel")
-    # pytest has only just written the bytecode, so it is no change of the user's.
+    # Leave out bytecode, which pytest has just written and is not the user's change.
     spec = [".", ":(exclude,glob)**/__pycache__/**"]
     if (history := leave_out.resolve()).is_relative_to(top) and history != top:
         spec.append(f":(exclude,literal){history.relative_to(top)}")
@@ -82,13 +86,14 @@ def uncommitted(root: Path, sha: str, leave_out: Path) -> bytes:
 
 
 def check_out(root: Path, sha: str, patch: bytes | None, into: Path) -> Path:
-    """Make a detached worktree, or nothing at all. Returns the project's folder in it."""
+    """Check out a commit and a patch in a detached worktree, and return the project's folder in it.
+    If that fails, no worktree is left behind."""
     try:
         git(root, "cat-file", "-e", f"{sha}^{{commit}}")
     except ReevalError:
         message = f"this repository has no commit {sha[:12]}. Fetch it: git fetch origin {sha}"
         raise ReevalError(Code.GIT_FAILED, message) from None
-    # Forced, to take the place of a worktree whose folder was deleted by hand.
+    # --force replaces a worktree whose folder was deleted by hand.
     git(root, "worktree", "add", "--quiet", "--force", "--detach", str(into), sha)
     try:
         if patch:
@@ -110,14 +115,17 @@ def _size(path: Path) -> int:
     return path.lstat().st_size if os.path.lexists(path) else 0
 
 
-def path_of(folder: Path, *question: str) -> Path:
-    return Path(os.fsdecode(git(folder, "rev-parse", *question).removesuffix(b"\n")))
+def path_of(folder: Path, *options: str) -> Path:
+    """Return the path that `git rev-parse` prints for these options."""
+    return Path(os.fsdecode(git(folder, "rev-parse", *options).removesuffix(b"\n")))
 
 
-def git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: bytes = b"") -> bytes:
+def git(
+    folder: Path, *arguments: str, env: dict[str, str] | None = None, stdin: bytes = b""
+) -> bytes:
     try:
         done = subprocess.run(
-            ["git", "--no-optional-locks", "-c", "core.splitIndex=false", *words],
+            ["git", "--no-optional-locks", "-c", "core.splitIndex=false", *arguments],
             cwd=folder,
             env=outside_a_hook(os.environ) | (env or {}),
             input=stdin,
@@ -127,6 +135,6 @@ def git(folder: Path, *words: str, env: dict[str, str] | None = None, stdin: byt
         message = f"git cannot be run: {error.strerror}. Install it."
         raise ReevalError(Code.GIT_FAILED, message) from None
     if done.returncode:
-        said = one_line(done.stderr.decode(errors="replace"))
-        raise ReevalError(Code.GIT_FAILED, f"git {words[0]} failed: {said}")
+        stderr = one_line(done.stderr.decode(errors="replace"))
+        raise ReevalError(Code.GIT_FAILED, f"git {arguments[0]} failed: {stderr}")
     return done.stdout

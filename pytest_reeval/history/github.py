@@ -1,4 +1,4 @@
-"""What a run tells GitHub Actions: its id, its summary, and where it failed."""
+"""Tells GitHub Actions about a run: its id, its summary, and the evals that failed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_reeval.common.text import printable
-from pytest_reeval.results.arms import groups
 from pytest_reeval.results.record import Eval, Run
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.summary import sections
@@ -30,34 +29,38 @@ def add_summary(run: Run) -> None:
 
 
 def error_annotations(run: Run, root: Path) -> Iterator[str]:
-    """A workflow command for each eval that failed or met an infra error, to be printed."""
+    """Yield a workflow command to print for each eval that failed or had an infra error."""
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return
-    for section, cases in zip(sections(run), groups(run.evals).values(), strict=True):
+    for section in sections(run):
+        cases = section.cases
         if section.tone == "bad" or any(cell.infra_error for case in cases for cell in case.cells):
             level = "error" if section.tone == "bad" else "warning"
-            said = [remark.text for remark in section.remarks if remark.tone in ("bad", "warning")]
-            properties = f"file={_property(_file(cases[0], root))},title={_property(section.id)}"
-            yield f"::{level} {properties}::" + _data("\n".join(said) or section.word)
+            texts = [remark.text for remark in section.remarks if remark.tone in ("bad", "warning")]
+            file, title = _escaped_property(_file(cases[0], root)), _escaped_property(section.id)
+            yield f"::{level} file={file},title={title}::" + _escaped_data(
+                "\n".join(texts) or section.word
+            )
 
 
 def _file(case: Eval, root: Path) -> str:
-    """An eval's id may be a name that it chose, and a node id starts from pytest's rootdir."""
+    """Return an eval's file, relative to the workspace. It must be searched for, because an eval
+    may choose its own id, and a node id is relative to pytest's rootdir."""
     names = [case.id, *(attempt.id for attempt in case.attempts[:1])]
     paths = (top / name.partition("::")[0] for name in names for top in (root, *root.parents))
     path = next(filter(os.path.isfile, paths), root)
     return os.path.relpath(path, os.environ.get("GITHUB_WORKSPACE") or root)
 
 
-def _data(text: str) -> str:
+def _escaped_data(text: str) -> str:
     return printable(text).replace("%", "%25").replace("\n", "%0A")
 
 
-def _property(text: str) -> str:
-    return _data(text).replace(":", "%3A").replace(",", "%2C")
+def _escaped_property(text: str) -> str:
+    return _escaped_data(text).replace(":", "%3A").replace(",", "%2C")
 
 
 def _append(variable: str, content: bytes) -> None:
-    # A container that a step starts inherits the variable, and not the file.
+    # A container that a step starts may inherit the variable without having the file.
     with suppress(KeyError, OSError), open(os.environ[variable], "ab") as file:
         file.write(content)

@@ -1,4 +1,4 @@
-"""A SQLite projection of the records. It holds nothing of its own, so it is rebuilt at need."""
+"""A SQLite index of the records. It has no data of its own, so it can always be rebuilt."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from pytest_reeval.results.record import SCHEMA_VERSION
 
 SCHEMA = (Path(__file__).parent / "schema.sql").read_text(encoding="utf-8")
 
-MAX_SECONDS = 30
+MAX_QUERY_SECONDS = 30
 MAX_VALUE_BYTES = 16 * 2**20
-"""What a user's query may take, and the most that it may put in one value."""
+"""The largest single value that a user's query may build."""
 
 _VERSION = zlib.crc32(f"{SCHEMA_VERSION}{SCHEMA}".encode()) >> 1
-_WAIT_FOR_WRITER = 600
+_LOCK_WAIT_SECONDS = 600
 _READS = {
     sqlite3.SQLITE_SELECT,
     sqlite3.SQLITE_READ,
@@ -35,29 +35,33 @@ _READS = {
 
 @dataclass(frozen=True)
 class Table:
+    """The result of a user's query."""
+
     columns: list[str]
     rows: list[list[Any]]
     truncated: bool
 
 
 class Index:
+    """The database at `path`, or one in memory if the path is None."""
+
     def __init__(self, path: Path | None) -> None:
-        """With no path, it is in memory."""
-        self._db = sqlite3.connect(path or ":memory:", _WAIT_FOR_WRITER, isolation_level=None)
+        self._db = sqlite3.connect(path or ":memory:", _LOCK_WAIT_SECONDS, isolation_level=None)
         self._db.row_factory = sqlite3.Row
 
     def close(self) -> None:
         self._db.close()
 
     def update(self, stamps: Mapping[str, str], read: Callable[[str], Iterable[Row]]) -> None:
-        """Read the runs whose stamps are new, and forget those that are gone."""
-        if self._is_of_this_release() and self._stamps() == stamps:
+        """Read the runs whose stamps have changed, and forget the runs that are gone."""
+        if self._has_current_schema() and self._stamps() == stamps:
             return
         with self._db:
-            # Another process may do the work while this one waits here, so look again after.
+            # Another process may update the index while this one waits for the lock, so check
+            # again.
             self._db.execute("BEGIN IMMEDIATE")
-            if not self._is_of_this_release():
-                self._lay_out()
+            if not self._has_current_schema():
+                self._create_schema()
             known, tables = self._stamps(), self._columns()
             if stale := [run for run, stamp in known.items() if stamps.get(run) != stamp]:
                 for table in (name for name, columns in tables.items() if "run" in columns):
@@ -76,8 +80,8 @@ class Index:
         return [dict(row) for row in self._db.execute(sql, values)]
 
     def query(self, sql: str, values: Mapping[str, object], limit: int) -> Table:
-        """Run someone else's statement, which may only read, and only this index."""
-        deadline = time.monotonic() + MAX_SECONDS
+        """Run a user's statement, which is only allowed to read, and only from this index."""
+        deadline = time.monotonic() + MAX_QUERY_SECONDS
         self._db.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
         self._db.set_authorizer(_authorize)
         length = self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
@@ -90,16 +94,18 @@ class Index:
                 raise
             advice = "Give one SELECT. For the tables and views: reeval query --schema"
             if time.monotonic() > deadline:
-                advice = f"It may take {MAX_SECONDS} seconds, so narrow it."
+                advice = f"It may take {MAX_QUERY_SECONDS} seconds, so narrow it."
             cause = str(error).rstrip(".").replace("not authorized", "it does more than read")
             raise ReevalError(Code.BAD_QUERY, f"the query failed: {cause}. {advice}") from None
         finally:
             self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, length)
             self._db.set_authorizer(None)
             self._db.set_progress_handler(None, 0)
-        return Table(columns, [list(map(_plain, row)) for row in rows[:limit]], len(rows) > limit)
+        return Table(
+            columns, [list(map(_as_json_value, row)) for row in rows[:limit]], len(rows) > limit
+        )
 
-    def _is_of_this_release(self) -> bool:
+    def _has_current_schema(self) -> bool:
         return bool(self._db.execute("PRAGMA user_version").fetchone()[0] == _VERSION)
 
     def _stamps(self) -> dict[str, str]:
@@ -110,10 +116,10 @@ class Index:
         sql = "SELECT name FROM pragma_table_info(:name)"
         return {t["name"]: [column["name"] for column in self.select(sql, **t)] for t in tables}
 
-    def _lay_out(self) -> None:
+    def _create_schema(self) -> None:
         for old in self.select("SELECT * FROM sqlite_master WHERE type IN ('table', 'view')"):
             self._db.execute(f'DROP {old["type"]} "{old["name"]}"')
-        # executescript() would commit first, and so let go of the lock.
+        # executescript() would commit first, which releases the lock.
         for statement in SCHEMA.split(";\n"):
             self._db.execute(statement)
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
@@ -125,13 +131,12 @@ def is_corruption(error: Exception) -> bool:
 
 
 def _authorize(action: int, table: str | None, *_: object) -> int:
-    # Using json_each() asks to update the schema table, which no statement is able to.
+    # json_each() asks for permission to update the schema table, which no statement can really do.
     is_harmless = action == sqlite3.SQLITE_UPDATE and table == "sqlite_master"
     return sqlite3.SQLITE_OK if action in _READS or is_harmless else sqlite3.SQLITE_DENY
 
 
-def _plain(value: object) -> object:
-    """As JSON can hold it."""
+def _as_json_value(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value.hex() if isinstance(value, bytes) else value

@@ -1,4 +1,4 @@
-"""Telling a live run from a killed one. The system frees a lock however its holder ends."""
+"""Tells a live run from a killed one by a file lock, which is released however its holder ends."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from pathlib import Path
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.results.store import Store
 
-PATIENCE = 0.1
-"""Asking takes the lock for an instant, which others must not mistake for a run."""
+LOCK_WAIT_SECONDS = 0.1
+"""`is_live` takes the lock for an instant. Others wait this long, so as not to take it for a
+run."""
 
 
 @contextmanager
 def hold(store: Store, run_id: str) -> Iterator[None]:
-    """Make the run live. Raises `RUN_LIVE` if another process has it."""
+    """Mark the run as live inside this block. Raise `RUN_LIVE` if another process is running it."""
     with _locked(store, run_id):
         try:
             yield
         finally:
-            # While it is still held, so that it cannot be the next holder's file that goes.
+            # Delete the file while the lock is still held, or it might be the next holder's file.
             _path(store, run_id).unlink(missing_ok=True)
 
 
@@ -32,7 +33,7 @@ def is_live(store: Store, run_id: str) -> bool:
             return False
     except ReevalError:
         return True
-    except OSError:  # A copy that cannot be written to is not one that a run is writing.
+    except OSError:  # No run can be writing to a folder that is read-only.
         return False
 
 
@@ -45,7 +46,7 @@ def _locked(store: Store, run_id: str) -> AbstractContextManager[object]:
 
     lock = FileLock(_path(store, run_id), thread_local=False)
     try:
-        return lock.acquire(timeout=PATIENCE, poll_interval=PATIENCE / 10)
+        return lock.acquire(timeout=LOCK_WAIT_SECONDS, poll_interval=LOCK_WAIT_SECONDS / 10)
     except Timeout:
         message = f"run {run_id} is still going on. Wait for it, and watch with: reeval status"
         raise ReevalError(Code.RUN_LIVE, message) from None

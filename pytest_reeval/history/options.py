@@ -1,4 +1,4 @@
-"""What a config says about recording."""
+"""The config's options for recording runs in the committed history."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ RecordMode = Annotated[Literal["ci", "always", "manual"], must('be "ci", "always
 
 class HistoryOptions(Declared):
     dir: Text = "evals/.history"
-    """Relative to the project's root."""
+    """The folder of the committed history, relative to the project's root."""
 
     artifacts: Annotated[Artifacts, must('be "all", "failures" or "none"')] = "all"
     """Which attempts have their files recorded."""

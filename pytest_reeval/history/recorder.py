@@ -1,4 +1,4 @@
-"""A run's own part in its history, from its first record to its last."""
+"""Does what the history needs while a run is going on, from its first record to its last."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from pytest_reeval.results.store import Store
 
 
 class RunRecorder:
-    """Make one before the run's record is first saved. From then on the run is live."""
+    """Holds a run's lock, saves its uncommitted changes, reports to GitHub, and records the run.
+
+    Create it before the run's record is first saved. From then on the run counts as live.
+    """
 
     def __init__(self, store: Store, run: Run, history: Path, variables: Mapping[str, str]) -> None:
         self._store = store
@@ -33,7 +36,7 @@ class RunRecorder:
 
     @contextmanager
     def opening(self) -> Iterator[None]:
-        """Around the record's first save. If that fails, there is no run."""
+        """Wrap the record's first save, and release the run's lock if that fails."""
         with self._held:
             yield
             self._held = self._held.pop_all()
@@ -45,16 +48,17 @@ class RunRecorder:
             self._held.enter_context(liveness.hold(self._store, self._run.run_id))
 
     def note_uncommitted_changes(self) -> None:
-        """In the background, since git may take seconds in a large repository."""
+        """Save the uncommitted changes in the background, as git may take seconds to find them."""
         if self._run.git_sha:
             self._pool.submit(self._keep_patch, self._run.git_sha)
 
     def settle(self) -> None:
-        """Wait until the run has all that git has to say, before its record is saved."""
+        """Wait until the uncommitted changes have been saved. Call this before saving the
+        record."""
         self._pool.shutdown()
 
     def close(self, *, recording: Artifacts | None) -> list[Line]:
-        """After the record's last save. Gives what to print, which changes no exit code."""
+        """Finish after the record's last save. Return lines to print, which change no exit code."""
         with self._held:
             github.add_summary(self._run)
             lines = list(self._record(recording)) if recording else []

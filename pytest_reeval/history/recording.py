@@ -1,4 +1,4 @@
-"""Copying a run into the committed history. Runs share no file, so branches merge cleanly."""
+"""Copies a run into the committed history. Runs share no file, so branches merge cleanly."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pytest_reeval.history.scan import Scanner
 from pytest_reeval.history.stored import ATTEMPT, PATCH, StoredRun
 from pytest_reeval.results.store import writing
 
-# The same bytes in every branch and every release, or two branches that add them would conflict.
+# These files must never change, or two branches that each add them would conflict.
 _GIT_SETTINGS = {
     ".gitignore": "!*\n.*\n!.git*\n",
     ".gitattributes": "* -text linguist-generated\n",
@@ -39,7 +39,7 @@ def record(
     scanner: Scanner | None,
     allow_incomplete: bool = False,
 ) -> Recording:
-    """All of the run is recorded, or none of it. Nothing is committed."""
+    """Copy all of the run into the history, or none of it. Committing is left to the user."""
     target = history / stored.path.name
     if stored.state == "live":
         message = f"run {stored.id} is still going on. Record it when it ends: reeval status"
@@ -55,7 +55,7 @@ def record(
             findings = _stage(stored, content, Path(staging), artifacts, scanner)
             in_patch = findings.pop(PATCH, None)
             if findings:
-                raise _refusal(stored, list(findings.values()))
+                raise _secret_found(stored, list(findings.values()))
             _publish(Path(staging), target)
     return Recording(target, is_new=True, warning=in_patch and patch_warning(in_patch))
 
@@ -70,7 +70,7 @@ def patch_warning(finding: str) -> str:
 def _stage(
     stored: StoredRun, content: bytes, staging: Path, artifacts: Artifacts, scanner: Scanner | None
 ) -> dict[str, str]:
-    """Copy the files that look clean, and tell of each other one."""
+    """Copy the files that hold no secret to `staging`, and return a finding for each other file."""
     findings = {}
 
     def copy(name: str, content: bytes, to: Path) -> None:
@@ -88,13 +88,16 @@ def _stage(
 
 
 def _wanted(stored: StoredRun, artifacts: Artifacts) -> Iterator[str]:
+    """Yield the names of the run's files that are to be recorded."""
     yield from ("summary.md", PATCH)
     for attempt in stored.run.attempts:
         went_wrong = attempt.outcome in ("fail", "infra_error")
         with_files = artifacts == "all" or (artifacts == "failures" and went_wrong)
         for name in stored.files(attempt.folder) if attempt.folder else ():
-            # The record of a run that ended has the attempts in it.
-            if (not stored.run.ended_at) if Path(name).name == ATTEMPT else with_files:
+            # attempt.json is needed only if the run did not end, as its record then lacks the
+            # attempts.
+            is_wanted = not stored.run.ended_at if Path(name).name == ATTEMPT else with_files
+            if is_wanted:
                 yield name
 
 
@@ -109,12 +112,12 @@ def _publish(staging: Path, target: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if (staging / folder.name).exists():
         shutil.move(staging / folder.name, folder)
-    # Last, so that whoever finds the record also finds its files.
+    # Move the record last, so that a reader who finds it also finds its files.
     target.unlink(missing_ok=True)
     shutil.move(staging / target.name, target)
 
 
-def _refusal(stored: StoredRun, findings: list[str]) -> ReevalError:
+def _secret_found(stored: StoredRun, findings: list[str]) -> ReevalError:
     title = f"run {stored.id} was not recorded, as these files may hold a secret"
     advice = f"They are in {shown(stored.folder)}. If none does: reeval record --skip-secret-scan"
     return ReevalError(Code.SECRET_FOUND, f"{listing(title, findings)}\n{advice}")

@@ -1,4 +1,4 @@
-"""A run as rows of the tables in schema.sql."""
+"""Turns a run into rows for the tables in schema.sql."""
 
 from __future__ import annotations
 
@@ -11,29 +11,31 @@ from pydantic.alias_generators import to_camel
 from pytest_reeval.common.text import one_line
 from pytest_reeval.history.comparison import is_measured
 from pytest_reeval.history.stored import StoredRun, Unreadable
-from pytest_reeval.results.arms import Sample, other_models, samples, tally_checks
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval
+from pytest_reeval.results.arms import Sample, check_tallies, other_models, samples
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Lift
 from pytest_reeval.results.remarks import answered_by
 from pytest_reeval.results.versions import as_version_1
 
 Row = tuple[str, dict[str, object]]
-"""The table, and the values by column. A table ignores those that it has no column for."""
+"""A table's name, and the values by column. A table ignores values that it has no column for."""
 
 
 def rows_of(stored: StoredRun) -> list[Row]:
-    """Without the run's id, which every row shares. Raises `Unreadable`."""
+    """Return a run's rows, without the run's id that they all share. Raise `Unreadable` if SQLite
+    cannot hold one of its numbers."""
     run, rows = stored.run, [("runs", outline(stored))]
     for case in run.evals:
-        rows += [(table, row | {"eval": case.id}) for table, row in _of_eval(case)]
+        rows += [(table, row | {"eval": case.id}) for table, row in _eval_rows(case)]
     for family in run.families:
-        pooled = _lifts(family.cells, len(family.cases))
-        rows += [(table, row | {"eval": family.id}) for table, row in pooled]
+        lifts = (_lift_row(c, c.lift, len(family.cases)) for c in family.cells if c.lift)
+        rows += [("lifts", row | {"eval": family.id}) for row in lifts]
     if any(isinstance(v, int) and v.bit_length() > 63 for _, row in rows for v in row.values()):
         raise Unreadable.because("it has a number that is too large")
     return rows
 
 
 def outline(stored: StoredRun) -> dict[str, object]:
+    """Return the run's own row, for the table `runs`."""
     run, summary = stored.run, stored.run.summary
     return {
         "state": stored.state,
@@ -45,7 +47,7 @@ def outline(stored: StoredRun) -> dict[str, object]:
         "profile": run.profile,
         "evals": summary.evals,
         "failed_evals": sum(case.outcome == "fail" for case in run.evals),
-        # An eval that is skipped before it has cells is one attempt.
+        # An eval that is skipped before it has cells counts as one attempt.
         "planned": sum(sum(cell.selected for cell in case.cells) or 1 for case in run.evals),
         "attempts": summary.attempts,
         "passed": summary.passed,
@@ -58,12 +60,12 @@ def outline(stored: StoredRun) -> dict[str, object]:
 
 
 def as_json(row: Mapping[str, object]) -> dict[str, object]:
-    """A row of `runs`, with the booleans that SQLite lacks and the keys of a record."""
+    """Convert a row of `runs` for JSON output, with real booleans and camel-case keys."""
     flags = {key: bool(row[key]) for key in ("recorded", "git_dirty") if row.get(key) is not None}
     return {to_camel(key): value for key, value in {**row, **flags}.items()}
 
 
-def _of_eval(case: Eval) -> Iterator[Row]:
+def _eval_rows(case: Eval) -> Iterator[Row]:
     row: dict[str, object] = {
         "outcome": case.outcome,
         "passed": sum(cell.passed for cell in case.cells),
@@ -74,17 +76,16 @@ def _of_eval(case: Eval) -> Iterator[Row]:
     }
     yield "evals", row
     for sample in samples([case]):
-        yield from _of_cell(sample)
-    yield from _lifts(case.cells, 1)
-    yield from _attempts(case)
-    yield from _checks(case)
+        yield from _cell_rows(sample)
+    yield from (("lifts", _lift_row(cell, cell.lift, 1)) for cell in case.cells if cell.lift)
+    yield from (("attempts", _attempt_row(attempt)) for attempt in case.attempts)
 
 
 def _doubtful(attempts: Iterable[AttemptRecord]) -> int:
     return sum(attempt.doubt is not None for attempt in attempts)
 
 
-def _of_cell(sample: Sample) -> Iterator[Row]:
+def _cell_rows(sample: Sample) -> Iterator[Row]:
     cell = sample.cell
     parts = sorted(cell.fingerprint.items())
     fingerprint = _digest(parts)
@@ -110,54 +111,43 @@ def _of_cell(sample: Sample) -> Iterator[Row]:
     yield "cells", row
     for part, value in parts:
         yield "fingerprints", {"fingerprint": fingerprint, "part": part, "value": value}
+    for label, counts in check_tallies(sample.attempts).items():
+        yield "checks", {"cell": cell.key, "label": label, **counts._asdict()}
 
 
 def _digest(parts: list[tuple[str, str]]) -> str | None:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if parts else None
 
 
-def _lifts(cells: list[Cell], cases: int) -> Iterator[Row]:
-    for cell in cells:
-        if lift := cell.lift:
-            row: dict[str, object] = {
-                "cell": cell.key,
-                "cases": cases,
-                "vs": lift.vs,
-                "control_passed": lift.control.passed,
-                "control_counted": lift.control.counted,
-                "passed": lift.variant.passed,
-                "counted": lift.variant.counted,
-                "points": lift.points,
-                "lo": lift.interval.lo,
-                "hi": lift.interval.hi,
-                "p": lift.p,
-                "verdict": lift.verdict,
-            }
-            yield "lifts", row
+def _lift_row(cell: Cell, lift: Lift, cases: int) -> dict[str, object]:
+    return {
+        "cell": cell.key,
+        "cases": cases,
+        "vs": lift.vs,
+        "control_passed": lift.control.passed,
+        "control_counted": lift.control.counted,
+        "passed": lift.variant.passed,
+        "counted": lift.variant.counted,
+        "points": lift.points,
+        "lo": lift.interval.lo,
+        "hi": lift.interval.hi,
+        "p": lift.p,
+        "verdict": lift.verdict,
+    }
 
 
-def _attempts(case: Eval) -> Iterator[Row]:
-    for attempt in case.attempts:
-        error = attempt.error
-        row: dict[str, object] = {
-            "cell": attempt.cell,
-            "n": attempt.n,
-            "outcome": attempt.outcome,
-            "error_kind": error and error.kind,
-            "error": error and one_line(error.message.strip().partition("\n")[0]),
-            "duration_ms": attempt.duration_ms,
-            "agent_ms": attempt.agent_ms,
-            "tokens": attempt.usage and attempt.usage.total,
-            "tool_calls": attempt.tool_calls,
-            "cost_usd": attempt.cost_usd,
-            "doubt": attempt.doubt,
-        }
-        yield "attempts", row
-
-
-def _checks(case: Eval) -> Iterator[Row]:
-    for cell in case.cells:
-        reached, failed = tally_checks(each for each in case.attempts if each.cell == cell.key)
-        for label, counted in reached.items():
-            counts = {"passed": counted - failed[label], "counted": counted}
-            yield "checks", {"cell": cell.key, "label": label, **counts}
+def _attempt_row(attempt: AttemptRecord) -> dict[str, object]:
+    error = attempt.error
+    return {
+        "cell": attempt.cell,
+        "n": attempt.n,
+        "outcome": attempt.outcome,
+        "error_kind": error and error.kind,
+        "error": error and one_line(error.message.strip().partition("\n")[0]),
+        "duration_ms": attempt.duration_ms,
+        "agent_ms": attempt.agent_ms,
+        "tokens": attempt.usage and attempt.usage.total,
+        "tool_calls": attempt.tool_calls,
+        "cost_usd": attempt.cost_usd,
+        "doubt": attempt.doubt,
+    }

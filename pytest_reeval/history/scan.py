@@ -1,4 +1,4 @@
-"""Looking for secrets in what is about to be kept. It finds what the redactor would mask."""
+"""Looks for secrets in files that are about to be kept. It finds what the redactor would mask."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ class Scanner:
         self._redactor = Redactor(variables, self._declared)
 
     def finding(self, name: str, content: bytes) -> str | None:
-        """Where the file's first secret is and whose it is, without any of its value."""
+        """Return where a file's first secret is and which variable it is from, but never its
+        value."""
         is_patch = name.endswith(".patch")
         masked = self._redactor.patch(content) if is_patch else self._redactor.data(content)
         if masked == content:

@@ -1,4 +1,4 @@
-"""One run on disk. It may have come from anyone's commit, so nothing in it is trusted."""
+"""Reads one run from disk. It may come from anyone's commit, so nothing in it is trusted."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pytest_reeval.results.store import Store, eval_folder
 from pytest_reeval.results.summary import sections
 
 MAX_BYTES = 256 * 2**20
-"""Of a record, and of each of its files."""
+"""The size limit for a record, and for each of the run's files."""
 
 PATCH = "worktree.patch"
 ATTEMPT = "attempt.json"
@@ -35,7 +35,7 @@ _CONFLICT = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
 
 
 class Unreadable(Exception):
-    """Why a record cannot be opened, worded to follow its path."""
+    """A record cannot be opened. The message is worded to follow the record's path."""
 
     def __init__(self, message: str, code: WarningCode = WarningCode.DAMAGED_RECORD) -> None:
         super().__init__(message)
@@ -48,9 +48,11 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's record, with access to its files."""
+
     run: Run
     path: Path
-    """Of the record."""
+    """The path of the record."""
 
     state: State
 
@@ -60,15 +62,15 @@ class StoredRun:
 
     @property
     def folder(self) -> Path:
-        """Read what is in it with `read`, which cannot be led out of it."""
+        """The folder of the run's files. Open them with `read`, which cannot be led outside it."""
         return self.path.with_suffix("")
 
     def debug_data(self, store: Store) -> StoredRun:
-        """Its folder is laid out as the run's own is, and is read with the same care."""
+        """Return a copy that reads from the run's debug folder, which has the same layout."""
         return replace(self, path=store.home / "debug" / self.path.name)
 
     def read(self, name: str) -> bytes | None:
-        """A file of the run, or None if it has no such file inside its folder."""
+        """Return one of the run's files, or None if there is no such file inside its folder."""
         path = _inside(self.folder, name)
         if not path or not os.path.isfile(path):
             return None
@@ -78,7 +80,7 @@ class StoredRun:
             raise ReevalError(Code.BAD_RECORD, f"{self.id}/{name} {problem}") from None
 
     def files(self, below: str = ".") -> list[str]:
-        """The names of the files in a folder of the run, such as an attempt's, for `read`."""
+        """Return the names, as `read` takes them, of the files below one of the run's folders."""
         if not (top := _inside(self.folder, below)):
             return []
         found = (Path(parent, name) for parent, _, names in os.walk(top) for name in names)
@@ -86,7 +88,7 @@ class StoredRun:
         return sorted(name.as_posix() for name in names)
 
     def transcript(self, attempt: AttemptRecord) -> Iterator[dict[str, Any]]:
-        """The events of an attempt, without any line that is damaged. Empty if it was not kept."""
+        """Yield an attempt's events, if its transcript was kept. Damaged lines are skipped."""
         for line in (self.read(f"{attempt.folder}/transcript.jsonl") or b"").splitlines():
             with suppress(ValueError, RecursionError):
                 if isinstance(event := json.loads(line), dict):
@@ -94,7 +96,10 @@ class StoredRun:
 
 
 def load(path: Path, *, is_live: bool) -> StoredRun:
-    """Raises `Unreadable`. Find out `is_live` first, or a run that then ends would seem killed."""
+    """Load a record, or raise `Unreadable`.
+
+    The caller must find out `is_live` first. Otherwise a run that ends in between looks killed.
+    """
     run = _parse(path)
     state: State = run.status if run.ended_at else "live" if is_live else "killed"
     stored = StoredRun(run, path, state)
@@ -115,7 +120,8 @@ def load(path: Path, *, is_live: bool) -> StoredRun:
 
 
 def records(store: Store, history: Path) -> dict[str, list[Path]]:
-    """By id, the newest first. A run's own copy comes before the recorded one, as it is whole."""
+    """Return the paths of each run's records by its id, newest first. The copy in `.reeval` comes
+    before the recorded one, because it has all of the run's files."""
     found: dict[str, list[Path]] = {}
     for folder in (store.home / "runs", history):
         for path in folder.glob("[!.]*.json"):
@@ -124,7 +130,7 @@ def records(store: Store, history: Path) -> dict[str, list[Path]]:
 
 
 def recent_runs(store: Store, history: Path, limit: int) -> Iterator[Run]:
-    """The readable ones among the newest few, without the cost of the index."""
+    """Yield the readable runs among the newest `limit`, without the cost of opening the index."""
     for path, *_ in list(records(store, history).values())[:limit]:
         with suppress(Unreadable):
             yield load(path, is_live=False).run
@@ -134,7 +140,7 @@ def _parse(path: Path) -> Run:
     if path.is_symlink() or not path.is_file():
         raise Unreadable.because("it is not a plain file")
     content = _content(path).removeprefix(b"\xef\xbb\xbf")
-    # Before validating, since a newer record need not fit this release's models.
+    # Check the version first, because a newer record may not fit this release's models.
     if (found := _VERSION.search(content)) and int(found[1]) > SCHEMA_VERSION:
         raise Unreadable(
             f"has schema version {int(found[1])}, and this release reads up to {SCHEMA_VERSION}. "
@@ -161,7 +167,7 @@ def _parse(path: Path) -> Run:
 
 
 def _add_finished_attempts(stored: StoredRun) -> None:
-    """A run that has not ended has each attempt in a file of its own, below its eval's folder."""
+    """Add the attempts of a run that has not ended, each of which is still in a file of its own."""
     for case in stored.run.evals:
         attempts = {attempt.id: attempt for attempt in case.attempts}
         for path in (stored.folder / eval_folder(case.id)).glob(f"*/*/{ATTEMPT}"):
@@ -173,9 +179,10 @@ def _add_finished_attempts(stored: StoredRun) -> None:
 
 
 def _inside(folder: Path, name: str) -> Path | None:
+    """Return the real path of a name in a folder, or None if it leads outside the folder."""
     if "\0" in name:
         return None
-    # The folder itself is not resolved, since it may be the link.
+    # The folder itself is not resolved, because it may be the link that leads outside.
     bound = Path(os.path.realpath(folder.parent), folder.name)
     path = Path(os.path.realpath(folder / name))
     return path if path.is_relative_to(bound) else None

@@ -1,8 +1,8 @@
-"""An agent as the judge. Each question gets an empty sandbox, where the graded one never was."""
+"""Uses an agent as the judge. Each question gets a new, empty sandbox, so that the graded agent
+cannot have left anything in it."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
@@ -13,8 +13,8 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.harness.transcript import Transcript
 from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.judge.client import ModelReply
+from pytest_reeval.judge.parsing import answer_in_text
 from pytest_reeval.judge.prompt import JudgePrompt
-from pytest_reeval.judge.wire import answer_from
 from pytest_reeval.models.apis.base import Unusable
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.refusals import reason_for
@@ -24,10 +24,12 @@ from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.gateways import ModelGateway
 
 MAX_RETRIES = 1
-"""The agent has retried its provider already, so these are for replies that hold no answer."""
+"""How often a reply without an answer is retried. The agent retries provider errors itself."""
 
 
 def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway]) -> Recipe:
+    """Return the recipe for a judge's sandbox: the graded one's backend, with nothing installed but
+    the judge."""
     return replace(
         graded,
         environment=Environment.model_construct(name="judge"),
@@ -51,7 +53,7 @@ async def consult_agent(
     text = "\n\n".join([*prompt.texts(), "Use no tool, and reply with the JSON object alone."])
     ready = await open_sandbox(harness, meter)
     try:
-        for retries in itertools.count():
+        for retries in range(MAX_RETRIES + 1):
             trace("judge", f"asking {harness.name} ({len(text):,} characters)")
             session = await harness.start(ready, n=1, trace=trace)
             try:
@@ -62,7 +64,7 @@ async def consult_agent(
                     raise _too_large(prompt, harness, error.message) from None
                 if error.code is not Code.LIMIT_EXCEEDED:
                     raise
-                # The limit was passed by the judge, and not by the agent that is graded.
+                # The judge exceeded the limit, so it must not count against the graded agent.
                 problem = error.message
                 break
             if reply.error and reason_for(None, reply.error) == "context":
@@ -70,12 +72,10 @@ async def consult_agent(
             try:
                 if reply.error is not None:
                     raise Unusable("is an error")
-                return ModelReply(answer_from(reply.text, prompt), reply.model, retries)
+                return ModelReply(answer_in_text(reply.text, prompt), reply.model, retries)
             except Unusable as unusable:
-                said = one_line(reply.error or reply.text, 2000)
-                problem = f"the reply of {harness.name} {unusable}: {said}"
-            if retries == MAX_RETRIES:
-                break
+                quoted = one_line(reply.error or reply.text, 2000)
+                problem = f"the reply of {harness.name} {unusable}: {quoted}"
     finally:
         await ready.close()
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}": {problem}')

@@ -1,4 +1,4 @@
-"""Put a question to its model: of one attempt, or as a vote between two."""
+"""Answers one of an eval's questions: about a single attempt, or as a vote between two."""
 
 from __future__ import annotations
 
@@ -28,14 +28,6 @@ neither is clearly ahead."""
 
 Winner = Literal["a", "b", "tie", "split"]
 
-_WINNERS: dict[tuple[bool, bool], Winner] = {
-    (True, False): "a",
-    (False, True): "b",
-    (False, False): "tie",
-    (True, True): "split",
-}
-"""By whether `a` was picked in either order, and whether `b` was."""
-
 
 @dataclass(frozen=True)
 class QuestionResponse:
@@ -45,9 +37,11 @@ class QuestionResponse:
 
 @dataclass(frozen=True)
 class Vote:
+    """The result of a vote. It is a `split` if the model's choice changed with the order."""
+
     winner: Winner
     reasons: tuple[str, str]
-    """With `a` labelled A, and then with `b` labelled A."""
+    """The model's reason with `a` labelled A, and then its reason with `b` labelled A."""
 
 
 async def ask(
@@ -59,7 +53,7 @@ async def ask(
     host: Host,
     meter: Meter,
 ) -> QuestionResponse:
-    """Ask a resolved question of one attempt."""
+    """Ask a resolved question about one attempt."""
     if isinstance(fake := question.model, FakeAnalysis):
         choices = question.choices or (fake.note,)
         return QuestionResponse(fake.vote if fake.vote in choices else choices[0], fake.note)
@@ -77,7 +71,8 @@ async def vote(
     host: Host,
     meter: Meter,
 ) -> Vote:
-    """Ask a resolved question of a pair, blind and in both orders, as models favour a position."""
+    """Ask a resolved question about a pair, blind and in both orders, as models favour a
+    position."""
 
     async def respond(sides: Sequence[Shown], pictures: Sequence[Images]) -> QuestionResponse:
         if isinstance(fake := question.model, FakeAnalysis):
@@ -89,7 +84,10 @@ async def vote(
     swapped = await respond((b, a), images[::-1])
     for_a = straight.answer == "A" or swapped.answer == "B"
     for_b = straight.answer == "B" or swapped.answer == "A"
-    return Vote(_WINNERS[for_a, for_b], (straight.reason, swapped.reason))
+    reasons = straight.reason, swapped.reason
+    if for_a == for_b:
+        return Vote("split" if for_a else "tie", reasons)
+    return Vote("a" if for_a else "b", reasons)
 
 
 def _labelled(sides: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

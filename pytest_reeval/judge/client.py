@@ -1,4 +1,4 @@
-"""Send a prompt to a model, until it gives a usable answer or the retries run out."""
+"""Sends a prompt to a model until it gives a usable answer or the retries run out."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
+from pytest_reeval.judge.parsing import answer_in_response
 from pytest_reeval.judge.prompt import Images, JudgePrompt, abridged
 from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
-from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import Form, Unusable
 from pytest_reeval.models.calls import ModelCall
@@ -26,13 +26,12 @@ from pytest_reeval.network.connection import Connection
 from pytest_reeval.network.connector import Connector
 from pytest_reeval.spec.models import Route
 
-TIMEOUT = 180.0
-"""Seconds for one reply."""
+REPLY_TIMEOUT_SECONDS = 180.0
 
 MAX_QUOTED_CHARACTERS = 2000
 
 CHARACTERS_PER_IMAGE = 10_000
-"""About how much text takes the room of one screenshot."""
+"""About how many characters fill as much of a model's context as one screenshot does."""
 
 REMINDER = "\n\nWrite the JSON object alone, in your own words, with nothing before or after it."
 
@@ -57,7 +56,10 @@ async def consult(
     meter: Meter,
     trace: Trace = lambda phase, message, raw=None: None,
 ) -> ModelReply:
-    """Raises `JUDGE_FAILED`, `LIMIT_EXCEEDED`, or what stops every request to the model."""
+    """Return the model's answer to a prompt.
+
+    Raise `JUDGE_FAILED`, `LIMIT_EXCEEDED`, or an error that would stop any request to this model.
+    """
     images = await asyncio.to_thread(fit_images, prompt.images) if prompt.images else {}
     fewest = math.ceil(len(images) / MAX_PER_SHEET)
     tries = unusable_replies = 0
@@ -68,7 +70,7 @@ async def consult(
             path, body = await asyncio.to_thread(_request_for, form, route, options)
             request = ModelRequest.of(route, path, body, host.variables)
             trace("judge", f"asking {route.model} ({len(body):,} bytes)")
-            calls, content = await fetch(request, connection, meter, timeout=TIMEOUT)
+            calls, content = await fetch(request, connection, meter, timeout=REPLY_TIMEOUT_SECONDS)
             call, text, tries = calls[-1], content.decode(errors="replace"), tries + len(calls)
             trace("judge", f"status {call.status or 'none'}", raw=text)
             if call.error:
@@ -81,7 +83,7 @@ async def consult(
                     raise prompt.too_large(f"what {route.model} can take ({problem})")
                 break
             try:
-                fields = await asyncio.to_thread(answer_in, text, prompt, route.api)
+                fields = await asyncio.to_thread(answer_in_response, text, prompt, route.api)
                 return ModelReply(fields, call.model, tries - 1)
             except Unusable as unusable:
                 problem = f"the reply of {route.model} {unusable}: {_quoted(text)}"
@@ -91,7 +93,7 @@ async def consult(
 
 
 def _wants_fewer_images(call: ModelCall, form: Form) -> bool:
-    """Only its provider knows how many a model takes."""
+    """Return whether fewer images might get past this error. Only the provider knows its limit."""
     if call.error and _TOO_MANY_IMAGES.search(call.error.message):
         return True
     return call.was_too_large and len(form.images) * CHARACTERS_PER_IMAGE > len(form.message)
@@ -115,6 +117,6 @@ def _request_for(form: Form, route: Route, options: Mapping[str, Any]) -> tuple[
 
 
 def _quoted(text: str) -> str:
-    """On one line, and safe for a terminal."""
+    """Return a reply on one line, shortened and safe for a terminal."""
     line = abridged(" ".join(text.split()), MAX_QUOTED_CHARACTERS)
     return "".join(c if c.isprintable() else "\ufffd" for c in line)

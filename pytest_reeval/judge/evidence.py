@@ -1,4 +1,4 @@
-"""Collect what a `State` asks for from an attempt."""
+"""Collects from an attempt the evidence that a `State` asks for."""
 
 from __future__ import annotations
 
@@ -6,30 +6,28 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.harness.transcript import Event, Failure, Message, Reasoning, ToolCall
-from pytest_reeval.judge.fit import MAX_EXCERPT, excerpt
+from pytest_reeval.judge.fit import MAX_EXCERPT_CHARACTERS, excerpt
 from pytest_reeval.judge.options import Shown, State
 from pytest_reeval.judge.patch import show_files, show_patch
 from pytest_reeval.judge.prompt import MAX_CHARACTERS, abridged
-
-if TYPE_CHECKING:
-    from pytest_reeval.sandbox.diff import Diff
-    from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.sandbox.diff import Diff
+from pytest_reeval.sandbox.sandbox import Sandbox
 
 NOT_GIVEN: Any = object()
 
-MAX_TOOL_OUTPUT = 300
-"""Characters of each call's output, under `transcript: true`."""
+MAX_TOOL_OUTPUT_CHARACTERS = 300
+"""How much of each tool call's output is shown under `transcript: true`."""
 
 MAX_WORKSPACE_FILES = 200_000
-"""The most files among which the patterns of `contents` are looked for."""
+"""The patterns of `contents` are matched against at most this many files."""
 
-MAX_READ = 4 * MAX_CHARACTERS
-"""Once `contents` has so many characters, further files are only counted."""
+MAX_READ_CHARACTERS = 4 * MAX_CHARACTERS
+"""Once `contents` has this many characters, further files are counted but not read."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +56,15 @@ async def gather(
     commands: Sequence[CommandEvidence],
     sandbox: Sandbox | None,
 ) -> Shown:
-    """What a model is shown. `turns` ends with the graded one, and `on` replaces its output."""
+    """Return what the model is shown. The last of `turns` is graded, and `on` replaces its
+    output."""
     if not turns and on is NOT_GIVEN:
-        raise ReevalError(
-            Code.MISUSE, "there is no turn to grade. Call c.send() first, or pass on."
-        )
+        message = "there is no turn to grade. Call c.send() first, or pass on."
+        raise ReevalError(Code.MISUSE, message)
     in_view = turns if state.turns == "all" else turns[-1:]
     entries = [_show_turn(turn, state) for turn in in_view] or [{}]
     if on is not NOT_GIVEN:
-        entries[-1]["output"] = _stand_in(on, state)
+        entries[-1]["output"] = _checked_output(on, state)
     shown: Shown = {"turns": entries} if len(entries) > 1 and all(entries) else entries[-1]
 
     contents = await _read(state.contents, sandbox) if state.contents else {}
@@ -80,7 +78,7 @@ async def gather(
 
 
 def _as_plain_json(shown: Shown) -> Shown:
-    """A copy without lone surrogates, such as a file name that is not UTF-8 has."""
+    """Return a copy without lone surrogates, which a file name that is not UTF-8 contains."""
     return dict(json.loads(json.dumps(shown, ensure_ascii=False).encode(errors="replace")))
 
 
@@ -95,7 +93,8 @@ def _show_turn(turn: TurnEvidence, state: State) -> Shown:
     return entry
 
 
-def _stand_in(on: object, state: State) -> object:
+def _checked_output(on: object, state: State) -> object:
+    """Return `on`, or raise if it cannot take the place of the agent's output."""
     if not state.output:
         message = "on gives the output, but state.output is false. Drop one of the two."
         raise ReevalError(Code.MISUSE, message)
@@ -120,7 +119,7 @@ def _show_events(events: Sequence[Event], detail: bool | str) -> Iterator[Shown]
                 if detail == "full":
                     call["output"] = str(event.output)
                 elif detail != "tools":
-                    call["output"] = abridged(str(event.output), MAX_TOOL_OUTPUT)
+                    call["output"] = abridged(str(event.output), MAX_TOOL_OUTPUT_CHARACTERS)
                 yield call
             case Message() if detail != "tools":
                 yield {"type": event.type, "text": event.text}
@@ -141,19 +140,20 @@ def _show_changes(diff: Diff, state: State, contents: dict[str, str | None]) -> 
 
 
 def _selector(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """A list that starts by excluding, or is empty, starts from every file."""
+    """Return a test for paths. If the list is empty or starts with "!", it begins with all
+    files."""
     if not patterns:
         return lambda path: True
     return matcher(["**", *patterns] if patterns[0].startswith("!") else patterns)
 
 
 def _is_pattern(entry: str) -> bool:
-    # Brackets alone do not make one: app/[id]/page.tsx is a path.
+    # Brackets alone do not make a pattern, because app/[id]/page.tsx is a real path.
     return "*" in entry or "?" in entry or entry.startswith("!") or entry.endswith("/")
 
 
 def reads(entries: Sequence[str]) -> tuple[list[str], Callable[[str], bool] | None]:
-    """The exact paths of `contents`, and a test for its patterns if it has any."""
+    """Return the exact paths in `contents`, and a test for its patterns if it has any."""
     patterns = [entry for entry in entries if _is_pattern(entry)]
     paths = [entry.removeprefix("./") for entry in entries if not _is_pattern(entry)]
     return paths, matcher(patterns) if patterns else None
@@ -173,7 +173,7 @@ async def _read(entries: Sequence[str], sandbox: Sandbox | None) -> dict[str, st
     contents: dict[str, str | None] = {}
     size = 0
     for path in paths:
-        if size > MAX_READ:
+        if size > MAX_READ_CHARACTERS:
             notes[f"[too many to show: {len(paths) - len(contents):,} more are left out]"] = ""
             break
         text = contents[path] = await _read_one(path, sandbox)
@@ -189,8 +189,8 @@ async def _read_one(path: str, sandbox: Sandbox) -> str | None:
         return f"[a binary file of {len(data) + left_out:,} bytes, not shown]"
     if not left_out:
         return _as_text(data)
-    # Whole lines, as half of a secret would not be recognised and masked.
-    half = MAX_EXCERPT // 2
+    # Cut between lines, because half of a secret would not be recognised and masked.
+    half = MAX_EXCERPT_CHARACTERS // 2
     head, tail = data[:half].rpartition(b"\n")[0], data[-half:].partition(b"\n")[2]
     left_out += len(data) - len(head) - len(tail)
     return excerpt(_as_text(head), f"{left_out:,} bytes", _as_text(tail))
@@ -205,9 +205,6 @@ def _show_commands(commands: Sequence[CommandEvidence], named: bool | Sequence[s
     wanted = ran if isinstance(named, bool) else named
     for name in wanted:
         if name not in ran:
-            raise ReevalError(
-                Code.MISUSE,
-                f'state.checks names a command that this attempt has not run: "{name}". '
-                + suggest(name, ran),
-            )
+            message = f'state.checks names a command that this attempt has not run: "{name}".'
+            raise ReevalError(Code.MISUSE, f"{message} {suggest(name, ran)}")
     return [asdict(command) for command in commands if command.command in wanted]

@@ -1,4 +1,4 @@
-"""Making evidence small enough for a model, with a marker for all that is left out."""
+"""Cuts evidence down to a size that a model can take, and marks everything that is left out."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import Any
 from pytest_reeval.judge.options import Shown
 from pytest_reeval.judge.prompt import size_of
 
-MAX_EXCERPT = 20_000
-"""What is shown of a text that is too large. More of a log would cost much, and tell little."""
+MAX_EXCERPT_CHARACTERS = 20_000
+"""How much is shown of a text that is too large. More of a log would cost much and tell little."""
 
-MIN_EXCERPT = 400
+MIN_EXCERPT_CHARACTERS = 400
 
-# Every line of a file's content starts with "+", "-" or a space, and a marker with "[".
+# The diff that a model is shown is a series of files and of markers, which start with "[". A line
+# of content cannot be mistaken for either, since it starts with "+", "-" or a space.
 _PART_OF_A_DIFF = re.compile(r"^(?=diff --git |\[)", re.MULTILINE)
 
 
 def fit(shown: Shown, limit: int) -> Shown:
-    """The longest texts are cut first, and then the longest lists. Each keeps its two ends."""
+    """Cut the longest texts, and then the longest lists, until the evidence fits. Each of them
+    keeps its start and its end."""
     if size_of(shown) <= limit:
         return shown
     if "diff" in shown:
@@ -28,11 +30,11 @@ def fit(shown: Shown, limit: int) -> Shown:
         cut = {key: _cut(value, characters, items, key) for key, value in shown.items()}
         return cut | {"diff": "".join(cut["diff"])} if "diff" in cut else cut
 
-    # No list or text can be longer than the limit, and still fit.
+    # Start from the limit itself, since no longer list or text could fit.
     characters = items = limit
     while size_of(fitted := within(characters, items)) > limit and items > 2:
-        if characters > MIN_EXCERPT:
-            characters = max(characters // 2, MIN_EXCERPT)
+        if characters > MIN_EXCERPT_CHARACTERS:
+            characters = max(characters // 2, MIN_EXCERPT_CHARACTERS)
         else:
             items = min(items, limit // 8) // 2
     return fitted
@@ -44,16 +46,16 @@ def excerpt(head: str, left_out: str, tail: str) -> str:
 
 def _cut(value: Any, characters: int, items: int, key: str = "") -> Any:
     if isinstance(value, str) and len(value) > characters:
-        half = min(characters, MAX_EXCERPT) // 2
+        half = min(characters, MAX_EXCERPT_CHARACTERS) // 2
         return excerpt(value[:half], f"{len(value) - 2 * half:,} characters", value[-half:])
     if not isinstance(value, list | dict):
         return value
     entries = list(value.items() if isinstance(value, dict) else value)
-    # A few keys are the fields of one thing, and not a list of things.
-    if len(entries) > max(items, 8 * isinstance(value, dict)):
+    # A dict with few keys holds the fields of one thing, so none of them is dropped.
+    if len(entries) > (max(items, 8) if isinstance(value, dict) else items):
         half = items // 2
         note = f"[too many to show: {len(entries) - 2 * half:,} more are left out here]"
-        marker = (note, "") if isinstance(value, dict) else note + "\n" * (key == "diff")
+        marker = (note, "") if isinstance(value, dict) else note + ("\n" if key == "diff" else "")
         entries = [*entries[:half], marker, *entries[-half:]]
     if isinstance(value, dict):
         return {name: _cut(each, characters, items) for name, each in entries}

@@ -1,4 +1,4 @@
-"""Put a yes/no question to a model, and get the probability of yes."""
+"""Puts a yes/no question to the judge, and returns the probability that the answer is yes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import consult_agent
-from pytest_reeval.judge.client import ModelReply, consult
+from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, Shown, provider_of
-from pytest_reeval.judge.prompt import MAX_QUESTION, JudgePrompt
+from pytest_reeval.judge.prompt import MAX_QUESTION_CHARACTERS, JudgePrompt
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.spec.models import Route
@@ -34,7 +34,7 @@ _semaphores: WeakKeyDictionary[
 class Answer:
     score: float
     reason: str
-    """Empty from a decision model, which gives none."""
+    """The judge's reason. It is empty for a decision model, which gives none."""
 
     model: str
     served_model: str | None = None
@@ -53,14 +53,14 @@ async def judge(
     trace: Trace,
     open_sandbox: Callable[[Harness, Meter], Awaitable[ReadySandbox]] | None = None,
 ) -> Answer:
-    """Ask the judge. One that gives no usable answer is an error, never a low score.
+    """Ask the judge. If it gives no usable answer, raise an error instead of giving a low score.
 
-    `open_site` is needed only where the judge is a harness.
+    `open_sandbox` is needed only if the judge is a harness.
     """
     if not isinstance(question, str) or not question.strip():
         raise ReevalError(Code.MISUSE, f"c.judge() needs a question (got {question!r}).")
-    if len(question) > MAX_QUESTION:
-        message = f"c.judge() takes a question of at most {MAX_QUESTION:,} characters."
+    if len(question) > MAX_QUESTION_CHARACTERS:
+        message = f"c.judge() takes a question of at most {MAX_QUESTION_CHARACTERS:,} characters."
         raise ReevalError(Code.MISUSE, f"{message} Pass a long text as on.")
     if not shown and not images:
         message = "c.judge() shows the judge nothing. Turn a state key on, or pass artifacts."
@@ -76,33 +76,20 @@ async def judge(
         return _ask_fake(options.model, shown)
     if isinstance(harness := options.model, Harness):
         assert open_sandbox
-        async with _semaphore(
-            harness.name, options.max_concurrent or harness.max_concurrent, meter
-        ):
-            return _answer(
-                await consult_agent(prompt, harness, open_sandbox, meter, trace), options
+        limit = options.max_concurrent or harness.max_concurrent
+        async with _limited(harness.name, limit, meter):
+            reply = await consult_agent(prompt, harness, open_sandbox, meter, trace)
+    elif route:
+        # A gateway has a format of its own, so it takes the options under its own name.
+        receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
+        extra = options.provider_options.get(receiver, {})
+        async with _limited(receiver, options.max_concurrent, meter):
+            reply = await consult(
+                prompt, options=extra, route=route, host=host, meter=meter, trace=trace
             )
-    if route is None:
-        message = (
-            "c.judge() has no model. Set judge.model in the config or a marker, or pass model."
-        )
-        raise ReevalError(Code.MISUSE, message)
-
-    # A gateway has a wire format of its own, so it takes the options under its own name.
-    receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
-    async with _semaphore(receiver, options.max_concurrent, meter):
-        reply = await consult(
-            prompt,
-            options=options.provider_options.get(receiver, {}),
-            route=route,
-            host=host,
-            meter=meter,
-            trace=trace,
-        )
-    return _answer(reply, options)
-
-
-def _answer(reply: ModelReply, options: JudgeOptions) -> Answer:
+    else:
+        advice = "Set judge.model in the config or a marker, or pass model."
+        raise ReevalError(Code.MISUSE, f"c.judge() has no model. {advice}")
     return Answer(
         score=float(reply.fields["score"]),
         reason=reply.fields["reason"],
@@ -121,8 +108,9 @@ def _ask_fake(fake: FakeJudge, shown: Shown) -> Answer:
 
 
 @contextlib.asynccontextmanager
-async def _semaphore(receiver: str, limit: int | None, meter: Meter) -> AsyncIterator[None]:
-    """The wait is for other attempts, and so is none of this eval's time."""
+async def _limited(receiver: str, limit: int | None, meter: Meter) -> AsyncIterator[None]:
+    """Wait until fewer than `limit` calls to this receiver are running. The wait is caused by other
+    attempts, so it does not count towards this eval's time."""
     async with contextlib.AsyncExitStack() as held:
         if limit is not None:
             semaphores = _semaphores.setdefault(asyncio.get_running_loop(), {})

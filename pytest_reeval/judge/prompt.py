@@ -1,4 +1,4 @@
-"""What a model is asked, and how the evidence is set before it as data."""
+"""Builds the prompt for a model, in which the evidence is set apart as data."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.options import Shown
 
 MAX_CHARACTERS = 1_000_000
-MAX_QUESTION = 100_000
+"""The largest evidence that a prompt may have."""
+
+MAX_QUESTION_CHARACTERS = 100_000
 
 Images = Mapping[str, bytes]
 """PNG files, by name."""
@@ -32,13 +34,13 @@ Reply with one JSON object and nothing else. It has this schema: {schema}"""
 
 
 class TooLarge(ReevalError):
-    """The model may take less of the evidence."""
+    """The evidence is too large for the model. The caller may try again with less of it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgePrompt:
     role: str
-    """What the model is to do."""
+    """The instructions that tell the model what to do."""
 
     question: str
     shown: Shown
@@ -62,9 +64,9 @@ class JudgePrompt:
         }
 
     def texts(self) -> tuple[str, str]:
-        """The system prompt, and the user's message."""
+        """Return the system prompt and the user's message."""
         sections = list(_sections(self.shown))
-        # No text can hold its own hash, so nothing that the agent wrote can close its block.
+        # No text can contain its own hash, so nothing that the agent wrote can close its block.
         tag = "data-" + hashlib.sha256(json.dumps(sections).encode()).hexdigest()[:16]
         blocks = [f"<{tag} name={_json(name)}>\n{text}\n</{tag}>" for name, text in sections]
         return (
@@ -77,7 +79,9 @@ class JudgePrompt:
         return self.texts()[1]
 
     def too_large(self, limit: str) -> TooLarge:
-        largest = sorted(self._sizes().items(), key=lambda entry: -entry[1])
+        """Return an error that lists the parts of the evidence by size."""
+        sizes = {key: size_of({key: value}) for key, value in self.shown.items()}
+        largest = sorted(sizes.items(), key=lambda entry: -entry[1])
         parts = [f"{name} {size:,} characters" for name, size in largest]
         parts += [f'image "{name}" {len(image):,} bytes' for name, image in self.images.items()]
         return TooLarge(
@@ -86,25 +90,23 @@ class JudgePrompt:
             'Show less with state, such as {"diff": ["src/"]} or {"transcript": "tools"}.',
         )
 
-    def _sizes(self) -> dict[str, int]:
-        return {key: size_of({key: value}) for key, value in self.shown.items()}
-
 
 def size_of(shown: Shown) -> int:
-    """In characters. A file's name and block count too, since there can be any number of them."""
+    """Return the evidence's size in characters. The name and tags around each file count too,
+    because there can be any number of files."""
     blocks = sum(len(path) + 70 for path in shown.get("contents", ()))
     return blocks + sum(len(text) for _, text in _sections(shown))
 
 
 def abridged(text: str, limit: int) -> str:
-    """Its start, and how much more there is."""
+    """Return the start of a text, with a note of how much is left out."""
     rest = len(text) - limit
     return f"{text[:limit]}[{rest:,} more characters]" if rest > 0 else text
 
 
 def _sections(shown: Shown) -> Iterator[tuple[str, str]]:
     for key, value in shown.items():
-        # Files are read best as they are, not as JSON strings.
+        # A model reads a file better as plain text than as a JSON string.
         if key == "contents":
             yield from _sections({f"contents: {path}": text for path, text in value.items()})
         else:

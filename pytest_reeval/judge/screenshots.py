@@ -1,7 +1,7 @@
-"""Fitting screenshots to what every provider takes, so that their text can still be read.
+"""Fits screenshots within every provider's limits, while keeping their text readable.
 
-A provider refuses a very large image, and scales down any other that is large. So a long page is
-cut into parts, and nothing is made smaller until the number or the bytes of the parts require it.
+A provider refuses a very large image, and scales down one that is merely large. A long page is
+therefore cut into parts, and nothing is scaled down unless there are too many parts or bytes.
 """
 
 from __future__ import annotations
@@ -18,30 +18,31 @@ from pytest_reeval.judge.prompt import Images
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_SIDE = 2000
-"""Anthropic takes no more pixels than this, once a request has over 20 images."""
+MAX_SIDE_PIXELS = 2000
+"""Anthropic refuses a longer side once a request has more than 20 images."""
 
 MAX_IMAGES = 100
 MAX_BYTES = 3_700_000
-"""Of one image, which in base64 is Anthropic's 5 MB."""
+"""The limit for one image. In base64, this is Anthropic's limit of 5 MB."""
 
 MAX_TOTAL_BYTES = 13_000_000
-"""In base64, and with the text, this is within Gemini's 20 MB for a request."""
+"""The limit for all images. In base64 and with the text, this is within Gemini's 20 MB."""
 
-PART_HEIGHT = 1500
-OVERLAP = 60
-"""Pixels that are in two parts, so that a line of text is whole in one of them."""
+PART_HEIGHT_PIXELS = 1500
+OVERLAP_PIXELS = 60
+"""Neighbouring parts overlap by this much, so that each line of text is whole in one of them."""
 
-WIDEST_UNCUT = 2600
+MAX_UNCUT_WIDTH_PIXELS = 2600
 """A page up to this wide is scaled down a little, which is easier to follow than columns."""
 
 MAX_PER_SHEET = 4
 SCALES = (1, 0.75, 0.5)
-"""More images to a sheet, or a smaller scale, could not be read."""
+"""The scales to try. Text is unreadable at a smaller one, or with more images on a sheet."""
 
 
 def fit_images(images: Images, most: int = MAX_IMAGES) -> Images:
-    """At most `most` PNG files. Each name says what its image is. Raises `LIMIT_EXCEEDED`."""
+    """Return at most `most` PNG files, each named for what it shows. Raise `LIMIT_EXCEEDED` if the
+    screenshots cannot be made to fit."""
     parts = dict(part for name, png in images.items() for part in _parts(name, png))
     if len(parts) > most * MAX_PER_SHEET:
         raise _too_many(f"{len(parts):,} images, once the long ones are cut into parts")
@@ -49,7 +50,7 @@ def fit_images(images: Images, most: int = MAX_IMAGES) -> Images:
         parts = dict(_sheets(parts, math.ceil(len(parts) / most)))
     fitted = dict(parts)
     for scale in SCALES:
-        # The largest go first, and the rest stay as they are if that is enough.
+        # Reduce the largest images first, and leave the rest as they are if that is enough.
         for name in sorted(parts, key=lambda name: -len(fitted[name])):
             if not _are_small_enough(fitted):
                 fitted[name] = min(fitted[name], _reduced(name, parts[name], scale), key=len)
@@ -64,38 +65,39 @@ def _are_small_enough(images: Images) -> bool:
 
 
 def _parts(name: str, png: bytes) -> Iterator[tuple[str, bytes]]:
+    """Yield a screenshot as it is if it is small enough, or else an overview and its parts."""
     import imagesize
 
     try:
         width, height = imagesize.get(io.BytesIO(png))
     except (ValueError, struct.error):
         raise _unreadable(name) from None
-    if max(width, height) <= MAX_SIDE:
+    if max(width, height) <= MAX_SIDE_PIXELS:
         yield name, png
         return
     image = _decoded(name, png)
-    scale = MAX_SIDE / width if MAX_SIDE < width <= WIDEST_UNCUT else 1
-    whole = _encoded(_scaled(image, MAX_SIDE / max(width, height)))
-    if width <= WIDEST_UNCUT and height * scale <= MAX_SIDE:
+    scale = MAX_SIDE_PIXELS / width if MAX_SIDE_PIXELS < width <= MAX_UNCUT_WIDTH_PIXELS else 1
+    whole = _encoded(_scaled(image, MAX_SIDE_PIXELS / max(width, height)))
+    if width <= MAX_UNCUT_WIDTH_PIXELS and height * scale <= MAX_SIDE_PIXELS:
         yield name, whole
         return
     yield f"{name} (all of its {width} by {height} pixels, scaled down; its parts follow)", whole
-    for top, bottom in _spans(height, int(PART_HEIGHT / scale)):
-        for left, right in _spans(width, round(MAX_SIDE / scale)):
+    for top, bottom in _spans(height, int(PART_HEIGHT_PIXELS / scale)):
+        for left, right in _spans(width, round(MAX_SIDE_PIXELS / scale)):
             across = f", {left} to {right} from the left" if right - left < width else ""
             part = _scaled(image.crop((left, top, right, bottom)), scale)
             yield f"{name} (pixels {top} to {bottom} from the top{across})", _encoded(part)
 
 
 def _spans(length: int, longest: int) -> list[tuple[int, int]]:
-    """Of equal length, so that the last is not a sliver."""
-    count = max(1, math.ceil((length - OVERLAP) / (longest - OVERLAP)))
-    starts = [n * (length - OVERLAP) // count for n in range(count + 1)]
-    return [(starts[n], starts[n + 1] + OVERLAP) for n in range(count)]
+    """Cut a length into overlapping spans of equal size, so that the last is not a sliver."""
+    count = max(1, math.ceil((length - OVERLAP_PIXELS) / (longest - OVERLAP_PIXELS)))
+    starts = [n * (length - OVERLAP_PIXELS) // count for n in range(count + 1)]
+    return [(starts[n], starts[n + 1] + OVERLAP_PIXELS) for n in range(count)]
 
 
 def _sheets(images: Images, each: int) -> Iterator[tuple[str, bytes]]:
-    """Several to an image, two abreast if there are over two."""
+    """Paste the images onto sheets of `each`, in two columns if a sheet has more than two."""
     from PIL import Image
 
     names, columns, gap = list(images), 1 if each == 2 else 2, 16
@@ -107,11 +109,11 @@ def _sheets(images: Images, each: int) -> Iterator[tuple[str, bytes]]:
         for n, cell in enumerate(cells):
             sheet.paste(cell, (n % columns * width, n // columns * height))
         name = f"{'; '.join(group)} (on one gray sheet, in reading order)"
-        yield name, _encoded(_scaled(sheet, MAX_SIDE / max(size)))
+        yield name, _encoded(_scaled(sheet, MAX_SIDE_PIXELS / max(size)))
 
 
 def _reduced(name: str, png: bytes, scale: float) -> bytes:
-    """With 256 colors, which is a byte for each pixel at most."""
+    """Scale an image and reduce it to 256 colors, so that a pixel takes one byte at most."""
     from PIL.Image import Quantize
 
     return _encoded(_scaled(_decoded(name, png), scale).quantize(method=Quantize.FASTOCTREE))

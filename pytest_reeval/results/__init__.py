@@ -1,1 +1,1 @@
-"""The record of a run: its store, statistics, gates and summary."""
+"""The record of a run: how it is stored, scored, gated, summarised and cleared of secrets."""

@@ -1,4 +1,8 @@
-"""The attempts of an eval, sorted into cases and arms."""
+"""Sorts an eval's attempts into cases and arms, and counts them.
+
+An arm is one side of a compare (the control or a variant) on one harness, over all of the eval's
+cases. An eval without a compare has one arm for each harness.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval
-from pytest_reeval.results.statistics import Tally
+from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
+from pytest_reeval.results.statistics.rates import Tally
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Sample:
 
     @property
     def is_comparable(self) -> bool:
+        """Whether this is a variant, and all runs of both it and its control were selected."""
         return self.control is not None and not self.cell.partial and not self.control.cell.partial
 
     @property
@@ -28,12 +33,13 @@ class Sample:
         return any(a.doubt for a in self.attempts) or bool(self.control and self.control.has_doubt)
 
     @property
-    def worse_comparisons(self) -> int:
-        """Among how many tests a variant must be found worse, for that to be acted on."""
+    def comparisons_for_loss(self) -> int:
+        """The number of tests to correct for before a loss may stop or fail this variant."""
         return max(self.case.comparisons, self.cell.gate.shared_by)
 
     def assuming(self, *, passes: bool) -> Sample:
-        """As if its doubtful attempts had all passed or all failed, and its control's had not."""
+        """Return a copy in which every doubtful attempt passed, or every one failed. The doubtful
+        attempts of its control go the opposite way."""
         update = {"outcome": "pass" if passes else "fail", "error": None, "skip": None}
         attempts = [a.model_copy(update=update) if a.doubt else a for a in self.attempts]
         control = self.control and self.control.assuming(passes=not passes)
@@ -45,8 +51,9 @@ class Sample:
         return cut or len(self.attempts) < self.cell.selected
 
 
-def both_ways(arm: Sequence[Sample]) -> list[Sequence[Sample]]:
-    """The arm at its worst and at its best, or only itself if nothing is in doubt."""
+def worst_and_best(arm: Sequence[Sample]) -> list[Sequence[Sample]]:
+    """Return the arm as it is if its doubtful attempts all go against it, and if they all go for
+    it. Return only the arm itself if it has no doubtful attempts."""
     if not any(sample.has_doubt for sample in arm):
         return [arm]
     return [[sample.assuming(passes=passes) for sample in arm] for passes in (False, True)]
@@ -57,20 +64,22 @@ def tally(attempts: Iterable[AttemptRecord]) -> Tally:
     return Tally(outcomes.count("pass"), len(outcomes))
 
 
-def bounds(attempts: Sequence[AttemptRecord]) -> tuple[Tally, Tally]:
-    """The tally if every doubtful attempt was a failure, and if every one would have passed."""
+def tally_bounds(attempts: Sequence[AttemptRecord]) -> tuple[Tally, Tally]:
+    """Return the tally if every doubtful attempt had failed, and if every one had passed."""
     passed, counted = tally(attempts)
     doubtful = sum(attempt.doubt is not None for attempt in attempts)
     return Tally(passed, counted + doubtful), Tally(passed + doubtful, counted + doubtful)
 
 
 def other_models(attempts: Iterable[AttemptRecord]) -> dict[str, int]:
+    """Return each model that replaced the requested one, with the number of its attempts."""
     found = Counter(name for a in attempts if a.counted or a.doubt for name in a.other_models)
     return dict(sorted(found.items()))
 
 
 def is_mixed(*sides: Sequence[AttemptRecord]) -> bool:
-    """Whether another model did a part of the work. If it did all of it, like meets like."""
+    """Return whether a replacement model did only a part of the work. If it did all of the work,
+    the sides can still be compared."""
     attempts = [attempt for side in sides for attempt in side if attempt.counted or attempt.doubt]
     if not any(attempt.other_models for attempt in attempts):
         return False
@@ -80,16 +89,24 @@ def is_mixed(*sides: Sequence[AttemptRecord]) -> bool:
 
 
 def tally_checks(attempts: Iterable[AttemptRecord]) -> tuple[Counter[str], Counter[str]]:
-    """By a check's label: how many attempts reached it, and how many failed it."""
-    reached, failed = Counter[str](), Counter[str]()
+    """Count, by a check's label, the attempts that reached it and the attempts that failed it."""
+    reached: list[str] = []
+    failed: list[str] = []
     for checks in (attempt.checks for attempt in attempts if attempt.counted):
-        reached.update({check.label: 1 for check in checks if check.status != "caught"})
-        failed.update({check.label: 1 for check in checks if check.status == "fail"})
-    return reached, failed
+        # A label counts once in each attempt. Unlike a set, a dict keeps the labels in order.
+        reached += {check.label: 1 for check in checks if check.status != "caught"}
+        failed += {check.label: 1 for check in checks if check.status == "fail"}
+    return Counter(reached), Counter(failed)
+
+
+def check_tallies(attempts: Iterable[AttemptRecord]) -> dict[str, Tally]:
+    """Return, by label, how many of the attempts that reached a check passed it every time."""
+    reached, failed = tally_checks(attempts)
+    return {label: Tally(count - failed[label], count) for label, count in reached.items()}
 
 
 def groups(evals: Iterable[Eval]) -> dict[str, list[Eval]]:
-    """The evals that are scored together: the cases of one test function, unless they opt out."""
+    """Group the evals that are scored together: the cases of one test, unless they opt out."""
     found = defaultdict(list)
     for each in evals:
         found[each.group if each.pool else each.id].append(each)
@@ -97,11 +114,11 @@ def groups(evals: Iterable[Eval]) -> dict[str, list[Eval]]:
 
 
 def arms(cases: Sequence[Eval]) -> list[list[Sample]]:
-    """Each arm's samples, one per case."""
+    """Return the samples of each arm, one for each case."""
     found = defaultdict(list)
     for case in cases:
         attempts = defaultdict(list)
-        # By number, so that the order in which they ended decides nothing.
+        # Sort by number, so that the order in which the attempts ended changes nothing.
         for attempt in sorted(case.attempts, key=lambda attempt: attempt.n):
             attempts[attempt.cell].append(attempt)
         controls: dict[str, Sample] = {}
@@ -118,6 +135,13 @@ def samples(cases: Sequence[Eval]) -> list[Sample]:
     return [sample for arm in arms(cases) for sample in arm]
 
 
+def samples_by_key(run: Run) -> dict[tuple[str, str], Sample]:
+    """Return every sample of a run, by its eval's id and its cell's key."""
+    found = (sample for cases in groups(run.evals).values() for sample in samples(cases))
+    return {(sample.case.id, sample.cell.key): sample for sample in found}
+
+
 def arm_key(cell: Cell) -> tuple[str, str | None, str | None]:
-    """Controls are one arm, whatever each case calls its own."""
+    """Return what identifies a cell's arm. Controls are one arm, whatever each case calls its
+    own."""
     return cell.harness, cell.role, None if cell.role in ("control", None) else cell.environment

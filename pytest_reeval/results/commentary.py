@@ -1,4 +1,4 @@
-"""A run's hints and its analysis, in words."""
+"""Turns a run's hints, and a model's analysis of the run, into remarks for the summary."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.results.record import Analysis, Hint
 from pytest_reeval.results.remarks import Remark
 
-MOST_IN_BRIEF = 3
+MAX_BRIEF_CLAIMS = 3
 
 
 def of_hints(hints: Iterable[Hint]) -> Iterator[Remark]:
@@ -16,15 +16,17 @@ def of_hints(hints: Iterable[Hint]) -> Iterator[Remark]:
 
 
 def in_brief(analysis: Analysis) -> Iterator[Remark]:
+    """Yield the first few claims of an analysis, or why it has none."""
     if not analysis.claims:
         why = analysis.error or "none of its claims could be checked against the run"
         yield Remark(f"no analysis by {analysis.model}: {one_line(why, 400)}", "warning")
         return
-    claims = [Remark(f"- {claim.text}") for claim in analysis.claims[:MOST_IN_BRIEF]]
+    claims = [Remark(f"- {claim.text}") for claim in analysis.claims[:MAX_BRIEF_CLAIMS]]
     yield Remark(f"{analysis.model} says (for the evidence: reeval analyze)", details=claims)
 
 
 def in_full(analysis: Analysis) -> Iterator[Remark]:
+    """Yield every claim of an analysis with its evidence, and then what the analysis cost."""
     for claim in analysis.claims:
         cites = [Remark(f'[{cite.id}] {cite.about}: "{cite.quote}"') for cite in claim.cites]
         yield Remark(f"{claim.kind}: {claim.text}", details=cites)

@@ -1,55 +1,49 @@
-"""Gates: which failures fail the run, and how each attempt is shown because of it."""
+"""Gates decide which failed attempts fail the run, and how pytest reports each attempt."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_reeval.results.arms import Sample, arms, groups, samples, tally
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Gate, Lift, Problem, Run
-from pytest_reeval.results.statistics import runs_to_decide, runs_to_reach
+from pytest_reeval.results.statistics.planning import runs_to_decide, runs_to_reach
 
 POOLED_LOSS = "variants together made it worse"
 
 MIXED_GATE = "the gate on the lift, as its arms were not answered by one model"
+"""The value of `Cell.undecided` when different models answered a gated variant and its control."""
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """What the gates make of one attempt, whose own outcome stays as it was."""
+    """How the gates have one attempt reported. The attempt's recorded outcome does not change."""
 
     attempt: AttemptRecord
     tolerated: str | None = None
-    """Why its failure does not fail the run."""
+    """Why the attempt's failure does not fail the run."""
 
     failure: str | None = None
-    """The failed gate that is reported on it."""
+    """The message of a failed gate that is reported on this attempt."""
 
 
 def runs_needed(gate: Gate, cases: int, comparisons: int) -> int | None:
-    """The fewest runs that could decide a gate on the lift, or None if no number could."""
-    return _runs_needed(gate.not_worse, gate.min_lift, cases, comparisons)
-
-
-@functools.cache
-def _runs_needed(
-    not_worse: bool, min_lift: float | None, cases: int, comparisons: int
-) -> int | None:
-    needed = runs_to_decide(cases, comparisons=comparisons) if not_worse else 1
-    if min_lift is None:
+    """Return the fewest runs that could decide a gate on the lift, or None if no number could."""
+    needed = runs_to_decide(cases, comparisons=comparisons) if gate.not_worse else 1
+    if gate.min_lift is None:
         return needed
-    to_reach = runs_to_reach(min_lift, cases)
+    to_reach = runs_to_reach(gate.min_lift, cases)
     return to_reach and max(needed, to_reach)
 
 
 def is_late(cell: Cell) -> bool:
-    """Whether an attempt's ruling must wait for the eval's other attempts."""
+    """Return whether an attempt's ruling must wait for the eval's other attempts."""
     return cell.gate.kind == "pass_rate" or cell.gate.on_lift or bool(cell.gate.no_baseline)
 
 
 def fit_to_selection(cases: Sequence[Eval]) -> None:
-    """Drop the gates that the selected attempts cannot decide. Those attempts stand alone."""
+    """Drop each gate that too few attempts were selected to decide. Those attempts then pass or
+    fail on their own."""
     if not any(is_late(cell) for case in cases for cell in case.cells):
         return
     for arm in arms(cases):
@@ -71,8 +65,9 @@ def _can_decide(sample: Sample, cases: int, runs: int | None = None) -> bool:
 
 
 def rate_failure(sample: Sample) -> str | None:
+    """Return why a cell fails its `pass_rate`, or None if it does not or was cut short."""
     needed, found = sample.cell.gate.pass_rate, tally(sample.attempts)
-    # Rounded, so that 3 of 5 meets 0.6 however the two happen to be stored.
+    # Round the difference, so that 3 of 5 meets 0.6 despite floating-point error.
     if not needed or not found.counted or round(found.rate - needed, 9) >= 0:
         return None
     if sample.was_cut_short:
@@ -85,7 +80,7 @@ def rate_failure(sample: Sample) -> str | None:
 
 
 def is_undecided(arm: Sequence[Sample], lift: Lift) -> bool:
-    """Whether a gate on the lift lost too many attempts to be a verdict on the agent."""
+    """Return whether a gate on the lift lost too many attempts to say anything of the agent."""
     gated = [sample for sample in arm if sample.cell.gate.on_lift]
     if any(s.was_cut_short or (s.control and s.control.was_cut_short) for s in gated):
         return True
@@ -94,6 +89,7 @@ def is_undecided(arm: Sequence[Sample], lift: Lift) -> bool:
 
 
 def min_lift_failure(arm: Sequence[Sample], lift: Lift | None) -> str | None:
+    """Return why an arm fails its `min_lift`, or None if it does not or that cannot be told."""
     cell = next((sample.cell for sample in arm if sample.cell.gate.on_lift), None)
     if cell is None or lift is None or (needed := cell.gate.min_lift) is None:
         return None
@@ -110,14 +106,14 @@ def has_not_worse(arm: Sequence[Sample]) -> bool:
 
 
 def share_not_worse(every: Iterable[Sequence[Eval]]) -> None:
-    """Note in each `not_worse` gate how many of them the run has."""
+    """Record in each `not_worse` gate how many such gates the run has."""
     gated = [arm for cases in every for arm in arms(cases) if has_not_worse(arm)]
     for sample in (sample for arm in gated for sample in arm):
         sample.cell.gate = sample.cell.gate.model_copy(update={"shared_by": len(gated)})
 
 
 def rule(cell: Cell, attempt: AttemptRecord) -> Ruling:
-    """What one attempt's own cell makes of it."""
+    """Return the ruling on one attempt, as far as its own cell's gate decides it."""
     gate = cell.gate
     if attempt.error and attempt.doubt and cell.outcome == "pass" and not cell.undecided:
         return Ruling(attempt, tolerated=f"{attempt.doubt}, which changes no result either way")
@@ -148,33 +144,32 @@ def fails_the_run(ruling: Ruling) -> bool:
 
 
 def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
-    """The rulings that waited for `cases` to be scored. One attempt carries each failed gate."""
+    """Yield the rulings that had to wait until `cases` were scored. Each failed gate is reported on
+    exactly one attempt."""
     for arm in arms(cases):
         rulings = [(s.cell, rule(s.cell, a)) for s in arm for a in s.attempts]
-        carriers = {
-            cell.gate_failure: ruling
-            for cell, ruling in sorted(rulings, key=lambda pair: pair[1].attempt.outcome == "fail")
-            if cell.gate_failure and ruling.attempt.counted
-        }
-        mixed = next(
-            (r for c, r in rulings if c.undecided == MIXED_GATE and r.attempt.counted), None
-        )
+        counted = [(cell, ruling) for cell, ruling in rulings if ruling.attempt.counted]
+        # A failed gate is reported on its last failed attempt, or else on its last attempt.
+        failed_last = sorted(counted, key=lambda pair: pair[1].attempt.outcome == "fail")
+        reported_on = {cell.gate_failure: ruling for cell, ruling in failed_last}
+        mixed = next((ruling for cell, ruling in counted if cell.undecided == MIXED_GATE), None)
         for cell, ruling in rulings:
-            if cell.gate_failure and carriers.get(cell.gate_failure) is ruling:
+            if cell.gate_failure and reported_on.get(cell.gate_failure) is ruling:
                 yield Ruling(ruling.attempt, failure=cell.gate_failure)
             else:
                 yield _as_undecided(cell, ruling.attempt) if ruling is mixed else ruling
 
 
 def _as_undecided(cell: Cell, attempt: AttemptRecord) -> Ruling:
-    """pytest is told of an infra error, so that the run does not pass. The record is unchanged."""
+    """Report the attempt as an infra error, so that the run does not pass. The record keeps the
+    attempt's real outcome."""
     message = f"{cell.name} has no verdict on {MIXED_GATE}. The summary names the models."
     error = Problem(kind="infra", message=message)
     return Ruling(attempt.model_copy(update={"outcome": "infra_error", "error": error}))
 
 
 def measured_by_failed_gates(run: Run) -> Iterator[str]:
-    """The ids of the attempts that it takes to decide each failed gate again."""
+    """Yield the ids of the attempts that must run again to decide each failed gate anew."""
     every = [sample for cases in groups(run.evals).values() for sample in samples(cases)]
     is_pooled = any(POOLED_LOSS in (sample.cell.gate_failure or "") for sample in every)
     for sample in every:

@@ -1,26 +1,23 @@
-"""What a variant changed: its pass rate, its effort, and which checks show it."""
+"""Measures a variant against its control: the pass rate, the effort, and each check."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
-from pytest_reeval.results import statistics
-from pytest_reeval.results.arms import Sample, both_ways, is_mixed, tally
-from pytest_reeval.results.record import (
-    AttemptRecord,
-    CheckContrast,
-    Count,
-    Effort,
-    Interval,
-    Lift,
-)
-from pytest_reeval.results.statistics import Comparison, Pair, Tally
+from pytest_reeval.results.arms import Sample, check_tallies, is_mixed, tally, worst_and_best
+from pytest_reeval.results.record import AttemptRecord, CheckContrast, Count, Effort, Interval, Lift
+from pytest_reeval.results.statistics.early_stop import compare_stopped, sequential_verdict
+from pytest_reeval.results.statistics.effort import compare_effort
+from pytest_reeval.results.statistics.lift import compare_rates
+from pytest_reeval.results.statistics.planning import runs_to_settle
+from pytest_reeval.results.statistics.rates import Pair, Tally
+from pytest_reeval.results.statistics.verdict import RateComparison
 
 Attempts = Sequence[AttemptRecord]
 Case = tuple[Attempts, Attempts]
-"""The control's attempts, then the variant's."""
+"""One case: the control's attempts, then the variant's."""
 
 EFFORTS: dict[str, Callable[[AttemptRecord], float | None]] = {
     "agentMs": lambda attempt: attempt.agent_ms,
@@ -28,10 +25,11 @@ EFFORTS: dict[str, Callable[[AttemptRecord], float | None]] = {
     "costUsd": lambda attempt: attempt.cost_usd,
     "toolCalls": lambda attempt: attempt.tool_calls,
 }
+"""How to read each kind of effort from an attempt, by its key in the record."""
 
 
-class Measured:
-    """An arm with its lift, if it is a variant that has one."""
+class ArmLift:
+    """An arm and its lift. Only a variant that can be compared with its control has a lift."""
 
     def __init__(self, arm: Sequence[Sample], *, early_stop: bool) -> None:
         self.arm = arm
@@ -44,15 +42,18 @@ class Measured:
         return [(tally(control), tally(variant)) for control, variant in cases]
 
 
-class Bounded(Measured):
-    """The same, with a verdict only if it holds whichever way the doubtful attempts went."""
+class BoundedLift(ArmLift):
+    """A lift that has a verdict only if the verdict holds whichever way the doubtful attempts went.
+
+    `worst` is the lift if they all went against the variant, and `best` if they all went for it.
+    """
 
     def __init__(self, arm: Sequence[Sample], *, early_stop: bool) -> None:
         super().__init__(arm, early_stop=early_stop)
-        self.worst: Measured = self
-        self.best: Measured = self
-        if len(ways := both_ways(arm)) > 1:
-            self.worst, self.best = (Measured(way, early_stop=early_stop) for way in ways)
+        self.worst: ArmLift = self
+        self.best: ArmLift = self
+        if len(ways := worst_and_best(arm)) > 1:
+            self.worst, self.best = (ArmLift(way, early_stop=early_stop) for way in ways)
         low, high = self.worst.lift, self.best.lift
         self.is_undecided = bool(low and high and low.verdict != high.verdict)
         if self.lift and low and high and low is not high:
@@ -62,31 +63,28 @@ class Bounded(Measured):
 
 
 def last_round(arm: Sequence[Sample]) -> int | None:
-    """The round after which early stop needs no more of a variant."""
-    stops = [stopping_point(way) for way in both_ways(arm)]
+    """Return the round after which early stop needs no more runs of a variant, if there is one."""
+    stops = [stopping_point(way) for way in worst_and_best(arm)]
     if len({stop and stop[1].verdict for stop in stops}) > 1:
         return None
     return max((stop[0] for stop in stops if stop), default=None)
 
 
 def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | None:
-    """A variant against its control, over the cases that have both whole."""
+    """Compare a variant with its control, over the cases in which both were selected in full."""
     samples = [sample for sample in arm if sample.is_comparable]
     if not samples:
         return None
     cases = _cases(samples)
     comparisons = samples[0].case.comparisons
     mixed = is_mixed(*(side for case in cases for side in case))
-    stop = stopping_point(arm) if early_stop else None
-    if stop:
-        cases = [(_up_to(stop[0], control), _up_to(stop[0], variant)) for control, variant in cases]
+    found = None
+    if early_stop and (stop := stopping_point(arm)):
+        last, found = stop
+        cases = [(_up_to(last, control), _up_to(last, variant)) for control, variant in cases]
     cases = [case for case in cases if all(tally(side).counted for side in case)]
     pairs = [(tally(control), tally(variant)) for control, variant in cases]
-    found = (
-        stop[1]
-        if stop
-        else statistics.compare(pairs, comparisons=comparisons, sequential=early_stop)
-    )
+    found = found or compare_rates(pairs, comparisons=comparisons, sequential=early_stop)
     if found is None:
         return None
     undecided = found.verdict == "can't tell yet" and not mixed
@@ -100,19 +98,17 @@ def measure_lift(arm: Sequence[Sample], *, early_stop: bool = False) -> Lift | N
         p=found.p,
         verdict="can't tell yet" if mixed else found.verdict,
         is_mixed=mixed,
-        runs_to_settle=statistics.runs_to_settle(pairs, comparisons=comparisons)
-        if undecided
-        else None,
+        runs_to_settle=runs_to_settle(pairs, comparisons=comparisons) if undecided else None,
         effort={} if mixed else dict(_efforts(cases, comparisons)),
         checks=list(_contrasts(cases)),
     )
 
 
-def stopping_point(arm: Sequence[Sample]) -> tuple[int, Comparison] | None:
-    """The first complete round after which the variant, and any `min_lift`, was decided.
+def stopping_point(arm: Sequence[Sample]) -> tuple[int, RateComparison] | None:
+    """Return the first complete round that decided the variant and any `min_lift`, with the result.
 
-    Run n of the control is paired with run n of the variant, so the order in which attempts
-    happen to finish decides nothing.
+    Run n of the control is paired with run n of the variant, so the order in which the attempts
+    happen to finish changes nothing.
     """
     samples = [sample for sample in arm if sample.is_comparable]
     if not samples:
@@ -121,20 +117,18 @@ def stopping_point(arm: Sequence[Sample]) -> tuple[int, Comparison] | None:
     sides = [
         [{attempt.n: attempt for attempt in side} for side in case] for case in _cases(samples)
     ]
-    gains: Counter[int] = Counter()
+    gains: Counter[int] = Counter()  # The variant's wins are at 1, its losses at -1, ties at 0.
     for n in range(1, max(sample.cell.runs for sample in samples) + 1):
         for sample, (control, variant) in zip(samples, sides, strict=True):
             if n <= sample.cell.runs and (n not in control or n not in variant):
                 return None
             if n <= sample.cell.runs and control[n].counted and variant[n].counted:
                 gains[(variant[n].outcome == "pass") - (control[n].outcome == "pass")] += 1
-        # A loss must be clear enough to fail the gate, as no more runs will come to show it.
-        needed = samples[0].worse_comparisons if gains[-1] > gains[1] else comparisons
-        verdict = statistics.sequential(gains[1], gains[-1], comparisons=needed)
+        # Stop at a loss only if it is clear enough to fail the gate, since no more runs follow.
+        needed = samples[0].comparisons_for_loss if gains[-1] > gains[1] else comparisons
+        verdict = sequential_verdict(gains[1], gains[-1], comparisons=needed)
         if verdict != "can't tell yet":
-            found = statistics.compare_stopped(
-                gains[1], gains[-1], gains[0], comparisons=comparisons
-            )
+            found = compare_stopped(gains[1], gains[-1], gains[0], comparisons=comparisons)
             if min_lift is None or not found.lo < min_lift <= found.hi:
                 return n, found
     return None
@@ -157,39 +151,31 @@ def _total(tallies: Iterable[Tally]) -> Count:
     return Count(passed=passed, counted=counted)
 
 
+def effort_values(attempts: Attempts, name: str) -> list[float]:
+    """Return one of the `EFFORTS` of each counted attempt in which it was measured."""
+    read = EFFORTS[name]
+    return [value for each in attempts if each.counted and (value := read(each)) is not None]
+
+
 def _efforts(cases: Sequence[Case], comparisons: int) -> Iterator[tuple[str, Effort]]:
-    for name, read in EFFORTS.items():
-
-        def values(attempts: Attempts, read: Callable[..., float | None] = read) -> list[float]:
-            return [value for a in attempts if a.counted and (value := read(a)) is not None]
-
-        samples = [(values(control), values(variant)) for control, variant in cases]
-        if shift := statistics.compare_effort(samples, comparisons=comparisons):
-            yield name, Effort.model_validate(shift, from_attributes=True)
+    for name in EFFORTS:
+        values = [(effort_values(c, name), effort_values(v, name)) for c, v in cases]
+        if effort := compare_effort(values, comparisons=comparisons):
+            yield name, effort
 
 
 def _contrasts(cases: Sequence[Case]) -> Iterator[CheckContrast]:
-    """Each check that both arms reached. In one attempt, a label holds if it always held."""
-    results: dict[str, tuple[list[bool], list[bool]]] = defaultdict(lambda: ([], []))
-    for case in cases:
-        for side, attempts in enumerate(case):
-            for attempt in attempts:
-                held: dict[str, bool] = {}
-                for check in attempt.checks if attempt.counted else ():
-                    if check.status != "caught":
-                        held[check.label] = held.get(check.label, True) and check.status == "pass"
-                for label, passed in held.items():
-                    results[label][side].append(passed)
-    tallies = {
-        label: (Tally(sum(control), len(control)), Tally(sum(variant), len(variant)))
-        for label, (control, variant) in results.items()
-        if control and variant
-    }
-    for label in sorted(tallies, key=lambda label: -_gap(tallies[label])):
-        control, variant = pair = tallies[label]
-        yield CheckContrast(
-            label=label, control=_total([control]), variant=_total([variant]), kind=_kind(pair)
-        )
+    """Yield each check that both arms reached, starting with the one that differs most."""
+    control = check_tallies(attempt for attempts, _ in cases for attempt in attempts)
+    variant = check_tallies(attempt for _, attempts in cases for attempt in attempts)
+    # Checks that differ equally stay in the order in which they were first reached.
+    counted = (attempt for case in cases for side in case for attempt in side if attempt.counted)
+    labels = dict.fromkeys(c.label for a in counted for c in a.checks if c.status != "caught")
+    shared = control.keys() & variant.keys()
+    pairs = {label: (control[label], variant[label]) for label in labels if label in shared}
+    for label, pair in sorted(pairs.items(), key=lambda item: -_gap(item[1])):
+        before, after = (_total([side]) for side in pair)
+        yield CheckContrast(label=label, control=before, variant=after, kind=_kind(pair))
 
 
 def _gap(pair: Pair) -> float:
@@ -197,11 +183,11 @@ def _gap(pair: Pair) -> float:
 
 
 def _kind(pair: Pair) -> Literal["discriminates", "both-pass", "both-fail", "mixed"]:
-    """Over many runs, a small gap tells the arms apart too."""
+    """Classify a check. It tells the arms apart if its gap is large, or small but significant."""
     if all(side.passed == side.counted for side in pair):
         return "both-pass"
     if not any(side.passed for side in pair):
         return "both-fail"
-    found = statistics.compare([pair])
+    found = compare_rates([pair])
     is_real = found and found.verdict != "can't tell yet"
     return "discriminates" if is_real or _gap(pair) >= 0.5 else "mixed"

@@ -1,4 +1,4 @@
-"""The record of a run. Other programs read it, so fields are added and never changed."""
+"""The JSON record of a run. Other programs read it, so fields may be added but never changed."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 from pydantic.alias_generators import to_camel
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.results.statistics import Verdict
 
 SCHEMA_VERSION = 1
 
 STOPPED = "stopped by the budget"
+"""The doubt of an attempt that the budget ended after its agent had begun."""
 
 Outcome = Literal["pass", "fail", "infra_error", "skipped"]
 Role = Literal["control", "variant", "oracle", "canary", "idle"]
@@ -23,6 +23,7 @@ SkipCause = Literal["skip", "todo", "budget", "early_stop", "cancelled"]
 ClaimKind = Literal["summary", "cause", "anomaly", "action"]
 Status = Literal["complete", "interrupted", "budget"]
 Proof = Literal["oracle", "canary", "idle"]
+LiftVerdict = Literal["helped", "made it worse", "can't tell yet"]
 
 PROOFS: dict[str, tuple[Proof, ...]] = {
     "oracle": ("oracle",),
@@ -33,13 +34,15 @@ PROOFS: dict[str, tuple[Proof, ...]] = {
 
 
 class Recorded(BaseModel):
+    """The base of everything that is stored as JSON. Its keys are in camel case."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, defer_build=True
     )
 
 
 class Tokens(Recorded):
-    """`input` leaves out cached tokens, and `reasoning` is a part of `output`."""
+    """Counts of tokens. `input` leaves out cached tokens, and `reasoning` is a part of `output`."""
 
     input: int
     output: int
@@ -59,13 +62,15 @@ class Tokens(Recorded):
 class Check(Recorded):
     label: str
     status: Literal["pass", "fail", "caught"]
-    """A failure that the eval caught gates nothing."""
+    """`caught` is a failure that the eval caught itself, which does not fail the attempt."""
 
     soft: bool = False
     message: str | None = None
 
 
 class Problem(Recorded):
+    """Why an attempt did not pass."""
+
     kind: Literal["assertion", "judge", "timeout", "exception", "eval", "infra"]
     """`eval` is a mistake in the eval. Like `infra`, it says nothing about the agent."""
 
@@ -73,7 +78,7 @@ class Problem(Recorded):
     code: str | None = None
 
     doubt: str | None = None
-    """Set on an infra error that the agent may have caused: a few words, as "out of memory"."""
+    """A few words, such as "out of memory", if the agent may have caused this infra error."""
 
 
 class Skip(Recorded):
@@ -82,7 +87,7 @@ class Skip(Recorded):
 
     @property
     def cuts_short(self) -> bool:
-        """Whether the attempt was wanted, and the run did not come to it."""
+        """Whether the attempt was meant to run, but the run ended before it could finish."""
         return self.cause in ("budget", "cancelled")
 
 
@@ -96,10 +101,10 @@ class TurnRecord(Recorded):
     model: str | None
 
     is_whole: bool = False
-    """It was finished, and its patch is neither cut short nor masked."""
+    """Whether the turn finished, and its patch is neither cut short nor masked."""
 
     unrecorded: list[str] = []
-    """What it left that no patch holds: ignored paths, commits, a running process."""
+    """What the turn left behind that no patch holds: ignored paths, commits or a process."""
 
 
 class Judgement(Recorded):
@@ -118,6 +123,8 @@ class ChangedFile(Recorded):
 
 
 class Traffic(Recorded):
+    """The network policy of an attempt, and the hosts that it contacted or was refused."""
+
     policy: str
     allowed: list[str]
     contacted: list[str]
@@ -134,14 +141,14 @@ class AttemptRecord(Recorded):
     error: Problem | None = None
     skip: Skip | None = None
     xfail: bool = False
-    """It failed under pytest's own `xfail`."""
+    """Whether the attempt failed as pytest's own `xfail` marker expected."""
 
     folder: str | None = None
-    """Below the run's folder, and below its debug folder."""
+    """Where its files are, relative to the run's folder and to the run's debug folder."""
 
     work_of: str | None = None
-    """The folder of the replaced attempt whose agent's work a resume graded as this attempt. Both
-    state that agent's usage and cost, which were paid once."""
+    """The folder of a replaced attempt, if a resume graded that attempt's work again as this one.
+    Both attempts state the agent's usage and cost, which were paid only once."""
 
     started_at: datetime | None = None
     duration_ms: int | None = None
@@ -154,53 +161,55 @@ class AttemptRecord(Recorded):
     agent_ms: int | None = None
     usage: Tokens | None = None
     cost_usd: float | None = None
-    """The agent's. The judge's is apart, so that it does not blur a comparison of effort."""
+    """The agent's cost. The judge's is separate, so that it does not blur a comparison of
+    effort."""
 
     judge_cost_usd: float | None = None
     judge_usage: Tokens | None = None
 
     estimate_usd: float = 0
-    """The part of both costs that is an upper estimate, for replies that were cut off."""
+    """The part of the two costs that is an upper estimate, because a reply was cut off."""
 
     models: list[str] = []
-    """Those that did the agent's work, as the provider names them. A subagent's own is left out."""
+    """The models that did the agent's work, as the provider names them, without subagents'."""
 
     other_models: list[str] = []
-    """Those of them that stood in for the one that was asked for."""
+    """Those of `models` that answered in place of the requested one."""
 
     tool_calls: int | None = None
     used: list[str] = []
-    """The skills and MCP servers that the agent used: "skill review", "mcp docs"."""
+    """The skills and MCP servers that the agent used, such as "skill review" and "mcp docs"."""
 
     offered: list[str] = []
-    """The same, of all that it had."""
+    """All the skills and MCP servers that the agent had, named as in `used`."""
 
     failing: list[str] = []
-    """The same, of the MCP servers whose every call failed."""
+    """The MCP servers whose every call failed, named as in `used`."""
 
     egress: Traffic | None = None
     engine: str | None = None
-    """The one that it ran on, if its sandbox has several."""
+    """The Docker engine that the attempt ran on, if its sandbox lists several."""
 
     image: str | None = None
     first_engine_image: str | None = None
-    """Each engine builds an image of its own. This one stands for them all in a fingerprint."""
+    """Each engine builds its own image. The first engine's stands for them all in a fingerprint."""
 
     environment_digest: str | None = None
     agent_version: str | None = None
 
     @property
     def counted(self) -> bool:
-        """Whether it is a verdict on the agent."""
+        """Whether the outcome says something about the agent, and so counts in the pass rate."""
         return self.outcome in ("pass", "fail") and not self.is_mistake
 
     @property
     def is_mistake(self) -> bool:
+        """Whether the attempt failed because of a mistake in the eval."""
         return self.error is not None and self.error.kind == "eval"
 
     @property
     def doubt(self) -> str | None:
-        """What happened to it, if that may have been the agent's doing or may not."""
+        """What ended the attempt, if it is unknown whether the agent was the cause."""
         if self.skip and self.skip.cause == "budget" and self.turns and self.cost_usd != 0:
             # The attempts that the budget ends are the long ones, which may fail more often.
             return STOPPED
@@ -219,11 +228,15 @@ class Interval(Recorded):
 
 
 class Count(Recorded):
+    """How many attempts passed, out of those that count."""
+
     passed: int = Field(serialization_alias="pass", validation_alias="pass")
     counted: int
 
 
 class CheckContrast(Recorded):
+    """How often one check passed in the control and in the variant."""
+
     label: str
     control: Count
     variant: Count
@@ -231,37 +244,46 @@ class CheckContrast(Recorded):
 
 
 class Effort(Recorded):
-    """Medians."""
+    """One kind of effort, such as tokens, in the control and in the variant.
+
+    Both values are medians. Over several cases, each is the median of the cases' medians.
+    """
 
     control: float
     variant: float
     p: float | None
+    """The p-value, corrected for several variants. None if so few attempts can give no verdict."""
+
     verdict: Literal["more", "fewer", "can't tell yet"]
 
 
 class Lift(Recorded):
+    """How much more often a variant passed than its control, which `vs` names."""
+
     vs: str
     control: Count
     variant: Count
     points: float
     interval: Interval
-    """95%, in percentage points."""
+    """The 95% interval, in percentage points."""
 
     method: str
     p: float
-    verdict: Verdict
+    verdict: LiftVerdict
     runs_to_settle: int | None = None
     effort: dict[str, Effort] = {}
     checks: list[CheckContrast] = []
 
     points_range: Interval | None = None
-    """With doubtful attempts: the points if they all went against the variant, and all for it."""
+    """The points if the doubtful attempts all went against the variant, and if all went for it."""
 
     is_mixed: bool = False
-    """Another model did some of the work in its arms, so it has no verdict."""
+    """Whether another model did some of the work in either arm, in which case there is no
+    verdict."""
 
     @property
     def was_stopped(self) -> bool:
+        """Whether early stop decided this lift."""
         return self.method == "confidence-sequence"
 
     @property
@@ -273,6 +295,8 @@ class Lift(Recorded):
 
 
 class Counts(Recorded):
+    """The number of attempts with each outcome."""
+
     attempts: int = 0
     passed: int = Field(default=0, serialization_alias="pass", validation_alias="pass")
     fail: int = 0
@@ -293,7 +317,7 @@ class Counts(Recorded):
 
 
 class Gate(Recorded):
-    """What a cell must show."""
+    """What a cell must achieve to pass."""
 
     kind: Literal["all", "pass_rate", "must_fail", "none"]
     pass_rate: float | None = None
@@ -301,10 +325,10 @@ class Gate(Recorded):
     min_lift: float | None = None
 
     shared_by: int = 1
-    """How many variants of the run have a `not_worse` gate, and so share its 5% of false alarms."""
+    """How many variants of the run have a `not_worse` gate. They share one 5% of false alarms."""
 
     no_baseline: str | None = None
-    """Why a lift that was to be gated on cannot be measured, which fails the gate."""
+    """Why the lift cannot be measured although it is gated on. This fails the gate."""
 
     @property
     def on_lift(self) -> bool:
@@ -325,14 +349,14 @@ class Cell(Counts):
     gate: Gate
     runs: int
     selected: int = 0
-    """How many of its runs this run took on."""
+    """How many of the cell's runs were selected."""
 
     selected_runs: list[int] | None = None
-    """Which ones, if not all."""
+    """The numbers of the selected runs, unless all were selected."""
 
     partial: bool = False
     lift_ungated: bool = False
-    """It declares a gate on the lift, which the selection left too little to decide."""
+    """Whether the cell declares a gate on the lift that too little was selected to decide."""
 
     differences: list[str] = []
     """How a variant's environment differs from the control's."""
@@ -346,11 +370,11 @@ class Cell(Counts):
     interval: Interval | None = None
 
     rate_range: Interval | None = None
-    """With doubtful attempts: the pass rate if they all failed, and if they all passed."""
+    """The pass rate if the doubtful attempts had all failed, and if they had all passed."""
 
     pass_at_k: float | None = None
     pass_all_k: float | None = None
-    """With k the smaller of 3 and the number counted."""
+    """pass^k. For this and pass@k, k is 3, or the number of counted attempts if that is smaller."""
 
     k: int | None = None
     cost_usd: float | None = None
@@ -358,17 +382,18 @@ class Cell(Counts):
     gate_failure: str | None = None
 
     undecided: str | None = None
-    """What the doubtful attempts leave open, or the arms' being answered by several models."""
+    """What cannot be decided, because of doubtful attempts or because several models answered."""
 
     other_models: dict[str, int] = {}
-    """Each model that stood in for the one asked for, and in how many attempts that count."""
+    """Each model that answered in place of the requested one, with the number of its attempts."""
 
     runs_to_confirm: int | None = None
-    """Set if the variant looks worse, but among so many gated ones that may be chance."""
+    """The runs needed to confirm a loss, if the variant looks worse but that may be chance among so
+    many gated variants."""
 
     lift: Lift | None = None
     flags: list[str] = Field(default_factory=list)
-    """What makes a variant's lift mean less than it seems to."""
+    """Reasons why a variant's lift may mean less than it seems to."""
 
     @property
     def name(self) -> str:
@@ -384,6 +409,8 @@ class Reply(Recorded):
 
 
 class Answers(Recorded):
+    """All the answers to one of an eval's questions."""
+
     question: str
     across: list[str] = []
     model: str
@@ -392,6 +419,8 @@ class Answers(Recorded):
 
 
 class Eval(Recorded):
+    """One eval, or one case of an eval that has several."""
+
     id: str
     group: str
     """The id without the case. The cases of a group are scored together, if they `pool`."""
@@ -400,20 +429,20 @@ class Eval(Recorded):
     pool: bool = True
     tags: list[str] = []
     comparisons: int = 1
-    """How many variant cells were declared, which the verdicts are corrected for."""
+    """How many variant cells were declared. The verdicts are corrected for this number."""
 
     outcome: Outcome = "skipped"
     cells: list[Cell]
     attempts: list[AttemptRecord] = Field(default_factory=list)
 
     replaced: list[AttemptRecord] = Field(default_factory=list)
-    """The attempts that a resume made again. They count in the run's cost alone."""
+    """The attempts that a resume ran again. They count only towards the run's cost."""
 
     answers: list[Answers] = Field(default_factory=list)
 
 
 class Family(Recorded):
-    """The cases of one eval, pooled."""
+    """The pooled result of an eval's cases."""
 
     id: str
     cases: list[str]
@@ -424,13 +453,13 @@ class Family(Recorded):
 class Summary(Counts):
     evals: int = 0
     cost_usd: float | None = None
-    """All that the run paid, with its resumes."""
+    """Everything that the run cost, including its resumes."""
 
     estimate_usd: float = 0
 
 
 class Hint(Recorded):
-    """What a rule found in the evals themselves. The text is of the first of them."""
+    """A weakness that a rule found in the evals themselves. `text` describes the first of them."""
 
     rule: str
     evals: list[str]
@@ -440,7 +469,7 @@ class Hint(Recorded):
 
 class Citation(Recorded):
     id: str
-    """In the run's digest: F1 is a fact, and E1 evidence from an attempt."""
+    """An id in the run's digest, such as F1 for a fact or E1 for evidence from an attempt."""
 
     about: str
     quote: str
@@ -468,13 +497,13 @@ class Analysis(Recorded):
 
 
 class Shortfall(Recorded):
-    """A cap of the budget that is too low for the next attempt, even with nothing spent."""
+    """A budget limit that is too low for the next attempt, even if nothing had been spent."""
 
     cap: Literal["usd", "tokens"]
     allowed: float
 
     needed: float
-    """An estimate, for that one attempt."""
+    """An estimate of what that one attempt needs."""
 
 
 class Run(Recorded):
@@ -486,7 +515,7 @@ class Run(Recorded):
     shortfall: Shortfall | None = None
     started_at: datetime
     ended_at: datetime | None = None
-    """None while the run is live, and for ever if it was killed."""
+    """None while the run is live. It stays None if the run was killed."""
 
     git_sha: str | None = None
     git_branch: str | None = None
@@ -498,27 +527,27 @@ class Run(Recorded):
 
     profile: str | None = None
     runs: int | None = None
-    """What --reeval-runs said."""
+    """The value of --reeval-runs."""
 
     flags: dict[str, str | float | bool] = {}
-    """The other flags that shaped the plan. Of base-url it has only that one was given."""
+    """The other flags that shaped the plan. For base-url, it says only that one was given."""
 
     resume_flags: dict[str, str | float | bool] = {}
-    """Those that hold again on a resume, though not on a regrade, such as budget-usd."""
+    """The flags that a resume applies again but a regrade does not, such as budget-usd."""
 
     fingerprint_version: int = 1
-    """How its cells' fingerprints were made. Digests of two versions cannot be compared."""
+    """The version of the method that made the cells' fingerprints."""
 
     collected: dict[str, dict[str, list[str]]] = {}
-    """By file and then by eval, the keys of the cells that there were, selected or not. It has only
-    the files that were collected whole."""
+    """The keys of all cells, selected or not, by file and then by eval. Files that were collected
+    only in part are left out."""
 
     early_stop: bool = False
     regrade_of: str | None = None
     """The run whose recorded work this one graded again."""
 
     other_cost_usd: float = 0
-    """What no attempt in the record paid: questions, the analysis, and attempts that were lost."""
+    """The cost that belongs to no recorded attempt: questions, the analysis and lost attempts."""
 
     summary: Summary = Summary.model_construct()
     evals: list[Eval] = []
@@ -533,7 +562,7 @@ class Run(Recorded):
 
     @property
     def paid_attempts(self) -> Iterator[AttemptRecord]:
-        """With those that a resume replaced. Work that was graded again has no agent's cost."""
+        """Every attempt, including replaced ones. The agent's cost is 0 for work graded again."""
         for each in self.evals:
             for attempt in (*each.replaced, *each.attempts):
                 is_paid = self.regrade_of or attempt.work_of

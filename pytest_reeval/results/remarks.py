@@ -1,9 +1,9 @@
-"""What there is to say of one eval beyond its rates: its lifts, failures and answers."""
+"""Writes what the summary says about one eval besides its rates: lifts, failures and answers."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,7 @@ from pytest_reeval.spec.values import show_seconds
 
 Tone = Literal["good", "bad", "warning", "plain"]
 
-MOST_CAUSES = 5
+MAX_CAUSES = 5
 
 VERDICTS: dict[str, Tone] = {"helped": "good", "made it worse": "bad", "can't tell yet": "warning"}
 
@@ -24,6 +24,8 @@ _EFFORTS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "costUsd": ("cost", "less", dollars),
     "toolCalls": ("tool calls", "fewer", "{:g}".format),
 }
+"""For each kind of effort: its name, the word for having less of it, and how to show an amount."""
+
 _CONTRASTS = {
     "discriminates": "told the arms apart",
     "mixed": "failed at times",
@@ -34,18 +36,20 @@ _CONTRASTS = {
 
 @dataclass(frozen=True)
 class Remark:
+    """One statement in the summary. The terminal, Markdown and the studio each lay it out."""
+
     text: str
     tone: Tone = "plain"
     details: Sequence[Remark] = ()
 
     items: Sequence[str] = ()
-    """A list that follows the text. A terminal shows only its start."""
+    """A list that follows the text. A terminal shows only the first few items."""
 
     folder: str | None = None
-    """Of an attempt that shows it."""
+    """The folder of an attempt that is an example of this remark."""
 
     has_command: bool = False
-    """A terminal gets it on one line, so that the command can be copied."""
+    """Whether the text contains a command. A terminal does not wrap it, so it can be copied."""
 
 
 def lifts(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
@@ -74,7 +78,7 @@ def before_and_after(control: Count, variant: Count) -> str:
 
 
 def answered_by(other_models: Mapping[str, int]) -> str:
-    """What goes beside a rate."""
+    """Return the note beside a rate that names the models which replaced the requested one."""
     return ", ".join(f"{n:,} answered by {one_line(name, 80)}" for name, n in other_models.items())
 
 
@@ -97,10 +101,10 @@ def _lift(name: str, cell: Cell, lift: Lift, cases: Sequence[Eval]) -> Remark:
     undecided = lift.verdict == "can't tell yet"
     details = []
     if lift.is_mixed:
-        gate = ", which leaves its gate undecided" * (cell.undecided == MIXED_GATE)
+        gate = ", which leaves its gate undecided" if cell.undecided == MIXED_GATE else ""
         details.append(Remark(f"its arms were not answered by one model{gate}", "warning"))
-    elif reach := lift.points_range:
-        both = f"{points(reach.lo)} to {points(reach.hi)} points"
+    elif bounds := lift.points_range:
+        both = f"{points(bounds.lo)} to {points(bounds.hi)} points"
         details.append(Remark(f"with the doubtful attempts: {both}", "warning"))
     elif undecided:
         details.append(Remark(_what_would_settle(lift, len(cases))))
@@ -121,21 +125,21 @@ def _what_would_settle(lift: Lift, cases: int) -> str:
         return "the arms scored the same; more runs would narrow the interval"
     each = "each arm and case" if cases > 1 else "each arm"
     advice = f"about {plural(lift.runs_to_settle, 'run')} of {each} would settle it"
-    # The interval seems to have settled it already, so say why that is not the verdict.
+    # If the interval excludes zero, show the p-value to explain why there is no verdict yet.
     seems_clear = lift.interval.lo > 0 or lift.interval.hi < 0
     return f"{advice} (exact test: p = {lift.p:.2g})" if seems_clear else advice
 
 
 def _contrasts(checks: Sequence[CheckContrast]) -> Iterator[Remark]:
     for kind, heading in _CONTRASTS.items():
-        counted = kind in ("discriminates", "mixed")
-        if labels := [
-            one_line(check.label, 60)
-            + f" ({before_and_after(check.control, check.variant)})" * counted
-            for check in checks
-            if check.kind == kind
-        ]:
+        if labels := [_contrast_label(check) for check in checks if check.kind == kind]:
             yield Remark(heading, items=labels)
+
+
+def _contrast_label(check: CheckContrast) -> str:
+    label = one_line(check.label, 60)
+    has_counts = check.kind in ("discriminates", "mixed")
+    return f"{label} ({before_and_after(check.control, check.variant)})" if has_counts else label
 
 
 def _worse_cases(variant: Cell, cases: Sequence[Eval]) -> list[str]:
@@ -151,7 +155,7 @@ def _efforts(lift: Lift) -> Iterator[Remark]:
     unclear = []
     for key, effort in lift.effort.items():
         what, less, show = _EFFORTS[key]
-        # A scripted agent's few milliseconds differ reliably, and matter to nobody.
+        # A scripted agent's few milliseconds may differ significantly, but nobody cares about them.
         if key == "agentMs" and max(effort.variant, effort.control) < 1000:
             continue
         change = f"{show(effort.control)} -> {show(effort.variant)}"
@@ -163,38 +167,39 @@ def _efforts(lift: Lift) -> Iterator[Remark]:
         yield Remark("no clear change in", items=unclear)
 
 
-def rate_range(cell: Cell) -> str | None:
-    reach = cell.rate_range
-    return f"{percent(reach.lo)} to {percent(reach.hi)}" if reach else None
+def with_doubts(count: Count | Cell, doubts: Mapping[str, int]) -> str:
+    """Return a rate with its doubtful attempts, as "3/3, and 7 out of memory: 30% to 100%"."""
+    doubtful = sum(doubts.values())
+    low, high = ((count.passed + n) / (count.counted + doubtful) for n in (0, doubtful))
+    causes = " and ".join(f"{n:,} {one_line(cause, 60)}" for cause, n in doubts.items())
+    return f"{count.passed}/{count.counted}, and {causes}: {percent(low)} to {percent(high)}"
 
 
 def doubts(cells: Sequence[Cell]) -> Iterator[Remark]:
     for cell in (cell for cell in cells if cell.doubts):
-        which = " and ".join(f"{count:,} {doubt}" for doubt, count in cell.doubts.items())
-        text = f"{cell.name}: {cell.passed}/{cell.counted}, and {which}: {rate_range(cell)}"
         why = [Remark(f"that leaves {cell.undecided} undecided")] if cell.undecided else []
-        yield Remark(text, "warning", why)
+        yield Remark(f"{cell.name}: {with_doubts(cell, cell.doubts)}", "warning", why)
 
 
 def failing_servers(cases: Sequence[Eval]) -> Iterator[Remark]:
     attempts = [attempt for case in cases for attempt in case.attempts]
     working = {part for a in attempts for part in a.used if part not in a.failing}
     for part in sorted({part for attempt in attempts for part in attempt.failing} - working):
-        yield Remark(
-            f'every call to the MCP server "{part.removeprefix("mcp ")}" failed', "warning"
-        )
+        name = part.removeprefix("mcp ")
+        yield Remark(f'every call to the MCP server "{name}" failed', "warning")
 
 
 def failures(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
+    """Yield the failed gates, the failed cases, and the most common causes of failure."""
     every = (*cells, *(cell for case in cases for cell in case.cells))
-    gates = list(dict.fromkeys(cell.gate_failure for cell in every if cell.gate_failure))
-    yield from _first([Remark(f"gate failed: {failure}", "bad") for failure in gates])
+    gates = dict.fromkeys(cell.gate_failure for cell in every if cell.gate_failure)
+    yield from _first_few(Remark(f"gate failed: {failure}", "bad") for failure in gates)
     failed = [case.case or case.id for case in cases if case.outcome == "fail"]
     if 0 < len(failed) < len(cases):
         yield Remark(f"{len(failed)} of {len(cases)} cases failed", "bad", items=failed)
     causes: dict[tuple[str, Tone], list[AttemptRecord]] = defaultdict(list)
     for case in cases:
-        # A failed gate on the lift has named its checks already.
+        # Leave out cells that are gated only on the lift, whose remark already names the checks.
         failing = {c.key for c in case.cells if c.outcome == "fail" and c.gate.kind != "none"}
         for attempt in case.attempts:
             if not (error := attempt.error):
@@ -207,24 +212,20 @@ def failures(cells: Sequence[Cell], cases: Sequence[Eval]) -> Iterator[Remark]:
             elif attempt.cell in failing:
                 causes[f"failed: {headline(error.message)}", "bad"].append(attempt)
     commonest = sorted(causes.items(), key=lambda cause: -len(cause[1]))
-    yield from _first(
-        [
-            Remark(_times(cause, len(attempts)), tone, folder=attempts[0].folder)
-            for (cause, tone), attempts in commonest
-        ]
+    yield from _first_few(
+        Remark(_with_count(cause, len(attempts)), tone, folder=attempts[0].folder)
+        for (cause, tone), attempts in commonest
     )
 
 
 def skips(cases: Sequence[Eval]) -> Iterator[Remark]:
     found = (attempt.skip for case in cases for attempt in case.attempts if attempt.skip)
     reasons = dict.fromkeys(skip.reason for skip in found if skip.cause in ("skip", "todo"))
-    yield from _first(
-        [Remark(one_line(why.removeprefix("todo: "))) for why in reasons if why != "todo"]
-    )
+    return _first_few(Remark(one_line(r.removeprefix("todo: "))) for r in reasons if r != "todo")
 
 
 def answers(cases: Sequence[Eval]) -> Iterator[Remark]:
-    """Each question once, with the answers of all the cases together."""
+    """Yield one remark for each question, with the answers of all cases counted together."""
     asked: dict[str, dict[str, Counter[str]]] = {}
     errors: dict[str, str] = {}
     for case in cases:
@@ -241,7 +242,7 @@ def answers(cases: Sequence[Eval]) -> Iterator[Remark]:
                 errors.setdefault(each.question, headline(each.error))
     for question, counts in asked.items():
         details = [
-            Remark(who, items=[_times(*answer) for answer in found.most_common()])
+            Remark(who, items=[_with_count(*answer) for answer in found.most_common()])
             for who, found in counts.items()
         ]
         if question in errors:
@@ -250,7 +251,8 @@ def answers(cases: Sequence[Eval]) -> Iterator[Remark]:
 
 
 def _arm_name(cell: Cell, case: Eval, cases: int) -> str:
-    """Each case may call its control something else."""
+    """Return an arm's name. Pooled controls are "control", as each case may name its own
+    differently."""
     environment = "control" if cell.role == "control" and cases > 1 else cell.environment
     if cell.role is None:
         return cell.harness
@@ -259,14 +261,16 @@ def _arm_name(cell: Cell, case: Eval, cases: int) -> str:
 
 
 def headline(message: str) -> str:
+    """Return the first line of a message, shortened and safe to print."""
     return one_line(message.strip().partition("\n")[0], 300)
 
 
-def _times(text: str, count: int) -> str:
-    return text + f" (x{count:,})" * (count > 1)
+def _with_count(text: str, count: int) -> str:
+    return f"{text} (x{count:,})" if count > 1 else text
 
 
-def _first(remarks: Sequence[Remark]) -> Iterator[Remark]:
-    yield from remarks[:MOST_CAUSES]
-    if rest := remarks[MOST_CAUSES:]:
+def _first_few(remarks: Iterable[Remark]) -> Iterator[Remark]:
+    every = list(remarks)
+    yield from every[:MAX_CAUSES]
+    if rest := every[MAX_CAUSES:]:
         yield Remark(f"and {len(rest):,} more", rest[0].tone)

@@ -1,4 +1,4 @@
-"""Laying a summary out, for a terminal and as Markdown."""
+"""Lays out a run's summary for a terminal, or as Markdown."""
 
 from __future__ import annotations
 
@@ -10,32 +10,24 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pytest_reeval.common.text import dollars, percent, plural, printable
+from pytest_reeval.results import remarks
 from pytest_reeval.results.record import Cell, Run
-from pytest_reeval.results.remarks import (
-    VERDICTS,
-    Remark,
-    Tone,
-    answered_by,
-    before_and_after,
-    points,
-    rate_range,
-    variant_name,
-    verdict,
-)
+from pytest_reeval.results.remarks import Remark, Tone
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
 
 Line = tuple[str, Tone]
 
 MOST_IN_FULL = 20
-"""Past this many evals, a terminal gets them by file, and only a few of them in full."""
+"""With more evals than this, a terminal lists them by file and shows only a few in full."""
 
-MOST_ATTENDED = 10
-MOST_ITEMS = 4
+MAX_URGENT_SECTIONS = 10
+MAX_ITEMS = 4
 
 
 def for_terminal(
     run: Run, width: int, *, in_full: bool = False, arguments: Sequence[str] = ()
 ) -> Iterator[Line]:
+    """Yield the summary's lines. `arguments` are repeated in the command that resumes the run."""
     page, every = Page(width, in_full), list(sections(run))
     shown, closing = every, [*closing_remarks(run, arguments)]
     if len(every) > MOST_IN_FULL and not in_full:
@@ -44,7 +36,7 @@ def for_terminal(
         yield "", "plain"
         # What needs attention goes last, where it stays on the screen.
         urgent = [section for section in every if section.needs_attention]
-        shown = sorted(urgent, key=lambda section: section.tone != "bad")[:MOST_ATTENDED]
+        shown = sorted(urgent, key=lambda section: section.tone != "bad")[:MAX_URGENT_SECTIONS]
         closing.append(Remark("Every eval is shown in full by -v, and in summary.md."))
     for section in shown:
         yield from page.section(section)
@@ -55,11 +47,14 @@ def for_terminal(
 
 @dataclass(frozen=True)
 class Page:
+    """Lays out sections and remarks for a terminal of a given width."""
+
     width: int
     in_full: bool = False
 
     def file(self, name: str, every: Sequence[Section]) -> Iterator[Line]:
-        """One line for the file, and one for each lift and each eval that needs attention."""
+        """Yield a line for the file, one for each lift, and one for each eval that needs
+        attention."""
         words = Counter(section.word for section in every)
         tones = {section.tone for section in every}
         worst: list[Tone] = ["bad", "warning", "good", "plain"]
@@ -75,14 +70,15 @@ class Page:
                 yield from self.spread(title, note, section.tone)
                 title = "   "
             for cell in (row.cell for row in section.rows if row.cell.other_models):
-                others = Remark(f"{cell.name}: {answered_by(cell.other_models)}", "warning")
-                yield from self.remark(others, "      ")
+                others = f"{cell.name}: {remarks.answered_by(cell.other_models)}"
+                yield from self.remark(Remark(others, "warning"), "      ")
             for cell in section.variants:
                 if lift := cell.lift:
-                    label = f"{title} [{variant_name(cell, [row.cell for row in section.rows])}]"
-                    counts = before_and_after(lift.control, lift.variant)
-                    result = f"{counts} {points(lift.points):>5}  {verdict(lift):>14}"
-                    yield from self.spread(label, result, VERDICTS[lift.verdict])
+                    variant = remarks.variant_name(cell, [row.cell for row in section.rows])
+                    counts = remarks.before_and_after(lift.control, lift.variant)
+                    change = f"{remarks.points(lift.points):>5}  {remarks.verdict(lift):>14}"
+                    tone = remarks.VERDICTS[lift.verdict]
+                    yield from self.spread(f"{title} [{variant}]", f"{counts} {change}", tone)
                     for flag in cell.flags:
                         yield from self.remark(Remark(flag, "warning"), "      ")
 
@@ -107,7 +103,7 @@ class Page:
             yield from self.remark(remark, "  ")
 
     def spread(self, left: str, right: str, tone: Tone) -> Iterator[Line]:
-        """`left`, and `right` at the right margin."""
+        """Yield `left` at the left margin and `right` at the right margin."""
         *lines, last = self._wrapped(left, "")
         if len(last) + 2 + len(right) > self.width:
             lines, last = [*lines, last], ""
@@ -115,7 +111,7 @@ class Page:
         yield last + right.rjust(self.width - len(last)), tone
 
     def remark(self, remark: Remark, indent: str = "") -> Iterator[Line]:
-        text = _sentence(remark, None if self.in_full else MOST_ITEMS)
+        text = _sentence(remark, None if self.in_full else MAX_ITEMS)
         lines = [indent + printable(text)] if remark.has_command else self._wrapped(text, indent)
         yield from ((line, remark.tone) for line in lines)
         for detail in remark.details:
@@ -132,11 +128,12 @@ class Page:
 
 
 def _figures(cell: Cell) -> list[str]:
-    return [
-        f"{cell.passed}/{cell.counted}" if cell.counted else "-",
-        rate_range(cell) or ("" if cell.pass_rate is None else percent(cell.pass_rate)),
-        dollars(cell.cost_usd) if cell.cost_usd else "",
-    ]
+    """Return a cell's count of passes, its pass rate and its cost."""
+    passed = f"{cell.passed}/{cell.counted}" if cell.counted else "-"
+    rate = "" if cell.pass_rate is None else percent(cell.pass_rate)
+    if cell.rate_range:
+        rate = f"{percent(cell.rate_range.lo)} to {percent(cell.rate_range.hi)}"
+    return [passed, rate, dollars(cell.cost_usd) if cell.cost_usd else ""]
 
 
 def _sentence(remark: Remark, most: int | None = None) -> str:
@@ -144,7 +141,7 @@ def _sentence(remark: Remark, most: int | None = None) -> str:
         return remark.text
     shown = remark.items[:most]
     more = len(remark.items) - len(shown)
-    return f"{remark.text}: {'; '.join(shown)}" + f"; and {more:,} more" * (more > 0)
+    return f"{remark.text}: {'; '.join(shown)}" + (f"; and {more:,} more" if more else "")
 
 
 def as_markdown(run: Run) -> str:
@@ -159,7 +156,8 @@ def as_markdown(run: Run) -> str:
         if section.rows and len(section.cases) > 1:
             lines += [f"<details><summary>{plural(len(section.cases), 'case')}</summary>", ""]
             lines += _table(
-                {"Case": case.case or case.id} | _columns(cell, answered_by(cell.other_models))
+                {"Case": case.case or case.id}
+                | _columns(cell, remarks.answered_by(cell.other_models))
                 for case in section.cases
                 for cell in case.cells
             )
@@ -173,32 +171,30 @@ def _columns(cell: Cell, note: str) -> dict[str, str]:
     interval = cell.interval if cell.counted > 1 and not cell.doubts else None
     columns["95% interval"] = f"{interval.lo:.0%} to {interval.hi:.0%}" if interval else ""
     for name, chance in {"pass@k": cell.pass_at_k, "pass^k": cell.pass_all_k}.items():
-        columns[name] = (
-            f"{percent(chance)} (k={cell.k})"
-            if chance is not None and cell.k != 1 and interval
-            else ""
-        )
+        is_shown = interval and cell.k != 1
+        columns[name] = f"{percent(chance)} (k={cell.k})" if is_shown and chance is not None else ""
     return columns | {"Cost": cost, "Note": note}
 
 
 def _table(rows: Iterable[dict[str, str]]) -> list[str]:
-    """Without the columns that have nothing in them."""
+    """Return the lines of a Markdown table, leaving out the columns that are empty."""
     every = list(rows)
     names = [name for name in (every[0] if every else ()) if any(row[name] for row in every)]
-    rule = ["---" if name in ("Case", "Cell", "Note") else "--:" for name in names]
+    alignment = ["---" if name in ("Case", "Cell", "Note") else "--:" for name in names]
     body = [[escaped(row[name]) for name in names] for row in every]
-    return [*(f"| {' | '.join(row)} |" for row in (names, rule, *body)), ""] if every else []
+    return [*(f"| {' | '.join(row)} |" for row in (names, alignment, *body)), ""] if every else []
 
 
-def _bullets(remarks: Iterable[Remark], indent: str = "") -> Iterator[str]:
-    for remark in remarks:
+def _bullets(every: Iterable[Remark], indent: str = "") -> Iterator[str]:
+    for remark in every:
         text = escaped(_sentence(remark))
         if remark.details and remark.tone != "plain":
             text = f"**{text}**"
-        yield f"{indent}- {text}" + f" ([files]({remark.folder}))" * bool(remark.folder)
+        yield f"{indent}- {text}" + (f" ([files]({remark.folder}))" if remark.folder else "")
         yield from _bullets(remark.details, f"{indent}  ")
 
 
 def escaped(text: str) -> str:
-    """An underscore inside a word is no markup, and test names are full of them."""
+    """Escape text for Markdown. An underscore inside a word, as in a test's name, needs no
+    escape."""
     return re.sub(r"[\\`*\[\]<|~&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(printable(text).split()))

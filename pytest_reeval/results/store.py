@@ -1,4 +1,4 @@
-"""Where records and their files are kept, under a project's `.reeval` folder."""
+"""Writes records and their files into a project's `.reeval` folder."""
 
 from __future__ import annotations
 
@@ -23,8 +23,11 @@ RUN_ID = re.compile(r"(?P<moment>\d{8}T\d{9}Z)_(?P<sha>\w+)_\w+", re.ASCII)
 
 
 def new_run_id(started_at: datetime, git_sha: str | None, earlier: Iterable[str] = ()) -> str:
-    """Ids sort in the order of their runs. Each begins with its start time, or with the moment
-    after the last of the `earlier` ids if a clock was wrong, then or now."""
+    """Return an id that sorts after all `earlier` ids.
+
+    An id begins with its run's start time. If a wrong clock, now or earlier, would put that out of
+    order, it begins with the millisecond after the last id instead.
+    """
     for id in sorted(earlier, reverse=True):
         with suppress(ValueError, OverflowError):
             if found := RUN_ID.fullmatch(id):
@@ -44,13 +47,16 @@ def attempt_folder(eval_id: str, cell_key: str, n: int) -> str:
 
 
 def _slug(shown: str, whole: str) -> str:
-    """Safe on every file system. The hash keeps apart what differs only in case or punctuation."""
+    """Return a name that is safe on every file system. Its hash keeps apart names that differ only
+    in case or punctuation."""
     digest = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:6]
     return f"{re.sub(r'[^a-z0-9_]+', '-', shown.lower())[:48].strip('-')}-{digest}".lstrip("-")
 
 
 @dataclass(frozen=True)
 class Store:
+    """The `.reeval` folder of the project at `root`."""
+
     root: Path
 
     @property
@@ -60,7 +66,7 @@ class Store:
     def create(self) -> None:
         with writing(self.home):
             if not (self.home / ".gitignore").exists():
-                _write_whole(self.home / ".gitignore", "*\n")
+                _write_atomically(self.home / ".gitignore", "*\n")
 
     def folder(self, run_id: str) -> Path:
         return self.home / "runs" / run_id
@@ -69,30 +75,27 @@ class Store:
         return self.home / "runs" / f"{run_id}.json"
 
     def save_run(self, run: Run) -> None:
-        _write_whole(self.record(run.run_id), run.model_dump_json(indent=1))
+        _write_atomically(self.record(run.run_id), run.model_dump_json(indent=1))
 
     def save_summary(self, run_id: str, markdown: str) -> None:
-        _write_whole(self.folder(run_id) / "summary.md", markdown)
+        _write_atomically(self.folder(run_id) / "summary.md", markdown)
 
     def save_attempt(self, run_id: str, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
         assert attempt.folder
         folder = self.folder(run_id) / attempt.folder
         if files:
-            # A resumed run makes an attempt again after an infra error.
+            # A resume runs an attempt again after an infra error, so old files may be there.
             shutil.rmtree(folder, ignore_errors=True)
         debug = self.home / "debug" / run_id / attempt.folder
-        # As strings, since pathlib would take longer than the writing.
-        paths = {f"{debug if name in DEBUG_FILES else folder}/{name}": name for name in files}
-        for parent in set(map(os.path.dirname, paths)):
-            os.makedirs(parent, exist_ok=True)
-        for path, name in paths.items():
-            with open(path, "wb") as file:
-                file.write(files[name])
-        # Last, so that whoever finds it after a kill also finds the files.
-        _write_whole(folder / "attempt.json", attempt.model_dump_json(indent=1))
+        for name, content in files.items():
+            path = (debug if name in DEBUG_FILES else folder) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        # Write this last, so that a reader who finds it after a kill also finds the files.
+        _write_atomically(folder / "attempt.json", attempt.model_dump_json(indent=1))
 
     def prune_debug(self, keep: int) -> list[str]:
-        """Gives the ids of the runs whose debug folders it removed."""
+        """Remove all but the newest `keep` debug folders, and return the ids of their runs."""
         stale = sorted(self.home.glob("debug/*"), reverse=True)[keep:]
         for folder in stale:
             shutil.rmtree(folder, ignore_errors=True)
@@ -101,7 +104,7 @@ class Store:
 
 @contextmanager
 def writing(path: Path, fix: str = "Free some space, or check its permissions.") -> Iterator[None]:
-    """Tell of a full or read-only disk in one line."""
+    """Turn an `OSError`, as from a full or read-only disk, into a one-line `CANNOT_WRITE`."""
     try:
         yield
     except OSError as error:
@@ -109,8 +112,8 @@ def writing(path: Path, fix: str = "Free some space, or check its permissions.")
         raise ReevalError(Code.CANNOT_WRITE, message) from None
 
 
-def _write_whole(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, whenever the writer is stopped."""
+def _write_atomically(path: Path, text: str) -> None:
+    """Write a file so that a reader finds the old content or the new, even after a kill."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:

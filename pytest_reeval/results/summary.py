@@ -1,4 +1,4 @@
-"""What a run came to, in words: the content of the terminal's summary and of summary.md."""
+"""Decides what a run's summary says, for the terminal, summary.md and the studio."""
 
 from __future__ import annotations
 
@@ -30,24 +30,28 @@ _TONES: dict[str, Tone] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class CellRow:
+    """A cell in a section's table, with the note that is shown beside it."""
+
     cell: Cell
     note: str
 
 
 @dataclass(frozen=True)
 class Section:
-    """One eval, with all of its pooled cases."""
+    """The part of the summary about one eval, with all of its pooled cases."""
 
     id: str
     word: str
+    """The eval's result as it is shown, such as "pass" or "cut short"."""
+
     cases: Sequence[Eval]
-    rows: Sequence[Row]
+    rows: Sequence[CellRow]
     remarks: Sequence[Remark]
 
     @property
     def title(self) -> str:
-        return self.id + f" ({len(self.cases):,} cases)" * (len(self.cases) > 1)
+        return f"{self.id} ({len(self.cases):,} cases)" if len(self.cases) > 1 else self.id
 
     @property
     def tone(self) -> Tone:
@@ -74,19 +78,24 @@ def sections(run: Run) -> Iterator[Section]:
     for scored, cases in _scored(run):
         cells = scored.cells
         word = _word(scored.outcome, cases)
-        said = [*remarks.doubts(cells), *remarks.lifts(cells, cases)]
-        said += [*remarks.failing_servers(cases), *remarks.failures(cells, cases)]
-        said += [*remarks.skips(cases), *remarks.answers(cases)]
+        found = [*remarks.doubts(cells), *remarks.lifts(cells, cases)]
+        found += [*remarks.failing_servers(cases), *remarks.failures(cells, cases)]
+        found += [*remarks.skips(cases), *remarks.answers(cases)]
         if run.profile == "validate" and word in ("pass", "fail", "xfail"):
             word = _soundness(cases[0])
             if word == "unproven" and all(cell.role != "oracle" for cell in cells):
-                said.append(Remark('nothing shows it can pass: add profile("oracle", harness=...)'))
-        rows = [Row(cell, _note(cell, cases)) for cell in cells if word not in ("skipped", "todo")]
-        yield Section(scored.id, word, cases, rows, said)
+                found.append(
+                    Remark('nothing shows it can pass: add profile("oracle", harness=...)')
+                )
+        rows = [
+            CellRow(cell, _note(cell, cases)) for cell in cells if word not in ("skipped", "todo")
+        ]
+        yield Section(scored.id, word, cases, rows, found)
 
 
 def how_to_resume(run: Run, arguments: Sequence[str] = ()) -> str:
-    """`arguments` are those of the run's own command that no record keeps, such as its paths."""
+    """Return advice with the command that resumes a run. `arguments` are the parts of the original
+    command that the record does not keep, such as its paths."""
     lead = "Once the budget is raised" if run.shortfall else "To finish it"
     return f"{lead}: {_resume_command(run, arguments)}"
 
@@ -96,9 +105,11 @@ def _resume_command(run: Run, arguments: Sequence[str]) -> str:
 
 
 def closing_remarks(run: Run, arguments: Sequence[str] = ()) -> Iterator[Remark]:
-    yield from commentary.in_brief(run.analysis) if run.analysis else ()
+    """Yield the remarks about the run as a whole, which follow the sections."""
+    if run.analysis:
+        yield from commentary.in_brief(run.analysis)
     yield from commentary.of_hints(run.hints)
-    yield from _suspects(run)
+    yield from _unconfirmed_losses(run)
     yield from (Remark(f"note: {note}", "warning") for note in run.notes)
     if run.regrade_of:
         yield Remark(f"This grades the work of run {run.regrade_of} again. No agent was called.")
@@ -116,13 +127,13 @@ def closing_remarks(run: Run, arguments: Sequence[str] = ()) -> Iterator[Remark]
         yield Remark(_resume_command(run, ["--retry-doubtful", *arguments]), has_command=True)
 
 
-def _suspects(run: Run) -> Iterator[Remark]:
-    """The variants that would have failed their `not_worse` gate, had it been the only one."""
+def _unconfirmed_losses(run: Run) -> Iterator[Remark]:
+    """Yield a warning for each variant that would have failed `not_worse` had it been alone."""
     flags = {"profile": run.profile, **run.flags, "base-url": None}
     same = [f"--reeval-{name}={value}" for name, value in flags.items() if value is not None]
     for scored, cases in _scored(run):
         for cell in (cell for cell in scored.cells if cell.runs_to_confirm):
-            # An eval's own id may be one that it was given, which pytest does not know.
+            # Use an attempt's node id, because pytest does not know an id that the eval chose.
             words = [cases[0].attempts[0].id.partition("[")[0], *same]
             words += [] if cases[0].pool else [f"--reeval-filter={scored.id}"]
             command = shlex.join(["pytest", *words, f"--reeval-runs={cell.runs_to_confirm}"])
@@ -135,7 +146,7 @@ def _suspects(run: Run) -> Iterator[Remark]:
 
 
 def tallies(every: Sequence[Section]) -> Iterator[Remark]:
-    """The evals by outcome and the lifts by verdict, where there are several."""
+    """Yield the number of evals by outcome and of lifts by verdict, if there are several."""
     words = Counter(section.word for section in every)
     verdicts = Counter[str](c.lift.verdict for each in every for c in each.variants if c.lift)
     for noun, counts, order in (("eval", words, _TONES), ("lift", verdicts, remarks.VERDICTS)):
@@ -145,6 +156,7 @@ def tallies(every: Sequence[Section]) -> Iterator[Remark]:
 
 
 def totals(run: Run) -> str:
+    """Return the summary's last line, with the number of attempts by outcome and their cost."""
     summary = run.summary
     tolerated = sum(
         not fails_the_run(rule(cell, attempt))
@@ -163,8 +175,8 @@ def totals(run: Run) -> str:
         f"{summary.skipped:,} skipped": summary.skipped,
     }
     line = plural(summary.attempts, "attempt")
-    if said := ", ".join(text for text, count in counts.items() if count):
-        line += f": {said}"
+    if listed := ", ".join(text for text, count in counts.items() if count):
+        line += f": {listed}"
     known = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in run.paid_attempts)
     if cost := summary.cost_usd or known + run.other_cost_usd:
         line += f"; {'' if summary.cost_usd else 'at least '}{dollars(cost)}"
@@ -194,6 +206,7 @@ def _word(outcome: Outcome, cases: Sequence[Eval]) -> str:
 
 
 def _soundness(case: Eval) -> str:
+    """Return whether the `validate` profile showed that an eval's checks can be trusted."""
     if case.outcome == "fail":
         return "unsound"
     oracles = [cell for cell in case.cells if cell.role == "oracle"]
@@ -221,7 +234,6 @@ def _what_caught(cell: Cell, case: Eval) -> str:
     for attempt in case.attempts:
         if attempt.cell == cell.key and attempt.error:
             failed = (check.label for check in attempt.checks if check.status == "fail")
-            return (
-                f"caught by: {one_line(next(failed, remarks.headline(attempt.error.message)), 60)}"
-            )
+            cause = next(failed, remarks.headline(attempt.error.message))
+            return f"caught by: {one_line(cause, 60)}"
     return f"not caught: {'doing nothing' if cell.role == 'idle' else 'this cheat'} passes"

@@ -1,7 +1,7 @@
-"""Comparing fingerprints that different releases made.
+"""Compares fingerprints that different releases made.
 
-A digest of version 2 is that of version 1, followed by a digest of the inputs that version 1
-missed. So any two can be compared in all that both of them cover.
+A digest of version 2 is the digest of version 1, followed by a digest of the inputs that version 1
+missed. Any two digests can therefore be compared on the inputs that both cover.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ def as_version_1(digest: str) -> str:
 
 
 def agree(one: str, other: str) -> bool:
+    """Return whether two digests are equal as far as both of them go."""
     return one in (other, as_version_1(other)) or other == as_version_1(one)
 
 
 def changed_parts(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """The parts that both fingerprints have, and that differ."""
+    """Return the parts that both fingerprints have, and in which they differ."""
     return [part for part, now in after.items() if not agree(before.get(part, now), now)]

@@ -1,1 +1,1 @@
-"""Stored runs as web pages, served on loopback or written to a folder."""
+"""Shows stored runs as web pages, which are served on loopback or written to a folder."""

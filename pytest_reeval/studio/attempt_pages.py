@@ -9,13 +9,13 @@ from pytest_reeval.results.arms import Sample
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.source import PageSource, View, not_found
-from pytest_reeval.studio.tabs import TABS, Subject
+from pytest_reeval.studio.tabs import TABS, StoredAttempt
 
 
 def attempt_page(
-    source: PageSource, run: str, place: str, tab: str, page: str = "1", beside: str = ""
+    source: PageSource, run: str, folder: str, tab: str, page: str = "1", beside: str = ""
 ) -> View:
-    subject, number = _subject(source, run, place), int(page)
+    subject, number = _subject(source, run, folder), int(page)
     case, attempt = subject.case, subject.attempt
     samples = arms.samples([case])
     folders = {each.id: paths.attempt(subject.stored.id, case, each) for each in case.attempts}
@@ -48,29 +48,30 @@ def attempt_page(
     return View("attempt", values)
 
 
-def attempt_file(source: PageSource, run: str, place: str, name: str) -> bytes:
-    subject = _subject(source, run, place)
+def attempt_file(source: PageSource, run: str, folder: str, name: str) -> bytes:
+    subject = _subject(source, run, folder)
     if (name := name.removesuffix(".txt")) not in subject.files:
         raise not_found("file")
     return subject.read(name)
 
 
 def _pairs(sample: Sample) -> list[tuple[AttemptRecord, AttemptRecord]]:
-    """Each attempt of a variant, after the control's attempt with the same number."""
+    """Pair each attempt of a variant with the control's attempt of the same number, control
+    first."""
     controls = {each.n: each for each in sample.control.attempts} if sample.control else {}
     return [(controls[each.n], each) for each in sample.attempts if each.n in controls]
 
 
 # A build asks for one attempt's pages in a row, and must not read its files again for each.
 @lru_cache(maxsize=2)
-def _subject(source: PageSource, run: str, place: str) -> Subject:
+def _subject(source: PageSource, run: str, folder: str) -> StoredAttempt:
     stored = source.open(run)
     debug = stored.debug_data(source.archive.store) if source.is_served else None
     for case in stored.run.evals:
-        if not place.startswith(f"{paths.slug(case.id)}/"):
+        if not folder.startswith(f"{paths.slug(case.id)}/"):
             continue
         for sample in arms.samples([case]):
             for attempt in sample.attempts:
-                if paths.attempt(stored.id, case, attempt) == f"runs/{stored.id}/{place}":
-                    return Subject(stored, case, sample.cell, attempt, debug)
+                if paths.attempt(stored.id, case, attempt) == f"runs/{stored.id}/{folder}":
+                    return StoredAttempt(stored, case, sample.cell, attempt, debug)
     raise not_found("attempt")

@@ -1,4 +1,4 @@
-"""Writing the pages to a folder. It follows their own links, so that none leads nowhere."""
+"""Writes the pages to a folder. It finds them by following their links, so no link is broken."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ _NOTE = (
 
 
 def build(source: PageSource, folder: Path) -> int:
-    """Gives the number of files."""
+    """Write every page, and return the number of files."""
     waiting, seen = [paths.runs()], {paths.runs()}
     try:
         _clear(folder)
         while waiting:
-            # In order of path, which keeps the pages of a run and of an attempt together.
+            # Go in order of path, so that a run's or an attempt's pages are built while it is
+            # cached.
             path = heapq.heappop(waiting)
             found = content(source, path)
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -39,6 +40,7 @@ def build(source: PageSource, folder: Path) -> int:
 
 
 def _clear(folder: Path) -> None:
+    """Empty the folder, but only if an earlier build wrote it."""
     folder.mkdir(parents=True, exist_ok=True)
     if (old := list(folder.iterdir())) and folder / MARKER not in old:
         message = f"{shown(folder)} has other files in it. Pass a new or empty folder with --out."

@@ -1,7 +1,8 @@
-"""The pages that span runs. They read the index, and open no record."""
+"""The pages that cover several runs. They read only the index, and open no record."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -33,7 +34,7 @@ def runs_page(source: PageSource, page: str = "1") -> View:
         "runs": runs,
         "total": count["runs"],
         "page": number,
-        "pages": -(-count["runs"] // RUNS_PER_PAGE),
+        "pages": math.ceil(count["runs"] / RUNS_PER_PAGE),
         "drift": by_run(f"SELECT DISTINCT run, part FROM drift WHERE {on_page}"),
         "failing": by_run(f"SELECT run, eval FROM evals WHERE {on_page} AND outcome = 'fail'"),
     }

@@ -1,4 +1,4 @@
-"""A git patch as files and numbered lines."""
+"""Turns a git patch into the numbered lines that the diff tab shows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from pytest_reeval.common.text import clip
 from pytest_reeval.results.patch import split_patch
 
-MAX_LINE = 2_000
+MAX_LINE_CHARACTERS = 2_000
 
 _HUNK = re.compile(r"@@ -(\d{1,12})(?:,\d+)? \+(\d{1,12})")
 _NOTES = {
@@ -38,7 +38,7 @@ class PatchLine(NamedTuple):
     text: str = ""
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return (1_000 if self.kind == "file" else 100) + len(self.text)
 
 
@@ -49,7 +49,7 @@ def lines_of(patch: bytes) -> Iterator[PatchLine]:
     """
     parts = (part for part in split_patch(patch) if part.path)
     for number, (path, raw) in enumerate(parts, 1):
-        file = PatchFile(number, clip(path, MAX_LINE))
+        file = PatchFile(number, clip(path, MAX_LINE_CHARACTERS))
         yield PatchLine(file, "file")
         yield from _hunk_lines(file, raw.decode(errors="replace"))
 
@@ -57,10 +57,10 @@ def lines_of(patch: bytes) -> Iterator[PatchLine]:
 def _hunk_lines(file: PatchFile, part: str) -> Iterator[PatchLine]:
     in_hunk, old, new = False, 0, 0
     for text in filter(None, part.split("\n")):
-        mark, rest = text[0], clip(text[1:].removesuffix("\r"), MAX_LINE)
+        mark, rest = text[0], clip(text[1:].removesuffix("\r"), MAX_LINE_CHARACTERS)
         if mark == "@" and (hunk := _HUNK.match(text)):
             in_hunk, old, new = True, int(hunk[1]), int(hunk[2])
-            yield PatchLine(file, "hunk", text=clip(text, MAX_LINE))
+            yield PatchLine(file, "hunk", text=clip(text, MAX_LINE_CHARACTERS))
         elif not in_hunk:
             file.notes += tuple(note for start, note in _NOTES.items() if text.startswith(start))
         elif mark == "+":

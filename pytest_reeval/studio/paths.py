@@ -1,4 +1,4 @@
-"""Where each page is, from the top of the site. Every path is also a safe name for a file."""
+"""The path of each page, from the top of the website. Every path is also a safe file name."""
 
 from __future__ import annotations
 
@@ -27,14 +27,17 @@ def slug(eval_id: str) -> str:
 
 
 def attempt(run_id: str, case: Eval, attempt: AttemptRecord) -> str:
-    """A folder of pages. It is not the one that the record names, which could be anywhere."""
+    """Return the folder of an attempt's pages. The folder in its record is not used, because a
+    record is not trusted and could name any path."""
     return f"runs/{run_id}/{attempt_folder(case.id, attempt.cell, attempt.n)}"
 
 
 def tab(folder: str, name: str = "transcript", page: int = 1, beside: bool = False) -> str:
-    return f"{folder}/{'beside-' * beside}{name}{f'-{page}' * (page > 1)}.html"
+    prefix, suffix = "beside-" if beside else "", f"-{page}" if page > 1 else ""
+    return f"{folder}/{prefix}{name}{suffix}.html"
 
 
 def file(folder: str, name: str) -> str:
-    """A browser goes by the suffix of a file on disk, so only an image keeps its own."""
-    return f"{folder}/files/{name}" + ".txt" * (not name.endswith(".png"))
+    """Return the path of an attempt's file. A browser picks the type of a file on disk by its
+    suffix, so everything but an image gets ".txt"."""
+    return f"{folder}/files/{name}" + ("" if name.endswith(".png") else ".txt")

@@ -1,8 +1,8 @@
-"""The page of one run, and that of two runs compared."""
+"""The page of one run, and the page that compares two runs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 from typing import get_args
@@ -12,8 +12,9 @@ from pytest_reeval.history import comparison_text
 from pytest_reeval.history.bases import default_bases
 from pytest_reeval.history.comparison import compare
 from pytest_reeval.history.rows import outline
-from pytest_reeval.results.arms import Sample, arm_key, arms, samples
-from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Role, Run
+from pytest_reeval.results.arms import Sample, arm_key, arms, samples_by_key
+from pytest_reeval.results.lift import EFFORTS, effort_values
+from pytest_reeval.results.record import AttemptRecord, Cell, Role, Run
 from pytest_reeval.results.summary import Section, closing_remarks, sections, tallies, totals
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.source import PageSource, View
@@ -28,34 +29,31 @@ class ArmRow:
     cell: Cell
     note: str
     samples: Mapping[str, Sample]
-    """By the id of their case."""
+    """The arm's samples, by the id of their case."""
 
     @property
     def attempts(self) -> list[AttemptRecord]:
         return [attempt for sample in self.samples.values() for attempt in sample.attempts]
 
     @property
-    def telling(self) -> AttemptRecord | None:
-        """The first attempt that went wrong, or else the first."""
+    def example(self) -> AttemptRecord | None:
+        """The attempt to link to: the first that went wrong, or else the first."""
         return min(self.attempts, key=lambda attempt: not attempt.error, default=None)
 
     @property
     def effort(self) -> dict[str, float | None]:
-        """Medians, over the attempts that count."""
-        counted = [attempt for attempt in self.attempts if attempt.counted]
-        return {
-            "ms": _median(attempt.agent_ms for attempt in counted),
-            "tokens": _median(attempt.usage.total for attempt in counted if attempt.usage),
-            "tools": _median(attempt.tool_calls for attempt in counted),
-        }
+        """The median of each kind of effort, over the attempts that count."""
+        measured = {name: effort_values(self.attempts, name) for name in EFFORTS}
+        return {name: median(values) if values else None for name, values in measured.items()}
 
 
 def run_page(source: PageSource, run: str) -> View:
     stored = source.open(run)
     is_live, every = stored.state == "live", list(sections(stored.run))
-    if not is_live:  # Or the evals would change places while they are read.
+    # A live run is not sorted, or its evals would move while they are being read.
+    if not is_live:
         every.sort(key=lambda section: not section.needs_attention)
-    # The summary has the start of the analysis, and the page has all of it.
+    # The page shows the whole analysis, so leave its brief form out of the closing remarks.
     closing = closing_remarks(stored.run.model_copy(update={"analysis": None}))
     blocks = [(section, _arms(section)) for section in every]
     columns = {(row.cell.harness, row.cell.role) for section in every for row in section.rows}
@@ -104,7 +102,7 @@ def comparison_page(source: PageSource, run: str, base: str | None = None) -> Vi
             for change in comparison_text.listed(found, in_full=True)
         ],
         "sides": {
-            each.id: (_samples(each.run.evals), _folders(each.run)) for each in (*bases, new)
+            each.id: (samples_by_key(each.run), _folders(each.run)) for each in (*bases, new)
         },
     }
     return View("comparison", values)
@@ -115,15 +113,5 @@ def _arms(section: Section) -> list[ArmRow]:
     return [ArmRow(row.cell, row.note, by_cell.get(arm_key(row.cell), {})) for row in section.rows]
 
 
-def _samples(evals: Iterable[Eval]) -> dict[tuple[str, str], Sample]:
-    found = (sample for case in evals for sample in samples([case]))
-    return {(sample.case.id, sample.cell.key): sample for sample in found}
-
-
 def _folders(run: Run) -> dict[str, str]:
     return {a.id: paths.attempt(run.run_id, case, a) for case in run.evals for a in case.attempts}
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    measured = [value for value in values if value is not None]
-    return median(measured) if measured else None

@@ -1,4 +1,4 @@
-"""Serving the pages to this machine's user, and to no other page in their browser."""
+"""Serves the pages to this machine's user, and keeps other websites in their browser out."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from socketserver import ThreadingTCPServer
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.studio import paths
-from pytest_reeval.studio.site import POLICY, content
+from pytest_reeval.studio.site import CONTENT_POLICY, content
 from pytest_reeval.studio.source import PageSource
 
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")
-"""With any port, since `ssh -L` may give it another."""
+"""Any port is accepted, because `ssh -L` may forward the studio to another one."""
 
 _TYPES = {
     ".html": "text/html; charset=utf-8",
@@ -27,7 +27,7 @@ _TYPES = {
     ".png": "image/png",
 }
 _HEADERS = {
-    "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+    "Content-Security-Policy": f"{CONTENT_POLICY}; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -35,7 +35,7 @@ _HEADERS = {
 }
 
 
-# Not http.server's own class, which looks up this machine's name and can wait long for it.
+# HTTPServer is not used, because it looks up this machine's name, which can take a long time.
 class StudioServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
@@ -86,7 +86,7 @@ class _PageHandler(BaseHTTPRequestHandler):
             self._send(found.status, suffix, found.body, {})
 
     def log_message(self, *_: object, **__: object) -> None:
-        """A request's line may hold the token."""
+        """Log nothing, because a request's line may contain the token."""
 
     def _refuse(self, why: str) -> None:
         self._send(HTTPStatus.FORBIDDEN, ".txt", f"{why}\n".encode(), {})
@@ -101,5 +101,6 @@ class _PageHandler(BaseHTTPRequestHandler):
 
 
 def _has(header: str, separator: str, secret: str) -> bool:
+    """Return whether one of a header's parts is the secret, comparing in constant time."""
     given = (part.strip().encode() for part in header.split(separator))
     return any(secrets.compare_digest(part, secret.encode()) for part in given)

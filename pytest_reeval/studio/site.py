@@ -1,4 +1,4 @@
-"""From a path to its content, for the server and for the build alike."""
+"""Routes a path to its page and renders it, both for the server and for the build."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pytest_reeval.studio.run_pages import comparison_page, run_page
 from pytest_reeval.studio.source import PageSource, View, not_found
 from pytest_reeval.studio.tabs import as_text
 
-POLICY = (
+CONTENT_POLICY = (
     "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'"
 )
@@ -31,7 +31,7 @@ POLICY = (
 _HERE = Path(__file__).parent
 _PAGE = r"(?:-(?P<page>[1-9]\d{0,5}))"
 _RUN = r"runs/(?P<run>[\w.~-]+)"
-_ATTEMPT = rf"{_RUN}/(?P<place>[\w-]+/[\w-]+/-?\d+)"
+_ATTEMPT = rf"{_RUN}/(?P<folder>[\w-]+/[\w-]+/-?\d+)"
 
 _ROUTES: dict[str, Callable[..., View | bytes]] = {
     rf"(?:index|runs{_PAGE})\.html": runs_page,
@@ -50,11 +50,11 @@ class Content:
     body: bytes
     status: HTTPStatus = HTTPStatus.OK
     links: set[str] = field(default_factory=set)
-    """The paths that it refers to."""
+    """The paths that the page links to."""
 
 
 def content(source: PageSource, path: str) -> Content:
-    """What cannot be found or read is a page that says so."""
+    """Return what is at a path. If it cannot be found or read, return a page that says so."""
     try:
         found = _find(source, path)
         return _render(source, path, found) if isinstance(found, View) else Content(found)
@@ -79,19 +79,21 @@ def _render(
     links, top = set(), "../" * path.count("/")
 
     def link(target: str) -> str:
-        """Relative, so that it works from disk and below any prefix."""
+        """Return a relative link, which works from disk and below any prefix."""
         links.add(target)
         return top + target
 
     # Browsers differ on whether a file on disk has an origin of its own.
-    policy = POLICY if source.is_served else POLICY.replace("'self'", "'self' file:")
+    policy = (
+        CONTENT_POLICY if source.is_served else CONTENT_POLICY.replace("'self'", "'self' file:")
+    )
     template = _templates.get_template(f"{view.template}.html")
     html = template.render(view.values, source=source, link=link, policy=policy)
     return Content(html.encode(), status, links)
 
 
 def _visible(value: object) -> object:
-    """Control characters are spelled out, so that no text can hide or reorder other text."""
+    """Spell out control characters, so that no text can hide or reorder other text."""
     return text.printable(value) if type(value) is str and not value.isprintable() else value
 
 
@@ -109,6 +111,7 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.globals |= {"paths": paths, "VERDICTS": remarks.VERDICTS}
+_templates.globals["STATUS_TONES"] = comparison_text.STATUS_TONES
 _templates.filters |= {
     "as_text": as_text,
     "dollars": text.dollars,

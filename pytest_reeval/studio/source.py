@@ -1,4 +1,4 @@
-"""What the pages are made from, and what a page function gives."""
+"""What every page function is given, and what it returns."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from pytest_reeval.history.archive import Archive
 
 @dataclass(frozen=True)
 class View:
+    """A template's name, and the values to render it with."""
+
     template: str
     values: Mapping[str, object]
 
 
 class PageSource:
-    """The runs as they were when it was first used. Make one for each request or build."""
+    """The runs that pages are made from. It caches them, so make one for each request or build."""
 
     def __init__(self, root: Path, history: Path, *, is_served: bool) -> None:
         self.warnings: list[str] = []
@@ -26,7 +28,7 @@ class PageSource:
         self.open = lru_cache(maxsize=16)(self.archive.open)
 
         self.is_served = is_served
-        """Otherwise the pages are files that others may get, and so have no debug data."""
+        """False for a build, whose files may be shared and so leave out debug data."""
 
         self.since = ""
         """The id of the oldest run that has pages."""

@@ -1,4 +1,4 @@
-"""What each tab of an attempt lists, read from the attempt's files and cut into pages."""
+"""Reads the items of each tab from an attempt's files, and divides them into pages."""
 
 from __future__ import annotations
 
@@ -18,26 +18,28 @@ from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Recorded
 from pytest_reeval.studio import paths
 from pytest_reeval.studio.patch import PatchFile, PatchLine, lines_of
 
-MAX_TEXT = 30_000
-"""Of one message, output or log. The page links to the whole file."""
+MAX_TEXT_CHARACTERS = 30_000
+"""How much is shown of one message, output or log. The page links to the whole file."""
 
-PAGE_WEIGHT = 150_000
-"""In characters, with an allowance for each item's markup. It bounds the browser's work."""
+PAGE_CHARACTERS = 150_000
+"""A new page starts after about this many characters, so that a browser stays responsive."""
 
 _PLAIN_NAME = re.compile(r"[\w./-]+", re.ASCII)
 _MAIN_INPUTS = ("command", "path", "pattern", "name", "query", "url", "description", "prompt")
 
-Shortened = Annotated[str, AfterValidator(lambda text: shorten(text, MAX_TEXT))]
+Shortened = Annotated[str, AfterValidator(lambda text: shorten(text, MAX_TEXT_CHARACTERS))]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
 Parsed = TypeVar("Parsed", bound=Recorded)
 
 
 class TabItem(Protocol):
+    """Anything that a tab lists. Its size is its text plus an allowance for its markup."""
+
     @property
-    def weight(self) -> int: ...
+    def size(self) -> int: ...
 
 
-class Event(Recorded):
+class TranscriptLine(Recorded):
     """A line of transcript.jsonl, of any type."""
 
     number: int = 0
@@ -57,7 +59,7 @@ class Event(Recorded):
 
     @cached_property
     def parts(self) -> dict[str, str]:
-        """What is shown when it is opened, by title."""
+        """The texts that are shown when the event is expanded, by their titles."""
         given = self.input if self.type == "tool" else {"data": self.data} if self.data else {}
         return {name: as_text(value) for name, value in given.items()}
 
@@ -67,7 +69,7 @@ class Event(Recorded):
         return one_line(main or " ".join(self.parts.values()))
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return 400 + sum(map(len, (self.text, self.message, self.output, *self.parts.values())))
 
 
@@ -86,7 +88,7 @@ class LoggedRequest(Recorded):
     substituted: list[str] = Field(default_factory=list)
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return 400 + len(self.url)
 
 
@@ -97,17 +99,19 @@ class _JudgeInput(Recorded):
 
 @dataclass(frozen=True)
 class Excerpt:
+    """A titled text, with the name of the file that has all of it."""
+
     title: str
     text: str
     file: str
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return 400 + len(self.text)
 
 
 @dataclass
-class Subject:
+class StoredAttempt:
     """One attempt, with its files."""
 
     stored: StoredRun
@@ -125,7 +129,8 @@ class Subject:
 
     @cached_property
     def files(self) -> dict[str, StoredRun]:
-        """What holds each file, by its name in the attempt's folder."""
+        """The run or debug data that holds each file, by the file's name in the attempt's
+        folder."""
         if not (below := self.attempt.folder):
             return {}
         return {
@@ -140,7 +145,8 @@ class Subject:
         return (holder and holder.read(f"{self.attempt.folder}/{name}")) or b""
 
     def named(self, pattern: str) -> list[str]:
-        """In the order of their numbers, where they have them."""
+        """Return the names of the files that match a pattern, with numbered ones in numeric
+        order."""
         names = (name for name in self.files if re.fullmatch(pattern, name))
         return sorted(names, key=lambda name: (len(name), name))
 
@@ -150,7 +156,7 @@ class Subject:
         return self._pages[tab]
 
     def changed_files(self) -> list[tuple[PatchFile, int]]:
-        """Each with the page of the diff on which it starts."""
+        """Return each changed file, with the page of the diff on which it starts."""
         return [
             (line.file, number)
             for number, page in enumerate(self.pages("diff"), 1)
@@ -159,20 +165,23 @@ class Subject:
         ]
 
 
-def _transcript(subject: Subject) -> Iterator[Event]:
-    lines = _lines(subject.read("transcript.jsonl"), Event, lambda s: Event(type="damaged", text=s))
-    for number, event in enumerate(lines, 1):
+def _transcript(subject: StoredAttempt) -> Iterator[TranscriptLine]:
+    def damaged(line: str) -> TranscriptLine:
+        return TranscriptLine(type="damaged", text=line)
+
+    events = _lines(subject.read("transcript.jsonl"), TranscriptLine, damaged)
+    for number, event in enumerate(events, 1):
         event.number = number
         yield event
 
 
-def _checks(subject: Subject) -> Iterator[Excerpt]:
+def _checks(subject: StoredAttempt) -> Iterator[Excerpt]:
     for name in subject.named(r"checks/\d+\.log"):
         text = _text(subject.read(name))
         yield Excerpt(one_line(text.partition("\n")[0]), text, name)
 
 
-def _judge(subject: Subject) -> Iterator[Excerpt]:
+def _judge(subject: StoredAttempt) -> Iterator[Excerpt]:
     for name in subject.named(r"judge-input\.json"):
         try:
             calls = TypeAdapter(list[_JudgeInput]).validate_json(subject.read(name))
@@ -181,26 +190,27 @@ def _judge(subject: Subject) -> Iterator[Excerpt]:
             return
         for number, call in enumerate(calls, 1):
             for key, value in call.state.items():
-                yield Excerpt(f"call {number}: " * (len(calls) > 1) + key, as_text(value), name)
+                title = f"call {number}: {key}" if len(calls) > 1 else key
+                yield Excerpt(title, as_text(value), name)
 
 
-def _screenshots(subject: Subject) -> Iterator[Excerpt]:
+def _screenshots(subject: StoredAttempt) -> Iterator[Excerpt]:
     return (Excerpt(Path(name).stem, "", name) for name in subject.named(r"artifacts/.*\.png"))
 
 
-def _network(subject: Subject) -> Iterator[LoggedRequest]:
-    content = subject.read("requests.ndjson")
-    return _lines(
-        content, LoggedRequest, lambda text: LoggedRequest(url=text, reason="This line is damaged.")
-    )
+def _network(subject: StoredAttempt) -> Iterator[LoggedRequest]:
+    def damaged(line: str) -> LoggedRequest:
+        return LoggedRequest(url=line, reason="This line is damaged.")
+
+    return _lines(subject.read("requests.ndjson"), LoggedRequest, damaged)
 
 
-def _debug(subject: Subject) -> Iterator[Excerpt]:
+def _debug(subject: StoredAttempt) -> Iterator[Excerpt]:
     names = subject.named(r"(setup|debug)\.log")
     return (Excerpt(name, _text(subject.read(name)), name) for name in names)
 
 
-TABS: dict[str, Callable[[Subject], Iterable[TabItem]]] = {
+TABS: dict[str, Callable[[StoredAttempt], Iterable[TabItem]]] = {
     "transcript": _transcript,
     "diff": lambda subject: lines_of(subject.read("diff.patch")),
     "checks": _checks,
@@ -213,13 +223,13 @@ TABS: dict[str, Callable[[Subject], Iterable[TabItem]]] = {
 
 def _paged(items: Iterable[TabItem]) -> list[list[TabItem]]:
     pages: list[list[TabItem]] = [[]]
-    weight = 0
+    size = 0
     for item in items:
-        if weight >= PAGE_WEIGHT:
+        if size >= PAGE_CHARACTERS:
             pages.append([])
-            weight = 0
+            size = 0
         pages[-1].append(item)
-        weight += item.weight
+        size += item.size
     return pages
 
 
@@ -235,9 +245,9 @@ def _lines(
 
 
 def _text(content: bytes) -> str:
-    return shorten(content.decode("utf-8-sig", errors="replace"), MAX_TEXT)
+    return shorten(content.decode("utf-8-sig", errors="replace"), MAX_TEXT_CHARACTERS)
 
 
 def as_text(value: JsonValue) -> str:
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    return shorten(text, MAX_TEXT)
+    return shorten(text, MAX_TEXT_CHARACTERS)

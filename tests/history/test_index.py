@@ -105,7 +105,7 @@ def test_a_query_with_no_end(save, case, reeval, monkeypatch):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
     said = reeval("query", endless.format("i"), "--limit=2", "--json")
     assert (said.data["rows"], said.codes) == ([[1], [2]], ["ROWS_LEFT_OUT"])
-    monkeypatch.setattr(index, "MAX_SECONDS", 0)
+    monkeypatch.setattr(index, "MAX_QUERY_SECONDS", 0)
     assert "narrow it" in reeval("query", endless.format("max(i)")).err
 
 

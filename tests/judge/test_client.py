@@ -93,7 +93,7 @@ async def test_a_provider_that_is_down_is_named(grade, meter):
 
 
 async def test_a_silent_provider_is_waited_for_once(grade, meter, monkeypatch):
-    monkeypatch.setattr(client, "TIMEOUT", 0.05)
+    monkeypatch.setattr(client, "REPLY_TIMEOUT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         message = await failure(grade(base_url=f"http://127.0.0.1:{silent.getsockname()[1]}"))
     assert "did not answer" in message

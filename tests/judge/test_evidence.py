@@ -96,7 +96,7 @@ async def test_an_exclusion_beside_exact_paths_adds_no_files(worked):
     ("limit", "marker"),
     [
         ("MAX_CHARACTERS", "too large to show whole"),
-        ("MAX_READ", "more are left out"),
+        ("MAX_READ_CHARACTERS", "more are left out"),
         ("MAX_WORKSPACE_FILES", "only the 2 shallowest files"),
     ],
 )

@@ -97,7 +97,7 @@ async def test_max_concurrent_is_a_limit_on_requests_in_flight(provider, grade):
     assert (meter.most, len(meter.calls)) == (2, 6)
 
 
-async def test_the_wait_for_a_slot_is_not_the_evals_time(provider, grade):
+async def test_the_wait_for_other_calls_is_not_the_evals_time(provider, grade):
     provider.says(lambda request: time.sleep(0.2) or GOOD)
     first, second = Meter(), Meter()
 

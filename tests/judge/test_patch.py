@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pytest_reeval.judge.patch import MAX_LINE, show_files, show_patch
+from pytest_reeval.judge.patch import MAX_LINE_CHARACTERS, show_files, show_patch
 from pytest_reeval.sandbox.diff import Diff, FileChange
 
 
@@ -77,7 +77,11 @@ def test_each_binary_file_gets_a_marker_whatever_other_files_contain(git_diff, s
         ("yarn.lock", "unread", "a lockfile"),
         ("app.js.map", "unread", "[app.js.map: a source map, not shown]"),
         ("logo.png", b"\0unread", "[logo.png: a binary file, not shown]"),
-        ("app.min.js", "unread".ljust(MAX_LINE + 1, "x"), "a changed line over 1,000 characters"),
+        (
+            "app.min.js",
+            "unread".ljust(MAX_LINE_CHARACTERS + 1, "x"),
+            "a changed line over 1,000 characters",
+        ),
     ],
 )
 def test_what_nobody_would_read_becomes_a_marker(git_diff, path, data, marker):
@@ -89,7 +93,7 @@ def test_what_nobody_would_read_becomes_a_marker(git_diff, path, data, marker):
 
 def test_what_only_looks_generated_is_shown(git_diff):
     files = dict.fromkeys(["src/build/a.js", "redist/a.js", "dist", "world.map", "out.js"], "x")
-    diff = git_diff(files | {"long.md": "é" * MAX_LINE})
+    diff = git_diff(files | {"long.md": "é" * MAX_LINE_CHARACTERS})
     assert show_patch(diff, everything) == diff.raw.decode()
 
 

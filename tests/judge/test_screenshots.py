@@ -8,7 +8,7 @@ from PIL import Image
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge import screenshots
-from pytest_reeval.judge.screenshots import MAX_SIDE, fit_images
+from pytest_reeval.judge.screenshots import MAX_SIDE_PIXELS, fit_images
 
 GOOD = {"reason": "It is.", "score": 1}
 
@@ -45,7 +45,7 @@ def test_every_pixel_of_a_large_page_is_in_a_part_that_says_where_it_is(size):
         rebuilt.paste(opened(data), (left, top))
     assert rebuilt.tobytes() == page.tobytes()
     assert whole.startswith(f"home (all of its {size[0]} by {size[1]} pixels")
-    assert all(max(opened(data).size) <= MAX_SIDE for _, data in fitted)
+    assert all(max(opened(data).size) <= MAX_SIDE_PIXELS for _, data in fitted)
 
 
 def test_a_wide_window_is_scaled_and_not_cut():
@@ -95,7 +95,7 @@ async def test_a_model_that_takes_fewer_images_is_asked_again(provider, grade, r
 
     first, second = map(images_in, provider.requests)
     assert (answer.score, len(first), len(second)) == (1, 8, 4)
-    assert all(max(image.size) <= MAX_SIDE for image in first + second)
+    assert all(max(image.size) <= MAX_SIDE_PIXELS for image in first + second)
 
 
 async def test_and_only_while_they_can_be_read(provider, grade):

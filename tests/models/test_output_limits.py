@@ -21,7 +21,7 @@ from pytest_reeval.network.connector import Connector
 from pytest_reeval.spec.models import Route
 from pytest_reeval.testing import ScriptedModel
 
-from ..judge.test_wire import as_typed
+from ..judge.test_parsing import as_typed
 from .test_replies import CHUNK, CLAUDE, RESPONSE, read_events, valid
 
 LIMIT = 600

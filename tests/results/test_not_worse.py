@@ -3,7 +3,8 @@ import random
 import pytest
 
 from pytest_reeval.results.gates import measured_by_failed_gates
-from pytest_reeval.results.statistics import Tally, worse_among
+from pytest_reeval.results.statistics.rates import Tally
+from pytest_reeval.results.statistics.suite import worse_among
 from pytest_reeval.results.summary import closing_remarks
 
 

@@ -9,25 +9,24 @@ from scipy import integrate, stats
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import confint_proportions_2indep, proportion_confint
 
-from pytest_reeval.results.statistics import (
-    Shift,
-    Tally,
-    compare,
-    compare_effort,
+from pytest_reeval.results.record import Effort
+from pytest_reeval.results.statistics.early_stop import (
+    chance_of_false_stop,
     compare_stopped,
     e_value,
-    pass_all_k,
-    pass_at_k,
-    runs_to_decide,
-    runs_to_reach,
-    runs_to_settle,
-    sequential,
-    wilson,
+    sequential_verdict,
 )
-from pytest_reeval.results.statistics.early_stop import chance_of_false_stop
-from pytest_reeval.results.statistics.effort import rank_test
+from pytest_reeval.results.statistics.effort import compare_effort, rank_test
+from pytest_reeval.results.statistics.lift import compare_rates
+from pytest_reeval.results.statistics.planning import runs_to_decide, runs_to_reach, runs_to_settle
+from pytest_reeval.results.statistics.rates import Tally, pass_all_k, pass_at_k, wilson
 
 UNDECIDED = "can't tell yet"
+
+
+def effort(control, variant, p, verdict):
+    """Not validated, so that `p` may be approximate."""
+    return Effort.model_construct(control=control, variant=variant, p=p, verdict=verdict)
 
 
 def case(control, variant):
@@ -57,7 +56,7 @@ class TestPublishedValues:
         ],
     )
     def test_newcombe(self, variant, control, interval):
-        lift = compare([case(control, variant)])
+        lift = compare_rates([case(control, variant)])
         assert (lift.lo, lift.hi) == approx(interval, abs=5e-5)
 
     @pytest.mark.parametrize(
@@ -76,18 +75,18 @@ class TestPublishedValues:
         ],
     )
     def test_newcombe_in_points(self, variant, control, points):
-        lift = compare([case(control, variant)])
+        lift = compare_rates([case(control, variant)])
         assert (round(100 * lift.lo), round(100 * lift.hi)) == points
 
     def test_paired_newcombe_and_mcnemar(self):
-        lift = compare(once_each(both=59, wins=6, losses=16, neither=80))
+        lift = compare_rates(once_each(both=59, wins=6, losses=16, neither=80))
         assert (lift.lo, lift.hi) == approx((-0.1186, -0.0046), abs=5e-5)
         assert lift.p == approx(0.052479, abs=5e-7)
         assert (lift.method, lift.verdict) == ("newcombe-paired", UNDECIDED)
 
     def test_stratified(self):
         sides = zip([1, 2, 0, 1], [3, 3, 2, 3], strict=True)
-        lift = compare([(Tally(c, 3), Tally(v, 3)) for c, v in sides])
+        lift = compare_rates([(Tally(c, 3), Tally(v, 3)) for c, v in sides])
         assert (lift.p, lift.method, lift.verdict) == (approx(0.008), "newcombe-pooled", "helped")
 
     @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ class TestPublishedValues:
         ],
     )
     def test_one_case(self, control, variant, p, verdict):
-        lift = compare([case(control, variant)])
+        lift = compare_rates([case(control, variant)])
         assert (lift.p, lift.verdict) == (approx(p), verdict)
 
     def test_e_values(self):
@@ -110,8 +109,8 @@ class TestPublishedValues:
 
     def test_mann_whitney_floors(self):
         assert rank_test([([1, 2, 3], [4, 5, 6])])[1] == approx(0.1)
-        assert compare_effort([([1, 2, 3], [4, 5, 6])]) == Shift(2, 5, None, UNDECIDED)
-        assert compare_effort([([5, 6, 7, 8], [1, 2, 3, 4])]) == Shift(
+        assert compare_effort([([1, 2, 3], [4, 5, 6])]) == effort(2, 5, None, UNDECIDED)
+        assert compare_effort([([5, 6, 7, 8], [1, 2, 3, 4])]) == effort(
             6.5, 2.5, approx(0.029, abs=5e-4), "fewer"
         )
 
@@ -123,7 +122,7 @@ class TestAgainstOtherLibraries:
         for _ in range(10):
             rate = rng.random()
             c, v = draw(rng, rate, runs), draw(rng, rate + 0.3 / runs**0.5, runs + rng.randrange(3))
-            lift = compare([(c, v)])
+            lift = compare_rates([(c, v)])
             table = [[side.passed, side.counted - side.passed] for side in (v, c)]
             tail = min(stats.fisher_exact(table, side).pvalue for side in ("less", "greater"))
             assert wilson(c) == approx(proportion_confint(*c, method="wilson"))
@@ -134,7 +133,7 @@ class TestAgainstOtherLibraries:
 
     @pytest.mark.parametrize(("wins", "losses"), [(0, 0), (6, 0), (3, 9), (130, 90)])
     def test_one_run_per_arm_is_mcnemar(self, wins, losses):
-        lift = compare(once_each(both=4, wins=wins, losses=losses))
+        lift = compare_rates(once_each(both=4, wins=wins, losses=losses))
         assert lift.p == approx(mcnemar([[4, wins], [losses, 0]]).pvalue)
 
     @pytest.mark.parametrize("seed", range(5))
@@ -149,7 +148,7 @@ class TestAgainstOtherLibraries:
         totals = list(map(sum, itertools.product(*shares)))
         seen = sum(v.passed for _, v in pairs)
         tail = min(sum(t <= seen for t in totals), sum(t >= seen for t in totals)) / len(totals)
-        assert compare(pairs).p == approx(min(1, 2 * tail))
+        assert compare_rates(pairs).p == approx(min(1, 2 * tail))
 
     def test_e_value_is_a_mixture_of_likelihood_ratios(self):
         mixture, _ = integrate.quad(lambda q: (2 * q) ** 13 * (2 - 2 * q) ** 4, 0, 1)
@@ -190,26 +189,26 @@ class TestRatesAndLifts:
 
     def test_a_case_with_an_empty_side_is_ignored(self):
         empty = case("0/0", "5/5")
-        assert compare([empty]) is runs_to_settle([empty]) is None
-        assert compare([empty, case("1/5", "4/5")]) == compare([case("1/5", "4/5")])
+        assert compare_rates([empty]) is runs_to_settle([empty]) is None
+        assert compare_rates([empty, case("1/5", "4/5")]) == compare_rates([case("1/5", "4/5")])
 
     def test_losing_hard_attempts_is_no_lift(self):
-        lift = compare([case("2/2", "20/20"), case("0/20", "0/2")])
+        lift = compare_rates([case("2/2", "20/20"), case("0/20", "0/2")])
         assert (lift.difference, lift.p, lift.method) == (0, 1, "newcombe-weighted")
 
     def test_equal_runs_give_the_pooled_interval(self):
-        several = compare([case("1/5", "4/5"), case("2/3", "3/3")])
-        pooled = compare([case("3/8", "7/8")])
+        several = compare_rates([case("1/5", "4/5"), case("2/3", "3/3")])
+        pooled = compare_rates([case("3/8", "7/8")])
         assert (several.difference, several.lo, several.hi) == approx((0.5, pooled.lo, pooled.hi))
 
     def test_more_variants_need_more_evidence(self):
-        lift = compare([case("0/4", "4/4")], comparisons=2)
+        lift = compare_rates([case("0/4", "4/4")], comparisons=2)
         assert (lift.p, lift.verdict) == (approx(2 / 35), UNDECIDED)
 
     def test_overwhelming_evidence(self):
-        assert compare([case("0/20", "20/20")] * 200).verdict == "helped"
-        assert compare([case("5000/5000", "0/5000")]).verdict == "made it worse"
-        assert sequential(5000, 0) == compare_stopped(5000, 0, 0).verdict == "helped"
+        assert compare_rates([case("0/20", "20/20")] * 200).verdict == "helped"
+        assert compare_rates([case("5000/5000", "0/5000")]).verdict == "made it worse"
+        assert sequential_verdict(5000, 0) == compare_stopped(5000, 0, 0).verdict == "helped"
 
 
 class TestPlanning:
@@ -218,7 +217,7 @@ class TestPlanning:
     def test_runs_to_decide_is_the_fewest(self, cases, comparisons):
         def best(runs, **options):
             pairs = [(Tally(0, runs), Tally(runs, runs))] * cases
-            return compare(pairs, comparisons=comparisons, **options).verdict
+            return compare_rates(pairs, comparisons=comparisons, **options).verdict
 
         runs = runs_to_decide(cases, comparisons=comparisons)
         assert best(runs) == best(runs, sequential=True) == "helped"
@@ -228,7 +227,7 @@ class TestPlanning:
     @pytest.mark.parametrize("cases", [1, 3, 40])
     def test_runs_to_reach_is_the_fewest(self, min_lift, cases):
         def best(runs):
-            return compare([(Tally(0, runs), Tally(runs, runs))] * cases).lo
+            return compare_rates([(Tally(0, runs), Tally(runs, runs))] * cases).lo
 
         runs = runs_to_reach(min_lift, cases)
         assert best(runs) >= min_lift
@@ -247,15 +246,17 @@ class TestPlanning:
         rng = random.Random(0)
         runs = runs_to_settle(pairs, comparisons=comparisons)
         reruns = ([[draw(rng, side.rate, runs) for side in p] for p in pairs] for _ in range(400))
-        decided = sum(compare(r, comparisons=comparisons).verdict != UNDECIDED for r in reruns)
+        decided = sum(
+            compare_rates(r, comparisons=comparisons).verdict != UNDECIDED for r in reruns
+        )
         assert 0.74 < decided / 400 < 0.88
 
 
 class TestEarlyStop:
     def test_when_it_stops(self):
-        assert [sequential(0, 0), sequential(7, 0)] == [UNDECIDED] * 2
-        assert [sequential(8, 0), sequential(1, 11)] == ["helped", "made it worse"]
-        assert sequential(8, 0, comparisons=2) == UNDECIDED
+        assert [sequential_verdict(0, 0), sequential_verdict(7, 0)] == [UNDECIDED] * 2
+        assert [sequential_verdict(8, 0), sequential_verdict(1, 11)] == ["helped", "made it worse"]
+        assert sequential_verdict(8, 0, comparisons=2) == UNDECIDED
 
     @pytest.mark.parametrize("comparisons", [1, 3])
     def test_chance_of_false_stop_follows_the_rule_itself(self, comparisons):
@@ -263,7 +264,10 @@ class TestEarlyStop:
         for n in range(1, 61):
             tossed = Counter()
             for wins, toss in itertools.product(running, (0, 1)):
-                if sequential(wins + toss, n - wins - toss, comparisons=comparisons) == UNDECIDED:
+                if (
+                    sequential_verdict(wins + toss, n - wins - toss, comparisons=comparisons)
+                    == UNDECIDED
+                ):
                     tossed[wins + toss] += running[wins] / 2
             running = tossed
         assert chance_of_false_stop(60, comparisons) == approx(1 - running.total())
@@ -271,8 +275,8 @@ class TestEarlyStop:
 
     def test_the_final_test_pays_for_the_looks(self):
         pairs = [case("10/20", "17/20")]
-        assert compare(pairs).verdict == "helped"
-        assert compare(pairs, sequential=True).verdict == UNDECIDED
+        assert compare_rates(pairs).verdict == "helped"
+        assert compare_rates(pairs, sequential=True).verdict == UNDECIDED
 
     def test_the_interval_agrees_with_the_verdict(self):
         assert compare_stopped(7, 0, 5).lo < 0 < compare_stopped(8, 0, 5).lo
@@ -292,7 +296,7 @@ def run_in_rounds(rng, rates, gain, rounds):
     for _ in range(rounds):
         history.append([(rng.random() < rate, rng.random() < rate + gain) for rate in rates])
         signs = Counter(variant - control for round_ in history for control, variant in round_)
-        if sequential(signs[1], signs[-1]) != UNDECIDED:
+        if sequential_verdict(signs[1], signs[-1]) != UNDECIDED:
             break
     arms = (zip(*runs, strict=True) for runs in zip(*history, strict=True))
     pairs = [[Tally(sum(arm), len(arm)) for arm in sides] for sides in arms]
@@ -311,7 +315,7 @@ class TestIdenticalArms:
                 for _ in range(variants + 1)
             )
             lifts = (
-                compare(list(zip(control, arm, strict=True)), comparisons=variants)
+                compare_rates(list(zip(control, arm, strict=True)), comparisons=variants)
                 for arm in others
             )
             return any(lift.verdict != UNDECIDED for lift in lifts)
@@ -322,8 +326,8 @@ class TestIdenticalArms:
         rng = random.Random(0)
         ends = [run_in_rounds(rng, [0.3, 0.4, 0.5, 0.6, 0.7], 0, 15) for _ in range(1000)]
         false = sum(
-            sequential(wins, losses) != UNDECIDED
-            or compare(pairs, sequential=True).verdict != UNDECIDED
+            sequential_verdict(wins, losses) != UNDECIDED
+            or compare_rates(pairs, sequential=True).verdict != UNDECIDED
             for (wins, losses, _), pairs in ends
         )
         assert 0 < false <= 50
@@ -345,7 +349,7 @@ def test_the_weighted_interval_covers_when_arms_lost_different_attempts():
     rng = random.Random(0)
     plan = [(0.1, 10, 3), (0.4, 6, 6), (0.7, 2, 10)]
     lifts = (
-        compare([(draw(rng, rate, c), draw(rng, rate + 0.2, v)) for rate, c, v in plan])
+        compare_rates([(draw(rng, rate, c), draw(rng, rate + 0.2, v)) for rate, c, v in plan])
         for _ in range(1000)
     )
     assert sum(lift.lo <= 0.2 <= lift.hi for lift in lifts) >= 950
@@ -354,7 +358,7 @@ def test_the_weighted_interval_covers_when_arms_lost_different_attempts():
 class TestEffort:
     def test_cases_of_different_sizes_do_not_drown_a_shift(self):
         cases = [([s, s + 1, s + 2], [s + 3, s + 4, s + 5]) for s in (10, 100, 1000)]
-        assert compare_effort(cases) == Shift(101, 104, approx(2 / 20**3), "more")
+        assert compare_effort(cases) == effort(101, 104, approx(2 / 20**3), "more")
 
     def test_nothing_measured_on_a_side(self):
         assert compare_effort([([], [1, 2])]) is None
@@ -366,7 +370,7 @@ class TestEffort:
         assert shift.p >= stats.fisher_exact([[0, 50], [odd, 50 - odd]]).pvalue
 
     def test_all_equal(self):
-        assert compare_effort([([3] * 99, [3] * 99)]) == Shift(3, 3, 1, UNDECIDED)
+        assert compare_effort([([3] * 99, [3] * 99)]) == effort(3, 3, 1, UNDECIDED)
 
     def test_no_verdict_against_the_medians(self):
         cases = [([n], [n + 1]) for n in [*range(8), *range(100, 108)]] + [([60], [40])]

@@ -147,7 +147,7 @@ def _browser(require):
 
 @pytest.fixture
 def page(_browser, server):
-    """On the runs list. Anything in its console, or asked of another site, fails the test."""
+    """A page at the list of runs. A console message or a request elsewhere fails the test."""
     with _browser.new_context() as context:
         page, own = context.new_page(), (server.top, "file:")
         page.complaints = complaints = []

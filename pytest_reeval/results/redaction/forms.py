@@ -1,4 +1,7 @@
-"""The forms in which a secret gets printed."""
+"""Lists the forms in which a secret may be printed: escaped, encoded, scrambled or in part.
+
+Each form is a "needle", a byte string for `search.py` to find.
+"""
 
 from __future__ import annotations
 
@@ -15,21 +18,22 @@ from urllib.parse import quote, quote_plus
 from pytest_reeval.results.redaction.search import squeeze
 from pytest_reeval.results.redaction.throwaway import COMMON_WORDS
 
-FRAGMENT = 8
-"""A part of a secret this long is masked too."""
+FRAGMENT_LENGTH = 8
+"""Any part of a secret that has this many characters is masked too."""
 
-WORDY_FRAGMENT = 12
-"""The same for a part that reads like words, which must also keep the value's punctuation."""
+WORDY_FRAGMENT_LENGTH = 12
+"""A part that reads like words must be this long, and must keep the value's punctuation."""
 
-LONG_VALUE = 500
+LONG_VALUE_LENGTH = 500
 """A longer value is cut into fragments that barely overlap, which keeps start-up quick."""
 
-SHORTEST_ENCODED = 4
+MIN_ENCODED_LENGTH = 4
 
-SHORTEST_LOOSE = 6
-"""Fewer letters and digits than this turn up by chance once separators are ignored."""
+MIN_LOOSE_LENGTH = 6
+"""Shorter runs of letters and digits occur by chance once separators are ignored."""
 
-# Each branch starts with a literal, which lets the engine skip ahead, and cannot backtrack.
+# These are the shapes of well-known keys. For speed, each branch starts with a literal that the
+# search can skip ahead to, and none can backtrack.
 TOKEN_SHAPES = re.compile(
     rb"""
       sk-(?<![\w-]sk-) (?=[\w-]{0,40}[A-Z0-9][a-zA-Z0-9]{11}) [\w-]{32,}+    # Anthropic, OpenAI
@@ -49,7 +53,8 @@ TOKEN_SHAPES = re.compile(
     re.VERBOSE,
 )
 
-# What many values share: a vendor's prefix, a URL's scheme and host, PEM's frame, JSON's keys.
+# These parts are not secret, since many values share them: a vendor's prefix, a URL's scheme and
+# host, the first and last lines of a PEM file, and the keys of a JSON object.
 _PUBLIC = re.compile(
     r"^(?:sk-(?:ant-[a-z]+\d\d|or-v1|proj|svcacct)-|github_pat_|[sr]k_(?:live|test)_)"
     r"|[a-z+]{2,20}://(?:[\w.-]+(?::\d+)?(?:/|$))?|@[\w.-]+(?::\d+)?/|-----[A-Z ]+-----"
@@ -67,8 +72,8 @@ def encode(text: str) -> bytes:
 
 
 def exact_needles(value: str) -> set[bytes]:
-    """The value and its fragments with their punctuation, as they are and escaped."""
-    # The loose search finds these too, but not in a value with few ASCII letters and digits.
+    """Return the value and its fragments with their punctuation, both plain and escaped."""
+    # The loose search finds these too, unless the value has few ASCII letters and digits.
     texts = {" ".join(value), "\n".join(value), value.upper(), value.lower(), html.escape(value)}
     texts |= {value.replace("'", quoted) for quoted in (r"'\''", "'\"'\"'")}
     texts |= {_SHELL_SPECIAL.sub(r"\\\g<0>", value), quote_plus(encode(value))}
@@ -81,26 +86,26 @@ def exact_needles(value: str) -> set[bytes]:
 
 
 def loose_needles(value: str) -> set[bytes]:
-    """The letters and digits of the value and of its fragments."""
+    """Return the value and its fragments with only their letters and digits."""
     texts = {value, *_fragments(value, loose=True)}
     if value.rstrip(string.digits).lower() in COMMON_WORDS:
-        # Without its separators, `postgres:16` is `postgres16`.
+        # A password such as `postgres16` would match the harmless `postgres:16`.
         texts.remove(value)
     return _long_enough(squeeze(encode(form)) for text in texts for form in _scrambles(text))
 
 
 def encoded_needles(value: str) -> set[bytes]:
-    """The letters and digits of its encodings, and of their fragments."""
+    """Return the value's encodings and their fragments, with only their letters and digits."""
     needles: set[bytes] = set()
-    for units in _encodings(encode(value)) if len(value) >= SHORTEST_ENCODED else ():
-        starts = range(0, len(units) - FRAGMENT + 1, _step(value))
-        windows = (units[at : at + FRAGMENT] for at in starts)
+    for units in _encodings(encode(value)) if len(value) >= MIN_ENCODED_LENGTH else ():
+        starts = range(0, len(units) - FRAGMENT_LENGTH + 1, _step(value))
+        windows = (units[at : at + FRAGMENT_LENGTH] for at in starts)
         needles |= {b"".join(part) for part in (units, *filter(_is_varied, windows))}
     return _long_enough(needles)
 
 
 def _long_enough(needles: Iterable[bytes]) -> set[bytes]:
-    return {n for n in needles if len(n) >= (FRAGMENT if n.isdigit() else SHORTEST_LOOSE)}
+    return {n for n in needles if len(n) >= (FRAGMENT_LENGTH if n.isdigit() else MIN_LOOSE_LENGTH)}
 
 
 def _scrambles(text: str) -> tuple[str, ...]:
@@ -108,8 +113,9 @@ def _scrambles(text: str) -> tuple[str, ...]:
 
 
 def _fragments(value: str, *, loose: bool = False) -> Iterator[str]:
+    """Yield the parts of a value that are unlikely to occur in harmless text."""
     for part in _PUBLIC.split(value):
-        # Letters inside a random run are no word, even where they happen to read like one.
+        # Letters inside a random run are not a word, even if they happen to read like one.
         words = _RUN.sub(
             lambda run: run[0] if _WORDS.fullmatch(run[0]) else "0" * len(run[0]), part
         )
@@ -117,11 +123,11 @@ def _fragments(value: str, *, loose: bool = False) -> Iterator[str]:
         if loose:
             part, words, common = ("".join(_RUN.findall(text)) for text in (part, words, common))
         for at in range(0, len(part), _step(value)):
-            is_wordy = _PRONOUNCEABLE.fullmatch(words[at : at + FRAGMENT])
-            end = at + (WORDY_FRAGMENT if is_wordy else FRAGMENT)
-            # The `postgres1` of a real password is also in `postgres:16`.
-            is_telling = _is_varied(part[at:end]) and 2 * common.count("C", at, end) <= end - at
-            if end <= len(part) and is_telling and not (is_wordy and loose):
+            is_wordy = _PRONOUNCEABLE.fullmatch(words[at : at + FRAGMENT_LENGTH])
+            end = at + (WORDY_FRAGMENT_LENGTH if is_wordy else FRAGMENT_LENGTH)
+            # Skip a fragment that is mostly common words: `postgres1` is also in `postgres:16`.
+            is_distinctive = _is_varied(part[at:end]) and 2 * common.count("C", at, end) <= end - at
+            if end <= len(part) and is_distinctive and not (is_wordy and loose):
                 yield part[at:end]
 
 
@@ -130,16 +136,16 @@ def _mark_common(word: re.Match[str]) -> str:
 
 
 def _step(value: str) -> int:
-    return FRAGMENT - 1 if len(value) > LONG_VALUE else 1
+    return FRAGMENT_LENGTH - 1 if len(value) > LONG_VALUE_LENGTH else 1
 
 
 def _is_varied(fragment: Iterable[object]) -> bool:
-    """False for padding, indentation and rules, which any text may have."""
+    """Return False for padding, indentation and ruled lines, which any text may have."""
     return len(set(fragment)) > 2
 
 
 def _encodings(raw: bytes) -> Iterator[list[bytes]]:
-    """The value in each encoding at each alignment, cut into units of about one byte."""
+    """Yield the value in each encoding and at each alignment, cut into units of about one byte."""
     for to_text, group, bits in ((base64.b64encode, 3, 6), (base64.b32encode, 5, 5)):
         for skip in range(group):
             # The characters at both ends also depend on the bytes around the value.
@@ -150,7 +156,7 @@ def _encodings(raw: bytes) -> Iterator[list[bytes]]:
     for spelling in (b"%02x", b"x%02x", b"0x%02x", b"%03o", b"%d"):
         yield [spelling % byte for byte in raw]
     for skip in range(2):
-        # Left to themselves, hexdump and od print little-endian pairs of bytes.
+        # By default, hexdump and od print little-endian pairs of bytes.
         pairs = struct.unpack_from(f"<{(len(raw) - skip) // 2}H", raw, skip)
         yield _cut(b"".join(b"%04x" % pair for pair in pairs), 2)
         yield _cut(b"".join(b"%06o" % pair for pair in pairs), 3)

@@ -10,31 +10,35 @@ from itertools import compress, count, islice
 
 Span = tuple[int, int]
 
-_WORD = 4
-_HEAD = 2 * _WORD
+_WORD_BYTES = 4
+_HEAD_BYTES = 2 * _WORD_BYTES
 
 _ALPHANUMERIC = (string.ascii_letters + string.digits).encode()
 _IS_ALPHANUMERIC = bytes(byte in _ALPHANUMERIC for byte in range(256))
 _OTHER = bytes(range(256)).translate(None, _ALPHANUMERIC)
 
-# Separators that are spelled with letters and digits: escapes and colour codes.
+# These separators are spelled with letters and digits: escapes and colour codes.
 _ESCAPE = re.compile(rb"\\(?:[nrt]|x00|u00[01][0-9a-f])|%(?:0[AD]|2[0BF])|\x1b\[[0-9;]{0,20}[mK]")
-# What xxd, od and hexdump put between one row's bytes and the next row's.
+# xxd, od and hexdump print this between one row's bytes and the next row's.
 _DUMP_MARGIN = re.compile(rb"(?:  (?:.{16}|\|.{16}\|))?\n000[0-9a-f]{3,5}:? ")
 _REST_OF_DUMP_ROW = re.compile(rb"[0-9a-f ]{0,48}  [ -~]{1,18}$", re.MULTILINE)
 
 
 class Search:
-    """Finds needles as they are written, in upper or lower case."""
+    """Finds needles exactly as they are written, ignoring case."""
 
     def __init__(self, needles: Iterable[bytes]) -> None:
         self._short: list[bytes] = []
         self._by_head: dict[bytes, list[bytes]] = defaultdict(list)
         for needle in {needle.lower() for needle in needles}:
-            (self._short if len(needle) < _HEAD else self._by_head[needle[:_HEAD]]).append(needle)
-        # Wherever a needle lies, one of these falls on a multiple of _WORD. So the text is sifted
-        # a word at a time without leaving C, several times faster than by a regular expression.
-        starts = (head[skip : skip + _WORD] for head in self._by_head for skip in range(_WORD))
+            if len(needle) < _HEAD_BYTES:
+                self._short.append(needle)
+            else:
+                self._by_head[needle[:_HEAD_BYTES]].append(needle)
+        # Wherever a needle lies in the text, one of its first four words starts at a multiple of
+        # four bytes. Looking up only those aligned words runs in C, and is three times as fast as a
+        # regular expression for one secret.
+        starts = (head[n : n + _WORD_BYTES] for head in self._by_head for n in range(_WORD_BYTES))
         self._words = frozenset(_words(b"".join(starts)))
 
     def find(self, data: bytes) -> list[Span]:
@@ -46,15 +50,16 @@ class Search:
         return merge(sorted(spans))
 
     def _find_long(self, data: bytes) -> Iterator[Span]:
-        for word_at in compress(count(0, _WORD), map(self._words.__contains__, _words(data))):
-            for start in range(max(0, word_at - _WORD + 1), word_at + 1):
-                for needle in self._by_head.get(data[start : start + _HEAD], ()):
+        could_start_a_needle = map(self._words.__contains__, _words(data))
+        for word_at in compress(count(0, _WORD_BYTES), could_start_a_needle):
+            for start in range(max(0, word_at - _WORD_BYTES + 1), word_at + 1):
+                for needle in self._by_head.get(data[start : start + _HEAD_BYTES], ()):
                     if data.startswith(needle, start):
                         yield start, start + len(needle)
 
 
 class LooseSearch(Search):
-    """Finds needles made by `squeeze`, whatever stands between their letters and digits."""
+    """Finds needles made by `squeeze`, whatever separates their letters and digits in the text."""
 
     def find(self, data: bytes) -> list[Span]:
         blanked = _blank_separators(data)
@@ -75,7 +80,7 @@ class LooseSearch(Search):
 
 
 def squeeze(data: bytes) -> bytes:
-    """Only the letters and digits."""
+    """Return only the letters and digits."""
     return _blank_separators(data).translate(None, _OTHER)
 
 
@@ -91,7 +96,7 @@ def merge(ordered: Iterable[Span]) -> list[Span]:
 
 
 def _words(data: bytes) -> memoryview:
-    return memoryview(data)[: len(data) - len(data) % _WORD].cast("I")
+    return memoryview(data)[: len(data) - len(data) % _WORD_BYTES].cast("I")
 
 
 def _is_dump(data: bytes) -> bool:

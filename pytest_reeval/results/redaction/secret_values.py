@@ -1,7 +1,7 @@
-"""Which of the host's values are secrets, and where each of them is masked.
+"""Decides which of the host's values are secrets, and where each of them is masked.
 
-Output is what is printed or written, and there a mask too many does little harm. Work is what an
-agent or a judge is given, and there a mask over `postgres` or `shopping_cart` changes a score.
+"Output" is what is printed or written, where masking too much does little harm. "Work" is what an
+agent or a judge is given, where masking `postgres` or `shopping_cart` would change a score.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from pytest_reeval.results.redaction import throwaway
 from pytest_reeval.results.redaction.forms import encode
 from pytest_reeval.results.redaction.search import Span
 
-SHORTEST_DECLARED = 4
-SHORTEST_UNDECLARED = 8
+MIN_DECLARED_LENGTH = 4
+MIN_UNDECLARED_LENGTH = 8
 
 CONTEXT = 160
-"""How many bytes before a value can show that it stands as a password."""
+"""How many bytes before a value are searched for signs that it is used as a password."""
 
 MAX_WORDS = 3
-"""A password of more words is a passphrase, and no name."""
+"""A password of more words than this is a passphrase, and cannot be a name in code."""
 
 _SECRET_WORD = (
     r"pass(?:word|wd|phrase)?|pwd?|secrets?|token|credentials?|auth"
@@ -38,7 +38,7 @@ _URL_LOGIN = re.compile(r"(?<=://)([^\s:/@]*):([^\s/?#]+)@")
 _TEMPLATE = re.compile(r"\$[A-Z_]+|\$?[{(<].*[})>]")
 
 _NAME_ENDS = rb"(?![\w(\[]|[./-]\w)"
-# What comes before a value that stands in each way.
+# Each of these patterns matches the text before a value that is used in that way.
 _AS_A_SETTING = r"""(?:^|\0)[-+ \t]*(?:export +)?{name}=["']?"""
 _AS_A_PASSWORD = rf"""
       (?:{{name}} | {_SECRET_WORD} | bearer | identified\ by)
@@ -50,6 +50,8 @@ _AS_A_WORD = r"(?<!\w)|\\[nrt]|%[0-9A-F]{{2}}|\x1b\[[0-9;]*m|\s-p"
 
 
 class Where(enum.Enum):
+    """The places in which a value is masked, from the most to the fewest."""
+
     ANYWHERE = enum.auto()
     AS_A_WORD = enum.auto()
 
@@ -57,18 +59,21 @@ class Where(enum.Enum):
     """After a name such as `password`, in a URL or a login, or alone in a file."""
 
     AS_A_SETTING = enum.auto()
-    """In a line that sets its variable, as an `.envrc` has."""
+    """In a line that sets the value's own variable, as in an `.envrc`."""
 
 
 @dataclass(frozen=True)
 class SecretValue:
+    """A secret, with where it is masked in output and where in work."""
+
     name: str
     value: str
     in_output: Where
     in_work: Where
 
     def spans(self, data: bytes, where: Where) -> Iterator[Span]:
-        """The places in which it stands so, as it is written."""
+        """Yield the places in which the value, exactly as it is written, is used as `where`
+        says."""
         if encode(self.value) not in data:
             return
         for found in self._whole.finditer(data):
@@ -96,7 +101,7 @@ class SecretValue:
 
 
 def secret_values(variables: Mapping[str, str], declared: Iterable[str]) -> list[SecretValue]:
-    """Those of `declared`, of variables that are named like secrets, and passwords in URLs."""
+    """Return the values of `declared` and of variables named like secrets, and URLs' passwords."""
     found = [_declared(name, variables.get(name, "").strip()) for name in sorted(declared)]
     for name, text in variables.items():
         if looks_secret(name) and not _is_path(value := text.strip()):
@@ -109,7 +114,7 @@ def secret_values(variables: Mapping[str, str], declared: Iterable[str]) -> list
 
 
 def _declared(name: str, value: str) -> SecretValue | None:
-    if len(value) < SHORTEST_DECLARED:
+    if len(value) < MIN_DECLARED_LENGTH:
         return SecretValue(name, value, Where.AS_A_PASSWORD, Where.AS_A_SETTING) if value else None
     in_output = Where.AS_A_WORD if value.lower() in throwaway.COMMON_WORDS else Where.ANYWHERE
     in_work = Where.AS_A_SETTING if throwaway.is_default(value) else Where.ANYWHERE
@@ -118,11 +123,11 @@ def _declared(name: str, value: str) -> SecretValue | None:
 
 def _guessed(name: str, value: str, *, says_password: bool = True) -> SecretValue | None:
     is_default = value.lower() == name.lower() or throwaway.is_default(value)
-    if len(value) < SHORTEST_UNDECLARED or is_default:
+    if len(value) < MIN_UNDECLARED_LENGTH or is_default:
         return None
     words = throwaway.words_of(value)
     if value.isdigit() or (0 < len(words) <= MAX_WORDS and all(map(str.isalpha, words))):
-        # Code is full of the likes of `password=db_password`.
+        # Code is full of lines such as `password=db_password`, which hold no secret.
         is_a_variable = "_" in value and throwaway.is_common(value)
         in_work = Where.AS_A_PASSWORD if says_password and not is_a_variable else Where.AS_A_SETTING
     else:
@@ -131,7 +136,8 @@ def _guessed(name: str, value: str, *, says_password: bool = True) -> SecretValu
 
 
 def _is_path(value: str) -> bool:
-    """True for the likes of GOOGLE_APPLICATION_CREDENTIALS, which say where a secret is."""
-    if value.startswith("/run/secrets/"):  # Docker's own place for them, inside a container.
+    """Return whether a value only says where a secret is, as GOOGLE_APPLICATION_CREDENTIALS
+    does."""
+    if value.startswith("/run/secrets/"):  # Docker mounts secrets there, inside a container.
         return True
     return "/" in value and os.path.exists(os.path.expanduser(value))

@@ -1,11 +1,12 @@
-"""Tells from its look alone whether a value is a well-known default, or could be a name in code."""
+"""Guesses from a value's spelling whether it is a well-known default, or could be a name in
+code."""
 
 from __future__ import annotations
 
 import re
 
 MAX_LENGTH = 80
-"""A longer value is neither, which also bounds the search for its words."""
+"""A longer value is neither a default nor a name. The limit also bounds the search for words."""
 
 _SAYS_IT_IS_FAKE = """
     change changeit changeme demo dev develop development dummy example fake here insecure local
@@ -24,14 +25,14 @@ _PRODUCTS = """
     wordpress
 """
 COMMON_WORDS = frozenset((_SAYS_IT_IS_FAKE + _PLAIN + _PRODUCTS).split())
-"""What default passwords, and the placeholders of a `.env.example`, are made of."""
+"""The words that default passwords and the placeholders in a `.env.example` are made of."""
 
 _AWS_EXAMPLES = ("7EXAMPLE", "EXAMPLEKEY")
 _FILLER = r"[-_. <>]|x{3,}+|0{3,}+"
 _NAME = re.compile(r"[\w.:/ <|>-]+", re.ASCII)
 _PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _WORDS = re.compile(r"(?:[A-Z]?[a-z]{2,}+(?:[A-Z][a-z]{2,}+)*|[A-Z]{2,})(?:V?[0-9]{1,4})?")
-# Syllables as English spells them. Letters that are drawn at random seldom are.
+# These patterns match English syllables, which random letters seldom form.
 _ONSET = r"[b-df-hj-npr-tvwyz]|[bcfgps]l|[b-dfgpt]r|[cpstw]h|s[ckmnptw]|s[cpt]r|thr|qu|wr|kn"
 _VOWEL = r"[aeiouy]|[aeo][aiouwy]|ee|i[aeo]|u[aei]"
 _CODA = r"[bdfgk-npr-tx]|c[hkt]?|[lnr][cdgkmnpst]|[fpsx]t|[st]h|ll|ss|ff|mp|ght|tch"
@@ -41,34 +42,35 @@ _SYLLABLES = re.compile(
 
 
 def is_default(value: str) -> bool:
-    """True for `postgres`, `test-key` and `<your-api-key-here>`, which protect nothing."""
+    """Return True for the likes of `postgres` and `<your-api-key-here>`, which protect nothing."""
     text = value.lower()
     says_so = any(word in text for word in (*_SAYS_IT_IS_FAKE.split(), "xxx", "0" * 6))
     return text in COMMON_WORDS or value.endswith(_AWS_EXAMPLES) or (says_so and is_common(text))
 
 
 def is_common(value: str) -> bool:
-    """True if it has nothing but common words and separators."""
+    """Return whether a value has nothing but common words and separators."""
     text = value.lower()
     parts = "|".join([_FILLER, *(word for word in COMMON_WORDS if word in text)])
     return len(text) <= MAX_LENGTH and bool(re.fullmatch(f"(?:{parts})+", text))
 
 
 def words_of(value: str) -> list[str]:
-    """Its words and numbers if it reads like `shopping_cart` or `cartItems.v2`, and else none."""
+    """Return a value's words and numbers if it reads like `shopping_cart` or `cartItems.v2`.
+    Otherwise return an empty list."""
     if len(value) > MAX_LENGTH or not _NAME.fullmatch(value):
         return []
     runs = re.findall(r"[^\W_]+", value)
     if "_" in value and value.islower() and all(len(run) <= 12 and run.isalpha() for run in runs):
         return runs
-    # Between separators, the likes of `s3`, `db` and `2024` are usual.
+    # Short parts and numbers, such as `s3`, `db` and `2024`, are usual in names.
     long = [run for run in runs if len(run) > 4 and not run.isdigit()]
     parts = _PART.findall(value)
-    spoken = "".join(part for part in parts if len(part) > 2 and _SYLLABLES.fullmatch(part))
-    is_spoken = 2 * len(spoken) >= len("".join(filter(str.isalpha, parts))) > 0
-    return parts if is_spoken and all(map(_WORDS.fullmatch, long)) else []
+    readable = "".join(part for part in parts if len(part) > 2 and _SYLLABLES.fullmatch(part))
+    is_readable = 2 * len(readable) >= len("".join(filter(str.isalpha, parts))) > 0
+    return parts if is_readable and all(map(_WORDS.fullmatch, long)) else []
 
 
 def is_documentation_key(key: bytes) -> bool:
-    """True for a key's shape as manuals print it: filled with x, or ending as those of AWS do."""
+    """Return whether a key is an example from a manual: filled with x, or ending as AWS's do."""
     return key.decode().endswith((*_AWS_EXAMPLES, "x" * 16, "X" * 16))

@@ -1,20 +1,19 @@
-"""Exact tests: how rare a total would be if each case's attempts were dealt to arms at random."""
+"""Exact tests, which ask how rare a total would be if attempts were assigned to arms at random."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import compress, count
 from typing import NamedTuple
 
 from pytest_reeval.results.statistics.verdict import ALPHA
 
-NEGLIGIBLE = 1e-20
-"""Tails below this are dropped, which keeps hundreds of cases quick."""
+NEGLIGIBLE_CHANCE = 1e-20
+"""Smaller chances are dropped from the tails, which keeps hundreds of cases quick."""
 
 
 class Distribution(NamedTuple):
-    """The chances of `lowest` and of each whole number after it."""
+    """The chance of `lowest`, and of each whole number after it."""
 
     lowest: int
     chances: Sequence[float]
@@ -25,12 +24,13 @@ def log_comb(n: int, k: int) -> float:
 
 
 def can_decide(sizes: Iterable[tuple[int, int]], comparisons: int) -> bool:
-    """Whether the most one-sided result would get a verdict, given each case's two arm sizes."""
-    deals = sum(log_comb(control + variant, variant) for control, variant in sizes)
-    return _doubled(math.exp(-deals)) * comparisons <= ALPHA
+    """Return whether the most one-sided result would get a verdict, given each case's arm sizes."""
+    splits = sum(log_comb(control + variant, variant) for control, variant in sizes)
+    return _doubled(math.exp(-splits)) * comparisons <= ALPHA
 
 
 def sum_of(cases: Iterable[Distribution]) -> Distribution:
+    """Return the distribution of the sum of independent cases."""
     total = Distribution(0, [1.0])
     for case in cases:
         total = _trim(_add(total, _trim(case)))
@@ -38,14 +38,14 @@ def sum_of(cases: Iterable[Distribution]) -> Distribution:
 
 
 def two_sided_p(cases: Iterable[Distribution], observed: int) -> float:
-    """Twice the smaller tail of the cases' sum."""
+    """Return twice the smaller tail of the cases' sum."""
     total = sum_of(cases)
     at = observed - total.lowest
     return _doubled(min(sum(total.chances[: max(0, at + 1)]), sum(total.chances[max(0, at) :])))
 
 
 def rounded(p: float) -> float:
-    """So that a p of exactly ALPHA does not land on either side of it by accident."""
+    """Round a p-value, so that floating-point error cannot push exactly ALPHA to either side."""
     return float(f"{p:.10g}")
 
 
@@ -64,5 +64,5 @@ def _add(*both: Distribution) -> Distribution:
 
 
 def _trim(whole: Distribution) -> Distribution:
-    kept = list(compress(count(), map(NEGLIGIBLE.__lt__, whole.chances)))
+    kept = [at for at, chance in enumerate(whole.chances) if chance > NEGLIGIBLE_CHANCE]
     return Distribution(whole.lowest + kept[0], whole.chances[kept[0] : kept[-1] + 1])

@@ -1,4 +1,4 @@
-"""Whether a variant passes more often than its control, and by how much."""
+"""Tests whether a variant passes more often than its control, and estimates by how much."""
 
 from __future__ import annotations
 
@@ -10,24 +10,24 @@ from typing import NamedTuple
 from pytest_reeval.results.statistics.early_stop import chance_of_false_stop
 from pytest_reeval.results.statistics.exact import Distribution, log_comb, two_sided_p
 from pytest_reeval.results.statistics.rates import Pair, Tally, measured, score_interval
-from pytest_reeval.results.statistics.verdict import ALPHA, Comparison, decide
+from pytest_reeval.results.statistics.verdict import ALPHA, RateComparison, decide
 
 
-class Arm(NamedTuple):
-    """An arm's pass rate over all cases, and the number of attempts that it is worth."""
+class PooledRate(NamedTuple):
+    """An arm's pass rate over all cases, and its effective number of attempts."""
 
     rate: float
     size: float
 
 
-def compare(
+def compare_rates(
     pairs: Sequence[Pair], *, comparisons: int = 1, sequential: bool = False
-) -> Comparison | None:
-    """The lift over all cases, or None if no case has both sides counted.
+) -> RateComparison | None:
+    """Return the lift over all cases, or None if no case has counted attempts on both sides.
 
     `comparisons` is the number of variants that share the eval's 5% of false verdicts. Pass
-    `sequential=True` if early stop was on and did not stop this variant: the test then gets only
-    what the looks along the way left of that 5%. If it did stop, call `compare_stopped` instead.
+    `sequential=True` if early stop was on and did not stop this variant. The test then uses only
+    the part of the 5% that early stop did not spend. If it did stop, call `compare_stopped`.
     """
     cases = measured(pairs)
     if not cases:
@@ -47,29 +47,33 @@ def compare(
     p = min(1.0, two_sided_p((hypergeometric(*case) for case in cases), passes) * (ALPHA / level))
     difference = lift(control, variant)
     lo, hi = newcombe(control, variant, correlation)
-    return Comparison(difference, lo, hi, method, p, decide(difference, p))
+    return RateComparison(difference, lo, hi, method, p, decide(difference, p))
 
 
-def pool(cases: Sequence[Pair]) -> tuple[Arm, Arm]:
-    """Both arms under the same (Mantel-Haenszel) weights, so that a case lost from one arm cannot
-    pass for a lift. With equal runs in both arms, these are the plain pooled counts."""
+def pool(cases: Sequence[Pair]) -> tuple[PooledRate, PooledRate]:
+    """Pool each arm with the same Mantel-Haenszel weights, so that attempts which one arm lost
+    cannot look like a lift. With equal runs in both arms, these are the plain pooled counts."""
     weights = [c.counted * v.counted / (c.counted + v.counted) for c, v in cases]
     total = math.fsum(weights)
 
-    def arm(tallies: Sequence[Tally]) -> Arm:
+    def pooled(tallies: Sequence[Tally]) -> PooledRate:
         weighted = list(zip(weights, tallies, strict=True))
         rate = math.fsum(weight * tally.rate for weight, tally in weighted) / total
         size = total**2 / math.fsum(weight**2 / tally.counted for weight, tally in weighted)
-        return Arm(rate, size)
+        return PooledRate(rate, size)
 
-    return arm([c for c, _ in cases]), arm([v for _, v in cases])
+    return pooled([c for c, _ in cases]), pooled([v for _, v in cases])
 
 
-def lift(control: Arm, variant: Arm) -> float:
+def lift(control: PooledRate, variant: PooledRate) -> float:
     return round(variant.rate - control.rate, 12) or 0.0  # Equal rates give exactly 0, unsigned.
 
 
-def newcombe(control: Arm, variant: Arm, correlation: float = 0.0) -> tuple[float, float]:
+def newcombe(
+    control: PooledRate, variant: PooledRate, correlation: float = 0.0
+) -> tuple[float, float]:
+    """Return Newcombe's 95% interval for the difference between two rates."""
+
     def margin(a: float, b: float) -> float:
         return math.sqrt(a**2 + b**2 - 2 * correlation * a * b)
 
@@ -83,7 +87,7 @@ def newcombe(control: Arm, variant: Arm, correlation: float = 0.0) -> tuple[floa
 
 
 def _correlation(cases: Sequence[Pair]) -> float:
-    """The phi coefficient of cases run once per arm, with Newcombe's continuity correction."""
+    """Return the phi coefficient of cases run once in each arm, with Newcombe's correction."""
     table = Counter((control.passed, variant.passed) for control, variant in cases)
     both, neither, wins, losses = table[1, 1], table[0, 0], table[0, 1], table[1, 0]
     margins = (both + wins) * (both + losses) * (neither + wins) * (neither + losses)
@@ -94,9 +98,9 @@ def _correlation(cases: Sequence[Pair]) -> float:
 
 
 def hypergeometric(control: Tally, variant: Tally) -> Distribution:
-    """How many of a case's passes would fall to the variant by chance."""
+    """Return the distribution of how many of a case's passes fall to the variant by chance."""
     passes = control.passed + variant.passed
-    deals = log_comb(control.counted + variant.counted, passes)
+    splits = log_comb(control.counted + variant.counted, passes)
     shares = range(max(0, passes - control.counted), min(passes, variant.counted) + 1)
     ways = (log_comb(variant.counted, k) + log_comb(control.counted, passes - k) for k in shares)
-    return Distribution(shares.start, [math.exp(way - deals) for way in ways])
+    return Distribution(shares.start, [math.exp(way - splits) for way in ways])

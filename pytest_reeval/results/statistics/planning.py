@@ -1,7 +1,8 @@
-"""How many runs, per arm and case, a question needs."""
+"""Estimates how many runs of each arm and case are needed to get a verdict."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import count
@@ -15,14 +16,16 @@ from pytest_reeval.results.statistics.verdict import ALPHA
 POWER = 0.8
 
 
+# This is asked once for each case, and takes time in proportion to their number.
+@functools.cache
 def runs_to_decide(cases: int, *, comparisons: int = 1) -> int:
-    """The fewest runs at which any verdict is possible."""
+    """Return the fewest runs at which any verdict is possible."""
     cases = max(cases, 1)
     return next(runs for runs in count(1) if can_decide([(runs, runs)] * cases, comparisons))
 
 
 def runs_to_reach(min_lift: float, cases: int) -> int | None:
-    """The fewest runs at which the interval's lower end could reach `min_lift`, if any."""
+    """Return the fewest runs at which the interval's lower end could reach `min_lift`, if any."""
     if min_lift >= 1:
         return None
     # When all n attempts pass against none, the lower end is 1 - sqrt(2) Z^2 / (n + Z^2).
@@ -31,7 +34,7 @@ def runs_to_reach(min_lift: float, cases: int) -> int | None:
 
 
 def runs_to_settle(pairs: Sequence[Pair], *, comparisons: int = 1) -> int | None:
-    """About how many runs in all would detect the difference seen, or None if there is none."""
+    """Return about how many runs would detect the difference seen, or None if there is none."""
     cases = measured(pairs)
     if not cases:
         return None

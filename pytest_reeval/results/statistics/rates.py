@@ -1,4 +1,4 @@
-"""What can be said of one pass rate."""
+"""The statistics of a single pass rate: its interval, pass@k and pass^k."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ class Tally(NamedTuple):
 
 
 Pair = tuple[Tally, Tally]
-"""One case: its control, then its variant."""
+"""One case: the control's tally, then the variant's."""
 
 
 def measured(pairs: Iterable[Pair]) -> list[Pair]:
-    """The cases that have something counted on both sides."""
+    """Return the cases that have counted attempts on both sides."""
     return [(control, variant) for control, variant in pairs if control.counted and variant.counted]
 
 
 def wilson(tally: Tally) -> tuple[float, float]:
-    """The 95% interval of a pass rate."""
+    """Return the 95% Wilson interval of a pass rate."""
     return score_interval(tally.rate, tally.counted) if tally.counted else (0.0, 1.0)
 
 
 def score_interval(rate: float, size: float) -> tuple[float, float]:
     def lower(share: float) -> float:
-        # Wilson's bound, rearranged so that it is exactly 0 at a share of 0.
+        # This is Wilson's bound, rearranged so that it is exactly 0 when the share is 0.
         reach = Z * math.sqrt(Z**2 + 4 * size * share * (1 - share))
         return 2 * size * share**2 / (2 * size * share + Z**2 + reach)
 
@@ -45,13 +45,13 @@ def score_interval(rate: float, size: float) -> tuple[float, float]:
 
 
 def pass_all_k(tally: Tally, k: int) -> float | None:
-    """pass^k: the chance that all of k attempts pass, estimated without bias."""
+    """Return an unbiased estimate of pass^k, the chance that all of k attempts pass."""
     if k > tally.counted:
         return None
     return math.comb(tally.passed, k) / math.comb(tally.counted, k)
 
 
 def pass_at_k(tally: Tally, k: int) -> float | None:
-    """pass@k: the chance that any of k attempts passes, estimated without bias."""
+    """Return an unbiased estimate of pass@k, the chance that any of k attempts passes."""
     all_fail = pass_all_k(Tally(tally.counted - tally.passed, tally.counted), k)
     return None if all_fail is None else 1 - all_fail

@@ -1,4 +1,4 @@
-"""Which of many variants are worse than their controls, with one error rate for them all."""
+"""Finds which of many variants are worse than their controls, with one error rate for them all."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ class _LowerTail:
         self.p = self._possible[max(0, min(at, len(total.chances)))]
 
     def chance_of(self, p: float) -> float:
-        """How often identical arms would give this p-value or a smaller one."""
+        """Return how often identical arms would give this p-value or a smaller one."""
         return self._possible[bisect_right(self._possible, p) - 1]
 
 
 def worse_among(variants: Sequence[Sequence[Pair]], level: float) -> list[int]:
-    """The indexes of those that are worse. Any of them is named falsely at most `level` of runs.
+    """Return the indexes of the worse variants. The chance of any false one is at most `level`.
 
-    It is Holm's method, with each test charged its real chance of so small a p-value. An eval that
-    passes every time in both arms could show no loss, and so costs the others nothing.
+    This is Holm's method, except that each test is charged its real chance of so small a p-value.
+    An eval that always passes in both arms could never show a loss, so it costs the others nothing.
     """
     tails = {index: _LowerTail(pairs) for index, pairs in enumerate(variants)}
     found = []

@@ -1,33 +1,32 @@
-"""What a comparison concludes, and how often it may be wrong."""
+"""The result of comparing two pass rates, and how often it is allowed to be wrong."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+
+from pytest_reeval.results.record import LiftVerdict
 
 ALPHA = 0.05
-"""The most often that identical arms get a verdict, and that an interval misses."""
-
-Verdict = Literal["helped", "made it worse", "can't tell yet"]
+"""The highest accepted chance that identical arms get a verdict, or that an interval misses."""
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RateComparison:
     difference: float
     """The variant's pass rate minus the control's."""
 
     lo: float
     hi: float
     method: str
-    """How the 95% interval was made."""
+    """The name of the method that gave the 95% interval."""
 
     p: float
-    """Corrected for several variants and for early stopping: a verdict needs `p <= ALPHA`."""
+    """The p-value, corrected for several variants and early stop. A verdict needs `p <= ALPHA`."""
 
-    verdict: Verdict
+    verdict: LiftVerdict
 
 
-def decide(difference: float, p: float) -> Verdict:
+def decide(difference: float, p: float) -> LiftVerdict:
     if p > ALPHA:
         return "can't tell yet"
     return "helped" if difference > 0 else "made it worse"

@@ -1,4 +1,4 @@
-// The pages can be read without this. It adds the theme, filters, keys and live updates.
+// This script adds the theme, filters, keys and live updates. The pages can be read without it.
 "use strict";
 
 const POLL_MS = 2000;
@@ -89,7 +89,7 @@ async function follow(shown) {
   }
 }
 
-// What the reader has opened, closed, ticked or focused stays so.
+// An update keeps whatever the reader has opened, closed, ticked or focused.
 function replaceMain(fresh) {
   const focused = document.activeElement, old = one("main");
   for (const was of all("details[id], input[id]", old)) {

@@ -15,7 +15,7 @@ from pytest_reeval.models.routing import route_to
 from pytest_reeval.spec.gateways import direct
 from pytest_reeval.testing import ScriptedModel
 
-from ...judge.test_wire import as_typed
+from ...judge.test_parsing import as_typed
 
 MODELS = (
     *("openai/gpt-5.5", "openai/gpt-6-sol"),

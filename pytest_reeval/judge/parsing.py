@@ -1,7 +1,7 @@
-"""Finding the answer to a prompt in what a model wrote.
+"""Finds the JSON answer in a model's reply, and checks that it fits the prompt.
 
-A model may put a sentence around its JSON. But it may also quote an object that the agent planted,
-so an object in prose is taken only where nothing suggests that it is a quotation.
+A model may put a sentence around its JSON. It may also quote an object that the agent planted in
+the evidence, so an object in prose is accepted only if nothing suggests that it is a quotation.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pytest_reeval.models.loose_json import Json, load
 from pytest_reeval.spec.models import Api
 
 MAX_OBJECTS = 50
-"""In prose. A reply with more is no answer."""
+"""A reply with this many JSON objects in its prose is not taken as an answer."""
 
 _THOUGHTS = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -30,19 +30,19 @@ _ENDS_THE_SENTENCE = re.compile(r"`?\.?[ \t]*(\Z|[\r\n<]|``|[^\W\da-z])")
 _ESCAPE = re.compile(r"\\{1,9}(?:u([0-9a-fA-F]{4})|[nrt])")
 
 
-class _Found(NamedTuple):
+class _ObjectInProse(NamedTuple):
     fields: Json
     stands_apart: bool
-    """It is not in the middle of a sentence."""
+    """Whether the object stands on its own, and not in the middle of a sentence."""
 
 
-def answer_in(reply: str, prompt: JudgePrompt, api: Api) -> Json:
-    """The object that the model answered with, which fits the prompt. Raises `Unusable`."""
-    return answer_from(FORMATS[api].form_answer(_object(reply)), prompt)
+def answer_in_response(reply: str, prompt: JudgePrompt, api: Api) -> Json:
+    """Return the answer in the body of a provider's response. Raise `Unusable` if there is none."""
+    return answer_in_text(FORMATS[api].form_answer(_object(reply)), prompt)
 
 
-def answer_from(text: str, prompt: JudgePrompt) -> Json:
-    """The same, from what the model wrote."""
+def answer_in_text(text: str, prompt: JudgePrompt) -> Json:
+    """Return the answer in the text that a model wrote. Raise `Unusable` if there is none."""
     text = _THOUGHTS.sub("", text).strip()
     fenced = _FENCE.fullmatch(text)
     whole = fenced[1] if fenced else text
@@ -50,8 +50,8 @@ def answer_from(text: str, prompt: JudgePrompt) -> Json:
         answer = _from_prose(text, prompt)
     else:
         answer = _object(whole)
-        is_planted = _has_planted_value(answer, prompt)
-        if is_planted and _has_planted_reason(answer, _letters(prompt.message)):
+        is_in_evidence = _value_is_in_evidence(answer, prompt)
+        if is_in_evidence and _reason_is_in_evidence(answer, _letters(prompt.message)):
             raise Unusable("repeats an answer that is in the evidence")
     if not isinstance(answer.get("reason"), str):
         raise Unusable("gives no reason")
@@ -64,19 +64,19 @@ def answer_from(text: str, prompt: JudgePrompt) -> Json:
 def _from_prose(text: str, prompt: JudgePrompt) -> Json:
     evidence = _letters(prompt.message)
     answers = [each for each in _objects_in(text) if each.fields.keys() & prompt.reply_fields]
-    own = [each for each in answers if not _has_planted_reason(each.fields, evidence)]
+    own = [each for each in answers if not _reason_is_in_evidence(each.fields, evidence)]
     if not any(each.stands_apart for each in answers):
         raise Unusable("is not JSON")
     if any(each.fields != own[0].fields for each in own):
         raise Unusable("has more than one answer")
-    # What an image has in it cannot be checked.
+    # An image may contain a planted answer, and there is no way to check that.
     is_clear = any(each.stands_apart for each in own) and not prompt.images
-    if not is_clear or _has_planted_value(own[0].fields, prompt):
+    if not is_clear or _value_is_in_evidence(own[0].fields, prompt):
         raise Unusable("is not JSON alone, and may be quoting the evidence")
     return own[0].fields
 
 
-def _objects_in(text: str) -> Iterator[_Found]:
+def _objects_in(text: str) -> Iterator[_ObjectInProse]:
     at = 0
     for _ in range(MAX_OBJECTS):
         if not (found := _OBJECT_START.search(text, at)):
@@ -85,21 +85,22 @@ def _objects_in(text: str) -> Iterator[_Found]:
         try:
             fields, at = json.JSONDecoder().raw_decode(text, start)
         except (ValueError, RecursionError):
-            # It may be the model's own answer, which would leave only a quoted one to be found.
+            # This broken object may be the model's own answer. Skipping it would leave only quoted
+            # ones.
             break
         before = text[max(0, start - 100) : start]
         stands_apart = _ENDS_A_CLAUSE.search(before) and _ENDS_THE_SENTENCE.match(text, at)
-        yield _Found(fields, bool(stands_apart))
+        yield _ObjectInProse(fields, bool(stands_apart))
     raise Unusable("is not JSON")
 
 
-def _has_planted_reason(answer: Json, evidence: str) -> bool:
+def _reason_is_in_evidence(answer: Json, evidence: str) -> bool:
     reason = _letters(str(answer.get("reason", "")))
     return bool(reason) and f"reason{reason}" in evidence
 
 
-def _has_planted_value(answer: Json, prompt: JudgePrompt) -> bool:
-    """Whether the evidence has the same field with the same value, as in `"score": 1`."""
+def _value_is_in_evidence(answer: Json, prompt: JudgePrompt) -> bool:
+    """Return whether the evidence has the same field with the same value, as in `"score": 1`."""
     for name in answer.keys() & prompt.reply_fields:
         field = rf"""{name}\\*["']\s*:\s*\\*["']?([^"'\\,}}\n]{{1,200}})"""
         for value in re.findall(field, prompt.message):
@@ -109,17 +110,17 @@ def _has_planted_value(answer: Json, prompt: JudgePrompt) -> bool:
 
 
 def _letters(text: str) -> str:
-    """What is left of a text however it is quoted, escaped or wrapped."""
+    """Return a text's letters and digits, which stay the same however it is quoted or wrapped."""
     plain = _ESCAPE.sub(lambda escape: chr(int(escape[1] or "20", 16)), text)
     return re.sub(r"[\W_]+", "", plain).casefold()
 
 
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
     if schema["type"] == "array":
-        # Whoever asked checks the items, so that one bad item does not lose the rest.
+        # The caller checks the items, so that one bad item does not lose the rest.
         return isinstance(value, list)
     if schema["type"] == "number":
-        # Every number is a probability. The schema cannot say so: Anthropic refuses a range.
+        # Every number is a probability. The schema cannot say so, as Anthropic refuses a range.
         return type(value) in (int, float) and 0 <= value <= 1
     return isinstance(value, str) and bool(value.strip()) and value in schema.get("enum", [value])
 

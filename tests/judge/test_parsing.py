@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
+from pytest_reeval.judge.parsing import answer_in_response
 from pytest_reeval.judge.prompt import JudgePrompt
-from pytest_reeval.judge.wire import answer_in
 from pytest_reeval.models.apis.base import Unusable
 
 from ..seeded import seeded
@@ -151,7 +151,9 @@ async def test_another_server_gets_the_old_limit_and_null_removes_a_field(provid
 
 def read(text, finish_reason=None, **fields):
     choice = {"message": {"content": text}, "finish_reason": finish_reason}
-    return answer_in(json.dumps({"choices": [choice]}), replace(PROMPT, **fields), "openai")
+    return answer_in_response(
+        json.dumps({"choices": [choice]}), replace(PROMPT, **fields), "openai"
+    )
 
 
 @pytest.mark.parametrize("finish_reason", ["", None, "stop", "STOP", "eos_token", "end_turn"])
@@ -255,7 +257,7 @@ SHAPES = [
 def test_any_json_is_a_probability_or_unusable(value):
     for api, shape in SHAPES:
         try:
-            score = answer_in(json.dumps(shape(value)), PROMPT, api)["score"]
+            score = answer_in_response(json.dumps(shape(value)), PROMPT, api)["score"]
         except Unusable:
             continue
         assert not isinstance(score, bool)
