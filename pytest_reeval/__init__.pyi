@@ -479,7 +479,6 @@ def bubblewrap(*, id: str | None = None) -> Bubblewrap:
 
     Args:
         id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "bubblewrap".
 
     Example:
         ```python
@@ -742,9 +741,8 @@ def docker(
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.
         host: An engine's address as in DOCKER_HOST, or the name of a Docker context. Attempts
-            are spread over a list of them. The default is the docker command's engine.
+            are spread over a list of them. The default is this machine's usual engine.
         id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "docker".
 
     Example:
         ```python
@@ -839,7 +837,6 @@ def fake_sandbox(*, id: str | None = None) -> FakeSandbox:
 
     Args:
         id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "fake".
 
     Example:
         ```python
@@ -1402,8 +1399,8 @@ def podman(
 ) -> Podman:
     """Run each attempt in a Podman container with no privileges and no direct network.
 
-    Podman's API service must be running. Give at most one of `image`, `from_` and `dockerfile`.
-    With none of them, the image is built on node:22-bookworm-slim.
+    Podman's API service must be running. The default `host` is CONTAINER_HOST, or else this user's
+    own socket. Give at most one of `image`, `from_` and `dockerfile`.
 
     Args:
         image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
@@ -1415,10 +1412,9 @@ def podman(
         memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.
-        host: The address of Podman's API service. Attempts are spread over a list of them. The
-            default is CONTAINER_HOST, or else this user's own socket.
+        host: An engine's address as in DOCKER_HOST, or the name of a Docker context. Attempts
+            are spread over a list of them. The default is this machine's usual engine.
         id: The sandbox's name in output. The default is its kind.
-        kind: The name that selects this sandbox in a config. Leave it at "podman".
 
     Example:
         ```python
