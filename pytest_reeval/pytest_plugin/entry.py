@@ -1,26 +1,26 @@
-"""The module that every pytest run loads. The rest is imported once there is an eval."""
+"""The hooks and fixtures that every pytest run loads.
+
+The rest of the plugin is imported only once there is an eval, because importing it would more than
+double the time of a small run of ordinary tests.
+"""
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_reeval.plan.locate import config_files
-from pytest_reeval.pytest_plugin import (
-    forget_unloaded,
-    heap,
-    hookspecs,
-    options,
-    spare_from_rewriting,
-    workers,
-)
+from pytest_reeval.pytest_plugin import heap, hookspecs, options
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
-from pytest_reeval.pytest_plugin.compat import vscode
+from pytest_reeval.pytest_plugin.compat import xdist_nodes
+from pytest_reeval.pytest_plugin.compat.pytest_import_hook import limit_assert_rewriting
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -35,15 +35,27 @@ _MARKERS = (
 )
 _TAGS = ("smoke: a quick eval.", "slow: a slow eval.")
 
-_searched = pytest.StashKey[set[Path]]()
+_searched_folders = pytest.StashKey[set[Path]]()
 _has_config = pytest.StashKey[bool]()
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
-    # Again, for the `reeval` command, which imports this package before pytest has marked it.
-    spare_from_rewriting()
-    forget_unloaded()
+    # The `reeval` command imports this package before pytest marks it for rewriting.
+    limit_assert_rewriting()
+    _forget_unloaded_modules()
+
+
+def _forget_unloaded_modules() -> None:
+    """Remove the modules that pytester has unloaded from the attributes of their packages.
+
+    A second run in the same process would otherwise use two copies of a module, and fail.
+    """
+    packages = [module for name, module in sys.modules.items() if name.startswith(__package__)]
+    for package in packages:
+        for name, value in list(vars(package).items()):
+            if isinstance(value, ModuleType) and value.__name__ not in sys.modules:
+                delattr(package, name)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -54,17 +66,17 @@ def pytest_plugin_registered(plugin_name: str, manager: pytest.PytestPluginManag
     if config := manager.get_plugin("pytestconfig"):
         files = PythonFiles.of(config)
         if plugin_name.endswith("conftest.py"):
-            files.keep(plugin_name)
+            files.remember(plugin_name)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, Any, Any]:
-    # Read before any file of the project has had the chance to set it.
-    early_config.stash[options.shell] = options.from_the_shell(early_config)
+    # The variables are read now, before any file of the project has had a chance to set them.
+    early_config.stash[options.shell_variables] = options.read_shell_variables(early_config)
     try:
         return (yield)
     except Exception as error:
-        if _is_ours(error.__cause__):
+        if _is_reeval_error(error.__cause__):
             print(f"reeval: {error.__cause__}", file=sys.__stderr__)
             raise SystemExit(2) from None
         raise
@@ -72,6 +84,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    """Keep a dry run in one process, and exit 2 for a usage error in a run that has evals."""
     if config.getoption("reeval_dry_run") and hasattr(config.option, "numprocesses"):
         config.option.numprocesses = 0
     try:
@@ -82,22 +95,24 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
         print(*(f"ERROR: {message}" for message in error.args), sep="\n", file=sys.stderr)
         return 2
     finally:
-        heap.put_back()
+        heap.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    if config.pluginmanager.has_plugin(vscode.ADAPTER):
-        config.pluginmanager.register(vscode.VsCode(config))
+    if config.pluginmanager.has_plugin("vscode_pytest"):
+        from pytest_reeval.pytest_plugin.compat.vscode import VsCodePlugin
+
+        config.pluginmanager.register(VsCodePlugin(config))
     if config.getoption("reeval_evals_only"):
         from pytest_reeval.pytest_plugin.collection import search
 
         config.pluginmanager.register(search.EvalSearch(config), search.NAME)
-    config.stash[_searched] = set()
+    config.stash[_searched_folders] = set()
     _register_tags(config, config.invocation_params.dir)
-    # We bring pytest-asyncio, so its advice must not reach a user who never chose it.
+    # This plugin installs pytest-asyncio, whose advice must not reach a user who never chose it.
     warnings.filterwarnings(
         "ignore", 'The configuration option "asyncio_default_fixture_loop_scope'
     )
@@ -112,7 +127,7 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
     if isinstance(collector, pytest.Module):
-        PythonFiles.of(collector.config).keep(collector.path)
+        PythonFiles.of(collector.config).remember(collector.path)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -121,14 +136,16 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
         if is_case_file(file_path, is_asked_for=parent.session.isinitpath(file_path)):
             heap.collect_seldom()
-            return _evals(parent.config).collect(file_path, parent)
+            return _runner(parent.config).collect_case_file(file_path, parent)
     return None
 
 
 def _register_tags(config: pytest.Config, path: Path) -> None:
-    """Only where there is a config: elsewhere these names must stay unknown to pytest."""
-    new = [folder for folder in (path, *path.parents) if folder not in config.stash[_searched]]
-    config.stash[_searched].update(new)
+    """Register the built-in tags if there is a config. Other projects must not know them."""
+    new = [
+        folder for folder in (path, *path.parents) if folder not in config.stash[_searched_folders]
+    ]
+    config.stash[_searched_folders].update(new)
     has_hook = config.hook.pytest_reeval_config.get_hookimpls()
     if has_hook or config.option.reeval_config or any(map(config_files, new)):
         config.stash[_has_config] = True
@@ -142,7 +159,7 @@ def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
     with heap.thresholds_restored():
         if options.any_given(config) and not config.pluginmanager.has_plugin("dsession"):
             heap.collect_seldom()
-            _evals(config)
+            _runner(config)
         return (yield)
 
 
@@ -150,14 +167,14 @@ def pytest_collection(session: pytest.Session) -> Generator[None, Any, Any]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, Any, Any]:
     if "c" not in metafunc.fixturenames:
         return (yield)
-    from pytest_reeval.pytest_plugin.compat.pytest_internals import drop_anyio_backend, uses_fixture
+    from pytest_reeval.pytest_plugin.compat.pytest_fixtures import drop_anyio_backend, uses_fixture
 
     if uses_fixture(metafunc, "c", module=__name__):
         drop_anyio_backend(metafunc)
     result = yield
-    # A parameter of that name has replaced the fixture by now.
+    # If the test has a parameter named c, that has replaced the fixture by now.
     if uses_fixture(metafunc, "c", module=__name__):
-        _evals(metafunc.config).expand(metafunc)
+        _runner(metafunc.config).expand(metafunc)
     return result
 
 
@@ -167,16 +184,17 @@ def pytest_exception_interact(
     report: pytest.CollectReport | pytest.TestReport,
 ) -> None:
     if call.when == "collect" and call.excinfo:
-        for error in filter(_is_ours, (call.excinfo.value, call.excinfo.value.__cause__)):
+        for error in filter(_is_reeval_error, (call.excinfo.value, call.excinfo.value.__cause__)):
             report.longrepr = f"reeval: {error}"
-            _evals(node.config)
+            _runner(node.config)
 
 
-def _is_ours(error: BaseException | None) -> bool:
+def _is_reeval_error(error: BaseException | None) -> bool:
+    """Return whether this is a `ReevalError`, without importing that class."""
     return type(error).__module__ == "pytest_reeval.common.errors"
 
 
-def _evals(config: pytest.Config) -> RunnerPlugin:
+def _runner(config: pytest.Config) -> RunnerPlugin:
     from pytest_reeval.pytest_plugin.runner import RunnerPlugin
 
     return RunnerPlugin.of(config)
@@ -184,22 +202,50 @@ def _evals(config: pytest.Config) -> RunnerPlugin:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
-    workers.prepare(config, specs)
+    if any(map(xdist_nodes.is_remote, specs)):
+        xdist_nodes.allow_relative_paths(config)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    workers.equip(node)
+    """Give a worker that is about to start its settings, and two channels to the controller."""
+
+    def answer(query: Any) -> None:
+        from pytest_reeval.pytest_plugin.workers.queries import ControllerQueries
+
+        queries.send(ControllerQueries.of(node.config).answer(*query))
+
+    queries = node.gateway.newchannel()
+    queries.setcallback(answer)
+    node.workerinput["reeval"] = {
+        "channel": node.gateway.newchannel(),
+        "queries": queries,
+        "allow_unsandboxed": options.allows_unsandboxed(node.config),
+        "controller_pid": os.getpid(),
+        "rootdir": str(node.config.rootpath),
+        "synced": xdist_nodes.synced_folders(node),
+        "has_remote_workers": xdist_nodes.has_remote_workers(node),
+    }
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any, ids: Sequence[str]) -> None:
-    workers.receive_greeting(node, len(ids))
+    """Read the selection that a worker has sent by now, if it found any eval."""
+    channel = node.workerinput["reeval"]["channel"]
+    try:
+        selection = channel.receive(timeout=0)
+    except (channel.TimeoutError, EOFError):
+        return
+    with heap.paused():
+        from pytest_reeval.pytest_plugin.workers.controller import ControllerPlugin
+
+        ControllerPlugin.of(node.config).add_worker(node, selection, len(ids))
+        heap.freeze()
 
 
 @pytest.fixture(scope="session")
 def _reeval_loop(request: pytest.FixtureRequest) -> Iterator[AbstractEventLoop]:
-    from pytest_reeval.pytest_plugin.compat.pytest_internals import session_loop
+    from pytest_reeval.pytest_plugin.compat.pytest_asyncio import session_loop
     from pytest_reeval.pytest_plugin.execution.signals import eval_loop
 
     with session_loop(request) as loop:

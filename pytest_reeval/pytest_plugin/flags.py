@@ -1,4 +1,4 @@
-"""From the text of the `--reeval` options to values that have been checked."""
+"""Parsing and checking the values of the `--reeval` options."""
 
 from __future__ import annotations
 
@@ -70,13 +70,13 @@ def _min_delta(text: str | None, baseline: str | None) -> float | None:
     )
 
 
-def _number(name: str, text: str | None, kind: type[N], most: int) -> N | None:
+def _number(name: str, text: str | None, kind: type[N], maximum: int) -> N | None:
     if text is None:
         return None
     with suppress(ValueError):
-        if 0 < (number := kind(text)) <= most:
+        if 0 < (number := kind(text)) <= maximum:
             return number
     what = "a whole number of at least 1" if kind is int else "a number above 0"
     shown = text if text.replace(".", "").lstrip("-").isdigit() else f'"{text}"'
-    limit = f" and at most {most:,}" if text.isdigit() and int(text) > most else ""
+    limit = f" and at most {maximum:,}" if text.isdigit() and int(text) > maximum else ""
     raise ReevalError(Code.INVALID_OPTION, f"{name} must be {what}{limit} (got {shown})")

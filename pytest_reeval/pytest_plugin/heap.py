@@ -1,6 +1,7 @@
-"""Keeping the garbage collector from looking over, again and again, what lasts the whole run.
+"""Keeping the garbage collector from scanning, again and again, objects that last the whole run.
 
-Modules, models and items are a quarter of a short run's time to it, and none of them is garbage.
+Modules, pydantic models and items are never garbage. Scanning them would add a fifth to the time
+of a short run, and more to that of a large plan.
 """
 
 from __future__ import annotations
@@ -9,10 +10,15 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SELDOM = 500_000
-_MOST_GARBAGE = 8 << 20
+SELDOM_ALLOCATIONS = 500_000
+MAX_GARBAGE_BYTES = 8 << 20
 
 _has_frozen = False
+
+
+def collect_seldom() -> None:
+    """Raise the collector's threshold, until the end of `thresholds_restored`."""
+    gc.set_threshold(SELDOM_ALLOCATIONS)
 
 
 @contextmanager
@@ -21,7 +27,7 @@ def thresholds_restored() -> Iterator[None]:
     try:
         yield
     finally:
-        if gc.get_threshold()[0] == _SELDOM:
+        if gc.get_threshold()[0] == SELDOM_ALLOCATIONS:
             gc.set_threshold(*before)
 
 
@@ -36,33 +42,36 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-def collect_seldom() -> None:
-    gc.set_threshold(_SELDOM)
+def freeze() -> None:
+    """Hide every existing object from the collector.
 
-
-def set_aside() -> None:
-    """Only for a run of evals alone, since an ordinary test may look at the heap."""
+    Only a process that runs no ordinary test may do this, because a test may look at the heap.
+    """
     global _has_frozen
     _has_frozen = True
     gc.freeze()
 
 
-def put_back() -> None:
-    """A program that called `pytest.main` goes on, and must be able to free what it had."""
+def unfreeze() -> None:
+    """Undo `freeze`, so that a program that called `pytest.main` can free its own objects."""
     global _has_frozen
     if _has_frozen:
         gc.unfreeze()
     _has_frozen = False
 
 
-class Garbage:
-    """The collector counts objects, and so would let large patches and transcripts pile up."""
+class GarbageCounter:
+    """Collects garbage by its size.
+
+    Python goes by the number of objects, so it lets the large patches and transcripts of finished
+    attempts pile up. That nearly doubles the peak memory of 200 attempts with 1 MB patches.
+    """
 
     def __init__(self) -> None:
-        self._size = 0
+        self._bytes = 0
 
     def add(self, size: int) -> None:
-        self._size += size
-        if self._size > _MOST_GARBAGE:
-            self._size = 0
+        self._bytes += size
+        if self._bytes > MAX_GARBAGE_BYTES:
+            self._bytes = 0
             gc.collect()

@@ -11,7 +11,8 @@ import pytest
 def pytest_reeval_config(
     config: pytest.Config, variables: Mapping[str, str], ci: bool
 ) -> Mapping[str, object] | None:
-    """In a conftest, give what a `reeval.yaml` in the same folder would hold.
+    """Return, from a conftest, what a `reeval.yaml` in the same folder would hold.
 
-    `variables` are the shell's, over that folder's `.env.local`, over its `.env`.
+    `variables` holds the shell's variables, then those of that folder's `.env.local`, then those of
+    its `.env`. The first to set a name wins.
     """

@@ -1,4 +1,8 @@
-"""The command line. Values stay text here, so that a bad one exits 2 like any other mistake."""
+"""The `--reeval` options.
+
+Their values stay text here and are checked in `flags.py`, so that a bad value exits 2 like any
+other mistake.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-shell = pytest.StashKey[dict[str, str]]()
+shell_variables = pytest.StashKey[dict[str, str]]()
 
 _VALUES = {
     "config": ("PATH", "the config file, in place of the nearest one"),
@@ -56,7 +60,7 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def in_full(word: str) -> str:
-    """The option of pytest that `reeval run` has a short name for, or else the word itself."""
+    """Expand a short option of `reeval run`, such as --runs, and return any other word as it is."""
     name = word.partition("=")[0].removeprefix("--")
     is_ours = word.startswith("--") and name in _NAMES
     return f"--reeval-{word[2:]}" if is_ours else word
@@ -67,6 +71,7 @@ def takes_a_value(option: str) -> bool:
 
 
 def short_help() -> str:
+    """Return the help of `reeval run` for these options, under their short names."""
     names = {
         f"--{name} {metavar}": help
         for name, (metavar, help) in (_VALUES | _OPTIONAL | _LISTS).items()
@@ -80,26 +85,27 @@ def any_given(config: pytest.Config) -> bool:
 
 
 def expects_evals(config: pytest.Config) -> bool:
-    """Whether a flag is given that would silently do nothing in a run of ordinary tests."""
+    """Return whether an option is given that would silently do nothing without an eval."""
     names = ("model", "judge-model", "base-url", "baseline", "min-delta")
     return any(config.getoption(f"--reeval-{name}") for name in names)
 
 
-def from_the_shell(config: pytest.Config) -> dict[str, str]:
-    """The variables that pytest was given, as long as no conftest has been loaded yet."""
+def read_shell_variables(config: pytest.Config) -> dict[str, str]:
+    """Return the variables that pytest was started with. Call this before any conftest loads."""
     if not re.search(r"(^| )-p ?(?! |no:)", " ".join(config.getini("addopts"))):
         return dict(os.environ)
-    # A plugin that the project names has already run. Only Linux knows what there was before it.
+    # A plugin that the project's addopts name has already run, and may have set variables. Only
+    # Linux keeps the ones that the process started with.
     at_start = Path("/proc/self/environ")
     lines = os.fsdecode(at_start.read_bytes()).split("\0") if at_start.exists() else ()
     return dict(line.partition("=")[::2] for line in lines)
 
 
 def allows_unsandboxed(config: pytest.Config) -> bool:
-    """Only whoever runs pytest can grant this: `addopts` and `.env` files cannot."""
+    """Return whether the person who runs pytest allows it. `addopts` and `.env` files cannot."""
     if worker := getattr(config, "workerinput", None):
         return bool(worker["reeval"]["allow_unsandboxed"])
-    variables = config.stash.get(shell, {})
+    variables = config.stash.get(shell_variables, {})
     typed = (*config.invocation_params.args, *variables.get("PYTEST_ADDOPTS", "").split())
     granted = variables.get("REEVAL_ALLOW_UNSANDBOXED", "").lower() in ("1", "true", "yes")
     return granted or "--reeval-allow-unsandboxed" in typed

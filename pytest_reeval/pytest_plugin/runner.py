@@ -19,102 +19,110 @@ from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.plan.validation import distinct_cells
-from pytest_reeval.pytest_plugin import heap
-from pytest_reeval.pytest_plugin.capture import routing
+from pytest_reeval.pytest_plugin import heap, other_plugins
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
 from pytest_reeval.pytest_plugin.collection.expansion import expand, plan_of
-from pytest_reeval.pytest_plugin.collection.inventory import Inventory
+from pytest_reeval.pytest_plugin.collection.inventory import EvalInventory
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.collection.rewrite import record_asserts
 from pytest_reeval.pytest_plugin.collection.selection import Selection, select
-from pytest_reeval.pytest_plugin.compat import other_plugins, pytest_files, pytest_internals
-from pytest_reeval.pytest_plugin.execution import item_run
+from pytest_reeval.pytest_plugin.compat import pytest_output
+from pytest_reeval.pytest_plugin.compat.pytest_collection import replace_in_ids
+from pytest_reeval.pytest_plugin.execution.item_hooks import ItemHooks
+from pytest_reeval.pytest_plugin.execution.item_run import ItemRun
 from pytest_reeval.pytest_plugin.execution.scheduler import Scheduler
 from pytest_reeval.pytest_plugin.reporting import reports
-from pytest_reeval.pytest_plugin.reporting.client import link_of
+from pytest_reeval.pytest_plugin.reporting.reporter import ReporterPlugin
+from pytest_reeval.pytest_plugin.workers.queries import WorkerProjects
+from pytest_reeval.pytest_plugin.workers.worker import WorkerPlugin
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.preflight import Findings, preflight
 
-NAME = "reeval-evals"
 NOT_RUN = "no eval can run: the reason is at the end"
+
+_key: pytest.StashKey[RunnerPlugin] = pytest.StashKey()
 
 
 class RunnerPlugin:
+    """Plans the evals as they are collected, runs preflight, and passes each to the scheduler."""
+
     def __init__(self, config: pytest.Config) -> None:
+        self.selection = Selection()
         self._config = config
-        self._projects = Projects(config)
+        self._reporter: ReporterPlugin | WorkerPlugin
+        self._projects: Projects
+        if workerinput := getattr(config, "workerinput", None):
+            self._reporter = WorkerPlugin(config, workerinput)
+            self._projects = WorkerProjects(config, workerinput["reeval"])
+        else:
+            self._reporter, self._projects = ReporterPlugin.of(config), Projects(config)
         self._files = PythonFiles.of(config)
+        self._inventory = EvalInventory(config)
         self._last_module: object = None
         self._unplanned: list[ReevalError] = []
         self._unreadable: list[ReevalError] = []
-        self.selection = Selection()
-        self._scheduler: Scheduler | None = None
-        self._garbage = heap.Garbage()
         self._is_refused = False
-        self._is_setting_up_an_eval = False
-        self._link = link_of(config)
-        self._routing: routing.Routing | None = None
-        # It is never undone, as pytest writes to what it patches until its very last hook.
+        self._scheduler: Scheduler | None = None
+        self._garbage = heap.GarbageCounter()
+        # These patches are never undone, because pytest writes through them until its last hook.
         self._patch = pytest.MonkeyPatch()
-        self._inventory = Inventory(config)
-        config.pluginmanager.register(self._inventory)
 
     @classmethod
     def of(cls, config: pytest.Config) -> RunnerPlugin:
-        if not config.pluginmanager.has_plugin(NAME):
-            config.pluginmanager.register(cls(config), NAME)
-            config.pluginmanager.register(other_plugins)
-        plugin: RunnerPlugin = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
-        return plugin
+        """Return the session's runner, and register it with its other plugins on first use."""
+        if _key not in config.stash:
+            runner = config.stash[_key] = cls(config)
+            for plugin in (runner._inventory, runner, ItemHooks(), other_plugins):
+                config.pluginmanager.register(plugin)
+        return config.stash[_key]
 
-    def collect(self, path: Path, parent: pytest.Collector) -> CaseFile:
+    def collect_case_file(self, path: Path, parent: pytest.Collector) -> CaseFile:
         return CaseFile.from_parent(
-            parent, path=path, projects=self._projects, broken=self._unreadable
+            parent, path=path, projects=self._projects, errors=self._unreadable
         )
 
     def expand(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.module is not self._last_module:
             self._last_module = metafunc.module
-            self._files.keep_imported()
+            self._files.remember_imported()
         self._files.pin([inspect.getfile(inspect.unwrap(metafunc.function))])
-        # An id is in the terminal, the record, JUnit and pytest's cache, and must match in all.
+        # Secrets are masked in the id itself, as it must be the same in every file that has it.
         secrets = self._projects.secrets(metafunc.definition.path)
-        pytest_internals.replace_in_ids(metafunc, secrets, "REDACTED")
+        replace_in_ids(metafunc, secrets, "REDACTED")
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Every other plugin has had its say by now, and xdist has yet to report the items."""
+        """Select the evals, after other plugins change the items and before xdist reads them."""
         earlier = next(iter(self._projects.earlier.values()), None)
-        self.selection = selection = select(
-            session, session.items, self._unplanned, self._unreadable, earlier
-        )
+        self.selection = selection = select(session, self._unplanned, self._unreadable, earlier)
         if selection.plan and selection.project:
             selection.plan.collected = self._inventory.by_file(selection.project.root)
         self._is_refused = bool(selection.problems)
         problems = {self._projects.masked(e.message): e.code.name for e in selection.problems}
-        self._link.open(selection, problems)
+        self._reporter.start(selection, problems)
         mask = self._redactor.text if selection.project else self._projects.masked
-        pytest_files.mask_logs(self._config, mask, self._patch)
+        pytest_output.mask_log_files(self._config, mask, self._patch)
         if selection.attempts and len(selection.attempts) == len(session.items):
-            heap.set_aside()
+            heap.freeze()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        # Progress is written past this buffer, and must come after what is in it.
+        # The console bypasses this buffer, and its lines must come after what is in it.
         sys.stdout.flush()
-        if self._link.is_apart and self.selection.plan and not self._config.option.setuponly:
-            # The other workers wait for it, whenever this one comes to its own first eval.
-            asyncio.run_coroutine_threadsafe(self._preflight(self._run), self._link.io_loop.loop)
-        return (
-            True if self._config.getoption("reeval_dry_run") and not session.testsfailed else None
-        )
+        option = self._config.option
+        if self._reporter.has_remote_workers and self.selection.plan and not option.setuponly:
+            # The other workers wait for this preflight, so it cannot wait for the first eval.
+            asyncio.run_coroutine_threadsafe(self._preflight(), self._run.io_loop.loop)
+        if option.reeval_dry_run and not session.testsfailed:
+            return True
+        return None
 
     @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtestloop")
-    def pytest_runtestloop_cut_short(self) -> Generator[None, Any, Any]:
-        """Another plugin, or a signal, can end pytest's loop between two items' turns."""
+    def pytest_runtestloop_interrupted(self) -> Generator[None, Any, Any]:
+        """Abort the running attempts if a signal or a plugin ends the loop between two items."""
         try:
             with self._files.serving_imports() if self.selection.attempts else nullcontext():
                 return (yield)
@@ -127,15 +135,16 @@ class RunnerPlugin:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        is_ours = item in self.selection.attempts and not self._config.getoption("setuponly", False)
-        if is_ours and not self._scheduler and not self._is_refused:
+        is_showing_fixtures = self._config.getoption("setuponly", False)
+        is_attempt = item in self.selection.attempts and not is_showing_fixtures
+        if is_attempt and not self._scheduler and not self._is_refused:
             try:
                 self._scheduler = self._start(item.session)
             except ReevalError as error:
                 self._is_refused = True
-                self._link.refuse({self._redactor.text(error.message): error.code.name})
-        if is_ours and self._scheduler and isinstance(item, pytest.Function):
-            self._scheduler.take_turn(item, nextitem)
+                self._reporter.add_problems({self._redactor.text(error.message): error.code.name})
+        if is_attempt and self._scheduler and isinstance(item, pytest.Function):
+            self._scheduler.run_item(item, nextitem)
             return True
         if self._is_refused and plan_of(item):
             item.add_marker(pytest.mark.skip(reason=NOT_RUN), append=False)
@@ -151,31 +160,31 @@ class RunnerPlugin:
     @cached_property
     def _run(self) -> RunContext:
         project, earlier = self.selection.project, self.selection.earlier
-        link, redactor = self._link, self._redactor
+        reporter, redactor = self._reporter, self._redactor
         assert project
         assert self.selection.plan
         host = Host(
             root=project.root,
             variables=project.variables,
-            say=lambda text: link.say(redactor.text(text)),
-            once=RunOnce(link.client),
+            say=lambda text: reporter.say(redactor.text(text)),
+            once=RunOnce(reporter.client),
             declared=frozenset(self.selection.plan.secret_variables),
         )
         cases = dict.fromkeys(planned.eval for planned in self.selection.attempts.values())
         return RunContext(
             project=project,
-            io_loop=link.io_loop,
+            io_loop=reporter.io_loop,
             host=host,
-            coordinator=link.client,
+            coordinator=reporter.client,
             redactor=redactor,
             verbosity=self._config.get_verbosity(),
-            show_step=link.show_step,
+            show_step=reporter.show_step,
             case_numbers={case: number for number, case in enumerate(cases)},
             earlier=earlier,
         )
 
-    async def _preflight(self, run: RunContext) -> list[str]:
-        selection, host = self.selection, run.host
+    async def _preflight(self) -> list[str]:
+        selection, run, host = self.selection, self._run, self._run.host
 
         async def check() -> Findings:
             try:
@@ -187,19 +196,22 @@ class RunnerPlugin:
                     host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")
                 raise ReevalError(error.code, run.redactor.text(error.message)) from None
 
-        return await host.once("preflight", lambda: self._link.agree(check()))
+        return await host.once("preflight", lambda: self._reporter.wait_for_preflights(check()))
 
     def _start(self, session: pytest.Session) -> Scheduler:
-        """Preflight waits for the first eval, so that it holds up no ordinary test."""
+        """Run preflight and create the scheduler.
+
+        This happens when the first eval comes up, so that preflight delays no ordinary test.
+        """
         selection, config, run = self.selection, self._config, self._run
-        project, io_loop, client = run.project, run.io_loop, self._link.client
+        project, io_loop, client = run.project, run.io_loop, self._reporter.client
         assert selection.plan
         notes: list[str] = []
         try:
-            with io_loop.meanwhile(self._preflight(run)) as checked:
-                record_asserts(self._sources(), self._files, config)
+            with io_loop.meanwhile(self._preflight()) as checked:
+                record_asserts(selection.attempts, self._files, config)
                 if len(selection.attempts) == session.testscollected:
-                    heap.set_aside()
+                    heap.freeze()
                 notes = checked.result()
         except ReevalError as error:
             if error.code.exit is Exit.USAGE:
@@ -209,76 +221,24 @@ class RunnerPlugin:
         is_serial = config.option.usepdb or config.option.trace or hasattr(config, "workerinput")
         concurrency = 1 if is_serial else project.concurrency
         limits = selection.plan.max_concurrent
-        routes = self._routing = routing.Routing(config, self._redactor)
-        scheduler = Scheduler(selection.attempts, run, routes, concurrency, limits, self._hand_in)
+        scheduler = Scheduler(selection.attempts, run, config, concurrency, limits, self._report)
         io_loop.run(client.begin([*notes, *scheduler.notes()]))
         return scheduler
 
-    def _sources(self) -> dict[str, set[int]]:
-        """The files of the selected evals, with their first lines, and the conftests above them."""
-        items = {
-            (i.path, i.originalname): i
-            for i in self.selection.attempts
-            if isinstance(i, pytest.Function)
-        }
-        paths = {path for path, _ in items}
-        conftests = {str(folder / "conftest.py") for path in paths for folder in path.parents}
-        sources = {name: set[int]() for name in (*map(str, paths), *conftests)}
-        for item in items.values():
-            code = inspect.unwrap(item.function).__code__
-            sources.setdefault(code.co_filename, set()).add(code.co_firstlineno)
-        return sources
-
-    def _hand_in(self, landed: item_run.ItemRun) -> None:
-        earlier, planned = self.selection.earlier, self.selection.attempts[landed.item]
-        if way := landed.shared and landed.shared.patched_with:
+    def _report(self, item_run: ItemRun) -> None:
+        """Send the record, the files and the reports of a finished item to the reporter."""
+        earlier, planned = self.selection.earlier, self.selection.attempts[item_run.item]
+        if way := item_run.body and item_run.body.patched_with:
             note = (
                 f"{planned.eval.group} changed the process through {way}, "
                 "so the other attempts waited until its body had ended."
             )
-            self._link.io_loop.run(self._link.client.begin([note]))
+            self._reporter.io_loop.run(self._reporter.client.begin([note]))
         finished = earlier and earlier.finished(planned)
-        record, files = (landed.stand_for(finished), {}) if finished else landed.to_record()
-        self._link.finish(record, files, reports.pack(self._config, landed.reports, self._redactor))
+        record, files = (item_run.reuse_record(finished), {}) if finished else item_run.to_record()
+        packed = reports.pack(self._config, item_run.reports, self._redactor)
+        self._reporter.finish(record, files, packed)
         self._garbage.add(sum(map(len, files.values())))
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        __tracebackhide__ = True
-        if item_run.key not in item.stash:
-            return (yield)
-        self._is_setting_up_an_eval = True
-        try:
-            with item.stash[item_run.key].in_fixtures("setup"):
-                return (yield)
-        finally:
-            self._is_setting_up_an_eval = False
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        __tracebackhide__ = True
-        if item_run.key not in item.stash:
-            return (yield)
-        with item.stash[item_run.key].in_fixtures("teardown"):
-            return (yield)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        __tracebackhide__ = True
-        if not self._is_setting_up_an_eval:
-            return (yield)
-        # What a wider fixture starts will outlive this attempt.
-        owner = nullcontext() if fixturedef.scope == "function" else routing.owned_by(None)
-        with pytest_internals.on_session_loop(fixturedef.func), owner:
-            return (yield)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
-        __tracebackhide__ = True
-        if item_run.key not in pyfuncitem.stash:
-            return None
-        pyfuncitem.stash[item_run.key].call()
-        return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
@@ -288,32 +248,17 @@ class RunnerPlugin:
 
     def pytest_enter_pdb(self) -> None:
         if self._scheduler:
-            self._scheduler.stop_the_clocks()
-        if self._routing:
-            self._routing.release_the_terminal()
+            self._scheduler.enter_debugger()
 
     def pytest_keyboard_interrupt(self) -> None:
-        """pytest goes on to show where that was, perhaps with an eval's locals."""
+        """Mask the terminal, since pytest may now print the local variables of an eval."""
         if self._scheduler:
-            pytest_files.mask_terminal(self._config, self._redactor.text, self._patch)
+            pytest_output.mask_terminal(self._config, self._redactor.text, self._patch)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
-        """A subtest's report is logged from the body, and so has not been masked."""
+        """Mask a subtest's report, which is logged from the body without being packed."""
         if self._scheduler and self._scheduler.is_running(report.nodeid):
             packed = reports.pack(self._config, [report], self._redactor)
             vars(report).update(vars(reports.unpack(self._config, packed)[0]))
         return (yield)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if not call.excinfo:
-            return (yield)
-        if current := item.stash.get(item_run.key, None):
-            current.errors.setdefault(call.when, call.excinfo.value)
-        # pytest parses the source to show it. A failed task that is collected meanwhile logs a
-        # traceback, which parses too, and some Python 3.11s crash on that (CPython issue 106905).
-        with heap.paused():
-            return (yield)

@@ -1,8 +1,9 @@
-"""What is kept for one attempt's own report while it runs beside others."""
+"""The output, logs and warnings of one attempt, kept for its report while others run too."""
 
 from __future__ import annotations
 
 import codecs
+import ctypes
 import functools
 import io
 import os
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
 import pytest
 
@@ -18,19 +19,17 @@ STREAMS = ("stdout", "stderr")
 
 
 def flush_c_streams() -> None:
-    """C's printf would keep its text until the process ends, when nothing masks it any more."""
+    """Flush C's printf now. It would otherwise write at exit, when nothing masks secrets."""
     _c_library().fflush(None)
 
 
 @functools.cache
-def _c_library() -> Any:
-    import ctypes
-
+def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
 class CaptureFile:
-    """A file for child processes to write to, which needs no thread to empty it as a pipe would."""
+    """A file for child processes to write to. Unlike a pipe, it needs no thread to empty it."""
 
     def __init__(self, sink: io.StringIO) -> None:
         self._sink = sink
@@ -40,7 +39,7 @@ class CaptureFile:
         self._lock = threading.RLock()
 
     def descriptor(self) -> int:
-        import fcntl  # Windows imports this module too.
+        import fcntl  # Windows has no fcntl, and must be able to import this module.
 
         with self._lock:
             if not self._file:
@@ -48,7 +47,8 @@ class CaptureFile:
                 fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_APPEND)
             return self._file.fileno()
 
-    def pass_on(self) -> None:
+    def drain(self) -> None:
+        """Copy to the sink what has been written since the last call."""
         with self._lock:
             if not self._file:
                 return
@@ -72,45 +72,48 @@ class CaptureFile:
 class AttemptOutput:
     def __init__(self) -> None:
         self.current_test: str | None = None
-        """What PYTEST_CURRENT_TEST is for its body, which runs outside the call phase."""
+        """The value of PYTEST_CURRENT_TEST for the body, which runs outside the call phase."""
 
         self._pid: int | None = os.getpid()
-        self._held = {name: io.StringIO() for name in (*STREAMS, "log")}
-        self.spools = {name: CaptureFile(self._held[name]) for name in STREAMS}
+        self._buffers = {name: io.StringIO() for name in (*STREAMS, "log")}
+        self.files = {name: CaptureFile(self._buffers[name]) for name in STREAMS}
         self._warnings: dict[str, warnings.WarningMessage] = {}
-        self._stray_errors: list[Callable[[], object]] | None = []
+        self._held_errors: list[Callable[[], object]] | None = []
 
     @property
     def is_open(self) -> bool:
-        """Not in a forked child, whose copy nobody would read."""
+        """False once closed, and in a forked child, whose copy nobody would read."""
         return self._pid == os.getpid()
 
     def write(self, name: str, text: str) -> int:
-        if spool := self.spools.get(name):
-            spool.pass_on()
-        return self._held[name].write(text)
+        if file := self.files.get(name):
+            file.drain()
+        return self._buffers[name].write(text)
 
     def warn(self, warning: warnings.WarningMessage) -> None:
         self._warnings.setdefault(str(warning), warning)
 
     def hold_error(self, report: Callable[[], object]) -> None:
-        """pytest puts what nothing could catch, such as a thread's error, on the next phase."""
-        if self._stray_errors is None:
+        """Keep an uncaught error, such as a thread's, until this attempt's own next phase.
+
+        pytest would put the error on whichever phase comes next, which may be another attempt's.
+        """
+        if self._held_errors is None:
             report()
         else:
-            self._stray_errors.append(report)
+            self._held_errors.append(report)
 
     def release_errors(self) -> None:
-        """The next phase is this attempt's own."""
-        held, self._stray_errors = self._stray_errors, None
+        """Pass the errors that were held to pytest, as the next phase is this attempt's own."""
+        held, self._held_errors = self._held_errors, None
         for report in held or ():
             report()
 
     def add_to(self, item: pytest.Item, when: str) -> None:
-        """Hand over what has come since the last phase."""
-        for spool in self.spools.values():
-            spool.pass_on()
-        for name, buffer in self._held.items():
+        """Add to the item's report what has been captured since the last phase."""
+        for file in self.files.values():
+            file.drain()
+        for name, buffer in self._buffers.items():
             item.add_report_section(when, name, buffer.getvalue())
             buffer.seek(0)
             buffer.truncate()
@@ -121,5 +124,5 @@ class AttemptOutput:
 
     def close(self) -> None:
         self._pid = None
-        for spool in self.spools.values():
-            spool.close()
+        for file in self.files.values():
+            file.close()

@@ -1,7 +1,8 @@
 """Giving each attempt its own output, logs and warnings, and masking what goes to the terminal.
 
-pytest captures for the whole process, one test at a time. So while evals are running, everything
-that can print is made to ask whose it is: streams, loggers, threads and child processes.
+pytest captures the output of the whole process, for one test at a time. While evals are running,
+streams, loggers, threads and child processes are therefore patched to look up their attempt in a
+context variable.
 """
 
 from __future__ import annotations
@@ -24,15 +25,14 @@ import pytest
 from pytest_reeval.attempt.watchdog import watched
 from pytest_reeval.pytest_plugin.capture.output import STREAMS, AttemptOutput
 from pytest_reeval.pytest_plugin.capture.redacting_stream import RedactingStream
-from pytest_reeval.pytest_plugin.compat import pytest_files
-from pytest_reeval.pytest_plugin.compat.pytest_internals import between_phases, saved_descriptors
+from pytest_reeval.pytest_plugin.compat import pytest_output
 from pytest_reeval.results.redaction import Redactor
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 
-_SYSTEM = os.system
+_REAL_SYSTEM = os.system
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 
 _owner: ContextVar[AttemptOutput | None] = ContextVar("output", default=None)
@@ -40,6 +40,7 @@ _owner: ContextVar[AttemptOutput | None] = ContextVar("output", default=None)
 
 @contextmanager
 def owned_by(output: AttemptOutput | None) -> Iterator[None]:
+    """Send the output of this block, and of the tasks that it creates, to `output`."""
     token = _owner.set(output)
     try:
         yield
@@ -47,14 +48,14 @@ def owned_by(output: AttemptOutput | None) -> Iterator[None]:
         _owner.reset(token)
 
 
-def _current() -> AttemptOutput | None:
+def _current_output() -> AttemptOutput | None:
     output = _owner.get()
     return output if output and output.is_open else None
 
 
 @contextmanager
 def current_test_set(item: pytest.Item) -> Iterator[None]:
-    """The variable exists while bodies run, so that it is in their copies of the environment."""
+    """Set PYTEST_CURRENT_TEST while bodies run, so that their copies of `os.environ` have it."""
     os.environ[_CURRENT_TEST] = f"{item.nodeid} (call)".replace("\0", "(null)")
     try:
         yield
@@ -63,106 +64,89 @@ def current_test_set(item: pytest.Item) -> Iterator[None]:
 
 
 def _current_test() -> str | None:
-    return output.current_test if (output := _current()) else None
+    return output.current_test if (output := _current_output()) else None
 
 
-class Routing:
+class OutputRouter:
     def __init__(self, config: pytest.Config, redactor: Redactor) -> None:
         self._config = config
         self._redactor = redactor
         self._captures = config.getoption("capture") != "no"
         self._undo: ExitStack | None = None
         self._descriptors = ExitStack()
-        self._screens = {
+        self._terminals = {
             name: RedactingStream(getattr(sys, name), descriptor, redactor)
             for descriptor, name in enumerate(STREAMS, 1)
         }
-        for screen in self._screens.values():
-            config.add_cleanup(screen.close)
+        for terminal in self._terminals.values():
+            config.add_cleanup(terminal.close)
         config.add_cleanup(self.stop)
 
     def start(self) -> None:
-        """At the start of every item's turn, for which pytest sets up its warnings anew."""
+        """Start routing. Call this for every item, because pytest resets warnings for each."""
         if self._config.pluginmanager.has_plugin("warnings"):
             warnings.showwarning = partial(_show_warning, warnings.showwarning)
         if not self._undo:
             self._undo = undo = ExitStack()
             patch = undo.enter_context(pytest.MonkeyPatch.context())
             self._route_streams(patch)
-            self._route_logs(patch, undo)
+            mask = self._redactor.text
+            pytest_output.redirect_logs(self._config, _LogHandler(), mask, _unrouted, undo)
             self._route_children(patch, undo)
             _route_threads(patch)
             _route_current_test(patch)
             self._route_descriptors(patch)
-            pytest_files.mask_junit(self._redactor.text, patch)
+            pytest_output.mask_junit(mask, patch)
             if self._config.getoption("pastebin", None):
-                pytest_files.mask_terminal(self._config, self._redactor.text, patch)
+                pytest_output.mask_terminal(self._config, mask, patch)
 
     def stop(self) -> None:
         if self._undo:
-            self.release_the_terminal()
+            self.release_terminal()
             self._undo.close()
             self._undo = None
-            for screen in self._screens.values():
-                screen.catch_up(whole_lines=False)
+            for terminal in self._terminals.values():
+                terminal.drain(whole_lines=False)
 
-    def release_the_terminal(self) -> None:
-        """A debugger needs the real one, to edit its lines."""
+    def release_terminal(self) -> None:
+        """Restore the real descriptors, which a debugger needs for line editing."""
         self._descriptors.close()
 
     def _route_descriptors(self, patch: pytest.MonkeyPatch) -> None:
-        if self._config.pluginmanager.has_plugin("terminalreporter"):
-            # It would ask the descriptor for the terminal's width.
-            writer = self._config.get_terminal_writer()
-            patch.setattr(writer, "fullwidth", writer.fullwidth)
-        for descriptor, screen in enumerate(self._screens.values(), 1):
-            copies = saved_descriptors(self._config, descriptor)
-            self._descriptors.enter_context(screen.redirected(copies))
+        pytest_output.fix_terminal_width(self._config, patch)
+        for descriptor, terminal in enumerate(self._terminals.values(), 1):
+            copies = pytest_output.saved_descriptors(self._config, descriptor)
+            self._descriptors.enter_context(terminal.redirected(copies))
 
     def _route_streams(self, patch: pytest.MonkeyPatch) -> None:
-        """The streams stay in place, as pytest swaps its own in and out while threads write."""
-        with between_phases(self._config):
+        """Patch `write` and keep the streams, because pytest swaps them while threads write."""
+        with pytest_output.capturing(self._config):
             captured = {name: getattr(sys, name) for name in STREAMS}
-        for name, screen in self._screens.items():
-            if (stream := captured[name]) is not screen.stream:
+        for name, terminal in self._terminals.items():
+            if (stream := captured[name]) is not terminal.stream:
                 patch.setitem(vars(stream), "write", partial(_write, name, stream.write))
-            patch.setitem(vars(screen.stream), "write", partial(self._write_to_screen, name))
-            if buffer := getattr(screen.stream, "buffer", None):
+            patch.setitem(vars(terminal.stream), "write", partial(self._write_to_terminal, name))
+            if buffer := getattr(terminal.stream, "buffer", None):
                 patch.setitem(vars(buffer), "write", partial(self._write_bytes, buffer.write))
 
     def _write_bytes(self, write: Callable[[bytes], int], data: bytes) -> int:
         write(self._redactor.data(bytes(data)))
         return len(data)
 
-    def _write_to_screen(self, name: str, text: str) -> int:
-        screen = self._screens[name]
-        # The main thread gets here on purpose, as for a debugger, and any other by bad timing.
+    def _write_to_terminal(self, name: str, text: str) -> int:
+        terminal = self._terminals[name]
+        # The main thread writes here on purpose, as for a debugger. Any other thread gets here only
+        # because pytest has suspended its capture for a moment.
         if self._captures and threading.current_thread() is not threading.main_thread():
-            return _write(name, screen.write, text)
-        return screen.write(text)
-
-    def _route_logs(self, patch: pytest.MonkeyPatch, undo: ExitStack) -> None:
-        if not (plugin := self._config.pluginmanager.get_plugin("logging-plugin")):
-            return
-        root, handler = logging.getLogger(), _Logs(plugin.log_level or 0)
-        handler.setFormatter(plugin.formatter)
-        root.addHandler(handler)
-        undo.callback(root.removeHandler, handler)
-        if plugin.log_level is not None and plugin.log_level < root.level:
-            undo.callback(root.setLevel, root.level)
-            root.setLevel(plugin.log_level)
-        for others in (plugin.report_handler, plugin.caplog_handler):
-            patch.setattr(others, "filters", [*others.filters, lambda record: not _current()])
-        pytest_files.mask_handler(plugin.log_cli_handler, self._redactor.text, patch)
-        for live in (plugin.log_cli_handler, plugin.log_file_handler):
-            patch.setitem(vars(live), "emit", partial(_call_for, None, live.emit))
+            return _write(name, terminal.write, text)
+        return terminal.write(text)
 
     def _route_children(self, patch: pytest.MonkeyPatch, undo: ExitStack) -> None:
         popen = subprocess.Popen.__init__
 
         @wraps(popen)
         def start(process: Any, *args: Any, **options: Any) -> None:
-            # Given by position, they are the fifth and sixth arguments.
+            # If stdout and stderr are given by position, they are the fifth and sixth arguments.
             for name in STREAMS if len(args) < 5 else ():
                 if options.get(name) in (None, sys.stdout, sys.stderr):
                     options[name] = self._descriptor_for(name) or options.get(name)
@@ -171,56 +155,60 @@ class Routing:
             popen(process, *args, **options)
 
         patch.setattr(subprocess.Popen, "__init__", start)
-        _replace_system(_SYSTEM, _system)
-        undo.callback(_replace_system, _system, _SYSTEM)
+        _replace_system(_REAL_SYSTEM, _system)
+        undo.callback(_replace_system, _system, _REAL_SYSTEM)
 
     def _descriptor_for(self, name: str) -> int | None:
-        if self._captures and (output := _current()):
-            return output.spools[name].descriptor()
-        return self._screens[name].pipe_for_child()
+        if self._captures and (output := _current_output()):
+            return output.files[name].descriptor()
+        return self._terminals[name].pipe_for_child()
 
 
 def _write(name: str, otherwise: Callable[[str], int], text: str) -> int:
-    output = _current()
+    output = _current_output()
     return output.write(name, text) if output else otherwise(text)
 
 
 def _system(command: str) -> int:
+    """Do what `os.system` does, through `subprocess`, so that the output is routed."""
     code = subprocess.call(command, shell=True, close_fds=False)
     return code << 8 if code >= 0 else -code
 
 
 def _replace_system(old: object, new: Any) -> None:
-    """A mock that a fixture has put there stays."""
+    """Replace `os.system`, unless a fixture has put a mock there."""
     if os.system is old:
         os.system = new
 
 
 def _show_warning(otherwise: Callable[..., None], *details: Any) -> None:
-    if not (output := _current()):
+    if not (output := _current_output()):
         return otherwise(*details)
     output.warn(warnings.WarningMessage(*details))
-    # This changes no filter, but makes Python forget the warning, which another attempt may give.
+    # This changes no filter. It makes Python forget the warning, so that another attempt can give
+    # it too.
     return warnings.simplefilter("default", append=True)
 
 
 def _route_threads(patch: pytest.MonkeyPatch) -> None:
-    """A thread belongs to whoever starts it, and a pool's job to whoever submits it."""
+    """Give a thread the owner of the code that starts it, and a pool's job its submitter's."""
     start_thread, submit_job = threading.Thread.start, ThreadPoolExecutor.submit
 
     def start(thread: threading.Thread) -> None:
-        if output := _current():
+        if output := _current_output():
             run = thread.run
 
             def run_owned() -> None:
-                _owner.set(output)  # For good, since the excepthook comes after `run`.
+                _owner.set(output)  # It is never reset, as the excepthook runs after `run`.
                 run()
 
             thread.run = run_owned  # type: ignore[method-assign]
         start_thread(thread)
 
     def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> object:
-        return submit_job(pool, _call_for, _current(), watched(partial(job, *args, **kwargs)))
+        return submit_job(
+            pool, _call_owned_by, _current_output(), watched(partial(job, *args, **kwargs))
+        )
 
     patch.setattr(threading.Thread, "start", start)
     patch.setattr(ThreadPoolExecutor, "submit", submit)
@@ -229,6 +217,7 @@ def _route_threads(patch: pytest.MonkeyPatch) -> None:
 
 
 def _route_current_test(patch: pytest.MonkeyPatch) -> None:
+    """Have each body read the name of its own test from PYTEST_CURRENT_TEST."""
     read = type(os.environ).__getitem__
 
     def read_own(environ: Any, name: str) -> object:
@@ -237,19 +226,26 @@ def _route_current_test(patch: pytest.MonkeyPatch) -> None:
     patch.setattr(type(os.environ), "__getitem__", read_own)
 
 
-def _call_for(output: AttemptOutput | None, function: Callable[..., T], *args: object) -> T:
+def _call_owned_by(output: AttemptOutput | None, function: Callable[..., T], *args: object) -> T:
     with owned_by(output):
         return function(*args)
 
 
+def _unrouted(function: Callable[..., T]) -> Callable[..., T]:
+    return partial(_call_owned_by, None, function)
+
+
 def _hold_error(hook: Callable[[Any], object], details: object) -> None:
-    if output := _current():
+    if output := _current_output():
         output.hold_error(partial(hook, details))
     else:
         hook(details)
 
 
-class _Logs(logging.Handler):
+class _LogHandler(logging.Handler):
+    def filter(self, record: logging.LogRecord) -> bool:
+        return bool(_current_output())
+
     def emit(self, record: logging.LogRecord) -> None:
-        if output := _current():
+        if output := _current_output():
             output.write("log", f"{self.format(record)}\n")

@@ -1,4 +1,4 @@
-"""A YAML file of cases, collected as a module with one eval that is parametrized by them."""
+"""Collecting a YAML file of cases, as a module with one eval that is parametrized by them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of, unreadable
 from pytest_reeval.pytest_plugin.collection.projects import Projects
+from pytest_reeval.pytest_plugin.compat.pytest_collection import set_location
 
 if TYPE_CHECKING:
     from pytest_reeval.cases.case import Case
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-class _Unreadable(pytest.Item):
+class _UnreadableItem(pytest.Item):
+    """The one item of a case file that cannot be read."""
+
     def __init__(self, *, error: ReevalError, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.stash[unreadable] = Unplanned(error)
@@ -36,11 +39,11 @@ class _Unreadable(pytest.Item):
 
 
 class CaseFile(pytest.Module):
-    def __init__(self, *, projects: Projects, broken: list[ReevalError], **arguments: Any) -> None:
-        """If the file cannot be read, the reason is added to `broken`."""
+    def __init__(self, *, projects: Projects, errors: list[ReevalError], **arguments: Any) -> None:
+        """If the file cannot be read, the reason is added to `errors`."""
         super().__init__(**arguments)
         self._projects = projects
-        self._broken = broken
+        self._errors = errors
 
     def collect(self) -> Iterator[pytest.Item]:
         from pytest_reeval.cases.suite import Suite
@@ -49,20 +52,19 @@ class CaseFile(pytest.Module):
             project = self._projects.of(self.path)
             self.suite = Suite(self.path, self._projects.shown(self.path), project)
         except ReevalError as error:
-            # An error of collection would stop the ordinary tests too.
-            self._broken.append(error)
+            # A collection error would stop the ordinary tests too.
+            self._errors.append(error)
             self.obj = ModuleType(self.path.name)
-            yield _Unreadable.from_parent(self, name="cases", error=error)
+            yield _UnreadableItem.from_parent(self, name="cases", error=error)
             return
         self.obj = self._as_module()
         first: Unplanned | None = None
         for item in super().collect():
             assert isinstance(item, pytest.Function)
             params: dict[str, Any] = item.callspec.params
-            place = self.path, self.suite.lines[params["case"].name] - 1, item.name
-            item.reportinfo = lambda place=place: place  # type: ignore[method-assign, misc]
+            set_location(item, self.path, self.suite.lines[params["case"].name])
             if isinstance(planned := params["c"], Unplanned):
-                # What the plan refuses comes from the config or a flag, so once is enough.
+                # Such an error comes from the config or an option, so it is reported only once.
                 params["c"] = first = first or planned
             elif planned.cell:
                 try:
@@ -91,8 +93,8 @@ class CaseFile(pytest.Module):
         return module
 
 
-def vet_baselines(flags: Flags, items: Iterable[pytest.Item]) -> list[str]:
-    """Refuse a flag that none of these items reads, and return the notes on their baselines."""
+def check_baselines(flags: Flags, items: Iterable[pytest.Item]) -> list[str]:
+    """Raise if no item reads a baseline option that is given, and return the baselines' notes."""
     if not flags.baseline:
         return []
     notes, gates = [], []

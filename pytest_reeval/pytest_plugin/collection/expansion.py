@@ -1,4 +1,4 @@
-"""From an eval function to its items: one for each case, harness, arm and run."""
+"""Expanding an eval function into its items: one for each case, harness, arm and run."""
 
 from __future__ import annotations
 
@@ -19,52 +19,48 @@ from pytest_reeval.plan.options import Compare, EvalOptions
 from pytest_reeval.plan.scope import Scope
 from pytest_reeval.plan.validation import check_gates
 from pytest_reeval.pytest_plugin.collection.projects import Projects
-from pytest_reeval.pytest_plugin.compat.pytest_internals import parametrize_each_case, sort_calls
+from pytest_reeval.pytest_plugin.compat.pytest_collection import parametrize_each_case, sort_calls
 from pytest_reeval.pytest_plugin.options import register_marker
 from pytest_reeval.spec.declared import Origin
 
-_read = pytest.StashKey[Scope]()
+_scope_key = pytest.StashKey[Scope]()
 unreadable = pytest.StashKey["Unplanned"]()
-"""On the item that stands for a file of cases, if they cannot be read."""
+"""The error of a case file that cannot be read, stashed on the item that stands for it."""
 
-_OURS = {
+_MARKER_USAGE = {
     "reeval": "reeval(runs=5, ...)",
     "compare": "compare(baseline=a, variants=[b])",
     "profile": 'profile("name", runs=5, ...)',
 }
 _NOT_TAGS = {
-    *_OURS,
-    "parametrize",
-    "usefixtures",
-    "filterwarnings",
-    "skip",
-    "skipif",
-    "xfail",
-    "asyncio",
-    "anyio",
-    "timeout",
-    "flaky",
+    *_MARKER_USAGE,
+    *("parametrize", "usefixtures", "filterwarnings", "skip", "skipif", "xfail"),
+    *("asyncio", "anyio", "timeout", "flaky"),
 }
 
 
 @dataclass(frozen=True)
 class Unplanned:
-    """Stands for the attempts of an eval that is declared wrongly. It matters only if selected."""
+    """The error of an eval that is declared wrongly. It stops the run only if it is selected."""
 
     error: ReevalError
 
 
 def plan_of(item: pytest.Item) -> PlannedAttempt | Unplanned | None:
-    """What an item is to do, or None for an ordinary test."""
+    """Return what an item is to do, or None for an ordinary test."""
     value = item.callspec.params.get("c") if hasattr(item, "callspec") else None
-    return (
-        value if isinstance(value, PlannedAttempt | Unplanned) else item.stash.get(unreadable, None)
-    )
+    if isinstance(value, PlannedAttempt | Unplanned):
+        return value
+    return item.stash.get(unreadable, None)
+
+
+def planned_attempts(items: Iterable[pytest.Item]) -> dict[pytest.Item, PlannedAttempt]:
+    return {item: plan for item in items if isinstance(plan := plan_of(item), PlannedAttempt)}
 
 
 def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalError]) -> None:
-    """Parametrize an eval. What is wrong with it is added to `problems`."""
-    cases = _Cases(metafunc, projects)
+    """Parametrize an eval by its attempts, and add anything wrong with it to `problems`."""
+    cases = _CasePlanner(metafunc, projects)
     outcomes: list[EvalPlan | ReevalError] = []
 
     def attempts(callspec: Any) -> list[Any]:
@@ -77,18 +73,21 @@ def expand(metafunc: pytest.Metafunc, projects: Projects, problems: list[ReevalE
         check_gates([each for each in outcomes if isinstance(each, EvalPlan)])
     except ReevalError as error:
         outcomes = [error] * len(outcomes)
-    for outcome, of_case in zip(outcomes, calls, strict=True):
+    for outcome, case_calls in zip(outcomes, calls, strict=True):
         if isinstance(outcome, ReevalError):
             problems.append(outcome)
         values = outcome.attempts() if isinstance(outcome, EvalPlan) else repeat(Unplanned(outcome))
-        for call, value in zip(of_case, values, strict=False):
+        for call, value in zip(case_calls, values, strict=False):
             call.params["c"] = value
-    # In whole rounds across cases and arms, so that a run which is cut short stays balanced.
+    # Every case and arm runs once before any runs twice, so a run that is cut short stays balanced.
     sort_calls(metafunc, lambda call: getattr(call.params["c"], "n", 0))
 
 
-def _marks(config: pytest.Config, marks: Iterable[pytest.Mark]) -> list[pytest.MarkDecorator]:
-    """Tags are read before the options are checked, so that -m also selects a broken eval."""
+def _tag_marks(config: pytest.Config, marks: Iterable[pytest.Mark]) -> list[pytest.MarkDecorator]:
+    """Return the `reeval` marker, and one marker for each tag.
+
+    The tags are read before the options are checked, so that -m can select a broken eval too.
+    """
     tags: list[object] = []
     for mark in marks:
         given = mark.kwargs.get("tags", ()) if mark.name == "reeval" else ()
@@ -101,8 +100,8 @@ def _marks(config: pytest.Config, marks: Iterable[pytest.Mark]) -> list[pytest.M
     return [getattr(pytest.mark, name) for name in dict.fromkeys(["reeval", *names])]
 
 
-class _Cases:
-    """The plans of one function's cases. Those with no markers of their own share one."""
+class _CasePlanner:
+    """Plans the cases of one function. Cases with no markers of their own share one plan."""
 
     def __init__(self, metafunc: pytest.Metafunc, projects: Projects) -> None:
         self._definition = metafunc.definition
@@ -111,26 +110,27 @@ class _Cases:
         self._unmarked: tuple[EvalPlan | ReevalError, list[Any]] | None = None
 
     def plan(self, callspec: Any) -> tuple[EvalPlan | ReevalError, list[Any]]:
-        """A case's plan, and the ids and marks of its items."""
+        """Return a case's plan or its error, and a `pytest.param` for each of its items."""
         case = (callspec and callspec.id) or None
         if callspec and callspec.marks:
-            return self._plan_anew(case, callspec.marks)
-        first, params = self._unmarked = self._unmarked or self._plan_anew(case, ())
+            return self._make_plan(case, callspec.marks)
+        self._unmarked = self._unmarked or self._make_plan(case, ())
+        first, params = self._unmarked
         return first.as_case(case) if isinstance(first, EvalPlan) else first, params
 
-    def _plan_anew(
+    def _make_plan(
         self, case: str | None, own: Sequence[pytest.Mark]
     ) -> tuple[EvalPlan | ReevalError, list[Any]]:
         declared = [*self._definition.iter_markers(), *own]
-        marks = _marks(self._definition.config, declared)
+        marks = _tag_marks(self._definition.config, declared)
         try:
             scope = _scope(self._definition, self._projects)
             if not inspect.iscoroutinefunction(self._function):
                 message = f"{scope.where} uses the c fixture, so it is an eval."
                 raise ReevalError(Code.BAD_EVAL, f"{message} Declare it with async def.")
             group, needs = scope.where, read_needs(self._function)
-            if any(mark.name in _OURS for mark in own):
-                scope = _within(scope, f"{group}[{case}]", own)
+            if any(mark.name in _MARKER_USAGE for mark in own):
+                scope = _inner_scope(scope, f"{group}[{case}]", own)
             plan = scope.plan(needs)
         except ReevalError as error:
             return error, [pytest.param(None, marks=marks, id=pytest.HIDDEN_PARAM)]
@@ -148,20 +148,22 @@ class _Cases:
 
 
 def _scope(node: Any, projects: Projects) -> Scope:
-    """A function's, class's or module's. Each is read once."""
-    if _read not in node.stash:
+    """Return the scope of a function, class or module, whose markers are read only once."""
+    if _scope_key not in node.stash:
         if isinstance(node, pytest.Module):
             marks = [mark for each in node.listchain() for mark in each.own_markers]
             file = Scope.of_file(projects.of(node.path), node.path)
-            node.stash[_read] = _within(file, file.where, marks)
+            node.stash[_scope_key] = _inner_scope(file, file.where, marks)
         else:
             outer = _scope(node.parent, projects)
-            node.stash[_read] = _within(outer, f"{outer.where}::{node.name}", node.own_markers)
-    scope: Scope = node.stash[_read]
+            node.stash[_scope_key] = _inner_scope(
+                outer, f"{outer.where}::{node.name}", node.own_markers
+            )
+    scope: Scope = node.stash[_scope_key]
     return scope
 
 
-def _within(outer: Scope, where: str, marks: Iterable[pytest.Mark]) -> Scope:
+def _inner_scope(outer: Scope, where: str, marks: Iterable[pytest.Mark]) -> Scope:
     options, compare, profiles = [], None, defaultdict(list)
     for mark in marks:
         match mark.name, mark.args:
@@ -174,7 +176,7 @@ def _within(outer: Scope, where: str, marks: Iterable[pytest.Mark]) -> Scope:
                 origin = Origin(f'profile("{name}") of {where}', outer.folder)
                 outer.project.check_profile(name, f"the profile marker of {where}")
                 profiles[name].append(EvalOptions.from_data(mark.kwargs, origin))
-            case name, _ if name in _OURS:
-                message = f"the {name} marker of {where} must be written as {_OURS[name]}."
+            case name, _ if name in _MARKER_USAGE:
+                message = f"the {name} marker of {where} must be written as {_MARKER_USAGE[name]}."
                 raise ReevalError(Code.BAD_EVAL, message)
     return outer.enter(Level(where, options, compare, profiles))

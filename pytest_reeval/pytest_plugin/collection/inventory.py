@@ -1,4 +1,4 @@
-"""Which evals exist, selected or not, so that a comparison can tell "not run" from "removed"."""
+"""Listing every eval, selected or not, so that a comparison can tell "not run" from "removed"."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pytest_reeval.plan.locate import path_in
 from pytest_reeval.pytest_plugin.collection.expansion import plan_of
 
 
-class Inventory:
+class EvalInventory:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._evals: dict[Path, dict[EvalPlan, None]] = defaultdict(dict)
@@ -26,7 +26,7 @@ class Inventory:
             self._unplanned.add(item.path)
 
     def by_file(self, root: Path) -> dict[str, dict[str, list[str]]]:
-        """The cells of each eval, in each of the project's files that was collected whole."""
+        """Return the cells of each eval, for each project file that was collected whole."""
         config = self._config
         # Both --last-failed and a node id keep a file's other items from being collected at all.
         if config.getoption("lf", False):

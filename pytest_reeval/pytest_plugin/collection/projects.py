@@ -1,4 +1,4 @@
-"""Which project an eval belongs to: the nearest config at or above its file."""
+"""Finding an eval's project, whose config is the nearest one at or above the eval's file."""
 
 from __future__ import annotations
 
@@ -17,41 +17,41 @@ from pytest_reeval.common.text import shown
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.previous_run import PreviousRun
-from pytest_reeval.plan.project import Project, in_ci, read_config
+from pytest_reeval.plan.project import Project, in_ci, read_config, read_variables
 from pytest_reeval.pytest_plugin.flags import read_flags
-from pytest_reeval.pytest_plugin.reporting.client import link_of
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.declared import Origin
 
 
 class Projects:
+    """The projects of this session. Each is read once, and so is the error of a broken one."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.earlier: dict[Path, PreviousRun] = {}
-        """By a project's root, the run to resume or regrade."""
+        """The run to resume or regrade, by its project's root."""
 
         self._config = config
-        self._link = link_of(config)
         self._found: dict[Path, Project | ReevalError] = {}
         self._redactors: list[Redactor] = []
 
     def masked(self, text: str) -> str:
-        """Without the secrets of any project, also of one whose config was refused."""
+        """Mask the secrets of every project, including one whose config was refused."""
         for redactor in self._redactors:
             text = redactor.text(text)
         return text
 
     def secrets(self, path: Path) -> set[str]:
-        """The secret values of the projects that have been read, among them that of this file."""
-        self._at(path.parent)
+        """Return the secret values of this file's project, and of all that were read before."""
+        self._nearest(path.parent)
         return {value for redactor in self._redactors for value in redactor.values}
 
     def of(self, path: Path) -> Project:
-        found = self._at(path.parent)
+        found = self._nearest(path.parent)
         if isinstance(found, ReevalError):
             raise found.with_traceback(None)
         return found
 
-    def _at(self, folder: Path) -> Project | ReevalError:
+    def _nearest(self, folder: Path) -> Project | ReevalError:
         if named := self._config.getoption("reeval_config"):
             file = Path(os.path.normpath(self._config.invocation_params.dir / named))
             return self._load(file.parent, [file])
@@ -66,14 +66,13 @@ class Projects:
             file = Path(getattr(hook.plugin, "__file__", None) or "")
             return file.parent if file.name == "conftest.py" else self._config.rootpath
 
-        return [
-            h for h in self._config.hook.pytest_reeval_config.get_hookimpls() if home(h) == folder
-        ]
+        hooks = self._config.hook.pytest_reeval_config.get_hookimpls()
+        return [hook for hook in hooks if home(hook) == folder]
 
     def _load(self, root: Path, sources: list[Path | pluggy.HookImpl]) -> Project | ReevalError:
         if root not in self._found:
             try:
-                variables = self._link.variables(root)
+                variables = self._read_variables(root)
                 self._redactors.append(Redactor(variables))
                 name, config = self._read(root, sources, variables)
                 flags = read_flags(self._config, variables)
@@ -91,7 +90,7 @@ class Projects:
     def _read(
         self, root: Path, sources: list[Path | pluggy.HookImpl], variables: Mapping[str, str]
     ) -> tuple[str, Config]:
-        offered = {"config": self._config, "variables": variables, "ci": in_ci(variables)}
+        arguments = {"config": self._config, "variables": variables, "ci": in_ci(variables)}
         found: dict[str, Config] = {}
         for source in sources:
             if isinstance(source, Path):
@@ -99,29 +98,36 @@ class Projects:
                 found[name] = read_config(source, name)
                 continue
             name = f"pytest_reeval_config of {self.shown(root / 'conftest.py')}"
-            if (data := _ask(source, name, offered)) is not None:
+            if (data := _call_hook(source, name, arguments)) is not None:
                 found[name] = Config.from_data(data, Origin(name, root))
         if len(found) > 1:
             message = f"{' and '.join(found)} are in one folder, which can have one config."
             raise ReevalError(Code.BAD_CONFIG, f"{message} Keep one, or pass --reeval-config.")
         return next(iter(found.items()), ("reeval.yaml", Config.model_construct()))
 
+    def _read_variables(self, root: Path) -> dict[str, str]:
+        return read_variables(root)
+
+    def _find_previous_run(self, root: Path, history: str) -> PreviousRun:
+        option = self._config.option
+        return PreviousRun.find(root, history, option.reeval_resume, option.reeval_regrade)
+
     def _earlier(self, root: Path, config: Config) -> PreviousRun | None:
         resume, regrade = self._config.option.reeval_resume, self._config.option.reeval_regrade
         if resume and regrade:
             message = "--reeval-resume and --reeval-regrade cannot go together. Pass one of them."
             raise ReevalError(Code.INVALID_OPTION, message)
-        return self._link.earlier(root, config.history.dir) if resume or regrade else None
+        return self._find_previous_run(root, config.history.dir) if resume or regrade else None
 
     def shown(self, path: Path) -> str:
         return shown(path, self._config.invocation_params.dir)
 
 
-def _ask(hook: pluggy.HookImpl, name: str, offered: Mapping[str, object]) -> object:
+def _call_hook(hook: pluggy.HookImpl, name: str, arguments: Mapping[str, object]) -> object:
     if inspect.iscoroutinefunction(hook.function):
         raise ReevalError(Code.BAD_CONFIG, f"{name} is async. Declare it with a plain def.")
     try:
-        return hook.function(*(offered[arg] for arg in hook.argnames))
+        return hook.function(*(arguments[arg] for arg in hook.argnames))
     except ReevalError:
         raise
     except Exception as error:

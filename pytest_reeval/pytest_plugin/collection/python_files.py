@@ -1,6 +1,7 @@
-"""The text of the project's Python files as this run imported them, whatever is saved later.
+"""Keeping the text of the project's Python files as this run imported them.
 
-Asserts are rewritten, and fingerprints are made, long after the import. Both read from here.
+Asserts are rewritten, and fingerprints are made, long after the import. Both read the text from
+here, so that a file which is saved in the meantime changes nothing.
 """
 
 from __future__ import annotations
@@ -26,7 +27,6 @@ _NOT_THE_PROJECT = os.path.dirname(os.__file__) + os.sep, str(Path(__file__).par
 class PythonFiles:
     def __init__(self, config: pytest.Config) -> None:
         self.contents: dict[str, bytes] = {}
-
         self.saved_during_start: set[str] = set()
         """The files that were saved after pytest started, and so perhaps after their import."""
 
@@ -42,7 +42,7 @@ class PythonFiles:
         return config.stash[_key]
 
     def read(self, path: str | Path) -> bytes:
-        """What the file held when it was first asked for."""
+        """Return what the file held when it was first read."""
         name = os.fspath(path)
         if name not in self.contents:
             with open(name, "rb") as file:
@@ -51,17 +51,16 @@ class PythonFiles:
                     self.saved_during_start.add(name)
         return self.contents[name]
 
-    def keep(self, path: str | Path) -> None:
+    def remember(self, path: str | Path) -> None:
         with suppress(OSError):
             self.read(path)
 
-    def keep_imported(self) -> None:
+    def remember_imported(self) -> None:
         """Read the project's modules that have been imported since the last call."""
-        for name in sys.modules.keys() - self._seen_modules:
-            self._seen_modules.add(name)
-            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(file, str) and is_the_projects(file):
-                self.keep(file)
+        new = sys.modules.keys() - self._seen_modules
+        self._seen_modules |= new
+        for file in filter(is_project_file, module_files(new)):
+            self.remember(file)
 
     def pin(self, paths: Iterable[str]) -> None:
         """Have tracebacks and `inspect` show these files as they were read."""
@@ -78,8 +77,9 @@ class PythonFiles:
 
     @contextmanager
     def serving_imports(self) -> Iterator[None]:
-        """A module that a body imports in mid-run is also the one that was fingerprinted."""
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _Finder(self.contents))
+        """Have a module that is imported in mid-run loaded from the text that was fingerprinted."""
+        finder = _ChangedFileFinder(self.contents)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
         try:
             yield
         finally:
@@ -87,7 +87,15 @@ class PythonFiles:
                 sys.meta_path.remove(finder)
 
 
-def is_the_projects(file: str) -> bool:
+def module_files(names: Iterable[str]) -> Iterator[str]:
+    """Yield the source files of these modules, without making a lazy module load."""
+    for name in names:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py"):
+            yield file
+
+
+def is_project_file(file: str) -> bool:
     is_library = file.startswith(_NOT_THE_PROJECT) or "-packages" + os.sep in file
     return file.endswith(".py") and not is_library
 
@@ -99,8 +107,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
-class _Finder:
-    """Steps in only for a file that no longer holds what was read."""
+class _ChangedFileFinder:
+    """An import finder for just those files that have changed since they were read."""
 
     def __init__(self, contents: dict[str, bytes]) -> None:
         self._contents = contents
@@ -115,11 +123,11 @@ class _Finder:
             return None
         if (content := self._contents[spec.origin]) == Path(spec.origin).read_bytes():
             return None
-        spec.loader = _SourceLoader(name, spec.origin, content)
+        spec.loader = _ContentLoader(name, spec.origin, content)
         return spec
 
 
-class _SourceLoader(SourceFileLoader):
+class _ContentLoader(SourceFileLoader):
     def __init__(self, name: str, path: str, content: bytes) -> None:
         super().__init__(name, path)
         self._content = content

@@ -1,8 +1,8 @@
 """Turning the asserts of evals, and of their helpers, into checks.
 
-Modules are imported as pytest would import them. Those that turn out to hold a selected eval are
-then compiled again, and their functions get the new code. So other modules are never touched, and
-it works under `--assert=plain` too.
+Modules are first imported as pytest always imports them. Those that turn out to hold a selected
+eval are then compiled again, and their functions are given the new code. Other modules are never
+touched, and this works under `--assert=plain` too.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from __future__ import annotations
 import ast
 import copy
 import gc
-from collections.abc import Container, Iterator, Mapping
+import inspect
+from collections.abc import Container, Iterable, Iterator
 from importlib.util import decode_source
 from pathlib import Path
 from types import FunctionType
@@ -22,7 +23,7 @@ from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles, nested_code
-from pytest_reeval.pytest_plugin.compat.pytest_internals import add_introspection
+from pytest_reeval.pytest_plugin.compat.pytest_collection import add_introspection
 
 # pytest leaves names that start with "@" out of --showlocals.
 _STATEMENT, _CHECK = "@reeval_statement", "@reeval_check"
@@ -36,24 +37,18 @@ with STATEMENT(SOURCE, NAMES, OPERANDS, catchable=CATCHABLE) as CHECK:
             pass
 """
 _EFFECTS = (
-    ast.Call,
-    ast.Await,
-    ast.NamedExpr,
-    ast.Yield,
-    ast.YieldFrom,
-    ast.Lambda,
-    ast.comprehension,
+    *(ast.Call, ast.Await, ast.NamedExpr, ast.Yield, ast.YieldFrom),
+    *(ast.Lambda, ast.comprehension),
 )
 _SELF_EXPLAINING = {*vars(Matchers), "has_file", "exec", "judge"}
 
 
-def record_asserts(
-    paths: Mapping[str, Container[int]], files: PythonFiles, config: pytest.Config
-) -> None:
-    """`paths` has the first line of each eval in each file."""
-    # The heap is the one place that has them all: methods, closures, and what decorators wrap.
+def record_asserts(items: Iterable[pytest.Item], files: PythonFiles, config: pytest.Config) -> None:
+    """Rewrite the asserts in the files of these evals, and in the conftests above them."""
+    paths = _files_to_rewrite(items)
+    # Only the heap has every function, including methods, closures and what decorators wrap.
     wanted: dict[str, list[FunctionType]] = {path: [] for path in paths}
-    gc.unfreeze()  # Or it would lack those that have been set aside.
+    gc.unfreeze()  # `get_objects` leaves out frozen objects.
     for each in gc.get_objects():
         if type(each) is FunctionType and each.__code__.co_filename in wanted:
             wanted[each.__code__.co_filename].append(each)
@@ -61,13 +56,25 @@ def record_asserts(
     for path, functions in wanted.items():
         if not functions:
             continue
-        source, is_suspect = files.read(path), path in files.saved_during_start
-        if b"assert" in source or is_suspect:
-            is_whole = _recompile(path, source, paths[path], functions, config)
-            if is_suspect and not is_whole:
+        source, may_be_stale = files.read(path), path in files.saved_during_start
+        if b"assert" in source or may_be_stale:
+            has_all = _recompile(path, source, paths[path], functions, config)
+            if may_be_stale and not has_all:
                 name = shown(Path(path), config.invocation_params.dir)
                 message = f"{name} was saved while pytest was importing it. Run the evals again."
                 raise ReevalError(Code.BAD_EVAL, message)
+
+
+def _files_to_rewrite(items: Iterable[pytest.Item]) -> dict[str, set[int]]:
+    """Return each file's path, with the first line of each eval in it."""
+    evals = {(i.path, i.originalname): i for i in items if isinstance(i, pytest.Function)}
+    paths = {path for path, _ in evals}
+    conftests = {str(folder / "conftest.py") for path in paths for folder in path.parents}
+    files = {name: set[int]() for name in (*map(str, paths), *conftests)}
+    for item in evals.values():
+        code = inspect.unwrap(item.function).__code__
+        files.setdefault(code.co_filename, set()).add(code.co_firstlineno)
+    return files
 
 
 def _recompile(
@@ -77,17 +84,16 @@ def _recompile(
     functions: list[FunctionType],
     config: pytest.Config,
 ) -> bool:
-    """Give the functions their new code, and say whether the source has each of them."""
+    """Give the functions their new code, and return whether the source has all of them."""
     try:
-        tree = _Checks(decode_source(source), evals).visit(ast.parse(source, path))
+        tree = _AssertRewriter(decode_source(source), evals).visit(ast.parse(source, path))
     except SyntaxError:
         return False
     ast.fix_missing_locations(tree)
-    if "@pytest_ar" in functions[0].__globals__:
-        add_introspection(tree, source, path, config)
+    add_introspection(tree, source, functions[0], config)
     module = compile(tree, path, "exec", dont_inherit=True, optimize=0)
     codes = {(code.co_qualname, code.co_firstlineno): code for code in nested_code(module)}
-    is_whole = True
+    has_all = True
     for function in functions:
         if (old := function.__code__).co_name == "<lambda>":
             continue
@@ -96,11 +102,13 @@ def _recompile(
             function.__globals__[_STATEMENT] = Statement
             function.__code__ = new
         else:
-            is_whole = False
-    return is_whole
+            has_all = False
+    return has_all
 
 
-class _Checks(ast.NodeTransformer):
+class _AssertRewriter(ast.NodeTransformer):
+    """Wraps each assert in `_TEMPLATE`, and notes whether surrounding code may catch it."""
+
     def __init__(self, source: str, evals: Container[int]) -> None:
         self._evals = evals
         self._is_in_an_eval = False
@@ -144,7 +152,7 @@ class _Checks(ast.NodeTransformer):
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        # A message is otherwise evaluated only on failure, so one with effects cannot be a label.
+        # Python evaluates a message only on failure, so one with effects cannot be used as a label.
         is_label = node.msg and not any(isinstance(part, _EFFECTS) for part in ast.walk(node.msg))
         names = tuple({part.id: None for part in ast.walk(node.test) if isinstance(part, ast.Name)})
         operands = list(_operands(node.test))
@@ -153,20 +161,20 @@ class _Checks(ast.NodeTransformer):
         assert isinstance(block, ast.With)
         for part in ast.walk(block):
             ast.copy_location(part, node)
-        _Fill(
+        _TemplateFiller(
             STATEMENT=ast.Name(_STATEMENT, ast.Load()),
             SOURCE=source,
             NAMES=ast.Constant(names),  # type: ignore[arg-type]
-            OPERANDS=ast.Constant(tuple(filter(None, map(_spelled, operands)))),  # type: ignore[arg-type]
+            OPERANDS=ast.Constant(tuple(filter(None, map(_as_operand, operands)))),  # type: ignore[arg-type]
             CATCHABLE=ast.Constant(self._catchable),
             MESSAGE=node.msg if is_label and node.msg else ast.Constant(None),
         ).visit(block)
         if isinstance(node.test, ast.Tuple):
             block.body += ast.parse("CHECK.refuse_a_tuple()").body
-            for part in ast.walk(_Fill().visit(block.body[-1])):
+            for part in ast.walk(_TemplateFiller().visit(block.body[-1])):
                 ast.copy_location(part, node)
-        # Of a matcher, pytest could say no more than "assert False", at some length. Outside an
-        # eval, a method of the same name is somebody else's.
+        # pytest's introspection of a matcher would only say "assert False" at length, so it is left
+        # out. Outside an eval, a method of the same name may be no matcher, and keeps it.
         if not all(map(_explains_itself, operands)):
             block.body.append(node)
         elif self._is_in_an_eval:
@@ -185,7 +193,7 @@ class _Checks(ast.NodeTransformer):
 
 
 def _operands(test: ast.expr) -> Iterator[ast.expr]:
-    """The expressions whose truth decides an assert."""
+    """Yield the expressions whose truth decides an assert."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             yield from _operands(operand)
@@ -195,7 +203,8 @@ def _operands(test: ast.expr) -> Iterator[ast.expr]:
             yield test
 
 
-def _spelled(operand: ast.expr) -> Operand | None:
+def _as_operand(operand: ast.expr) -> Operand | None:
+    """Describe an operand that is a name or an attribute of one, or a call of either."""
     match operand.func if isinstance(operand, ast.Call) else operand:
         case ast.Name(id=name):
             return name, None, isinstance(operand, ast.Call)
@@ -216,7 +225,9 @@ def _without_introspection(node: ast.Assert, source: ast.expr) -> ast.stmt:
     return ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Raise(error)]), node)
 
 
-class _Fill(ast.NodeTransformer):
+class _TemplateFiller(ast.NodeTransformer):
+    """Replaces the names in capitals in `_TEMPLATE`."""
+
     def __init__(self, **values: ast.expr) -> None:
         self._values = values
 

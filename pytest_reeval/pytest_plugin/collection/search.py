@@ -1,7 +1,8 @@
-"""Where `reeval` commands look for evals when they are given no path.
+"""Where the `reeval` commands look for evals when they are given no path.
 
-A project's `testpaths` say where its ordinary tests are, and pytest enters no folder that starts
-with a dot. So these commands also look in `evals`, and for case files in the project's skills.
+A project's `testpaths` name only its ordinary tests, and pytest enters no folder whose name starts
+with a dot. These commands therefore also look in `evals`, and for case files in the project's
+skills.
 """
 
 from __future__ import annotations
@@ -21,18 +22,20 @@ NAME = "reeval-search"
 
 
 class EvalSearch:
+    """A plugin that adds those places to pytest's arguments."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.skills: list[Path] = []
         self._leading_to_cases: set[Path] = set()
-        self._entered: set[Path] = set()
-        """The folders that pytest would have left out."""
+        self._hidden_folders: set[Path] = set()
+        """The folders that pytest would have left out. Only their case files are collected."""
 
-        # The first eval has this name, whatever the project calls its own tests' files.
+        # `reeval init` writes an eval with such a name, whatever the project calls its test files.
         config.addinivalue_line("python_files", "evals/test_*.py")
         if set(config.args).isdisjoint(config.invocation_params.args):
-            self._widen(config)
+            self._add_paths(config)
 
-    def _widen(self, config: pytest.Config) -> None:
+    def _add_paths(self, config: pytest.Config) -> None:
         here = config.invocation_params.dir
         left_out = [pattern for pattern in config.getini("norecursedirs") if pattern != ".*"]
         files = list(_walk(here, left_out))
@@ -43,10 +46,10 @@ class EvalSearch:
         ignored = [_absolute(here, path) for path in config.getoption("ignore") or ()]
         globs = config.getoption("ignore_glob") or ()
         for path in found:
-            way = [path, *path.parents[: len(path.parts) - len(here.parts) - 1]]
-            if any(each in ignored or any(map(each.match, globs)) for each in way):
+            steps = [path, *path.parents[: len(path.parts) - len(here.parts) - 1]]
+            if any(each in ignored or any(map(each.match, globs)) for each in steps):
                 continue
-            self._leading_to_cases.update(way)
+            self._leading_to_cases.update(steps)
             # pytest 8 would collect twice what is below two of its arguments.
             if not any(path.is_relative_to(s) or s.is_relative_to(path) for s in searched):
                 searched.append(path)
@@ -56,9 +59,9 @@ class EvalSearch:
     def pytest_ignore_collect(self, collection_path: Path) -> Generator[None, Any, Any]:
         is_ignored = yield
         if collection_path not in self._leading_to_cases:
-            return is_ignored or not self._entered.isdisjoint(collection_path.parents)
+            return is_ignored or not self._hidden_folders.isdisjoint(collection_path.parents)
         if is_ignored and collection_path.name.startswith("."):
-            self._entered.add(collection_path)
+            self._hidden_folders.add(collection_path)
             return False
         return is_ignored
 
@@ -68,17 +71,18 @@ def _absolute(here: Path, path: str) -> Path:
 
 
 def _walk(top: Path, left_out: Sequence[str]) -> Iterator[Path]:
-    """The skills' manifests and the YAML files.
+    """Yield the skills' manifests and the YAML files below `top`.
 
-    An eval's id has its path, so a folder with several paths is always given by the same one: by
-    one with no dot, which pytest finds too, or else by one with no link.
+    An eval's id includes its path, so a folder that has several paths must always be reached by the
+    same one. A path with no dot folder is preferred, because pytest finds it too, and then a path
+    with no link.
     """
     waiting, seen = [(False, False, top)], set()
     while waiting:
         is_hidden, is_linked, folder = heapq.heappop(waiting)
         _, folders, files = next(os.walk(folder), ("", [], []))
         real = os.path.realpath(folder)
-        if real in seen or (folder != top and _is_apart(folder, files)):
+        if real in seen or (folder != top and _is_another_project(folder, files)):
             continue
         seen.add(real)
         if "skills" not in folder.relative_to(top).parts:
@@ -93,8 +97,8 @@ def _walk(top: Path, left_out: Sequence[str]) -> Iterator[Path]:
         yield from (folder / name for name in sorted(wanted))
 
 
-def _is_apart(folder: Path, files: Sequence[str]) -> bool:
-    """Whether it holds installed packages, or is a project with a config of its own."""
+def _is_another_project(folder: Path, files: Sequence[str]) -> bool:
+    """Return whether a folder holds installed packages, or has a config of its own."""
     if folder.name in ("node_modules", ".git") or "pyvenv.cfg" in files:
         return True
     conftest = folder / "conftest.py"

@@ -1,4 +1,4 @@
-"""Which of the collected evals this run takes on. Ordinary tests are never touched."""
+"""Choosing which of the collected evals run, and planning the run."""
 
 from __future__ import annotations
 
@@ -17,14 +17,11 @@ from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.plan.validation import distinct_cells, vet
 from pytest_reeval.pytest_plugin import options
-from pytest_reeval.pytest_plugin.collection.case_files import vet_baselines
-from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of
+from pytest_reeval.pytest_plugin.collection.case_files import check_baselines
+from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of, planned_attempts
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
-from pytest_reeval.pytest_plugin.compat.pytest_internals import (
-    fixture_functions,
-    picks_by_name,
-    will_skip,
-)
+from pytest_reeval.pytest_plugin.compat.pytest_collection import picks_by_name, will_skip
+from pytest_reeval.pytest_plugin.compat.pytest_fixtures import declared_fixtures
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.pricing import likely_spends
 from pytest_reeval.run.run_plan import RunPlan
@@ -32,23 +29,28 @@ from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
 PlannedAttempts = Mapping[pytest.Item, PlannedAttempt]
 
+Problems = dict[str, str]
+"""The reasons why no eval can run, as plain data: each message, with the name of its code."""
+
 _COSTS_MONEY = "this eval costs money: ask for it with -m reeval"
 _NOT_ON_WINDOWS = "evals do not run on Windows. Run pytest in WSL, or on Linux or macOS."
 
 
 @dataclass
 class Selection:
+    """The attempts of this run and its plan, or else the reasons why there is no run."""
+
     attempts: PlannedAttempts = field(default_factory=dict)
 
     to_run: Sequence[PlannedAttempt] = ()
-    """The slots that no marker skips."""
+    """The attempts that no marker skips."""
 
     project: Project | None = None
     plan: RunPlan | None = None
     earlier: PreviousRun | None = None
 
     problems: list[ReevalError] = field(default_factory=list)
-    """Why no eval can run."""
+    """The reasons why no eval can run."""
 
     unasked: int = 0
     """How many attempts are skipped because they cost money."""
@@ -56,14 +58,16 @@ class Selection:
 
 def select(
     session: pytest.Session,
-    items: list[pytest.Item],
     unplanned: Sequence[ReevalError],
     unreadable: Sequence[ReevalError],
     earlier: PreviousRun | None,
 ) -> Selection:
-    """`unreadable` files stop every eval, as nobody can tell whether their cases are selected."""
-    config, selection = session.config, Selection(earlier=earlier)
-    # pytest finishes its collection even as it refuses a path, and will say so itself.
+    """Deselect and skip the session's evals as the options say, and plan the rest.
+
+    An `unreadable` file stops every eval, because nobody can tell whether its cases are selected.
+    """
+    config, items, selection = session.config, session.items, Selection(earlier=earlier)
+    # pytest finishes its collection even when it refuses a path, and it reports that itself.
     if isinstance(sys.exception(), pytest.UsageError):
         selection.problems = [*unreadable, *unplanned]
         return selection
@@ -74,50 +78,49 @@ def select(
                 earlier.nothing_left() if earlier else _nothing_to_run(config)
             ]
             return selection
-        found = {item: plan for item in items if (plan := plan_of(item))}
-        errors = (plan.error for plan in found.values() if isinstance(plan, Unplanned))
+        found = list(filter(None, map(plan_of, items)))
+        errors = (plan.error for plan in found if isinstance(plan, Unplanned))
         selection.problems = list(dict.fromkeys([*unreadable, *errors])) if found else []
         if session.testsfailed and not config.option.continue_on_collection_errors:
             raise ReevalError(Code.BAD_EVAL, "no eval runs until every file can be collected.")
         if not selection.problems and not config.option.collectonly:
-            attempts = {
-                item: planned
-                for item, planned in found.items()
-                if isinstance(planned, PlannedAttempt)
-            }
-            _take_on(selection, config, items, attempts)
+            _plan_run(selection, config, items)
     except ReevalError as error:
         selection.problems.append(error)
     return selection
 
 
-def _take_on(
-    selection: Selection,
-    config: pytest.Config,
-    items: Sequence[pytest.Item],
-    attempts: PlannedAttempts,
-) -> None:
-    earlier = selection.earlier
+def _skip_what_must_not_run(
+    selection: Selection, config: pytest.Config, items: Sequence[pytest.Item]
+) -> tuple[PlannedAttempts, set[pytest.Item]]:
+    """Return the attempts that belong to the run, and those among them that a marker skips."""
+    earlier, attempts = selection.earlier, planned_attempts(items)
     for item, planned in attempts.items():
         if reason := earlier and earlier.reason_to_skip(planned):
             item.add_marker(pytest.mark.skip(reason=reason), append=False)
     skipped = set(filter(will_skip, attempts))
     is_asked = _asked_for(config, [item for item in items if item not in attempts])
     cannot_run = sys.platform == "win32"
-    unasked = {i for i, s in attempts.items() if (s.costs_money or cannot_run) and not is_asked(i)}
-    unasked -= skipped
+    costly = (item for item, planned in attempts.items() if planned.costs_money or cannot_run)
+    unasked = {item for item in costly if not is_asked(item)} - skipped
     for item in unasked:
         item.add_marker(pytest.mark.skip(reason=_NOT_ON_WINDOWS if cannot_run else _COSTS_MONEY))
     selection.unasked = 0 if cannot_run else len(unasked)
-    attempts = {item: planned for item, planned in attempts.items() if item not in unasked}
+    return {item: planned for item, planned in attempts.items() if item not in unasked}, skipped
+
+
+def _plan_run(selection: Selection, config: pytest.Config, items: Sequence[pytest.Item]) -> None:
+    """Check the attempts together, and fill in the selection."""
+    earlier = selection.earlier
+    attempts, skipped = _skip_what_must_not_run(selection, config, items)
     to_run = [planned for item, planned in attempts.items() if item not in skipped]
-    if cannot_run and to_run:
+    if sys.platform == "win32" and to_run:
         raise ReevalError(Code.UNSUPPORTED, _NOT_ON_WINDOWS)
     if earlier and not (attempts if earlier.resumes else to_run):
         raise earlier.nothing_left()
     if not attempts and options.expects_evals(config):
         raise _nothing_to_run(config)
-    # Where ordinary tests are all that runs, there is no run of ours to record.
+    # If only ordinary tests will run, there is no run to record.
     if not to_run and len(attempts) < len(items) and not earlier:
         return
     project, *others = dict.fromkeys(planned.eval.project for planned in attempts.values())
@@ -127,7 +130,7 @@ def _take_on(
             Code.BAD_CONFIG,
             f"these evals are under several configs ({names}). Run one project at a time.",
         )
-    notes = vet(project, to_run) + vet_baselines(project.flags, attempts)
+    notes = vet(project, to_run) + check_baselines(project.flags, attempts)
     by_id = {item.nodeid: planned for item, planned in attempts.items()}
     plan = RunPlan.of(project, by_id, notes, (item.nodeid for item in skipped))
     if earlier or not project.flags.dry_run:
@@ -144,7 +147,7 @@ def _take_on(
 
 
 def _notes_on_prices(project: Project, attempts: Sequence[PlannedAttempt]) -> list[str]:
-    """What preflight will say, which a dry run does not come to."""
+    """Return what preflight would say about prices, since a dry run has no preflight."""
     cells = distinct_cells(attempts)
     try:
         return check_prices(project, routes_of(project, cells), cells)
@@ -153,20 +156,17 @@ def _notes_on_prices(project: Project, attempts: Sequence[PlannedAttempt]) -> li
 
 
 def _sources(attempts: PlannedAttempts) -> Iterator[EvalSource]:
-    for item, planned in {
-        planned.eval: (item, planned) for item, planned in attempts.items()
-    }.values():
+    for plan, item in {planned.eval: item for item, planned in attempts.items()}.items():
         assert isinstance(item, pytest.Function)
         values = {name: value for name, value in item.callspec.params.items() if name != "c"}
         classes = item.cls.__mro__ if item.cls else ()
-        yield EvalSource(planned.eval, (item.function, *fixture_functions(item)), classes, values)
+        fixtures = (definition.func for definition in declared_fixtures(item))
+        yield EvalSource(plan, (item.function, *fixtures), classes, values)
 
 
 def _deselect(config: pytest.Config, items: list[pytest.Item], earlier: PreviousRun | None) -> None:
-    """By tags and filters, then by `only`, which holds within its file."""
-    attempts = {
-        item: planned for item in items if isinstance(planned := plan_of(item), PlannedAttempt)
-    }
+    """Deselect by tags and filters, and then by `only`, which applies within its file."""
+    attempts = planned_attempts(items)
     kept = {item: planned for item, planned in attempts.items() if _has_tags(planned)}
     if earlier:
         kept = {item: planned for item, planned in kept.items() if planned.key in earlier.planned}
@@ -206,13 +206,14 @@ def _matching(word: str, attempts: PlannedAttempts) -> Iterator[pytest.Item]:
 def _asked_for(
     config: pytest.Config, ordinary: Sequence[pytest.Item]
 ) -> Callable[[pytest.Item], bool]:
+    """Return a function that says whether the user has asked for an eval that costs money."""
     expressions = config.option.markexpr, config.option.keyword
     if not ordinary or options.any_given(config) or any(map(picks_by_name, expressions)):
         return lambda item: True
     typed = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ()
     here = config.invocation_params.dir
     paths = {Path(os.path.normpath(here / arg.partition("::")[0])) for arg in typed}
-    # A folder is the evals' own path only if it has no ordinary test in it.
+    # Naming a folder asks for its evals only if it has no ordinary test in it.
     paths -= {folder for path in {item.path for item in ordinary} for folder in path.parents}
     return lambda item: not paths.isdisjoint((item.path, *item.path.parents))
 

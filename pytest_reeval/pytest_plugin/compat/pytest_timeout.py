@@ -1,7 +1,8 @@
-"""pytest-timeout's limit on an eval.
+"""Applying pytest-timeout's limit to an eval.
 
-Its timer would run for an item's turn, which is mostly spent waiting for other attempts. So the
-attempt's own clock keeps the limit, and the timer is left to catch code that blocks.
+pytest-timeout would time the item's whole protocol, most of which is spent waiting for other
+attempts. The attempt's own clock therefore enforces the limit, and pytest-timeout's timer only
+catches code that blocks.
 """
 
 from __future__ import annotations
@@ -18,20 +19,23 @@ from pytest_reeval.spec.values import show_seconds
 
 __tracebackhide__ = True
 
-HEAD_START = 1.0
-"""Seconds by which the attempt's clock runs out before the timer."""
+TIMER_DELAY_SECONDS = 1.0
+"""How much later than the attempt's clock the timer runs out."""
 
 
 class TimeLimit:
     _armed: ClassVar[list[TimeLimit]] = []
-    """There is one alarm signal, and a body may run while another item's fixture awaits."""
+    """The limits that are armed, innermost last, of which only the last has its timer set.
+
+    The process has one alarm signal, and a body may run while another item's fixture awaits.
+    """
 
     def __init__(self, item: pytest.Item, plugin: Any, settings: Any) -> None:
         self.seconds: float = settings.timeout
         self.covers_fixtures = not settings.func_only
         self._item = item
         self._plugin = plugin
-        self._settings = settings._replace(timeout=self.seconds + HEAD_START)
+        self._settings = settings._replace(timeout=self.seconds + TIMER_DELAY_SECONDS)
 
     @classmethod
     def of(cls, item: pytest.Item) -> TimeLimit | None:
@@ -42,7 +46,7 @@ class TimeLimit:
         return cls(item, plugin, settings) if (settings.timeout or 0) > 0 and not is_off else None
 
     def fault(self) -> ReevalError | None:
-        """A limit that was set for the whole suite is no verdict on an agent."""
+        """Return an infra error if the limit is the whole suite's, which says nothing of agents."""
         if self._item.get_closest_marker("timeout"):
             return None
         return ReevalError(
@@ -66,6 +70,7 @@ class TimeLimit:
 
     @types.coroutine
     def armed_between_awaits(self, body: Awaitable[object]) -> Generator[Any, Any, None]:
+        """Await the body, with the timer set only while the body's own code is running."""
         steps = body.__await__()
         resume: Any = steps.send
         given = None

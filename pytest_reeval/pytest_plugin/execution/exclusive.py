@@ -1,7 +1,7 @@
-"""Giving the process to an attempt that turns out to patch it, from then until its body ends.
+"""Giving the process to an attempt that is caught patching it, until its body ends.
 
-Bodies take turns on one loop. So if the others get no turn meanwhile, none of them sees the patch.
-Their agents work on, and their clocks stand still.
+All bodies run on one event loop. While one has the process, the loop runs no step of the others, so
+none of them sees the patch. Their agents keep working, and their clocks are paused.
 """
 
 from __future__ import annotations
@@ -17,9 +17,8 @@ from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
-import pytest
-
 from pytest_reeval.attempt.clock import Clock
+from pytest_reeval.pytest_plugin.compat.pytest_fixtures import MONKEYPATCH_METHODS
 
 __tracebackhide__ = True
 
@@ -28,29 +27,29 @@ _WAYS_TO_PATCH: dict[str, tuple[object, tuple[str, ...]]] = {
     "os.chdir": (os, ("chdir",)),
     "mock.patch": (type(mock.patch.object(os, "sep")), ("__enter__",)),
     "mock.patch.dict": (mock.patch.dict, ("_patch_dict",)),
-    "MonkeyPatch": (pytest.MonkeyPatch, ("setattr", "delattr", "setitem", "delitem")),
+    "MonkeyPatch": MONKEYPATCH_METHODS,
 }
 
 
 @dataclass(eq=False)
-class SharedBody:
+class ConcurrentBody:
     """The body of an attempt that runs beside others, with the tasks that it starts."""
 
     clock: Clock
     is_trusted: bool
-    """Whether the eval says that it may run beside others, whatever it does."""
+    """Whether the eval declares that it may run beside others, whatever it does."""
 
     is_running: bool = True
     patched_with: str | None = None
 
 
-_body: ContextVar[SharedBody | None] = ContextVar("body", default=None)
+_body: ContextVar[ConcurrentBody | None] = ContextVar("body", default=None)
 
 
-class Exclusive:
+class ExclusiveAccess:
     def __init__(self) -> None:
-        self._holders: list[SharedBody] = []
-        """The bodies that have patched the process, of which the first has it."""
+        self._holders: list[ConcurrentBody] = []
+        """The bodies that have patched the process. Only the first of them may run."""
 
         self._waiting: list[Callable[[], object]] = []
         self._paused = ExitStack()
@@ -62,21 +61,21 @@ class Exclusive:
         return bool(self._holders)
 
     @contextmanager
-    def starting(self, body: SharedBody, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        """A task that is created in here is that body's."""
+    def starting(self, body: ConcurrentBody, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Start watching for patches, and give this body any task that is created in the block."""
         if not self._replaced:
             self._replace(loop, "call_soon", partial(self._call_soon, loop.call_soon))
             for way, (target, names) in _WAYS_TO_PATCH.items():
                 for name in names:
                     if original := getattr(target, name, None):
-                        self._replace(target, name, self._noticing(way, original))
+                        self._replace(target, name, self._detecting(way, original))
         token = _body.set(body)
         try:
             yield
         finally:
             _body.reset(token)
 
-    def end(self, body: SharedBody) -> None:
+    def end(self, body: ConcurrentBody) -> None:
         with self._lock:
             body.is_running = False
             if body not in self._holders:
@@ -90,7 +89,7 @@ class Exclusive:
     def stop(self) -> None:
         while self._replaced:
             target, name, original, replacement = self._replaced.pop()
-            # What a fixture has put there since, or put back, stays.
+            # If a fixture has replaced or restored the attribute since, its value stays.
             if getattr(target, name) is replacement:
                 setattr(target, name, original)
 
@@ -98,7 +97,7 @@ class Exclusive:
         self._replaced.append((target, name, getattr(target, name), replacement))
         setattr(target, name, replacement)
 
-    def _noticing(self, way: str, original: Callable[..., object]) -> Callable[..., object]:
+    def _detecting(self, way: str, original: Callable[..., object]) -> Callable[..., object]:
         @wraps(original)
         def patch(*args: object, **kwargs: object) -> object:
             if (body := _body.get()) and not body.is_trusted and not body.patched_with:
@@ -113,7 +112,7 @@ class Exclusive:
     def _call_soon(
         self, call_soon: Any, callback: Any, *args: object, context: Context | None = None
     ) -> object:
-        """Every step of a task comes through here."""
+        """Schedule a step of a task, and hold it back while another body has the process."""
         if not (body := context and context.get(_body)):
             return call_soon(callback, *args, context=context)
 

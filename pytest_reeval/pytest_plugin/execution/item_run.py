@@ -1,4 +1,4 @@
-"""One eval item on its way through pytest's three phases."""
+"""Taking the item of one attempt through pytest's setup, call and teardown."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import pluggy
 import pytest
@@ -35,9 +34,11 @@ from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.pytest_plugin.capture import routing
 from pytest_reeval.pytest_plugin.capture.output import AttemptOutput, flush_c_streams
 from pytest_reeval.pytest_plugin.collection.expansion import plan_of
-from pytest_reeval.pytest_plugin.compat import pytest_internals
+from pytest_reeval.pytest_plugin.compat.pytest_asyncio import call_without_a_runner
+from pytest_reeval.pytest_plugin.compat.pytest_fixtures import argument_names, reset_fixtures
+from pytest_reeval.pytest_plugin.compat.pytest_runner import Phase, run_phase
 from pytest_reeval.pytest_plugin.compat.pytest_timeout import TimeLimit
-from pytest_reeval.pytest_plugin.execution.exclusive import Exclusive, SharedBody
+from pytest_reeval.pytest_plugin.execution.exclusive import ConcurrentBody, ExclusiveAccess
 from pytest_reeval.results.record import AttemptRecord, Problem, Skip
 from pytest_reeval.run.questions import SHOWN_FILE
 
@@ -45,17 +46,18 @@ __tracebackhide__ = True
 
 key: pytest.StashKey[ItemRun] = pytest.StashKey()
 
-# The first stands for the standard library.
-_LIBRARIES = tuple(
+# `traceback` stands for the standard library.
+_LIBRARY_FOLDERS = tuple(
     f"{Path(inspect.getfile(package)).parent}/"
     for package in (traceback, pluggy, pytest.Item, pytest_reeval)
 )
 
 
 def attempt_for(request: pytest.FixtureRequest) -> Attempt:
+    """Return the value of the `c` fixture."""
     item_run: ItemRun | None = request.node.stash.get(key, None)
     if item_run:
-        return item_run.once_registry(request.getfixturevalue("_reeval_loop"))
+        return item_run.create_attempt(request.getfixturevalue("_reeval_loop"))
     if plan_of(request.node):
         pytest.skip("evals are not set up without being run")
     pytest.fail(
@@ -66,15 +68,17 @@ def attempt_for(request: pytest.FixtureRequest) -> Attempt:
 
 
 class ItemRun:
+    """One run of an item: its attempt, its reports and its output."""
+
     def __init__(
         self,
         item: pytest.Function,
         planned: PlannedAttempt,
         run: RunContext,
-        *,
-        holds_output: bool,
-        refused: AttemptState | None = None,
+        is_concurrent: bool,
+        replayed: AttemptState | None = None,
     ) -> None:
+        """`replayed` is the attempt that this one replaces, whose stored work was given up."""
         self.item = item
         self.reports: list[pytest.TestReport] = []
         self.errors: dict[str, BaseException] = {}
@@ -83,16 +87,16 @@ class ItemRun:
         self.state: AttemptState | None = None
         self._attempt: AttemptRunner | None = None
         self.task: asyncio.Task[BaseException | None] | None = None
-        self.shared: SharedBody | None = None
-        self._slot = planned
-        self._refused = refused
+        self.body: ConcurrentBody | None = None
+        self._planned = planned
+        self._replayed = replayed
         self._run = run
-        self._output = AttemptOutput() if holds_output else None
+        self._output = AttemptOutput() if is_concurrent else None
         self._limit = TimeLimit.of(item)
         self._raised: BaseException | None = None
-        self._cancelled: str | None = None
+        self._cancel_reason: str | None = None
         item.stash[key] = self
-        pytest_internals.call_without_a_runner(item)
+        call_without_a_runner(item)
 
     @property
     def has_result(self) -> bool:
@@ -101,31 +105,31 @@ class ItemRun:
 
     @property
     def needs_agent(self) -> bool:
-        """Whether its stored work has been given up, and its agent can run in this resume."""
+        """Whether a resume has given up the stored work, and can run the agent again."""
         return bool(self._attempt and self._attempt.reason_to_rerun)
 
-    def with_agent(self) -> ItemRun:
-        """Close this one, which has been torn down, and give the one to take its place."""
-        state, run = self.state, self._run
-        assert self._attempt
-        reason = self._attempt.reason_to_rerun
-        run.io_loop.run(self._attempt.close())
-        name = self.item.nodeid.partition("::")[2]
+    def rerun_with_agent(self) -> ItemRun:
+        """Close this run of the item, which has been torn down, and return its replacement."""
+        item, run, attempt = self.item, self._run, self._attempt
+        assert attempt
+        name, reason = item.nodeid.partition("::")[2], attempt.reason_to_rerun
+        run.io_loop.run(attempt.close())
         run.host.say(f"reeval: {name} is {reason}. Its agent runs again.")
-        pytest_internals.request_afresh(self.item)
-        return ItemRun(self.item, self._slot, run, holds_output=bool(self._output), refused=state)
+        reset_fixtures(item)
+        return ItemRun(item, self._planned, run, bool(self._output), replayed=attempt.state)
 
-    def once_registry(self, loop: asyncio.AbstractEventLoop) -> Attempt:
+    def create_attempt(self, loop: asyncio.AbstractEventLoop) -> Attempt:
         self._loop = loop
-        self._attempt = AttemptRunner(self.item.nodeid, self._slot, self._run, loop, self._refused)
-        self.state = self._attempt.state
+        attempt = AttemptRunner(self.item.nodeid, self._planned, self._run, loop, self._replayed)
+        self._attempt, self.state = attempt, attempt.state
         if self._limit:
             clock = self.state.calls.clock
             clock.limit = min(clock.limit, self._limit.seconds)
-        return self._attempt.c
+        return attempt.c
 
     @contextmanager
-    def in_fixtures(self, when: Literal["setup", "teardown"]) -> Iterator[None]:
+    def in_fixtures(self, when: Phase) -> Iterator[None]:
+        """Apply the time limit to a setup or a teardown, and add its output to the report."""
         limit = self._limit
         timer = limit.armed() if limit and limit.covers_fixtures else nullcontext()
         try:
@@ -137,14 +141,14 @@ class ItemRun:
             if self._output:
                 self._output.add_to(self.item, when)
 
-    def phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
+    def phase(self, when: Phase, **arguments: object) -> None:
         if self._output and when != "setup":
             self._output.release_errors()
             self._output.current_test = None
         with routing.owned_by(self._output):
-            self.reports.append(report := pytest_internals.run_phase(self.item, when, **arguments))
-        if report.failed and (told := _without_traceback(self.errors.get(when))):
-            report.longrepr = told
+            self.reports.append(report := run_phase(self.item, when, **arguments))
+        if report.failed and (message := _without_traceback(self.errors.get(when))):
+            report.longrepr = message
         if self._output and when == "teardown":
             self._output.close()
 
@@ -152,31 +156,29 @@ class ItemRun:
         self.phase("setup")
         return self.reports[0].passed
 
-    def start(self) -> None:
+    def _start(self) -> None:
         assert self._attempt
-        values = {
-            name: self.item.funcargs[name] for name in pytest_internals.argument_names(self.item)
-        }
+        values = {name: self.item.funcargs[name] for name in argument_names(self.item)}
         body, limit = partial(self.item.obj, **values), self._limit
         timed = (lambda: limit.armed_between_awaits(body())) if limit else body
         with routing.owned_by(self._output):
             self.task = self._loop.create_task(self._attempt.run_body(timed))
 
-    def start_beside_others(self, exclusive: Exclusive) -> None:
+    def start_concurrently(self, exclusive: ExclusiveAccess) -> None:
         assert self.state
         assert self._output
-        is_trusted = bool(self._slot.eval.plan.options.concurrent)
-        self.shared = body = SharedBody(self.state.calls.clock, is_trusted)
+        is_trusted = bool(self._planned.eval.plan.options.concurrent)
+        self.body = body = ConcurrentBody(self.state.calls.clock, is_trusted)
         self._output.current_test = f"{self.item.nodeid} (call)"
         with exclusive.starting(body, self._loop):
-            self.start()
+            self._start()
         assert self.task
         self.task.add_done_callback(lambda _: exclusive.end(body))
 
     def call(self) -> None:
-        """The call phase's own work: raise what the eval fails with."""
+        """Do the work of the call phase: wait for the body, and raise what the eval fails with."""
         if self.task is None:
-            self.start()
+            self._start()
         assert self.state
         assert self.task
         if not self.task.done():
@@ -199,19 +201,15 @@ class ItemRun:
         raise error
 
     def cancel(self, reason: str) -> None:
-        self._cancelled = reason
+        self._cancel_reason = reason
         if self.task:
             self.task.cancel()
 
     def to_record(self) -> tuple[bytes, dict[str, bytes]]:
-        """Close the attempt, and give its record and its files."""
-        state, planned = self.state, self._slot
-        record = AttemptRecord(
-            id=self.item.nodeid,
-            cell=planned.key[1],
-            n=planned.n,
-            outcome="pass",
-        )
+        """Close the attempt, and return its record and its files."""
+        state, planned = self.state, self._planned
+        _, cell, n = planned.key
+        record = AttemptRecord(id=self.item.nodeid, cell=cell, n=n, outcome="pass")
         files: dict[str, bytes] = {}
         if self._attempt:
             self._run.io_loop.run(self._attempt.close())
@@ -233,8 +231,8 @@ class ItemRun:
         del self.item.stash[key]
         return output.as_record(record, self._run.redactor), files
 
-    def stand_for(self, attempt: AttemptRecord) -> bytes:
-        """Be reported as an attempt that was made before the run was resumed."""
+    def reuse_record(self, attempt: AttemptRecord) -> bytes:
+        """Report this skipped item as an attempt from before the resume, and return its record."""
         setup = self.reports[0]
         setup.outcome, setup.longrepr = "passed", None
         self.reports.insert(1, call := copy.copy(setup))
@@ -246,15 +244,14 @@ class ItemRun:
 
     def _skip(self) -> Skip | None:
         state = self.state
-        if self._cancelled:
-            return Skip(cause="cancelled", reason=self._cancelled)
+        if self._cancel_reason:
+            return Skip(cause="cancelled", reason=self._cancel_reason)
         if state and (fault := state.calls.fault) and fault.code is Code.BUDGET_SPENT:
             return state.skip or Skip(cause="budget", reason=fault.message)
         for report in self.reports[:2]:
-            never_ran = report.when == "setup" and report.skipped
-            if never_ran or (report.skipped and not hasattr(report, "wasxfail")):
+            if report.skipped and (report.when == "setup" or not hasattr(report, "wasxfail")):
                 reason = getattr(self.errors.get(report.when), "msg", None) or "skipped"
-                return self._slot.eval.plan.skip or Skip(cause="skip", reason=reason)
+                return self._planned.eval.plan.skip or Skip(cause="skip", reason=reason)
         return None
 
     def _problem(self) -> Problem | None:
@@ -269,13 +266,13 @@ class ItemRun:
 
 
 def _without_traceback(error: BaseException | None) -> str | None:
-    """An error whose message says it all, with the line of the eval that it came from."""
+    """Return the message of an error that needs no traceback, with the eval's file and line."""
     if not isinstance(error, ReevalError | TimedOut | SeveralFailed | FailedElsewhere):
         return None
     own = (
         f" ({Path(frame.filename).name}:{frame.lineno})"
         for frame in reversed(traceback.extract_tb(error.__traceback__))
-        if not frame.filename.startswith((*_LIBRARIES, "<"))
+        if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<"))
     )
     first, *rest = str(error).split("\n")
     place = next(own, "")

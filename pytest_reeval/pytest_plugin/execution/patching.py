@@ -1,7 +1,7 @@
-"""Which evals must run alone, as far as their hooks, fixtures and code show before they start.
+"""Finding the evals that must run alone, from their hooks, fixtures and code.
 
-An attempt that runs beside others is outside its own call phase, and shares the process.
-What cannot be seen here, `exclusive` catches as it happens.
+An attempt that runs beside others shares the process with them, and its body runs outside its own
+call phase. A patch that cannot be found here is caught by `exclusive.py` when it happens.
 """
 
 from __future__ import annotations
@@ -17,11 +17,30 @@ from typing import Any
 
 import pytest
 
-from pytest_reeval.pytest_plugin.collection.python_files import is_the_projects, nested_code
-from pytest_reeval.pytest_plugin.compat import pytest_internals, suspension
-from pytest_reeval.pytest_plugin.compat.other_plugins import is_idle
+from pytest_reeval.pytest_plugin.collection.python_files import is_project_file, nested_code
+from pytest_reeval.pytest_plugin.compat.pytest_asyncio import RUNNER_FIXTURE
+from pytest_reeval.pytest_plugin.compat.pytest_fixtures import argument_names, function_fixtures
 
-_SAFE_FIXTURES = {"c", "tmp_path", "_function_scoped_runner"}
+_SAFE_FIXTURES = {"c", "tmp_path", RUNNER_FIXTURE}
+
+_ACTS_ONLY_WITH = {
+    **dict.fromkeys(("_pytest", "pytest_reeval", "pytest_asyncio", "anyio", "xdist"), ""),
+    **dict.fromkeys(("pytest_timeout", "pytest_randomly", "_hypothesis_pytestplugin"), ""),
+    **dict.fromkeys(("pytest_playwright", "pytest_benchmark", "vscode_pytest"), ""),
+    # An eval whose own code uses one of these two is caught by `_PATCHING_PACKAGES`.
+    **dict.fromkeys(("pytest_check", "inline_snapshot"), ""),
+    "langsmith": "langsmith",
+    "logfire": "--logfire",
+    "pytest_cov": "no_cover --cov-context",
+    "pytest_django": "django_db django_isolate_apps urls ignore_template_errors",
+    "pytest_recording": "vcr block_network --block-network",
+    "pytest_trio": "trio",
+}
+"""Packages that have a hook around every test, or an autouse fixture.
+
+Each is listed with the markers and options that make it act. Without one of those, it does nothing
+that an eval's body depends on.
+"""
 
 _PATCHING_NAMES = {
     *("chdir", "fchdir", "putenv", "unsetenv", "load_dotenv", "umask", "setlocale"),
@@ -30,61 +49,68 @@ _PATCHING_NAMES = {
 }
 _PATCHING_MODULES = {"unittest.mock": "mock.patch", "mock.mock": "mock.patch"}
 _PATCHING_PACKAGES = {"freezegun", "time_machine", "pytest_check", "inline_snapshot"}
-_CALLED_UNNAMED = "__init__", "__call__", "__enter__", "__aenter__"
+_CALLED_IMPLICITLY = "__init__", "__call__", "__enter__", "__aenter__"
 _CHANGES_A_DICT = {"update", "setdefault", "pop", "popitem", "clear"}
 
 
-class Patchers:
-    """Looks at each function once."""
+class PatchDetector:
+    """Searches evals for whatever may patch the process, and examines each function once."""
 
     def __init__(self) -> None:
         self._found: dict[object, str | None] = {}
 
-    def of(self, item: pytest.Function) -> str | None:
-        """Something that may patch the process while the test waits, if it uses any."""
+    def find(self, item: pytest.Function) -> str | None:
+        """Name something of this item's that may patch the process while its body awaits."""
         return (
-            self._among_hooks(item)
-            or self._among_fixtures(item)
+            self._in_hooks(item)
+            or self._in_fixtures(item)
             or self._in_code(item.function, item.cls)
         )
 
-    def _among_hooks(self, item: pytest.Function) -> str | None:
+    def _in_hooks(self, item: pytest.Function) -> str | None:
         hooks, protocol = item.ihook, item.config.hook.pytest_runtest_protocol
-        # Of these two, pytest asks no other plugin once this one has answered.
+        # This plugin answers both of these hooks first, so only other plugins' wrappers run.
         answered = (*protocol.get_hookimpls(), *hooks.pytest_pyfunc_call.get_hookimpls())
         wrappers = (each for each in answered if each.wrapper or each.hookwrapper)
         for hook in (*wrappers, *hooks.pytest_runtest_call.get_hookimpls()):
-            if not is_idle(hook.function, item):
+            if not _is_harmless(hook.function, item):
                 return _describe(hook)
         tearing_down = [each.plugin for each in hooks.pytest_runtest_teardown.get_hookimpls()]
         for hook in hooks.pytest_runtest_setup.get_hookimpls():
-            # Like a fixture, a setup is suspect once it has a teardown.
-            if _is_own(hook.function) and (
-                hook.plugin in tearing_down or self._in_code(hook.function)
-            ):
+            # Like a fixture, a setup hook is suspect if its plugin also has a teardown.
+            has_teardown, function = hook.plugin in tearing_down, hook.function
+            if _is_project_code(function) and (has_teardown or self._in_code(function)):
                 return _describe(hook)
         return None
 
-    def _among_fixtures(self, item: pytest.Function) -> str | None:
-        if "request" in pytest_internals.argument_names(item):
+    def _in_fixtures(self, item: pytest.Function) -> str | None:
+        if "request" in argument_names(item):
             return "the fixture request"
-        for definition in suspension.function_fixtures(item, lambda func: is_idle(func, item)):
+        for definition in function_fixtures(item, lambda func: _is_harmless(func, item)):
             if definition not in self._found:
                 is_safe = definition.argname in _SAFE_FIXTURES or "c" in definition.argnames
-                may_patch = (not is_safe and _has_teardown(definition)) or self._in_code(
-                    definition.func
-                )
+                is_suspect = not is_safe and _has_teardown(definition)
+                may_patch = is_suspect or self._in_code(definition.func)
                 self._found[definition] = f"the fixture {definition.argname}" if may_patch else None
             if found := self._found[definition]:
                 return found
         return None
 
     def _in_code(self, function: object, owner: type | None = None) -> str | None:
-        """In the function, its decorators, or any code of the project that it names."""
+        """Search the function, its decorators, and any code of the project that it names."""
         function = getattr(function, "__func__", function)
         if (key := (id(function), owner)) not in self._found:
             self._found[key] = next(_patchers(function, owner), None)
         return self._found[key]
+
+
+def _is_harmless(function: object, item: pytest.Item) -> bool:
+    """Return whether a plugin's hook or autouse fixture is known to leave this item alone."""
+    triggers = _ACTS_ONLY_WITH.get(str(getattr(function, "__module__", "")).partition(".")[0])
+    return triggers is not None and not any(
+        item.config.getoption(name, None) if name[0] == "-" else item.get_closest_marker(name)
+        for name in triggers.split()
+    )
 
 
 def _describe(hook: Any) -> str:
@@ -97,10 +123,8 @@ def _has_teardown(definition: pytest.FixtureDef[Any]) -> bool:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         return True
     names = set(function.__code__.co_names) if hasattr(function, "__code__") else set()
-    only_reads = names & {"param", "config", "node"} and not names & {
-        "addfinalizer",
-        "getfixturevalue",
-    }
+    may_add_teardown = names & {"addfinalizer", "getfixturevalue"}
+    only_reads = names & {"param", "config", "node"} and not may_add_teardown
     return "request" in definition.argnames and not only_reads
 
 
@@ -115,18 +139,20 @@ def _patchers(start: object, owner: type | None) -> Iterator[str]:
         if type(value) is not FunctionType:
             continue
         pending.append(vars(value).get("__wrapped__"))
-        if not _is_own(value) and not (value is start and inspect.iscoroutinefunction(value)):
+        if not _is_project_code(value) and not (
+            value is start and inspect.iscoroutinefunction(value)
+        ):
             continue
         codes = list(nested_code(value.__code__))
         names = {name for code in codes for name in code.co_names}
         yield from (f"{name}()" for name in sorted(names & _PATCHING_NAMES))
         if "environ" in names and any(map(_writes_environ, codes)):
             yield "a write to os.environ"
-        pending += _named(value, sorted(names), owner)
+        pending += _named_objects(value, sorted(names), owner)
 
 
 def _known_patcher(value: object) -> str | None:
-    """By what it is, under whatever name it was imported."""
+    """Name a value that is known to patch, whatever name it was imported under."""
     kind = type(value)
     if type(value) is FunctionType:
         # A decorator's wrapper has the name and the module of what it wraps, but not its globals.
@@ -142,8 +168,10 @@ def _known_patcher(value: object) -> str | None:
     return _PATCHING_MODULES.get(module) if is_a_patch else None
 
 
-def _named(function: FunctionType, names: list[str], owner: type | None) -> Iterator[object]:
-    """What the code's names stand for: globals, imports, closures, and attributes of these."""
+def _named_objects(
+    function: FunctionType, names: list[str], owner: type | None
+) -> Iterator[object]:
+    """Yield what a function's names may refer to: globals, modules, cells and their attributes."""
     found = [space.get(name) for space in (function.__globals__, sys.modules) for name in names]
     for cell in function.__closure__ or ():
         with suppress(ValueError):
@@ -157,7 +185,7 @@ def _named(function: FunctionType, names: list[str], owner: type | None) -> Iter
 
 
 def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
-    """Read from dicts alone, since a property or a lazy object would run the project's code."""
+    """Yield attributes from dicts only, as a property or a lazy object would run project code."""
     kind = type(holder)
     if issubclass(kind, ModuleType):
         space = object.__getattribute__(holder, "__dict__")
@@ -167,18 +195,18 @@ def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
     else:
         for base in (holder if issubclass(kind, type) else kind).__mro__:  # type: ignore[attr-defined]
             methods = vars(base)
-            wanted = (methods[name] for name in (*names, *_CALLED_UNNAMED) if name in methods)
-            yield from filter(_is_own, wanted)
+            wanted = (methods[name] for name in (*names, *_CALLED_IMPLICITLY) if name in methods)
+            yield from filter(_is_project_code, wanted)
 
 
-def _is_own(function: object) -> bool:
+def _is_project_code(function: object) -> bool:
     if type(function) in (staticmethod, classmethod) or inspect.ismethod(function):
         function = function.__func__  # type: ignore[attr-defined]
-    return type(function) is FunctionType and is_the_projects(function.__code__.co_filename)
+    return type(function) is FunctionType and is_project_file(function.__code__.co_filename)
 
 
 def _writes_environ(code: CodeType) -> bool:
-    """True for `environ.update(...)` and its like, and `environ[key] = ...` with a simple key."""
+    """Return whether the code has a call like `environ.update(...)`, or sets a simple key of it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     return any(
         step.argval == "environ"

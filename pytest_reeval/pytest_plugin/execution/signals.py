@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first one ends the run in good order, and a second one at once."""
+"""Ctrl-C and SIGTERM. The first signal ends the run cleanly, and a second ends it at once."""
 
 from __future__ import annotations
 
@@ -16,21 +16,22 @@ from pytest_reeval.sandbox.docker import health
 eval_loop = pytest.StashKey[asyncio.AbstractEventLoop]()
 
 
-class Signals:
-    def __init__(self, config: pytest.Config, *, heeds_sigterm: bool = True) -> None:
+class SignalHandler:
+    def __init__(self, config: pytest.Config, *, handles_sigterm: bool = True) -> None:
         self.received: int | None = None
         self._config = config
         config.add_cleanup(health.hurry.clear)
-        # A worker may be told twice: by the terminal, and by its controller.
+        # A worker may be signalled twice for one Ctrl-C: by the terminal, and by its controller.
         self._is_worker = hasattr(config, "workerinput")
         self._is_installed = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if heeds_sigterm else (signal.SIGINT,)
+        numbers = (signal.SIGINT, signal.SIGTERM) if handles_sigterm else (signal.SIGINT,)
         for number in numbers if self._is_installed else ():
             previous = signal.signal(number, self._handle)
-            config.add_cleanup(partial(_restore, number, previous or signal.SIG_DFL))
+            restore = partial(signal.signal, number, previous or signal.SIG_DFL)
+            config.add_cleanup(restore)  # type: ignore[arg-type]
 
     def interrupt(self) -> None:
-        """From any thread, act as Ctrl-C does."""
+        """Interrupt the run as Ctrl-C does. Any thread may call this."""
         if self.received:
             return
         if self._is_installed:
@@ -48,7 +49,3 @@ class Signals:
         if not self._is_worker:
             # Each sandbox ends itself when its channel closes.
             os._exit(128 + number)
-
-
-def _restore(number: int, handler: signal._HANDLER) -> None:
-    signal.signal(number, handler)

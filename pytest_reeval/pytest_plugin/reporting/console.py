@@ -1,4 +1,7 @@
-"""Progress beside pytest's own: lines from any thread, a live view, and a heartbeat."""
+"""Showing progress beside pytest's own output.
+
+A terminal gets a live view of the running attempts. A log gets the same lines after a long silence.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,11 @@ from pytest_reeval.pytest_plugin.capture.routing import owned_by
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.spec.values import show_seconds
 
-HEARTBEAT = 60.0
-"""Seconds of silence, after which a log says what is still running."""
+SILENCE_SECONDS = 60.0
+"""How long a log may be silent before it is told what is still running."""
 
-REFRESH = 0.25
-MOST_ROWS = 10
+REFRESH_SECONDS = 0.25
+MAX_ROWS = 10
 
 _DOWN, _UP, _SAVE, _RESTORE, _ERASE = "\x1bD", "\x1bM", "\x1b7", "\x1b8", "\x1b[J"
 
@@ -48,6 +51,7 @@ class Console:
         self._last_output = time.monotonic()
 
     def say(self, text: str) -> None:
+        """Print a line. Any thread may call this."""
         if not self._has_terminal:
             return
         with self._lock:
@@ -59,8 +63,8 @@ class Console:
             self._last_output = time.monotonic()
 
     @contextmanager
-    def yielded(self) -> Iterator[None]:
-        """Let pytest write."""
+    def pytest_writing(self) -> Iterator[None]:
+        """Erase the live view, and keep it away while pytest writes."""
         with self._lock:
             self._erase()
             yield
@@ -75,18 +79,18 @@ class Console:
 
     async def watch(self, coordinator: Coordinator) -> None:
         while not self._is_paused:
-            await asyncio.sleep(REFRESH if self._is_live else HEARTBEAT / 10)
+            await asyncio.sleep(REFRESH_SECONDS if self._is_live else SILENCE_SECONDS / 10)
             if self._is_live:
                 await asyncio.to_thread(self._draw, _status(coordinator))
-            elif time.monotonic() - self._last_output >= HEARTBEAT and coordinator.running:
+            elif time.monotonic() - self._last_output >= SILENCE_SECONDS and coordinator.running:
                 await asyncio.to_thread(self.say, "\n".join(_status(coordinator)))
 
     def _draw(self, lines: list[str]) -> None:
-        """Below the cursor, which stays where pytest left it."""
+        """Draw the lines below the cursor, which stays where pytest left it."""
         columns = rows = 0
         with suppress(OSError):
             columns, rows = os.get_terminal_size(self._stream.fileno())
-        # A terminal that a CI system or a container makes up may have no size.
+        # The terminal of a CI system or of a container may report no size.
         lines = [clip(line, (columns or 80) - 1) for line in lines[: max((rows or 24) - 2, 1)]]
         with self._lock:
             if lines and not self._is_paused:
@@ -114,8 +118,9 @@ def _status(coordinator: Coordinator) -> list[str]:
         return []
     spent = coordinator.ledger.spent.usd
     total = f"{len(coordinator.ended)} of {len(coordinator.plan.attempts)} done"
-    lines = [f"reeval: {len(running)} running, {total}" + f", {dollars(spent)} spent" * (spent > 0)]
-    for id, attempt in running[:MOST_ROWS]:
+    cost = f", {dollars(spent)} spent" if spent > 0 else ""
+    lines = [f"reeval: {len(running)} running, {total}{cost}"]
+    for id, attempt in running[:MAX_ROWS]:
         elapsed = show_seconds(max(1, round(now - attempt.since)))
         lines.append(printable(f"  {elapsed:>7}  {id.partition('::')[2]}  {attempt.step}"))
     return lines

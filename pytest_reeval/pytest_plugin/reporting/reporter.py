@@ -1,4 +1,4 @@
-"""The plugin of the process that reports: the only process, or xdist's controller."""
+"""The plugin of the process that reports a run: the only process, or xdist's controller."""
 
 from __future__ import annotations
 
@@ -7,31 +7,27 @@ from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import pytest
 
 from pytest_reeval.attempt.io_loop import IoLoop
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural, printable, shown
-from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.pytest_plugin.execution.signals import Signals
+from pytest_reeval.pytest_plugin.collection.selection import Problems, Selection
+from pytest_reeval.pytest_plugin.execution.signals import SignalHandler
 from pytest_reeval.pytest_plugin.reporting import reports
-from pytest_reeval.pytest_plugin.reporting.client import Problems
 from pytest_reeval.pytest_plugin.reporting.console import Console
-from pytest_reeval.pytest_plugin.reporting.resume_command import to_give_again
+from pytest_reeval.pytest_plugin.reporting.resume_command import arguments_for_resume
 from pytest_reeval.results.gates import measured_by_failed_gates
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Line, Page, for_terminal
 from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.run.run_plan import RunPlan
-
-if TYPE_CHECKING:
-    from pytest_reeval.pytest_plugin.collection.selection import Selection
-    from pytest_reeval.run.preflight import Findings
+from pytest_reeval.run.estimate import describe_plan
+from pytest_reeval.run.preflight import Findings
 
 NAME = "reeval-reporter"
 
@@ -39,28 +35,28 @@ _MARKUP = {"good": {"green": True}, "bad": {"red": True}, "warning": {"yellow": 
 
 
 class ReporterPlugin:
-    is_apart = False
+    """Owns the coordinator, logs the attempts' reports, and gives the summary and the exit code."""
+
+    has_remote_workers = False
 
     def __init__(self, config: pytest.Config) -> None:
         self.coordinator: Coordinator | None = None
-        self.signals: Signals | None = None
-
-        self.held: dict[str, Any] = {}
-        """Each attempt's reports, until it is ruled on."""
+        self.signals: SignalHandler | None = None
+        self.pending_reports: dict[str, Any] = {}
+        """Each attempt's packed reports, until the gates have ruled on it."""
 
         self._config = config
         self._console: Console | None = None
         self._problems: Problems = {}
         self._unasked = 0
         self._infra_errors = 0
-        self._epilogue: list[Line] = []
+        self._history_lines: list[Line] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> ReporterPlugin:
         if not config.pluginmanager.has_plugin(NAME):
             config.pluginmanager.register(cls(config), NAME)
-        plugin: ReporterPlugin = config.pluginmanager.get_plugin(NAME)  # type: ignore[assignment]
-        return plugin
+        return cast(ReporterPlugin, config.pluginmanager.get_plugin(NAME))
 
     @cached_property
     def io_loop(self) -> IoLoop:
@@ -69,14 +65,14 @@ class ReporterPlugin:
     @cached_property
     def client(self) -> CoordinatorClient:
         assert self.coordinator
-        return CoordinatorClient(self.coordinator, self.held)
+        return CoordinatorClient(self.coordinator, self.pending_reports)
 
     @property
     def problems(self) -> list[ReevalError]:
         return [ReevalError(Code[code], message) for message, code in self._problems.items()]
 
     def result(self) -> object:
-        """The record as JSON or, from a dry run, the evals that were planned."""
+        """Return the record as JSON data or, for a dry run, the evals that were planned."""
         if not self.coordinator:
             return None
         if run := self.coordinator.run:
@@ -87,34 +83,24 @@ class ReporterPlugin:
         assert self.coordinator
         plan = self.coordinator.plan
         redactor = Redactor(read_variables(Path(plan.root)), plan.secret_variables)
-        return list(to_give_again(self._config.invocation_params.args, redactor.text))
+        return list(arguments_for_resume(self._config.invocation_params.args, redactor.text))
 
-    def variables(self, root: Path) -> dict[str, str]:
-        return read_variables(root)
-
-    def earlier(self, root: Path, history: str) -> PreviousRun:
-        option = self._config.option
-        return PreviousRun.find(root, history, option.reeval_resume, option.reeval_regrade)
-
-    def open(self, selection: Selection, problems: Problems) -> None:
-        self.take_on(selection.plan, problems, selection.unasked)
-
-    def take_on(self, plan: RunPlan | None, problems: Problems, unasked: int) -> None:
-        self.refuse(problems)
-        self._unasked = unasked
-        if plan is None or self.coordinator:
+    def start(self, selection: Selection, problems: Problems) -> None:
+        """Start the run that a process has planned. Under xdist, only the first plan counts."""
+        self.add_problems(problems)
+        self._unasked = selection.unasked
+        if selection.plan is None or self.coordinator:
             return
-        self.coordinator = Coordinator(plan, self.say)
+        self.coordinator = Coordinator(selection.plan, self.say)
         if not self._config.getoption("reeval_dry_run"):
-            self._console, self.signals = Console(self._config), Signals(self._config)
-            asyncio.run_coroutine_threadsafe(
-                self._console.watch(self.coordinator), self.io_loop.loop
-            )
+            self._console, self.signals = Console(self._config), SignalHandler(self._config)
+            watching = self._console.watch(self.coordinator)
+            asyncio.run_coroutine_threadsafe(watching, self.io_loop.loop)
 
-    async def agree(self, preflight: Awaitable[Findings]) -> list[str]:
-        return (await preflight)["notes"]
+    async def wait_for_preflights(self, own: Awaitable[Findings]) -> list[str]:
+        return (await own)["notes"]
 
-    def refuse(self, problems: Problems) -> None:
+    def add_problems(self, problems: Problems) -> None:
         self._problems |= problems
 
     def say(self, text: str) -> None:
@@ -126,21 +112,22 @@ class ReporterPlugin:
             running.step = text
 
     def finish(self, record: bytes, files: dict[str, bytes], packed: Any) -> None:
+        """Store an attempt's record and files, and log its reports once the gates have ruled."""
         self.io_loop.run(self.client.finish(record, files, packed))
-        self.announce(self.log)
+        self.log_rulings()
 
-    def announce(self, log: Callable[[list[pytest.TestReport]], None]) -> None:
-        """Hand pytest the reports of the attempts that have been ruled on."""
-        coordinator = self.coordinator
+    def log_rulings(self, log: Callable[[list[pytest.TestReport]], None] | None = None) -> None:
+        """Log the reports of the attempts that have been ruled on, by default to pytest itself."""
+        coordinator, log = self.coordinator, log or self._log
         while coordinator and coordinator.run and coordinator.rulings:
             ruling = coordinator.rulings.popleft()
             folder = coordinator.store.folder(coordinator.run.run_id) / str(ruling.attempt.folder)
-            if packed := self.held.pop(ruling.attempt.id, None):
+            if packed := self.pending_reports.pop(ruling.attempt.id, None):
                 found = reports.unpack(self._config, packed)
-                if restyled := reports.restyle(found, ruling, self._shown(folder)):
-                    log(restyled)
+                if changed := reports.apply_ruling(found, ruling, self._shown(folder)):
+                    log(changed)
 
-    def log(self, found: list[pytest.TestReport]) -> None:
+    def _log(self, found: list[pytest.TestReport]) -> None:
         hook, first = self._config.hook, found[0]
         hook.pytest_runtest_logstart(nodeid=first.nodeid, location=first.location)
         for report in found:
@@ -149,13 +136,13 @@ class ReporterPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logstart(self) -> Generator[None, Any, Any]:
-        with self._console.yielded() if self._console else nullcontext():
+        with self._console.pytest_writing() if self._console else nullcontext():
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
         self._infra_errors += reports.is_infra_error(report)
-        with self._console.yielded() if self._console else nullcontext():
+        with self._console.pytest_writing() if self._console else nullcontext():
             result = yield
         session = self._config.pluginmanager.get_plugin("session")
         if self.coordinator and session and session.shouldfail:
@@ -172,7 +159,7 @@ class ReporterPlugin:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        """Around the writers of JUnit and of the cache, and before the terminal's summary."""
+        """End the run before JUnit and the cache are written, and before the terminal's summary."""
         with suppress(KeyboardInterrupt):
             self._conclude()
         session.exitstatus = self._exit_code(session)
@@ -180,7 +167,7 @@ class ReporterPlugin:
             yield
             self._remember_failed_gates()
         except OSError:
-            # pytest's own files are on the same disk, and the summary is to say that it is full.
+            # If the disk is full, pytest's own files fail too, and the summary must still say why.
             if Code.CANNOT_WRITE.name not in self._problems.values():
                 raise
         finally:
@@ -193,12 +180,12 @@ class ReporterPlugin:
         self._console.stop_drawing()
         if self.signals and self.signals.received:
             coordinator.halted = "it was interrupted"
-        if workers := self._config.pluginmanager.get_plugin("reeval-workers"):
-            workers.stop()
+        if controller := self._config.pluginmanager.get_plugin("reeval-controller"):
+            controller.stop_workers()
         self.io_loop.run(coordinator.conclude())
-        if workers:
-            workers.log_the_rest()
-        self.announce(self.log)
+        if controller:
+            controller.log_queued_reports()
+        self.log_rulings()
         if coordinator.plan.questions and coordinator.run and not coordinator.halted:
             from pytest_reeval.run.post_run import ask_questions
 
@@ -208,9 +195,9 @@ class ReporterPlugin:
 
             self.io_loop.run(explain(coordinator))
         if error := coordinator.unsaved:
-            self.refuse({error.message: error.code.name})
+            self.add_problems({error.message: error.code.name})
         if coordinator.recorder:
-            self._epilogue = coordinator.recorder.close(recording=coordinator.plan.recording)
+            self._history_lines = coordinator.recorder.close(recording=coordinator.plan.recording)
 
     def _clean_up(self) -> None:
         if "io_loop" not in vars(self):
@@ -226,21 +213,18 @@ class ReporterPlugin:
             return 128 + self.signals.received
         if self._problems and status != codes.INTERNAL_ERROR:
             return Exit.USAGE
-        # Under xdist, -x counts as an interruption.
-        failed = status == codes.TESTS_FAILED or (
-            status == codes.INTERRUPTED and session.shouldfail
-        )
-        if self.coordinator and failed:
+        # xdist reports -x and --maxfail as an interruption.
+        reached_maxfail = status == codes.INTERRUPTED and session.shouldfail
+        if self.coordinator and (status == codes.TESTS_FAILED or reached_maxfail):
             return Exit.INFRA if 0 < session.testsfailed == self._infra_errors else Exit.FAILED
         return status
 
     def _remember_failed_gates(self) -> None:
-        """Have --lf rerun all that a failed gate was measured on."""
+        """Have --lf rerun every attempt that a failed gate was measured on."""
         run, cache = self.coordinator and self.coordinator.run, getattr(self._config, "cache", None)
         if run and cache and (ids := list(measured_by_failed_gates(run))):
-            cache.set(
-                "cache/lastfailed", cache.get("cache/lastfailed", {}) | dict.fromkeys(ids, True)
-            )
+            failed = cache.get("cache/lastfailed", {}) | dict.fromkeys(ids, True)
+            cache.set("cache/lastfailed", failed)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(
@@ -254,24 +238,16 @@ class ReporterPlugin:
         return result
 
     def _summary(self, width: int) -> Iterator[Line]:
-        coordinator = self.coordinator
+        coordinator, in_full = self.coordinator, self._config.get_verbosity() > 0
         if coordinator and self._config.getoption("reeval_dry_run"):
-            from pytest_reeval.run.estimate import describe_plan
-
-            yield from describe_plan(
-                coordinator.plan,
-                coordinator.store,
-                width,
-                in_full=self._config.get_verbosity() > 0,
-            )
+            yield from describe_plan(coordinator.plan, coordinator.store, width, in_full=in_full)
         elif coordinator and (run := coordinator.run):
-            in_full = self._config.get_verbosity() > 0
             yield from for_terminal(run, width, in_full=in_full, arguments=self.resume_arguments())
             for text in (*coordinator.allowance.closing_lines(run), *coordinator.what_was_saved()):
                 yield from Page(width).remark(Remark(text))
             if not coordinator.unsaved:
                 yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
-        yield from self._epilogue
+        yield from self._history_lines
         if self._unasked:
             skipped = f"Skipped {plural(self._unasked, 'attempt')} of evals that cost money."
             yield f"{skipped} Run them with: pytest -m reeval", "warning"

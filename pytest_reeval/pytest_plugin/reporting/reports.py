@@ -1,4 +1,4 @@
-"""Making pytest's reports of an attempt say what its record and the gates say."""
+"""Making pytest's reports of an attempt agree with its record and with the gates."""
 
 from __future__ import annotations
 
@@ -10,29 +10,25 @@ import pytest
 
 from pytest_reeval.attempt.blame import BEFORE_A_TURN
 from pytest_reeval.common.text import printable
+from pytest_reeval.pytest_plugin.compat.pytest_output import SUBTEST_FIELD
 from pytest_reeval.results.gates import Ruling
+from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.results.redaction import Redactor
 
 Report = pytest.TestReport
 
+_TEXT_FIELDS = "longrepr", "sections", "user_properties", "wasxfail", "extras", SUBTEST_FIELD
 _COLOUR = re.compile(r"(\x1b\[[\d;]*m)")
 
 
 def pack(
     config: pytest.Config, reports: Sequence[Report], redactor: Redactor
 ) -> list[dict[str, Any]]:
-    """As plain data with no secret in it, nor anything to trip up a terminal or xdist."""
+    """Return the reports as plain data, with no secret and no character that upsets a terminal."""
     packed = []
     for report in reports:
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        for field in (
-            "longrepr",
-            "sections",
-            "user_properties",
-            "wasxfail",
-            "extras",
-            "_subtest.context",
-        ):
+        for field in _TEXT_FIELDS:
             if data.get(field):
                 data[field] = _masked(data[field], redactor)
         packed.append(data)
@@ -45,8 +41,19 @@ def unpack(config: pytest.Config, packed: Sequence[dict[str, Any]]) -> list[Repo
     ]
 
 
+def pack_blank(config: pytest.Config, attempt: AttemptRecord) -> list[Any]:
+    """Return packed reports for an attempt whose worker sent none. Its ruling fills them in."""
+    location = attempt.id.partition("::")[0], None, attempt.id
+    phases: list[Any] = ["setup", "call", "teardown"]
+    reports = [Report(attempt.id, location, {}, "passed", None, when) for when in phases]
+    if attempt.xfail and attempt.error:
+        call = reports[1]
+        call.outcome, call.longrepr, call.wasxfail = "skipped", attempt.error.message, ""
+    return [config.hook.pytest_report_to_serializable(config=config, report=r) for r in reports]
+
+
 def _masked(value: Any, redactor: Redactor) -> Any:
-    """Tuples stay tuples, as pytest knows a skip by one."""
+    """Mask every string in a value. Tuples stay tuples, as pytest recognises a skip by one."""
     if isinstance(value, str):
         # The colours are pytest's own, in its diffs and logs.
         parts = _COLOUR.split(redactor.text(value))
@@ -66,7 +73,8 @@ def is_infra_error(report: Report) -> bool:
     return report.failed and getattr(report, "reeval_infra_error", False)
 
 
-def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
+def apply_ruling(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
+    """Change an attempt's reports to match its ruling, and return those that are to be logged."""
     attempt, setup, teardown = ruling.attempt, reports[0], reports[-1]
     if attempt.skip and attempt.skip.cause == "cancelled":
         return []
@@ -77,7 +85,8 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
             _set(report, "skipped", printable(attempt.error.message))
             report.wasxfail = ruling.tolerated
     elif attempt.error and attempt.error.kind == "infra":
-        # An error is a failure outside the call, and one report makes one JUnit case.
+        # To pytest, an error is a failure outside the call. Only one report may fail, because each
+        # failed report becomes a JUnit case.
         of_fixtures = (f"\n\n{r.longrepr}" for r in wrong if r.when != "call")
         details = "".join(of_fixtures) if attempt.error.message.startswith("a fixture") else ""
         setup.sections, setup.duration = teardown.sections, sum(r.duration for r in reports[:-1])
@@ -93,7 +102,8 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
             _set(main, "failed", printable(attempt.error.message))
         if attempt.is_mistake:
             is_early = attempt.error.message.startswith(BEFORE_A_TURN)
-            _lead_with(main, "mistake in the eval" + f": {BEFORE_A_TURN}" * is_early)
+            detail = f": {BEFORE_A_TURN}" if is_early else ""
+            _prepend(main, f"mistake in the eval{detail}")
         elif ruling.tolerated:
             for report in wrong or [main]:
                 report.outcome, report.wasxfail = "skipped", ruling.tolerated
@@ -101,23 +111,23 @@ def restyle(reports: list[Report], ruling: Ruling, folder: str) -> list[Report]:
         own = f"\n\n{main.longrepr}" if attempt.error else ""
         _set(main, "failed", f"{'' if attempt.skip else 'gate failed: '}{ruling.failure}{own}")
     if attempt.error or ruling.failure:
-        _end_with(main, f"The attempt's files: {folder}")
+        _append(main, f"The attempt's files: {folder}")
     return reports
 
 
 def _set(report: Report, outcome: Any, longrepr: Any) -> None:
     report.outcome, report.longrepr = outcome, longrepr
-    # A failed report that still has this exits 0.
+    # pytest would exit 0 for a failed report that still had this attribute.
     vars(report).pop("wasxfail", None)
 
 
-def _lead_with(report: Report, words: str) -> None:
+def _prepend(report: Report, words: str) -> None:
     crash = getattr(report.longrepr, "reprcrash", None)
     text = f"{crash.message}\n\n{report.longrepr}" if crash else report.longrepr
     _set(report, "failed", f"{words}: {text}")
 
 
-def _end_with(report: Report, line: str) -> None:
+def _append(report: Report, line: str) -> None:
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("reeval", line)  # type: ignore[union-attr]
     else:

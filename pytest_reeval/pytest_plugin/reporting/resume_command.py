@@ -1,4 +1,4 @@
-"""What of pytest's own command line a resume must be given again. No record keeps it."""
+"""Finding the part of pytest's command line that a resume needs again, as no record keeps it."""
 
 from __future__ import annotations
 
@@ -8,28 +8,28 @@ from collections.abc import Callable, Iterator, Sequence
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.pytest_plugin import options
 
-_GIVEN_AGAIN = ("--reeval-config", "--reeval-base-url", "--reeval-allow-unsandboxed")
+_NOT_RECORDED = ("--reeval-config", "--reeval-base-url", "--reeval-allow-unsandboxed")
 
-_WOULD_STOP_IT = {
+_WOULD_STOP_A_RESUME = {
     *("-x", "--exitfirst", "--maxfail", "--lf", "--last-failed"),
     *("--sw", "--stepwise", "--sw-skip", "--stepwise-skip"),
 }
-"""A resume reports the run's earlier failures again, and must collect all of the run."""
+"""These are dropped, as a resume must collect the whole run, and reports its failures again."""
 
-_IN_A_VALUE = re.compile(r"(?<=://)[^/@]+(?=@)|(?<=\?)\S*=\S*|(?<=//env:)(?:(?!//).)+")
-"""The password or the query of an address, and a variable in the spec of an xdist worker."""
+_SECRET_IN_A_VALUE = re.compile(r"(?<=://)[^/@]+(?=@)|(?<=\?)\S*=\S*|(?<=//env:)(?:(?!//).)+")
+"""Matches the password or the query of a URL, and a variable in the spec of an xdist worker."""
 
 HIDDEN = "..."
 
 
-def to_give_again(typed: Sequence[str], mask: Callable[[str], str]) -> Iterator[str]:
-    """Paths, and the options of pytest and of conftests. The record has the rest of ours."""
+def arguments_for_resume(typed: Sequence[str], mask: Callable[[str], str]) -> Iterator[str]:
+    """Yield the paths and the options that the record does not have, with secrets hidden."""
     words, follows_a_secret = list(reversed(typed)), False
     while words:
         word = words.pop()
         name, equals, _ = word.partition("=")
-        is_ours = name.startswith("--reeval-") and name not in _GIVEN_AGAIN
-        if is_ours or name in _WOULD_STOP_IT:
+        is_ours = name.startswith("--reeval-") and name not in _NOT_RECORDED
+        if is_ours or name in _WOULD_STOP_A_RESUME:
             has_value = name == "--maxfail" or options.takes_a_value(name)
             if has_value and not equals and words and not words[-1].startswith("-"):
                 words.pop()
@@ -42,4 +42,4 @@ def to_give_again(typed: Sequence[str], mask: Callable[[str], str]) -> Iterator[
         elif is_secret and equals:
             word = f"{name}={HIDDEN}"
         follows_a_secret = is_secret and not equals
-        yield mask(_IN_A_VALUE.sub(HIDDEN, word))
+        yield mask(_SECRET_IN_A_VALUE.sub(HIDDEN, word))

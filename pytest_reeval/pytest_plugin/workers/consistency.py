@@ -1,4 +1,4 @@
-"""Whether a remote worker would run what the user asked for, on the files that the user has."""
+"""Checking that a remote worker would run what the user asked for, on the user's files."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.files import read_local
 from pytest_reeval.provision.content.tree import TreeEntry
+from pytest_reeval.pytest_plugin.collection.python_files import module_files
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 
 SAME_VARIABLES = "Give them the same values of the variables that the project reads."
@@ -27,22 +28,27 @@ SAME_VARIABLES = "Give them the same values of the variables that the project re
 _SELECTING = {"markexpr": "-m", "keyword": "-k", "deselect": "--deselect"}
 
 _imported: dict[Path, str | None] = {}
-"""A socket server keeps its modules from one run to the next, whatever their files say now."""
+"""The digest of each module's file when it was first seen.
+
+A socket server keeps its modules from one run to the next, even if their files have changed.
+"""
 
 
 class WorkerManifest(TypedDict):
+    """What a remote worker tells the controller about its version, options, files and plan."""
+
     version: str
     options: dict[str, object]
     commit: str | None
 
     files: dict[str, str | None]
-    """Digests, by the path that each file or folder has on the controller."""
+    """The digest of each file or folder, by the path that it has on the controller."""
 
     plan: dict[str, str]
 
 
 def on_controller(path: Path, config: pytest.Config) -> str:
-    """Where the controller has what this worker has at `path`."""
+    """Return the controller's path for what this worker has at `path`."""
     given = config.workerinput["reeval"]  # type: ignore[attr-defined]
     pairs = ((config.invocation_params.dir / Path(root).name, root) for root in given["synced"])
     synced = ((copy, root) for copy, root in pairs if path.is_relative_to(copy))
@@ -50,7 +56,7 @@ def on_controller(path: Path, config: pytest.Config) -> str:
     return os.path.normpath(os.path.join(there, os.path.relpath(path, here)))
 
 
-def portray(config: pytest.Config, selection: Selection) -> WorkerManifest:
+def make_manifest(config: pytest.Config, selection: Selection) -> WorkerManifest:
     project, plan = selection.project, selection.plan
     assert project
     assert plan
@@ -62,9 +68,9 @@ def portray(config: pytest.Config, selection: Selection) -> WorkerManifest:
     cells = distinct_cells(selection.to_run)
     declared = _paths_in([(cell.environment, cell.sandbox) for cell in cells])
     read = {*config_files(project.root), *(item.path for item in selection.attempts), *declared}
-    files = {path: _content(path) for path in filter(is_copied, read)}
-    for path in filter(is_copied, _module_files()):
-        files[path] = _imported.setdefault(path, _content(path))
+    files = {path: _digest_of(path) for path in filter(is_copied, read)}
+    for path in filter(is_copied, map(Path, module_files(list(sys.modules)))):
+        files[path] = _imported.setdefault(path, _digest_of(path))
     parts = plan.model_dump(mode="json", exclude={"root", "concurrency", "notes"})
     parts["skips"] = sorted(parts.pop("skipped"))
     return WorkerManifest(
@@ -79,7 +85,7 @@ def portray(config: pytest.Config, selection: Selection) -> WorkerManifest:
 def differences(
     config: pytest.Config, root: Path, manifest: WorkerManifest, first: WorkerManifest
 ) -> Iterator[str]:
-    """How a worker differs from the controller, or from the `first` worker, and the fix."""
+    """Yield each way in which a worker differs from the controller or the `first`, with its fix."""
     if manifest["version"] != (own := version("pytest-reeval")):
         yield f"has pytest-reeval {manifest['version']}. Install {own} there."
     for name, value in _options(config).items():
@@ -91,7 +97,7 @@ def differences(
     if commit and manifest["commit"] not in (None, commit):
         yield f"is not at commit {commit[:7]}. Check it out there."
     for path, content in manifest["files"].items():
-        if content != _content(Path(path)):
+        if content != _digest_of(Path(path)):
             name = shown(Path(path), config.invocation_params.dir)
             yield (
                 f"has another {name} than this machine. Copy it there, with its dot files, "
@@ -105,12 +111,12 @@ def differences(
 def _options(config: pytest.Config) -> dict[str, object]:
     values = vars(config.option)
     ours = {name: f"--{name}".replace("_", "-") for name in values if name.startswith("reeval_")}
-    # The first is granted by the controller, and the second is a path of each machine's own.
+    # The controller grants the first of these, and the second is a path on each machine.
     del ours["reeval_allow_unsandboxed"], ours["reeval_config"]
     return {flag: values[name] for name, flag in (_SELECTING | ours).items()}
 
 
-def _content(path: Path) -> str | None:
+def _digest_of(path: Path) -> str | None:
     if path.is_dir():
         return digest(read_local(path))
     return TreeEntry(path).digest() if path.is_file() else None
@@ -129,10 +135,3 @@ def _paths_in(value: object) -> Iterator[Path]:
             parts = value
     for part in parts:
         yield from _paths_in(part)
-
-
-def _module_files() -> Iterator[Path]:
-    for module in list(sys.modules.values()):
-        name = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(name, str) and name.endswith(".py"):
-            yield Path(name)

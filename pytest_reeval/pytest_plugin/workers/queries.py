@@ -1,9 +1,9 @@
-"""What a worker needs from the controller's disk, which it may ask for while it collects."""
+"""A worker's queries for what only the controller's disk has. It may ask while it collects."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,77 +13,90 @@ import pytest
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import read_variables
+from pytest_reeval.pytest_plugin.collection.projects import Projects
+from pytest_reeval.pytest_plugin.workers.consistency import on_controller
 from pytest_reeval.results.record import Run
 from pytest_reeval.run.once import Result, failure, unwrap
 
-STEERING = ("CI", "REEVAL_PROFILE")
-"""The variables that choose what is run. No other one leaves the controller."""
+SHARED_VARIABLES = ("CI", "REEVAL_PROFILE")
+"""The variables that choose what is run. No other variable leaves the controller."""
 
 _key: pytest.StashKey[ControllerQueries] = pytest.StashKey()
 
 
 class ControllerQueries:
-    """The controller's end. Each worker's questions come on a thread of their own."""
+    """Answers the queries. Each worker's queries arrive on a thread of their own."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._option = config.option
-        self._earlier: dict[str, PreviousRun] = {}
+        self._previous_runs: dict[str, PreviousRun] = {}
         self._lock = threading.Lock()
 
     @classmethod
     def of(cls, config: pytest.Config) -> ControllerQueries:
         return config.stash.setdefault(_key, cls(config))
 
-    def answer(self, question: str, *arguments: str) -> Result:
+    def answer(self, query: str, *arguments: str) -> Result:
         try:
-            return {"value": getattr(self, question)(*arguments)}
+            return {"value": getattr(self, query)(*arguments)}
         except Exception as error:
             return failure(error)
 
-    def steering(self, root: str) -> dict[str, str]:
+    def variables(self, root: str) -> dict[str, str]:
         variables = read_variables(Path(root))
-        return {name: variables.get(name, "") for name in STEERING}
+        return {name: variables.get(name, "") for name in SHARED_VARIABLES}
 
-    def earlier(self, root: str, history: str) -> tuple[str, str, bool]:
-        # Found once: to a worker that replaces a lost one, a resumed run would seem to be live.
+    def previous_run(self, root: str, history: str) -> tuple[str, str, bool]:
+        # The run is found only once, as it would seem live to a worker that replaces a lost one.
         with self._lock:
-            if root not in self._earlier:
+            if root not in self._previous_runs:
                 resume, regrade = self._option.reeval_resume, self._option.reeval_regrade
-                self._earlier[root] = PreviousRun.find(Path(root), history, resume, regrade)
-        found = self._earlier[root]
+                self._previous_runs[root] = PreviousRun.find(Path(root), history, resume, regrade)
+        found = self._previous_runs[root]
         return found.stored.run.model_dump_json(), found.stored.state, found.resumes
 
     def read(self, root: str, name: str) -> bytes | None:
-        return self._earlier[root].stored.read(name)
+        return self._previous_runs[root].stored.read(name)
 
     def files(self, root: str, below: str) -> list[str]:
-        return self._earlier[root].stored.files(below)
+        return self._previous_runs[root].stored.files(below)
 
 
-class QueryClient:
-    """A worker's end. A `root` is where the controller has the project."""
+class WorkerProjects(Projects):
+    """The projects as a worker reads them, with what it needs from the controller's disk."""
 
-    def __init__(self, channel: Any) -> None:
-        self._channel = channel
+    def __init__(self, config: pytest.Config, settings: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self._channel = settings["queries"]
+        self._has_remote_workers = settings["has_remote_workers"]
         self._lock = threading.Lock()
 
-    def steering(self, root: str) -> dict[str, str]:
-        return dict(self._ask("steering", root))
+    def _read_variables(self, root: Path) -> dict[str, str]:
+        variables = super()._read_variables(root)
+        if self._has_remote_workers:
+            return variables | dict(self._ask("variables", on_controller(root, self._config)))
+        return variables
 
-    def earlier(self, root: str, history: str) -> PreviousRun:
-        record, state, resumes = self._ask("earlier", root, history)
+    def _find_previous_run(self, root: Path, history: str) -> PreviousRun:
+        there = on_controller(root, self._config)
+        record, state, resumes = self._ask("previous_run", there, history)
         run = Run.model_validate_json(record)
-        lent = _LentRun(run, Path(run.run_id), state, lambda what, of: self._ask(what, root, of))
-        return PreviousRun(lent, resumes)
 
-    def _ask(self, *question: str) -> Any:
+        def ask(query: str, name: str) -> Any:
+            return self._ask(query, there, name)
+
+        return PreviousRun(_RemoteStoredRun(run, Path(run.run_id), state, ask), resumes)
+
+    def _ask(self, *query: str) -> Any:
         with self._lock:
-            self._channel.send(question)
+            self._channel.send(query)
             return unwrap(self._channel.receive())
 
 
 @dataclass(frozen=True)
-class _LentRun(StoredRun):
+class _RemoteStoredRun(StoredRun):
+    """A stored run whose files are read from the controller."""
+
     ask: Callable[[str, str], Any]
 
     def read(self, name: str) -> bytes | None:

@@ -303,7 +303,7 @@ def test_a_newer_pytest_runs_attempts_at_once(project):
     assert project.run().outcomes == {"passed": 2}
 
 
-def test_a_pytest_that_lacks_what_is_needed_runs_them_in_turn_and_says_so(project):
+def test_a_pytest_that_lacks_what_is_needed_runs_them_one_at_a_time_and_says_so(project):
     project.write(
         "conftest.py",
         """

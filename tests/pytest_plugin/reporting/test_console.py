@@ -18,7 +18,7 @@ async def test_waits(c):
 
 
 def watch(project, reader, writer, *args):
-    """All that a run writes. Its eval ends once it has been shown as running."""
+    """Return all that a run writes. Its eval ends once it has been shown as running."""
     release = project.root / "release"
     project.evals(WAITS.format(release))
     command = [sys.executable, "-m", "pytest", *args]
@@ -45,7 +45,12 @@ def test_a_terminal_gets_a_live_view_that_is_gone_at_the_end(project, args):
 
 def test_a_log_gets_a_heartbeat(project):
     project.write(
-        "conftest.py", "from pytest_reeval.pytest_plugin import console\nconsole.HEARTBEAT = 0.1"
+        "conftest.py",
+        """
+        from pytest_reeval.pytest_plugin.reporting import console
+
+        console.SILENCE_SECONDS = 0.1
+        """,
     )
 
     seen = watch(project, *os.pipe())

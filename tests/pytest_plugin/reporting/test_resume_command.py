@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from pytest_reeval.pytest_plugin.reporting.resume_command import to_give_again
+from pytest_reeval.pytest_plugin.reporting.resume_command import arguments_for_resume
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,6 @@ from pytest_reeval.pytest_plugin.reporting.resume_command import to_give_again
     ],
 )
 def test_only_what_a_resume_needs_is_printed_and_no_secret(typed, again):
-    found = to_give_again(shlex.split(typed), lambda text: text.replace("known", "masked"))
+    found = arguments_for_resume(shlex.split(typed), lambda text: text.replace("known", "masked"))
 
     assert list(found) == shlex.split(again)

@@ -21,21 +21,21 @@ async def test_e(c):
     assert (await c.send("Greet.")).edited()
 """
 
-IMPATIENT = """
-from pytest_reeval.pytest_plugin.workers import line
+QUICK_HEARTBEAT = """
+from pytest_reeval.pytest_plugin.workers import heartbeat
 
-line.BEAT_INTERVAL, line.PATIENCE = 0.25, 16
+heartbeat.BEAT_SECONDS, heartbeat.MAX_MISSED_BEATS = 0.25, 16
 """
 
 
 @contextmanager
-def once_it_hangs(machine, strike):
-    def wait_and_strike():
+def once_it_hangs(machine, disrupt):
+    def wait_and_disrupt():
         while not (machine.disk / "hanging").exists() and not is_over.wait(0.05):
             pass
-        strike()
+        disrupt()
 
-    is_over, thread = threading.Event(), threading.Thread(target=wait_and_strike)
+    is_over, thread = threading.Event(), threading.Thread(target=wait_and_disrupt)
     (machine.disk / "doomed").touch()
     thread.start()
     try:
@@ -50,15 +50,15 @@ def made_on(machine):
 
 
 @pytest.mark.parametrize(
-    ("how", "fate", "other"),
+    ("how", "disruption", "other"),
     [("ssh", "switch_off", "socket"), ("ssh", "unplug", "socket"), ("socket", "unplug", "ssh")],
 )
-def test_the_rest_carry_on_and_a_resume_finishes(project, network, how, fate, other):
+def test_the_rest_carry_on_and_a_resume_finishes(project, network, how, disruption, other):
     project.evals(EVALS)
-    project.write("conftest.py", IMPATIENT)
+    project.write("conftest.py", QUICK_HEARTBEAT)
     doomed, spared = network.add(how), network.add(other)
 
-    with once_it_hangs(doomed, getattr(doomed, fate)):
+    with once_it_hangs(doomed, getattr(doomed, disruption)):
         first = project.run(*network.options)
     network.workers.remove(doomed)
     resumed = project.resume(*network.options)
@@ -68,7 +68,7 @@ def test_the_rest_carry_on_and_a_resume_finishes(project, network, how, fate, ot
     assert (error["code"], doomed.address in error["message"]) == ("WORKER_LOST", True)
     assert (resumed.code, resumed.outcomes) == (0, {"passed": 8})
     assert made_on(spared) == [1, 2, 3, 4, 5, 6, 7, 8]
-    if fate == "unplug":
+    if disruption == "unplug":
         wait_until(lambda: not doomed.run("pgrep -fx 'sleep 600' || true"))
 
 
@@ -106,7 +106,7 @@ def test_a_worker_that_dies_is_replaced(project, ending):
     assert result.record["status"] == "complete"
 
 
-def test_an_attempt_that_was_handed_in_is_not_lost_with_its_worker(project):
+def test_an_attempt_that_was_reported_is_not_lost_with_its_worker(project):
     project.evals("async def test_e(c):\n    assert 1")
     project.write(
         "conftest.py",
@@ -209,7 +209,7 @@ def test_a_worker_without_its_engine_leaves_the_rest_to_the_others(
 
 
 @pytest.mark.parametrize("damage", [".env", "reeval.yaml"])
-def test_a_replacement_that_is_unfit_leaves_the_rest_to_the_others(project, tmp_path, damage):
+def test_a_replacement_that_cannot_run_leaves_the_rest_to_the_others(project, tmp_path, damage):
     project.config("sandbox: {kind: fake}\nharness: {kind: fake}\njudge: {model: anthropic/x}")
     project.write(".env", "ANTHROPIC_API_KEY=sk-ant-0123456789")
     project.evals(f"""
