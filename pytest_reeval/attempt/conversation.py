@@ -32,7 +32,7 @@ _OTHER_GIT_FILE = re.compile(r"(^|/)\.git/(?!HEAD$|index$|objects/|refs/)")
 """A file in `.git` that is neither a commit nor a staged change. Some agents keep notes there."""
 
 
-class Conversation:
+class AgentConversation:
     """Sends prompts to the agent or to its replay, one at a time, and adds turns to the state."""
 
     def __init__(self, state: AttemptState, replay: Replay | None) -> None:

@@ -115,7 +115,7 @@ class Diffs:
         self.spans: list[Span] = []
         """The marks before and after each turn, with the diff between them."""
 
-        # Each matcher asks for the changes, and an agent may have changed many thousands of files.
+        # Each matcher asks for the changes again, and combining 20,000 of them takes 30 ms.
         self.changes: Callable[[range, str], tuple[FileChange, ...]] = lru_cache(4)(self._changes)
         self._calls = calls
         self._sandboxes = sandboxes

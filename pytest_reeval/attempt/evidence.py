@@ -90,7 +90,7 @@ class Match(Evidence):
 
 
 @dataclass(frozen=True)
-class CommandOutput:
+class OutputText:
     """The standard output or the standard error of a command."""
 
     ends: str
@@ -136,7 +136,7 @@ class ExecResult(Evidence):
     exit_code: int
     """The command's exit code."""
 
-    outputs: tuple[CommandOutput, CommandOutput]
+    outputs: tuple[OutputText, OutputText]
     """The data behind `stdout` and `stderr`."""
 
     truncated: bool
@@ -150,7 +150,7 @@ class ExecResult(Evidence):
 
     @classmethod
     def of(
-        cls, command: str, done: Completed, stdout: CommandOutput, stderr: CommandOutput
+        cls, command: str, done: Completed, stdout: OutputText, stderr: OutputText
     ) -> ExecResult:
         return cls(
             command=command,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from pytest_reeval.attempt.evidence import CommandOutput, ExecResult
+from pytest_reeval.attempt.evidence import ExecResult, OutputText
 from pytest_reeval.attempt.steps import MAX_STEP_CHARACTERS, CommandResult, RegradeData, SandboxStep
 from pytest_reeval.common.host import Phase
 from pytest_reeval.common.text import clip, shorten
@@ -58,7 +58,7 @@ class TraceLog:
         """Log a command that has ended. A later try of the same step replaces the step's result."""
         step.result = kept = CommandResult.of_command(done)
         self._use_room(len(kept.stdout) + len(kept.stderr))
-        outputs = CommandOutput(kept.stdout), CommandOutput(kept.stderr)
+        outputs = OutputText(kept.stdout), OutputText(kept.stderr)
         result = ExecResult.of(step.text, done, *outputs)
         number = self.commands[-1][0] + 1 if self.commands else 1
         self.commands.append((number, result))

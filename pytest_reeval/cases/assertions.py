@@ -1,4 +1,4 @@
-"""A case's `assertions`: on the reply, or on a file."""
+"""A case's `assertions`, each of which checks the agent's reply or a file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_reeval.spec.schemas import JsonSchema, validator_of
 from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE
 
-_NEEDS = {
+_FIELD_OF_KIND = {
     "contains": "value",
     "not_contains": "value",
     "equals": "value",
@@ -27,7 +27,7 @@ _NEEDS = {
 }
 
 
-def _one_level_at_a_time(pattern: str) -> str:
+def _check_glob(pattern: str) -> str:
     if "**" in pattern:
         raise Invalid("cannot have **", "A * stays in one folder, so write one for each level.")
     if re.search(r"\[[^\]]*(/|$)", pattern):
@@ -36,23 +36,24 @@ def _one_level_at_a_time(pattern: str) -> str:
 
 
 FileGlob = Annotated[
-    tuple[Annotated[InnerPath, AfterValidator(_one_level_at_a_time)], ...], ONE_OR_MORE, NOT_EMPTY
+    tuple[Annotated[InnerPath, AfterValidator(_check_glob)], ...], ONE_OR_MORE, NOT_EMPTY
 ]
-"""Alternatives, which together must match exactly one file."""
+"""Alternative patterns, which together must match exactly one file."""
 
 
-def is_globbed(path: str, glob: FileGlob) -> bool:
+def matches_glob(path: str, glob: FileGlob) -> bool:
+    """Return whether a path matches one of the patterns. A `*` does not match a slash."""
     return any(path.count("/") == each.count("/") and fnmatchcase(path, each) for each in glob)
 
 
-def _kind(kind: str) -> str:
-    if kind not in _NEEDS:
-        raise Unknown("assertion kind", kind, suggest(kind, _NEEDS))
+def _known_kind(kind: str) -> str:
+    if kind not in _FIELD_OF_KIND:
+        raise Unknown("assertion kind", kind, suggest(kind, _FIELD_OF_KIND))
     return kind
 
 
 class Assertion(Declared):
-    kind: Annotated[str, AfterValidator(_kind)]
+    kind: Annotated[str, AfterValidator(_known_kind)]
     value: Annotated[Annotated[str, Field(strict=True)] | None, must("be text, in quotes")] = None
     file: InnerPath | None = None
     file_glob: FileGlob | None = None
@@ -67,6 +68,7 @@ class Assertion(Declared):
 
     @property
     def target(self) -> str | None:
+        """The file or the patterns that this checks, or None if it checks the reply."""
         return self.file or " or ".join(self.file_glob or ()) or None
 
     @property
@@ -81,7 +83,8 @@ class Assertion(Declared):
             return re.compile(rf"\A\s*{re.escape((self.value or '').strip())}\s*\Z")
         return re.compile(self.value or "") if self.kind == "regex" else self.value
 
-    def flaw_in(self, text: str) -> str | None:
+    def problem_in(self, text: str) -> str | None:
+        """Return what is wrong with the text, or None if the assertion holds."""
         value = self.value or ""
         match self.kind:
             case "contains" if value not in text:
@@ -93,22 +96,22 @@ class Assertion(Declared):
             case "regex" if not re.search(value, text):
                 return "has no match"
             case "json-schema":
-                return _misfit(self.json_schema or {}, text)
+                return _schema_problem(self.json_schema or {}, text)
         return None
 
     @model_validator(mode="after")
-    def _has_what_its_kind_takes(self) -> Self:
+    def _check_fields_of_kind(self) -> Self:
         for field in ("value", "json_schema"):
             with at(field, value := getattr(self, field)):
-                if value is None and field == _NEEDS[self.kind]:
+                if value is None and field == _FIELD_OF_KIND[self.kind]:
                     raise Invalid(f"is missing, and {self.kind} needs it", show_value=False)
-                if value is not None and field != _NEEDS[self.kind]:
+                if value is not None and field != _FIELD_OF_KIND[self.kind]:
                     raise Invalid(f"is not read by {self.kind}", "Drop it.", show_value=False)
         with at("value", self.value):
             if self.value == "" and self.kind != "equals":
                 raise Invalid("is empty, and so is found in any text", show_value=False)
             if self.kind == "regex":
-                _compile(self.value or "")
+                _check_regex(self.value or "")
         with at("file", self.file):
             if self.file and self.file_glob:
                 raise Invalid("is set, and so is file_glob", "Keep one.", show_value=False)
@@ -117,14 +120,14 @@ class Assertion(Declared):
         return self
 
 
-def _compile(pattern: str) -> None:
+def _check_regex(pattern: str) -> None:
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise Invalid(f"is no regular expression: {error}") from None
 
 
-def _misfit(schema: JsonSchema, text: str) -> str | None:
+def _schema_problem(schema: JsonSchema, text: str) -> str | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

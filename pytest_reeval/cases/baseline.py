@@ -1,4 +1,4 @@
-"""A skill's previous version, from git."""
+"""Finding a skill's previous version in git, as the baseline to compare it with."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ _VERSION = re.compile(r"""^version:[ \t]*["']?([^"'#\s]+)""", re.MULTILINE)
 
 
 class NoBaseline(Exception):
-    """Its message is the reason."""
+    """A skill has no baseline. The message gives the reason."""
 
 
 @dataclass(frozen=True)
-class Previous:
+class PreviousVersion:
+    """Where an earlier version of a skill is in git, and the name that it had there."""
+
     repository: Path
     commit: str
     path: str
     name: str
 
 
-def previous_version(folder: Path) -> Previous:
-    """The newest commit whose SKILL.md has another `version` or, if it has none, another text."""
+def previous_version(folder: Path) -> PreviousVersion:
+    """Find the newest commit whose SKILL.md has another `version`, or without one another text."""
     try:
         return _search(folder)
     except ReevalError as error:
@@ -38,21 +40,23 @@ def previous_version(folder: Path) -> Previous:
         raise NoBaseline("it is in no git repository." if is_outside else error.message) from None
 
 
-def _search(folder: Path) -> Previous:
+def _search(folder: Path) -> PreviousVersion:
     top = path_of(folder, "--show-toplevel")
     if not git(folder, "rev-list", "--ignore-missing", "-1", "HEAD", "--", MANIFEST):
         raise NoBaseline(f"{MANIFEST} has never been committed. Commit it.")
-    # Only an exact move is followed: skills that merely start alike are not one another's past.
+    # Only an exact move is followed, since a skill that began as a near copy is another skill.
     follow = ("--follow", "-M100%", "--diff-filter=d", f"-{MAX_COMMITS}")
     layout = ("--format=%H", "--name-only", "--no-relative", "--no-show-signature", "-z")
     log = git(folder, "log", *follow, *layout, "--", MANIFEST)
     now = (folder / MANIFEST).read_bytes()
-    edition = _version if _version(now) else _text
+    identity = _version if _version(now) else _text
     for commit, path in re.findall(r"([0-9a-f]{40,})\0\n([^\0]+)\0", os.fsdecode(log)):
         manifest = git(top, "cat-file", "blob", f"{commit}:{path}")
-        if edition(manifest) != edition(now):
-            home = posixpath.dirname(path) or "."
-            return Previous(top, commit, home, name_of(manifest, (top / home).name))
+        if identity(manifest) != identity(now):
+            old_folder = posixpath.dirname(path) or "."
+            return PreviousVersion(
+                top, commit, old_folder, name_of(manifest, (top / old_folder).name)
+            )
     if git(top, "rev-parse", "--is-shallow-repository").strip() == b"true":
         raise NoBaseline("the clone is shallow, and has no earlier version. Fetch its history.")
     fix = " Raise its version along with the change." if _version(now) else ""

@@ -1,4 +1,4 @@
-"""What a case declares."""
+"""The fields of a YAML case, and the checks that they fit together."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pytest_reeval.cases.assertions import Assertion, FileGlob, is_globbed
+from pytest_reeval.cases.assertions import Assertion, FileGlob, matches_glob
 from pytest_reeval.plan.options import Tag, Texts
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.files import Files
@@ -20,34 +20,38 @@ BUILT_IN = (
     *("list_files", "read_file", "write_file"),
     *("list_skill_files", "read_skill_file", "run_script"),
 )
-"""The names that a case with a workspace can use for those calls of any harness."""
+"""The tool names that a case with a workspace can use, whatever its harness calls those tools."""
 
 _ADD_WORKSPACE = 'Add "workspace: {}" to the case.'
 _IN_THE_CONFIG = "It holds for every case, so set it in reeval.yaml."
 
 
-def _wrong(problem: str, fix: str = "") -> Invalid:
+def _invalid(problem: str, fix: str = "") -> Invalid:
     return Invalid(problem, fix, show_value=False)
 
 
 class CallArgs(Declared):
+    """The arguments that a tool must have been called with."""
+
     tool: Text
     contains: JsonObject | None = None
     equals: JsonObject | None = None
 
     every: Flag = False
-    """Each call of the tool must match, and not only one."""
+    """Whether every call of the tool must match, and not only one."""
 
     @model_validator(mode="after")
-    def _can_fail(self) -> Self:
+    def _check_it_can_fail(self) -> Self:
         if (self.contains is None) == (self.equals is None):
-            raise _wrong("needs either contains or equals")
+            raise _invalid("needs either contains or equals")
         if self.contains == {}:
-            raise _wrong("has an empty contains, which any call has", "Use called.")
+            raise _invalid("has an empty contains, which any call has", "Use called.")
         return self
 
 
 class Trajectory(Declared):
+    """The tool calls that the agent must make, or must not."""
+
     called_: Texts = ()
     forbidden: Texts = ()
     order: Texts = ()
@@ -58,14 +62,14 @@ class Trajectory(Declared):
     skill_triggered: Flag | None = None
 
     def names(self) -> Iterator[tuple[tuple[str | int, ...], str]]:
-        """Each tool that it names, with its field."""
+        """Yield each tool that is named, with the path of the field that names it."""
         lists = {"called": self.called_, "forbidden": self.forbidden, "order": self.order}
         for field, names in lists.items():
             yield from (((field, i), name) for i, name in enumerate(names))
         yield from ((("call_args", i, "tool"), each.tool) for i, each in enumerate(self.call_args))
 
 
-class Budget(Declared):
+class CaseBudget(Declared):
     max_tokens: Count | None = None
     max_cost_usd: Annotated[
         Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None,
@@ -75,13 +79,15 @@ class Budget(Declared):
 
 
 class Artifact(Declared):
+    """A file that the judge is shown."""
+
     path: InnerPath | None = None
     glob: FileGlob | None = None
 
     @model_validator(mode="after")
-    def _names_a_file(self) -> Self:
+    def _check_path_or_glob(self) -> Self:
         if bool(self.path) == bool(self.glob):
-            raise _wrong("must be a path, or {glob: PATTERN}")
+            raise _invalid("must be a path, or {glob: PATTERN}")
         return self
 
 
@@ -119,7 +125,7 @@ class Case(Declared):
     tools: Annotated[tuple[MockTool, ...], NAMED_APART] = ()
     assertions: tuple[Assertion, ...] = ()
     trajectory: Trajectory = Trajectory.model_construct()
-    budget: Budget = Budget.model_construct()
+    budget: CaseBudget = CaseBudget.model_construct()
     judge: Judge | None = None
 
     hints: ClassVar[Mapping[str, str]] = {
@@ -134,15 +140,15 @@ class Case(Declared):
         return (self.task,) if self.task else self.sessions
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_case(self) -> Self:
         with at("task", self.task):
             if not self.tasks:
-                raise _wrong("is missing")
+                raise _invalid("is missing")
             if self.task and self.sessions:
-                raise _wrong("is set, and so is sessions", "Keep one.")
-        limits = (value for part in (self.trajectory, self.budget) for value in vars(part).values())
-        if not (self.assertions or self.judge or any(v not in (None, ()) for v in limits)):
-            raise _wrong("checks nothing", "Add assertions, trajectory, budget or judge.")
+                raise _invalid("is set, and so is sessions", "Keep one.")
+        limits = [*vars(self.trajectory).values(), *vars(self.budget).values()]
+        if not (self.assertions or self.judge or any(each not in (None, ()) for each in limits)):
+            raise _invalid("checks nothing", "Add assertions, trajectory, budget or judge.")
         self._check_files()
         with at("trajectory", self.trajectory):
             self._check_trajectory()
@@ -154,28 +160,28 @@ class Case(Declared):
                 continue
             with at("assertions", assertion), at(index, assertion):
                 if not self.workspace:
-                    raise _wrong("reads a file, but the case has no workspace", _ADD_WORKSPACE)
+                    raise _invalid("reads a file, but the case has no workspace", _ADD_WORKSPACE)
                 glob = assertion.file_glob if assertion.kind == "file-produced" else None
                 for path in self.workspace.files:
-                    if glob and is_globbed(path, glob):
-                        raise _wrong(f"matches {path}, which is there before the agent starts")
+                    if glob and matches_glob(path, glob):
+                        raise _invalid(f"matches {path}, which is there before the agent starts")
         with at("judge", self.judge), at("artifacts", self.judge):
             if self.judge and self.judge.artifacts and not self.workspace:
-                raise _wrong("names files, but the case has no workspace", _ADD_WORKSPACE)
+                raise _invalid("names files, but the case has no workspace", _ADD_WORKSPACE)
         for index, tool in enumerate(self.tools):
             if self.workspace and tool.name in BUILT_IN:
                 with at("tools", tool), at(index, tool):
-                    raise _wrong(f"has the name of the built-in {tool.name}", "Rename it.")
+                    raise _invalid(f"has the name of the built-in {tool.name}", "Rename it.")
 
     def _check_trajectory(self) -> None:
         trajectory, mocks = self.trajectory, {tool.name: tool for tool in self.tools}
         if trajectory.skill_triggered is not None and self.mode == "loaded":
             with at("skill_triggered", trajectory):
-                raise _wrong("means nothing for a skill that is loaded", 'Add "mode: offered".')
+                raise _invalid("means nothing for a skill that is loaded", 'Add "mode: offered".')
         for (field, *_), name in trajectory.names():
             if field != "forbidden" and name in trajectory.forbidden:
                 with at(field, name):
-                    raise _wrong(f'names "{name}", which is forbidden too', "Keep one.")
+                    raise _invalid(f'names "{name}", which is forbidden too', "Keep one.")
         for index, each in enumerate(trajectory.call_args):
             if each.tool in mocks:
                 with at("call_args", each), at(index, each):

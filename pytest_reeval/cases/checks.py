@@ -1,4 +1,4 @@
-"""A case as the body of an eval. Every check is made, whichever fail."""
+"""The eval's body for a YAML case. It makes every check, even after one has failed."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import asyncio
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.api.matchers import show_calls
 from pytest_reeval.attempt.evidence import Match
-from pytest_reeval.cases.assertions import Assertion, FileGlob, is_globbed
-from pytest_reeval.cases.case import Budget, CallArgs, Case, Judge
-from pytest_reeval.cases.document import Steps
-from pytest_reeval.cases.uses import Use, uses_of
+from pytest_reeval.cases.assertions import Assertion, FileGlob, matches_glob
+from pytest_reeval.cases.case import CallArgs, Case, CaseBudget, Judge
+from pytest_reeval.cases.document import FieldPath
+from pytest_reeval.cases.uses import ToolUse, uses_of
 from pytest_reeval.common.subset import is_subset
 from pytest_reeval.common.text import listing, plural, tail
 from pytest_reeval.harness.activity import tool_calls
@@ -22,43 +23,39 @@ from pytest_reeval.harness.transcript import Failure
 
 __tracebackhide__ = True
 
-_Check = tuple[Steps, str, object]
-"""Its field in the case, its label, and its value."""
+_Check = Callable[[FieldPath, str, object], None]
+"""A function that records a check, given its field in the case, its label and its value."""
 
 _ABOUT_TOOLS = re.compile(r"\b(tool|mock)", re.IGNORECASE)
 
 
-async def run_case(c: Attempt, case: Case, skill: str, place: Callable[[Steps], str]) -> None:
-    """`skill` is its name in this arm, and `place` gives a field's file and line."""
+async def run_case(c: Attempt, case: Case, skill: str, place: Callable[[FieldPath], str]) -> None:
+    """Run a case. `skill` is the skill's name in this arm, and `place` locates a field."""
 
-    def check(steps: Steps, label: str, value: object) -> None:
-        c.check(value, label, where=place(steps))
+    def check(field: FieldPath, label: str, value: object) -> None:
+        c.check(value, label, where=place(field))
 
     for task in case.tasks:
         turn = await c.send(task, fresh=True)
-        # Or an agent that gave up would pass a case that checks only for what must not happen.
+        # Without this, an agent that gave up would pass a case that only forbids things.
         if turn.status != "completed":
             errors = (event.message for event in turn.transcript if isinstance(event, Failure))
-            check(["task"], "the agent ends its turn", _no(listing("it said", errors)))
+            check(["task"], "the agent ends its turn", _failure(listing("it said", errors)))
     for index, assertion in enumerate(case.assertions):
-        check(
-            ["assertions", index],
-            assertion.label,
-            await _assert(c, assertion, place(["assertions", index])),
-        )
-    for steps, label, value in _trajectory(c, case, skill):
-        check(["trajectory", *steps], label, value)
-    for steps, label, value in _budget(c, case.budget):
-        check(["budget", *steps], label, value)
+        record = partial(check, ["assertions", index], assertion.label)
+        record(await _evaluate(c, assertion, record))
+    _check_trajectory(c, case, skill, check)
+    _check_budget(c, case.budget, check)
     if case.judge:
-        await _judge(c, case, case.judge, check)
+        await _check_rubric(c, case, case.judge, check)
 
 
-def _no(why: str) -> Match:
+def _failure(why: str) -> Match:
     return Match(False, lambda: why)
 
 
-async def _assert(c: Attempt, assertion: Assertion, where: str) -> Match:
+async def _evaluate(c: Attempt, assertion: Assertion, record: Callable[[Match], None]) -> Match:
+    """Return an assertion's result. If time runs out in its search, `record` gets a failure."""
     name, text = "the reply", c.turns[-1].text
     if assertion.target:
         found = assertion.file or await _one_file(c, assertion.file_glob or ())
@@ -72,29 +69,30 @@ async def _assert(c: Attempt, assertion: Assertion, where: str) -> Match:
             return await c.has_file(found)
         name, text = found, data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     try:
-        flaw = assertion.flaw_in(text)
+        problem = assertion.problem_in(text)
     except asyncio.CancelledError:
-        slow = _no(f"the search of {name} did not end in time. Its pattern may be backtracking.")
-        c.check(slow, assertion.label, where=where)
+        why = f"the search of {name} did not end in time. Its pattern may be backtracking."
+        record(_failure(why))
         raise
-    return Match(not flaw, lambda: f"{name} {flaw}:\n{tail(text) if text else '    (empty)'}")
+    return Match(not problem, lambda: f"{name} {problem}:\n{tail(text) if text else '    (empty)'}")
 
 
 async def _one_file(c: Attempt, glob: FileGlob) -> str | Match:
+    """Return the one file that matches the patterns, or else a failure that says why not."""
     patterns = " -o ".join(f"-path {shlex.quote(f'./{pattern}')}" for pattern in glob)
     depth = 1 + max(pattern.count("/") for pattern in glob)
     listed = await c.exec(rf"find . -maxdepth {depth} -type f \( {patterns} \) -print0")
     paths = sorted(path.removeprefix("./") for path in listed.stdout.split("\0") if path)
-    # The rules are there only in the arms that have a skill, and are none of the agent's work.
+    # The rules file is only in the arms that have a skill, and is not the agent's work.
     placed = {c.cell.harness.layout.rules} - {change.path for change in c.turns[-1].diff.files}
-    found = [path for path in paths if is_globbed(path, glob) and path not in placed]
+    found = [path for path in paths if matches_glob(path, glob) and path not in placed]
     if len(found) == 1:
         return found[0]
     others = listing("they are", found) if found else c.changed().explain()
-    return _no(f"{' or '.join(glob)} matches {plural(len(found), 'file')}, not one\n{others}")
+    return _failure(f"{' or '.join(glob)} matches {plural(len(found), 'file')}, not one\n{others}")
 
 
-def _trajectory(c: Attempt, case: Case, skill: str) -> Iterator[_Check]:
+def _check_trajectory(c: Attempt, case: Case, skill: str, check: _Check) -> None:
     wanted, mocks = case.trajectory, {tool.name for tool in case.tools}
     calls = [call for turn in c.turns for call in tool_calls(turn.transcript)]
     uses = [use for call in calls for use in uses_of(call, mocks)]
@@ -104,27 +102,29 @@ def _trajectory(c: Attempt, case: Case, skill: str) -> Iterator[_Check]:
         return Match(passed, lambda: show_calls(calls))
 
     for index, name in enumerate(wanted.called_):
-        yield ["called", index], f"calls {name}", shown(name in names)
+        check(["trajectory", "called", index], f"calls {name}", shown(name in names))
     for index, name in enumerate(wanted.forbidden):
-        yield ["forbidden", index], f"never calls {name}", shown(name not in names)
+        check(["trajectory", "forbidden", index], f"never calls {name}", shown(name not in names))
     if wanted.order:
         rest = iter(names)
         label = f"calls {', then '.join(wanted.order)}"
-        yield ["order"], label, shown(all(name in rest for name in wanted.order))
+        check(["trajectory", "order"], label, shown(all(name in rest for name in wanted.order)))
     for index, each in enumerate(wanted.call_args):
         given = json.dumps(each.contains or each.equals, ensure_ascii=False)
-        how = f"{'always ' * each.every}calls {each.tool} with {'just ' * (not each.contains)}"
-        yield ["call_args", index], how + given, shown(_has_arguments(each, uses))
+        verb = "always calls" if each.every else "calls"
+        label = f"{verb} {each.tool} with {given if each.contains else f'just {given}'}"
+        check(["trajectory", "call_args", index], label, shown(_has_arguments(each, uses)))
     if (most := wanted.max_calls) is not None:
         label = f"makes at most {plural(most, 'tool call')}"
-        yield ["max_calls"], label, shown(c.stayed_within(tool_calls=most).passed)
+        check(["trajectory", "max_calls"], label, shown(c.stayed_within(tool_calls=most).passed))
     for turn in c.turns if wanted.skill_triggered is not None else ():
         found = turn.called_skill(skill)
         label = "uses the skill" if wanted.skill_triggered else "leaves the skill alone"
-        yield ["skill_triggered"], label, Match(found == wanted.skill_triggered, found.explain)
+        result = Match(found == wanted.skill_triggered, found.explain)
+        check(["trajectory", "skill_triggered"], label, result)
 
 
-def _has_arguments(wanted: CallArgs, uses: Sequence[Use]) -> bool:
+def _has_arguments(wanted: CallArgs, uses: Sequence[ToolUse]) -> bool:
     fits = [
         is_subset(wanted.contains or wanted.equals, given)
         and (wanted.equals is None or is_subset(given, wanted.equals))
@@ -134,18 +134,19 @@ def _has_arguments(wanted: CallArgs, uses: Sequence[Use]) -> bool:
     return any(fits) and (all(fits) or not wanted.every)
 
 
-def _budget(c: Attempt, budget: Budget) -> Iterator[_Check]:
+def _check_budget(c: Attempt, budget: CaseBudget, check: _Check) -> None:
     if (tokens := budget.max_tokens) is not None:
-        yield ["max_tokens"], f"uses at most {tokens:,} tokens", c.stayed_within(tokens=tokens)
+        label = f"uses at most {tokens:,} tokens"
+        check(["budget", "max_tokens"], label, c.stayed_within(tokens=tokens))
     if (usd := budget.max_cost_usd) is not None:
-        yield ["max_cost_usd"], f"costs at most ${usd:g}", c.stayed_within(usd=usd)
+        label = f"costs at most ${usd:g}"
+        check(["budget", "max_cost_usd"], label, c.stayed_within(usd=usd))
     if (ms := budget.max_latency_ms) is not None:
-        yield ["max_latency_ms"], f"takes at most {ms:,} ms", c.stayed_within(duration=ms / 1000)
+        label = f"takes at most {ms:,} ms"
+        check(["budget", "max_latency_ms"], label, c.stayed_within(duration=ms / 1000))
 
 
-async def _judge(
-    c: Attempt, case: Case, judge: Judge, check: Callable[[Steps, str, object], None]
-) -> None:
+async def _check_rubric(c: Attempt, case: Case, judge: Judge, check: _Check) -> None:
     paths = []
     for index, artifact in enumerate(judge.artifacts):
         found = artifact.path or await _one_file(c, artifact.glob or ())
@@ -156,7 +157,7 @@ async def _judge(
     state = {"files": False, "diff": False, "contents": paths, "turns": "all"}
     expected = f"\n\nWhat a good result looks like: {judge.expected}" if judge.expected else ""
     for index, line in enumerate(judge.rubric):
-        # Otherwise the transcript is left out, since it would tell the judge which arm this is.
+        # The transcript tells the judge which arm this is, so only a line about tools gets it.
         calls = {"transcript": "full"} if case.tools and _ABOUT_TOOLS.search(line) else {}
         question = f"Is this true of the agent's work? {line}{expected}"
         check(["judge", "rubric", index], line, await c.judge(question, state=state | calls))

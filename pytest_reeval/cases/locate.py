@@ -1,4 +1,4 @@
-"""Telling case files from other tools' YAML. Any suite may run this, so it imports little."""
+"""Telling case files from other YAML. Suites without evals run this too, so it imports little."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import re
 from pathlib import Path
 
 _KEY = rb"""(?:(?:^|\r)[ \t-]*|[{,][ \t]*)["']?(%s)["']?[ \t]*:"""
-_SIGNS = (b"cases", b"task|sessions", b"assertions|trajectory|rubric|budget")
-_LOOKED_AT = 2**20
+_KEY_GROUPS = (b"cases", b"task|sessions", b"assertions|trajectory|rubric|budget")
+_MAX_READ_BYTES = 2**20
 
 
 def skill_of(path: Path) -> Path | None:
-    """The folder of the skill that a file is beside, or in whose `evals` it is."""
+    """Return the folder of the skill that a file is beside, or in whose `evals` folder it is."""
     folders = [path.parent, *(each.parent for each in path.parents if each.name == "evals")]
     return next((folder for folder in folders if (folder / "SKILL.md").is_file()), None)
 
 
 def is_case_file(path: Path, *, is_asked_for: bool = False) -> bool:
-    """By its place, and by its keys: any two of three, so that a typo in one hides no file."""
+    """Return whether a YAML file holds cases, going by its place and by its keys.
+
+    Two signs are enough, so that a typo in one key does not hide a file.
+    """
     is_named = path.stem.endswith(".eval")
     if not (is_named or (path.parent.name == "evals" and skill_of(path) == path.parent.parent)):
         return False
@@ -25,11 +28,11 @@ def is_case_file(path: Path, *, is_asked_for: bool = False) -> bool:
         return True
     try:
         with path.open("rb") as file:
-            # Without its BOM and zeros, UTF-16 is recognised too, and can then be refused.
-            text = file.read(_LOOKED_AT).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+            # Dropping the BOM and the zeros lets a UTF-16 file be recognised, and refused later.
+            text = file.read(_MAX_READ_BYTES).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
     except OSError:
         return skill_of(path) is not None
-    has_cases, has_task, has_check = (bool(re.search(_KEY % s, text, re.M)) for s in _SIGNS)
+    has_cases, has_task, has_check = (bool(re.search(_KEY % s, text, re.M)) for s in _KEY_GROUPS)
     if has_cases and has_task:
         return True
     signs = has_cases + has_task + has_check + is_named

@@ -1,13 +1,13 @@
-"""Refusing, before anything is spent, a check that one of a case's cells could never make."""
+"""Finding, before anything is spent, the checks of a case that a cell could never make."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from pytest_reeval.cases.case import BUILT_IN, Case
-from pytest_reeval.cases.document import Steps
+from pytest_reeval.cases.document import FieldPath
 from pytest_reeval.cases.uses import SERVER
-from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.errors import suggest
 from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.models.prices import has_price
@@ -16,30 +16,21 @@ from pytest_reeval.plan.project import Project
 from pytest_reeval.spec import default_models
 
 
-def check_case(
-    case: Case, cell: CellPlan, project: Project, subject: Callable[[Steps], str]
-) -> None:
-    for steps, problem in _problems(case, cell, project):
-        raise ReevalError(Code.UNSUPPORTED, f"{subject(steps)} {problem}")
-
-
-def _problems(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[Steps, str]]:
+def unmet_needs(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[FieldPath, str]]:
+    """Yield each field of the case that the cell cannot serve, with the reason and the fix."""
     harness, trajectory = cell.harness, case.trajectory
     fix = "Drop it, or use another harness."
     if case.tools and "stdio" not in harness.layout.transports:
         yield ["tools"], f"needs an MCP server, which {harness.name} cannot start. {fix}"
-    for steps, name in trajectory.names():
-        if problem := _unknown(name, case, cell):
-            yield ["trajectory", *steps], problem
+    for field_path, name in trajectory.names():
+        if problem := _problem_with_tool(name, case, cell):
+            yield ["trajectory", *field_path], problem
     for field, tool in (("max_calls", "*"), ("skill_triggered", "skill")):
         if getattr(trajectory, field) is not None and not harness.reports(tool):
             yield ["trajectory", field], f"checks what {harness.name} cannot report. {fix}"
     if case.judge and not cell.options.judge.model:
-        line = f"judge: {{model: {default_models.JUDGE}}}"
-        yield (
-            ["judge"],
-            f"has no model. Pass --reeval-judge-model, or put this in the config: {line}",
-        )
+        problem = "has no model. Pass --reeval-judge-model, or put this in the config:"
+        yield ["judge"], f"{problem} judge: {{model: {default_models.JUDGE}}}"
     if case.budget.max_tokens and not harness.real and not cell.is_proof:
         yield ["budget", "max_tokens"], f"checks what {harness.name} cannot report. {fix}"
     if case.budget.max_cost_usd is not None and harness.real:
@@ -49,7 +40,7 @@ def _problems(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[St
             yield ["budget", "max_cost_usd"], f"{problem} Drop it, or add to the config's prices."
 
 
-def _unknown(name: str, case: Case, cell: CellPlan) -> str | None:
+def _problem_with_tool(name: str, case: Case, cell: CellPlan) -> str | None:
     harness, mocks = cell.harness, {tool.name for tool in case.tools}
     if not harness.reports("*" if name in mocks else name):
         return f'names "{name}", whose use {harness.name} cannot report. Use another harness.'
@@ -63,9 +54,8 @@ def _unknown(name: str, case: Case, cell: CellPlan) -> str | None:
         return None
     if name in BUILT_IN:
         return f'names "{name}", which only a case with a workspace has. Add "workspace: {{}}".'
-    # A scripted stand-in is not refused for lacking the real agent's own names.
+    # An oracle or a canary is scripted, so it need not have the real agent's tools.
     if cell.is_proof:
         return None
-    return (
-        f'names "{name}", which is no tool of the case or of {harness.name}. {suggest(name, known)}'
-    )
+    fix = suggest(name, known)
+    return f'names "{name}", which is no tool of the case or of {harness.name}. {fix}'

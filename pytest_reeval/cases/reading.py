@@ -1,4 +1,4 @@
-"""From a file to its cases, with the tools that they take from libraries."""
+"""Reading the cases of a file, with the mock tools that they take from libraries."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _Ref(Declared):
 
 
 def read_cases(document: Document) -> tuple[list[Case], list[Path]]:
-    """The cases, and the libraries that were read for them."""
+    """Return a file's cases, and the paths of the libraries that were read for them."""
     with document.validating():
         file = _CaseFile.model_validate(_without_anchors(document, _CaseFile))
     if not file.cases:
@@ -52,7 +52,7 @@ def read_cases(document: Document) -> tuple[list[Case], list[Path]]:
 
 
 def _without_anchors(document: Document, model: type[Declared]) -> object:
-    """A key that holds anchors for the rest of the file to use can have any name."""
+    """Drop the unknown keys that only hold anchors for the rest of the file to use."""
     if not isinstance(document.data, dict):
         return document.data
     return {
@@ -72,26 +72,27 @@ def _libraries(document: Document, entries: Texts) -> Iterator[Path]:
         yield from found
 
 
-def _read_tools(libraries: list[Path], user: Document) -> dict[str, MockTool]:
+def _read_tools(libraries: list[Path], case_file: Document) -> dict[str, MockTool]:
     tools: dict[str, MockTool] = {}
-    homes: dict[str, tuple[Document, int]] = {}
+    definitions: dict[str, tuple[Document, int]] = {}
     for path in libraries:
-        beside = Path(user.name).parent / os.path.relpath(path, user.path.parent)
+        beside = Path(case_file.name).parent / os.path.relpath(path, case_file.path.parent)
         document = Document(path, os.path.normpath(beside))
         with document.validating():
             library = _Library.model_validate(_without_anchors(document, _Library))
         for index, data in enumerate(library.tools):
             with document.validating("tools", index):
                 tool = MockTool.model_validate(data)
-            if tool.name in homes:
-                home, earlier = homes[tool.name]
-                problem = f"is also that of the tool at {home.place(['tools', earlier])}"
+            if tool.name in definitions:
+                other, earlier = definitions[tool.name]
+                problem = f"is also that of the tool at {other.place(['tools', earlier])}"
                 raise document.mistake(["tools", index, "name"], f"{problem}. Keep one.")
-            tools[tool.name], homes[tool.name] = tool, (document, index)
+            tools[tool.name], definitions[tool.name] = tool, (document, index)
     return tools
 
 
 def _with_tools(case: object, library: Mapping[str, MockTool]) -> object:
+    """Replace each `ref` among a case's tools by the library's tool of that name."""
     if not isinstance(case, dict) or not isinstance(case.get("tools"), list):
         return case
     tools = list(case["tools"])

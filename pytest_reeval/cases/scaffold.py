@@ -1,4 +1,4 @@
-"""Mock tools to start from, which do not run until their placeholders are filled in."""
+"""Writing a library of mock tools to start from. It runs once its placeholders are filled in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pytest_reeval.spec.mock import Mock
 
 
 def tool_library(listing: object, source: str, only: Collection[str] = ()) -> str:
-    """From a server's answer to `tools/list`: whole, its result, or its tools."""
+    """Return YAML for a server's answer to `tools/list`, or for its `result` or its `tools`."""
     match listing:
         case {"result": {"tools": [*listed]}} | {"tools": [*listed]} | [*listed] if listed:
             tools = [_mock(tool) for tool in listed]

@@ -1,18 +1,18 @@
-"""A file of cases, as the markers and the body of one eval."""
+"""Turning a file of cases into the markers and the body of one parametrized eval."""
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pytest_reeval.attempt.api.context import Attempt
-from pytest_reeval.cases.baseline import NoBaseline, Previous, previous_version
+from pytest_reeval.cases.baseline import NoBaseline, PreviousVersion, previous_version
 from pytest_reeval.cases.case import Case
 from pytest_reeval.cases.checks import run_case
-from pytest_reeval.cases.document import Document, Steps
+from pytest_reeval.cases.document import Document, FieldPath
 from pytest_reeval.cases.locate import skill_of
-from pytest_reeval.cases.needs import check_case
+from pytest_reeval.cases.needs import unmet_needs
 from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cases.uses import SERVER
 from pytest_reeval.common.datafile import read_text
@@ -31,19 +31,21 @@ CONTROLS = {"none": "no-skill", "previous": "previous"}
 
 
 class Suite:
+    """The cases of one file, and the skill that they test."""
+
     def __init__(self, path: Path, shown_as: str, project: Project) -> None:
         self._project = project
         self._document = Document(path, shown_as)
         self.cases, self._libraries = read_cases(self._document)
         self._numbers = {case.name: number for number, case in enumerate(self.cases)}
-        self.lines = {case.name: self._document.line(self._steps(case)) for case in self.cases}
+        self.lines = {case.name: self._document.line(self._path(case)) for case in self.cases}
         self._document.shrink()
         self._folder = folder = skill_of(path)
         self._base = project.defaults(project.profile_name).environment
 
         self.skill: str | None = None
         self._no_baseline: str | None = None
-        self._previous: Previous | None = None
+        self._previous: PreviousVersion | None = None
         if folder:
             manifest = read_text(folder / MANIFEST, project.relative(folder / MANIFEST))
             self.skill = name_of(manifest.encode(), folder.name)
@@ -58,20 +60,20 @@ class Suite:
             self._no_baseline = f"{self.skill or shown_as} has no baseline: {reason}"
 
     def markers(self, case: Case) -> dict[str, dict[str, Any]]:
-        """The arguments of the case's `reeval` marker and, if it has arms, its `compare`."""
+        """Return the arguments of the case's `reeval` marker and, if it has arms, of `compare`."""
         flags = self._project.flags
         options: dict[str, Any] = {"tags": case.tags}
         if not case.judge:
             options["judge"] = {"model": None}
-        candidate = self._environment(case, CANDIDATE, self._current)
+        candidate = self._environment(case, CANDIDATE, self._current_skill)
         if not flags.baseline or self.without_control(case):
             return {"reeval": options | {"environment": candidate}}
-        control = self._environment(case, CONTROLS[flags.baseline], self._earlier)
+        control = self._environment(case, CONTROLS[flags.baseline], self._previous_skill)
         arms = {"baseline": control, "variants": [candidate], "min_lift": flags.min_delta}
         return {"reeval": options, "compare": arms}
 
     def without_control(self, case: Case) -> str | None:
-        """Why the case runs alone, though a baseline was asked for."""
+        """Return why the case runs without a control, though a baseline was asked for."""
         if self._no_baseline:
             return self._no_baseline
         if self._project.flags.baseline == "none" and case.trajectory.skill_triggered is not None:
@@ -79,23 +81,25 @@ class Suite:
         return None
 
     def admit(self, case: Case, cell: CellPlan) -> None:
-        """Refuse a check that the cell cannot make, and fail a gate that lacks its baseline."""
-        check_case(case, cell, self._project, partial(self._subject, case))
+        """Raise if the cell cannot make one of the checks, and fail a gate without a baseline."""
+        for field, problem in unmet_needs(case, cell, self._project):
+            raise ReevalError(Code.UNSUPPORTED, f"{self._subject(case, field)} {problem}")
         if self._no_baseline and self._project.flags.min_delta is not None and not cell.is_proof:
             cell.gate.no_baseline = f"--reeval-min-delta cannot hold, as {self._no_baseline}"
 
     async def run(self, c: Attempt, case: Case) -> None:
         previous = self._previous if c.cell.environment.name != CANDIDATE else None
         skill = previous.name if previous else self.skill or ""
-        await run_case(c, case, skill, lambda steps: self._document.place(self._steps(case, steps)))
+        await run_case(c, case, skill, lambda field: self._document.place(self._path(case, field)))
 
-    def _steps(self, case: Case, steps: Steps = ()) -> Steps:
-        return ["cases", self._numbers[case.name], *steps]
+    def _path(self, case: Case, field: FieldPath = ()) -> FieldPath:
+        return ["cases", self._numbers[case.name], *field]
 
-    def _subject(self, case: Case, steps: Steps) -> str:
-        return self._document.subject(self._steps(case, steps))
+    def _subject(self, case: Case, field: FieldPath) -> str:
+        return self._document.subject(self._path(case, field))
 
     def _find_baseline(self) -> None:
+        """Look for the baseline that the flags ask for, and raise `NoBaseline` if there is none."""
         kind, folder = self._project.flags.baseline, self._folder
         if not kind:
             return
@@ -112,21 +116,21 @@ class Suite:
                 raise NoBaseline("the config's environment gives every arm this skill.")
 
     @cached_property
-    def _current(self) -> LocalSkill | None:
+    def _current_skill(self) -> LocalSkill | None:
         if not self._folder:
             return None
-        return LocalSkill(path=self._folder, exclude=self._hidden)
+        return LocalSkill(path=self._folder, exclude=self._excluded_paths)
 
     @cached_property
-    def _earlier(self) -> GitSkill | None:
+    def _previous_skill(self) -> GitSkill | None:
         if not (found := self._previous):
             return None
         repo = str(found.repository)
-        return GitSkill(repo=repo, ref=found.commit, path=found.path, exclude=self._hidden)
+        return GitSkill(repo=repo, ref=found.commit, path=found.path, exclude=self._excluded_paths)
 
     @property
-    def _hidden(self) -> tuple[str, ...]:
-        """What is in the skill's folder, but would tell the agent how it is graded."""
+    def _excluded_paths(self) -> tuple[str, ...]:
+        """The paths in the skill's folder that would tell the agent how it is graded."""
         assert self._folder
         own = [p.relative_to(self._folder) for p in self._libraries if self._folder in p.parents]
         return (*LocalSkill.model_fields["exclude"].default, *(f"/{p.as_posix()}" for p in own))

@@ -1,4 +1,7 @@
-"""The names by which a case knows a call: a mock's, the harness's, and the built-in ones."""
+"""Working out which of a case's tool names a tool call counts as.
+
+A case can name a mock tool, a tool of the harness, or a built-in name such as `read_file`.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,9 @@ from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.transcript import ToolCall
 
 SERVER = "tools"
-"""The MCP server that has a case's mock tools."""
+"""The name of the MCP server that serves a case's mock tools."""
 
-Use = tuple[str, dict[str, Any]]
+ToolUse = tuple[str, dict[str, Any]]
 """A tool's name, and its arguments."""
 
 _IN_A_SKILL = re.compile(r"(?<![\w.-])skills/[\w.@+-]+(?:/(.*))?$")
@@ -25,8 +28,8 @@ _RUNNERS = re.compile(r"(python[\d.]*|node|bash|sh|zsh|ruby|perl|php|deno|bun|uv
 _OPERATORS = "();<>|&\n"
 
 
-def uses_of(call: ToolCall, mocks: Collection[str]) -> list[Use]:
-    """All that one call counts as. A shell command may be several things, in its own order."""
+def uses_of(call: ToolCall, mocks: Collection[str]) -> list[ToolUse]:
+    """Return all the uses that one call counts as. A shell command may be several, in order."""
     if (name := call.tool.removeprefix(mcp_tool(SERVER, ""))) != call.tool:
         return [(name, call.input), (call.tool, call.input)]
     own = [(name, call.input) for name in dict.fromkeys((call.tool, call.native))]
@@ -37,7 +40,7 @@ def uses_of(call: ToolCall, mocks: Collection[str]) -> list[Use]:
     return [use for use in uses if use[0] not in mocks]
 
 
-def _built_in(call: ToolCall) -> Iterator[Use]:
+def _built_in(call: ToolCall) -> Iterator[ToolUse]:
     path = str(call.input.get("path", ""))
     if call.tool == "read":
         yield _read(path)
@@ -49,17 +52,18 @@ def _built_in(call: ToolCall) -> Iterator[Use]:
         yield from _in_shell(str(call.input.get("command", "")))
 
 
-def _read(path: str) -> Use:
+def _read(path: str) -> ToolUse:
     if found := _IN_A_SKILL.search(path):
         return "read_skill_file", {"path": found[1] or "."}
     return "read_file", {"path": path}
 
 
-def _list(*paths: str) -> Use:
+def _list(*paths: str) -> ToolUse:
     return "list_skill_files" if any(map(_IN_A_SKILL.search, paths)) else "list_files", {}
 
 
-def _in_shell(line: str) -> Iterator[Use]:
+def _in_shell(line: str) -> Iterator[ToolUse]:
+    """Yield the built-in tools that the commands of a shell line amount to."""
     folder = ""
     for words, written in _commands(line):
         paths = [posixpath.normpath(posixpath.join(folder, word)) for word in words]
@@ -81,7 +85,8 @@ def _in_shell(line: str) -> Iterator[Use]:
                 yield "write_file", {"path": posixpath.normpath(posixpath.join(folder, path))}
 
 
-def _script(words: list[str], paths: list[str]) -> Iterator[Use]:
+def _script(words: list[str], paths: list[str]) -> Iterator[ToolUse]:
+    """Yield `run_script` if a command runs a file of a skill, directly or by an interpreter."""
     for index, (word, path) in enumerate(zip(words, paths, strict=True)):
         if not (_RUNNERS.fullmatch(posixpath.basename(word)) or word[:1] == "-" or "=" in word):
             found = _IN_A_SKILL.search(path) if "/" in word or index else None
@@ -92,7 +97,8 @@ def _script(words: list[str], paths: list[str]) -> Iterator[Use]:
 
 
 def _commands(line: str) -> Iterator[tuple[list[str], list[str]]]:
-    """Each command's words, and the files that its output goes to."""
+    """Yield each command's words, and the files that its output is redirected to."""
+    # The text of a here-document is no command.
     line = re.sub(r"<<-?\s*['\"]?(\w+)['\"]?(.*)\n(?s:.*?)^\s*\1$", r"\2", line, flags=re.MULTILINE)
     lexer = shlex.shlex(re.sub(r"(?<!\S)\d(?=>)|\\\n", "", line), None, True, _OPERATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""

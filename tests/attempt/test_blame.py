@@ -37,6 +37,8 @@ MISTAKES = {
     'assert await c.judge("Good?")': "turn",
     'assert await c.judge("Good?", on="x", threshold=2)': "between 0 and 1",
     'assert await c.judge("Good?", on="x", artifacts="home")': "names no capture",
+    "await c.capture(80, viewprt=(9, 9))": "It takes: server, name, path, viewport",
+    "await c.capture(80, viewport=(0, 0))": "viewport",
     "assert c.ran(1)": "takes text or a re.Pattern",
     "assert c.stayed_within()": "needs a limit",
     'c.observe("x", object())': "takes JSON",

@@ -19,7 +19,7 @@ from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.api.workspace import SandboxAccess, SealedSandbox, ServedApp
 from pytest_reeval.attempt.calls import not_awaited, place
 from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
-from pytest_reeval.attempt.conversation import Conversation
+from pytest_reeval.attempt.conversation import AgentConversation
 from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.judging import get_verdict
 from pytest_reeval.attempt.regrade.replay import Replay
@@ -87,7 +87,7 @@ class Attempt(Matchers, SandboxAccess):
         self._state = state
         self._replay = replay
         self._open_sandbox = open_sandbox
-        self._conversation = Conversation(state, replay)
+        self._conversation = AgentConversation(state, replay)
         self._public_turns: list[Turn] = []
 
     @property

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from pytest_reeval.attempt.api.matchers import Pattern, Seconds, check_pattern, matches
 from pytest_reeval.attempt.api.methods import ApiObject, on_io_loop
 from pytest_reeval.attempt.cut_text import CutText
-from pytest_reeval.attempt.evidence import CommandOutput, ExecResult, Match
+from pytest_reeval.attempt.evidence import ExecResult, Match, OutputText
 from pytest_reeval.attempt.state import AttemptState
 from pytest_reeval.attempt.steps import SandboxStep, StepKind, command_tries
 from pytest_reeval.common.errors import Code, ReevalError
@@ -405,13 +405,13 @@ def _result(state: AttemptState, step: SandboxStep, done: Completed) -> ExecResu
         )
         return state.calls.keep_if_fault(ReevalError(Code.LIMIT_EXCEEDED, message))
 
-    def output(ends: bytes, spool: SpooledOutput | None) -> CommandOutput:
+    def output(ends: bytes, spool: SpooledOutput | None) -> OutputText:
         if spool is None or spool.size <= OUTPUT_LIMIT:
-            return CommandOutput(_text(ends))
+            return OutputText(_text(ends))
         if not spool.is_past_limit:
-            return CommandOutput(_text(ends), lambda: _text(spool.read()))
+            return OutputText(_text(ends), lambda: _text(spool.read()))
         head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
-        return CommandOutput(_text(ends), lambda: CutText.of(head, "", tail, too_long))
+        return OutputText(_text(ends), lambda: CutText.of(head, "", tail, too_long))
 
     state.trace_log.add_result(step, done)
     outputs = map(output, (done.stdout, done.stderr), done.spools or (None, None))
