@@ -48,7 +48,7 @@ async def peer(start):
 
     async def boot(hello=HELLO):
         writer.write(hello)
-        sandbox = await start(Scripted(), "image")
+        sandbox = await start(Scripted(), "no-bytecode")
         await reader.readexactly(len(supervisor_source()))
         return sandbox
 

@@ -87,7 +87,7 @@ def test_a_bundle_keeps_the_public_roots_and_no_private_key(host, home, company_
 
 
 @pytest.mark.parametrize("way", ["install", "dockerfile"])
-async def test_a_build_borrows_the_settings_and_keeps_none(
+async def test_a_build_uses_the_settings_and_keeps_none(
     prepare, host, home, company_ca, mirror, serve, docker_engine, sh, tmp_path, way
 ):
     address, asked = mirror
