@@ -11,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -43,19 +42,6 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
     # The `reeval` command imports this package before pytest marks it for rewriting.
     limit_assert_rewriting()
-    _forget_unloaded_modules()
-
-
-def _forget_unloaded_modules() -> None:
-    """Remove the modules that pytester has unloaded from the attributes of their packages.
-
-    A second run in the same process would otherwise use two copies of a module, and fail.
-    """
-    packages = [module for name, module in sys.modules.items() if name.startswith(__package__)]
-    for package in packages:
-        for name, value in list(vars(package).items()):
-            if isinstance(value, ModuleType) and value.__name__ not in sys.modules:
-                delattr(package, name)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

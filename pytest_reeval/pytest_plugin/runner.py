@@ -19,7 +19,7 @@ from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.plan.validation import distinct_cells
-from pytest_reeval.pytest_plugin import heap, other_plugins
+from pytest_reeval.pytest_plugin import heap
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
 from pytest_reeval.pytest_plugin.collection.expansion import expand, plan_of
 from pytest_reeval.pytest_plugin.collection.inventory import EvalInventory
@@ -32,6 +32,7 @@ from pytest_reeval.pytest_plugin.compat.pytest_collection import replace_in_ids
 from pytest_reeval.pytest_plugin.execution.item_hooks import ItemHooks
 from pytest_reeval.pytest_plugin.execution.item_run import ItemRun
 from pytest_reeval.pytest_plugin.execution.scheduler import Scheduler
+from pytest_reeval.pytest_plugin.other_plugins import OtherPluginHooks
 from pytest_reeval.pytest_plugin.reporting import reports
 from pytest_reeval.pytest_plugin.reporting.reporter import ReporterPlugin
 from pytest_reeval.pytest_plugin.workers.queries import WorkerProjects
@@ -74,7 +75,7 @@ class RunnerPlugin:
         """Return the session's runner, and register it with its other plugins on first use."""
         if _key not in config.stash:
             runner = config.stash[_key] = cls(config)
-            for plugin in (runner._inventory, runner, ItemHooks(), other_plugins):
+            for plugin in (runner._inventory, runner, ItemHooks(), OtherPluginHooks()):
                 config.pluginmanager.register(plugin)
         return config.stash[_key]
 

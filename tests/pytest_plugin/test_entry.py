@@ -163,6 +163,10 @@ def test_a_sync_eval_is_refused_and_ordinary_tests_go_on(project):
 
 
 def test_a_users_own_pytester_can_run_evals_twice_in_one_process(project):
+    """pytester unloads the modules that a run imported, but their packages still refer to them.
+
+    `from package import module` can then give the second run a stale copy, which must do no harm.
+    """
     project.evals(PAIR, "pair.py")
     project.write(
         "test_outer.py",
