@@ -6,7 +6,7 @@ import ast
 import enum
 import re
 
-from pytest_reeval.plan.fingerprints.expressions import Namespace
+from pytest_reeval.plan.fingerprints.scopes import Namespace
 
 
 class Use(enum.Enum):

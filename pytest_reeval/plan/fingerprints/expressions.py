@@ -1,28 +1,50 @@
 """The values that an expression in an eval's code may have, worked out without running it.
 
-Only what builds a path is understood. `UNKNOWN` stands for a part that only an attempt can know.
+Only expressions that build a path are understood. Functions are matched with their calls by name,
+so in a large project most values are false leads. The limits below keep their cost in proportion
+to the code.
 """
 
 from __future__ import annotations
 
 import ast
+import enum
 import glob
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import BuiltinMethodType
+from typing import Any, TypeVar
 
-from pytest_reeval.plan.fingerprints.modules import Definition, Module, Modules, dotted_name
-from pytest_reeval.plan.fingerprints.pieces import Piece, own_variables
+from pytest_reeval.plan.fingerprints.modules import Module, dotted_name
+from pytest_reeval.plan.fingerprints.pieces import Piece
+from pytest_reeval.plan.fingerprints.scopes import CodeIndex, Namespace, argument, called_name
 
-MAX_VALUES = 10_000
+T = TypeVar("T")
+
+FEW_VALUES, MAX_VALUES = 32, 10_000
+"""An expression may always have the first number of values, and never more than the second."""
+
+SPARE_VALUES = 200_000
+"""How many values past their first few the expressions of one module may have together.
+
+Each module has its own, so that the false leads in a library take nothing from the eval.
+"""
+
+MAX_COMBINATIONS = 1_000
+"""How many ways are tried of joining parts, if several of them have more than a few values."""
+
+MAX_TEXT_LENGTH = 4096
 MAX_DEPTH = 30
 
 UNKNOWN = "\0"
+"""Stands for a part of a text that only an attempt can know."""
+
 _METHODS = {"resolve", "absolute", "joinpath", "with_name", "with_suffix", "format"}
 _LISTERS = {"glob", "rglob", "iterdir"}
 _FUNCTIONS: dict[str, Any] = {
@@ -34,174 +56,174 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-class CallsInCode:
-    """The calls in some pieces of code. They are found once, for all the cases of an eval."""
+@dataclass(slots=True)
+class _Result:
+    values: list[Any]
+    depth: int
 
-    def __init__(self, modules: Modules, pieces: Mapping[Piece, bool]) -> None:
-        self.modules, self.pieces = modules, pieces
-        self.by_name: dict[str, list[tuple[ast.Call, Namespace]]] = {}
-        self.functions: dict[str, list[Namespace]] = {}
-        self.variable_reads: list[tuple[ast.expr, Namespace]] = []
-        """What names the variable in each `os.environ[...]` and `os.getenv(...)`."""
+    is_cut: bool
+    """Whether `MAX_DEPTH` stopped a part of the work."""
 
-        for piece in pieces:
-            self._index(piece.node, Namespace(piece, None))
-
-    def _index(self, node: ast.AST, scope: Namespace) -> None:
-        if isinstance(node, Definition):
-            scope = Namespace(scope.piece, node, scope)
-            self.functions.setdefault(getattr(node, "name", ""), []).append(scope)
-        elif isinstance(node, ast.Call):
-            self.by_name.setdefault(_called(node), []).append((node, scope))
-        if name := _variable_read(node):
-            self.variable_reads.append((name, scope))
-        for child in ast.iter_child_nodes(node):
-            self._index(child, scope)
-
-
-@dataclass(frozen=True, eq=False)
-class Namespace:
-    piece: Piece
-    function: Definition | None
-    outer: Namespace | None = None
-
-    @cached_property
-    def variables(self) -> frozenset[str]:
-        return own_variables(self.function) if self.function else frozenset()
-
-    @cached_property
-    def sources(self) -> dict[str, list[tuple[ast.expr, bool]]]:
-        """What each variable is set to, and whether it is rather set to each item of that."""
-        found: dict[str, list[tuple[ast.expr, bool]]] = {}
-        for node in ast.walk(self.function or self.piece.node):
-            match node:
-                case ast.Assign(targets=[*_, target], value=value):
-                    is_item = not isinstance(target, ast.Name)
-                case ast.AnnAssign(target=target, value=ast.expr() as value):
-                    is_item = False
-                case (
-                    ast.For(target=target, iter=value)
-                    | ast.comprehension(target=target, iter=value)
-                ):
-                    is_item = True
-                case _:
-                    continue
-            for name in ast.walk(target):
-                if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
-                    found.setdefault(name.id, []).append((value, is_item))
-        return found
+    has_read_parameter: bool = False
 
 
 class Evaluator:
+    """Works out each expression once, and remembers its values."""
+
     def __init__(
         self,
-        calls: CallsInCode,
-        parameters: Mapping[str, object],
-        root: Path | None = None,
-        limit: int = MAX_VALUES,
+        code: CodeIndex,
+        parameters: Mapping[str, list[object]],
+        shared: Mapping[Hashable, _Result] = {},
     ) -> None:
-        """`limit` is how many values of one expression are worked out."""
-        self._limit = limit
-        self._calls = calls
-        self._root = root
+        """`shared` has what was worked out for all the cases of the eval."""
+        self.code = code
+        self.has_read_parameter = False
         self._parameters = parameters
-        self._known: dict[tuple[ast.AST, ast.AST], list[Any]] = {}
-        self._depth = 0
+        self._shared = shared
+        self._known: dict[Hashable, _Result] = {}
+        self._under_way: list[_Result] = []
+        self._spent = Counter[Module]()
 
-    def values(self, node: ast.AST | None, scope: Namespace) -> list[Any]:
-        if node is None or self._depth > MAX_DEPTH:
-            return []
-        if (key := (node, scope.piece.node)) not in self._known:
-            self._known[key] = []
-            self._depth += 1
-            self._known[key] = list(itertools.islice(self._values(node, scope), self._limit))
-            self._depth -= 1
-        return self._known[key]
+    def for_case(self, parameters: Mapping[str, object]) -> Evaluator:
+        values = {name: [value] for name, value in parameters.items()}
+        return Evaluator(self.code, values, self._known)
+
+    def values(self, node: ast.AST | None, scope: Namespace, most: int | None = None) -> list[Any]:
+        return list(self.limited(itertools.islice(self._of(node, scope), most), scope))
 
     def packages(self, node: ast.AST | None, scope: Namespace) -> list[Path]:
-        """The folders of the project's packages that an expression names."""
+        """Return the folders of the project's packages that an expression names."""
         imported = scope.piece.module.values.get(getattr(node, "id", ""))
         names = [*self.values(node, scope), getattr(imported, "__name__", "")]
-        return [folder for name in names if (folder := self._calls.modules.folder(str(name)))]
+        folders = (self.code.modules.folder(name) for name in names if isinstance(name, str))
+        return list(filter(None, folders))
 
-    def _values(self, node: ast.AST, scope: Namespace) -> Iterator[Any]:
+    def limited(self, values: Iterable[T], scope: Namespace) -> Iterator[T]:
+        """Yield the first few values, and then as many as the scope's module has to spare."""
+        module = scope.piece.module
+        for count, value in enumerate(itertools.islice(values, MAX_VALUES)):
+            if count >= FEW_VALUES:
+                if self._spent[module] >= SPARE_VALUES:
+                    return
+                # A long text takes the memory of several values.
+                self._spent[module] += 1 + _length(value) // 256
+            yield value
+
+    def _of(self, node: ast.AST | None, scope: Namespace) -> list[Any]:
+        return self._once(scope, self._evaluate, node, scope) if node else []
+
+    def _once(self, scope: Namespace, work: Callable[..., Iterator[Any]], *args: Any) -> list[Any]:
+        key, depth = (work.__name__, *args), len(self._under_way)
+        result = self._known.get(key) or self._for_all_cases(key)
+        # A false lead may have come here with too little depth left to finish the work.
+        if not result or (result.is_cut and depth < result.depth):
+            # An expression that depends on itself finds this result while it is still empty.
+            result = self._known[key] = _Result([], depth, is_cut=depth > MAX_DEPTH)
+            if not result.is_cut:
+                self._under_way.append(result)
+                result.values = _distinct(self.limited(work(*args), scope))
+                self._under_way.pop()
+        self.has_read_parameter |= result.has_read_parameter
+        if self._under_way:
+            self._under_way[-1].is_cut |= result.is_cut
+            self._under_way[-1].has_read_parameter |= result.has_read_parameter
+        return result.values
+
+    def _for_all_cases(self, key: Hashable) -> _Result | None:
+        result = self._shared.get(key)
+        return result if result and not result.has_read_parameter else None
+
+    def _evaluate(self, node: ast.AST, scope: Namespace) -> Iterator[Any]:
         match node:
             case ast.Constant(value=value):
                 yield value
             case ast.Name(id=name):
                 yield from self._variable(name, scope)
             case ast.Attribute(value=ast.Name(id="request"), attr="param"):
-                fixture = getattr(scope.function, "name", "")
-                yield from [self._parameters[fixture]] if fixture in self._parameters else ()
+                yield from self._parameter(scope.name)
             case ast.Attribute(value=ast.Name(id="request"), attr="path" | "fspath"):
-                yield from {piece.module.path for piece in self._calls.pieces}
-            case ast.Attribute(attr="rootpath" | "rootdir") if self._root:
+                yield from self.code.files
+            case ast.Attribute(attr="rootpath" | "rootdir"):
                 # pytest's root may lie above the folder that has our config.
-                yield from (self._root, *self._root.parents[:2])
+                yield from (self.code.root, *self.code.root.parents[:2])
             case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name):
-                for piece in self._calls.pieces:
-                    if isinstance(piece.node, ast.ClassDef):
-                        yield from self._assigned(name, Namespace(piece, None))
+                for module in self.code.candidates(name, scope):
+                    yield from self._once(scope, self._class_attribute, module, name)
             case ast.Attribute(value=value, attr=name):
-                parts = dotted_name(node)
-                yield from self._global(scope.piece.module, parts, whole=True) if parts else ()
+                if parts := dotted_name(node):
+                    yield from self._global(scope, parts, whole=True)
                 yield from self._apply(lambda each: _attribute(each, name), [value], scope)
             case ast.Subscript(value=value, slice=key):
-                if self.values(key, scope):
+                if self._of(key, scope):
                     yield from self._apply(lambda each, key: each[key], [value, key], scope)
                 else:
-                    yield from items_of(self.values(value, scope))
+                    yield from items_of(self._of(value, scope))
             case ast.BinOp(left=left, op=ast.Div() | ast.Add() as op, right=right):
-                join = Path if isinstance(op, ast.Div) else "{}{}".format
-                yield from self._apply(join, [left, right], scope)
+                join = Path if isinstance(op, ast.Div) else _concatenate
+                yield from self._build(join, [left, right], scope)
             case ast.JoinedStr(values=pieces):
-                yield from self._apply(lambda *each: "".join(map(str, each)), pieces, scope)
+                yield from self._build(_concatenate, pieces, scope)
             case ast.FormattedValue(value=value, format_spec=None):
-                yield from self.values(value, scope)
+                yield from self._of(value, scope)
             case ast.IfExp(body=one, orelse=other):
-                yield from (*self.values(one, scope), *self.values(other, scope))
+                yield from (*self._of(one, scope), *self._of(other, scope))
             case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Dict(values=items):
-                yield [each for item in items for each in self.values(item, scope)]
+                values = (each for item in items for each in self._of(item, scope))
+                yield list(self.limited(values, scope))
             case ast.ListComp(elt=item) | ast.GeneratorExp(elt=item) | ast.DictComp(value=item):
-                yield self.values(item, scope)
+                yield self._of(item, scope)
             case ast.Call():
                 yield from self._call(node, scope)
 
     def _call(self, call: ast.Call, scope: Namespace) -> Iterator[Any]:
-        name, receiver = _called(call), getattr(call.func, "value", None)
+        name, receiver = called_name(call), getattr(call.func, "value", None)
         if dotted_name(call.func) in (["glob"], ["glob", "glob"], ["glob", "iglob"]):
-            yield from self._apply(_matching, call.args, scope)
+            yield from self._build(partial(self._glob, scope), call.args, scope)
         elif name == "files" and (folders := self.packages(argument(call, 0, "anchor"), scope)):
             yield from folders
         elif receiver and name in _METHODS | _LISTERS:
-
-            def method(value: Any, *arguments: Any) -> Any:
-                if not isinstance(value, str | Path) or UNKNOWN in f"{value}{arguments}" * (
-                    name in _LISTERS
-                ):
-                    raise TypeError
-                result = getattr(value, name)(*arguments)
-                return list(itertools.islice(result, MAX_VALUES)) if name in _LISTERS else result
-
-            yield from self._apply(method, [receiver, *call.args], scope)
+            yield from self._build(
+                partial(self._method, scope, name), [receiver, *call.args], scope
+            )
         elif name in _FUNCTIONS:
-            yield from self._apply(_FUNCTIONS[name], call.args, scope)
+            yield from self._build(_FUNCTIONS[name], call.args, scope)
         elif name in ("sorted", "list", "tuple") and call.args:
-            yield from self.values(call.args[0], scope)
+            yield from self._of(call.args[0], scope)
         else:
-            yield from self._returned(name)
+            for module in self.code.defining(name, scope):
+                yield from self._once(scope, self._returned, module, name)
+
+    def _method(self, scope: Namespace, name: str, value: Any, *arguments: Any) -> Any:
+        if name in _METHODS:
+            return getattr(value, name)(*arguments)
+        if UNKNOWN in str(value) or value == Path("/"):
+            raise ValueError("the folder is unknown, or is the whole disk")
+        return list(self.limited(getattr(value, name)(*arguments), scope))
+
+    def _glob(self, scope: Namespace, pattern: str) -> list[str]:
+        if pattern.startswith("/*"):
+            raise ValueError("the pattern covers the whole disk")
+        return list(self.limited(glob.iglob(pattern, recursive=True), scope))
+
+    def _build(self, function: Any, nodes: list[Any], scope: Namespace) -> Iterator[Any]:
+        """Apply a function that makes a text or a path out of parts."""
+        return self._apply(lambda *values: function(*map(_as_part, values)), nodes, scope)
 
     def _apply(self, function: Any, nodes: list[Any], scope: Namespace) -> Iterator[Any]:
-        choices = (self.values(node, scope) or [UNKNOWN] for node in nodes)
-        for arguments in itertools.islice(itertools.product(*choices), self._limit):
-            # The values are the user's, and so may be what they raise.
+        choices = [self._of(node, scope) or [UNKNOWN] for node in nodes]
+        most = max([MAX_COMBINATIONS, *(FEW_VALUES * len(each) for each in choices)])
+        combinations = itertools.islice(itertools.product(*choices), most)
+        for arguments in self.limited(combinations, scope):
+            # The values are the user's, so they may raise anything.
             with suppress(Exception):
                 yield function(*arguments)
 
     def _variable(self, name: str, scope: Namespace) -> Iterator[Any]:
         if name in scope.variables:
             yield from self._assigned(name, scope)
-            yield from self._passed(name, scope)
+            if name in scope.arguments:
+                yield from self._argument(name, scope)
         elif scope.outer:
             yield from self._variable(name, scope.outer)
         elif name == "__file__":
@@ -209,84 +231,99 @@ class Evaluator:
         elif name in ("__name__", "__package__"):
             yield scope.piece.module.values.get(name, "")
         else:
-            yield from list(self._global(scope.piece.module, [name])) or self._assigned(name, scope)
+            yield from list(self._global(scope, [name])) or self._assigned(name, scope)
 
     def _assigned(self, name: str, scope: Namespace) -> Iterator[Any]:
         for source, is_item in scope.sources.get(name, ()):
-            found = self.values(source, scope)
+            found = self._of(source, scope)
             yield from items_of(found) if is_item else found
 
-    def _passed(self, name: str, scope: Namespace) -> Iterator[Any]:
-        """An argument: what callers pass and its default, or else a parameter or a fixture."""
+    def _class_attribute(self, module: Module, name: str) -> Iterator[Any]:
+        for scope in self.code.classes_with.get((module, name), ()):
+            yield from self._assigned(name, scope)
+
+    def _argument(self, name: str, scope: Namespace) -> Iterator[Any]:
+        """Yield what pytest passes, which is a fixture or a parameter, and what callers pass."""
         assert scope.function
-        signature = scope.function.args
+        if scope.piece in self.code.start:
+            for module in self.code.fixtures.get(name, ()):
+                yield from self._once(scope, self._returned, module, name)
+            yield from () if name in self.code.fixtures else self._parameter(name)
+        signature, module = scope.function.args, scope.piece.module
         names = [each.arg for each in (*signature.posonlyargs, *signature.args)]
         defaults = dict(zip(names[::-1], signature.defaults[::-1], strict=False))
         names = names[1:] if names[:1] in (["self"], ["cls"]) else names
-        callers = self._calls.by_name.get(getattr(scope.function, "name", ""), ())
-        for call, caller in callers:
-            given = argument(call, names.index(name) if name in names else None, name)
-            yield from (
-                self.values(given, caller) if given else self.values(defaults.get(name), scope)
-            )
-        if not callers:
-            is_fixture = name in self._calls.functions
-            yield from self._returned(name) if is_fixture else self._parameter(name)
+        position = names.index(name) if name in names else None
+        for value in self._once(scope, self._passed, module, scope.name, position, name):
+            yield from self._of(defaults.get(name), scope) if value is ... else [value]
+
+    def _passed(
+        self, module: Module, function: str, position: int | None, name: str
+    ) -> Iterator[Any]:
+        """Yield what each call passes, or `...` if the call leaves the argument out."""
+        for call, caller in self.code.callers.get((module, function), ()):
+            given = argument(call, position, name)
+            yield from self._of(given, caller) if given else [...]
 
     def _parameter(self, name: str) -> list[object]:
-        return [self._parameters[name]] if name in self._parameters else []
+        if name in self._parameters:
+            self._under_way[-1].has_read_parameter = True
+        return self._parameters.get(name, [])
 
-    def _returned(self, function: str) -> Iterator[Any]:
-        for scope in self._calls.functions.get(function, ()):
-            assert scope.function
-            for node in ast.walk(scope.function):
-                if isinstance(node, ast.Return | ast.Yield):
-                    yield from self.values(node.value, scope)
+    def _returned(self, module: Module, function: str) -> Iterator[Any]:
+        for scope in self.code.functions[module, function]:
+            for result in scope.results:
+                yield from self._of(result, scope)
 
-    def _global(self, start: Module, parts: list[str], *, whole: bool = False) -> Iterator[Any]:
-        for module, name in self._calls.modules.resolve(start, parts):
+    def _global(self, scope: Namespace, parts: list[str], *, whole: bool = False) -> Iterator[Any]:
+        for module, name in self.code.modules.resolve(scope.piece.module, parts):
             if not module or (whole and name != parts[-1]):
                 continue
             if name in module.values:
                 yield module.values[name]
-                continue
-            for statement in module.bindings[name]:
-                if isinstance(statement, ast.Assign):
-                    yield from self._assigned(name, Namespace(Piece(module, statement), None))
+            else:
+                yield from self._once(scope, self._not_yet_imported, module, name)
 
-
-def _called(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
-def _variable_read(node: ast.AST) -> ast.expr | None:
-    match node:
-        case ast.Subscript(value=value, slice=name, ctx=ast.Load()):
-            return name if dotted_name(value)[-1:] == ["environ"] else None
-        case ast.Call(func=function, args=[name, *_]):
-            parts = dotted_name(function)
-            return name if parts[-1:] == ["getenv"] or parts[-2:] == ["environ", "get"] else None
-    return None
-
-
-def _matching(pattern: str) -> list[str]:
-    return list(itertools.islice(glob.iglob(pattern, recursive=True), MAX_VALUES))
-
-
-def argument(call: ast.Call, position: int | None, name: str) -> ast.expr | None:
-    if position is not None and position < len(call.args):
-        return call.args[position]
-    return next((each.value for each in call.keywords if each.arg == name), None)
-
-
-def _attribute(value: object, name: str) -> object:
-    """A property is code, and is not run."""
-    if isinstance(value, Path) or not isinstance(getattr(type(value), name, None), property):
-        return getattr(value, name)
-    raise AttributeError(name)
+    def _not_yet_imported(self, module: Module, name: str) -> Iterator[Any]:
+        for statement in module.bindings[name]:
+            if isinstance(statement, ast.Assign):
+                yield from self._assigned(name, Namespace(Piece(module, statement)))
 
 
 def items_of(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, dict | list | tuple):
-            yield from [*value, *value.values()] if isinstance(value, dict) else value
+            yield from value
+        if isinstance(value, dict):
+            yield from value.values()
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    """Drop repeated values, and the methods and empty lists that can lead to no path."""
+    found = {}
+    for value in values:
+        if not isinstance(value, BuiltinMethodType) and (type(value) is not list or value):
+            # Comparing other objects would run the user's code.
+            found[value if isinstance(value, str | Path) else id(value)] = value
+    return list(found.values())
+
+
+def _length(value: object) -> int:
+    return len(str(value)) if isinstance(value, str | Path) else 0
+
+
+def _as_part(value: object) -> object:
+    """Replace what cannot be a part of a path, or else a text could double at every step."""
+    is_simple = value is None or isinstance(value, str | os.PathLike | int | float | enum.Enum)
+    return value if is_simple and _length(value) <= MAX_TEXT_LENGTH else UNKNOWN
+
+
+def _concatenate(*parts: object) -> str:
+    return "".join(map(str, parts))
+
+
+def _attribute(value: object, name: str) -> object:
+    """Get an attribute, unless it is a property, as that would run the user's code."""
+    if isinstance(value, Path) or not isinstance(getattr(type(value), name, None), property):
+        return getattr(value, name)
+    raise AttributeError(name)

@@ -7,34 +7,57 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.plan.fingerprints.expressions import CallsInCode
-from pytest_reeval.plan.fingerprints.lookups import modules_named, variables_named
 from pytest_reeval.plan.fingerprints.modules import Modules, Read
-from pytest_reeval.plan.fingerprints.paths import files_named
-from pytest_reeval.plan.fingerprints.reach import ProjectCode, Reach
+from pytest_reeval.plan.fingerprints.paths import Access
+from pytest_reeval.plan.fingerprints.pieces import Global, Piece, ProjectCode
+from pytest_reeval.plan.fingerprints.reach import Reach
+from pytest_reeval.plan.fingerprints.scopes import CodeIndex, PieceIndex
+from pytest_reeval.plan.fingerprints.search import Searches
+from pytest_reeval.plan.fingerprints.values import ValueWalker
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.content.files import GENERATED, PRIVATE
 from pytest_reeval.provision.content.hidden import is_among
 from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
+from pytest_reeval.spec.files import Directory, File
+
+CACHED_EVALS = 4
+"""The cases of an eval come together, so only the code of the latest evals is kept in memory."""
+
+
+@dataclass(frozen=True)
+class _Found:
+    """What some code reaches, and the files that it names."""
+
+    digest: str
+    may_vary: bool
+    read_in_attempts: set[Path]
+    written: set[Path]
+    hidden: set[File | Directory]
 
 
 class Inputs:
     def __init__(self, project: Project, secrets: KnownSecrets, read: Read) -> None:
         self._project = project
         self._secrets = secrets
-        self._modules = Modules(read)
-        self._code = ProjectCode(self._modules)
-        self._reached = functools.cache(self._read_code)
+        folders = (project.root, *project.root.parents[:-2][:1])
+        self._checkout = [json.dumps(str(folder))[1:-1] for folder in folders]
+        self._code = ProjectCode(Modules(read))
+        self._index = functools.cache(functools.partial(PieceIndex, self._code))
+        self._reach = functools.lru_cache(CACHED_EVALS)(self._new_reach)
+        self._of_code = functools.lru_cache(CACHED_EVALS)(self._read_code)
+        self._searches = functools.lru_cache(CACHED_EVALS)(self._new_searches)
         self._image = functools.cache(_dockerfile_digest)
         self.of_cell = functools.cache(self._of_cell)
 
@@ -42,24 +65,14 @@ class Inputs:
         self, case: EvalPlan, code: tuple[object, ...], parameters: Mapping[str, object]
     ) -> str:
         """`code` has the eval's function, its class and its fixtures."""
-        shared, reach, calls = self._reached(code)
-        own = Reach(self._code, self._of_value)
-        given = self._of_value(own.add(dict(parameters)))
-        root = self._project.root
-        for name in modules_named(calls, parameters):
-            own.add_module(name)
-        if own.pieces:
-            calls = CallsInCode(self._modules, reach.pieces | own.pieces)
-        named, files = files_named(calls, parameters, case.folder, root), self._project.files
-        files.hidden.written |= named.written
-        sources = {*named.hidden, *reach.files, *own.files} if "seal" in calls.by_name else ()
-        inputs = (source for source in sources if not is_among(source, named.written))
-        hidden = {source: found for source in inputs if (found := files.hidden.add(source))}
-        read = [*map(files.digest, named.read), *self._of_variables(calls, parameters)]
-        if reach.may_vary() or own.may_vary():
+        found, files = self._find(code, parameters, case.folder), self._project.files
+        files.hidden.written |= found.written
+        sources = (source for source in found.hidden if not is_among(source, found.written))
+        hidden = {source: digest for source in sources if (digest := files.hidden.add(source))}
+        if found.may_vary:
             files.varying.add(case.id)
-        files.sealed[case.id], files.opened[case.id] = [*hidden], [*named.read_in_attempts]
-        return _digest([shared, given, own.texts(), sorted({*hidden.values()}), sorted(read)])
+        files.sealed[case.id], files.opened[case.id] = [*hidden], [*found.read_in_attempts]
+        return _digest([found.digest, sorted({*hidden.values()})])
 
     def _of_cell(self, cell: CellPlan, folder: Path) -> dict[str, str]:
         dockerfile = getattr(cell.sandbox, "dockerfile", None)
@@ -72,32 +85,65 @@ class Inputs:
         }
 
     def _of_options(self, values: Iterable[object], folder: Path) -> str:
-        """Of the functions among them, as `function_harness` has one."""
-        if not (functions := tuple(filter(callable, values))):
-            return ""
-        reach = Reach(self._code, self._of_value)
-        enclosed = self._of_value(reach.add(functions))
-        root = self._project.root
-        for name in modules_named(CallsInCode(self._modules, reach.pieces), {}):
-            reach.add_module(name)
-        calls = CallsInCode(self._modules, reach.pieces)
-        read = map(self._project.files.digest, files_named(calls, {}, folder, root).read)
-        return _digest([enclosed, reach.texts(), sorted([*read, *self._of_variables(calls, {})])])
+        """Return a digest of the functions among the values, such as a `function_harness` has."""
+        functions = tuple(filter(callable, values))
+        return self._find(functions, {}, folder).digest if functions else ""
 
-    def _of_variables(self, calls: CallsInCode, parameters: Mapping[str, object]) -> list[str]:
-        names = filterfalse(looks_secret, variables_named(calls, parameters))
-        return [self._of_value([name, os.environ.get(name)]) for name in names]
+    def _find(
+        self, code: tuple[object, ...], parameters: Mapping[str, object], folder: Path
+    ) -> _Found:
+        of_code, reach, files_in_code = self._of_code(code)
+        walker, names = ValueWalker(self._code, self._of_value), tuple(parameters)
+        of_parameters = self._of_value(walker.to_json(dict(parameters)))
+        searches = self._searches((reach,), names, folder)
+        for dotted in searches.modules(parameters):
+            if module := self._code.modules.find(dotted, is_imported=False):
+                walker.follow(module[0], [])
+        of_more, more = self._reach(walker.take_found())
+        if more.pieces:
+            searches = self._searches((reach, more), names, folder)
 
-    def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, CallsInCode]:
-        reach = Reach(self._code, self._of_value)
-        enclosed = self._of_value([found for found in map(reach.add, code) if found])
-        return _digest([enclosed, reach.texts()]), reach, CallsInCode(self._modules, reach.pieces)
+        paths: dict[Access, set[Any]] = {access: set() for access in Access}
+        for access, path in searches.files(parameters):
+            paths[access].add(path)
+        written = paths[Access.WRITTEN]
+        read = paths[Access.READ] - {each for path in written for each in (path, *path.parents)}
+        digests = [self._project.files.digest(path) for path in read]
+        for name in filterfalse(looks_secret, searches.variables(parameters)):
+            digests.append(self._of_value([name, os.environ.get(name)]))
+        declared = (*paths[Access.HIDDEN], *files_in_code, *reach.files, *walker.files, *more.files)
+        return _Found(
+            digest=_digest([of_code, of_parameters, of_more, sorted(digests)]),
+            may_vary=reach.may_vary or more.may_vary,
+            read_in_attempts=read & paths[Access.READ_IN_ATTEMPTS],
+            written=written,
+            hidden=set(declared if "seal" in searches.code.calls else ()),
+        )
+
+    def _read_code(self, code: tuple[object, ...]) -> tuple[str, Reach, list[File | Directory]]:
+        walker = ValueWalker(self._code, self._of_value)
+        enclosed = self._of_value(list(filter(None, map(walker.to_json, code))))
+        of_reach, reach = self._new_reach(walker.take_found())
+        return _digest([enclosed, of_reach]), reach, walker.files
+
+    def _new_reach(self, start: tuple[Piece | Global, ...]) -> tuple[str, Reach]:
+        reach = Reach(self._code, self._of_value, start)
+        return _digest(reach.texts()), reach
+
+    def _new_searches(
+        self, reaches: tuple[Reach, ...], parameters: tuple[str, ...], folder: Path
+    ) -> Searches:
+        pieces = {piece: runs for reach in reaches for piece, runs in reach.pieces.items()}
+        index = CodeIndex(
+            map(self._index, pieces), reaches[0].start, self._code.modules, self._project.root
+        )
+        return Searches(index, pieces, parameters, folder)
 
     def _of_value(self, value: object) -> str:
-        """Neither the checkout's place nor a new key changes it."""
-        text, root = json.dumps(value), self._project.root
-        for folder in (root, *root.parents[:-2][:1]):
-            text = text.replace(json.dumps(str(folder))[1:-1], "")
+        """Return a digest that neither the checkout's place nor a new key changes."""
+        text = json.dumps(value)
+        for folder in self._checkout:
+            text = text.replace(folder, "")
         return _digest(self._secrets.masked(text.encode()))
 
 

@@ -170,16 +170,14 @@ def dotted_name(node: ast.AST) -> list[str]:
 
 
 def _changed_by(statement: ast.stmt) -> Iterator[str]:
-    for node in ast.walk(statement):
+    nodes = list(ast.walk(statement))
+    # The variables of a comprehension are not the module's.
+    loops = (node for node in nodes if isinstance(node, ast.comprehension))
+    in_loops = {node for loop in loops for node in ast.walk(loop.target)}
+    for node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
-        elif isinstance(getattr(node, "ctx", None), ast.Store) and not _in_a_loop(statement, node):
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and node not in in_loops:
             yield from dotted_name(node.value if isinstance(node, ast.Subscript) else node)[:1]
         elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             yield from dotted_name(node.value.func)[:-1][:1]
-
-
-def _in_a_loop(statement: ast.stmt, target: ast.AST) -> bool:
-    """Whether it is a comprehension's variable, which is not the module's."""
-    loops = (node for node in ast.walk(statement) if isinstance(node, ast.comprehension))
-    return any(target in ast.walk(loop.target) for loop in loops)

@@ -1,14 +1,26 @@
-"""Pieces of the project's code, and the names that each of them uses."""
+"""Pieces of the project's code, and what each of them uses."""
 
 from __future__ import annotations
 
 import ast
 import copy
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_reeval.plan.fingerprints.modules import Definition, Imported, Module, dotted_name
+from pytest_reeval.plan.fingerprints.modules import Definition, Module, Modules, dotted_name
+
+Global = tuple[Module, str]
+"""A name at the top level of one of the project's modules."""
+
+_VARIES = re.compile(
+    r"(time|random|uuid|secrets|tempfile|socket|platform|sys|getpass|threading|subprocess|faker"
+    r"|numpy\.random|shutil\.which|os\.(getpid|urandom|cpu_count)|set|frozenset|hash|id)(\.|$)"
+    r"|.*\.(now|utcnow|today|home|expanduser|cwd|getcwd)$"
+)
+_ATTEMPT_NUMBER = re.compile(r"\.n\b|\brequest\.node\b|\bfaker\b")
+_LOADS = re.compile(r"(?i)read|load|open|glob|dir|walk|file|env|pars|templ|config|setting|import_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,23 +34,58 @@ class Piece:
     def text(self) -> str:
         return ast.unparse(self.node)
 
-    @functools.cached_property
-    def has_a_set(self) -> bool:
-        """The order of a set's items differs between processes."""
-        return any(isinstance(node, ast.Set | ast.SetComp) for node in ast.walk(self.node))
 
-    @functools.cached_property
-    def uses(self) -> list[tuple[list[str], list[Imported]]]:
-        """Each dotted name in it, with the imports in a function that give it its meaning."""
-        is_function = isinstance(self.node, Definition | ast.ClassDef)
-        imports = list(self.module.imports_in(self.node)) if is_function else []
-        return [
-            (parts, [imported for name, imported in imports if name == parts[0]])
-            for parts in _names(self.node, frozenset())
-        ]
+@dataclass(frozen=True)
+class PieceUses:
+    """What one piece of code uses directly."""
+
+    globals: list[Global]
+    uses_a_library: bool
+    loads: bool
+    reads_attempt_number: bool
+    reads_pytest_variable: bool
+
+    varies: bool
+    """Whether it may give another result in each process, though no input has changed."""
 
 
-def piece_of(module: Module, node: ast.AST, is_a_value: bool = False) -> Piece:
+class ProjectCode:
+    """What is known of the project's code, for all the evals that reach it."""
+
+    def __init__(self, modules: Modules) -> None:
+        self.modules = modules
+        self.piece = functools.cache(_piece_of)
+        self.uses = functools.cache(self._uses)
+
+    def _uses(self, piece: Piece) -> PieceUses:
+        used = dict.fromkeys(self._used_by(piece))
+        of_libraries = [name for module, name in used if not module]
+        # The order of a set's items differs between processes.
+        has_a_set = any(isinstance(node, ast.Set | ast.SetComp) for node in ast.walk(piece.node))
+        return PieceUses(
+            globals=[(module, name) for module, name in used if module],
+            uses_a_library=any("." in name for name in of_libraries),
+            loads=bool(_LOADS.search(piece.text)),
+            reads_attempt_number=bool(_ATTEMPT_NUMBER.search(piece.text)),
+            reads_pytest_variable="'PYTEST_" in piece.text,
+            varies=has_a_set or any(map(_VARIES.match, of_libraries)),
+        )
+
+    def _used_by(self, piece: Piece) -> Iterator[tuple[Module | None, str]]:
+        is_function = isinstance(piece.node, Definition | ast.ClassDef)
+        imports: dict[str, list[str]] = {}
+        for name, imported in piece.module.imports_in(piece.node) if is_function else ():
+            imports.setdefault(name, []).append(imported.dotted)
+        for first, *rest in dict.fromkeys(map(tuple, _names(piece.node, frozenset()))):
+            if first not in imports:
+                yield from self.modules.resolve(piece.module, [first, *rest])
+            for source in imports.get(first, ()):
+                dotted = ".".join([source, *rest])
+                found = self.modules.find(dotted, is_imported=False)
+                yield from self.modules.resolve(*found) if found else [(None, dotted)]
+
+
+def _piece_of(module: Module, node: ast.AST, is_a_value: bool = False) -> Piece:
     """Markers have parts of their own in a fingerprint, and a class's other tests are not used."""
     if isinstance(node, ast.ClassDef):
         node = copy.copy(node)
