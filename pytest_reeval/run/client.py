@@ -40,6 +40,9 @@ class CoordinatorClient:
     async def end(self, id: str, is_finished: bool) -> None:
         self._coordinator.ledger.end(id, is_finished=is_finished)
 
+    async def release_harness(self, id: str) -> None:
+        await self._coordinator.release_harness(id)
+
     async def reserve(self, ticket: int, need: Need) -> int:
         self._tickets[ticket] = need["attempt"]
         try:

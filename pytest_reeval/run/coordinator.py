@@ -46,6 +46,7 @@ class Running:
     since: float
     harness: str
     step: str = ""
+    has_body_ended: bool = False
 
 
 class Coordinator:
@@ -148,9 +149,8 @@ class Coordinator:
         limit = self.plan.max_concurrent.get(cell.harness)
 
         def has_room() -> bool:
-            return (
-                not limit or Counter(r.harness for r in self.running.values())[cell.harness] < limit
-            )
+            busy = Counter(r.harness for r in self.running.values() if not r.has_body_ended)
+            return not limit or busy[cell.harness] < limit
 
         async with self._room:
             await self._room.wait_for(has_room)
@@ -167,6 +167,17 @@ class Coordinator:
         if skip := self._reason_to_skip(id, runs_agent):
             self.ledger.end(id, is_finished=False)
         return skip
+
+    async def release_harness(self, id: str) -> None:
+        """Stop counting an attempt whose body has ended against its harness's `max_concurrent`.
+
+        This cannot wait for the attempt's record. pytest may be in the next item's fixture, which
+        waits for this place, and the record is made only after that fixture has returned.
+        """
+        if running := self.running.get(id):
+            running.has_body_ended = True
+            async with self._room:
+                self._room.notify_all()
 
     async def _leave(self, id: str) -> None:
         if self.running.pop(id, None):
