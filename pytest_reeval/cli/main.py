@@ -23,7 +23,7 @@ COMMANDS = {
     "status": ("show:status", "Say whether a run is live, and how far it has come."),
     "history": ("history:history", "List the last runs, and how each eval did in them."),
     "compare": ("compare:compare", "Say what regressed or was fixed between two runs."),
-    "studio": ("studio:studio", "Read the runs in a browser, or write them as static pages."),
+    "studio": ("serve:studio", "Read the runs in a browser, or write them as static pages."),
     "query": ("query:query", "Ask about all runs, in SQL or by a view."),
     "analyze": ("analyze:analyze", "Explain a run, with the evidence for each claim."),
     "mcp": ("mcp:mcp", "Serve the runs to a coding agent, read-only."),

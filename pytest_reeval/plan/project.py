@@ -15,8 +15,8 @@ from pytest_reeval.common.datafile import read_config_data, read_text
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.config import Budget, Config, Profile
-from pytest_reeval.plan.fingerprints.files import NamedFiles
 from pytest_reeval.plan.locate import path_in
+from pytest_reeval.plan.named_files import NamedFiles
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.declared import Origin

@@ -26,14 +26,14 @@ from pytest_reeval.results.record import AttemptRecord, Run, Skip
 from pytest_reeval.results.render import as_markdown
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
-from pytest_reeval.run.allowance import Allowance
+from pytest_reeval.run.budget.allowance import Allowance
+from pytest_reeval.run.budget.forecast import Kinds
+from pytest_reeval.run.budget.ledger import Ledger
+from pytest_reeval.run.budget.payments import Payments
 from pytest_reeval.run.files import RunFiles, set_aside
-from pytest_reeval.run.forecast import Kinds
-from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.gate_tracker import Scoreboard
 from pytest_reeval.run.once import OnceRegistry
-from pytest_reeval.run.payments import Payments
 from pytest_reeval.run.run_plan import RunPlan
-from pytest_reeval.run.scoreboard import Scoreboard
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.spec.values import show_seconds
 

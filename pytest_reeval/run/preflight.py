@@ -25,7 +25,7 @@ from pytest_reeval.provision.prepare import Prepared, fetch_sources, prepare, re
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
-from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS
+from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS
 from pytest_reeval.sandbox.known_secrets import note_on
 from pytest_reeval.spec.models import Route
 

@@ -16,7 +16,7 @@ from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
 from pytest_reeval.results.versions import FINGERPRINT_VERSION
-from pytest_reeval.run.pricing import LikelySpend
+from pytest_reeval.run.likely_spend import LikelySpend
 
 
 class RunPlan(BaseModel):

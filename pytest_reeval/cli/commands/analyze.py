@@ -12,7 +12,7 @@ from pytest_reeval.analysis.digest import Digest, digest_of
 from pytest_reeval.analysis.hints import hints
 from pytest_reeval.analysis.recent_runs import RecentRuns
 from pytest_reeval.cli.output import CommandOutput, terminal_width
-from pytest_reeval.cli.reader import ProjectPaths, ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectPaths, ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError, WarningCode
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import shown
@@ -28,7 +28,7 @@ from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Page, as_markdown
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.budget.ledger import Ledger
 from pytest_reeval.run.once import OnceRegistry, RunOnce
 from pytest_reeval.spec.declared import Origin
 

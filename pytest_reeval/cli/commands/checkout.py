@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import shown
 from pytest_reeval.history import git

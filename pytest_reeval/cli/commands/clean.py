@@ -8,7 +8,7 @@ import click
 
 from pytest_reeval.cli.options import config_option
 from pytest_reeval.cli.output import CommandOutput
-from pytest_reeval.cli.reader import ProjectPaths
+from pytest_reeval.cli.project_runs import ProjectPaths
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.stored import recent_runs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, Exit, ReevalError, WarningCode
 from pytest_reeval.history import bases, comparison
 from pytest_reeval.history.comparison_text import as_markdown, for_terminal

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError, WarningCode
 from pytest_reeval.common.text import plural, shown
 from pytest_reeval.history.atif import trajectory

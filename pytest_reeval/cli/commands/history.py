@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.history.rows import as_json

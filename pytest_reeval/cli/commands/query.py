@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.history.archive import VIEWS

@@ -7,7 +7,7 @@ from typing import get_args
 
 import click
 
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import shown
 from pytest_reeval.history import recording

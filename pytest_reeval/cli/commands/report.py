@@ -15,7 +15,7 @@ import click
 
 from pytest_reeval.cli.commands.doctor import examine
 from pytest_reeval.cli.planning import plan
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.text import shown
 from pytest_reeval.history.stored import StoredRun
 from pytest_reeval.plan.project import read_variables

@@ -8,7 +8,7 @@ import click
 
 from pytest_reeval.cli.advice import next_steps
 from pytest_reeval.cli.output import terminal_width
-from pytest_reeval.cli.reader import ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import WarningCode
 from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.history.rows import as_json, outline

@@ -22,8 +22,8 @@ from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of,
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.compat.pytest_collection import picks_by_name, will_skip
 from pytest_reeval.pytest_plugin.compat.pytest_fixtures import declared_fixtures
+from pytest_reeval.run.likely_spend import likely_spends
 from pytest_reeval.run.preflight import check_prices, routes_of
-from pytest_reeval.run.pricing import likely_spends
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 

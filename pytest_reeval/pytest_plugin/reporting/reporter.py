@@ -26,7 +26,7 @@ from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Line, Page, for_terminal
 from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.run.estimate import describe_plan
+from pytest_reeval.run.dry_run import describe_plan
 from pytest_reeval.run.preflight import Findings
 
 NAME = "reeval-reporter"

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
-from pytest_reeval.plan.fingerprints.files import NamedFiles
 from pytest_reeval.plan.fingerprints.inputs import Inputs
+from pytest_reeval.plan.named_files import NamedFiles
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
 HERE = "from pathlib import Path\nHERE = Path(__file__).parent\n"

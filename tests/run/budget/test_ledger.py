@@ -8,8 +8,8 @@ import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.budget import Need, Spend
-from pytest_reeval.run import ledger as module
-from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.budget import ledger as module
+from pytest_reeval.run.budget.ledger import Ledger
 
 KINDS = "cell", "harness"
 

@@ -10,7 +10,7 @@ import click
 
 from pytest_reeval.cli.options import Group, config_option
 from pytest_reeval.cli.output import CommandOutput
-from pytest_reeval.cli.reader import ProjectPaths, ProjectRuns, reads_runs
+from pytest_reeval.cli.project_runs import ProjectPaths, ProjectRuns, reads_runs
 from pytest_reeval.common.text import plural, shown
 
 

@@ -15,8 +15,8 @@ from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
-from pytest_reeval.run.pricing import REQUESTS, LikelySpend
+from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
+from pytest_reeval.run.likely_spend import REQUESTS, LikelySpend
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.values import show_seconds
 

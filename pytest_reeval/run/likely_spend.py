@@ -10,7 +10,7 @@ from pytest_reeval.models.budget import LEAST_OUTPUT, Spend
 from pytest_reeval.models.prices import cost
 from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.run.ledger import ROOMY_OUTPUT
+from pytest_reeval.run.budget.ledger import ROOMY_OUTPUT
 from pytest_reeval.spec.models import Price, Route
 
 FIRST_PROMPTS = {"model": 3_000, "pi": 8_000, "goose": 20_000, "opencode": 32_000, "codex": 36_000}

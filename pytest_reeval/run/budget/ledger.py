@@ -19,7 +19,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import dollars
 from pytest_reeval.models.backoff import Backoff
 from pytest_reeval.models.budget import LEAST_OUTPUT, Amounts, Need, Spend, Unlimited
-from pytest_reeval.run.forecast import Forecast, Kinds
+from pytest_reeval.run.budget.forecast import Forecast, Kinds
 
 UNPRICED_TOKENS, UNPRICED_OUTPUT = 25_000_000, 1_000_000
 """The default caps on models with no price: about what the default in dollars buys of others."""

@@ -10,8 +10,8 @@ from pytest_reeval.common.text import dollars, plural
 from pytest_reeval.models.budget import Need, Spend
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
-from pytest_reeval.run.forecast import UNKNOWN_GROWTH, Kinds
-from pytest_reeval.run.ledger import Ledger
+from pytest_reeval.run.budget.forecast import UNKNOWN_GROWTH, Kinds
+from pytest_reeval.run.budget.ledger import Ledger
 from pytest_reeval.run.run_plan import RunPlan
 
 ONE_AT_A_TIME = 0.6

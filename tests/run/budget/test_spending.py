@@ -12,7 +12,7 @@ import pytest
 
 from pytest_reeval.testing import ScriptedModel
 
-from ..support import wait_until
+from ...support import wait_until
 
 EVAL = """
 @pytest.mark.reeval(runs={runs}, timeout={timeout})
