@@ -1,1 +1,1 @@
-"""The `reeval` command: a front on pytest, and readers of results."""
+"""The `reeval` command, which runs pytest and reads the results."""

@@ -1,4 +1,4 @@
-"""What to do next, after a run."""
+"""The advice on what to do next that is printed after a run."""
 
 from __future__ import annotations
 

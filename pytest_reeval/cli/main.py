@@ -24,20 +24,20 @@ COMMANDS = {
     "history": ("history:history", "List the last runs, and how each eval did in them."),
     "compare": ("compare:compare", "Say what regressed or was fixed between two runs."),
     "studio": ("serve:studio", "Read the runs in a browser, or write them as static pages."),
-    "query": ("query:query", "Ask about all runs, in SQL or by a view."),
+    "query": ("history:query", "Ask about all runs, in SQL or by a view."),
     "analyze": ("analyze:analyze", "Explain a run, with the evidence for each claim."),
-    "mcp": ("mcp:mcp", "Serve the runs to a coding agent, read-only."),
+    "mcp": ("serve:mcp", "Serve the runs to a coding agent, read-only."),
     "record": ("record:record", "Copy a run into the history that is committed."),
-    "checkout": ("checkout:checkout", "Make a worktree of the project as a run found it."),
+    "checkout": ("export:checkout", "Make a worktree of the project as a run found it."),
     "export": ("export:export", "Write a run's transcripts in ATIF."),
     "mcp-import": ("mcp_import:mcp_import", "Write mock tools from a server's list of tools."),
     "image": ("image:image", "Build the sandboxes' images ahead of a run."),
     "clean": ("clean:clean", "Remove old debug data, orphans and stale images."),
-    "report": ("report:report", "Bundle what a bug report needs, redacted."),
+    "report": ("doctor:report", "Bundle what a bug report needs, redacted."),
     "capabilities": ("capabilities:capabilities", "List the commands, exit codes and errors."),
     "schema": ("schemas:schema", "Print the JSON Schema of a record or of reeval.yaml."),
 }
-"""By name: where the command is, in `commands`, and its line in the help."""
+"""For each command, its module and function in `commands`, and its line in the help."""
 
 
 class _Commands(Group):
@@ -61,7 +61,7 @@ def reeval() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """A command returns its exit code, or None for 0."""
+    """Run a command and return its exit code. A command that returns None has succeeded."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     output = CommandOutput(as_json="--json" in words)
     words = [word for word in words if word != "--json"] or ["--help"]
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ReevalError as error:
         code = output.fail(error)
     except click.UsageError as error:
-        code = output.fail(_misuse(error))
+        code = output.fail(_usage_error(error))
     except click.Abort:
         code = 130
     except Exception as error:
@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code
 
 
-def _misuse(error: click.UsageError) -> ReevalError:
+def _usage_error(error: click.UsageError) -> ReevalError:
     if not isinstance(error, click.NoSuchOption) or not error.ctx:
         return ReevalError(Code.INVALID_OPTION, error.format_message())
     known = [name for each in error.ctx.command.params for name in each.opts if name[0] == "-"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -11,10 +12,17 @@ from pytest_reeval.common.errors import Code, ReevalError, suggest
 config_option = click.option(
     "--config", type=Path, metavar="PATH", help="The config, if not the nearest."
 )
-profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
+
+
+def selection_options(command: Callable[..., int]) -> Callable[..., int]:
+    """Give a command that plans evals its paths, --config and --profile."""
+    profile_option = click.option("--profile", metavar="NAME", help="Plan under this profile.")
+    return click.argument("paths", nargs=-1)(config_option(profile_option(command)))
 
 
 class Group(click.Group):
+    """A group of commands that suggests the nearest name for an unknown one."""
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:

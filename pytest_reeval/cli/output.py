@@ -41,6 +41,7 @@ class CommandOutput:
             click.secho(printable(f"warning: {message}"), fg="yellow", err=True)
 
     def fail(self, error: ReevalError) -> int:
+        """Report an error, and return its exit code."""
         code = error.code
         self._errors.append({"code": code.name, "message": str(error), "retryable": code.retryable})
         if not self.as_json:
@@ -59,7 +60,7 @@ def terminal_width() -> int:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that nothing which a command starts can write into the envelope."""
+    """Redirect the descriptor itself, so that no child process can write into the envelope."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

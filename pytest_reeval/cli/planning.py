@@ -1,4 +1,4 @@
-"""The plan, for commands that need to know what would run without running it."""
+"""Planning the evals, for commands that need to know what would run without running it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_reeval.pytest_plugin.runner import RunnerPlugin
 
 
 class CollectionError(ReevalError):
-    """pytest could not load a file, which may hold evals or ordinary tests."""
+    """pytest could not load a file. The file may hold evals or ordinary tests."""
 
 
 def unreadable(report: pytest.CollectReport) -> ReevalError:
@@ -25,7 +25,7 @@ def unreadable(report: pytest.CollectReport) -> ReevalError:
     return CollectionError(Code.BAD_EVAL, f"{report.nodeid} cannot be collected: {cause.strip()}")
 
 
-class _Listener:
+class _PlanPlugin:
     def __init__(self) -> None:
         self.selection: Selection | None = None
         self.unreadable: list[ReevalError] = []
@@ -49,7 +49,7 @@ def plan(paths: Sequence[str] = (), plugins: Sequence[object] = (), **options: A
     """Collect as a dry run does. `options` are those of `reeval run` that take a value."""
     always = ["--reeval-dry-run", "--reeval-evals-only", "--reeval-force"]
     named = [f"--reeval-{name}={value}" for name, value in options.items() if value]
-    listener, printed = _Listener(), io.StringIO()
+    listener, printed = _PlanPlugin(), io.StringIO()
     with redirect_stdout(printed), redirect_stderr(printed), suppress(SystemExit):
         pytest.main([*always, *named, *paths], [listener, *plugins])
     if listener.selection is None:

@@ -22,13 +22,13 @@ from pytest_reeval.plan.locate import config_files
 from pytest_reeval.spec.declared import Declared, Origin
 
 
-class _Config(Declared):
+class _HistoryConfig(Declared):
     history: HistoryOptions = HistoryOptions.model_construct()
 
 
 @dataclass(frozen=True)
 class ProjectPaths:
-    """Where a project is."""
+    """A project's folder, and its config file if it has one."""
 
     root: Path
     config: Path | None = None
@@ -52,13 +52,13 @@ class ProjectPaths:
 
     @cached_property
     def history_options(self) -> HistoryOptions:
-        """The rest of the config is not checked, as that takes longer than most commands do."""
+        """The config's `history`. Checking the rest would take longer than most commands do."""
         if not self.config:
             return HistoryOptions()
         data = read_config_data(self.config, name := shown(self.config))
         if isinstance(data, dict):
             data = {"history": data.get("history")}
-        return _Config.from_data(data, Origin(name, self.root, is_config_file=True)).history
+        return _HistoryConfig.from_data(data, Origin(name, self.root, is_config_file=True)).history
 
     @property
     def history(self) -> Path:
@@ -71,7 +71,7 @@ class ProjectRuns:
 
     output: CommandOutput
     archive: Archive
-    place: ProjectPaths
+    paths: ProjectPaths
 
 
 def reads_runs(command: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -81,8 +81,8 @@ def reads_runs(command: Callable[..., int | None]) -> Callable[..., int | None]:
     @click.pass_obj
     @wraps(command)
     def with_reader(output: CommandOutput, /, config: Path | None, **arguments: Any) -> int | None:
-        place = ProjectPaths.find(config)
-        with Archive(place.root, place.history, output.warn) as archive:
-            return command(ProjectRuns(output, archive, place), **arguments)
+        paths = ProjectPaths.find(config)
+        with Archive(paths.root, paths.history, output.warn) as archive:
+            return command(ProjectRuns(output, archive, paths), **arguments)
 
     return with_reader

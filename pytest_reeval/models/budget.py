@@ -1,4 +1,7 @@
-"""What a model request asks of the run's budget. It is plain data, as it may come from a worker."""
+"""How a model request is paid for. The ledger that holds the caps is in `run/budget`.
+
+Everything here is plain data, because a request may come from an xdist worker.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,15 @@ from typing import NamedTuple, Protocol, TypedDict
 from pytest_reeval.models.backoff import Backoff
 
 LEAST_OUTPUT = 512
-"""The lowest that the output limit of a request is ever made."""
+"""The output limit of a request is never lowered below this many tokens."""
+
+AMPLE_OUTPUT_TOKENS = 4096
+"""Few replies are longer than this, so a request waits for this limit and does not take less."""
 
 
 class Spend(NamedTuple):
+    """An amount in each of the units that a budget caps."""
+
     usd: float = 0
     tokens: float = 0
     unpriced_tokens: float = 0
@@ -18,23 +26,32 @@ class Spend(NamedTuple):
 
     @classmethod
     def of(cls, usd: float | None, tokens: int, output: int) -> Spend:
-        """`usd` is None for a model with no price, and `output` is a part of `tokens`."""
+        """Describe a call. `usd` is None if it has no price, and `tokens` includes `output`."""
         return cls(0, tokens, tokens, output) if usd is None else cls(usd, tokens)
 
     def plus(self, other: Spend, times: float = 1) -> Spend:
         return Spend(*(a + times * b for a, b in zip(self, other, strict=True)))
 
+    def times(self, factor: float) -> Spend:
+        return Spend(*(factor * amount for amount in self))
+
+    def share_of(self, caps: Spend) -> float:
+        """Return the fraction that this takes of whichever cap it uses the most of."""
+        return max(amount / cap for amount, cap in zip(self, caps, strict=True))
+
 
 Amounts = tuple[float, ...]
-"""A `Spend`, as a plain tuple."""
+"""A `Spend` as a plain tuple, which execnet can send."""
 
 
 class Need(TypedDict):
+    """What one model request asks of the budget."""
+
     provider: str
     attempt: str | None
 
     is_agent: bool
-    """A judge's request is the last bit of an attempt, and so never waits for an older one."""
+    """False for a judge, whose request finishes an attempt and so never waits for older ones."""
 
     input: Amounts
     """The most that the prompt can cost."""
@@ -43,31 +60,36 @@ class Need(TypedDict):
     """What each token of the output limit can cost."""
 
     output: int
-    """The limit that was asked for."""
+    """The output limit that the request asked for."""
 
     lowered: tuple[int, int]
-    """The least and the most that the limit may be lowered to."""
+    """The lowest and the highest value that the output limit may be lowered to."""
 
 
 class BudgetAccount(Protocol):
+    """Where a meter reserves and pays for its requests. A ticket identifies one request."""
+
     async def reserve(self, ticket: int, need: Need) -> int:
-        """Wait for the provider and for room, and give the output limit. Raises `BUDGET_SPENT`."""
+        """Wait until the request may be sent, and return its output limit.
+
+        Raises `BUDGET_SPENT` if it can never be sent.
+        """
 
     async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
         """Replace a reservation, granted or not, with what was really spent.
 
-        `output` is the length of the reply, if one came.
+        `output` is the number of tokens in the reply, or 0 if none came.
         """
 
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
-        """Hold back every request to a busy provider. False if waiting is of no more use."""
+        """Hold back every request to a busy provider. Return False if it is time to give up."""
 
     async def halt(self, reason: str) -> None:
-        """Start no more attempts, as none could be paid for."""
+        """Start no more attempts, because none could be paid for."""
 
 
 class Unlimited:
-    """The budget of calls that are part of no run."""
+    """An account with no caps, for calls outside a run. It still waits for a busy provider."""
 
     def __init__(self) -> None:
         self.backoff = Backoff(say=lambda text: None)
@@ -86,4 +108,4 @@ class Unlimited:
         return self.backoff.note_refusal(provider, asked, why)
 
     async def halt(self, reason: str) -> None:
-        """There are no attempts to stop."""
+        """Do nothing, as there are no attempts to stop."""

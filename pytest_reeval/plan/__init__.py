@@ -1,1 +1,1 @@
-"""From config and markers to the attempts that a run will make."""
+"""Planning: how the config and the markers become the attempts that a run will make."""

@@ -14,6 +14,7 @@ _NO_ENVIRONMENT = Environment.model_construct(name="baseline")
 def arms_of(
     control: Environment | None, compare: Compare | None, where: str
 ) -> tuple[Environment, list[Environment]]:
+    """Return the control and the variants. Raise if two of them cannot be told apart."""
     declared = compare.variants if compare else ()
     if control is None:
         sandbox = declared[0].sandbox if declared else None
@@ -40,6 +41,7 @@ def arms_of(
 
 
 def _is_the_same_head(control: Environment, variant: Environment) -> bool:
+    """Return whether both arms use one workspace with no ref, and differ in nothing else."""
     workspace = variant.layers[-1].workspace
     return workspace is not None and workspace.ref is None and not control.differences(variant)
 

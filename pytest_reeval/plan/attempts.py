@@ -9,14 +9,14 @@ from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CasePlan, CellPlan
-from pytest_reeval.plan.needs import Need
+from pytest_reeval.plan.needs import EvalNeed
 from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import PROOFS, Eval
 
 NO_CELL = "-"
 
-Key = tuple[str, str, int]
-"""An attempt in any run: its eval's id, its cell's key, and its number."""
+AttemptKey = tuple[str, str, int]
+"""What identifies an attempt across runs: its eval's id, its cell's key and its number."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,14 +29,14 @@ class EvalPlan:
     plan: CasePlan
     tags: tuple[str, ...]
     folder: Path
-    needs: frozenset[Need]
+    needs: frozenset[EvalNeed]
 
     @property
     def id(self) -> str:
         return f"{self.group}[{self.case}]" if self.case else self.group
 
     def as_case(self, case: str | None) -> EvalPlan:
-        """For another case with the same markers."""
+        """Return the plan of another case that has the same markers."""
         return EvalPlan(
             self.project, self.group, case, self.plan, self.tags, self.folder, self.needs
         )
@@ -50,7 +50,7 @@ class EvalPlan:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PlannedAttempt:
-    """One attempt to be made. An eval that the plan skips has a single one, with no cell."""
+    """One attempt to be made. An eval that the plan skips has a single attempt, with no cell."""
 
     eval: EvalPlan
     cell: CellPlan | None
@@ -60,7 +60,7 @@ class PlannedAttempt:
         return f"{self.cell.label}-run{self.n}" if self.cell else "skipped"
 
     @property
-    def key(self) -> Key:
+    def key(self) -> AttemptKey:
         return self.eval.id, self.cell.key if self.cell else NO_CELL, self.n
 
     @property
@@ -76,7 +76,7 @@ class PlannedAttempt:
 
 
 def outline(attempts: Mapping[str, PlannedAttempt]) -> list[Eval]:
-    """The selected evals and cells, with no attempts yet."""
+    """Return the selected evals and cells as the record has them, with no attempts yet."""
     selected: dict[EvalPlan, dict[CellPlan | None, list[int]]] = defaultdict(dict)
     for planned in attempts.values():
         selected[planned.eval].setdefault(planned.cell, []).append(planned.n)

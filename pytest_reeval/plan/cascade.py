@@ -1,4 +1,4 @@
-"""From an eval's markers to the options that hold for one of its cases."""
+"""Merging the config and an eval's markers into the options that hold for one case."""
 
 from __future__ import annotations
 
@@ -32,12 +32,14 @@ class Level:
 
 @dataclass(frozen=True)
 class Settings:
+    """The result of the merge."""
+
     options: EvalOptions
     compare: Compare | None
-    """Without a baseline: the control is `options.environment`."""
+    """The compare marker. Its baseline has been moved to `options.environment`."""
 
     default_egress: Egress | None
-    """The config's or profile's, which unlike a marker's is weaker than an environment's."""
+    """The egress of the config or profile. An environment's beats it, but not a marker's."""
 
 
 def cascade(project: Project, levels: Sequence[Level], profile_name: str | None) -> Settings:
@@ -61,7 +63,7 @@ def cascade(project: Project, levels: Sequence[Level], profile_name: str | None)
 
 
 def narrow(project: Project, settings: Settings) -> Settings:
-    """Apply the profile's limit where it is not pinned, and then the flags."""
+    """Apply the profile's limits to the options that are not pinned, and then the flags."""
     options, compare, limit = settings.options, settings.compare, project.profile.limit
     runs, harnesses = options.runs, options.harness
     if limit.runs and "runs" not in options.pin:

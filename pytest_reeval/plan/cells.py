@@ -1,4 +1,4 @@
-"""From one case's options to its cells: harnesses times arms."""
+"""Turning one case's options into its cells, which are each harness in each arm."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _DEFAULT_EGRESS = Egress.model_construct()
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CellPlan:
-    """One harness in one environment and sandbox: what `c.cell` is."""
+    """One harness in one environment and sandbox. An eval sees it as `c.cell`."""
 
     key: str
     harness: Harness
@@ -53,23 +53,24 @@ class CellPlan:
 
     @property
     def is_proof(self) -> bool:
-        """Whether its agent is a scripted one that tests the eval itself."""
+        """Whether the cell's agent is a scripted one that tests the eval itself."""
         return self.role in PROOFS["validate"]
 
     @property
     def agents(self) -> list[Harness]:
-        """Its harness, and its judge if that is one too."""
+        """The cell's harness, and its judge if that is a harness too."""
         return [
             each for each in (self.harness, self.options.judge.model) if isinstance(each, Harness)
         ]
 
     @cached_property
     def label(self) -> str:
-        """What tells its items' ids from those of the eval's other cells."""
+        """The part of a node id that tells this cell from the eval's other cells."""
         has_arms = self.key.split("/")[-2] != "-" and self.role is not None
         return f"{self.harness.name}-{self.environment.name}" if has_arms else self.harness.name
 
     def outline(self, numbers: Sequence[int]) -> Cell:
+        """Return the cell as the record has it. `numbers` are those of its selected runs."""
         harness, environment, sandbox = self.key.rsplit("/", 2)
         return Cell(
             key=self.key,
@@ -89,7 +90,7 @@ class CellPlan:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CasePlan:
-    """What a set of markers comes to. The cases that have none of their own share one."""
+    """The cells that a set of markers gives. Cases with no markers of their own share one plan."""
 
     where: str
     options: EvalOptions
@@ -112,15 +113,11 @@ def plan_case(project: Project, levels: Sequence[Level], where: str) -> CasePlan
         reason = "todo" if options.todo is True else f"todo: {options.todo}"
         return _skipped(where, options, Skip(cause="todo", reason=reason))
     if not options.harness:
-        raise ReevalError(
-            Code.NO_HARNESS,
-            f"{where} has no harness. Add this line to {project.config_name}: "
-            + (
-                f'harness = {{kind = "claude-code", model = "{default_models.CLAUDE}"}}'
-                if project.config_name.endswith(".toml")
-                else f"harness: {{kind: claude-code, model: {default_models.CLAUDE}}}"
-            ),
-        )
+        line = f"harness: {{kind: claude-code, model: {default_models.CLAUDE}}}"
+        if project.config_name.endswith(".toml"):
+            line = f'harness = {{kind = "claude-code", model = "{default_models.CLAUDE}"}}'
+        message = f"{where} has no harness. Add this line to {project.config_name}: {line}"
+        raise ReevalError(Code.NO_HARNESS, message)
     _check_harnesses(declared, where)
     settings = narrow(project, declared)
     if not settings.options.harness:
@@ -138,7 +135,7 @@ def _skipped(where: str, options: EvalOptions, skip: Skip) -> CasePlan:
 
 
 def _plan_proofs(project: Project, levels: Sequence[Level], where: str) -> CasePlan:
-    """Each arm once, with scripted agents in place of the real ones."""
+    """Plan each arm once, with scripted agents in place of the real ones."""
     options = cascade(project, levels, project.profile_name).options
     if options.todo:
         return _skipped(where, options, Skip(cause="todo", reason="todo"))
@@ -243,6 +240,8 @@ def _default_backend() -> Backend:
 def _questions(
     project: Project, declared: Settings, settings: Settings, where: str
 ) -> tuple[list[Question], list[str]]:
+    """Return the questions to ask, and notes on those that the profile leaves no pairs for."""
+
     def lacks_pairs(question: Question, among: Settings) -> str | None:
         arms = 1 + len(among.compare.variants) if among.compare else 1
         return question.lacks_pairs(harnesses=len(among.options.harness), environments=arms)

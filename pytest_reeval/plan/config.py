@@ -59,7 +59,7 @@ class Profile(Declared):
     }
 
 
-def _everywhere(value: object) -> object:
+def _for_ci_and_local(value: object) -> object:
     return {"ci": value, "local": value} if isinstance(value, str) else value
 
 
@@ -77,7 +77,7 @@ class Config(Options):
     concurrency: Count | None = None
     budget: Budget = Budget.model_construct()
     profiles: dict[Name, Profile] = Field(default_factory=dict)
-    default_profile: Annotated[DefaultProfile, BeforeValidator(_everywhere)] = (
+    default_profile: Annotated[DefaultProfile, BeforeValidator(_for_ci_and_local)] = (
         DefaultProfile.model_construct()
     )
     gateway: Gateways = DEFAULT_GATEWAYS

@@ -1,4 +1,4 @@
-"""Finding a project's files. Suites without evals run this too, so it imports little."""
+"""Finding a project's files. Suites without evals import this too, so it imports little."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def config_files(folder: Path) -> list[Path]:
 
 
 def path_in(root: Path, path: Path) -> Path | None:
-    """The way down from `root` to `path`, if there is one, however the two are spelled."""
+    """Return `path` relative to `root` however the two are spelled, or None if it is outside."""
     if path.is_relative_to(root):
         return path.relative_to(root)
     # On macOS, /tmp is a link to /private/tmp, and a folder's name can be typed in any case.

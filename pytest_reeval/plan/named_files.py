@@ -19,10 +19,11 @@ class NamedFiles:
     hidden: HiddenFiles = field(default_factory=HiddenFiles)
 
     sealed: dict[str, list[Source]] = field(default_factory=dict)
-    """By an eval's id, what it may give to `c.seal`."""
+    """The files that each eval may give to `c.seal`, by the eval's id."""
 
     opened: dict[str, list[Path]] = field(default_factory=dict)
-    """By an eval's id, what it reads itself in each attempt. No copy can stand in for those."""
+    """The files that each eval opens itself in every attempt. These cannot be replaced by copies.
+    """
 
     varying: set[str] = field(default_factory=set)
     """The evals that may send each attempt another prompt, though no input has changed."""
@@ -35,6 +36,7 @@ class NamedFiles:
         return self._digests[path]
 
     def check_unchanged(self, eval_id: str) -> None:
+        """Raise if a file that the eval opens has changed since the run was planned."""
         for path in self.opened.get(eval_id, ()):
             if _digest(path) != self._digests[path]:
                 raise ReevalError(
@@ -52,7 +54,7 @@ def _digest(path: Path) -> str:
 
 
 def _of_file(item: TreeEntry) -> str:
-    """Each turn asks for it again, so a file is read only if it may have changed."""
+    """Return a file's digest. Every turn asks, so the file is read only if it may have changed."""
     if not isinstance(item.source, Path):
         return item.digest()
     status = item.source.stat()

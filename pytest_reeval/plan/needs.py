@@ -1,4 +1,4 @@
-"""What an eval's source shows that it will ask for, so that the plan can refuse it in time."""
+"""What an eval's source shows that it will ask of a harness, so that the plan can refuse it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Literal
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.cells import CellPlan
 
-Need = Literal["shell", "skill", "web_search", "web_fetch", "*", "tokens", "usd", "own judge"]
+EvalNeed = Literal["shell", "skill", "web_search", "web_fetch", "*", "tokens", "usd", "own judge"]
 
-_TOOLS: dict[str, Need] = {
+_TOOLS: dict[str, EvalNeed] = {
     "ran": "shell",
     "called_skill": "skill",
     "searched": "web_search",
@@ -22,16 +22,16 @@ _TOOLS: dict[str, Need] = {
     "called_mcp": "*",
     "called_in_order": "*",
 }
-_LIMITS: dict[str | None, Need] = {"tokens": "tokens", "usd": "usd", "tool_calls": "*"}
+_LIMITS: dict[str | None, EvalNeed] = {"tokens": "tokens", "usd": "usd", "tool_calls": "*"}
 _BRANCHES = ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.FunctionDef, ast.AsyncFunctionDef
 
 
-def read_needs(function: Callable[..., object]) -> frozenset[Need]:
+def read_needs(function: Callable[..., object]) -> frozenset[EvalNeed]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or {*_TOOLS, "stayed_within", "judge"}.isdisjoint(code.co_names):
         return frozenset()
     try:
-        # Under a block of its own, a method parses whatever its indentation.
+        # Inside a block of its own, a method can be parsed whatever its indentation.
         tree = ast.parse("with _:\n" + textwrap.indent(inspect.getsource(code), " "))
     except (OSError, SyntaxError):
         return frozenset()
@@ -39,8 +39,11 @@ def read_needs(function: Callable[..., object]) -> frozenset[Need]:
     return frozenset(need for node in definition.body for need in _needs(node, is_certain=True))
 
 
-def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[Need]:
-    """A call in a branch may be meant for some harnesses only, so it is left for the attempt."""
+def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[EvalNeed]:
+    """Yield what the calls in a node need.
+
+    A call in a branch may be meant for only some harnesses, so it is checked when it runs.
+    """
     match node:
         case ast.Call(func=ast.Attribute(attr="judge"), keywords=keywords):
             if any(k.arg == "model" and not isinstance(k.value, ast.Call) for k in keywords):
@@ -53,7 +56,8 @@ def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[Need]:
         yield from _needs(child, is_certain=is_certain and not isinstance(node, _BRANCHES))
 
 
-def check_needs(needs: frozenset[Need], cell: CellPlan, where: str) -> None:
+def check_needs(needs: frozenset[EvalNeed], cell: CellPlan, where: str) -> None:
+    """Raise if the eval checks something that the cell's harness cannot do or cannot report."""
     harness = cell.harness
     for need in sorted(needs):
         if why := harness.why_off(need, cell.recipe.egress):

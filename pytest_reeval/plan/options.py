@@ -36,7 +36,7 @@ def _within_limit(runs: int) -> int:
     return runs
 
 
-def _all_is_no_rate(value: object) -> object:
+def _rate_unless_all(value: object) -> object:
     if value in ("variants", "none", "not_worse"):
         raise Invalid('must be "all" or a rate', "That gate belongs in the compare marker.")
     if value != "all" and not isinstance(value, Mapping | RateGate):
@@ -66,7 +66,7 @@ class Options(Cascading):
         _one("environment", "To compare several, use compare(baseline=a, variants=[b])."),
     ] = None
     runs: Runs = 1
-    gate: Annotated[RateGate | None, BeforeValidator(_all_is_no_rate)] = None
+    gate: Annotated[RateGate | None, BeforeValidator(_rate_unless_all)] = None
     timeout: Duration = 15 * 60
     judge: JudgeOptions = JudgeOptions.model_construct()
     egress: Egress | None = None
@@ -139,7 +139,7 @@ class Compare(Declared):
         tuple[Annotated[Text, BeforeValidator(lambda value: getattr(value, "name", value))], ...],
         ONE_OR_MORE,
     ] = ()
-    """The names of the harnesses that run the variants. The others run the control alone."""
+    """The names of the harnesses that run the variants. The others run only the control."""
 
     hints: ClassVar[Mapping[str, str]] = {
         "control": 'Did you mean "baseline"?',

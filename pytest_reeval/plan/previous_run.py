@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.history.stored import StoredRun
-from pytest_reeval.plan.attempts import Key, PlannedAttempt
+from pytest_reeval.plan.attempts import AttemptKey, PlannedAttempt
 from pytest_reeval.plan.config import DEFAULT_USD, Config
-from pytest_reeval.plan.fingerprints.limits import Limits, limits_then
+from pytest_reeval.plan.fingerprints.limits import SandboxLimits, recorded_limits
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.plan.stored_work import StoredWork, stored_work
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval
@@ -22,8 +22,8 @@ from pytest_reeval.results.versions import DIGEST_LENGTH, FINGERPRINT_VERSION, a
 if TYPE_CHECKING:
     from pytest_reeval.history.archive import Archive
 
-SEARCHED = 100
-"""How many of the newest runs are looked through for one to resume."""
+SEARCHED_RUNS = 100
+"""How many of the newest runs are searched for one to resume."""
 
 _CAP_OF_EARLIER_RELEASES = re.compile(
     r"budget\.usd is \$([\d,]+\.\d+), .* Raise the budget to finish"
@@ -34,10 +34,12 @@ _CAP_OF_EARLIER_RELEASES = re.compile(
 class PreviousRun:
     stored: StoredRun
     resumes: bool
-    """Otherwise it is regraded."""
+    """True for a resume, and False for a regrade."""
 
     same_evals: set[tuple[str, str]] = field(default_factory=set)
-    """The cells of a regrade whose eval is known to be as it was, by its id and their key."""
+    """In a regrade, the cells whose eval is known to be unchanged, by its id and their key."""
+
+    _limits_found: dict[object, SandboxLimits | None] = field(default_factory=dict, init=False)
 
     @classmethod
     def find(cls, root: Path, history: str, resume: str, regrade: str | None) -> PreviousRun:
@@ -52,7 +54,8 @@ class PreviousRun:
         if stored.state == "live":
             message = f"run {stored.id} is still going on. Wait for it, or stop it, then resume it."
             raise ReevalError(Code.RUN_LIVE, message)
-        if _is_finished(stored) or stored.run.regrade_of:
+        is_finished = stored.state == "complete" and not stored.run.summary.infra_error
+        if is_finished or stored.run.regrade_of:
             what = "a regrade" if stored.run.regrade_of else "complete"
             message = f"run {stored.id} is {what}, and cannot be resumed. Start a new run."
             raise ReevalError(Code.NOT_RESUMABLE, message)
@@ -76,7 +79,7 @@ class PreviousRun:
         return Path(name).name if isinstance(name, str) else None
 
     def flags(self, given: Flags, config: Config) -> Flags:
-        """The flags that shaped its plan hold again, and on a resume those that limited it."""
+        """Restore the flags that changed the run's plan, and for a resume those that limited it."""
         run = self.stored.run
         for name, now, then in (
             ("profile", given.profile, run.profile),
@@ -93,25 +96,28 @@ class PreviousRun:
             message = f"run {run.run_id} was made with --reeval-base-url. Pass it again."
             raise ReevalError(Code.INVALID_OPTION, message)
         given = replace(given, **{name.replace("-", "_"): value for name, value in saved.items()})
-        shaped = replace(given, profile=run.profile or "", runs=run.runs, early_stop=run.early_stop)
+        restored = replace(
+            given, profile=run.profile or "", runs=run.runs, early_stop=run.early_stop
+        )
         if not self.resumes:
-            return replace(shaped, regrades=True)
-        return shaped.over({"budget-usd": self._cap_that_stopped_it(config), **run.resume_flags})
+            return replace(restored, regrades=True)
+        return restored.over({"budget-usd": self._cap_that_stopped_it(config), **run.resume_flags})
 
     def _cap_that_stopped_it(self, config: Config) -> float | None:
-        """Earlier releases kept no cap, but they named it wherever it had stopped an attempt."""
+        """Read the cap from a skipped attempt's reason, which is where earlier releases left it."""
         run = self.stored.run
         reasons = (attempt.skip.reason for attempt in run.attempts if attempt.skip)
         found = next(filter(None, map(_CAP_OF_EARLIER_RELEASES.match, reasons)), None)
         cap = float(found[1].replace(",", "")) if found else DEFAULT_USD
         profile = config.profiles.get(run.profile or "")
         stated = (profile and profile.budget.usd) or config.budget.usd
-        # Nothing tells a flag that beat the config from a config that has been raised since.
+        # If the config's cap is higher, either a flag beat it or it has been raised since. The
+        # record does not say which, so the lower cap holds.
         return cap if cap != DEFAULT_USD and not (stated and stated <= cap) else None
 
     @cached_property
-    def planned(self) -> set[Key]:
-        """A regrade selects what the run came to, so that a cell it cut short is partial."""
+    def planned(self) -> set[AttemptKey]:
+        """The attempts to select. A regrade leaves out those that the run never finished."""
         keys = set(_keys(self.stored.run.evals))
         if self.resumes:
             return keys
@@ -119,12 +125,12 @@ class PreviousRun:
         return keys & self.attempts.keys() - cut
 
     @cached_property
-    def attempts(self) -> dict[Key, AttemptRecord]:
+    def attempts(self) -> dict[AttemptKey, AttemptRecord]:
         evals = self.stored.run.evals
         return {(case.id, a.cell, a.n): a for case in evals for a in case.attempts}
 
     def finished(self, planned: PlannedAttempt) -> AttemptRecord | None:
-        """The attempt, if the run is resumed and it is not to be made again."""
+        """Return the recorded attempt, if the run is resumed and it need not be made again."""
         attempt = self.attempts.get(planned.key) if self.resumes else None
         if attempt and attempt.error and attempt.doubt and planned.cell:
             # Trying again until it passes would hide a failure that may be the agent's.
@@ -133,11 +139,11 @@ class PreviousRun:
         return attempt if attempt and attempt.outcome in ("pass", "fail") else None
 
     def work(self, planned: PlannedAttempt) -> StoredWork | None:
-        """What a resume grades in place of running the agent."""
+        """Return the stored work that a resume grades in place of running the agent, if any."""
         return self._work.get(planned.key) if self.resumes and not self.finished(planned) else None
 
     @cached_property
-    def _work(self) -> dict[Key, StoredWork]:
+    def _work(self) -> dict[AttemptKey, StoredWork]:
         return dict(stored_work(self.stored.run))
 
     def reason_to_skip(self, planned: PlannedAttempt) -> str | None:
@@ -147,24 +153,22 @@ class PreviousRun:
         has_work = attempt and attempt.outcome != "skipped" and (attempt.turns or attempt.counted)
         return None if has_work else f"run {self.stored.id} has no work of it to regrade"
 
-    def lend_harnesses(self, evals: Sequence[Eval]) -> None:
-        """Regraded work is that of the harness as it was then."""
-        for case in evals:
-            for cell in case.cells:
-                if digest := self._cells[case.id, cell.key].fingerprint.get("harness"):
-                    cell.fingerprint["harness"] = digest
+    def keep_harness_digests(self, evals: Sequence[Eval]) -> None:
+        """Give a regrade the old digests of the harnesses, since those did the work."""
+        for key, cell in _cells_of(evals).items():
+            if digest := self._cells[key].fingerprint.get("harness"):
+                cell.fingerprint["harness"] = digest
 
     def note_same_evals(self, evals: Sequence[Eval]) -> None:
-        for case in evals:
-            for cell in case.cells:
-                then = self._cells[case.id, cell.key].fingerprint.get("eval")
-                if then and then == cell.fingerprint.get("eval"):
-                    self.same_evals.add((case.id, cell.key))
+        for key, cell in _cells_of(evals).items():
+            then = self._cells[key].fingerprint.get("eval")
+            if then and then == cell.fingerprint.get("eval"):
+                self.same_evals.add(key)
 
     def check_unchanged(
         self, evals: Sequence[Eval], attempts: Iterable[PlannedAttempt]
     ) -> list[str]:
-        """Raise if an eval changed since the run being resumed. Returns notes on new limits."""
+        """Raise if an eval changed since the run being resumed. Return notes on new limits."""
         if self.stored.run.fingerprint_version > FINGERPRINT_VERSION:
             message = f"run {self.stored.id} was made by a newer release. Upgrade to resume it."
             raise ReevalError(Code.NOT_RESUMABLE, message)
@@ -174,27 +178,26 @@ class PreviousRun:
             raise self._changed(f"{id} on {key} is gone, or is not selected", fix)
         notes: dict[str, None] = {}
         by_cell = {planned.key[:2]: planned for planned in attempts}
-        for case in evals:
-            for cell in case.cells:
-                old, limits = (
-                    self._cells[case.id, cell.key],
-                    self._limits(by_cell[case.id, cell.key]),
-                )
-                now = dict(cell.fingerprint)
-                if limits is not None:
-                    first = as_version_1(old.fingerprint["sandbox"])
-                    now["sandbox"] = first + now["sandbox"][DIGEST_LENGTH:]
-                    notes |= dict.fromkeys(_limit_notes(limits, cell.limits))
-                parts = [p for p in now if not agree(now[p], old.fingerprint.get(p, ""))]
-                if parts := parts + ["runs"] * (cell.runs != old.runs):
-                    what = "" if parts[0] == "eval" else f"the {parts[0]} of "
-                    raise self._changed(f"{what}{case.id} has changed")
+        for (id, key), cell in _cells_of(evals).items():
+            old = self._cells[id, key]
+            limits = self._limits(by_cell[id, key])
+            now = dict(cell.fingerprint)
+            if limits is not None:
+                first = as_version_1(old.fingerprint["sandbox"])
+                now["sandbox"] = first + now["sandbox"][DIGEST_LENGTH:]
+                notes |= dict.fromkeys(_limit_notes(limits, cell.limits))
+            parts = [p for p in now if not agree(now[p], old.fingerprint.get(p, ""))]
+            if cell.runs != old.runs:
+                parts.append("runs")
+            if parts:
+                what = "" if parts[0] == "eval" else f"the {parts[0]} of "
+                raise self._changed(f"{what}{id} has changed")
         return list(notes)
 
     def keep_version(self, evals: Sequence[Eval]) -> None:
-        """Nothing shows that a run's first half had the inputs that its version did not cover."""
-        for case in evals if self.stored.run.fingerprint_version == 1 else ():
-            for cell in case.cells:
+        """Keep a run's digests at version 1, as its first part was not checked for any more."""
+        if self.stored.run.fingerprint_version == 1:
+            for cell in _cells_of(evals).values():
                 cell.fingerprint = {p: as_version_1(d) for p, d in cell.fingerprint.items()}
 
     def check_environment(self, planned: PlannedAttempt, digest: str) -> None:
@@ -213,43 +216,39 @@ class PreviousRun:
         message = f"run {self.stored.id} cannot be resumed: {what}. {fix}, or start a new run."
         return ReevalError(Code.NOT_RESUMABLE, message)
 
-    def _limits(self, planned: PlannedAttempt) -> Limits | None:
+    def _limits(self, planned: PlannedAttempt) -> SandboxLimits | None:
+        """Return the limits that the attempt's sandbox had, or None if more than those changed."""
         assert planned.cell
         old = self._cells[planned.key[:2]]
         key = old.fingerprint.get("sandbox"), repr(planned.cell.sandbox)
         if key not in self._limits_found:
-            self._limits_found[key] = limits_then(old, planned.cell)
+            self._limits_found[key] = recorded_limits(old, planned.cell)
         return self._limits_found[key]
 
     @cached_property
-    def _limits_found(self) -> dict[object, Limits | None]:
-        return {}
-
-    @cached_property
     def _cells(self) -> dict[tuple[str, str], Cell]:
-        return {(case.id, cell.key): cell for case in self.stored.run.evals for cell in case.cells}
+        return _cells_of(self.stored.run.evals)
 
 
-def _limit_notes(then: Limits, now: Limits) -> Iterator[str]:
+def _cells_of(evals: Sequence[Eval]) -> dict[tuple[str, str], Cell]:
+    return {(case.id, cell.key): cell for case in evals for cell in case.cells}
+
+
+def _limit_notes(then: SandboxLimits, now: SandboxLimits) -> Iterator[str]:
     for name, value in now.items():
         if then[name] != value:
             yield f"the run was resumed with the sandbox's {name} at {value}, not {then[name]}"
 
 
-def _keys(evals: Sequence[Eval]) -> Iterator[Key]:
+def _keys(evals: Sequence[Eval]) -> Iterator[AttemptKey]:
     for case in evals:
         for cell in case.cells:
-            yield from (
-                (case.id, cell.key, n) for n in cell.selected_runs or range(1, cell.runs + 1)
-            )
-
-
-def _is_finished(stored: StoredRun) -> bool:
-    return stored.state == "complete" and not stored.run.summary.infra_error
+            for n in cell.selected_runs or range(1, cell.runs + 1):
+                yield case.id, cell.key, n
 
 
 def _newest_unfinished(archive: Archive) -> StoredRun:
-    for row in archive.runs(SEARCHED):
+    for row in archive.runs(SEARCHED_RUNS):
         if row["state"] != "complete" or row["infra_errors"]:
             stored = archive.open(row["run"])
             if stored.folder == archive.store.folder(stored.id) and not stored.run.regrade_of:

@@ -27,13 +27,13 @@ _NO_PROFILE = Profile.model_construct()
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """What the command line and the shell say, which is stronger than any file."""
+    """What the command line and the shell say. It beats every file."""
 
     profile: str | None = None
-    """Empty for none at all, whatever the shell and the config say."""
+    """An empty name means no profile, whatever the shell and the config say."""
 
     config: str | None = None
-    """The name of the file that was given, which is in the project's root."""
+    """The name of the file that --reeval-config gave, which is in the project's root."""
 
     runs: int | None = None
     concurrency: int | None = None
@@ -54,18 +54,22 @@ class Flags:
     allow_unsandboxed: bool = False
 
     def recorded(self) -> dict[str, str | float | bool]:
-        """An address may hold a password, and no record is to say where a key is sent."""
-        shaping = {
+        """Return the flags that change the plan, as the record keeps them.
+
+        The record says only that a base URL was given. The URL may hold a password, and a record
+        must never decide where a key is sent.
+        """
+        given = {
             "model": self.model,
             "judge-model": self.judge_model,
             "base-url": bool(self.base_url) or None,
             "baseline": self.baseline,
             "min-delta": self.min_delta,
         }
-        return {name: value for name, value in shaping.items() if value is not None}
+        return {name: value for name, value in given.items() if value is not None}
 
-    def for_a_resume(self) -> dict[str, str | float | bool]:
-        """Those that limit a run, or say where its limits are."""
+    def for_resume(self) -> dict[str, str | float | bool]:
+        """Return the flags that limit a run, which a resume applies again."""
         given = {
             "config": self.config,
             "budget-usd": self.usd,
@@ -75,19 +79,19 @@ class Flags:
         }
         return {name: value for name, value in given.items() if value}
 
-    def over(self, kept: Mapping[str, object]) -> Flags:
-        """With what `for_a_resume` once gave, wherever nothing is given anew."""
+    def over(self, saved: Mapping[str, object]) -> Flags:
+        """Fill the flags that were not given now from what `for_resume` once returned."""
 
         def number(name: str) -> float:
-            value = kept.get(name)
+            value = saved.get(name)
             return value if isinstance(value, int | float) and 0 < value < math.inf else 0
 
         return replace(
             self,
             usd=self.usd or number("budget-usd") or None,
             concurrency=self.concurrency or int(number("concurrency")) or None,
-            force=self.force or bool(kept.get("force")),
-            record=self.record or bool(kept.get("record")),
+            force=self.force or bool(saved.get("force")),
+            record=self.record or bool(saved.get("record")),
         )
 
 
@@ -100,10 +104,10 @@ class Project:
     variables: Mapping[str, str] = field(repr=False)
 
     eval_files: list[Path] = field(default_factory=list)
-    """It grows while evals are collected."""
+    """The files that have evals. Collection adds to this list."""
 
     files: NamedFiles = field(default_factory=NamedFiles)
-    """It is filled in with the fingerprints."""
+    """The files that the evals name. They are found when the fingerprints are made."""
 
     def __post_init__(self) -> None:
         for _, name in self.config.default_profile:
@@ -135,7 +139,7 @@ class Project:
         return self.config.profiles.get(name or "", _NO_PROFILE)
 
     def defaults(self, profile_name: str | None) -> EvalOptions:
-        """The levels below every marker."""
+        """Return the options of the config and a profile, which every marker beats."""
         return self._defaults.get(profile_name) or self._defaults[None]
 
     @cached_property
@@ -153,7 +157,7 @@ class Project:
 
     @property
     def analysis(self) -> AnalysisOptions | None:
-        """Who explains the run at its end. A proof has only scripted agents, and stays free."""
+        """The model that explains the run at its end. A proof has none, so that it stays free."""
         options = self.config.analysis
         return options if options.model and self.profile_name not in PROOFS else None
 
@@ -164,7 +168,7 @@ class Project:
 
     @property
     def concurrency(self) -> int:
-        return self.flags.concurrency or self.config.concurrency or _what_memory_allows()
+        return self.flags.concurrency or self.config.concurrency or _default_concurrency()
 
     @property
     def records_itself(self) -> bool:
@@ -172,7 +176,7 @@ class Project:
         return self.flags.record or mode == "always" or (mode == "ci" and in_ci(self.variables))
 
     def relative(self, path: Path) -> str:
-        """A file's name in ids, which is the same in every checkout and on every system."""
+        """Return a file's name for ids, which is the same in every checkout and on every system."""
         name = path_in(self.root, path) or Path(os.path.relpath(path, self.root))
         # macOS may spell an accent as two characters, where git and Linux have one.
         return unicodedata.normalize("NFC", name.as_posix())
@@ -184,7 +188,7 @@ def read_config(path: Path, name: str) -> Config:
 
 
 def read_variables(root: Path) -> dict[str, str]:
-    """The shell's variables, over `.env.local`, over `.env`."""
+    """Return the variables of the shell, `.env.local` and `.env`. The first of these wins."""
     variables: dict[str, str] = {}
     for name in (".env", ".env.local"):
         if (root / name).is_file():
@@ -207,6 +211,7 @@ def in_ci(variables: Mapping[str, str]) -> bool:
     return is_on(variables.get("CI"))
 
 
-def _what_memory_allows() -> int:
+def _default_concurrency() -> int:
+    """Allow one attempt for each gigabyte of memory, up to eight."""
     gigabytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**30
     return max(1, min(8, gigabytes))

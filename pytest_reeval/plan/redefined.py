@@ -1,4 +1,4 @@
-"""Evals that are lost to a later one of the same name, as after a copy and paste."""
+"""Finding evals that a later one of the same name replaces, as after a copy and paste."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def redefined(path: Path) -> Iterator[tuple[str, int, int]]:
-    """Each one's name as in a node id, its line, and the line of what replaces it."""
+    """Yield each replaced eval's name as in a node id, its line, and the later one's line."""
     source = path.read_bytes()
     names = re.findall(rb"async def ([^\s(]+)", source)
     # Parsing is slow, and few files need it.

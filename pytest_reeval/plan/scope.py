@@ -1,4 +1,4 @@
-"""A place among a project's evals, with the markers that hold there."""
+"""Where an eval is in its file, and the markers that hold there."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from pathlib import Path
 
 from pytest_reeval.plan.cascade import Level
 from pytest_reeval.plan.cells import CasePlan, plan_case
-from pytest_reeval.plan.needs import Need
+from pytest_reeval.plan.needs import EvalNeed
 from pytest_reeval.plan.project import Project
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Scope:
-    """A module, class, function or case."""
+    """A module, class, function or case, with the markers of all that enclose it."""
 
     project: Project
     folder: Path
     where: str
     levels: tuple[Level, ...] = ()
 
-    plans: dict[frozenset[Need], CasePlan] = field(default_factory=dict)
-    """Evals that have the same markers and needs share their cells, so each is prepared once."""
+    plans: dict[frozenset[EvalNeed], CasePlan] = field(default_factory=dict)
+    """Evals with the same markers and needs share their cells, so that each is prepared once."""
 
     @classmethod
     def of_file(cls, project: Project, path: Path) -> Scope:
@@ -34,7 +34,7 @@ class Scope:
             return Scope(self.project, self.folder, level.where, (*self.levels, level))
         return Scope(self.project, self.folder, level.where, self.levels, self.plans)
 
-    def plan(self, needs: frozenset[Need]) -> CasePlan:
+    def plan(self, needs: frozenset[EvalNeed]) -> CasePlan:
         if needs not in self.plans:
             self.plans[needs] = plan_case(self.project, self.levels, self.where)
         return replace(self.plans[needs], where=self.where)

@@ -1,4 +1,4 @@
-"""What can be checked of the selected attempts without a key, an engine or a network."""
+"""The checks of the selected attempts that need no key, no Docker engine and no network."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import check_needs
-from pytest_reeval.plan.overrides import refuse_unread
-from pytest_reeval.plan.project import Project, in_ci
+from pytest_reeval.plan.project import Flags, Project, in_ci
 from pytest_reeval.plan.redefined import redefined
 from pytest_reeval.results.gates import runs_needed
 
 
 def distinct_cells(attempts: Collection[PlannedAttempt]) -> dict[CellPlan, EvalPlan]:
-    """Each cell, with one of the cases that share it."""
+    """Return each cell, with one of the cases that share it."""
     return {planned.cell: planned.eval for planned in attempts if planned.cell}
 
 
@@ -33,10 +32,10 @@ def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: s
 
 
 def vet(project: Project, attempts: Collection[PlannedAttempt]) -> list[str]:
-    """Refuse what cannot work, and return the notes on what can."""
+    """Raise if the attempts cannot work as declared. Otherwise return notes on them."""
     notes: list[str] = []
     cells = distinct_cells(attempts)
-    refuse_unread(project.flags, cells)
+    _refuse_unused_flags(project.flags, cells)
     _refuse_redefined(project, attempts)
     for cell, case in cells.items():
         where = case.plan.where
@@ -62,6 +61,21 @@ def vet(project: Project, attempts: Collection[PlannedAttempt]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def _refuse_unused_flags(flags: Flags, cells: Collection[CellPlan]) -> None:
+    fields = {name for cell in cells for name in type(cell.harness).model_fields}
+    judges = (cell.options.judge.model for cell in cells)
+    is_judged = flags.judge_model and flags.judge_model in judges
+    no_model = f"{', '.join(dict.fromkeys(cell.harness.name for cell in cells))} calls no model"
+    for flag, value, is_used, why in (
+        ("model", flags.model, "model" in fields, no_model),
+        ("judge-model", flags.judge_model, is_judged, "no selected case has a judge"),
+        ("base-url", flags.base_url, "base_url" in fields or is_judged, no_model),
+    ):
+        if cells and value is not None and not is_used:
+            message = f"nothing reads --reeval-{flag}, as {why}. Drop it."
+            raise ReevalError(Code.INVALID_OPTION, message)
+
+
 def _refuse_redefined(project: Project, attempts: Collection[PlannedAttempt]) -> None:
     selected = {planned.eval.plan.where.partition("[")[0] for planned in attempts}
     for path in project.eval_files:
@@ -75,7 +89,7 @@ def _refuse_redefined(project: Project, attempts: Collection[PlannedAttempt]) ->
 
 
 def check_gates(cases: Sequence[EvalPlan]) -> None:
-    """Refuse a gate on the lift that the runs of an eval's cases could never decide."""
+    """Raise if a gate on the lift could never be decided with so few runs."""
     plans = Counter(case.plan for case in cases)
     pooled: Counter[tuple[str, str]] = Counter()
     for plan, count in plans.items():
@@ -103,6 +117,7 @@ def check_gates(cases: Sequence[EvalPlan]) -> None:
 
 
 def _more_runs(project: Project, runs: int, needed: int) -> str:
+    """Say how to get more runs, which depends on what set their number."""
     if project.flags.runs or project.flags.min_delta is not None:
         return f"pass --reeval-runs={needed}"
     if project.profile.limit.runs == runs:

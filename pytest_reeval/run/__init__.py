@@ -1,1 +1,1 @@
-"""What the attempts of one run share: preflight, budget and the coordinator."""
+"""What the attempts of one run share: preflight, the budget and the coordinator."""

@@ -1,4 +1,4 @@
-"""Whether the arms of a compare differ as declared, which only their sandboxes can show."""
+"""Checking in their sandboxes that the arms of a compare differ as they were declared to."""
 
 from __future__ import annotations
 
@@ -24,35 +24,38 @@ async def check_skills(
     host: Host,
     coordinator: CoordinatorApi,
 ) -> list[str]:
-    """Refuse an arm that has the other's skill without declaring it. Returns notes."""
+    """Raise if an arm has the other arm's skill without declaring it. Return notes."""
     found: dict[str, dict[str, str]] = {}
     notes = []
     for arm, other in _pairs(cells, prepared):
-        ours, theirs = prepared[arm], prepared[other]
+        of_arm, of_other = prepared[arm], prepared[other]
         tested = {
-            name for name, v in theirs.skill_digests.items() if ours.skill_digests.get(name) != v
+            name
+            for name, v in of_other.skill_digests.items()
+            if of_arm.skill_digests.get(name) != v
         }
         if not tested:
             continue
-        # The cases of a YAML file have a sandbox each, and mostly the same skills in it.
-        key = digest(ours.image, ours.skill_sources, arm.recipe.layout)
+        # Each case of a YAML file has its own sandbox, but most have the same skills.
+        key = digest(of_arm.image, of_arm.skill_sources, arm.recipe.layout)
         where, name = cells[arm].plan.where, arm.environment.name
         if key not in found:
             try:
-                found[key] = await _look(arm, ours, host, coordinator)
+                found[key] = await _installed_skills(arm, of_arm, host, coordinator)
             except ReevalError as error:
                 found[key] = {}
                 cause = error.message.partition("\n")[0]
                 notes.append(f"{where}: nothing shows that {name} lacks the skill, as {cause}")
         for folder, skill in found[key].items():
-            if held := tested & {skill, posixpath.basename(folder).removesuffix(".md")}:
-                raise ReevalError(Code.BAD_COMPARE, _refusal(where, arm, min(held), folder))
+            if duplicates := tested & {skill, posixpath.basename(folder).removesuffix(".md")}:
+                raise ReevalError(Code.BAD_COMPARE, _message(where, arm, min(duplicates), folder))
     return notes
 
 
 def _pairs(
     cells: Mapping[CellPlan, EvalPlan], prepared: Mapping[CellPlan, Prepared]
 ) -> Iterator[tuple[CellPlan, CellPlan]]:
+    """Yield each variant with its control, in both orders."""
     for variant in (cell for cell in cells if cell.role == "variant" and cell in prepared):
         for control in cells[variant].plan.cells:
             is_its_control = control.role == "control" and control.harness is variant.harness
@@ -60,10 +63,10 @@ def _pairs(
                 yield from ((control, variant), (variant, control))
 
 
-async def _look(
+async def _installed_skills(
     cell: CellPlan, prepared: Prepared, host: Host, coordinator: CoordinatorApi
 ) -> dict[str, str]:
-    """Setup runs here, and the attempts start from its snapshot."""
+    """Start a sandbox and list its undeclared skills. The attempts reuse its setup snapshot."""
     recipe = cell.recipe
     ready = await ReadySandbox.open(
         recipe,
@@ -79,7 +82,7 @@ async def _look(
         await ready.close()
 
 
-def _refusal(where: str, arm: CellPlan, skill: str, folder: str) -> str:
+def _message(where: str, arm: CellPlan, skill: str, folder: str) -> str:
     path = f"~/{shlex.quote(folder[2:])}" if folder.startswith("~/") else shlex.quote(folder)
     return (
         f'compare in {where} tests the skill "{skill}", but its {arm.role} {arm.environment.name} '

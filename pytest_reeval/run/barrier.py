@@ -1,4 +1,4 @@
-"""Workers that are apart each have a preflight of their own, and none starts before all pass."""
+"""Waiting for the preflight of every worker, when the workers are on different machines."""
 
 from __future__ import annotations
 
@@ -12,36 +12,39 @@ from pytest_reeval.run.preflight import Findings
 
 
 class PreflightBarrier:
+    """Lets no worker start an attempt before all have passed their own preflight."""
+
     def __init__(self, workers: Iterable[object]) -> None:
         self._missing = set(workers)
         self._notes: dict[str, None] = {}
         self._environments: dict[str, str] = {}
         self._problem: ReevalError | None = None
-        self._is_over = asyncio.Event()
+        self._is_done = asyncio.Event()
 
     @property
     def has_passed(self) -> bool:
-        return self._is_over.is_set() and not self._problem
+        return self._is_done.is_set() and not self._problem
 
     def excuse(self, worker: object) -> None:
+        """Stop waiting for a worker."""
         self._missing.discard(worker)
         if self._problem or not self._missing:
-            self._is_over.set()
+            self._is_done.set()
 
     async def answer(self, worker: object, name: str, preflight: Result) -> list[str]:
-        """Wait for the others. Gives the notes of all, or raises the first problem of any."""
+        """Wait for the others. Return the notes of all, or raise the first problem of any."""
         try:
             self.enter(preflight)
         except ReevalError as error:
             self._problem = self._problem or ReevalError(error.code, f"on {name}: {error}")
         self.excuse(worker)
-        await self._is_over.wait()
+        await self._is_done.wait()
         if self._problem:
             raise self._problem
         return list(self._notes)
 
     def enter(self, preflight: Result) -> None:
-        """Raises if it failed, or if it found other environments than those before it."""
+        """Add a result. Raise if it is a failure, or its environments differ from the others'."""
         findings = cast(Findings, unwrap(preflight))
         self._notes |= dict.fromkeys(findings["notes"])
         for cell, digest in findings["environments"].items():

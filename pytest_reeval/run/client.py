@@ -1,10 +1,9 @@
-"""One process's place at the coordinator. All that it takes and gives is plain data."""
+"""One process's connection to the coordinator."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.models.budget import Amounts, Need, Spend
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.run.coordinator import Coordinator
@@ -12,13 +11,20 @@ from pytest_reeval.run.once import Result
 
 
 class CoordinatorClient:
+    """Everything that a process may ask of the coordinator, including its `BudgetAccount`.
+
+    Arguments and results are plain data, so that an xdist worker can make the same calls over
+    execnet. The client remembers what its process holds, in case that process is lost.
+    """
+
     def __init__(self, coordinator: Coordinator, reports: dict[str, Any]) -> None:
-        """`reports` is where pytest's reports of each attempt are left, until it is ruled on."""
+        """`reports` holds pytest's reports of each attempt until the gates have ruled on it."""
         self._coordinator = coordinator
+        self._ledger = coordinator.ledger
         self._reports = reports
         self._claims: set[str] = set()
         self._tickets: dict[int, str | None] = {}
-        """The requests that are not settled yet, each with its attempt."""
+        """The attempt of each request that is not settled yet."""
 
     async def begin(self, notes: list[str]) -> None:
         await self._coordinator.begin(notes)
@@ -38,26 +44,22 @@ class CoordinatorClient:
         return skip.model_dump() if skip else None
 
     async def end(self, id: str, is_finished: bool) -> None:
-        self._coordinator.ledger.end(id, is_finished=is_finished)
+        self._ledger.end(id, is_finished=is_finished)
 
     async def release_harness(self, id: str) -> None:
         await self._coordinator.release_harness(id)
 
     async def reserve(self, ticket: int, need: Need) -> int:
         self._tickets[ticket] = need["attempt"]
-        try:
-            return await self._coordinator.ledger.reserve(ticket, need)
-        except ReevalError:
-            self._coordinator.allowance.note_refusal(need)
-            raise
+        return await self._ledger.reserve(ticket, need)
 
     async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
         if (attempt := self._tickets.pop(ticket, None)) and (usd := Spend(*spent).usd):
             self._coordinator.note_payment(attempt, usd)
-        await self._coordinator.ledger.settle(ticket, spent, output)
+        await self._ledger.settle(ticket, spent, output)
 
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
-        return await self._coordinator.ledger.back_off(provider, asked, why)
+        return await self._ledger.back_off(provider, asked, why)
 
     async def halt(self, reason: str) -> None:
         self._coordinator.halted = self._coordinator.halted or reason
@@ -72,9 +74,8 @@ class CoordinatorClient:
         await self._coordinator.finish(record, files)
 
     async def leave(self) -> None:
-        """Free what a lost process still held. Its requests are charged their worst case."""
-        ledger = self._coordinator.ledger
+        """Free what a lost process still held, and charge its requests their worst case."""
         for ticket in list(self._tickets):
-            await self.settle(ticket, ledger.reserved.get(ticket, Spend()))
+            await self.settle(ticket, self._ledger.reserved.get(ticket, Spend()))
         for key in list(self._claims):
             await self.publish(key, None)

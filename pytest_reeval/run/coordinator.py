@@ -1,6 +1,6 @@
-"""The one owner of a run: admission, the budget, the gates and the record.
+"""The one owner of a run: it admits attempts, and holds the budget, the gates and the record.
 
-In one process its seat is called directly. Under xdist each worker has a seat, over execnet.
+Each process that runs attempts reaches it through a `CoordinatorClient`.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store, attempt_folder, new_run_id, writing
 from pytest_reeval.run.budget.allowance import Allowance
 from pytest_reeval.run.budget.forecast import Kinds
-from pytest_reeval.run.budget.ledger import Ledger
+from pytest_reeval.run.budget.ledger import Ledger, caps_of
 from pytest_reeval.run.budget.payments import Payments
-from pytest_reeval.run.files import RunFiles, set_aside
-from pytest_reeval.run.gate_tracker import Scoreboard
+from pytest_reeval.run.files import RunFiles, move_replaced_attempts
+from pytest_reeval.run.gate_tracker import GateTracker
 from pytest_reeval.run.once import OnceRegistry
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.run.snapshots import Snapshots
@@ -42,7 +42,7 @@ DELETED = "some of the run's files were deleted while it ran, and have been writ
 
 
 @dataclass
-class Running:
+class RunningAttempt:
     since: float
     harness: str
     step: str = ""
@@ -54,33 +54,33 @@ class Coordinator:
         self.plan = plan
         self.store = Store(Path(plan.root))
         self.say = say
-        self.ledger = Ledger(tokens=plan.tokens, usd=plan.usd, say=say)
+        self.ledger = Ledger(caps_of(plan.usd, plan.tokens), say)
         self.allowance = Allowance(plan, self.ledger, self._kinds)
         self.once_registry = OnceRegistry()
-        self.scoreboard = Scoreboard(plan)
+        self.gates = GateTracker(plan)
         self.run: Run | None = None
         self.recorder: RunRecorder | None = None
-        self.running: dict[str, Running] = {}
+        self.running: dict[str, RunningAttempt] = {}
         self.ended: set[str] = set()
         self.snapshots = Snapshots()
 
         self.rulings: deque[Ruling] = deque()
-        """Those that pytest has yet to be told."""
+        """The rulings that have not been reported to pytest yet."""
 
         self.halted: str | None = None
-        """Why no more attempts are to start, if not for the budget."""
+        """Why no more attempts may start, if the reason is not the budget."""
 
         self.unsaved: ReevalError | None = None
-        """Why some of the run is not on disk."""
+        """The error that kept a part of the run from being written to disk."""
 
         self._has_saved_record = False
         self._over_budget: str | None = None
         self._first_start: float | None = None
-        self._room = asyncio.Condition()
-        self._filing: set[asyncio.Task[None]] = set()
+        self._harness_freed = asyncio.Condition()
+        self._being_stored: set[asyncio.Task[None]] = set()
 
     async def begin(self, notes: Iterable[str]) -> None:
-        """Preflight is over, so there will be a record."""
+        """Open the record, once preflight has passed, and add preflight's notes to it."""
         run = self.run or self._open_record()
         run.notes = list(dict.fromkeys([*run.notes, *notes]))
 
@@ -95,7 +95,7 @@ class Coordinator:
             recorder = RunRecorder(self.store, run, root / plan.history, read_variables(root))
             with recorder.opening():
                 self._payments = Payments(self.store.folder(run.run_id))
-                opening = self._carry_on(run) if plan.resumes else None
+                opening = self._resume(run) if plan.resumes else None
                 self.store.save_run(run)
                 self._payments.forget()
                 self._files = RunFiles(self.store, run, len(plan.attempts))
@@ -106,16 +106,21 @@ class Coordinator:
             recorder.note_uncommitted_changes()
         return run
 
-    def _carry_on(self, run: Run) -> str:
-        """Take over what the run has so far, and say what it may spend."""
+    def _resume(self, run: Run) -> str:
+        """Take over what the run has so far, and return a line on what it may spend."""
         plan, earlier = self.plan, load(self.store.record(run.run_id), is_live=False).run
         self._check_not_overtaken(earlier)
         run.other_cost_usd += self._payments.take_lost(earlier.attempts)
-        set_aside(self.store, earlier, run, {plan.attempts[each.id] for each in plan.finished})
-        return self.allowance.carry_on(run, earlier)
+        move_replaced_attempts(
+            self.store, earlier, run, {plan.attempts[each.id] for each in plan.finished}
+        )
+        return self.allowance.resume(run, earlier)
 
     def _check_not_overtaken(self, earlier: Run) -> None:
-        """The run was read before it was locked, and preflight may have taken minutes."""
+        """Raise if another process has resumed the run since this one read it.
+
+        The run was read before it was locked, and preflight may have taken minutes.
+        """
         run_id, attempts = earlier.run_id, earlier.attempts
         known = sum(a.outcome in ("pass", "fail") for a in self.plan.finished)
         if sum(a.outcome in ("pass", "fail") for a in attempts) > known:
@@ -142,8 +147,11 @@ class Coordinator:
         )
 
     async def admit(self, id: str, *, runs_agent: bool) -> Skip | None:
-        """An attempt comes a second time if its stored work has been given up."""
-        cell = self.scoreboard.cell(id)
+        """Wait until an attempt may start, or return why it is skipped.
+
+        An attempt asks a second time if its stored work turns out to be unusable.
+        """
+        cell = self.gates.cell(id)
         assert cell
         await self._leave(id)
         limit = self.plan.max_concurrent.get(cell.harness)
@@ -152,15 +160,14 @@ class Coordinator:
             busy = Counter(r.harness for r in self.running.values() if not r.has_body_ended)
             return not limit or busy[cell.harness] < limit
 
-        async with self._room:
-            await self._room.wait_for(has_room)
+        async with self._harness_freed:
+            await self._harness_freed.wait_for(has_room)
         self._first_start = self._first_start or time.monotonic()
         if skip := self._reason_to_skip(id, runs_agent):
             return skip
-        self.running[id] = running = Running(
-            time.monotonic(), cell.harness, "waiting for the budget"
-        )
-        # Work that is paid for needs no turn, and says nothing of what an attempt costs.
+        running = RunningAttempt(time.monotonic(), cell.harness, "waiting for the budget")
+        self.running[id] = running
+        # Stored work is paid for already, and says nothing of what an attempt costs.
         if runs_agent:
             await self.ledger.admit(id, self._kinds(id))
         running.since = time.monotonic()
@@ -176,20 +183,20 @@ class Coordinator:
         """
         if running := self.running.get(id):
             running.has_body_ended = True
-            async with self._room:
-                self._room.notify_all()
+            async with self._harness_freed:
+                self._harness_freed.notify_all()
 
     async def _leave(self, id: str) -> None:
         if self.running.pop(id, None):
-            async with self._room:
-                self._room.notify_all()
+            async with self._harness_freed:
+                self._harness_freed.notify_all()
 
     def note_payment(self, attempt: str, usd: float) -> None:
-        with self._saving(), _despite_deletion():
+        with self._saving(), _ignoring_deletion():
             self._payments.add(attempt, usd)
 
     def _kinds(self, id: str) -> Kinds:
-        case, cell = self.scoreboard.case(id), self.scoreboard.cell(id)
+        case, cell = self.gates.case(id), self.gates.cell(id)
         assert cell
         return (case.id, cell.key), (case.group, cell.key), cell.harness
 
@@ -197,7 +204,7 @@ class Coordinator:
         elapsed = time.monotonic() - (self._first_start or 0)
         if self.halted or id in self.ended:
             return Skip(cause="cancelled", reason=self.halted or "cancelled")
-        if self.scoreboard.is_decided(id):
+        if self.gates.is_decided(id):
             return Skip(cause="early_stop", reason="early stop: the compare is decided")
         if self.ledger.refusal and runs_agent:
             return Skip(cause="budget", reason=self.ledger.refusal)
@@ -208,34 +215,36 @@ class Coordinator:
         return None
 
     async def finish(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+        """Store an attempt and queue the rulings that it allows. A second call does nothing."""
         if attempt.id in self.ended:
             return
         self.ended.add(attempt.id)
-        # Ctrl-C cancels the caller, and an attempt that reaches the disk must reach the record.
-        self._filing.add(filing := asyncio.create_task(self._file(attempt, files)))
-        filing.add_done_callback(self._filing.discard)
-        await asyncio.shield(filing)
+        # Ctrl-C cancels the caller, but an attempt that reaches the disk must reach the record.
+        self._being_stored.add(storing := asyncio.create_task(self._store_attempt(attempt, files)))
+        storing.add_done_callback(self._being_stored.discard)
+        await asyncio.shield(storing)
 
-    async def _file(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
+    async def _store_attempt(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
         assert self.run
         attempt.folder = attempt_folder(*self.plan.attempts[attempt.id])
         self.ledger.end(attempt.id, is_finished=attempt.counted)
         if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
             attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
-        with self._saving(), _despite_deletion():
+        with self._saving(), _ignoring_deletion():
             await asyncio.to_thread(self._files.save_attempt, attempt, files)
             if not self.store.record(self.run.run_id).exists():
                 self._restore()
-        for ruling in self.scoreboard.add(attempt):
+        for ruling in self.gates.add(attempt):
             skip = ruling.attempt.skip
             if skip and skip.cause == "budget" and not self._over_budget:
-                # A run that exits 1 must show a failure, so the first to be cut carries it.
+                # A run that exits 1 must show a failure, so the first skipped attempt fails.
                 self._over_budget = skip.reason
                 ruling = replace(ruling, failure=f"the budget stopped the run: {skip.reason}")
             self.rulings.append(ruling)
         await self._leave(attempt.id)
 
     def _restore(self) -> None:
+        """Write again whatever has been deleted from the run's folder."""
         assert self.run
         if self._files.restore() and DELETED not in self.run.notes:
             self.run.notes.append(DELETED)
@@ -248,16 +257,16 @@ class Coordinator:
         """Make the last rulings, and write the record."""
         if not (run := self.run):
             return
-        await asyncio.gather(*self._filing)
-        # A resumed run that is cut short again may not have come to all that it had finished.
+        await asyncio.gather(*self._being_stored)
+        # A resumed run that is cut short again may not have reached the attempts it had finished.
         for attempt in self.plan.finished:
             await self.finish(attempt, {})
-        self.rulings += self.scoreboard.release_all()
+        self.rulings += self.gates.release_all()
         order = {id: index for index, id in enumerate(self.plan.attempts)}
         for case in run.evals:
             case.attempts.sort(key=lambda attempt: order[attempt.id])
         was_cancelled = any(a.skip and a.skip.cause == "cancelled" for a in run.attempts)
-        if was_cancelled or self.unsaved or not self.scoreboard.is_complete:
+        if was_cancelled or self.unsaved or not self.gates.is_complete:
             run.status, run.stop_reason = "interrupted", self.halted
         elif self._over_budget:
             run.status, run.stop_reason = "budget", self._over_budget
@@ -268,16 +277,16 @@ class Coordinator:
             run.notes.append(overrun)
         run.other_cost_usd += self._payments.take_lost(run.attempts)
         score_run(run)
-        run.hints = hints(*self.look_back(), only_new=True)
+        run.hints = hints(*self.with_recent_runs(), only_new=True)
         if self.recorder:
             await asyncio.to_thread(self.recorder.settle)
         with self._saving():
             self._restore()
-        self._files.make_room()
+        self._files.free_spare_space()
         self.save()
         self.store.prune_debug(self.plan.debug_keep)
 
-    def look_back(self) -> tuple[StoredRun, RecentRuns]:
+    def with_recent_runs(self) -> tuple[StoredRun, RecentRuns]:
         assert self.run
         run, store = self.run, self.store
         stored = StoredRun(run, store.record(run.run_id), run.status)
@@ -287,14 +296,15 @@ class Coordinator:
         assert self.run
         self.run.ended_at = datetime.now(UTC)
         with self._saving():
-            # The record first, as it is all that a resume needs of a finished attempt.
+            # The record is saved first, as it is all that a resume needs of a finished attempt.
             self.store.save_run(self.run)
             self._has_saved_record = True
             self._payments.forget()
-            self._files.save_the_rest()
+            self._files.save_unwritten()
             self.store.save_summary(self.run.run_id, as_markdown(self.run))
 
     def what_was_saved(self) -> Iterator[str]:
+        """Yield a line on what a resume will find, if a write has failed."""
         if self.unsaved and self._has_saved_record:
             yield "Nothing was sent after the first failed write. Every finished attempt is saved."
         elif self.unsaved:
@@ -302,7 +312,7 @@ class Coordinator:
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        """Nothing more is spent once its results cannot be kept."""
+        """Stop the run if a write fails, so that nothing is spent on results that are lost."""
         assert self.run
         try:
             with writing(self.store.home):
@@ -314,6 +324,6 @@ class Coordinator:
                 self.run.status, self.run.stop_reason = "interrupted", self.halted
 
 
-def _despite_deletion() -> AbstractContextManager[None]:
-    """A folder may be deleted while it is written to. It is restored later, with the rest."""
+def _ignoring_deletion() -> AbstractContextManager[None]:
+    """Ignore a folder that is deleted while it is written to, as it is restored later."""
     return suppress(FileNotFoundError, FileExistsError)

@@ -15,30 +15,30 @@ from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, Ledger
-from pytest_reeval.run.likely_spend import REQUESTS, LikelySpend
+from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, caps_of
+from pytest_reeval.run.likely_spend import REQUESTS_PER_ATTEMPT, LikelySpend
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.values import show_seconds
 
-HISTORY = 30
-"""How many of the newest runs an estimate draws on."""
+RECENT_RUNS = 30
+"""How many of the newest runs an estimate is based on."""
 
-Planned = Mapping[tuple[str, str], int]
+AttemptCounts = Mapping[tuple[str, str], int]
 """How many attempts will be made, by the eval's id and the cell's key."""
 
 
-class Typical(NamedTuple):
+class TypicalAttempt(NamedTuple):
     seconds: float
     usd: float | None
     spend: Spend
 
 
 class _CellAttempts(NamedTuple):
-    """The attempts of one cell."""
+    """How many attempts one cell will make, and what is known of their cost."""
 
     harness: str
     attempts: int
-    typical: Typical | None
+    typical: TypicalAttempt | None
     likely: LikelySpend | None
 
 
@@ -75,7 +75,7 @@ def describe_plan(
         yield from page.remark(remark)
 
 
-def _describe_eval(cases: Sequence[Eval], to_make: Planned, page: Page) -> Iterator[Line]:
+def _describe_eval(cases: Sequence[Eval], to_make: AttemptCounts, page: Page) -> Iterator[Line]:
     title = f"{cases[0].group} ({len(cases):,} cases)" if len(cases) > 1 else cases[0].id
     counts = [
         (arm, count)
@@ -87,13 +87,13 @@ def _describe_eval(cases: Sequence[Eval], to_make: Planned, page: Page) -> Itera
     for arm, count in counts:
         cell = arm[0].cell
         is_shared = all(each.cell.key == cell.key for each in arm)
-        facts = ", ".join(filter(None, [cell.role, *_demands(cell)]))
+        facts = ", ".join(filter(None, [cell.role, *_gate_facts(cell)]))
         text = f"{count:,} x {cell.key if is_shared else cell.harness}" + f": {facts}" * bool(facts)
         details = [Remark("differs by", items=cell.differences)] if cell.differences else []
         yield from page.remark(Remark(text, details=details), "  ")
 
 
-def _demands(cell: Cell) -> Iterator[str]:
+def _gate_facts(cell: Cell) -> Iterator[str]:
     gate = cell.gate
     if gate.pass_rate:
         yield f"needs {gate.pass_rate * 100:g}%"
@@ -103,8 +103,8 @@ def _demands(cell: Cell) -> Iterator[str]:
         yield f"needs a lift of {gate.min_lift * 100:+g} points"
 
 
-def _estimate(plan: RunPlan, to_make: Planned, store: Store) -> Iterator[Remark]:
-    """From each cell's own attempts, or else from its harness's."""
+def _estimate(plan: RunPlan, to_make: AttemptCounts, store: Store) -> Iterator[Remark]:
+    """Estimate time and cost from each cell's earlier attempts, or else from its harness's."""
     if plan.regrade_of:
         yield Remark("No agent would be called: only the checks and judges run again.")
         return
@@ -112,7 +112,7 @@ def _estimate(plan: RunPlan, to_make: Planned, store: Store) -> Iterator[Remark]
         attempts = plural(len(plan.graded), "attempt")
         yield Remark(f"Stored work would be graded for {attempts}, with no agent if it is whole.")
         to_make = Counter(to_make) - Counter(plan.attempts[id][:2] for id in plan.graded)
-    typical = _history(plan, recent_runs(store, store.root / plan.history, HISTORY))
+    typical = _typical_attempts(plan, recent_runs(store, store.root / plan.history, RECENT_RUNS))
     parts = [
         _CellAttempts(
             cell.harness,
@@ -131,12 +131,14 @@ def _estimate(plan: RunPlan, to_make: Planned, store: Store) -> Iterator[Remark]
     guessed = [(p.attempts, p.likely.attempt) for p in parts if p.likely and not p.typical]
     if usd := sum(count * spend.usd for count, spend in guessed):
         attempts = plural(sum(count for count, _ in guessed), "attempt")
-        yield Remark(f"At {REQUESTS} requests each, {attempts} would cost about {dollars(usd)}.")
-    yield from (Remark(text, "warning") for text in _limits(plan, parts))
+        yield Remark(
+            f"At {REQUESTS_PER_ATTEMPT} requests each, {attempts} would cost about {dollars(usd)}."
+        )
+    yield from (Remark(text, "warning") for text in _budget_warnings(plan, parts))
 
 
 def _from_history(
-    plan: RunPlan, known: Sequence[tuple[str, int, Typical]], to_make: int
+    plan: RunPlan, known: Sequence[tuple[str, int, TypicalAttempt]], to_make: int
 ) -> Iterator[Remark]:
     work: dict[str, float] = defaultdict(float)
     for harness, count, found in known:
@@ -158,29 +160,29 @@ def _from_history(
         yield Remark(f"That is over budget.duration: about {started} would start.", "warning")
 
 
-def _limits(plan: RunPlan, parts: Sequence[_CellAttempts]) -> Iterator[str]:
-    """How the caps on dollars and tokens would hold the run back."""
-    caps = Ledger(tokens=plan.tokens, usd=plan.usd).caps
+def _budget_warnings(plan: RunPlan, parts: Sequence[_CellAttempts]) -> Iterator[str]:
+    """Yield the ways in which the caps on dollars and tokens would hold the run back."""
+    caps = caps_of(plan.usd, plan.tokens)
 
     def share(spend: Spend) -> float:
-        return max(amount / cap for amount, cap in zip(spend, caps, strict=True))
+        return spend.share_of(caps)
 
     def shown(spend: Spend) -> str:
         is_usd = spend.usd / caps.usd == share(spend)
         return dollars(spend.usd) if is_usd else plural(round(spend.tokens), "token")
 
     agents = [(part.harness, part.likely) for part in parts if part.likely]
-    name, dearest = max(agents, key=lambda each: share(each[1].request), default=("", None))
-    if dearest and share(dearest.least_request) > 1:
-        reserves = f"reserves at least {shown(dearest.least_request)}"
+    name, costliest = max(agents, key=lambda each: share(each[1].request), default=("", None))
+    if costliest and share(costliest.least_request) > 1:
+        reserves = f"reserves at least {shown(costliest.least_request)}"
         yield f"The budget would buy no attempt of {name}, whose first request {reserves}."
         return
     to_make, total = sum(part.attempts for part in parts), Spend()
     for part in parts:
         each = part.typical.spend if part.typical else part.likely and part.likely.attempt
         total = total.plus(each or Spend(), part.attempts)
-    # The last request of all needs room for its worst case.
-    room = 1 - (share(dearest.least_request) if dearest else 0)
+    # The very last request needs room for its worst case.
+    room = 1 - (share(costliest.least_request) if costliest else 0)
     if share(total) > room:
         bought = int(to_make * room / share(total))
         yield (
@@ -188,14 +190,15 @@ def _limits(plan: RunPlan, parts: Sequence[_CellAttempts]) -> Iterator[str]:
             f"of the {plural(to_make, 'attempt')}. They would take about {shown(total)}."
         )
     wanted = min(plan.concurrency, to_make, plan.max_concurrent.get(name, to_make))
-    if dearest and (at_once := max(1, int(1 / share(dearest.request)))) < wanted:
+    if costliest and (at_once := max(1, int(1 / share(costliest.request)))) < wanted:
         yield (
-            f"A request of {name} reserves about {shown(dearest.request)}, so the budget lets "
+            f"A request of {name} reserves about {shown(costliest.request)}, so the budget lets "
             f"only {at_once} of them run at once, and not {wanted}."
         )
 
 
-def _history(plan: RunPlan, runs: Iterable[Run]) -> dict[tuple[str, ...], Typical]:
+def _typical_attempts(plan: RunPlan, runs: Iterable[Run]) -> dict[tuple[str, ...], TypicalAttempt]:
+    """Return the typical attempt of each eval's cell, and of each harness by its name alone."""
     recent: dict[tuple[str, ...], list[AttemptRecord]] = defaultdict(list)
     for run in (run for run in runs if not run.regrade_of):
         for case in run.evals:
@@ -206,8 +209,8 @@ def _history(plan: RunPlan, runs: Iterable[Run]) -> dict[tuple[str, ...], Typica
     return {key: _typical(plan, attempts) for key, attempts in recent.items()}
 
 
-def _typical(plan: RunPlan, attempts: Sequence[AttemptRecord]) -> Typical:
-    """Means, since the rare long attempt is paid for too."""
+def _typical(plan: RunPlan, attempts: Sequence[AttemptRecord]) -> TypicalAttempt:
+    """Average the attempts. A median would leave out the rare long one, which is paid for too."""
     costs = [a.cost_usd + (a.judge_cost_usd or 0) for a in attempts if a.cost_usd is not None]
     seconds = fmean((attempt.duration_ms or 0) / 1000 for attempt in attempts)
-    return Typical(seconds, fmean(costs) if costs else None, plan.mean_spend(attempts))
+    return TypicalAttempt(seconds, fmean(costs) if costs else None, plan.mean_spend(attempts))

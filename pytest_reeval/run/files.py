@@ -8,14 +8,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from pytest_reeval.history.stored import ATTEMPT
-from pytest_reeval.plan.attempts import Key
+from pytest_reeval.plan.attempts import AttemptKey
 from pytest_reeval.plan.stored_work import as_replaced
 from pytest_reeval.results.record import AttemptRecord, Run
 from pytest_reeval.results.store import DEBUG_FILES, Store, attempt_folder
 from pytest_reeval.run.backup import Backup
 
-SPARE_BYTES, SPARE_BYTES_EACH, MOST_SPARE_BYTES = 4 * 2**20, 2048, 64 * 2**20
-"""Held for the record and the last attempts' files: so much, and more for each planned attempt."""
+SPARE_BYTES, SPARE_BYTES_PER_ATTEMPT, MAX_SPARE_BYTES = 4 * 2**20, 2048, 64 * 2**20
+"""The disk space that is held in reserve for the record and the last attempts' files."""
 
 
 class RunFiles:
@@ -26,7 +26,7 @@ class RunFiles:
         self._unwritten: list[tuple[AttemptRecord, Mapping[str, bytes]]] = []
         self._backup = Backup(folder, store.home)
         self._backup.add_existing(folder.rglob("*"))
-        spare = min(SPARE_BYTES + planned * SPARE_BYTES_EACH, MOST_SPARE_BYTES)
+        spare = min(SPARE_BYTES + planned * SPARE_BYTES_PER_ATTEMPT, MAX_SPARE_BYTES)
         self._backup.pad(min(spare, shutil.disk_usage(store.home).free // 4))
 
     def save_attempt(self, attempt: AttemptRecord, files: Mapping[str, bytes]) -> None:
@@ -42,16 +42,16 @@ class RunFiles:
             raise
 
     def restore(self) -> bool:
-        """Write again what has been deleted, and say whether anything was."""
+        """Write again what has been deleted, and return whether anything had been."""
         self._store.create()
-        return self._backup.restore(but=[f"{each.folder}/" for each, _ in self._unwritten])
+        return self._backup.restore(skipped=[f"{each.folder}/" for each, _ in self._unwritten])
 
-    def make_room(self) -> None:
-        """At the last moment, since whatever has filled the disk would take this room too."""
+    def free_spare_space(self) -> None:
+        """Free the reserve. Call this last, or whatever filled the disk will take it too."""
         self._backup.close()
 
-    def save_the_rest(self) -> None:
-        """The files that met a full disk. Work that a resume can grade comes first."""
+    def save_unwritten(self) -> None:
+        """Save the files that met a full disk, starting with work that a resume can grade."""
         for attempt, files in sorted(self._unwritten, key=lambda each: each[0].counted):
             try:
                 self._store.save_attempt(self._run.run_id, attempt, files)
@@ -60,11 +60,13 @@ class RunFiles:
         self._unwritten.clear()
 
     def _discard(self, attempt: AttemptRecord) -> None:
-        """A patch that was cut short must not be taken for the agent's work."""
+        """Delete an attempt's files, so that a truncated patch is not taken for its work."""
         shutil.rmtree(self._folder / str(attempt.folder), ignore_errors=True)
 
 
-def set_aside(store: Store, earlier: Run, run: Run, kept: Collection[Key]) -> None:
+def move_replaced_attempts(
+    store: Store, earlier: Run, run: Run, kept: Collection[AttemptKey]
+) -> None:
     """Move the attempts that a resume makes again out of the way, with their files."""
     folder, cases = store.folder(run.run_id), {case.id: case for case in run.evals}
     for old in earlier.evals:

@@ -1,4 +1,4 @@
-"""The attempts of a run as they end: when each can be ruled on, and when a compare can stop."""
+"""Applying the gates to attempts as they end, and stopping a compare once it is decided."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from pytest_reeval.results.scoring import score
 from pytest_reeval.run.run_plan import RunPlan
 
 
-class Scoreboard:
+class GateTracker:
+    """Holds back each attempt whose gate needs other attempts, until those have ended."""
+
     def __init__(self, plan: RunPlan) -> None:
         self._plan = plan
         self._groups = groups(plan.evals)
@@ -33,14 +35,14 @@ class Scoreboard:
         self._held: dict[str, set[str]] = {}
 
         self._last_round: dict[tuple[str, str], int] = {}
-        """For each cell whose compare is decided, the round that decided it."""
+        """The round that decided the compare, for each cell whose compare is decided."""
 
         for cases in self._groups.values():
             fit_to_selection(cases)
         self._not_worse = {
             self._group_of[id]: None for (id, _), cell in self._cells.items() if cell.gate.not_worse
         }
-        """The groups whose gates are decided together, once the last of them has ended."""
+        """The evals with a `not_worse` gate. They are decided together, when the last has ended."""
 
         self._not_worse_left = len(self._not_worse)
         share_not_worse(self._groups[name] for name in self._not_worse)
@@ -56,20 +58,21 @@ class Scoreboard:
         return self._cells.get(self._plan.attempts[id][:2])
 
     def is_decided(self, id: str) -> bool:
+        """Return whether early stopping has made this attempt needless."""
         eval_id, key, n = self._plan.attempts[id]
         return n > self._last_round.get((eval_id, key), n)
 
     def add(self, attempt: AttemptRecord) -> Iterator[Ruling]:
-        """Enter an attempt, and give the rulings that can now be made."""
+        """Add an attempt to the record, and yield the rulings that can now be made."""
         case, cell = self.case(attempt.id), self.cell(attempt.id)
         group = self._group_of[case.id]
         case.attempts.append(attempt)
         self._left[group] -= 1
         self._left_in_round[group, attempt.n] -= 1
-        # A look goes over every round so far, so late ones are spaced out. That moves no verdict.
+        # A check reads every round so far, so late ones are spaced out. No verdict depends on that.
         is_due = attempt.n % max(1, attempt.n // 100) == 0
         if self._plan.early_stop and is_due and not self._left_in_round[group, attempt.n]:
-            self._look(self._groups[group])
+            self._check_early_stop(self._groups[group])
         if cell and ((attempt.doubt and attempt.error) or (attempt.counted and is_late(cell))):
             self._held.setdefault(group, set()).add(attempt.id)
         else:
@@ -90,8 +93,8 @@ class Scoreboard:
             score(every, early_stop=self._plan.early_stop)
             yield from (r for cases in every for r in late_rulings(cases) if r.attempt.id in held)
 
-    def _look(self, cases: list[Eval]) -> None:
-        """A decided variant stops. Its control stops with the last of its variants."""
+    def _check_early_stop(self, cases: list[Eval]) -> None:
+        """Stop each variant that is decided, and each control whose variants have all stopped."""
         controls: dict[tuple[str, str], list[int | None]] = {}
         for arm in arms(cases):
             stop = last_round(arm)

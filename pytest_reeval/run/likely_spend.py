@@ -6,31 +6,36 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.budget import LEAST_OUTPUT, Spend
+from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, LEAST_OUTPUT, Spend
 from pytest_reeval.models.prices import cost
 from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
-from pytest_reeval.run.budget.ledger import ROOMY_OUTPUT
 from pytest_reeval.spec.models import Price, Route
 
-FIRST_PROMPTS = {"model": 3_000, "pi": 8_000, "goose": 20_000, "opencode": 32_000, "codex": 36_000}
-"""The tokens that are reserved for the input of an agent's first request, by its kind."""
+FIRST_PROMPT_TOKENS = {
+    "model": 3_000,
+    "pi": 8_000,
+    "goose": 20_000,
+    "opencode": 32_000,
+    "codex": 36_000,
+}
+"""The tokens that are reserved for the input of an agent's first request, by the agent's kind."""
 
-FIRST_PROMPT = 55_000
-"""The same for the others, which all come close to it."""
+OTHER_FIRST_PROMPT_TOKENS = 55_000
+"""The same for all other agents, which come close to this figure."""
 
-BYTES_A_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
-REQUESTS, ADDED_EACH, OUTPUT_EACH = 20, 2_000, 500
-"""A modest task: so many requests, each adding so many tokens to the prompt and writing so many."""
+REQUESTS_PER_ATTEMPT, ADDED_TOKENS, REPLY_TOKENS = 20, 2_000, 500
+"""A modest task: its requests, and what each of them adds to the prompt and gets as a reply."""
 
 
 class LikelySpend(NamedTuple):
     least_request: Spend
-    """What its first request reserves at the lowest output limit."""
+    """What the agent's first request reserves at the lowest output limit."""
 
     request: Spend
-    """What it reserves when it runs beside others."""
+    """What that request reserves when the attempt runs beside others."""
 
     attempt: Spend
 
@@ -38,13 +43,15 @@ class LikelySpend(NamedTuple):
 def likely_spends(
     attempts: Iterable[PlannedAttempt], prices: Mapping[str, Price]
 ) -> dict[tuple[str, str], LikelySpend]:
-    """By the eval's id and the cell's key, for the agents that are metered."""
+    """Return the likely spend of each metered agent, by the eval's id and the cell's key."""
     known: dict[tuple[str, Route], LikelySpend] = {}
     found = {}
     for planned in attempts:
         if planned.cell and (route := _metered(planned.cell)):
             if (key := (planned.cell.harness.kind, route)) not in known:
-                known[key] = _likely(FIRST_PROMPTS.get(key[0], FIRST_PROMPT), route, prices)
+                known[key] = _likely(
+                    FIRST_PROMPT_TOKENS.get(key[0], OTHER_FIRST_PROMPT_TOKENS), route, prices
+                )
             found[planned.key[:2]] = known[key]
     return found
 
@@ -61,9 +68,9 @@ def _likely(prompt: int, route: Route, prices: Mapping[str, Price]) -> LikelySpe
         ways = Usage(input=prompt, output=output), Usage(cache_write=prompt, output=output)
         return max(map(spend, ways))
 
-    attempt, cached, added = Spend(), 0, prompt // BYTES_A_TOKEN
-    # A request at a time, since some models are dearer past a prompt of some length.
-    for _ in range(REQUESTS):
-        attempt = attempt.plus(spend(Usage(input=added, cache_read=cached, output=OUTPUT_EACH)))
-        cached, added = cached + added, ADDED_EACH
-    return LikelySpend(reserved(LEAST_OUTPUT), reserved(ROOMY_OUTPUT), attempt)
+    attempt, cached, added = Spend(), 0, prompt // BYTES_PER_TOKEN
+    # Each request is priced alone, since some models cost more once the prompt is long.
+    for _ in range(REQUESTS_PER_ATTEMPT):
+        attempt = attempt.plus(spend(Usage(input=added, cache_read=cached, output=REPLY_TOKENS)))
+        cached, added = cached + added, ADDED_TOKENS
+    return LikelySpend(reserved(LEAST_OUTPUT), reserved(AMPLE_OUTPUT_TOKENS), attempt)

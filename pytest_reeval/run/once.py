@@ -11,19 +11,21 @@ from pytest_reeval.common.errors import Code, ReevalError, internal_error
 T = TypeVar("T")
 
 Result = dict[str, Any]
-"""Either a "value", or an error's "code" and "message"."""
+"""The result of some work as plain data: a "value", or an error's "code" and "message"."""
 
 
 class Claims(Protocol):
+    """The part of the coordinator that decides who does each piece of work."""
+
     async def claim(self, key: str) -> Result | None:
-        """The work's result, or None to the one caller who is now to do it."""
+        """Return the work's result, or None to the one caller who must now do the work."""
 
     async def publish(self, key: str, result: Result | None) -> None:
-        """Share the result. None gives the work up, to whoever claims it next."""
+        """Share the result. None leaves the work to whoever claims it next."""
 
 
 class OnceRegistry:
-    """The coordinator's side."""
+    """The coordinator's table of the work that is done or under way."""
 
     def __init__(self) -> None:
         self._results: dict[str, asyncio.Future[Result | None]] = {}
@@ -40,7 +42,10 @@ class OnceRegistry:
 
 
 class RunOnce:
-    """Each process's side. The work goes on when a caller is cancelled, as others may wait."""
+    """Does a piece of work in this process, or waits for the process that has claimed it.
+
+    The work goes on if a caller is cancelled, because others may be waiting for it.
+    """
 
     def __init__(self, claims: Claims) -> None:
         self._claims = claims
@@ -60,6 +65,7 @@ class RunOnce:
 
 
 async def wrap(work: Awaitable[object]) -> Result:
+    """Await the work, and return its value or its error as plain data."""
     try:
         return {"value": await work}
     except Exception as error:
@@ -72,6 +78,7 @@ def failure(error: Exception) -> Result:
 
 
 def unwrap(result: Result) -> object:
+    """Return the value of a result, or raise its error."""
     if "value" in result:
         return result["value"]
     raise ReevalError(Code[result["code"]], result["message"])

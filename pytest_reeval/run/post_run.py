@@ -1,4 +1,4 @@
-"""What is left to do when a run's attempts are over."""
+"""What is left to do when a run's attempts are over: the questions and the analysis."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import RunOnce
-from pytest_reeval.run.questions import Asker
+from pytest_reeval.run.questions import QuestionAsker
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.models import Price
@@ -27,7 +27,7 @@ async def ask_questions(coordinator: Coordinator) -> None:
     assert run
     client = CoordinatorClient(coordinator, {})
     host = _host(coordinator, client)
-    asker = Asker(
+    asker = QuestionAsker(
         folder=coordinator.store.folder(run.run_id),
         host=host,
         meter=Meter(client, _prices(plan)),
@@ -63,7 +63,9 @@ async def explain(coordinator: Coordinator) -> None:
         prices=_prices(plan),
         needs_price=plan.usd_is_stated,
     )
-    run.analysis = await analyst.explain(digest_of(*coordinator.look_back(), analyst.redactor))
+    run.analysis = await analyst.explain(
+        digest_of(*coordinator.with_recent_runs(), analyst.redactor)
+    )
     _add_cost(coordinator, run, run.analysis.cost_usd)
 
 

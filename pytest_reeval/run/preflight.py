@@ -46,7 +46,7 @@ class Findings(TypedDict):
     notes: list[str]
 
     environments: dict[str, str]
-    """The digest of each cell's, by the cell's name."""
+    """The digest of each cell's environment, by the cell's name."""
 
 
 async def preflight(
@@ -56,26 +56,30 @@ async def preflight(
     earlier: PreviousRun | None,
     coordinator: CoordinatorApi,
 ) -> Findings:
-    """Raises what stops every eval. What fails only some attempts is told."""
+    """Check keys and prices, and prepare every sandbox.
+
+    A problem that stops every eval is raised. One that fails only some attempts is printed.
+    """
     cells = distinct_cells(attempts)
     routes = routes_of(project, cells)
-    only_graded = cells.keys() - {s.cell for s in attempts if not (earlier and earlier.work(s))}
+    with_agent = {each.cell for each in attempts if not (earlier and earlier.work(each))}
+    only_graded = cells.keys() - with_agent
     check_keys(project, routes_of(project, cells, only_graded))
     notes = await asyncio.to_thread(check_prices, project, routes, cells)
     Store(project.root).create()
-    for case, cell in dict.fromkeys(
-        (planned.eval, planned.cell) for planned in attempts if planned.cell
-    ):
+    for case, cell in dict.fromkeys((each.eval, each.cell) for each in attempts if each.cell):
         for source in project.files.sealed.get(case.id, ()):
             await project.files.hidden.keep(source, cell.recipe.on(host))
     notes += await _read_all(project, cells, host)
     prepared = await _prepare_all(project, cells, host)
-    for planned in attempts if earlier and earlier.resumes else ():
-        if earlier and planned.cell in prepared:
-            earlier.check_environment(planned, prepared[planned.cell].digest)
-    if earlier and earlier.resumes and earlier.stored.run.fingerprint_version == 1:
+    if earlier and earlier.resumes:
+        for planned in attempts:
+            if planned.cell in prepared:
+                earlier.check_environment(planned, prepared[planned.cell].digest)
         additions = (each.additions for each in prepared.values())
-        notes += [_RULES_WERE_REPLACED] * any(a["rules"] or a["instructions"] for a in additions)
+        adds_rules = any(each["rules"] or each["instructions"] for each in additions)
+        if adds_rules and earlier.stored.run.fingerprint_version == 1:
+            notes.append(_RULES_WERE_REPLACED)
     if not project.flags.regrades:
         notes += await check_skills(cells, prepared, host, coordinator)
     return Findings(
@@ -87,7 +91,7 @@ async def preflight(
 def routes_of(
     project: Project, cells: Cells, only_graded: Collection[CellPlan] = ()
 ) -> dict[Route, str]:
-    """Each model that the run will call, and who calls it."""
+    """Return each model that the run will call, with the name of its caller."""
     routes: dict[Route, str] = {}
     for cell, case in cells.items():
         if cell not in only_graded:
@@ -101,6 +105,7 @@ def routes_of(
 
 
 def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
+    """Raise if the key of a model is missing or malformed."""
     variables = project.variables
     missing: dict[str, dict[str, None]] = {}
     for route, user in routes.items():
@@ -125,7 +130,7 @@ def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
 
 
 def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:
-    """Refuse a cap that could not hold. Returns notes on what the default cap does not cover."""
+    """Raise if a stated cap could not hold. Return notes on what the default cap does not cover."""
     notes = dict.fromkeys(_check_unmetered(project, cells))
     for route in routes:
         if not route.is_metered or has_price(route, project.config.prices):
@@ -183,7 +188,7 @@ def _refuse_checks_of_cost(cells: Cells, route: Route, why: str) -> None:
 
 
 async def _read_all(project: Project, cells: Cells, host: Host) -> list[str]:
-    """Read the host's files together, after every fetch and before any build, which are slow."""
+    """Read all of the host's files at one moment, after the slow fetches and before any build."""
     recipes = {cell.recipe.contents_key: cell.recipe for cell in cells}.values()
 
     async def each(step: Callable[[Recipe, Host], Awaitable[T]]) -> list[T]:
@@ -191,7 +196,7 @@ async def _read_all(project: Project, cells: Cells, host: Host) -> list[str]:
 
         async def work() -> None:
             for recipe in waiting:
-                # Preparing the recipe meets the same error, and tells it.
+                # Preparing the recipe meets the same error later, and reports it.
                 with suppress(ReevalError):
                     results.append(await step(recipe, host))
 
@@ -237,6 +242,7 @@ async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellP
 
 
 def _same_trees(cells: Cells, prepared: Mapping[CellPlan, Prepared]) -> Iterator[str]:
+    """Yield a note on each compare whose arms name different workspaces that are the same tree."""
     for variant, case in cells.items():
         tree = prepared[variant].tree if variant in prepared else None
         for control in case.plan.cells if tree and variant.role == "variant" else ():

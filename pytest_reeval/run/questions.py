@@ -22,9 +22,9 @@ SHOWN_FILE = "question-input.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asker:
+class QuestionAsker:
     folder: Path
-    """The run's."""
+    """The run's folder."""
 
     host: Host
     meter: Meter
@@ -60,16 +60,16 @@ class Asker:
         images = [self._images(question, attempt) for attempt in attempts]
         ids = [attempt.id for attempt in attempts]
         if len(attempts) == 1:
-            said = await ask(question, shown[0], images[0], route=route, host=host, meter=meter)
-            return Reply(attempts=ids, answer=said.answer, reasons=[said.reason])
-        pictures = images[0], images[1]
-        cast = await vote(
-            question, shown[0], shown[1], pictures, route=route, host=host, meter=meter
+            answer = await ask(question, shown[0], images[0], route=route, host=host, meter=meter)
+            return Reply(attempts=ids, answer=answer.answer, reasons=[answer.reason])
+        image_pair = images[0], images[1]
+        votes = await vote(
+            question, shown[0], shown[1], image_pair, route=route, host=host, meter=meter
         )
         a, b = (_cell(case, attempt) for attempt in attempts)
         names = (a.environment, b.environment) if a.harness == b.harness else (a.harness, b.harness)
-        winner = {"a": names[0], "b": names[1]}.get(cast.winner) or cast.winner
-        return Reply(attempts=ids, answer=winner, reasons=list(cast.reasons))
+        winner = {"a": names[0], "b": names[1]}.get(votes.winner) or votes.winner
+        return Reply(attempts=ids, answer=winner, reasons=list(votes.reasons))
 
     def _shown(self, question: Question, attempt: AttemptRecord) -> Shown:
         path = self.folder / str(attempt.folder) / SHOWN_FILE
@@ -93,7 +93,7 @@ def _cell(case: Eval, attempt: AttemptRecord) -> Cell:
 
 
 def _subjects(case: Eval, question: Question) -> Iterator[Sequence[AttemptRecord]]:
-    """Each attempt that counts, or the passing pairs that differ in one of the factors alone."""
+    """Yield each attempt that counts, or each pair of passes that differ in only one factor."""
     if not question.across:
         yield from ([attempt] for attempt in case.attempts if attempt.counted)
         return

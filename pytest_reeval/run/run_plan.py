@@ -1,4 +1,4 @@
-"""What the coordinator is told of a plan. It is plain data, since it may come from a worker."""
+"""The plan as the coordinator gets it. It is plain data, since it may come from a worker."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from pytest_reeval.history.options import Artifacts
 from pytest_reeval.models.budget import Spend
-from pytest_reeval.plan.attempts import Key, PlannedAttempt, outline
+from pytest_reeval.plan.attempts import AttemptKey, PlannedAttempt, outline
 from pytest_reeval.plan.config import DEFAULT_USD
 from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
@@ -37,7 +37,7 @@ class RunPlan(BaseModel):
     secret_variables: list[str]
     history: str
     recording: Artifacts | None
-    """What to copy to the history at the end, if the run records itself."""
+    """Which files to copy to the history at the end, or None if the run does not record itself."""
 
     usd: float
     usd_is_stated: bool
@@ -47,14 +47,14 @@ class RunPlan(BaseModel):
     evals: list[Eval]
     fingerprint_version: int = FINGERPRINT_VERSION
 
-    attempts: dict[str, Key]
-    """By node id."""
+    attempts: dict[str, AttemptKey]
+    """Every planned attempt, by its node id."""
 
     skipped: set[str]
-    """The node ids of the slots that are known to be skipped."""
+    """The node ids of the attempts that are known to be skipped."""
 
     max_concurrent: dict[str, int]
-    """By the harness's name. Where evals differ, the lowest."""
+    """Each harness's limit, by its name. Where evals differ, the lowest limit holds."""
 
     unmetered: set[str]
     """The names of the harnesses whose use the budget does not see."""
@@ -65,10 +65,10 @@ class RunPlan(BaseModel):
     prices: dict[str, dict[str, Any]]
 
     resumes: Run | None = None
-    """The run that this one goes on with, without its evals."""
+    """The record of the run that is being resumed, without its evals."""
 
     finished: list[AttemptRecord] = []
-    """The attempts which that run has made already."""
+    """The attempts that the resumed run has made already."""
 
     graded: set[str] = set()
     """The node ids of the attempts whose stored work is graded, if it can be restored."""
@@ -76,10 +76,10 @@ class RunPlan(BaseModel):
     regrade_of: str | None = None
 
     likely: dict[tuple[str, str], LikelySpend] = {}
-    """By the eval's id and the cell's key. Only a dry run has it."""
+    """What a dry run expects each cell to spend, by the eval's id and the cell's key."""
 
     collected: dict[str, dict[str, list[str]]] = {}
-    """As in the record."""
+    """The value of the record's field of this name."""
 
     @classmethod
     def of(
@@ -91,21 +91,22 @@ class RunPlan(BaseModel):
     ) -> RunPlan:
         cases = dict.fromkeys(planned.eval for planned in attempts.values())
         plans = dict.fromkeys(case.plan for case in cases)
-        harnesses = (cell.harness for plan in plans for cell in plan.cells)
+        cells = [cell for plan in plans for cell in plan.cells]
+        harnesses = (cell.harness for cell in cells)
         limits = {(h.name, h.max_concurrent) for h in harnesses if h.max_concurrent}
-        recipes = (cell.recipe for plan in plans for cell in plan.cells)
+        unmetered = (c for c in cells if not any(route.is_metered for route in c.recipe.routes))
         budget, history = project.budget, project.config.history
         return cls(
             root=str(project.root),
             profile=project.profile_name,
             runs=project.flags.runs,
             flags=project.flags.recorded(),
-            resume_flags=project.flags.for_a_resume(),
+            resume_flags=project.flags.for_resume(),
             early_stop=project.flags.early_stop,
             concurrency=project.concurrency,
             debug_keep=project.config.debug.keep,
             notes=list(notes),
-            secret_variables=sorted({s.variable for recipe in recipes for s in recipe.secrets()}),
+            secret_variables=sorted({s.variable for cell in cells for s in cell.recipe.secrets()}),
             history=history.dir,
             recording=history.artifacts if project.records_itself else None,
             usd=budget.usd or DEFAULT_USD,
@@ -116,12 +117,7 @@ class RunPlan(BaseModel):
             attempts={id: planned.key for id, planned in attempts.items()},
             skipped={*skipped, *(id for id, planned in attempts.items() if not planned.cell)},
             max_concurrent=dict(sorted(limits, reverse=True)),
-            unmetered={
-                cell.harness.name
-                for plan in plans
-                for cell in plan.cells
-                if not any(route.is_metered for route in cell.recipe.routes)
-            },
+            unmetered={cell.harness.name for cell in unmetered},
             questions={
                 case.id: [question.model_dump(mode="json") for question in case.plan.questions]
                 for case in cases
@@ -133,7 +129,7 @@ class RunPlan(BaseModel):
         )
 
     def spend_of(self, attempt: AttemptRecord) -> Spend:
-        """What such an attempt takes of the budget."""
+        """Return what a recorded attempt took of the budget."""
         parts = [(attempt.judge_cost_usd, attempt.judge_usage)]
         if attempt.cell.rsplit("/", 2)[0] not in self.unmetered:
             parts.append((attempt.cost_usd, attempt.usage))
@@ -141,21 +137,20 @@ class RunPlan(BaseModel):
         return reduce(Spend.plus, spends, Spend())
 
     def mean_spend(self, attempts: Sequence[AttemptRecord]) -> Spend:
-        return Spend().plus(reduce(Spend.plus, map(self.spend_of, attempts)), 1 / len(attempts))
+        return reduce(Spend.plus, map(self.spend_of, attempts)).times(1 / len(attempts))
 
     def follow(self, earlier: PreviousRun, attempts: Mapping[str, PlannedAttempt]) -> None:
+        """Make this the plan of a resume or a regrade of an earlier run."""
         if not earlier.resumes:
             self.regrade_of = earlier.stored.id
-            earlier.lend_harnesses(self.evals)
+            earlier.keep_harness_digests(self.evals)
             earlier.note_same_evals(self.evals)
             return
         self.notes += earlier.check_unchanged(self.evals, attempts.values())
         earlier.keep_version(self.evals)
         self.resumes = earlier.stored.run.model_copy(update={"evals": [], "families": []})
-        done = {
-            id: attempt
-            for id, planned in attempts.items()
-            if (attempt := earlier.finished(planned))
-        }
-        self.finished = [attempt.model_copy(update={"id": id}) for id, attempt in done.items()]
-        self.graded = {id for id, planned in attempts.items() if earlier.work(planned)}
+        for id, planned in attempts.items():
+            if attempt := earlier.finished(planned):
+                self.finished.append(attempt.model_copy(update={"id": id}))
+            elif earlier.work(planned):
+                self.graded.add(id)

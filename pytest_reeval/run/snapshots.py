@@ -1,4 +1,4 @@
-"""The images that a run's setup steps leave, which go when the run ends."""
+"""The images that a run's setup steps leave behind, which are removed when the run ends."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Snapshots:
         self._kept.append((backend, image))
 
     async def discard(self) -> None:
-        # The newest first, as each may be built on the one before.
+        # The newest is removed first, as each may be built on the one before it.
         while self._kept:
             data, image = self._kept.pop()
             backend: Backend = TypeAdapter(AnyBackend).validate_python(data)

@@ -7,14 +7,14 @@ from pytest_reeval.plan.validation import check_gates, vet
 
 
 def test_an_agent_without_a_sandbox_is_refused_or_else_noted(plan):
-    def vetted(**flags):
+    def notes(**flags):
         found = plan({"harness": command_harness("true")}, **flags)
         case = EvalPlan(plan.project, "test_e", None, found, (), plan.project.root, frozenset())
         return vet(plan.project, list(case.attempts()))
 
     with pytest.raises(ReevalError, match="--reeval-allow-unsandboxed"):
-        vetted()
-    assert vetted(allow_unsandboxed=True) == ["command runs on this machine, with no isolation"]
+        notes()
+    assert notes(allow_unsandboxed=True) == ["command runs on this machine, with no isolation"]
 
 
 A, B = Environment("a", files={"a": "1"}), Environment("b", files={"b": "1"})

@@ -1,1 +1,1 @@
-"""One module for each command of `reeval`."""
+"""The commands of `reeval`. Those that share a module need much the same imports."""

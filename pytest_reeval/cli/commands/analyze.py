@@ -1,4 +1,4 @@
-"""`reeval analyze`."""
+"""`reeval analyze`, which explains a stored run."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
 from pytest_reeval.results.render import Page, as_markdown
 from pytest_reeval.results.store import Store
-from pytest_reeval.run.budget.ledger import Ledger
+from pytest_reeval.run.budget.ledger import Ledger, caps_of
 from pytest_reeval.run.once import OnceRegistry, RunOnce
 from pytest_reeval.spec.declared import Origin
 
@@ -54,26 +54,26 @@ def analyze(reader: ProjectRuns, run: str, context: bool, model: str | None) -> 
         return
 
     analysis = stored.run.analysis
-    analyst = _analyst(_project(reader.place), model, redactor, output)
+    analyst = _analyst(_project(reader.paths), model, redactor, output)
     if analyst.options.model:
-        may_keep = _is_ours_to_change(stored, store)
+        may_save = _may_rewrite(stored, store)
         analysis = asyncio.run(analyst.explain(digest, analysis))
         if analysis.error and analysis.error_code:
             raise ReevalError(Code[analysis.error_code], analysis.error)
-        if may_keep and analysis is not stored.run.analysis:
-            _keep(analysis, stored.run, store)
+        if may_save and analysis is not stored.run.analysis:
+            _save(analysis, stored.run, store)
     found = hints(stored, recent)
     output.data = {
         "run": stored.id,
         "hints": [hint.model_dump(mode="json") for hint in found],
         "analysis": analysis and analysis.model_dump(mode="json"),
     }
-    said = [*commentary.in_full(analysis)] if analysis else []
-    said += [*commentary.of_hints(found)] or [Remark("No rule has a hint for this run.")]
-    said += [] if analyst.options.model else [Remark(_NO_MODEL)]
+    remarks = [*commentary.in_full(analysis)] if analysis else []
+    remarks += [*commentary.of_hints(found)] or [Remark("No rule has a hint for this run.")]
+    remarks += [] if analyst.options.model else [Remark(_NO_MODEL)]
     page = Page(terminal_width())
     output.say(f"Run {stored.id}")
-    for remark in said:
+    for remark in remarks:
         output.lines([("", "plain"), *page.remark(remark)])
 
 
@@ -88,16 +88,16 @@ def _print_digest(digest: Digest, output: CommandOutput) -> None:
         output.say("\nThe run is larger than a digest, so some of it is left out.")
 
 
-def _project(place: ProjectPaths) -> Project:
-    root = place.root
-    if file := place.config:
+def _project(paths: ProjectPaths) -> Project:
+    root = paths.root
+    if file := paths.config:
         config = read_config(file, shown(file))
         return Project(root, shown(file), config, Flags(), read_variables(root))
     # Only pytest can read a config that is a hook in a conftest.
     from pytest_reeval.cli.planning import plan
 
-    nothing = Project(root, "reeval.yaml", Config.model_construct(), Flags(), read_variables(root))
-    return plan([str(root)]).project or nothing
+    default = Project(root, "reeval.yaml", Config.model_construct(), Flags(), read_variables(root))
+    return plan([str(root)]).project or default
 
 
 def _analyst(
@@ -107,29 +107,29 @@ def _analyst(
     if model:
         chosen = AnalysisOptions.from_data({"model": model}, Origin("--model", project.root))
         # An address that was given for one provider must not be sent another's key.
-        fits = options.model is None or provider_of(options.model) == provider_of(model)
-        options = chosen.over(options) if fits else chosen
+        is_same_provider = options.model is None or provider_of(options.model) == provider_of(model)
+        options = chosen.over(options) if is_same_provider else chosen
     once = RunOnce(OnceRegistry())
     return Analyst(
         options=options,
         gateways=project.gateways,
         host=Host(root=project.root, variables=project.variables, say=output.say, once=once),
         redactor=redactor,
-        budget=Ledger(tokens=budget.tokens, usd=budget.usd or DEFAULT_USD),
+        budget=Ledger(caps_of(budget.usd or DEFAULT_USD, budget.tokens)),
         prices=project.config.prices,
         needs_price=budget.usd is not None,
     )
 
 
-def _is_ours_to_change(stored: StoredRun, store: Store) -> bool:
-    """Committed records stay as they are, and so does one that a run may yet write to."""
+def _may_rewrite(stored: StoredRun, store: Store) -> bool:
+    """Return False for a committed record, and for one that a run may still write to."""
     is_over = stored.state == "complete" and not is_live(store, stored.id)
     return is_over and stored.folder == store.folder(stored.id)
 
 
-def _keep(analysis: Analysis, run: Run, store: Store) -> None:
+def _save(analysis: Analysis, run: Run, store: Store) -> None:
     run.analysis = analysis
-    # It has been paid for, so it is printed even from a checkout that is read-only.
+    # The analysis has been paid for, so it is printed even if the checkout is read-only.
     with suppress(OSError):
         store.save_run(run)
         store.save_summary(run.run_id, as_markdown(run))

@@ -1,4 +1,4 @@
-"""`reeval capabilities`: the contract for scripts and agents."""
+"""`reeval capabilities`, which lists what scripts and agents can rely on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`reeval clean`: debug data, stale images and orphans. Never records."""
+"""`reeval clean`, which removes debug data, stale images and orphans, but never a record."""
 
 from __future__ import annotations
 
@@ -25,29 +25,29 @@ from pytest_reeval.sandbox.docker import Docker, cleanup
 @click.pass_obj
 def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | None) -> int:
     """Remove old debug data, and what killed runs left in the container engine."""
-    place = ProjectPaths.find(config)
-    file = place.config
+    paths = ProjectPaths.find(config)
+    file = paths.config
     options = read_config(file, shown(file)) if file else Config.model_construct()
-    store = Store(place.root)
+    store = Store(paths.root)
     pruned = store.prune_debug(options.debug.keep if keep is None else keep)
     output.say(f"Removed the debug data of {plural(len(pruned), 'run')}. Records are kept.")
     orphans: list[str] = []
     stale: list[str] = []
     output.data = {"debug": pruned, "orphans": orphans, "images": stale}
-    runs = recent_runs(store, place.history, options.debug.keep) if images else ()
+    runs = recent_runs(store, paths.history, options.debug.keep) if images else ()
     in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
     backend = options.sandbox if isinstance(options.sandbox, Docker) else Docker()
     code = 0
     for engine, each in backend.per_engine().items():
         try:
             client = each.client()
-            orphans += (swept := cleanup.sweep(client))
-            output.say(f"Removed {plural(len(swept), 'orphan')} from {engine or 'the engine'}.")
+            orphans += (removed := cleanup.sweep(client))
+            output.say(f"Removed {plural(len(removed), 'orphan')} from {engine or 'the engine'}.")
             if images:
                 stale += (gone := cleanup.remove_stale_images(client, in_use))
                 output.say(f"Removed {plural(len(gone), 'image')}. Each is built again at need.")
         except ReevalError as error:
-            # A machine without an engine has no orphans, but one of a list of engines may.
+            # A machine without an engine has no orphans, but a listed engine that is down may.
             if images or engine:
                 code = output.fail(error)
     return code

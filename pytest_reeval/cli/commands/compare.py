@@ -1,4 +1,4 @@
-"""`reeval compare`."""
+"""`reeval compare`, which says what regressed or was fixed between two runs."""
 
 from __future__ import annotations
 
@@ -42,9 +42,8 @@ def compare(
     """
     output, archive = reader.output, reader.archive
     new = bases.named(archive, head, "head") if head else bases.default_head(archive)
-    old, *further = (
-        [bases.named(archive, base, "base")] if base else bases.default_bases(archive, new)
-    )
+    candidates = [bases.named(archive, base, "base")] if base else bases.default_bases(archive, new)
+    old, *further = candidates
     if old.id == new.id:
         message = f"the base and the head are both {new.id}. Name two runs: see reeval history"
         raise ReevalError(Code.NOTHING_COMPARED, message)

@@ -1,4 +1,4 @@
-"""`reeval image build`: do ahead of time what a run's preflight would."""
+"""`reeval image build`, which prepares ahead of time what a run's preflight would."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from pytest_reeval.cli.options import Group, config_option, profile_option
+from pytest_reeval.cli.options import Group, selection_options
 from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import ReevalError
@@ -26,9 +26,7 @@ def image() -> None:
 
 
 @image.command()
-@click.argument("paths", nargs=-1)
-@config_option
-@profile_option
+@selection_options
 @click.pass_obj
 def build(
     output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None

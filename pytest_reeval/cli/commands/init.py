@@ -1,4 +1,4 @@
-"""`reeval init`: a working project in one step."""
+"""`reeval init`, which writes a working project in one step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ AGENTS = {
     "codex": (default_models.GPT, "OPENAI_API_KEY"),
     "gemini": (default_models.GEMINI, "GEMINI_API_KEY"),
 }
-"""By kind: a model to start with, and the variable that holds its key."""
+"""For each kind of harness, a model to start with and the variable that holds its key."""
 
 IGNORED = (".reeval/", ".env", ".env.local")
 
@@ -55,7 +55,7 @@ def init(output: CommandOutput, folder: Path, harness: str | None) -> None:
     skill = folder if (folder / "SKILL.md").is_file() else None
     if skill:
         folder = _project_of(skill)
-        skill = _as_it_is_found(skill, folder)
+        skill = _as_collected(skill, folder)
     variables = read_variables(folder)
     harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
     existing = config_files(folder)
@@ -72,14 +72,14 @@ def init(output: CommandOutput, folder: Path, harness: str | None) -> None:
 
 
 def _project_of(skill: Path) -> Path:
-    """The folder of its config if it has one, and otherwise where one belongs."""
+    """Return the folder of the skill's config, or else the folder where one belongs."""
     above = [skill.resolve(), *skill.resolve().parents]
     home = Path.cwd() if Path.cwd() in above else skill
     return Path(os.path.relpath(next(filter(config_files, above), home)))
 
 
-def _as_it_is_found(skill: Path, folder: Path) -> Path:
-    """The search for evals takes the real path before a link with a dot, and ids must agree."""
+def _as_collected(skill: Path, folder: Path) -> Path:
+    """Return a skill's path as collection has it, which is the real one and not a hidden link."""
     is_hidden = any(part.startswith(".") and part != ".." for part in skill.parts)
     is_inside = skill.resolve().is_relative_to(folder.resolve())
     return Path(os.path.relpath(skill.resolve())) if is_hidden and is_inside else skill
@@ -139,7 +139,7 @@ def _next_steps(
         yield f"cd {shlex.quote(str(folder))}"
     if harness in AGENTS and (key := AGENTS[harness][1]) not in variables:
         yield f"add {key}=... to .env.local"
-    # By its path, so that it runs whether or not the project's own tests can be imported here.
+    # The eval is named by its path, so that it runs even if the project's tests cannot be imported.
     path = shlex.quote(os.path.relpath(first, folder))
     yield f"reeval doctor {path}    # check that this machine is ready"
     yield f"reeval run {path}       # run the eval"

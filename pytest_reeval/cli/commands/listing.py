@@ -1,4 +1,4 @@
-"""`reeval list`: what there is to run."""
+"""`reeval list`, which shows the evals that there are to run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import click
 import pytest
 
 from pytest_reeval.cases.locate import skill_of
-from pytest_reeval.cli.options import config_option, profile_option
+from pytest_reeval.cli.options import selection_options
 from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import plan
 from pytest_reeval.common.errors import Code
@@ -27,10 +27,12 @@ from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of
 
 
 class _EvalLister:
+    """A pytest plugin that notes the evals and the skills that are collected."""
+
     def __init__(self) -> None:
         self.evals: dict[tuple[Path, str], dict[str, Any]] = {}
         self.skills: dict[Path | None, bool] = {}
-        """Whether each one has cases."""
+        """Whether each skill has cases."""
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         found = session.config.pluginmanager.get_plugin(search.NAME)
@@ -57,21 +59,19 @@ class _EvalLister:
 
 
 def _describe(item: pytest.Function, planned: PlannedAttempt | Unplanned) -> dict[str, Any]:
-    place = {"file": os.path.relpath(item.path), "line": (item.location[1] or 0) + 1}
+    location = {"file": os.path.relpath(item.path), "line": (item.location[1] or 0) + 1}
     if isinstance(item.parent, CaseFile):
         case: Any = item.callspec.params["case"]
         about = {"skill": item.parent.suite.skill, "mode": case.mode, "tags": list(case.tags)}
-        return place | {"name": case.name} | about
+        return location | {"name": case.name} | about
     name, tags = item.name, []
     if isinstance(planned, PlannedAttempt):
         name, tags = planned.eval.id.partition("::")[2] or planned.eval.id, list(planned.eval.tags)
-    return place | {"name": name, "skill": None, "mode": None, "tags": tags}
+    return location | {"name": name, "skill": None, "mode": None, "tags": tags}
 
 
 @click.command()
-@click.argument("paths", nargs=-1)
-@config_option
-@profile_option
+@selection_options
 @click.pass_obj
 def list_evals(
     output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
@@ -83,15 +83,17 @@ def list_evals(
     finder = _EvalLister()
     problems = plan(paths, [finder], config=config, profile=profile).problems
     evals = list(finder.evals.values())
-    bare = [os.path.relpath(path) for path, has in finder.skills.items() if path and not has]
-    output.data = {"evals": evals, "skillsWithoutCases": bare}
+    without_cases = [
+        os.path.relpath(path) for path, has in finder.skills.items() if path and not has
+    ]
+    output.data = {"evals": evals, "skillsWithoutCases": without_cases}
     for (file, skill), of_file in groupby(evals, itemgetter("file", "skill")):
         output.say(f"{file} (skill {skill})" if skill else file)
         for each in of_file:
             attempts = each["attempts"] and plural(each["attempts"], "attempt")
             notes = ", ".join(filter(None, [each["mode"], *each["tags"], attempts]))
             output.say(f"  {each['line']:>4}  {each['name']}  ({notes})")
-    for folder in bare:
+    for folder in without_cases:
         output.say(
             f"{folder} is a skill with no cases. Start some with: reeval init {shlex.quote(folder)}"
         )

@@ -1,4 +1,4 @@
-"""`reeval mcp-import`: mock tools from a real server's list of its own."""
+"""`reeval mcp-import`, which writes mock tools from a real server's list of tools."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.harness.mcp_client import McpError, McpSession
 
-TIMEOUT = 120
-"""Seconds, with room for a server that is downloaded when it starts."""
+TIMEOUT_SECONDS = 120
+"""This leaves time for a server that is downloaded when it starts."""
 
 
 @click.command()
@@ -75,15 +75,15 @@ async def _ask(command: str) -> list[dict[str, Any]]:
         stdin.write(data)
 
     try:
-        async with asyncio.timeout(TIMEOUT):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             session = McpSession(stdout, write)
             await session.open()
             return await session.tools()
     except (McpError, TimeoutError) as error:
-        why = one_line(str(error)) or f"it gave no answer in {TIMEOUT} seconds."
+        why = one_line(str(error)) or f"it gave no answer in {TIMEOUT_SECONDS} seconds."
         raise ReevalError(Code.BAD_PART, f"the server did not list its tools: {why}") from None
     finally:
-        # macOS gives the second for a group whose processes have all exited.
+        # macOS raises PermissionError for a group whose processes have all exited.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(server.pid, signal.SIGKILL)
         await server.wait()

@@ -1,4 +1,4 @@
-"""`reeval record`."""
+"""`reeval record`, which copies runs into the history that is committed."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def record(
         done = recording.record(
             stored,
             archive.history,
-            artifacts=artifacts or reader.place.history_options.artifacts,
+            artifacts=artifacts or reader.paths.history_options.artifacts,
             scanner=None if skip_secret_scan else Scanner(variables, stored.run.secret_variables),
             allow_incomplete=allow_incomplete,
         )

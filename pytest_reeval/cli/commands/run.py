@@ -1,4 +1,4 @@
-"""`reeval run` and `reeval validate`: pytest, selecting evals alone."""
+"""`reeval run` and `reeval validate`, which run pytest on the evals alone."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from pytest_reeval.pytest_plugin import options
 from pytest_reeval.results.summary import how_to_resume
 from pytest_reeval.run.coordinator import Coordinator
 
-_PASS_ON = {"ignore_unknown_options": True}
+_PASS_OPTIONS_TO_PYTEST = {"ignore_unknown_options": True}
 
 
-@click.command(context_settings=_PASS_ON, epilog=options.short_help())
+@click.command(context_settings=_PASS_OPTIONS_TO_PYTEST, epilog=options.short_help())
 @click.argument("words", nargs=-1, metavar="[PATH or FILTER]...", type=click.UNPROCESSED)
 @click.pass_obj
 def run(output: CommandOutput, words: Sequence[str]) -> int:
@@ -31,16 +31,16 @@ def run(output: CommandOutput, words: Sequence[str]) -> int:
 
     Every option of pytest works here too.
     """
-    front, arguments = _Front(), [*map(options.in_full, words)]
+    plugin, arguments = _RunPlugin(), [*map(options.in_full, words)]
     if _has_option(arguments, "--reeval-resume"):
         # The run may have been made by `python -m pytest`, which can import from here.
         sys.path.append(os.getcwd())
-    code = pytest.main(["--reeval-evals-only", *arguments], [front])
-    reporter = front.config and front.config.pluginmanager.get_plugin("reeval-reporter")
+    code = pytest.main(["--reeval-evals-only", *arguments], [plugin])
+    reporter = plugin.config and plugin.config.pluginmanager.get_plugin("reeval-reporter")
     coordinator = reporter and reporter.coordinator
     if output.as_json:
         output.data = reporter.result() if reporter else None
-        for problem in front.problems or (reporter.problems if reporter else ()):
+        for problem in plugin.problems or (reporter.problems if reporter else ()):
             output.fail(problem)
         if reporter and coordinator:
             _warn_if_unfinished(output, coordinator, reporter.resume_arguments())
@@ -49,7 +49,7 @@ def run(output: CommandOutput, words: Sequence[str]) -> int:
     return Exit.USAGE if code == pytest.ExitCode.USAGE_ERROR else int(code)
 
 
-@click.command(context_settings=_PASS_ON)
+@click.command(context_settings=_PASS_OPTIONS_TO_PYTEST)
 @click.argument("words", nargs=-1, metavar="[PATH or FILTER]...", type=click.UNPROCESSED)
 @click.pass_context
 def validate(context: click.Context, words: Sequence[str]) -> int:
@@ -78,8 +78,8 @@ def _advise(output: CommandOutput, coordinator: Coordinator) -> None:
             output.say(step)
 
 
-class _Front:
-    """Gives pytest the filters, and takes back the mistakes that it would only print."""
+class _RunPlugin:
+    """Gives pytest the filters, and collects the mistakes that pytest would only print."""
 
     def __init__(self) -> None:
         self.config: pytest.Config | None = None
@@ -110,11 +110,11 @@ class _Front:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config, parser: pytest.Parser, args: list[str]
     ) -> Generator[None, Any, Any]:
-        """Once pytest has told options from arguments, those that are no paths are filters."""
+        """Turn the arguments that are not paths into filters."""
         self.config, known = early_config, early_config.known_args_namespace
         known.file_or_dir = list(filter(_is_path, known.file_or_dir))
         typed = early_config.invocation_params
-        # The project's least coverage is meant for its ordinary tests, which are left out here.
+        # The project's minimum coverage is meant for its ordinary tests, which are left out here.
         if hasattr(known, "cov_fail_under") and not _has_option(typed.args, "--cov-fail-under"):
             known.cov_fail_under = 0
         try:
@@ -124,7 +124,7 @@ class _Front:
                 raise error.__cause__ from None
             self.problems.append(ReevalError(Code.BAD_EVAL, f"pytest cannot collect here: {error}"))
             raise
-        # Only now are the conftests' options known, whose values are no filters.
+        # The conftests' options are known only now, and their values are not filters.
         filters = [word for word in parser.parse_known_args(args).file_or_dir if not _is_path(word)]
         args[:] = _as_options(args, filters)
         # xdist starts its workers from these.
@@ -141,6 +141,7 @@ def _has_option(args: Sequence[str], name: str) -> bool:
 
 
 def _as_options(args: Sequence[str], filters: Sequence[str]) -> tuple[str, ...]:
+    """Replace the last occurrence of each filter with a --reeval-filter option."""
     rest = list(args)
     for word in filters:
         del rest[len(rest) - 1 - rest[::-1].index(word)]

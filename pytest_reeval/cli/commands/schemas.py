@@ -1,4 +1,4 @@
-"""`reeval schema`: of a record and of `reeval.yaml`, made from the models that read them."""
+"""`reeval schema`, which makes JSON Schemas from the models of the record and of the config."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def schema(output: CommandOutput, of: str) -> None:
 
 
 def of_record() -> JsonSchemaValue:
-    return Run.model_json_schema(mode="serialization", schema_generator=_Plain)
+    return Run.model_json_schema(mode="serialization", schema_generator=_RecordSchema)
 
 
 def of_config() -> JsonSchemaValue:
-    return Config.model_json_schema(schema_generator=_AsWritten)
+    return Config.model_json_schema(schema_generator=_ConfigSchema)
 
 
-class _Plain(GenerateJsonSchema):
+class _RecordSchema(GenerateJsonSchema):
     def generate(self, schema: Any, mode: Any = "validation") -> JsonSchemaValue:
         return {"$schema": self.schema_dialect, **super().generate(schema, mode)}
 
@@ -47,12 +47,12 @@ class _Plain(GenerateJsonSchema):
         return False
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
-        """Defaults are held as the code uses them, which is not how they are written."""
+        """Leave out defaults, since the code holds them in another form than users write."""
         return self.generate_inner(schema["schema"])
 
 
-class _AsWritten(_Plain):
-    """It allows all that a config may hold. What only a validator can tell is left to the plan."""
+class _ConfigSchema(_RecordSchema):
+    """Allows all that a config may hold. What only a validator can tell is left to the plan."""
 
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         return {}

@@ -1,4 +1,4 @@
-"""`reeval studio` and `reeval studio build`."""
+"""`reeval studio` and `reeval mcp`, which serve the runs to a browser or to a coding agent."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import click
 from pytest_reeval.cli.options import Group, config_option
 from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.project_runs import ProjectPaths, ProjectRuns, reads_runs
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import plural, shown
 
 
@@ -27,8 +28,8 @@ def studio(context: click.Context, port: int, no_open: bool, config: Path | None
     from pytest_reeval.studio.server import StudioServer
 
     output: CommandOutput = context.obj
-    place = ProjectPaths.find(config)
-    with StudioServer(place.root, place.history, port) as server, suppress(KeyboardInterrupt):
+    paths = ProjectPaths.find(config)
+    with StudioServer(paths.root, paths.history, port) as server, suppress(KeyboardInterrupt):
         output.data = {"url": server.url}
         # The envelope comes only at the end, and the link is needed now.
         click.echo(f"The studio is at {server.url}\nPress Ctrl-C to stop it.", err=output.as_json)
@@ -57,3 +58,15 @@ def build(reader: ProjectRuns, out: Path | None, limit: int) -> None:
     index = shown(folder / "index.html")
     output.data = {"index": index, "runs": [run["run"] for run in runs], "files": files}
     output.say(f"Wrote {plural(len(runs), 'run')} in {plural(files, 'file')}. Open {index}")
+
+
+@click.command()
+@reads_runs
+def mcp(reader: ProjectRuns) -> None:
+    """Serve this project's runs to a coding agent, read-only, by MCP on stdin and stdout."""
+    try:
+        from pytest_reeval.analysis.server import build
+    except ModuleNotFoundError:
+        message = 'reeval mcp needs version 2 of the MCP SDK. Run: pip install "mcp>=2.4"'
+        raise ReevalError(Code.EXTRA_MISSING, message) from None
+    build(reader.archive.store.root, reader.archive.history).run("stdio")

@@ -1,4 +1,4 @@
-"""`reeval show` and `reeval status`."""
+"""`reeval show` and `reeval status`, which print one run."""
 
 from __future__ import annotations
 

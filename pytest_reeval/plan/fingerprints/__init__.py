@@ -1,1 +1,1 @@
-"""Digests of all that an eval depends on, by which a change between two runs is named."""
+"""Digests of all that an eval depends on, which show what changed between two runs."""

@@ -1,4 +1,4 @@
-"""What a call of a library does with the paths that it is given, as far as its name shows."""
+"""What a call to a library does with the paths that it is given, as far as its name shows."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pytest_reeval.plan.fingerprints.scopes import Namespace
 
 class Use(enum.Enum):
     LOADS = enum.auto()
-    """It reads a file, or all of a folder."""
+    """The call reads a file, or all of a folder."""
 
     RUNS = enum.auto()
-    """It starts a program on the host."""
+    """The call starts a program on the host."""
 
     UNKNOWN = enum.auto()
-    """It may read a file, or as well write it."""
+    """The call may read a file, but it may just as well write it."""
 
 
 _LOADS = re.compile(
@@ -35,7 +35,7 @@ _READS_NOTHING = re.compile(
 
 
 def use_of(name: str, call: ast.Call, scope: Namespace) -> Use | None:
-    if not is_of_the_host(call, scope):
+    if not _runs_on_host(call, scope):
         return None
     if _RUNS.fullmatch(name):
         return Use.RUNS
@@ -44,8 +44,8 @@ def use_of(name: str, call: ast.Call, scope: Namespace) -> Use | None:
     return None if _READS_NOTHING.fullmatch(name) else Use.UNKNOWN
 
 
-def is_of_the_host(call: ast.Call, scope: Namespace | None) -> bool:
-    """False for a method of an argument or of what was awaited, as `c`, a turn and a seal are."""
+def _runs_on_host(call: ast.Call, scope: Namespace | None) -> bool:
+    """Return False for a method of an argument or of an awaited value, such as `c` or a turn."""
     owner: ast.AST = call.func
     while isinstance(owner, ast.Attribute | ast.Subscript | ast.Call):
         owner = owner.func if isinstance(owner, ast.Call) else owner.value

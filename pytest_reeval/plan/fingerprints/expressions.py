@@ -57,7 +57,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 @dataclass(slots=True)
-class _Result:
+class _Evaluated:
     values: list[Any]
     depth: int
 
@@ -74,15 +74,15 @@ class Evaluator:
         self,
         code: CodeIndex,
         parameters: Mapping[str, list[object]],
-        shared: Mapping[Hashable, _Result] = {},
+        shared: Mapping[Hashable, _Evaluated] = {},
     ) -> None:
         """`shared` has what was worked out for all the cases of the eval."""
         self.code = code
         self.has_read_parameter = False
         self._parameters = parameters
         self._shared = shared
-        self._known: dict[Hashable, _Result] = {}
-        self._under_way: list[_Result] = []
+        self._known: dict[Hashable, _Evaluated] = {}
+        self._under_way: list[_Evaluated] = []
         self._spent = Counter[Module]()
 
     def for_case(self, parameters: Mapping[str, object]) -> Evaluator:
@@ -119,7 +119,7 @@ class Evaluator:
         # A false lead may have come here with too little depth left to finish the work.
         if not result or (result.is_cut and depth < result.depth):
             # An expression that depends on itself finds this result while it is still empty.
-            result = self._known[key] = _Result([], depth, is_cut=depth > MAX_DEPTH)
+            result = self._known[key] = _Evaluated([], depth, is_cut=depth > MAX_DEPTH)
             if not result.is_cut:
                 self._under_way.append(result)
                 result.values = _distinct(self.limited(work(*args), scope))
@@ -130,7 +130,7 @@ class Evaluator:
             self._under_way[-1].has_read_parameter |= result.has_read_parameter
         return result.values
 
-    def _for_all_cases(self, key: Hashable) -> _Result | None:
+    def _for_all_cases(self, key: Hashable) -> _Evaluated | None:
         result = self._shared.get(key)
         return result if result and not result.has_read_parameter else None
 

@@ -1,4 +1,4 @@
-"""What a cell is, in parts, so that a change between two runs can be named.
+"""A digest for each part of a cell, so that a change between two runs can be named.
 
 A digest is the same in any checkout, and ignores comments and layout. The parts that need a
 sandbox (the environment, the image and the agent's version) are added from the attempts.
@@ -32,8 +32,8 @@ from pytest_reeval.results.record import Eval
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
-_INCIDENTAL = {"id", "base_url", "host", "max_concurrent", "start_timeout"}
-"""Options that say where and how fast, and not what."""
+_IGNORED_OPTIONS = {"id", "base_url", "host", "max_concurrent", "start_timeout"}
+"""These options say where and how fast something runs, which changes no result."""
 
 _Function = ast.FunctionDef, ast.AsyncFunctionDef
 
@@ -42,10 +42,10 @@ _Function = ast.FunctionDef, ast.AsyncFunctionDef
 class EvalSource:
     case: EvalPlan
     functions: tuple[Callable[..., object], ...]
-    """The eval, and its fixtures."""
+    """The eval's function and those of its fixtures."""
 
     classes: tuple[type, ...]
-    """The one that the eval is a method of, and its bases."""
+    """The class that the eval is a method of, and its bases."""
 
     parameters: Mapping[str, object]
 
@@ -57,16 +57,16 @@ def add_fingerprints(
     secrets: KnownSecrets,
     read: Read,
 ) -> None:
-    """`read` gives a Python file as it was imported."""
+    """Set the fingerprint of every cell. `read` returns a Python file as it was imported."""
     root, inputs = project.root, Inputs(project, secrets, read)
-    modules = functools.cache(lambda path: _Module(read(path)))
-    code = functools.cache(functools.partial(_code_digest, modules=modules))
-    declared = functools.cache(functools.partial(_declared, modules=modules))
+    parse = functools.cache(lambda path: _ParsedFile(read(path)))
+    code = functools.cache(functools.partial(_code_digest, parse=parse))
+    declared = functools.cache(functools.partial(_declared, parse=parse))
     for case, source in zip(evals, sources, strict=True):
         # A config that is named by a flag need not be above its evals.
         home = root if path_in(root, source.case.folder) else source.case.folder
         digests = [found for function in source.functions if (found := code(function, home))]
-        written = digest(digests, source.parameters, modules=modules)
+        written = digest(digests, source.parameters, parse=parse)
         reached = inputs.of_eval(
             source.case, (*source.functions, *source.classes), source.parameters
         )
@@ -78,29 +78,27 @@ def add_fingerprints(
             cell.fingerprint = {part: first[part] + second[part] for part in first}
 
 
-def _declared(cell: CellPlan, modules: _Modules) -> dict[str, str]:
+def _declared(cell: CellPlan, parse: _Parse) -> dict[str, str]:
     return {
         "eval": digest(cell.options.timeout, cell.recipe.env, cell.recipe.egress),
-        "harness": digest(cell.harness, modules=modules),
+        "harness": digest(cell.harness, parse=parse),
         "sandbox": digest(cell.sandbox),
-        "judge": digest(cell.options.judge, modules=modules),
+        "judge": digest(cell.options.judge, parse=parse),
     }
 
 
-def _code_digest(function: Callable[..., object], root: Path, modules: _Modules) -> str:
-    """Of a function and all that it uses in the project. Empty if it is not the project's own."""
-    texts = list(_sources(function, root, modules))
+def _code_digest(function: Callable[..., object], root: Path, parse: _Parse) -> str:
+    """Digest a function and what it uses in the project. Return "" if it is a library's."""
+    texts = list(_sources(function, root, parse))
     return digest(texts) if texts else ""
 
 
-def _sources(function: Callable[..., object], root: Path, modules: _Modules) -> Iterator[str]:
+def _sources(function: Callable[..., object], root: Path, parse: _Parse) -> Iterator[str]:
     function = inspect.unwrap(function)
     path = _own_file(function, root)
-    if not path or not (
-        definition := modules(path).functions.get(function.__code__.co_firstlineno)
-    ):
+    if not path or not (definition := parse(path).functions.get(function.__code__.co_firstlineno)):
         return
-    # Markers are left out: what they declare has parts of its own.
+    # Markers are left out, because what they declare has digests of its own.
     pending, seen = [*definition.body], set[str]()
     while pending:
         yield ast.unparse(statement := pending.pop())
@@ -109,16 +107,16 @@ def _sources(function: Callable[..., object], root: Path, modules: _Modules) -> 
         )
         seen.update(names)
         for name in names:
-            pending += modules(path).bindings.get(name, ())
+            pending += parse(path).bindings.get(name, ())
             if (other := _own_file(function.__globals__.get(name), root)) and other != path:
-                yield modules(other).text
+                yield parse(other).text
 
 
-class _Module:
+class _ParsedFile:
     def __init__(self, source: bytes) -> None:
         self._tree = ast.parse(source)
         self.functions: dict[int, ast.FunctionDef | ast.AsyncFunctionDef] = {}
-        """By their first line, which is that of the first decorator."""
+        """The functions by their first line, which is that of the first decorator."""
 
         self.bindings: dict[str, list[ast.stmt]] = {}
         for statement in self._tree.body:
@@ -134,7 +132,7 @@ class _Module:
         return ast.unparse(self._tree)
 
 
-_Modules = Callable[[Path], _Module]
+_Parse = Callable[[Path], _ParsedFile]
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:
@@ -146,32 +144,36 @@ def _bound_by(statement: ast.stmt) -> list[str]:
 
 def _own_file(value: object, root: Path) -> Path | None:
     with suppress(TypeError, OSError):
-        path = Path(inspect.getfile(value))  # type: ignore[arg-type]
-        if path.suffix == ".py" and not is_library(path) and path_in(root, path):
-            return path
+        return _in_project(inspect.getfile(value), root)  # type: ignore[arg-type]
     return None
 
 
-def digest(*values: object, modules: _Modules = lambda path: _Module(path.read_bytes())) -> str:
-    text = json.dumps(values, default=functools.partial(_plain, modules=modules), skipkeys=True)
+@functools.lru_cache
+def _in_project(file: str, root: Path) -> Path | None:
+    path = Path(file)
+    return path if path.suffix == ".py" and not is_library(path) and path_in(root, path) else None
+
+
+def digest(*values: object, parse: _Parse = lambda path: _ParsedFile(path.read_bytes())) -> str:
+    text = json.dumps(values, default=functools.partial(_plain, parse=parse), skipkeys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def stated(options: BaseModel) -> dict[str, object]:
-    """What is left at its default stays out, so that a new option changes no digest."""
-    names = sorted((options.model_fields_set | {"kind", "version"}) - _INCIDENTAL)
+    """Return the options that were set. Defaults stay out, so a new option changes no digest."""
+    names = sorted((options.model_fields_set | {"kind", "version"}) - _IGNORED_OPTIONS)
     return {name: getattr(options, name, None) for name in names}
 
 
-def _plain(value: object, modules: _Modules) -> object:
+def _plain(value: object, parse: _Parse) -> object:
     match value:
         case BaseModel():
             return stated(value)
         case Path():
             return value.name
         case set() | frozenset():
-            return sorted(digest(each, modules=modules) for each in value)
+            return sorted(digest(each, parse=parse) for each in value)
         case _ if inspect.isfunction(value):
             folder = Path(inspect.getfile(value)).parent
-            return _code_digest(value, folder, modules) + value.__qualname__
+            return _code_digest(value, folder, parse) + value.__qualname__
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

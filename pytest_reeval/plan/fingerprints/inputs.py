@@ -22,7 +22,7 @@ from pytest_reeval.plan.fingerprints.paths import Access
 from pytest_reeval.plan.fingerprints.pieces import Global, Piece, ProjectCode
 from pytest_reeval.plan.fingerprints.reach import Reach
 from pytest_reeval.plan.fingerprints.scopes import CodeIndex, PieceIndex
-from pytest_reeval.plan.fingerprints.search import Searches
+from pytest_reeval.plan.fingerprints.search import EvalSearches
 from pytest_reeval.plan.fingerprints.values import ValueWalker
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.content.files import GENERATED, PRIVATE
@@ -48,6 +48,8 @@ class _Found:
 
 
 class Inputs:
+    """Makes the digests for one run, and notes the files that it finds in `project.files`."""
+
     def __init__(self, project: Project, secrets: KnownSecrets, read: Read) -> None:
         self._project = project
         self._secrets = secrets
@@ -64,7 +66,7 @@ class Inputs:
     def of_eval(
         self, case: EvalPlan, code: tuple[object, ...], parameters: Mapping[str, object]
     ) -> str:
-        """`code` has the eval's function, its class and its fixtures."""
+        """Return the digest of one case. `code` has the eval's function, class and fixtures."""
         found, files = self._find(code, parameters, case.folder), self._project.files
         files.hidden.written |= found.written
         sources = (source for source in found.hidden if not is_among(source, found.written))
@@ -92,6 +94,7 @@ class Inputs:
     def _find(
         self, code: tuple[object, ...], parameters: Mapping[str, object], folder: Path
     ) -> _Found:
+        """Follow the code, then the code that only this case uses, and search both for files."""
         of_code, reach, files_in_code = self._of_code(code)
         walker, names = ValueWalker(self._code, self._of_value), tuple(parameters)
         of_parameters = self._of_value(walker.to_json(dict(parameters)))
@@ -132,12 +135,12 @@ class Inputs:
 
     def _new_searches(
         self, reaches: tuple[Reach, ...], parameters: tuple[str, ...], folder: Path
-    ) -> Searches:
+    ) -> EvalSearches:
         pieces = {piece: runs for reach in reaches for piece, runs in reach.pieces.items()}
         index = CodeIndex(
             map(self._index, pieces), reaches[0].start, self._code.modules, self._project.root
         )
-        return Searches(index, pieces, parameters, folder)
+        return EvalSearches(index, pieces, parameters, folder)
 
     def _of_value(self, value: object) -> str:
         """Return a digest that neither the checkout's place nor a new key changes."""
@@ -154,7 +157,7 @@ def _digest(value: object) -> str:
 def _dockerfile_digest(path: Path) -> str:
     from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 
-    # What running the tests leaves behind is no change to them.
+    # The files that running the tests leaves behind do not count as a change.
     is_generated = matcher((*PRIVATE, *GENERATED))
     try:
         dockerfile = Dockerfile.read(path)

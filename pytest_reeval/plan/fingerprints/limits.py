@@ -1,4 +1,4 @@
-"""Telling whether a recorded sandbox differed from today's in its limits alone."""
+"""Telling whether a recorded sandbox differed from today's in nothing but its limits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pytest_reeval.plan.fingerprints.fingerprint import digest, stated
 from pytest_reeval.results.record import Cell
 from pytest_reeval.results.versions import as_version_1
 
-Limits = Mapping[str, str | int | float]
+SandboxLimits = Mapping[str, str | int | float]
 
 _SIZES = (
     *(f"{n}{unit}" for n in (*range(64, 8193, 32), *range(70, 8001, 10)) for unit in ("m", "mb")),
@@ -32,8 +32,8 @@ _LIKELY: Mapping[str, tuple[str | int | float, ...]] = {
 }
 
 
-def limits_then(old: Cell, now: CellPlan) -> Limits | None:
-    """The limits that `old` ran with. None if its sandbox differed in more than those."""
+def recorded_limits(old: Cell, now: CellPlan) -> SandboxLimits | None:
+    """Return the limits that `old` ran with, or None if its sandbox differed in more than those."""
     options, wanted = stated(now.sandbox), as_version_1(old.fingerprint.get("sandbox", ""))
     defaults = {name: type(now.sandbox).model_fields[name].default for name in now.limits}
     for guess in _guesses(old.limits, now.limits):
@@ -44,10 +44,12 @@ def limits_then(old: Cell, now: CellPlan) -> Limits | None:
     return None
 
 
-def _guesses(recorded: Limits, now: Limits) -> Iterator[dict[str, str | int | float | None]]:
-    """None is a limit that was left at its default.
+def _guesses(
+    recorded: SandboxLimits, now: SandboxLimits
+) -> Iterator[dict[str, str | int | float | None]]:
+    """Yield the limits to try. None stands for a limit that was left at its default.
 
-    The first release recorded only the digest, so there the values that people write are tried.
+    The first release recorded only the digest, so for its runs the usual values are tried.
     """
     near = {name: (recorded.get(name, value), None) for name, value in now.items()}
     tries: list[Mapping[str, tuple[str | int | float | None, ...]]] = [near]

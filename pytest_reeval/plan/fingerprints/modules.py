@@ -1,4 +1,4 @@
-"""The project's Python modules, parsed: which statements give each name its value."""
+"""The project's Python modules, parsed to show which statements give each name its value."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _THIS_PACKAGE = Path(__file__).parents[2]
 
 
 def is_library(path: Path) -> bool:
-    """A project may hold a conda environment, and xdist copies pytest into a remote worker's."""
+    """Return whether a file is a library's, which it can be even inside the project's folder.
+
+    A project may hold a conda environment, and xdist copies pytest into a remote worker's folder.
+    """
     modules = filter(None, map(sys.modules.get, ("os", "pytest", "_pytest")))
     folders = (Path(inspect.getfile(module)).parent for module in modules)
     return "site-packages" in path.parts or any(map(path.is_relative_to, folders))
@@ -29,7 +32,7 @@ def is_library(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Imported:
-    """What an import binds a name to: a module, or something in one."""
+    """The dotted name of the module, or of the thing in one, that an import binds a name to."""
 
     dotted: str
 
@@ -41,11 +44,11 @@ class Module:
     tree: ast.Module
 
     values: Mapping[str, Any]
-    """Its globals. Empty if only a function imports it, as that may not have happened yet."""
+    """The module's globals. Empty if only a function imports it, as that may not have run yet."""
 
     @cached_property
     def bindings(self) -> dict[str, list[ast.stmt | Imported]]:
-        """By name, what sets or changes it at the top level. "*" has the modules of `import *`."""
+        """The top-level code that sets or changes each name. "*" has the modules of `import *`."""
         found: dict[str, list[ast.stmt | Imported]] = {}
         for statement in self.tree.body:
             if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -59,7 +62,7 @@ class Module:
 
     @cached_property
     def definitions(self) -> dict[tuple[int, str], Definition]:
-        """By their name and their first line, which is that of the first decorator."""
+        """The functions by their first line, which is that of the first decorator, and name."""
         found: dict[tuple[int, str], Definition] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Lambda):
@@ -85,7 +88,7 @@ class Module:
 
 
 class Modules:
-    """Finds and parses modules, and imports none."""
+    """Finds and parses the project's modules, without importing any."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
@@ -93,11 +96,11 @@ class Modules:
         self._files: dict[str, str] = {}
 
     def of(self, values: Mapping[str, Any]) -> Module | None:
-        """The module with these globals, if it is the project's."""
+        """Return the module with these globals, if it is the project's."""
         return self._parse(values.get("__file__") or "", values.get("__name__", ""), values)
 
     def find(self, dotted: str, *, is_imported: bool) -> tuple[Module, list[str]] | None:
-        """The innermost of the project's modules on a dotted path, and the rest of that path."""
+        """Return the innermost of the project's modules in a dotted name, and the name's rest."""
         parts = dotted.split(".")
         for end in range(len(parts), 0, -1):
             name = ".".join(parts[:end])
@@ -108,14 +111,14 @@ class Modules:
         return None
 
     def folder(self, dotted: str) -> Path | None:
-        """That of one of the project's packages or modules."""
+        """Return the folder of one of the project's packages or modules."""
         found = self.find(dotted, is_imported=False)
         return found[0].path.parent if found and not found[1] else None
 
     def resolve(self, start: Module, path: list[str]) -> Iterator[tuple[Module | None, str]]:
-        """Where a dotted name is set: a module and a name in it, or else a library's dotted name.
+        """Yield where a dotted name is set: a module and a name, or None and a library's name.
 
-        With an empty path, all that the module has.
+        An empty path stands for every name in the module.
         """
         pending, seen = [(start, path)], set()
         for module, parts in pending:
@@ -160,7 +163,7 @@ class Modules:
 
 
 def dotted_name(node: ast.AST) -> list[str]:
-    """The parts of `a.b.c`, or none for any other expression."""
+    """Return the parts of `a.b.c`, or none for any other expression."""
     match node:
         case ast.Name(id=name):
             return [name]

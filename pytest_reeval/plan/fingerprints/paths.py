@@ -25,7 +25,7 @@ from pytest_reeval.plan.fingerprints.scopes import Namespace, argument, called_n
 from pytest_reeval.spec.files import Directory, File
 
 MAX_ITEMS = 32
-"""More values than this, given to a call that is not known to read, are data and not paths."""
+"""If a call that is not known to read gets more values than this, they are data and not paths."""
 
 _WILDCARD = "\1"
 _READERS = {"open", "read_text", "read_bytes"}
@@ -158,7 +158,7 @@ class FileFinder:
 
 
 def _access(name: str, call: ast.Call, scope: Namespace) -> tuple[bool, ast.expr | None]:
-    """Whether a call writes to a file of the host, and the expression that names the file."""
+    """Return whether a call writes to a file of the host, and the expression that names it."""
     receiver, first = getattr(call.func, "value", None), argument(call, 0, "path")
     owner = dotted_name(receiver) if receiver else []
     if name in _COPIERS:
@@ -171,7 +171,10 @@ def _access(name: str, call: ast.Call, scope: Namespace) -> tuple[bool, ast.expr
 
 
 def _is_an_input(path: Path, is_in_attempt: bool, root: Path) -> bool:
-    """A log, or what an attempt reads outside the project, is likely a program's output."""
+    """Return False for a log, and for what an attempt reads outside the project.
+
+    Those are likely to be the output of some program.
+    """
     if path.name.startswith(".env") or path.suffix == ".log" or not os.path.exists(path):
         return False
     if path.is_relative_to(root):

@@ -86,7 +86,7 @@ class ProjectCode:
 
 
 def _piece_of(module: Module, node: ast.AST, is_a_value: bool = False) -> Piece:
-    """Markers have parts of their own in a fingerprint, and a class's other tests are not used."""
+    """Make a piece without its markers, which have their own digests, or a class's other tests."""
     if isinstance(node, ast.ClassDef):
         node = copy.copy(node)
         node.body = [each for each in node.body if not _is_for_pytest(each)] or [ast.Pass()]
@@ -110,7 +110,7 @@ def _is_for_pytest(statement: ast.stmt) -> bool:
 
 
 def _names(node: ast.AST, local: frozenset[str]) -> Iterator[list[str]]:
-    """The dotted names that are read, but for those of a function's own variables."""
+    """Yield the dotted names that are read, except those of a function's own variables."""
     if parts := dotted_name(node):
         if parts[0] not in local:
             yield parts

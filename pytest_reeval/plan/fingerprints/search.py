@@ -24,7 +24,7 @@ _MACHINE_VARIABLES = re.compile(
 )
 
 
-class Search(Generic[T]):
+class CodeSearch(Generic[T]):
     """Looks at each place in the code once, and again for each case only if a parameter matters."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Search(Generic[T]):
         return found
 
 
-class Searches:
+class EvalSearches:
     """The searches of one eval's code, which all its cases share."""
 
     def __init__(
@@ -62,23 +62,23 @@ class Searches:
         self._no_values: dict[str, list[object]] = {name: [] for name in parameters}
 
     @cached_property
-    def modules(self) -> Search[str]:
+    def modules(self) -> CodeSearch[str]:
         """Finds the modules that `import_module` is asked for."""
         calls = self.code.calls
         places = (*calls.get("import_module", ()), *calls.get("__import__", ()))
-        return Search(Evaluator(self.code, self._no_values), places, _modules)
+        return CodeSearch(Evaluator(self.code, self._no_values), places, _modules)
 
     @cached_property
-    def variables(self) -> Search[str]:
+    def variables(self) -> CodeSearch[str]:
         """Finds the variables that an attempt reads, except those that describe the machine."""
         running = (each for each in self.code.pieces if self._pieces[each.top.piece])
         places = (place for piece in running for place in piece.variable_reads)
-        return Search(Evaluator(self.code, self._no_values), places, _variables)
+        return CodeSearch(Evaluator(self.code, self._no_values), places, _variables)
 
     @cached_property
-    def files(self) -> Search[FileUse]:
+    def files(self) -> CodeSearch[FileUse]:
         finder = FileFinder(self._pieces, self._folder)
-        return Search(Evaluator(self.code, self._no_values), self.code.all_calls(), finder.find)
+        return CodeSearch(Evaluator(self.code, self._no_values), self.code.all_calls(), finder.find)
 
 
 def _modules(evaluator: Evaluator, call: ast.Call, scope: Namespace) -> Iterator[str]:

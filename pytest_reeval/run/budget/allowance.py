@@ -1,4 +1,4 @@
-"""What a run may spend each time that it is started, and whether that much can finish anything."""
+"""What a run may spend each time that it is started, and whether that can finish an attempt."""
 
 from __future__ import annotations
 
@@ -7,45 +7,41 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from pytest_reeval.common.text import dollars, plural
-from pytest_reeval.models.budget import Need, Spend
+from pytest_reeval.models.budget import Spend
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
 from pytest_reeval.run.budget.forecast import UNKNOWN_GROWTH, Kinds
 from pytest_reeval.run.budget.ledger import Ledger
 from pytest_reeval.run.run_plan import RunPlan
 
-ONE_AT_A_TIME = 0.6
+ONE_AT_A_TIME_SHARE = 0.6
 """Attempts that are expected to take this share of the budget can start, but not side by side."""
 
 _NOTHING = Spend()
 
 
 class Allowance:
+    """Prepares the ledger for a resume, and tells the user what to allow when money runs out."""
+
     def __init__(self, plan: RunPlan, ledger: Ledger, kinds: Callable[[str], Kinds]) -> None:
         self._plan = plan
         self._ledger = ledger
         self._kinds = kinds
 
-        self._refused: dict[str | None, Spend] = {}
-        """By attempt, the least that its refused request had to reserve."""
-
         self._kept: Shortfall | None = None
+        """The shortfall of the last start, if the cap has not been raised since."""
 
-    def note_refusal(self, need: Need) -> None:
-        least = Spend(*need["input"]).plus(Spend(*need["per_token"]), need["lowered"][0])
-        self._refused[need["attempt"]] = least
-
-    def carry_on(self, run: Run, earlier: Run) -> str:
-        """Have the ledger go by what the run has shown so far, and say what may be spent."""
+    def resume(self, run: Run, earlier: Run) -> str:
+        """Teach the ledger what the attempts have cost, and return a line on what is allowed."""
         finished = [attempt for attempt in self._plan.finished if attempt.counted]
         for attempt in finished:
             self._ledger.learn(self._kinds(attempt.id), self._plan.spend_of(attempt))
         known = {kind for attempt in finished for kind in self._kinds(attempt.id)}
         for kind, spent in self._stopped_midway(earlier).items():
             if kind not in known and (share := self._share(spent)):
-                # Or they would share the money out as they did before, and again none would finish.
-                times = min(1 + UNKNOWN_GROWTH, ONE_AT_A_TIME / share)
-                self._ledger.learn([kind], _NOTHING.plus(spent, times))
+                # Otherwise the attempts would share the money as before, and again none would end.
+                factor = min(1 + UNKNOWN_GROWTH, ONE_AT_A_TIME_SHARE / share)
+                self._ledger.learn([kind], spent.times(factor))
         short, run.shortfall = run.shortfall, None
         if short and self._allowed(short.cap) <= short.allowed:
             self._kept = short
@@ -57,7 +53,7 @@ class Allowance:
         )
 
     def conclude(self, run: Run) -> None:
-        """If the budget has stopped the run and would do so again at once, say what to allow."""
+        """Record what to allow, if the budget stopped the run and would stop a resume at once."""
         left = [a for a in run.attempts if a.skip and a.skip.cause == "budget"]
         if self._ledger.refusal and (short := self._kept or self._shortfall(run, left)):
             run.shortfall, whole = short, _rounded_up(short.needed * len(left))
@@ -70,6 +66,7 @@ class Allowance:
             )
 
     def closing_lines(self, run: Run) -> Iterator[str]:
+        """Yield the summary's lines on what was spent, and on what a resume may spend."""
         plan, spent = self._plan, self._ledger.spent
         is_unfinished = run.status != "complete" or run.summary.plain_errors
         if not (spent.tokens or plan.usd_is_stated or plan.tokens) or plan.regrade_of:
@@ -82,7 +79,7 @@ class Allowance:
             yield f"Each resume may spend {self._caps()} more, unless it is given --budget-usd."
 
     def _stopped_midway(self, earlier: Run) -> dict[Hashable, Spend]:
-        """The most that an attempt of each eval's cell had spent when the budget ended it."""
+        """Return, for each cell, the most that an attempt had spent when the budget ended it."""
         ids = {key: id for id, key in self._plan.attempts.items() if id not in self._plan.graded}
         most: dict[Hashable, Spend] = {}
         for case in earlier.evals:
@@ -95,21 +92,21 @@ class Allowance:
         return most
 
     def _shortfall(self, run: Run, left: Sequence[AttemptRecord]) -> Shortfall | None:
-        """Attempts start in order, so it is the first one left that must fit."""
+        """Return what a resume would lack for the first attempt left, which must start first."""
         graded = (a for a in left if self._is_only_to_grade(a))
         if not (first := next(graded, None) or next(iter(left), None)):
             return None
-        request = self._refused.get(first.id, _NOTHING)
+        request = self._ledger.refused.get(first.id, _NOTHING)
         least = needed = request
         if not self._is_only_to_grade(first):
             spent = self._plan.spend_of(first)
             typical = self._typical(run, first.id) or _NOTHING
-            # Beside others it may have paid for replies that were cut to leave them room.
+            # Beside other attempts, it may have paid for replies that were cut to leave them room.
             was_alone = self._share(spent) >= 0.99 * self._share(self._ledger.spent)
             if was_alone or self._is_stuck(run, first):
                 least = self._ledger.spent.plus(request)
             least = max(least, typical, key=self._share)
-            guess = _NOTHING.plus(max(spent, request, key=self._share), 1 + UNKNOWN_GROWTH)
+            guess = max(spent, request, key=self._share).times(1 + UNKNOWN_GROWTH)
             needed = request.plus(typical if self._share(typical) > self._share(spent) else guess)
         if self._share(least) <= 1:
             return None
@@ -118,21 +115,19 @@ class Allowance:
         return Shortfall(cap="tokens", allowed=self._allowed("tokens"), needed=needed.tokens)
 
     def _is_stuck(self, run: Run, attempt: AttemptRecord) -> bool:
-        """Whether the budget has stopped it for the third time, with nothing else finished."""
+        """Return whether the budget has stopped it three times, with nothing else finished."""
         replaced = (each for case in run.evals for each in case.replaced)
         stops = sum(each.id == attempt.id and each.doubt == STOPPED for each in replaced)
-        now, before = (
-            sum(each.counted for each in attempts)
-            for attempts in (run.attempts, self._plan.finished)
-        )
-        return stops >= 2 and now == before
+        finished_now = sum(each.counted for each in run.attempts)
+        return stops >= 2 and finished_now == sum(each.counted for each in self._plan.finished)
 
     def _is_only_to_grade(self, attempt: AttemptRecord) -> bool:
-        """Not if this resume has already had to give its stored work up."""
+        """Return whether its agent's work is stored, and this resume has not given that up."""
         was_given_up = attempt.id in self._plan.graded and not attempt.work_of
         return has_work_to_grade(attempt) and not was_given_up
 
     def _typical(self, run: Run, id: str) -> Spend | None:
+        """Return the mean spend of the most similar attempts of the same eval."""
         alike = defaultdict(list)
         for attempt in (each for each in run.attempts if each.counted):
             for kind in self._kinds(attempt.id):
@@ -141,7 +136,7 @@ class Allowance:
         return self._plan.mean_spend(closest) if closest else None
 
     def _share(self, spend: Spend) -> float:
-        return max(amount / cap for amount, cap in zip(spend, self._ledger.caps, strict=True))
+        return spend.share_of(self._ledger.caps)
 
     def _allowed(self, cap: str) -> float:
         return self._plan.usd if cap == "usd" else self._plan.tokens or 0
@@ -152,6 +147,6 @@ class Allowance:
 
 
 def _rounded_up(amount: float) -> float:
-    """To two digits."""
+    """Round up to two significant digits."""
     step = 10.0 ** (math.floor(math.log10(amount)) - 1)
     return math.ceil(amount / step) * step

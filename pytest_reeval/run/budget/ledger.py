@@ -1,7 +1,7 @@
-"""The hard cap on a run's spending, and who gets what is left under it.
+"""The caps on a run's spending, and which attempts get what is left under them.
 
-A request is sent only once its worst case fits beside those of all the others. So that the money
-buys results, an attempt starts or goes on only if the older ones can still finish.
+A request is sent only once its worst case fits beside those of all the others. An attempt starts or
+goes on only if the older ones can still finish, because unfinished attempts give no result.
 """
 
 from __future__ import annotations
@@ -18,23 +18,20 @@ from itertools import takewhile
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import dollars
 from pytest_reeval.models.backoff import Backoff
-from pytest_reeval.models.budget import LEAST_OUTPUT, Amounts, Need, Spend, Unlimited
+from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, LEAST_OUTPUT, Amounts, Need, Spend
 from pytest_reeval.run.budget.forecast import Forecast, Kinds
 
 UNPRICED_TOKENS, UNPRICED_OUTPUT = 25_000_000, 1_000_000
-"""The default caps on models with no price: about what the default in dollars buys of others."""
-
-ROOMY_OUTPUT = 4096
-"""Few replies are longer. A request waits for this much rather than take less."""
+"""The default caps on models with no price. The default in dollars buys about as much of others."""
 
 FEW_REPLIES, FEW_AT_ONCE = 8, 4
-"""Until so many replies have shown their length, limits are lowered for only so many at once."""
+"""Until 8 replies have shown their length, the budget is shared among at most 4 requests."""
 
-LONGEST_WAIT = 120
-"""Seconds for which a request waits for older attempts, as an agent will not wait for ever."""
+MAX_WAIT_SECONDS = 120
+"""How long a request waits for older attempts. Agents have timeouts of their own."""
 
 IDLE_SECONDS = 120
-"""An attempt that has called no model for this long may itself be waiting for a younger one."""
+"""An attempt that calls no model for this long is not waited for, as it may be waiting itself."""
 
 _CAPS = (
     "budget.usd",
@@ -45,35 +42,43 @@ _CAPS = (
 _NOTHING = Spend()
 
 
+def caps_of(usd: float, tokens: int | None) -> Spend:
+    """Return every cap of a budget. One on tokens replaces those on models with no price."""
+    if tokens:
+        return Spend(usd, tokens, math.inf, math.inf)
+    return Spend(usd, math.inf, UNPRICED_TOKENS, UNPRICED_OUTPUT)
+
+
 @dataclass(eq=False)
-class _Attempt:
+class _OpenAttempt:
     kinds: Kinds
     active_at: float
     spent: Spend = _NOTHING
-    is_patient: bool = True
-    """False once its agent has given up on a request that waited."""
+    may_wait: bool = True
+    """Becomes False once the agent has given up on a request that was kept waiting."""
 
     requests: int = 0
-    """How many are waiting or under way."""
+    """How many of its requests are waiting or under way."""
 
 
-class Ledger(Unlimited):
-    def __init__(
-        self, *, tokens: int | None, usd: float, say: Callable[[str], None] = lambda text: None
-    ) -> None:
-        super().__init__()
-        self.backoff = Backoff(say)
-        unpriced = (math.inf, math.inf) if tokens else (UNPRICED_TOKENS, UNPRICED_OUTPUT)
-        self.caps = Spend(usd, tokens or math.inf, *unpriced)
+class Ledger:
+    """The one record of what a run has spent and reserved. It is a `BudgetAccount`."""
+
+    def __init__(self, caps: Spend, say: Callable[[str], None] = lambda text: None) -> None:
+        self.caps = caps
         self.spent = _NOTHING
         self.reserved: dict[int, Spend] = {}
 
         self.refusal: str | None = None
-        """Why the budget first refused something. From then on no attempt starts."""
+        """Why the budget first refused something. From then on, no attempt starts."""
 
+        self.refused: dict[str | None, Spend] = {}
+        """For each attempt that was refused a request, the least that it had to reserve."""
+
+        self._backoff = Backoff(say)
         self._forecast = Forecast()
-        self._attempts: dict[str | None, _Attempt] = {}
-        """Those that are running, the oldest first."""
+        self._attempts: dict[str | None, _OpenAttempt] = {}
+        """The attempts that are running, with the oldest first."""
 
         self._tickets: dict[int, Need] = {}
         self._lengths = {is_agent: deque[int](maxlen=200) for is_agent in (False, True)}
@@ -83,15 +88,15 @@ class Ledger(Unlimited):
         self._changed = asyncio.Event()
 
     async def admit(self, id: str, kinds: Kinds) -> str | None:
-        """Wait until the attempt can be expected to finish, or else say why it cannot."""
-        # In their order, or an arm that is cheaper would get more attempts than the others.
+        """Wait until the attempt can be expected to finish, or return the reason why it cannot."""
+        # Attempts are admitted in order, or a cheaper arm would get more than the others.
         async with self._admitting:
             while not (self.refusal or self._closed):
                 likely = self._forecast.likely(kinds, 0)
                 active = list(filter(_is_active, self._attempts.values())) if likely else []
                 is_a_guess = not (active or self._forecast.knows_the_eval(kinds))
                 if not likely or is_a_guess or self._is_affordable(likely, active):
-                    self._attempts[id] = _Attempt(kinds, _now())
+                    self._attempts[id] = _OpenAttempt(kinds, _now())
                     return None
                 if active:
                     await self._wait()
@@ -101,6 +106,7 @@ class Ledger(Unlimited):
             return self.refusal
 
     def learn(self, kinds: Kinds, spent: Spend) -> None:
+        """Add what an attempt spent to the forecast."""
         self._forecast.learn(kinds, self._share(spent))
 
     def end(self, id: str, *, is_finished: bool) -> None:
@@ -111,7 +117,7 @@ class Ledger(Unlimited):
 
     @property
     def overrun(self) -> str | None:
-        """Only a reply that cost more than its request could show leads to one."""
+        """A note for the record if a cap was passed, which only an unforeseen charge can cause."""
         if self._left() > -1e-9:
             return None
         return (
@@ -128,41 +134,53 @@ class Ledger(Unlimited):
         self._tickets[ticket] = need
         if attempt := self._attempts.get(need["attempt"]):
             attempt.requests += 1
-        patient_until = _now() + LONGEST_WAIT
+        try:
+            return await self._wait_for_grant(ticket, need, attempt)
+        except ReevalError:
+            self.refused[need["attempt"]] = _cost(need, need["lowered"][0])
+            raise
+
+    async def _wait_for_grant(self, ticket: int, need: Need, attempt: _OpenAttempt | None) -> int:
+        deadline = _now() + MAX_WAIT_SECONDS
         while True:
-            await super().reserve(ticket, need)
+            await self._backoff.wait(need["provider"])
             if ticket not in self._tickets:
-                await super().settle(ticket, _NOTHING)
-                return 0  # It was withdrawn.
+                return 0  # The request was withdrawn while it waited.
             if self._closed:
                 raise ReevalError(self._closed.code, self._closed.message)
-            if limit := self._grant(need, attempt if _now() < patient_until else None):
+            if limit := self._grant(need, attempt if _now() < deadline else None):
                 self.reserved[ticket] = _cost(need, limit)
                 return limit
             await self._wait()
 
     async def settle(self, ticket: int, spent: Amounts, output: int = 0) -> None:
-        await super().settle(ticket, spent, output)
         was_granted = self.reserved.pop(ticket, None) is not None
         self.spent = self.spent.plus(Spend(*spent))
         need = self._tickets.pop(ticket, None)
         if need and output:
             self._lengths[need["is_agent"]].append(output)
+            self._backoff.note_answer(need["provider"])
         if need and (attempt := self._attempts.get(need["attempt"])):
             attempt.spent, attempt.active_at = attempt.spent.plus(Spend(*spent)), _now()
             attempt.requests -= 1
-            attempt.is_patient &= was_granted or self.refusal is not None
+            attempt.may_wait &= was_granted or self.refusal is not None
         self._notify()
 
-    def _grant(self, need: Need, attempt: _Attempt | None) -> int | None:
-        """The output limit, or None if the request is to wait. Raises if it can never be sent."""
+    async def back_off(self, provider: str, asked: float, why: str) -> bool:
+        return self._backoff.note_refusal(provider, asked, why)
+
+    async def halt(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def _grant(self, need: Need, attempt: _OpenAttempt | None) -> int | None:
+        """Return the output limit, or None if the request must wait. Raise if it never fits."""
         asked, (least, most) = need["output"], need["lowered"]
         left = self.caps.plus(self.spent, -1)
         if _output_within(need, left) < least:
             raise self._refuse("the next model request could take up to", _cost(need, least))
         if attempt and need["is_agent"]:
             self._last_request = self._share(_cost(need, least))
-            if attempt.is_patient and not self._may_go_on(attempt):
+            if attempt.may_wait and not self._may_go_on(attempt):
                 return None
         reserved = reduce(Spend.plus, self.reserved.values(), _NOTHING)
         free = _output_within(need, left.plus(reserved, -1))
@@ -173,13 +191,14 @@ class Ledger(Unlimited):
         return asked if free >= asked and limit > most else min(limit, most)
 
     def _fair_output(self, need: Need, left: Spend) -> int:
-        """A limit that leaves room for the other attempts, and that a reply will hardly reach."""
+        """Return a limit that leaves room for other attempts, but that few replies reach."""
         lengths = self._lengths[need["is_agent"]]
         sharing = len(self._attempts) if len(lengths) >= FEW_REPLIES else FEW_AT_ONCE
-        share = _NOTHING.plus(left, 1 / max(1, min(sharing, len(self._attempts))))
-        return max(_output_within(need, share), ROOMY_OUTPUT, 4 * max(lengths, default=0))
+        share = left.times(1 / max(1, min(sharing, len(self._attempts))))
+        return max(_output_within(need, share), AMPLE_OUTPUT_TOKENS, 4 * max(lengths, default=0))
 
-    def _may_go_on(self, attempt: _Attempt) -> bool:
+    def _may_go_on(self, attempt: _OpenAttempt) -> bool:
+        """Return whether the older attempts can still finish. Raise if the oldest one cannot."""
         spent = self._share(attempt.spent)
         earlier = takewhile(lambda each: each is not attempt, self._attempts.values())
         older = list(filter(_is_active, earlier))
@@ -189,14 +208,13 @@ class Ledger(Unlimited):
             raise self._refuse("this attempt would need about", self._amount(least))
         return True
 
-    def _is_affordable(self, share: float, before: Iterable[_Attempt]) -> bool:
+    def _is_affordable(self, share: float, before: Iterable[_OpenAttempt]) -> bool:
         theirs = sum(self._forecast.likely(a.kinds, self._share(a.spent)) for a in before)
-        # The last request of all needs room for its worst case, which is more than it costs.
+        # The very last request needs room for its worst case, which is more than it will cost.
         return share + theirs + self._last_request <= self._left()
 
     def _share(self, spend: Spend) -> float:
-        """Of whichever cap it uses the most of."""
-        return max(amount / cap for amount, cap in zip(spend, self.caps, strict=True))
+        return spend.share_of(self.caps)
 
     def _left(self) -> float:
         return 1 - self._share(self.spent)
@@ -208,7 +226,7 @@ class Ledger(Unlimited):
         return ReevalError(Code.BUDGET_SPENT, message)
 
     def _explain(self, what: str, more: Spend) -> str:
-        """In the units of the cap that is in the way."""
+        """Say why `more` cannot be spent, in the units of the cap that is in the way."""
         after = self.spent.plus(more)
         index = max(range(len(after)), key=lambda index: after[index] / self.caps[index])
         show = "{:,.0f}".format if index else dollars
@@ -216,13 +234,13 @@ class Ledger(Unlimited):
         return f"{_CAPS[index]} is {cap}, {spent} is spent, and {what} {amount}."
 
     def _amount(self, share: float) -> Spend:
-        """That share of the cap that the most is spent of."""
+        """Turn a share of the most used cap into an amount."""
         most = self._share(self.spent)
-        return _NOTHING.plus(self.spent, share / most) if most else Spend(share * self.caps.usd)
+        return self.spent.times(share / most) if most else Spend(share * self.caps.usd)
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(IDLE_SECONDS, LONGEST_WAIT) / 4):
+            async with asyncio.timeout(min(IDLE_SECONDS, MAX_WAIT_SECONDS) / 4):
                 await self._changed.wait()
 
     def _notify(self) -> None:
@@ -234,7 +252,7 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-def _is_active(attempt: _Attempt) -> bool:
+def _is_active(attempt: _OpenAttempt) -> bool:
     return attempt.requests > 0 or _now() - attempt.active_at < IDLE_SECONDS
 
 
@@ -243,7 +261,7 @@ def _cost(need: Need, limit: int) -> Spend:
 
 
 def _output_within(need: Need, room: Spend) -> int:
-    """The largest output limit whose worst case fits, up to what was asked for."""
+    """Return the largest output limit whose worst case fits, up to the one that was asked for."""
     limit: float = need["output"]
     for amount, fixed, rate in zip(room, need["input"], need["per_token"], strict=True):
         if fixed > amount:

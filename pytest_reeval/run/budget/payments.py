@@ -1,4 +1,4 @@
-"""What each attempt has paid so far, on disk, so that a killed run still knows its cost."""
+"""What each attempt has paid so far, kept on disk so that a killed run still knows its cost."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pytest_reeval.results.record import AttemptRecord
 
 class Payments:
     def __init__(self, folder: Path) -> None:
-        """It starts with those that a killed process left in the run's folder."""
+        """Start with the payments that a killed process left in the run's folder."""
         self._path = folder / "payments.ndjson"
         self._paid: dict[str, float] = defaultdict(float)
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
@@ -28,7 +28,7 @@ class Payments:
             print(json.dumps([attempt, usd]), file=file)
 
     def take_lost(self, recorded: Iterable[AttemptRecord]) -> float:
-        """Gives what was paid by attempts that were lost before they could say so themselves."""
+        """Return what was paid by attempts that never reached the record, and start from zero."""
         for attempt in recorded:
             if attempt.started_at:
                 self._paid.pop(attempt.id, None)
@@ -37,5 +37,5 @@ class Payments:
         return lost
 
     def forget(self) -> None:
-        """Once the record on disk has them all."""
+        """Delete the file. Call this once the record on disk includes every payment."""
         self._path.unlink(missing_ok=True)

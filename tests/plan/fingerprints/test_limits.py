@@ -6,7 +6,7 @@ import pytest
 
 from pytest_reeval import docker
 from pytest_reeval.plan.fingerprints.fingerprint import digest
-from pytest_reeval.plan.fingerprints.limits import limits_then
+from pytest_reeval.plan.fingerprints.limits import recorded_limits
 
 DEFAULTS = {"memory": "4g", "cpus": 2, "pids": 1024}
 
@@ -31,8 +31,8 @@ def test_the_limits_behind_a_digest(plan, then, now, is_recorded):
     old.fingerprint = {"sandbox": digest(docker(**then))}
     old.limits = old.limits if is_recorded else {}
 
-    assert limits_then(old, cell(**now)) == DEFAULTS | then
-    assert limits_then(old, cell(**now, install="true")) is None
+    assert recorded_limits(old, cell(**now)) == DEFAULTS | then
+    assert recorded_limits(old, cell(**now, install="true")) is None
 
 
 @pytest.mark.docker

@@ -9,7 +9,7 @@ import pytest
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.budget import Need, Spend
 from pytest_reeval.run.budget import ledger as module
-from pytest_reeval.run.budget.ledger import Ledger
+from pytest_reeval.run.budget.ledger import Ledger, caps_of
 
 KINDS = "cell", "harness"
 
@@ -41,7 +41,7 @@ async def spend(ledger, attempt, usd):
 
 
 async def test_a_request_waits_for_room_and_is_refused_only_when_none_can_come():
-    ledger = Ledger(tokens=None, usd=1)
+    ledger = Ledger(caps_of(1, None))
     await ledger.reserve(1, need(0.7))
     second = asyncio.create_task(ledger.reserve(2, need(0.7)))
     assert await is_waiting(second)
@@ -54,7 +54,7 @@ async def test_a_request_waits_for_room_and_is_refused_only_when_none_can_come()
 
 
 async def test_a_request_that_is_withdrawn_holds_nothing():
-    ledger = Ledger(tokens=None, usd=1)
+    ledger = Ledger(caps_of(1, None))
     await ledger.reserve(1, need(0.7))
     second = asyncio.create_task(ledger.reserve(2, need(0.7)))
     await asyncio.sleep(0)
@@ -65,7 +65,7 @@ async def test_a_request_that_is_withdrawn_holds_nothing():
 
 
 async def test_the_output_limit_is_lowered_only_as_far_as_the_attempts_must_share():
-    ledger = Ledger(tokens=None, usd=2)
+    ledger = Ledger(caps_of(2, None))
     await ledger.admit("0", KINDS)
     assert await ledger.reserve(9, need(0.05, 64_000, least=512, attempt="0")) == 64_000
     await ledger.settle(9, Spend())
@@ -84,7 +84,7 @@ async def test_the_output_limit_is_lowered_only_as_far_as_the_attempts_must_shar
 
 
 async def test_a_younger_attempt_waits_for_an_older_one_but_its_judge_does_not():
-    ledger = Ledger(tokens=None, usd=10)
+    ledger = Ledger(caps_of(10, None))
     ledger.learn(KINDS, Spend(4))
     assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
     third = asyncio.create_task(ledger.admit("c", KINDS))
@@ -104,7 +104,7 @@ async def test_a_younger_attempt_waits_for_an_older_one_but_its_judge_does_not()
 
 async def test_an_older_attempt_that_calls_no_model_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(module, "IDLE_SECONDS", 0.01)
-    ledger = Ledger(tokens=None, usd=10)
+    ledger = Ledger(caps_of(10, None))
     assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
     await spend(ledger, "a", 5)
 
@@ -114,7 +114,7 @@ async def test_an_older_attempt_that_calls_no_model_is_not_waited_for(monkeypatc
 
 
 async def test_a_dear_eval_does_not_keep_another_from_starting():
-    ledger = Ledger(tokens=None, usd=1)
+    ledger = Ledger(caps_of(1, None))
     await ledger.admit("a", KINDS)
     await spend(ledger, "a", 0.6)
     ledger.end("a", is_finished=True)
@@ -127,8 +127,8 @@ async def test_a_dear_eval_does_not_keep_another_from_starting():
 
 @pytest.mark.parametrize("ending", ["time", "hang up"])
 async def test_no_agent_is_kept_waiting_for_longer_than_it_can(monkeypatch, ending):
-    monkeypatch.setattr(module, "LONGEST_WAIT", 0.05 if ending == "time" else 600)
-    ledger = Ledger(tokens=None, usd=10)
+    monkeypatch.setattr(module, "MAX_WAIT_SECONDS", 0.05 if ending == "time" else 600)
+    ledger = Ledger(caps_of(10, None))
     assert [await ledger.admit(id, KINDS) for id in "ab"] == [None, None]
     await spend(ledger, "a", 5)
     waiting = asyncio.create_task(ledger.reserve(1, need(1, attempt="b")))
@@ -143,7 +143,7 @@ async def test_no_agent_is_kept_waiting_for_longer_than_it_can(monkeypatch, endi
 
 
 async def test_a_closed_ledger_refuses_those_that_wait():
-    ledger = Ledger(tokens=None, usd=1)
+    ledger = Ledger(caps_of(1, None))
     await ledger.reserve(1, need(0.7))
     second = asyncio.create_task(ledger.reserve(2, need(0.7)))
     await asyncio.sleep(0)
@@ -156,7 +156,7 @@ async def test_a_closed_ledger_refuses_those_that_wait():
 
 async def simulate(chance, *, usd, costs, concurrency, requests=20, cut=0.0):
     """Gives the cost of each attempt that finished, and all that the provider charged."""
-    ledger, tickets, waiting = Ledger(tokens=None, usd=usd), itertools.count(), enumerate(costs)
+    ledger, tickets, waiting = Ledger(caps_of(usd, None)), itertools.count(), enumerate(costs)
     finished, charged, paid = [], [], Counter()
 
     async def ask(id, cost):
