@@ -194,7 +194,9 @@ class Scheduler:
         """Return an item whose body has ended. Without `wait`, return None if there is none yet."""
         while True:
             self._wait_for_patches()
-            for item_run in self._item_runs:
+            # An item whose setup failed comes first. It has no body whose end would free its
+            # harness, for which the fixtures of an item that is set up again may wait.
+            for item_run in sorted(self._item_runs, key=lambda each: each.task is not None):
                 if item_run.task is None or item_run.task.done():
                     return item_run
             # Even when there is no need to wait, one pass of the loop starts the newest body.
