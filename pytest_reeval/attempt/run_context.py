@@ -25,6 +25,9 @@ class CoordinatorApi(BudgetAccount, Protocol):
     async def end(self, id: str, is_finished: bool) -> None:
         """Say that the eval's body has ended, so that no more money is reserved for it."""
 
+    async def release_harness(self, id: str) -> None:
+        """Let another attempt take this one's place within its harness's `max_concurrent`."""
+
     async def keep(self, backend: dict[str, Any], image: str) -> None:
         """Keep an image until the run ends, and remove it then."""
 

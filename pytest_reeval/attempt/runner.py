@@ -188,9 +188,10 @@ class AttemptRunner:
             calls.fault = error
         if self.replay:
             await self.replay.verify(raised)
-        if state.agent_meter.calls:
-            with suppress(ReevalError):
+        with suppress(ReevalError):
+            if state.agent_meter.calls:
                 await state.run.coordinator.end(state.id, not calls.fault)
+            await state.run.coordinator.release_harness(state.id)
         return raised
 
     async def _close_sandboxes(self) -> None:

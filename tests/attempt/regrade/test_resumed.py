@@ -194,7 +194,8 @@ def test_the_agent_runs_again_only_where_it_must_whatever_the_verdict(project, m
     assert result.out.count("Its agent runs again") == 6
 
 
-def test_an_eval_is_set_up_again_after_later_modules_have_begun(project, models):
+@pytest.mark.parametrize("limit", [1, 2])
+def test_an_eval_is_set_up_again_after_later_modules_have_begun(project, models, limit):
     for name in "abc":
         source = f"""
             @pytest.fixture
@@ -208,7 +209,7 @@ def test_an_eval_is_set_up_again_after_later_modules_have_begun(project, models)
         """
         project.evals(source, f"test_{name}.py")
     models.stop_at_the_judge("")
-    models.configure(f", base_url: '{models.agent.url}', max_concurrent: 2")
+    models.configure(f", base_url: '{models.agent.url}', max_concurrent: {limit}")
 
     result = project.resume(UNSANDBOXED)
 
