@@ -354,6 +354,9 @@ class Ordeal:
                     assert bool(error["doubt"]) is (fate.fault in DOUBTFUL), attempt
                     self.doubtful |= {name} if error["doubt"] else set()
                     fate.fault = fate.fault if fate.fault == "server missing" else None
+                elif attempt["workOf"] and error["code"] == "MACHINE_FAILED":
+                    # The stored answer fills the disk again, until a resume gives that work up.
+                    assert "No space left" in error["message"], attempt
                 else:
                     assert (error["code"], bool(blows)) == ("SANDBOX_FAILED", True), attempt
                     self.provider.struck.update(blow.__name__ for blow in blows)
