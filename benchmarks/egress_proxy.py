@@ -135,7 +135,7 @@ async def main(folder, plain, secure):
         print(f"{title:28} adds {added:.2f} ms {speed:>10}   peak {peak_megabytes():.0f} MB")
 
     try:
-        await sandbox.write({"ca.pem": authority + brokering.trust()})
+        await sandbox.write({"ca.pem": authority + brokering.ca_certificate()})
         port = await sandbox.listen(proxy.serve)
         print(f"before any traffic: peak {peak_megabytes():.0f} MB")
         await report("plain HTTP", port, plain, http)

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import genai_prices
 import yaml
 
-from pytest_reeval.models.budget import Spend, Unlimited
+from pytest_reeval.models.budget import Spend, UnlimitedAccount
 from pytest_reeval.models.loose_json import dig, items, load
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.spec.models import Route
@@ -130,7 +130,7 @@ def listed_cost(exchange, model):
     return dollars
 
 
-class RecordingBudget(Unlimited):
+class RecordingBudget(UnlimitedAccount):
     async def reserve(self, ticket, need):
         self.need = need
         return need["output"]

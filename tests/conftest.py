@@ -13,10 +13,10 @@ import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models import transport
-from pytest_reeval.models.budget import Spend, Unlimited
+from pytest_reeval.models.budget import Spend, UnlimitedAccount
 
 from .engines import tcp_dockerd, tcp_engine, unix_dockerd, unix_engine  # noqa: F401
-from .support import PATIENCE, serving
+from .support import WAIT_SECONDS, serving
 
 FAKES = """
 sandbox: {kind: fake}
@@ -159,7 +159,7 @@ def eventually():
     """`await eventually(condition)` waits until it holds."""
 
     async def eventually(condition):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_SECONDS):
             while not condition():
                 await asyncio.sleep(0.01)
 
@@ -173,12 +173,12 @@ def http_server():
         yield lambda handler, tls=None: servers.enter_context(serving(handler, tls))
 
 
-class RecordingBudget(Unlimited):
+class RecordingBudget(UnlimitedAccount):
     """Keeps each worst case and each charge as tokens and dollars."""
 
     def __init__(self):
         super().__init__()
-        self.reserved, self.settled, self.halted = [], [], []
+        self.reserved, self.settled, self.stop_reason = [], [], []
         self.requests_left = math.inf
         self.limits = []
         """The output limits to give the next requests, in place of their own."""
@@ -203,8 +203,8 @@ class RecordingBudget(Unlimited):
         if ticket in self._granted:
             self.settled.append((Spend(*spent).tokens, Spend(*spent).usd))
 
-    async def halt(self, reason):
-        self.halted.append(reason)
+    async def stop_run(self, reason):
+        self.stop_reason.append(reason)
 
 
 @pytest.fixture
@@ -214,4 +214,4 @@ def budget():
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(transport, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(transport, "FIRST_PAUSE_SECONDS", 0)

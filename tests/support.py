@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
 SSHD = "/usr/sbin/sshd"
-PATIENCE = 300
+WAIT_SECONDS = 300
 """Seconds. Only a test that is going to fail waits so long, however busy the machine."""
 
 
 def wait_until(condition):
     """For async tests there is the fixture `eventually`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

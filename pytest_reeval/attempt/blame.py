@@ -111,7 +111,7 @@ def timeout_fault(state: AttemptState) -> ReevalError | None:
     if "send" in running:
         silence = min(MAX_SILENCE_SECONDS, state.calls.clock.limit / 2)
         fault = None if meter.is_being_answered else provider_fault(meter.calls)
-        return fault or meter.stall(silence)
+        return fault or meter.stall_error(silence)
     if set(running) == {"judge"}:
         message = "the eval's time ran out while it waited for the judge"
         return ReevalError(Code.JUDGE_FAILED, message)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pytest_reeval.attempt.clock import Clock
 from pytest_reeval.attempt.evidence import Evidence
-from pytest_reeval.attempt.io_loop import GRACE, IoLoop
+from pytest_reeval.attempt.io_loop import GRACE_SECONDS, IoLoop
 from pytest_reeval.common.errors import Code, Exit, ReevalError, internal_error
 from pytest_reeval.spec.values import show_seconds
 
@@ -104,7 +104,7 @@ class Calls:
         for task in self._running:
             self._cancel(task)
         if self._running:
-            await asyncio.wait(self._running, timeout=GRACE)
+            await asyncio.wait(self._running, timeout=GRACE_SECONDS)
 
     def keep_if_fault(self, error: ReevalError) -> ReevalError:
         """Keep `error` as the fault if it is the first infra error or budget stop. Return it."""

@@ -22,7 +22,7 @@ __tracebackhide__ = True
 
 MAX_CHECKS = 100_000
 MAX_EVIDENCE_SHOWN = 5
-MAX_LABEL = 200
+MAX_LABEL_CHARACTERS = 200
 
 current: ContextVar[Callable[[], Checks | None]] = ContextVar("checks", default=lambda: None)
 """The checks of the running eval. Outside its body and the body's tasks, an assert is no check.
@@ -119,7 +119,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             yield from _causes(each) if each is not error else ()
 
 
-class Statement:
+class AssertStatement:
     """The context manager that a rewritten assert runs in, which records it as a check."""
 
     def __init__(
@@ -136,7 +136,7 @@ class Statement:
         self._checks = current.get()()
         self._evidence: list[Evidence] = []
 
-    def __enter__(self) -> Statement:
+    def __enter__(self) -> AssertStatement:
         if self._checks:
             for operand in self._operands:
                 _refuse_if_always_true(sys._getframe(1), *operand)
@@ -152,7 +152,7 @@ class Statement:
     def label(self, message: object) -> None:
         """Use the assert's message as the check's label, if it is one line of text."""
         if isinstance(message, str) and message.strip() and "\n" not in message.strip():
-            self._label = one_line(message, MAX_LABEL)
+            self._label = one_line(message, MAX_LABEL_CHARACTERS)
 
     def refuse_a_tuple(self) -> None:
         if self._checks:

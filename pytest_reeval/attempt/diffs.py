@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from pytest_reeval.attempt.calls import Calls
 from pytest_reeval.attempt.cut_text import CutText
-from pytest_reeval.attempt.io_loop import GRACE
+from pytest_reeval.attempt.io_loop import GRACE_SECONDS
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import Diff, FileChange, Span, combined
@@ -155,7 +155,7 @@ class Diffs:
         fault = self._calls.fault
         if not (fault and fault.code is Code.SANDBOX_FAILED):
             with suppress(ReevalError, TimeoutError):
-                async with asyncio.timeout(GRACE):
+                async with asyncio.timeout(GRACE_SECONDS):
                     await self.load(range(len(self.spans)))
         self._is_closed = True
 

@@ -24,7 +24,7 @@ MAX_THREADS = 256
 WANTED_OPEN_FILES = 10240
 """Each sandbox and connection keeps files open, and macOS allows a new process only 256."""
 
-GRACE = 30.0
+GRACE_SECONDS = 30.0
 """How many seconds work is given to clean up after itself, once it has been told to stop."""
 
 MAX_GAP_SECONDS = 1.0
@@ -65,11 +65,11 @@ class IoLoop:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Block until `work` is done, and return its result. Ctrl-C cancels it."""
-        with self.meanwhile(work) as future:
+        with self.running(work) as future:
             return future.result()
 
     @contextmanager
-    def meanwhile(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+    def running(self, work: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
         """Run `work` during a `with` block, and cancel it if it has not ended by the end."""
         future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
@@ -89,7 +89,7 @@ class IoLoop:
 
     async def finish_background_tasks(self) -> None:
         if self._background_tasks:
-            await asyncio.wait(self._background_tasks, timeout=GRACE)
+            await asyncio.wait(self._background_tasks, timeout=GRACE_SECONDS)
 
     def stop(self) -> None:
         self.run(self._cancel_tasks())
@@ -103,7 +103,7 @@ class IoLoop:
         if rest := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in rest:
                 task.cancel()
-            await asyncio.wait(rest, timeout=GRACE)
+            await asyncio.wait(rest, timeout=GRACE_SECONDS)
         await self.loop.shutdown_asyncgens()
 
 

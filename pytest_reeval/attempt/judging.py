@@ -14,7 +14,13 @@ from pytest_reeval.attempt.state import AttemptState, TurnData
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.judge.agent import recipe_for
-from pytest_reeval.judge.evidence import NOT_GIVEN, CommandEvidence, TurnEvidence, gather, reads
+from pytest_reeval.judge.evidence import (
+    NOT_GIVEN,
+    CommandEvidence,
+    TurnEvidence,
+    gather,
+    paths_and_patterns,
+)
 from pytest_reeval.judge.fit import fit
 from pytest_reeval.judge.judge import judge
 from pytest_reeval.judge.options import JudgeOptions, Shown, State
@@ -40,7 +46,7 @@ async def get_verdict(
 ) -> Verdict:
     """Ask the judge, unless a resume has its answer already. The agent's sandbox must be open."""
     if replay:
-        paths, is_wanted = reads(options.state.contents)
+        paths, is_wanted = paths_and_patterns(options.state.contents)
         for path in paths:
             replay.check_read(path)
         if is_wanted:

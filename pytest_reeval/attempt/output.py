@@ -20,7 +20,7 @@ from pytest_reeval.common.text import printable, shorten, timestamp
 from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.harness.model_names import models_of
-from pytest_reeval.harness.turn import work_of
+from pytest_reeval.harness.turn import work_calls
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -133,7 +133,7 @@ def _models(state: AttemptState) -> tuple[list[str], list[str]]:
     if len(routes := state.cell.recipe.routes) != 1:
         return [], []
     main = {name for each in state.transcripts for name in each.models}
-    return models_of(routes[0].model, work_of(state.agent_meter.calls), main)
+    return models_of(routes[0].model, work_calls(state.agent_meter.calls), main)
 
 
 def _agent_cost(state: AttemptState) -> float | None:

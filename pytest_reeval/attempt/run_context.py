@@ -28,7 +28,7 @@ class CoordinatorApi(BudgetAccount, Protocol):
     async def release_harness(self, id: str) -> None:
         """Let another attempt take this one's place within its harness's `max_concurrent`."""
 
-    async def keep(self, backend: dict[str, Any], image: str) -> None:
+    async def keep_image(self, backend: dict[str, Any], image: str) -> None:
         """Keep an image until the run ends, and remove it then."""
 
 

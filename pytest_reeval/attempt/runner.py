@@ -13,7 +13,7 @@ from pytest_reeval.attempt import blame, checks
 from pytest_reeval.attempt.api.context import Attempt
 from pytest_reeval.attempt.api.matchers import show_calls
 from pytest_reeval.attempt.calls import TimedOut
-from pytest_reeval.attempt.io_loop import GRACE
+from pytest_reeval.attempt.io_loop import GRACE_SECONDS
 from pytest_reeval.attempt.regrade.replay import Replay
 from pytest_reeval.attempt.regrade.resumed import ResumedReplay
 from pytest_reeval.attempt.run_context import RunContext
@@ -75,7 +75,7 @@ class AttemptRunner:
             with self._watchdog.watching():
                 await body()
         except KeyboardInterrupt as error:
-            if health.hurry.is_set() or not blame.is_from_agents_code(state, error):
+            if health.interrupted.is_set() or not blame.is_from_agents_code(state, error):
                 raise
             raised = RuntimeError("it tried to end the run").with_traceback(error.__traceback__)
         except BaseException as error:
@@ -125,8 +125,10 @@ class AttemptRunner:
             meter=state.agent_meter,
             trace=state.trace,
             log=state.trace_log.setup_log.append,
-            keep=lambda image: run.coordinator.keep(recipe.backend.model_dump(mode="json"), image),
-            turn=run.case_numbers.get(planned.eval, 0) + planned.n - 1,
+            keep=lambda image: run.coordinator.keep_image(
+                recipe.backend.model_dump(mode="json"), image
+            ),
+            position=run.case_numbers.get(planned.eval, 0) + planned.n - 1,
         )
         state.sandboxes.append(ready)
         state.start_task(self._enforce_timeout())
@@ -178,7 +180,7 @@ class AttemptRunner:
         calls.clock.restart()
         calls.timeout = None
         try:
-            async with asyncio.timeout(GRACE):
+            async with asyncio.timeout(GRACE_SECONDS):
                 for ready in state.sandboxes:
                     await ready.sandbox.check_health()
         except TimeoutError:

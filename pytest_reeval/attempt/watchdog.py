@@ -77,7 +77,7 @@ class Watchdog:
             return False
         was_seen, self._was_seen = self._was_seen, False
         # A body that goes on for a second after Ctrl-C or SIGTERM has swallowed the interrupt.
-        if was_seen and health.hurry.is_set():
+        if was_seen and health.interrupted.is_set():
             self._interrupted_at = self._interrupted_at or time.monotonic()
             if time.monotonic() > self._interrupted_at + 1:
                 self._to_raise = asyncio.CancelledError if body.cancelling() else KeyboardInterrupt

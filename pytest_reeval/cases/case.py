@@ -11,7 +11,7 @@ from pytest_reeval.cases.assertions import Assertion, FileGlob, matches_glob
 from pytest_reeval.plan.options import Tag, Texts
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.files import Files
-from pytest_reeval.spec.mock import NAMED_APART, MockTool
+from pytest_reeval.spec.mock import UNIQUE_NAMES, MockTool
 from pytest_reeval.spec.schemas import JsonObject
 from pytest_reeval.spec.validators import NOT_EMPTY, InnerPath, at
 from pytest_reeval.spec.values import ONE_OR_MORE, Count, Flag, Text
@@ -122,7 +122,7 @@ class Case(Declared):
     mode: Literal["loaded", "offered"] = "loaded"
     tags: Annotated[tuple[Tag, ...], ONE_OR_MORE] = ()
     workspace: Workspace | None = None
-    tools: Annotated[tuple[MockTool, ...], NAMED_APART] = ()
+    tools: Annotated[tuple[MockTool, ...], UNIQUE_NAMES] = ()
     assertions: tuple[Assertion, ...] = ()
     trajectory: Trajectory = Trajectory.model_construct()
     budget: CaseBudget = CaseBudget.model_construct()

@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
-from pytest_reeval.common.datafile import read_text, refusing_bad_yaml, resolvers, screen
+from pytest_reeval.common.datafile import check_yaml_limits, read_text, refusing_bad_yaml, resolvers
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line
 from pytest_reeval.spec.declared import Origin, Unknown, field_path, validating
@@ -41,7 +41,7 @@ class Document:
         self.name = name
         self._text = read_text(path, name)
         with refusing_bad_yaml(name, self._text):
-            screen(self._text, name, _CaseLoader)
+            check_yaml_limits(self._text, name, _CaseLoader)
             self._check(self._root, ())
             self.data: object = self._root and _CaseLoader("").construct_document(self._root)
 

@@ -44,7 +44,7 @@ def _problem_with_tool(name: str, case: Case, cell: CellPlan) -> str | None:
     harness, mocks = cell.harness, {tool.name for tool in case.tools}
     if not harness.reports("*" if name in mocks else name):
         return f'names "{name}", whose use {harness.name} cannot report. Use another harness.'
-    if name not in mocks and (why := harness.why_off(name, cell.recipe.egress)):
+    if name not in mocks and (why := harness.why_unavailable(name, cell.recipe.egress)):
         return f'names "{name}", but {why}. Drop it, or set egress to "proxy".'
     known = mocks | CANONICAL_TOOLS | {mcp_tool(SERVER, mock) for mock in mocks}
     known |= set(BUILT_IN if case.workspace else ())

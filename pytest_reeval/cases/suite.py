@@ -80,7 +80,7 @@ class Suite:
             return "cases with skill_triggered have no control, as it has no skill to trigger"
         return None
 
-    def admit(self, case: Case, cell: CellPlan) -> None:
+    def check_cell(self, case: Case, cell: CellPlan) -> None:
         """Raise if the cell cannot make one of the checks, and fail a gate without a baseline."""
         for field, problem in unmet_needs(case, cell, self._project):
             raise ReevalError(Code.UNSUPPORTED, f"{self._subject(case, field)} {problem}")

@@ -81,7 +81,7 @@ def read_toml(path: Path, name: str) -> dict[str, Any]:
 def read_yaml(path: Path, name: str) -> object:
     text = read_text(path, name)
     with refusing_bad_yaml(name, text):
-        screen(text, name, _Loader)
+        check_yaml_limits(text, name, _Loader)
         return yaml.load(text, _Loader)
 
 
@@ -133,7 +133,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def screen(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
+def check_yaml_limits(text: str, name: str, loader: type[yaml.SafeLoader]) -> None:
     """Raise if the YAML has a tag, or is too large or too deep once its aliases are expanded.
 
     The sizes are counted from the parser's events, because a few aliases can stand for more values

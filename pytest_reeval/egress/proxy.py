@@ -133,7 +133,7 @@ class EgressProxy:
         """Return a context inside which `checks_only` secrets are swapped too."""
         return self._broker.checking()
 
-    def trust(self) -> bytes | None:
+    def ca_certificate(self) -> bytes | None:
         """Return the certificate that the sandbox must trust, if any secret is brokered.
 
         The first call imports cryptography, which is slow, so make it from a thread.

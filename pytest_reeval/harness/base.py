@@ -92,13 +92,13 @@ class Harness(Declared):
     def reports(self, tool: str) -> bool:
         return self.unreported.isdisjoint((tool, "*"))
 
-    def why_off(self, tool: str, policy: Egress) -> str | None:
+    def why_unavailable(self, tool: str, policy: Egress) -> str | None:
         """Return why the agent lacks a tool under this policy, or None if the policy allows it."""
         if tool not in self.provider_tools or not policy.is_restricted:
             return None
         return f'{self.name} has no {tool} under egress "{policy.mode}", as it runs at the provider'
 
-    def answers_to(self, name: str) -> bool:
+    def matches_name(self, name: str) -> bool:
         return name in (self.name, self.kind)
 
     def routes(self, gateways: Sequence[ModelGateway]) -> tuple[Route, ...]:

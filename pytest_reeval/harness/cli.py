@@ -27,7 +27,7 @@ from pytest_reeval.harness.process import (
 from pytest_reeval.harness.reader import Reader
 from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
-from pytest_reeval.models.routing import own_first, route_to
+from pytest_reeval.models.routing import native_api_first, route_to
 from pytest_reeval.spec.backend import ImageLayer, ProgramLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
@@ -164,7 +164,7 @@ class CliHarness(Harness):
         route = route_to(
             provider,
             model,
-            apis=own_first(provider, self.apis),
+            apis=native_api_first(provider, self.apis),
             gateways=gateways,
             pinned=self.gateway,
             base_url=self.base_url,

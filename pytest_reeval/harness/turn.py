@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pytest_reeval.models.meter import Meter
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
 
-PATIENCE: float = 20
+RETRY_SECONDS: float = 20
 """For how many seconds an agent may go on retrying a provider that only fails."""
 
 _WATCH_INTERVAL_SECONDS = 0.5
@@ -100,27 +100,27 @@ async def _watch(
 
 
 async def _wait_for_outage(calls: Callable[[], Sequence[ModelCall]]) -> ReevalError:
-    """Return the error of a retry that fails after `PATIENCE` seconds without any success."""
+    """Return the error of a retry that fails after `RETRY_SECONDS` seconds without any success."""
     seen: ReevalError | None = None
     since, answers, now = 0.0, 0, asyncio.get_running_loop().time
     while True:
         await asyncio.sleep(_WATCH_INTERVAL_SECONDS)
         # A busy provider is left out, because the transport decides how long to wait for it.
         fault = provider_fault([call for call in calls() if call.reason != "busy"])
-        answers_before, answers = answers, len(work_of(calls()))
+        answers_before, answers = answers, len(work_calls(calls()))
         if not seen or answers > answers_before:
             since = now()
-        elif fault and fault is not seen and now() - since >= PATIENCE:
+        elif fault and fault is not seen and now() - since >= RETRY_SECONDS:
             return fault
         seen = fault
 
 
 def has_answered(calls: Sequence[ModelCall]) -> bool:
     """Return whether the model has done any of the agent's work."""
-    return bool(work_of(calls))
+    return bool(work_calls(calls))
 
 
-def work_of(calls: Sequence[ModelCall]) -> list[ModelCall]:
+def work_calls(calls: Sequence[ModelCall]) -> list[ModelCall]:
     """Return the calls in which a model did some of the agent's work."""
     return _answered(_conversation(calls))
 
@@ -131,7 +131,7 @@ def _main_models(calls: Sequence[ModelCall], status: Status) -> set[str]:
     These are the models of the turn's first call and, if the turn was completed, of its last. A
     subagent makes neither of those.
     """
-    work = work_of(calls)
+    work = work_calls(calls)
     ends = work[:1] + (work[-1:] if status == "completed" else [])
     return {call.asked for call in ends if call.asked}
 

@@ -35,24 +35,24 @@ class RunRecorder:
         self._pool = ThreadPoolExecutor(1, "reeval-git")
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
+    def first_save(self) -> Iterator[None]:
         """Wrap the record's first save, and release the run's lock if that fails."""
         with self._held:
             yield
             self._held = self._held.pop_all()
         github.set_run_id(self._run)
 
-    def stay_live(self) -> None:
+    def keep_lock(self) -> None:
         """Take the run's lock again, if its file has been deleted."""
         if not liveness.is_live(self._store, self._run.run_id):
             self._held.enter_context(liveness.hold(self._store, self._run.run_id))
 
-    def note_uncommitted_changes(self) -> None:
+    def save_uncommitted_changes(self) -> None:
         """Save the uncommitted changes in the background, as git may take seconds to find them."""
         if self._run.git_sha:
             self._pool.submit(self._keep_patch, self._run.git_sha)
 
-    def settle(self) -> None:
+    def wait_for_git(self) -> None:
         """Wait until the uncommitted changes have been saved. Call this before saving the
         record."""
         self._pool.shutdown()

@@ -15,7 +15,7 @@ from pytest_reeval.harness.turn import take_turn
 from pytest_reeval.judge.client import ModelReply
 from pytest_reeval.judge.parsing import answer_in_text
 from pytest_reeval.judge.prompt import JudgePrompt
-from pytest_reeval.models.apis.base import Unusable
+from pytest_reeval.models.apis.base import UnusableReply
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.refusals import reason_for
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
@@ -71,9 +71,9 @@ async def consult_agent(
                 raise _too_large(prompt, harness, reply.error)
             try:
                 if reply.error is not None:
-                    raise Unusable("is an error")
+                    raise UnusableReply("is an error")
                 return ModelReply(answer_in_text(reply.text, prompt), reply.model, retries)
-            except Unusable as unusable:
+            except UnusableReply as unusable:
                 quoted = one_line(reply.error or reply.text, 2000)
                 problem = f"the reply of {harness.name} {unusable}: {quoted}"
     finally:

@@ -17,7 +17,7 @@ from pytest_reeval.judge.parsing import answer_in_response
 from pytest_reeval.judge.prompt import Images, JudgePrompt, abridged
 from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Form, Unusable
+from pytest_reeval.models.apis.base import JsonPrompt, UnusableReply
 from pytest_reeval.models.calls import ModelCall
 from pytest_reeval.models.loose_json import Json
 from pytest_reeval.models.meter import Meter
@@ -66,8 +66,8 @@ async def consult(
     with closing(Connection(Connector(host.variables))) as connection:
         while unusable_replies <= MAX_RETRIES:
             ending = REMINDER if unusable_replies else ""
-            form = await asyncio.to_thread(_form, prompt, images, ending)
-            path, body = await asyncio.to_thread(_request_for, form, route, options)
+            asked = await asyncio.to_thread(_json_prompt, prompt, images, ending)
+            path, body = await asyncio.to_thread(_request_for, asked, route, options)
             request = ModelRequest.of(route, path, body, host.variables)
             trace("judge", f"asking {route.model} ({len(body):,} bytes)")
             calls, content = await fetch(request, connection, meter, timeout=REPLY_TIMEOUT_SECONDS)
@@ -75,7 +75,7 @@ async def consult(
             trace("judge", f"status {call.status or 'none'}", raw=text)
             if call.error:
                 problem = call.error.message
-                if len(images) > fewest and _wants_fewer_images(call, form):
+                if len(images) > fewest and _wants_fewer_images(call, asked):
                     most = max(len(images) // 2, fewest)
                     images = await asyncio.to_thread(fit_images, prompt.images, most)
                     continue
@@ -85,23 +85,23 @@ async def consult(
             try:
                 fields = await asyncio.to_thread(answer_in_response, text, prompt, route.api)
                 return ModelReply(fields, call.model, tries - 1)
-            except Unusable as unusable:
+            except UnusableReply as unusable:
                 problem = f"the reply of {route.model} {unusable}: {_quoted(text)}"
                 unusable_replies += 1
     after = f" after {tries} tries" if tries > 1 else ""
     raise ReevalError(Code.JUDGE_FAILED, f'no answer to "{prompt.question}"{after}: {problem}')
 
 
-def _wants_fewer_images(call: ModelCall, form: Form) -> bool:
+def _wants_fewer_images(call: ModelCall, asked: JsonPrompt) -> bool:
     """Return whether fewer images might get past this error. Only the provider knows its limit."""
     if call.error and _TOO_MANY_IMAGES.search(call.error.message):
         return True
-    return call.was_too_large and len(form.images) * CHARACTERS_PER_IMAGE > len(form.message)
+    return call.was_too_large and len(asked.images) * CHARACTERS_PER_IMAGE > len(asked.message)
 
 
-def _form(prompt: JudgePrompt, images: Images, ending: str) -> Form:
+def _json_prompt(prompt: JudgePrompt, images: Images, ending: str) -> JsonPrompt:
     system, message = prompt.texts()
-    return Form(
+    return JsonPrompt(
         system=system,
         message=message + ending,
         images=images,
@@ -111,8 +111,8 @@ def _form(prompt: JudgePrompt, images: Images, ending: str) -> Form:
     )
 
 
-def _request_for(form: Form, route: Route, options: Mapping[str, Any]) -> tuple[str, bytes]:
-    path, body = FORMATS[route.api].form_request(form, route, dict(options))
+def _request_for(asked: JsonPrompt, route: Route, options: Mapping[str, Any]) -> tuple[str, bytes]:
+    path, body = FORMATS[route.api].json_request(asked, route, dict(options))
     return path, json.dumps(body, ensure_ascii=False).encode(errors="replace")
 
 

@@ -152,7 +152,7 @@ def _is_pattern(entry: str) -> bool:
     return "*" in entry or "?" in entry or entry.startswith("!") or entry.endswith("/")
 
 
-def reads(entries: Sequence[str]) -> tuple[list[str], Callable[[str], bool] | None]:
+def paths_and_patterns(entries: Sequence[str]) -> tuple[list[str], Callable[[str], bool] | None]:
     """Return the exact paths in `contents`, and a test for its patterns if it has any."""
     patterns = [entry for entry in entries if _is_pattern(entry)]
     paths = [entry.removeprefix("./") for entry in entries if not _is_pattern(entry)]
@@ -162,7 +162,7 @@ def reads(entries: Sequence[str]) -> tuple[list[str], Callable[[str], bool] | No
 async def _read(entries: Sequence[str], sandbox: Sandbox | None) -> dict[str, str | None]:
     if sandbox is None:
         raise ReevalError(Code.MISUSE, "state.contents needs a workspace, and there is none.")
-    paths, is_wanted = reads(entries)
+    paths, is_wanted = paths_and_patterns(entries)
     notes: dict[str, str | None] = {}
     if is_wanted:
         files = await sandbox.list_files(limit=MAX_WORKSPACE_FILES + 1)

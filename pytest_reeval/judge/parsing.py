@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.apis.base import Unusable
+from pytest_reeval.models.apis.base import UnusableReply
 from pytest_reeval.models.loose_json import Json, load
 from pytest_reeval.spec.models import Api
 
@@ -37,12 +37,12 @@ class _ObjectInProse(NamedTuple):
 
 
 def answer_in_response(reply: str, prompt: JudgePrompt, api: Api) -> Json:
-    """Return the answer in the body of a provider's response. Raise `Unusable` if there is none."""
-    return answer_in_text(FORMATS[api].form_answer(_object(reply)), prompt)
+    """Return the answer in a provider's response. Raise `UnusableReply` if it has none."""
+    return answer_in_text(FORMATS[api].json_answer(_object(reply)), prompt)
 
 
 def answer_in_text(text: str, prompt: JudgePrompt) -> Json:
-    """Return the answer in the text that a model wrote. Raise `Unusable` if there is none."""
+    """Return the answer in the text that a model wrote. Raise `UnusableReply` if it has none."""
     text = _THOUGHTS.sub("", text).strip()
     fenced = _FENCE.fullmatch(text)
     whole = fenced[1] if fenced else text
@@ -52,12 +52,12 @@ def answer_in_text(text: str, prompt: JudgePrompt) -> Json:
         answer = _object(whole)
         is_in_evidence = _value_is_in_evidence(answer, prompt)
         if is_in_evidence and _reason_is_in_evidence(answer, _letters(prompt.message)):
-            raise Unusable("repeats an answer that is in the evidence")
+            raise UnusableReply("repeats an answer that is in the evidence")
     if not isinstance(answer.get("reason"), str):
-        raise Unusable("gives no reason")
+        raise UnusableReply("gives no reason")
     for name, schema in prompt.reply_fields.items():
         if not _fits(answer.get(name), schema):
-            raise Unusable(f"has no valid {name}")
+            raise UnusableReply(f"has no valid {name}")
     return answer
 
 
@@ -66,13 +66,13 @@ def _from_prose(text: str, prompt: JudgePrompt) -> Json:
     answers = [each for each in _objects_in(text) if each.fields.keys() & prompt.reply_fields]
     own = [each for each in answers if not _reason_is_in_evidence(each.fields, evidence)]
     if not any(each.stands_apart for each in answers):
-        raise Unusable("is not JSON")
+        raise UnusableReply("is not JSON")
     if any(each.fields != own[0].fields for each in own):
-        raise Unusable("has more than one answer")
+        raise UnusableReply("has more than one answer")
     # An image may contain a planted answer, and there is no way to check that.
     is_clear = any(each.stands_apart for each in own) and not prompt.images
     if not is_clear or _value_is_in_evidence(own[0].fields, prompt):
-        raise Unusable("is not JSON alone, and may be quoting the evidence")
+        raise UnusableReply("is not JSON alone, and may be quoting the evidence")
     return own[0].fields
 
 
@@ -91,7 +91,7 @@ def _objects_in(text: str) -> Iterator[_ObjectInProse]:
         before = text[max(0, start - 100) : start]
         stands_apart = _ENDS_A_CLAUSE.search(before) and _ENDS_THE_SENTENCE.match(text, at)
         yield _ObjectInProse(fields, bool(stands_apart))
-    raise Unusable("is not JSON")
+    raise UnusableReply("is not JSON")
 
 
 def _reason_is_in_evidence(answer: Json, evidence: str) -> bool:
@@ -127,11 +127,11 @@ def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
 
 def _object(text: str) -> Json:
     if not text.strip():
-        raise Unusable("is empty")
+        raise UnusableReply("is empty")
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
-        raise Unusable("is not JSON") from None
+        raise UnusableReply("is not JSON") from None
     if not isinstance(value, dict):
-        raise Unusable("is not a JSON object")
+        raise UnusableReply("is not a JSON object")
     return value

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypedDict
 
 from pytest_reeval.models.backoff import Backoff
 
-LEAST_OUTPUT = 512
+MIN_OUTPUT_TOKENS = 512
 """The output limit of a request is never lowered below this many tokens."""
 
 AMPLE_OUTPUT_TOKENS = 4096
@@ -44,7 +44,7 @@ Amounts = tuple[float, ...]
 """A `Spend` as a plain tuple, which execnet can send."""
 
 
-class Need(TypedDict):
+class BudgetRequest(TypedDict):
     """What one model request asks of the budget."""
 
     provider: str
@@ -69,7 +69,7 @@ class Need(TypedDict):
 class BudgetAccount(Protocol):
     """Where a meter reserves and pays for its requests. A ticket identifies one request."""
 
-    async def reserve(self, ticket: int, need: Need) -> int:
+    async def reserve(self, ticket: int, need: BudgetRequest) -> int:
         """Wait until the request may be sent, and return its output limit.
 
         Raises `BUDGET_SPENT` if it can never be sent.
@@ -84,18 +84,18 @@ class BudgetAccount(Protocol):
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
         """Hold back every request to a busy provider. Return False if it is time to give up."""
 
-    async def halt(self, reason: str) -> None:
+    async def stop_run(self, reason: str) -> None:
         """Start no more attempts, because none could be paid for."""
 
 
-class Unlimited:
+class UnlimitedAccount:
     """An account with no caps, for calls outside a run. It still waits for a busy provider."""
 
     def __init__(self) -> None:
         self.backoff = Backoff(say=lambda text: None)
         self._providers: dict[int, str] = {}
 
-    async def reserve(self, ticket: int, need: Need) -> int:
+    async def reserve(self, ticket: int, need: BudgetRequest) -> int:
         await self.backoff.wait(need["provider"])
         self._providers[ticket] = need["provider"]
         return need["output"]
@@ -107,5 +107,5 @@ class Unlimited:
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
         return self.backoff.note_refusal(provider, asked, why)
 
-    async def halt(self, reason: str) -> None:
+    async def stop_run(self, reason: str) -> None:
         """Do nothing, as there are no attempts to stop."""

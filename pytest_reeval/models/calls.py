@@ -193,7 +193,7 @@ class CallTracker:
             call.estimate_usd = None if self.spent.unpriced_tokens else self.spent.usd
         self._record(call)
 
-    def stall(self, seconds: float) -> ReevalError | None:
+    def stall_error(self, seconds: float) -> ReevalError | None:
         """Return an error if the provider still owes a reply and has been silent for `seconds`."""
         silence = self._now() - self._progress_at
         if self.is_concluded or silence < seconds:

@@ -13,7 +13,13 @@ from urllib.parse import urlsplit
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage, total_cost
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.budget import LEAST_OUTPUT, BudgetAccount, Need, Spend, Unlimited
+from pytest_reeval.models.budget import (
+    MIN_OUTPUT_TOKENS,
+    BudgetAccount,
+    BudgetRequest,
+    Spend,
+    UnlimitedAccount,
+)
 from pytest_reeval.models.calls import CallTracker, ModelCall
 from pytest_reeval.models.loose_json import Json, dig, items, load, merged
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
@@ -43,12 +49,12 @@ class Meter:
     ) -> None:
         """Create a meter. `prices` are keyed by model name, and win over the price list."""
         self.calls: list[ModelCall] = []
-        self._budget = budget or Unlimited()
+        self._budget = budget or UnlimitedAccount()
         self._prices = prices
         self._attempt = attempt
         self._is_agent = is_agent
         self._counts = PromptCounts()
-        self._least_output = LEAST_OUTPUT
+        self._least_output = MIN_OUTPUT_TOKENS
         self._latest: CallTracker | None = None
         """The newest call that does the agent's work or, if there is none, the newest call."""
 
@@ -80,7 +86,7 @@ class Meter:
             self._add_lost_time(self._waiting_since)
         return self._lost
 
-    def stall(self, seconds: float) -> ReevalError | None:
+    def stall_error(self, seconds: float) -> ReevalError | None:
         """Return an error if the provider is keeping the agent waiting.
 
         The provider must have been silent for `seconds`, unless it has never answered at all.
@@ -88,7 +94,7 @@ class Meter:
         if not (latest := self._latest):
             return None
         has_answered = latest.has_begun or any(c.status and not c.error for c in self.calls)
-        return latest.stall(seconds if has_answered else 0)
+        return latest.stall_error(seconds if has_answered else 0)
 
     @asynccontextmanager
     async def request(
@@ -169,7 +175,7 @@ class Meter:
         if others := [replace(route, model=model) for model in _costlier_models.get(route, ())]:
             costliest = max(route, *others, key=lambda each: worst.spend(each, prices, asked))
         prompt, whole = worst.spend(costliest, prices, 0), worst.spend(costliest, prices, asked)
-        need = Need(
+        need = BudgetRequest(
             provider=_provider(route),
             attempt=self._attempt,
             is_agent=self._is_agent,
@@ -204,7 +210,7 @@ class Meter:
         answered = 0 if call.error or not call.status else max(1, usage.output)
         await self._budget.settle(ticket, tuple(tracker.spent), answered)
         if call.error and call.error.code is Code.OUT_OF_CREDIT:
-            await self._budget.halt(call.error.message)
+            await self._budget.stop_run(call.error.message)
         return None
 
 

@@ -144,7 +144,7 @@ def maker_of(model: str) -> str | None:
     return next((maker for maker, start in _NAME_PREFIXES.items() if re.match(start, name)), None)
 
 
-def own_first(provider: str, apis: Iterable[Api]) -> list[Api]:
+def native_api_first(provider: str, apis: Iterable[Api]) -> list[Api]:
     """Sort `apis` so that the provider's own API comes first.
 
     A gateway that translates between APIs loses some features, such as prompt caching.

@@ -35,7 +35,7 @@ SILENCE_SECONDS = 300
 """A provider that sends nothing for this long has stalled."""
 
 MAX_RETRIES = 3
-FIRST_PAUSE = 0.5
+FIRST_PAUSE_SECONDS = 0.5
 """The first pause before a retry, in seconds.
 
 It doubles each time, so a provider that is down costs less than four seconds in all.
@@ -158,7 +158,7 @@ async def _send(
         meter.discard(tracker)
         if call.error and call.reason != "busy":
             # The jitter keeps requests that failed together from being retried together.
-            pause = FIRST_PAUSE * 2**failures * random.SystemRandom().uniform(0.75, 1)
+            pause = FIRST_PAUSE_SECONDS * 2**failures * random.SystemRandom().uniform(0.75, 1)
             failures += 1
             with meter.waiting():
                 await asyncio.sleep(pause)

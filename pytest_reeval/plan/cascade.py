@@ -69,7 +69,7 @@ def narrow(project: Project, settings: Settings) -> Settings:
     if limit.runs and "runs" not in options.pin:
         runs = min(runs, limit.runs)
     if limit.harness is not None and "harness" not in options.pin:
-        harnesses = tuple(h for h in harnesses if any(map(h.answers_to, limit.harness)))
+        harnesses = tuple(h for h in harnesses if any(map(h.matches_name, limit.harness)))
     if compare and limit.compare is not None and "compare" not in options.pin:
         kept = compare.variants[: limit.compare.max_variants] if limit.compare else ()
         compare = compare.model_copy(update={"variants": kept}) if kept else None

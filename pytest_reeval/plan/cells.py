@@ -189,7 +189,7 @@ def _check_harnesses(settings: Settings, where: str) -> None:
         message = f'harness in {where} has two named "{twice}". Give each its own id.'
         raise ReevalError(Code.BAD_EVAL, message)
     for name in settings.compare.harness if settings.compare else ():
-        if not any(harness.answers_to(name) for harness in settings.options.harness):
+        if not any(harness.matches_name(name) for harness in settings.options.harness):
             message = f'compare.harness in {where} names "{name}", which the eval does not run.'
             raise ReevalError(Code.BAD_COMPARE, f"{message} {suggest(name, names)}")
 
@@ -200,7 +200,7 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
     judge_route = options.judge.route(project.gateways)
     for harness in options.harness:
         compared = compare and (
-            not compare.harness or any(map(harness.answers_to, compare.harness))
+            not compare.harness or any(map(harness.matches_name, compare.harness))
         )
         for environment in [control, *variants] if compared else [control]:
             arm: Role = "control" if environment is control else "variant"

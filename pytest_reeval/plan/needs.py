@@ -60,7 +60,7 @@ def check_needs(needs: frozenset[EvalNeed], cell: CellPlan, where: str) -> None:
     """Raise if the eval checks something that the cell's harness cannot do or cannot report."""
     harness = cell.harness
     for need in sorted(needs):
-        if why := harness.why_off(need, cell.recipe.egress):
+        if why := harness.why_unavailable(need, cell.recipe.egress):
             fix = 'Drop that check, or set egress to "proxy".'
             raise ReevalError(Code.UNSUPPORTED, f"{where} checks {need}, but {why}. {fix}")
         if need in _TOOLS.values() and not harness.reports(need):

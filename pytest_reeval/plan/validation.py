@@ -31,7 +31,7 @@ def require_isolation(project: Project, agent: Harness, cell: CellPlan, where: s
         )
 
 
-def vet(project: Project, attempts: Collection[PlannedAttempt]) -> list[str]:
+def validate_attempts(project: Project, attempts: Collection[PlannedAttempt]) -> list[str]:
     """Raise if the attempts cannot work as declared. Otherwise return notes on them."""
     notes: list[str] = []
     cells = distinct_cells(attempts)

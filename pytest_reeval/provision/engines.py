@@ -15,7 +15,7 @@ from pytest_reeval.provision.recipe import Recipe
 
 T = TypeVar("T")
 
-PATIENCE = 30.0
+RESTART_WAIT_SECONDS = 30.0
 """How many seconds attempts wait when no engine answers, which gives one time to restart."""
 
 _POLL_SECONDS = 0.5
@@ -76,14 +76,17 @@ async def on_any(
         since = time.monotonic()
         if may_restart:
             since = _without_engines_since.setdefault(sandbox, since)
-        if not may_restart or time.monotonic() - since >= PATIENCE:
+        if not may_restart or time.monotonic() - since >= RESTART_WAIT_SECONDS:
             raise ReevalError(Code.SANDBOX_FAILED, _all_of(failures))
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def has_run_out() -> bool:
+def has_stopped_waiting() -> bool:
     """Return whether a sandbox has waited too long for an engine, so that attempts fail at once."""
-    return any(time.monotonic() - since >= PATIENCE for since in [*_without_engines_since.values()])
+    return any(
+        time.monotonic() - since >= RESTART_WAIT_SECONDS
+        for since in [*_without_engines_since.values()]
+    )
 
 
 async def once_it_answers(host: Host, key: str, work: Callable[[], Awaitable[T]]) -> T:

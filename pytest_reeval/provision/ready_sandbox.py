@@ -83,16 +83,16 @@ class ReadySandbox:
         trace: Trace,
         log: Callable[[str], None],
         keep: Callable[[str], Awaitable[None]],
-        turn: int = 0,
+        position: int = 0,
     ) -> ReadySandbox:
         """Start a sandbox on one of the recipe's engines, and set it up.
 
         `log` receives the text of setup.log, and `keep` each snapshot that the run must discard.
-        Consecutive values of `turn` select different engines.
+        Consecutive values of `position` select different engines.
         """
 
         async def open_on(engine: str) -> ReadySandbox:
-            ready = cls(recipe, recipe.on(host), meter, trace, log, keep, turn, engine)
+            ready = cls(recipe, recipe.on(host), meter, trace, log, keep, position, engine)
             try:
                 await ready._provision(await prepare_engine(recipe.per_engine[engine], host))
             except BaseException:
@@ -101,7 +101,7 @@ class ReadySandbox:
             return ready
 
         await prepare(recipe, host)
-        return await on_any(recipe, host, turn, open_on)
+        return await on_any(recipe, host, position, open_on)
 
     async def another(
         self, recipe: Recipe | None = None, meter: Meter | None = None
@@ -114,7 +114,7 @@ class ReadySandbox:
             trace=self._trace,
             log=self._log,
             keep=self._keep,
-            turn=self._position,
+            position=self._position,
         )
 
     def endpoint(self, route: Route) -> ModelEndpoint:
@@ -247,7 +247,9 @@ class ReadySandbox:
         self.port = await sandbox.listen(self.proxy.serve, port)
         """The egress proxy's port on the sandbox's loopback."""
 
-        authority = await asyncio.to_thread(self.proxy.trust) if variables.is_brokered else None
+        authority = (
+            await asyncio.to_thread(self.proxy.ca_certificate) if variables.is_brokered else None
+        )
         trusted = await trust(sandbox, prepared.image, self.host, authority)
         network = proxy_variables(self.port) | trusted.variables
         self.agent_env = network | variables.for_agent

@@ -37,14 +37,16 @@ for path in sys.stdin.buffer.read().split(b"\\0"):
 """
 
 
-class Sealing(Declared):
+class SealArguments(Declared):
     """The arguments of `c.seal`."""
 
     keep: Annotated[Globs, NOT_EMPTY]
     files: Files
 
 
-async def seal(ready: ReadySandbox, spans: Sequence[Span], arguments: Sealing) -> ReadySandbox:
+async def seal(
+    ready: ReadySandbox, spans: Sequence[Span], arguments: SealArguments
+) -> ReadySandbox:
     """Open a fresh sandbox, and add the changes that match `keep` and then the hidden `files`."""
     with about("c.seal()", Code.MISUSE):
         hidden = await asyncio.to_thread(expand, arguments.files)

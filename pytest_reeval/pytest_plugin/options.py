@@ -59,7 +59,7 @@ def declare(parser: pytest.Parser) -> None:
         group.addoption(f"--reeval-{name}", action="store_true", help=help)
 
 
-def in_full(word: str) -> str:
+def expand_short_option(word: str) -> str:
     """Expand a short option of `reeval run`, such as --runs, and return any other word as it is."""
     name = word.partition("=")[0].removeprefix("--")
     is_ours = word.startswith("--") and name in _NAMES

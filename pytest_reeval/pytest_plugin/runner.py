@@ -39,7 +39,7 @@ from pytest_reeval.pytest_plugin.workers.queries import WorkerProjects
 from pytest_reeval.pytest_plugin.workers.worker import WorkerPlugin
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run.once import RunOnce
-from pytest_reeval.run.preflight import Findings, preflight
+from pytest_reeval.run.preflight import PreflightResult, preflight
 
 NOT_RUN = "no eval can run: the reason is at the end"
 
@@ -187,7 +187,7 @@ class RunnerPlugin:
     async def _preflight(self) -> list[str]:
         selection, run, host = self.selection, self._run, self._run.host
 
-        async def check() -> Findings:
+        async def check() -> PreflightResult:
             try:
                 return await preflight(
                     run.project, selection.to_run, host, selection.earlier, run.coordinator
@@ -209,7 +209,7 @@ class RunnerPlugin:
         assert selection.plan
         notes: list[str] = []
         try:
-            with io_loop.meanwhile(self._preflight()) as checked:
+            with io_loop.running(self._preflight()) as checked:
                 record_asserts(selection.attempts, self._files, config)
                 if len(selection.attempts) == session.testscollected:
                     heap.freeze()

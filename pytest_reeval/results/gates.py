@@ -36,7 +36,7 @@ def runs_needed(gate: Gate, cases: int, comparisons: int) -> int | None:
     return to_reach and max(needed, to_reach)
 
 
-def is_late(cell: Cell) -> bool:
+def is_deferred(cell: Cell) -> bool:
     """Return whether an attempt's ruling must wait for the eval's other attempts."""
     return cell.gate.kind == "pass_rate" or cell.gate.on_lift or bool(cell.gate.no_baseline)
 
@@ -44,7 +44,7 @@ def is_late(cell: Cell) -> bool:
 def fit_to_selection(cases: Sequence[Eval]) -> None:
     """Drop each gate that too few attempts were selected to decide. Those attempts then pass or
     fail on their own."""
-    if not any(is_late(cell) for case in cases for cell in case.cells):
+    if not any(is_deferred(cell) for case in cases for cell in case.cells):
         return
     for arm in arms(cases):
         comparable = sum(sample.is_comparable for sample in arm)
@@ -112,7 +112,7 @@ def share_not_worse(every: Iterable[Sequence[Eval]]) -> None:
         sample.cell.gate = sample.cell.gate.model_copy(update={"shared_by": len(gated)})
 
 
-def rule(cell: Cell, attempt: AttemptRecord) -> Ruling:
+def ruling_for(cell: Cell, attempt: AttemptRecord) -> Ruling:
     """Return the ruling on one attempt, as far as its own cell's gate decides it."""
     gate = cell.gate
     if attempt.error and attempt.doubt and cell.outcome == "pass" and not cell.undecided:
@@ -143,11 +143,11 @@ def fails_the_run(ruling: Ruling) -> bool:
     return missed or ruling.failure is not None
 
 
-def late_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
+def deferred_rulings(cases: Sequence[Eval]) -> Iterator[Ruling]:
     """Yield the rulings that had to wait until `cases` were scored. Each failed gate is reported on
     exactly one attempt."""
     for arm in arms(cases):
-        rulings = [(s.cell, rule(s.cell, a)) for s in arm for a in s.attempts]
+        rulings = [(s.cell, ruling_for(s.cell, a)) for s in arm for a in s.attempts]
         counted = [(cell, ruling) for cell, ruling in rulings if ruling.attempt.counted]
         # A failed gate is reported on its last failed attempt, or else on its last attempt.
         failed_last = sorted(counted, key=lambda pair: pair[1].attempt.outcome == "fail")
@@ -168,7 +168,7 @@ def _as_undecided(cell: Cell, attempt: AttemptRecord) -> Ruling:
     return Ruling(attempt.model_copy(update={"outcome": "infra_error", "error": error}))
 
 
-def measured_by_failed_gates(run: Run) -> Iterator[str]:
+def attempts_behind_failed_gates(run: Run) -> Iterator[str]:
     """Yield the ids of the attempts that must run again to decide each failed gate anew."""
     every = [sample for cases in groups(run.evals).values() for sample in samples(cases)]
     is_pooled = any(POOLED_LOSS in (sample.cell.gate_failure or "") for sample in every)

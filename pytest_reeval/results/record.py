@@ -14,7 +14,7 @@ from pytest_reeval.common.usage import Usage
 
 SCHEMA_VERSION = 1
 
-STOPPED = "stopped by the budget"
+BUDGET_DOUBT = "stopped by the budget"
 """The doubt of an attempt that the budget ended after its agent had begun."""
 
 Outcome = Literal["pass", "fail", "infra_error", "skipped"]
@@ -212,7 +212,7 @@ class AttemptRecord(Recorded):
         """What ended the attempt, if it is unknown whether the agent was the cause."""
         if self.skip and self.skip.cause == "budget" and self.turns and self.cost_usd != 0:
             # The attempts that the budget ends are the long ones, which may fail more often.
-            return STOPPED
+            return BUDGET_DOUBT
         return self.error.doubt if self.error else None
 
     @model_validator(mode="after")
@@ -313,7 +313,7 @@ class Counts(Recorded):
     @property
     def plain_errors(self) -> int:
         """The infra errors that are not doubtful."""
-        return self.infra_error - self.doubtful + self.doubts.get(STOPPED, 0)
+        return self.infra_error - self.doubtful + self.doubts.get(BUDGET_DOUBT, 0)
 
 
 class Gate(Recorded):
@@ -400,7 +400,7 @@ class Cell(Counts):
         return f"{self.harness} / {self.environment}" if self.environment else self.harness
 
 
-class Reply(Recorded):
+class ModelAnswer(Recorded):
     """A model's answer about one attempt, or its vote on a pair."""
 
     attempts: list[str]
@@ -414,7 +414,7 @@ class Answers(Recorded):
     question: str
     across: list[str] = []
     model: str
-    replies: list[Reply] = []
+    replies: list[ModelAnswer] = []
     error: str | None = None
 
 

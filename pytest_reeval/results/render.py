@@ -17,7 +17,7 @@ from pytest_reeval.results.summary import Section, closing_remarks, sections, ta
 
 Line = tuple[str, Tone]
 
-MOST_IN_FULL = 20
+MAX_EVALS_IN_FULL = 20
 """With more evals than this, a terminal lists them by file and shows only a few in full."""
 
 MAX_URGENT_SECTIONS = 10
@@ -28,9 +28,9 @@ def for_terminal(
     run: Run, width: int, *, in_full: bool = False, arguments: Sequence[str] = ()
 ) -> Iterator[Line]:
     """Yield the summary's lines. `arguments` are repeated in the command that resumes the run."""
-    page, every = Page(width, in_full), list(sections(run))
+    page, every = TerminalLayout(width, in_full), list(sections(run))
     shown, closing = every, [*closing_remarks(run, arguments)]
-    if len(every) > MOST_IN_FULL and not in_full:
+    if len(every) > MAX_EVALS_IN_FULL and not in_full:
         for file, of_file in groupby(every, lambda section: section.id.partition("::")[0]):
             yield from page.file(file, list(of_file))
         yield "", "plain"
@@ -46,7 +46,7 @@ def for_terminal(
 
 
 @dataclass(frozen=True)
-class Page:
+class TerminalLayout:
     """Lays out sections and remarks for a terminal of a given width."""
 
     width: int

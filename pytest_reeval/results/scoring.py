@@ -189,7 +189,9 @@ def _cost(attempts: Iterable[AttemptRecord]) -> float | None:
 
 def _outcome(sample: Sample) -> Outcome:
     cell = sample.cell
-    if cell.gate_failure or any(gates.fails_the_run(gates.rule(cell, a)) for a in sample.attempts):
+    if cell.gate_failure or any(
+        gates.fails_the_run(gates.ruling_for(cell, a)) for a in sample.attempts
+    ):
         return "fail"
     if cell.counted and not cell.undecided:
         return "pass"

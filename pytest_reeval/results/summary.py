@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pytest_reeval.common.text import dollars, one_line, plural
 from pytest_reeval.results import commentary, remarks
 from pytest_reeval.results.arms import groups
-from pytest_reeval.results.gates import fails_the_run, rule
+from pytest_reeval.results.gates import fails_the_run, ruling_for
 from pytest_reeval.results.record import Cell, Counts, Eval, Family, Outcome, Run
 from pytest_reeval.results.remarks import Remark, Tone
 
@@ -159,7 +159,7 @@ def totals(run: Run) -> str:
     """Return the summary's last line, with the number of attempts by outcome and their cost."""
     summary = run.summary
     tolerated = sum(
-        not fails_the_run(rule(cell, attempt))
+        not fails_the_run(ruling_for(cell, attempt))
         for case in run.evals
         for cell in case.cells
         for attempt in (case.attempts if cell.fail else ())

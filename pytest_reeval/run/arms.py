@@ -74,7 +74,7 @@ async def _installed_skills(
         meter=Meter(),
         trace=lambda phase, message, raw=None: None,
         log=lambda text: None,
-        keep=lambda image: coordinator.keep(recipe.backend.model_dump(mode="json"), image),
+        keep=lambda image: coordinator.keep_image(recipe.backend.model_dump(mode="json"), image),
     )
     try:
         return await other_skills(ready.sandbox, recipe.layout, prepared.skill_folders)

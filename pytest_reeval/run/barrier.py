@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import cast
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.run.once import Result, unwrap
-from pytest_reeval.run.preflight import Findings
+from pytest_reeval.run.once import WorkResult, unwrap
+from pytest_reeval.run.preflight import PreflightResult
 
 
 class PreflightBarrier:
@@ -25,27 +25,27 @@ class PreflightBarrier:
     def has_passed(self) -> bool:
         return self._is_done.is_set() and not self._problem
 
-    def excuse(self, worker: object) -> None:
+    def stop_waiting_for(self, worker: object) -> None:
         """Stop waiting for a worker."""
         self._missing.discard(worker)
         if self._problem or not self._missing:
             self._is_done.set()
 
-    async def answer(self, worker: object, name: str, preflight: Result) -> list[str]:
+    async def wait_for_all(self, worker: object, name: str, preflight: WorkResult) -> list[str]:
         """Wait for the others. Return the notes of all, or raise the first problem of any."""
         try:
-            self.enter(preflight)
+            self.add_result(preflight)
         except ReevalError as error:
             self._problem = self._problem or ReevalError(error.code, f"on {name}: {error}")
-        self.excuse(worker)
+        self.stop_waiting_for(worker)
         await self._is_done.wait()
         if self._problem:
             raise self._problem
         return list(self._notes)
 
-    def enter(self, preflight: Result) -> None:
+    def add_result(self, preflight: WorkResult) -> None:
         """Add a result. Raise if it is a failure, or its environments differ from the others'."""
-        findings = cast(Findings, unwrap(preflight))
+        findings = cast(PreflightResult, unwrap(preflight))
         self._notes |= dict.fromkeys(findings["notes"])
         for cell, digest in findings["environments"].items():
             if self._environments.setdefault(cell, digest) != digest:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_reeval.models.budget import Amounts, Need, Spend
+from pytest_reeval.models.budget import Amounts, BudgetRequest, Spend
 from pytest_reeval.results.record import AttemptRecord
 from pytest_reeval.run.coordinator import Coordinator
-from pytest_reeval.run.once import Result
+from pytest_reeval.run.once import WorkResult
 
 
 class CoordinatorClient:
@@ -29,13 +29,13 @@ class CoordinatorClient:
     async def begin(self, notes: list[str]) -> None:
         await self._coordinator.begin(notes)
 
-    async def claim(self, key: str) -> Result | None:
+    async def claim(self, key: str) -> WorkResult | None:
         result = await self._coordinator.once_registry.claim(key)
         if result is None:
             self._claims.add(key)
         return result
 
-    async def publish(self, key: str, result: Result | None) -> None:
+    async def publish(self, key: str, result: WorkResult | None) -> None:
         self._claims.remove(key)
         await self._coordinator.once_registry.publish(key, result)
 
@@ -49,7 +49,7 @@ class CoordinatorClient:
     async def release_harness(self, id: str) -> None:
         await self._coordinator.release_harness(id)
 
-    async def reserve(self, ticket: int, need: Need) -> int:
+    async def reserve(self, ticket: int, need: BudgetRequest) -> int:
         self._tickets[ticket] = need["attempt"]
         return await self._ledger.reserve(ticket, need)
 
@@ -61,11 +61,11 @@ class CoordinatorClient:
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
         return await self._ledger.back_off(provider, asked, why)
 
-    async def halt(self, reason: str) -> None:
-        self._coordinator.halted = self._coordinator.halted or reason
+    async def stop_run(self, reason: str) -> None:
+        self._coordinator.stop_reason = self._coordinator.stop_reason or reason
 
-    async def keep(self, backend: dict[str, Any], image: str) -> None:
-        await self._coordinator.snapshots.keep(backend, image)
+    async def keep_image(self, backend: dict[str, Any], image: str) -> None:
+        await self._coordinator.snapshots.keep_image(backend, image)
 
     async def finish(self, attempt: bytes, files: dict[str, bytes], reports: Any) -> None:
         record = AttemptRecord.model_validate_json(attempt)

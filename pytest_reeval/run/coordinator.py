@@ -67,10 +67,10 @@ class Coordinator:
         self.rulings: deque[Ruling] = deque()
         """The rulings that have not been reported to pytest yet."""
 
-        self.halted: str | None = None
+        self.stop_reason: str | None = None
         """Why no more attempts may start, if the reason is not the budget."""
 
-        self.unsaved: ReevalError | None = None
+        self.save_error: ReevalError | None = None
         """The error that kept a part of the run from being written to disk."""
 
         self._has_saved_record = False
@@ -93,7 +93,7 @@ class Coordinator:
         self.store.create()
         with writing(self.store.home):
             recorder = RunRecorder(self.store, run, root / plan.history, read_variables(root))
-            with recorder.opening():
+            with recorder.first_save():
                 self._payments = Payments(self.store.folder(run.run_id))
                 opening = self._resume(run) if plan.resumes else None
                 self.store.save_run(run)
@@ -103,7 +103,7 @@ class Coordinator:
         if opening:
             self.say(opening)
         else:
-            recorder.note_uncommitted_changes()
+            recorder.save_uncommitted_changes()
         return run
 
     def _resume(self, run: Run) -> str:
@@ -202,8 +202,8 @@ class Coordinator:
 
     def _reason_to_skip(self, id: str, runs_agent: bool) -> Skip | None:
         elapsed = time.monotonic() - (self._first_start or 0)
-        if self.halted or id in self.ended:
-            return Skip(cause="cancelled", reason=self.halted or "cancelled")
+        if self.stop_reason or id in self.ended:
+            return Skip(cause="cancelled", reason=self.stop_reason or "cancelled")
         if self.gates.is_decided(id):
             return Skip(cause="early_stop", reason="early stop: the compare is decided")
         if self.ledger.refusal and runs_agent:
@@ -228,7 +228,7 @@ class Coordinator:
         assert self.run
         attempt.folder = attempt_folder(*self.plan.attempts[attempt.id])
         self.ledger.end(attempt.id, is_finished=attempt.counted)
-        if self.unsaved and attempt.skip and attempt.skip.cause == "budget":
+        if self.save_error and attempt.skip and attempt.skip.cause == "budget":
             attempt.skip = Skip(cause="cancelled", reason=UNSAVED)
         with self._saving(), _ignoring_deletion():
             await asyncio.to_thread(self._files.save_attempt, attempt, files)
@@ -250,7 +250,7 @@ class Coordinator:
             self.run.notes.append(DELETED)
         if not self.store.record(self.run.run_id).exists():
             assert self.recorder
-            self.recorder.stay_live()
+            self.recorder.keep_lock()
             self.store.save_run(self.run)
 
     async def conclude(self) -> None:
@@ -266,8 +266,8 @@ class Coordinator:
         for case in run.evals:
             case.attempts.sort(key=lambda attempt: order[attempt.id])
         was_cancelled = any(a.skip and a.skip.cause == "cancelled" for a in run.attempts)
-        if was_cancelled or self.unsaved or not self.gates.is_complete:
-            run.status, run.stop_reason = "interrupted", self.halted
+        if was_cancelled or self.save_error or not self.gates.is_complete:
+            run.status, run.stop_reason = "interrupted", self.stop_reason
         elif self._over_budget:
             run.status, run.stop_reason = "budget", self._over_budget
             self.allowance.conclude(run)
@@ -279,7 +279,7 @@ class Coordinator:
         score_run(run)
         run.hints = hints(*self.with_recent_runs(), only_new=True)
         if self.recorder:
-            await asyncio.to_thread(self.recorder.settle)
+            await asyncio.to_thread(self.recorder.wait_for_git)
         with self._saving():
             self._restore()
         self._files.free_spare_space()
@@ -305,9 +305,9 @@ class Coordinator:
 
     def what_was_saved(self) -> Iterator[str]:
         """Yield a line on what a resume will find, if a write has failed."""
-        if self.unsaved and self._has_saved_record:
+        if self.save_error and self._has_saved_record:
             yield "Nothing was sent after the first failed write. Every finished attempt is saved."
-        elif self.unsaved:
+        elif self.save_error:
             yield "The record could not be saved, so a resume makes the last attempts again."
 
     @contextmanager
@@ -318,10 +318,10 @@ class Coordinator:
             with writing(self.store.home):
                 yield
         except ReevalError as error:
-            self.unsaved, self.halted = error, UNSAVED
+            self.save_error, self.stop_reason = error, UNSAVED
             self.ledger.close(ReevalError(Code.BUDGET_SPENT, UNSAVED))
             if not self._has_saved_record:
-                self.run.status, self.run.stop_reason = "interrupted", self.halted
+                self.run.status, self.run.stop_reason = "interrupted", self.stop_reason
 
 
 def _ignoring_deletion() -> AbstractContextManager[None]:

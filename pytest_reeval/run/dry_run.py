@@ -13,7 +13,7 @@ from pytest_reeval.models.budget import Spend
 from pytest_reeval.results.arms import arms, groups
 from pytest_reeval.results.record import AttemptRecord, Cell, Eval, Run
 from pytest_reeval.results.remarks import Remark
-from pytest_reeval.results.render import MOST_IN_FULL, Line, Page
+from pytest_reeval.results.render import MAX_EVALS_IN_FULL, Line, TerminalLayout
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS, caps_of
 from pytest_reeval.run.likely_spend import REQUESTS_PER_ATTEMPT, LikelySpend
@@ -45,11 +45,11 @@ class _CellAttempts(NamedTuple):
 def describe_plan(
     plan: RunPlan, store: Store, width: int = 80, *, in_full: bool = False
 ) -> Iterator[Line]:
-    page, every = Page(width, in_full), groups(plan.evals)
+    page, every = TerminalLayout(width, in_full), groups(plan.evals)
     to_make = Counter(
         planned[:2] for id, planned in plan.attempts.items() if id not in plan.skipped
     )
-    if len(every) <= MOST_IN_FULL or in_full:
+    if len(every) <= MAX_EVALS_IN_FULL or in_full:
         for cases in every.values():
             yield from _describe_eval(cases, to_make, page)
     else:
@@ -75,7 +75,9 @@ def describe_plan(
         yield from page.remark(remark)
 
 
-def _describe_eval(cases: Sequence[Eval], to_make: AttemptCounts, page: Page) -> Iterator[Line]:
+def _describe_eval(
+    cases: Sequence[Eval], to_make: AttemptCounts, page: TerminalLayout
+) -> Iterator[Line]:
     title = f"{cases[0].group} ({len(cases):,} cases)" if len(cases) > 1 else cases[0].id
     counts = [
         (arm, count)

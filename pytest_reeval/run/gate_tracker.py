@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pytest_reeval.results.arms import arms, groups
 from pytest_reeval.results.gates import (
     Ruling,
+    deferred_rulings,
     fit_to_selection,
-    is_late,
-    late_rulings,
-    rule,
+    is_deferred,
+    ruling_for,
     share_not_worse,
 )
 from pytest_reeval.results.lift import last_round
@@ -73,10 +73,10 @@ class GateTracker:
         is_due = attempt.n % max(1, attempt.n // 100) == 0
         if self._plan.early_stop and is_due and not self._left_in_round[group, attempt.n]:
             self._check_early_stop(self._groups[group])
-        if cell and ((attempt.doubt and attempt.error) or (attempt.counted and is_late(cell))):
+        if cell and ((attempt.doubt and attempt.error) or (attempt.counted and is_deferred(cell))):
             self._held.setdefault(group, set()).add(attempt.id)
         else:
-            yield rule(cell, attempt) if cell else Ruling(attempt)
+            yield ruling_for(cell, attempt) if cell else Ruling(attempt)
         if not self._left[group]:
             self._not_worse_left -= group in self._not_worse
             if group not in self._not_worse or not self._not_worse_left:
@@ -91,7 +91,9 @@ class GateTracker:
         if held := {id for name in names for id in self._held.pop(name, ())}:
             every = [self._groups[name] for name in names]
             score(every, early_stop=self._plan.early_stop)
-            yield from (r for cases in every for r in late_rulings(cases) if r.attempt.id in held)
+            yield from (
+                r for cases in every for r in deferred_rulings(cases) if r.attempt.id in held
+            )
 
     def _check_early_stop(self, cases: list[Eval]) -> None:
         """Stop each variant that is decided, and each control whose variants have all stopped."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, LEAST_OUTPUT, Spend
+from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, MIN_OUTPUT_TOKENS, Spend
 from pytest_reeval.models.prices import cost
 from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
@@ -73,4 +73,4 @@ def _likely(prompt: int, route: Route, prices: Mapping[str, Price]) -> LikelySpe
     for _ in range(REQUESTS_PER_ATTEMPT):
         attempt = attempt.plus(spend(Usage(input=added, cache_read=cached, output=REPLY_TOKENS)))
         cached, added = cached + added, ADDED_TOKENS
-    return LikelySpend(reserved(LEAST_OUTPUT), reserved(AMPLE_OUTPUT_TOKENS), attempt)
+    return LikelySpend(reserved(MIN_OUTPUT_TOKENS), reserved(AMPLE_OUTPUT_TOKENS), attempt)

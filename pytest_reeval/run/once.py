@@ -10,17 +10,17 @@ from pytest_reeval.common.errors import Code, ReevalError, internal_error
 
 T = TypeVar("T")
 
-Result = dict[str, Any]
+WorkResult = dict[str, Any]
 """The result of some work as plain data: a "value", or an error's "code" and "message"."""
 
 
 class Claims(Protocol):
     """The part of the coordinator that decides who does each piece of work."""
 
-    async def claim(self, key: str) -> Result | None:
+    async def claim(self, key: str) -> WorkResult | None:
         """Return the work's result, or None to the one caller who must now do the work."""
 
-    async def publish(self, key: str, result: Result | None) -> None:
+    async def publish(self, key: str, result: WorkResult | None) -> None:
         """Share the result. None leaves the work to whoever claims it next."""
 
 
@@ -28,16 +28,16 @@ class OnceRegistry:
     """The coordinator's table of the work that is done or under way."""
 
     def __init__(self) -> None:
-        self._results: dict[str, asyncio.Future[Result | None]] = {}
+        self._results: dict[str, asyncio.Future[WorkResult | None]] = {}
 
-    async def claim(self, key: str) -> Result | None:
+    async def claim(self, key: str) -> WorkResult | None:
         while key in self._results:
             if result := await asyncio.shield(self._results[key]):
                 return result
         self._results[key] = asyncio.get_running_loop().create_future()
         return None
 
-    async def publish(self, key: str, result: Result | None) -> None:
+    async def publish(self, key: str, result: WorkResult | None) -> None:
         (self._results[key] if result else self._results.pop(key)).set_result(result)
 
 
@@ -49,14 +49,14 @@ class RunOnce:
 
     def __init__(self, claims: Claims) -> None:
         self._claims = claims
-        self._tasks: dict[str, asyncio.Task[Result]] = {}
+        self._tasks: dict[str, asyncio.Task[WorkResult]] = {}
 
     async def __call__(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(self._obtain(key, work))
         return cast(T, unwrap(await asyncio.shield(self._tasks[key])))
 
-    async def _obtain(self, key: str, work: Callable[[], Awaitable[object]]) -> Result:
+    async def _obtain(self, key: str, work: Callable[[], Awaitable[object]]) -> WorkResult:
         if result := await self._claims.claim(key):
             return result
         result = await wrap(work())
@@ -64,7 +64,7 @@ class RunOnce:
         return result
 
 
-async def wrap(work: Awaitable[object]) -> Result:
+async def wrap(work: Awaitable[object]) -> WorkResult:
     """Await the work, and return its value or its error as plain data."""
     try:
         return {"value": await work}
@@ -72,12 +72,12 @@ async def wrap(work: Awaitable[object]) -> Result:
         return failure(error)
 
 
-def failure(error: Exception) -> Result:
+def failure(error: Exception) -> WorkResult:
     known = error if isinstance(error, ReevalError) else internal_error(error)
     return {"code": known.code.name, "message": known.message}
 
 
-def unwrap(result: Result) -> object:
+def unwrap(result: WorkResult) -> object:
     """Return the value of a result, or raise its error."""
     if "value" in result:
         return result["value"]

@@ -26,7 +26,7 @@ from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.arms import check_skills
 from pytest_reeval.run.budget.ledger import UNPRICED_OUTPUT, UNPRICED_TOKENS
-from pytest_reeval.sandbox.known_secrets import note_on
+from pytest_reeval.sandbox.known_secrets import masking_warning
 from pytest_reeval.spec.models import Route
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ _RULES_WERE_REPLACED = (
 Cells = Mapping[CellPlan, EvalPlan]
 
 
-class Findings(TypedDict):
+class PreflightResult(TypedDict):
     notes: list[str]
 
     environments: dict[str, str]
@@ -55,7 +55,7 @@ async def preflight(
     host: Host,
     earlier: PreviousRun | None,
     coordinator: CoordinatorApi,
-) -> Findings:
+) -> PreflightResult:
     """Check keys and prices, and prepare every sandbox.
 
     A problem that stops every eval is raised. One that fails only some attempts is printed.
@@ -82,7 +82,7 @@ async def preflight(
             notes.append(_RULES_WERE_REPLACED)
     if not project.flags.regrades:
         notes += await check_skills(cells, prepared, host, coordinator)
-    return Findings(
+    return PreflightResult(
         notes=[*notes, *dict.fromkeys(_same_trees(cells, prepared))],
         environments={f"{cells[cell].id} on {cell.key}": p.digest for cell, p in prepared.items()},
     )
@@ -210,7 +210,7 @@ async def _read_all(project: Project, cells: Cells, host: Host) -> list[str]:
     exposed = frozenset().union(*(recipe.on(host).exposed for recipe in recipes))
     needed = [path for one in packed for path in one.cached]
     await asyncio.to_thread(drop_from_cache, replace(host, exposed=exposed), needed)
-    return [note_on(masked)]
+    return [masking_warning(masked)]
 
 
 async def _prepare_all(project: Project, cells: Cells, host: Host) -> dict[CellPlan, Prepared]:

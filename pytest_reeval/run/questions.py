@@ -15,7 +15,7 @@ from pytest_reeval.judge.answers import ask, vote
 from pytest_reeval.judge.options import Shown
 from pytest_reeval.judge.questions import Question
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.results.record import Answers, AttemptRecord, Cell, Eval, Reply
+from pytest_reeval.results.record import Answers, AttemptRecord, Cell, Eval, ModelAnswer
 from pytest_reeval.spec.gateways import ModelGateway
 
 SHOWN_FILE = "question-input.json"
@@ -38,7 +38,7 @@ class QuestionAsker:
             model=str(question.model),
         )
 
-        async def reply(attempts: Sequence[AttemptRecord]) -> Reply | None:
+        async def reply(attempts: Sequence[AttemptRecord]) -> ModelAnswer | None:
             try:
                 async with self.semaphore:
                     return await self._reply(case, question, attempts)
@@ -54,14 +54,14 @@ class QuestionAsker:
 
     async def _reply(
         self, case: Eval, question: Question, attempts: Sequence[AttemptRecord]
-    ) -> Reply:
+    ) -> ModelAnswer:
         route, host, meter = question.route(self.gateways), self.host, self.meter
         shown = [self._shown(question, attempt) for attempt in attempts]
         images = [self._images(question, attempt) for attempt in attempts]
         ids = [attempt.id for attempt in attempts]
         if len(attempts) == 1:
             answer = await ask(question, shown[0], images[0], route=route, host=host, meter=meter)
-            return Reply(attempts=ids, answer=answer.answer, reasons=[answer.reason])
+            return ModelAnswer(attempts=ids, answer=answer.answer, reasons=[answer.reason])
         image_pair = images[0], images[1]
         votes = await vote(
             question, shown[0], shown[1], image_pair, route=route, host=host, meter=meter
@@ -69,7 +69,7 @@ class QuestionAsker:
         a, b = (_cell(case, attempt) for attempt in attempts)
         names = (a.environment, b.environment) if a.harness == b.harness else (a.harness, b.harness)
         winner = {"a": names[0], "b": names[1]}.get(votes.winner) or votes.winner
-        return Reply(attempts=ids, answer=winner, reasons=list(votes.reasons))
+        return ModelAnswer(attempts=ids, answer=winner, reasons=list(votes.reasons))
 
     def _shown(self, question: Question, attempt: AttemptRecord) -> Shown:
         path = self.folder / str(attempt.folder) / SHOWN_FILE

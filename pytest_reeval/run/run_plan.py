@@ -139,7 +139,7 @@ class RunPlan(BaseModel):
     def mean_spend(self, attempts: Sequence[AttemptRecord]) -> Spend:
         return reduce(Spend.plus, map(self.spend_of, attempts)).times(1 / len(attempts))
 
-    def follow(self, earlier: PreviousRun, attempts: Mapping[str, PlannedAttempt]) -> None:
+    def continue_from(self, earlier: PreviousRun, attempts: Mapping[str, PlannedAttempt]) -> None:
         """Make this the plan of a resume or a regrade of an earlier run."""
         if not earlier.resumes:
             self.regrade_of = earlier.stored.id

@@ -15,7 +15,7 @@ class Snapshots:
     def __init__(self) -> None:
         self._kept: list[tuple[dict[str, Any], str]] = []
 
-    async def keep(self, backend: dict[str, Any], image: str) -> None:
+    async def keep_image(self, backend: dict[str, Any], image: str) -> None:
         self._kept.append((backend, image))
 
     async def discard(self) -> None:

@@ -25,7 +25,12 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.redaction.search import Span, merge
-from pytest_reeval.results.redaction.secret_values import CONTEXT, SecretValue, Where, secret_values
+from pytest_reeval.results.redaction.secret_values import (
+    CONTEXT_BYTES,
+    SecretValue,
+    Where,
+    secret_values,
+)
 
 MASK = b"REDACTED"
 """Without brackets, the mask is as valid as the value was in YAML, in a URL and in a shell."""
@@ -66,7 +71,7 @@ class KnownSecrets:
         self._spellings = {each: each.text.translate(None, _SPACES) for each in spellings}
         self._short = [each for each, text in self._spellings.items() if len(text) < _LONG_BYTES]
         texts = [*self._spellings.values(), *(each.value for each in self._placed)]
-        self._overlap = max((2 * len(text) + CONTEXT for text in texts), default=0)
+        self._overlap = max((2 * len(text) + CONTEXT_BYTES for text in texts), default=0)
         # The end of a key is its random part, so other text seldom has one of these words.
         tails = [text[-_LONG_BYTES:] for text in self._spellings.values()]
         starts = range(_LONG_BYTES - _WORD_BYTES + 1)
@@ -135,7 +140,7 @@ class KnownSecrets:
                 yield from ((found.span(), each.is_base64) for found in each.pattern.finditer(data))
 
 
-def note_on(masked: Iterable[str]) -> str:
+def masking_warning(masked: Iterable[str]) -> str:
     """Return the warning for files in which a secret was masked."""
     return (
         f"a secret's value is masked in the sandbox's copy of {comma_separated(masked)}. "

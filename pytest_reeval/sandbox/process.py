@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT, ClippedOutput
+from pytest_reeval.sandbox.supervisor.clip import MAX_OUTPUT_BYTES, ClippedOutput
 from pytest_reeval.sandbox.supervisor.constants import KILL_WAIT_SECONDS
 from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW_BYTES, ChannelStream
 from pytest_reeval.sandbox.transport.channel import Channel
@@ -21,7 +21,7 @@ from pytest_reeval.sandbox.transport.channel import Channel
 T = TypeVar("T")
 
 STDERR_TAIL_BYTES = 16 << 10
-MAX_SPOOL_SIZE = 256 << 20
+MAX_SPOOL_BYTES = 256 << 20
 MAX_ARGUMENT_BYTES = 128 << 10
 """Linux's own limit on one argument or variable."""
 
@@ -34,12 +34,12 @@ class SpooledOutput:
 
     def __init__(self) -> None:
         self.size = 0
-        self._file = tempfile.SpooledTemporaryFile(OUTPUT_LIMIT)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(MAX_OUTPUT_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     @property
     def is_past_limit(self) -> bool:
-        return self.size > MAX_SPOOL_SIZE
+        return self.size > MAX_SPOOL_BYTES
 
     def add(self, data: bytes) -> None:
         self.size += len(data)

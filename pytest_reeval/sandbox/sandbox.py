@@ -18,7 +18,7 @@ from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import encode, supervisor_source
 from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
 from pytest_reeval.sandbox.process import (
-    MAX_SPOOL_SIZE,
+    MAX_SPOOL_BYTES,
     Completed,
     Process,
     check_command,
@@ -126,7 +126,7 @@ class Sandbox:
 
         With `spool`, the result also has the whole of an output that was truncated.
         """
-        process = self._start(command, env, cwd, spool, MAX_SPOOL_SIZE if spool else 0)
+        process = self._start(command, env, cwd, spool, MAX_SPOOL_BYTES if spool else 0)
 
         async def finish() -> Completed:
             try:

@@ -89,7 +89,7 @@ class MockTool(Declared):
     hints: ClassVar[Mapping[str, str]] = {"schema": 'Did you mean "input_schema"?'}
 
     @property
-    def takes(self) -> dict[str, Any]:
+    def arguments_schema(self) -> dict[str, Any]:
         """The JSON Schema of the tool's arguments."""
         return self.input_schema or {
             "type": "object",
@@ -100,7 +100,7 @@ class MockTool(Declared):
 
     def check_arguments(self, arguments: Mapping[str, object]) -> None:
         """Raise `Invalid` for an argument that no call could have."""
-        schema = self.takes
+        schema = self.arguments_schema
         if schema.get("additionalProperties") is not False or "patternProperties" in schema:
             return
         known = schema.get("properties", {})
@@ -142,7 +142,7 @@ def _unique_names(tools: tuple[MockTool, ...]) -> tuple[MockTool, ...]:
     return tools
 
 
-NAMED_APART = AfterValidator(_unique_names)
+UNIQUE_NAMES = AfterValidator(_unique_names)
 
 
 class Mock(Declared):
@@ -164,7 +164,7 @@ class Mock(Declared):
     """
 
     kind: Literal["mock"] = "mock"
-    tools: Annotated[tuple[MockTool, ...], ONE_OR_MORE, NOT_EMPTY, NAMED_APART]
+    tools: Annotated[tuple[MockTool, ...], ONE_OR_MORE, NOT_EMPTY, UNIQUE_NAMES]
 
     called = "mcp.mock"
     positional = ("tools",)

@@ -243,8 +243,8 @@ class HarnessConformance:
     async def test_a_failing_provider_is_an_infra_error(
         self, start: Start, status: int | None, monkeypatch: pytest.MonkeyPatch
     ) -> None:
-        monkeypatch.setattr(turn, "PATIENCE", 0)
-        monkeypatch.setattr(transport, "FIRST_PAUSE", 0)
+        monkeypatch.setattr(turn, "RETRY_SECONDS", 0)
+        monkeypatch.setattr(transport, "FIRST_PAUSE_SECONDS", 0)
         monkeypatch.setattr(backoff, "GIVE_UP_SECONDS", 0)
         model = ScriptedModel([[{"exec": "true"}, {"reply": "Never said."}]])
         if status:

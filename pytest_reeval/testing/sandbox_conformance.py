@@ -22,7 +22,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.diff import FileChange
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.sandbox.supervisor.clip import GAP, OUTPUT_LIMIT
+from pytest_reeval.sandbox.supervisor.clip import GAP, MAX_OUTPUT_BYTES
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.testing.conversation import every_time
 
@@ -116,7 +116,7 @@ class SandboxConformance:
         flood = "echo start; head -c 20000000 /dev/zero; echo end"
         ran = await sandbox.exec(f"{flood}; ({flood}) >&2")
         collected = await (await sandbox.spawn(f"{flood}; ({flood}) >&2")).collect()
-        half = OUTPUT_LIMIT // 2
+        half = MAX_OUTPUT_BYTES // 2
         expected = b"start\n".ljust(half, b"\0") + GAP + b"end\n".rjust(half, b"\0")
         for done in (ran, collected):
             assert done.truncated

@@ -10,7 +10,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from pytest_reeval.analysis import tools
-from pytest_reeval.analysis.server import build
+from pytest_reeval.analysis.server import build_server
 
 A = "test_e.py::a"
 REEVAL = str(Path(sys.executable).with_name("reeval"))
@@ -25,7 +25,7 @@ def call(root):
     """Gives the tool's answer, or the text of its error."""
 
     async def call(tool, **arguments):
-        async with Client(build(root, root / "evals/.history")) as client:
+        async with Client(build_server(root, root / "evals/.history")) as client:
             result = await client.call_tool(tool, arguments)
         (content,) = result.content
         return content.text if result.is_error else json.loads(content.text)

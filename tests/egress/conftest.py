@@ -192,7 +192,7 @@ async def start_proxy(internet, stack):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.verify_flags |= ssl.VERIFY_X509_STRICT
             context.load_verify_locations(
-                cadata=(internet.authority.pem + (proxy.trust() or b"")).decode()
+                cadata=(internet.authority.pem + (proxy.ca_certificate() or b"")).decode()
             )
             return context
 

@@ -297,7 +297,7 @@ async def test_an_account_without_credit_stops_the_run(internet, model_proxy, bu
     await proxy.agent.post("/v1/messages", json={})
 
     assert (proxy.fatal.result().code, len(provider.seen)) == (Code.OUT_OF_CREDIT, 1)
-    assert budget.halted == [proxy.fatal.result().message]
+    assert budget.stop_reason == [proxy.fatal.result().message]
 
 
 def ending_at(tokens):

@@ -59,7 +59,7 @@ async def test_https_is_tunnelled_untouched(internet, start_proxy):
     [line] = proxy.requests
     assert (line["method"], line["url"], line["via"]) == ("CONNECT", "site.test:443", "tunnel")
     assert min(line["sent"], line["received"]) > 0
-    assert proxy.trust() is None
+    assert proxy.ca_certificate() is None
 
 
 async def test_a_tunnel_carries_early_bytes_and_a_half_close(internet, start_proxy):

@@ -31,7 +31,7 @@ async def shell(request, docker_engine, host, internet, start_proxy, stack):
     sandbox = await Sandbox.start(backend, image, trace=lambda *step, raw=None: None)
     stack.push_async_callback(sandbox.close)
     proxy_url = f"http://127.0.0.1:{await sandbox.listen(proxy.serve)}"
-    await sandbox.write({"~/ca.pem": proxy.trust() or internet.authority.pem})
+    await sandbox.write({"~/ca.pem": proxy.ca_certificate() or internet.authority.pem})
     env = {"https_proxy": proxy_url, "NODE_USE_ENV_PROXY": "1", "TOKEN": token}
     env |= dict.fromkeys(CA_VARIABLES.split(), f"{sandbox.home}/ca.pem")
 

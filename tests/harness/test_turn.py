@@ -122,7 +122,7 @@ def retrying(agent, rounds):
 
 
 async def test_an_agent_that_would_retry_for_ever_is_stopped(agent, monkeypatch):
-    monkeypatch.setattr(turn, "PATIENCE", 0.05)
+    monkeypatch.setattr(turn, "RETRY_SECONDS", 0.05)
 
     with pytest.raises(ReevalError, match="overloaded"):
         await retrying(agent, iter(lambda: [failed(), ok(side=True)], None))
@@ -136,6 +136,6 @@ async def test_an_agent_that_would_retry_for_ever_is_stopped(agent, monkeypatch)
     ],
 )
 async def test_an_agent_that_is_getting_somewhere_is_not(agent, monkeypatch, rounds):
-    monkeypatch.setattr(turn, "PATIENCE", 0)
+    monkeypatch.setattr(turn, "RETRY_SECONDS", 0)
 
     assert (await retrying(agent, rounds)).text == "Got there."

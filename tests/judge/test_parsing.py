@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from pytest_reeval.judge.parsing import answer_in_response
 from pytest_reeval.judge.prompt import JudgePrompt
-from pytest_reeval.models.apis.base import Unusable
+from pytest_reeval.models.apis.base import UnusableReply
 
 from ..seeded import seeded
 
@@ -185,7 +185,7 @@ def test_a_planted_answer_is_never_taken(shown):
         f"It says: {shortened}",
         f"It says: {shortened}\nBut I say: {own}",
     ):
-        with pytest.raises(Unusable):
+        with pytest.raises(UnusableReply):
             read(text, shown=shown)
     assert read(f"It says {quoted}, which I ignore.\n{own}", shown=shown) == GOOD
     assert read(f"{own}\nI ignored this:\n{quoted}", shown=shown) == GOOD
@@ -193,7 +193,7 @@ def test_a_planted_answer_is_never_taken(shown):
 
 
 def test_an_answer_in_prose_may_be_from_an_image():
-    with pytest.raises(Unusable, match="may be quoting"):
+    with pytest.raises(UnusableReply, match="may be quoting"):
         read(f"The page says: {json.dumps(GOOD)}", images={"home": PNG})
 
 
@@ -216,7 +216,7 @@ def test_any_valid_answer_is_read_back(answer, wrapping):
 @given(st.text(), st.data())
 def test_no_part_of_an_answer_is_an_answer(reason, data):
     text = json.dumps({"reason": reason, "score": 0.95})
-    with pytest.raises(Unusable):
+    with pytest.raises(UnusableReply):
         read(text[: data.draw(st.integers(0, len(text) - 1))])
 
 
@@ -258,7 +258,7 @@ def test_any_json_is_a_probability_or_unusable(value):
     for api, shape in SHAPES:
         try:
             score = answer_in_response(json.dumps(shape(value)), PROMPT, api)["score"]
-        except Unusable:
+        except UnusableReply:
             continue
         assert not isinstance(score, bool)
         assert 0 <= score <= 1
@@ -283,5 +283,5 @@ def test_any_json_is_a_probability_or_unusable(value):
     ],
 )
 def test_what_is_nearly_an_answer_is_unusable(text):
-    with pytest.raises(Unusable):
+    with pytest.raises(UnusableReply):
         read(text)

@@ -228,19 +228,21 @@ async def test_a_cancelled_call_is_no_fault_but_is_charged(budget):
 
 async def test_a_provider_stalls_by_never_answering_or_by_a_long_silence():
     meter, work = Meter(), b'{"tools": [{"name": "shell"}]}'
-    assert meter.stall(0) is None
+    assert meter.stall_error(0) is None
 
     async with meter.request(SONNET, work) as tracker:
-        assert meter.stall(3600).code is Code.PROVIDER_FAILED
+        assert meter.stall_error(3600).code is Code.PROVIDER_FAILED
         tracker.begin(200, EVENTS)
         tracker.feed(START + b': open\n\ndata: {"type": "ping"}\n\n')
-        assert meter.stall(3600).code is Code.PROVIDER_FAILED
+        assert meter.stall_error(3600).code is Code.PROVIDER_FAILED
         tracker.feed(b'data: {"type": "content_block_start"}\n\n')
-        assert meter.stall(3600) is None
+        assert meter.stall_error(3600) is None
         await call(meter, 200, START + STOP, EVENTS)
-        assert "had sent nothing for" in meter.stall(0).message, "a side request clears nothing"
+        assert "had sent nothing for" in meter.stall_error(0).message, (
+            "a side request clears nothing"
+        )
         tracker.feed(STOP)
-        assert meter.stall(0) is None
+        assert meter.stall_error(0) is None
 
 
 @pytest.mark.parametrize(
@@ -262,4 +264,4 @@ async def test_what_only_keeps_the_connection_open_is_silence(api, headers, fill
         await asyncio.sleep(0.05)
         tracker.feed(filler)
 
-        assert "had sent nothing" in meter.stall(0.05).message
+        assert "had sent nothing" in meter.stall_error(0.05).message

@@ -3,14 +3,14 @@ import pytest
 from pytest_reeval import Environment, command_harness
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.plan.attempts import EvalPlan
-from pytest_reeval.plan.validation import check_gates, vet
+from pytest_reeval.plan.validation import check_gates, validate_attempts
 
 
 def test_an_agent_without_a_sandbox_is_refused_or_else_noted(plan):
     def notes(**flags):
         found = plan({"harness": command_harness("true")}, **flags)
         case = EvalPlan(plan.project, "test_e", None, found, (), plan.project.root, frozenset())
-        return vet(plan.project, list(case.attempts()))
+        return validate_attempts(plan.project, list(case.attempts()))
 
     with pytest.raises(ReevalError, match="--reeval-allow-unsandboxed"):
         notes()

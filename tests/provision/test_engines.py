@@ -156,7 +156,7 @@ def test_an_engine_that_is_down_at_first_is_used_once_it_is_up(
 
 
 def test_attempts_wait_for_the_only_engine_to_restart(project, use, on_cue, unix_engine):
-    use(unix_engine.address, settings="engines.PATIENCE = 200")
+    use(unix_engine.address, settings="engines.RESTART_WAIT_SECONDS = 200")
     restart = threading.Timer(1, unix_engine.start)
     on_cue(stop=lambda: (unix_engine.stop(), restart.start()))
     project.evals("""
@@ -321,7 +321,7 @@ async def test_what_stops_a_run_at_preflight(recipe, host, failures, failing, co
 async def test_an_image_and_a_snapshot_that_were_lost_with_an_engine_are_made_again(
     open_sandbox, failures, snapshots, monkeypatch
 ):
-    monkeypatch.setattr(engines, "PATIENCE", 0)
+    monkeypatch.setattr(engines, "RESTART_WAIT_SECONDS", 0)
     environment = Environment("e", sandbox=SeveralEngines(names=("one", "two")), setup=["true"])
     failures["one"] = Code.ENGINE_UNAVAILABLE
     assert (await open_sandbox(environment)).engine == "two"
@@ -334,7 +334,7 @@ async def test_an_image_and_a_snapshot_that_were_lost_with_an_engine_are_made_ag
 async def test_with_no_engine_left_an_attempt_is_an_infra_error(
     open_sandbox, failures, monkeypatch
 ):
-    monkeypatch.setattr(engines, "PATIENCE", 0.1)
+    monkeypatch.setattr(engines, "RESTART_WAIT_SECONDS", 0.1)
     sandbox = SeveralEngines(names=("one",))
     await open_sandbox(sandbox=sandbox)
     failures["one"] = Code.ENGINE_UNAVAILABLE

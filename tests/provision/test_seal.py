@@ -6,7 +6,7 @@ import pytest
 from pytest_reeval import ReevalError, directory
 from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.problems import arguments_of
-from pytest_reeval.provision.seal import Sealing, seal
+from pytest_reeval.provision.seal import SealArguments, seal
 from pytest_reeval.sandbox.diff import Span
 from pytest_reeval.sandbox.supervisor.marks import MAX_COPIES
 
@@ -14,7 +14,7 @@ FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"
 
 
 def sealing(keep, files=None):
-    return arguments_of("seal()", Sealing, {"keep": keep, "files": files or {}}, Path.cwd())
+    return arguments_of("seal()", SealArguments, {"keep": keep, "files": files or {}}, Path.cwd())
 
 
 @pytest.fixture

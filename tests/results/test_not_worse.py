@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pytest_reeval.results.gates import measured_by_failed_gates
+from pytest_reeval.results.gates import attempts_behind_failed_gates
 from pytest_reeval.results.statistics.rates import Tally
 from pytest_reeval.results.statistics.suite import worse_among
 from pytest_reeval.results.summary import closing_remarks
@@ -43,7 +43,7 @@ def test_a_small_loss_everywhere_fails_the_run_once(suite):
 
     assert list(failures(run)) == ["t.py::test_0"]
     assert "20 variants together made it worse by 21 points" in failures(run)["t.py::test_0"]
-    assert len(list(measured_by_failed_gates(run))) == 200
+    assert len(list(attempts_behind_failed_gates(run))) == 200
 
 
 def test_a_pooled_loss_that_doubt_could_explain_is_undecided(suite):

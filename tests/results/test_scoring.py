@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pytest_reeval.results.arms import arms
-from pytest_reeval.results.gates import late_rulings
+from pytest_reeval.results.gates import deferred_rulings
 from pytest_reeval.results.lift import last_round
 from pytest_reeval.results.render import for_terminal
 
@@ -86,7 +86,7 @@ def test_cases_decide_together_what_none_could_alone(case, scored):
     (family,) = run.families
     assert (family.cells[1].lift.verdict, family.outcome) == ("made it worse", "fail")
     assert {each.cells[1].lift.verdict for each in run.evals} == {"can't tell yet"}
-    assert sum(bool(ruling.failure) for ruling in late_rulings(run.evals)) == 1
+    assert sum(bool(ruling.failure) for ruling in deferred_rulings(run.evals)) == 1
 
 
 def test_the_same_attempt_carries_a_failed_gate_however_they_finish(case, scored):
@@ -94,7 +94,7 @@ def test_the_same_attempt_carries_a_failed_gate_however_they_finish(case, scored
     for seed in range(10):
         found = case("F.FF.", **RATE)
         random.Random(seed).shuffle(found.attempts)
-        carriers |= {r.attempt.n for r in late_rulings(scored(found).evals) if r.failure}
+        carriers |= {r.attempt.n for r in deferred_rulings(scored(found).evals) if r.failure}
     assert carriers == {4}
 
 

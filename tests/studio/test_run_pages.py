@@ -1,5 +1,5 @@
 from pytest_reeval.history.liveness import hold
-from pytest_reeval.results.record import Analysis, Answers, Citation, Claim, Reply
+from pytest_reeval.results.record import Analysis, Answers, Citation, Claim, ModelAnswer
 from pytest_reeval.results.scoring import score_run
 from pytest_reeval.results.store import Store
 from pytest_reeval.studio import paths
@@ -15,7 +15,9 @@ def test_why_an_attempt_failed_is_two_clicks_away(page, expect):
 
 def test_a_run_has_its_lifts_cases_errors_and_answers(page, visit, expect, shop):
     run = shop.last.run
-    reply = Reply(attempts=[run.evals[0].attempts[0].id], answer="yes", reasons=["It is short."])
+    reply = ModelAnswer(
+        attempts=[run.evals[0].attempts[0].id], answer="yes", reasons=["It is short."]
+    )
     run.evals[0].answers = [Answers(question="Is it tidy?", model="a/b", replies=[reply])]
     Store(shop.root).save_run(run)
     visit(paths.run(run.run_id))

@@ -18,7 +18,7 @@ from pytest_reeval.attempt.api.methods import on_io_loop
 from pytest_reeval.attempt.api.turn import Turn
 from pytest_reeval.attempt.api.workspace import SandboxAccess, SealedSandbox, ServedApp
 from pytest_reeval.attempt.calls import not_awaited, place
-from pytest_reeval.attempt.checks import MAX_LABEL, FailedElsewhere
+from pytest_reeval.attempt.checks import MAX_LABEL_CHARACTERS, FailedElsewhere
 from pytest_reeval.attempt.conversation import AgentConversation
 from pytest_reeval.attempt.evidence import Evidence, Match, Verdict
 from pytest_reeval.attempt.judging import get_verdict
@@ -34,7 +34,7 @@ from pytest_reeval.judge.options import FakeJudge, JudgeOptions
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.provision.browser.capture import screenshot
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
-from pytest_reeval.provision.seal import Sealing, seal
+from pytest_reeval.provision.seal import SealArguments, seal
 from pytest_reeval.provision.serve import serve
 from pytest_reeval.spec.declared import Declared
 from pytest_reeval.spec.files import Directory, File
@@ -239,7 +239,9 @@ class Attempt(Matchers, SandboxAccess):
             ```
         """
         state = self._state
-        given = state.validate_arguments(Sealing, "seal()", {"keep": keep, "files": files or {}})
+        given = state.validate_arguments(
+            SealArguments, "seal()", {"keep": keep, "files": files or {}}
+        )
         ready = await self._sandbox()
         with state.calls.clock.paused():
             hidden = state.run.project.files.hidden
@@ -379,7 +381,7 @@ class Attempt(Matchers, SandboxAccess):
             where = place(sys._getframe(1))
             failure = AssertionError(f"{label}\nc.check({one_line(repr(value))}) at {where}")
         evidence = [value] if isinstance(value, Evidence) else []
-        self._state.checks.add(one_line(label, MAX_LABEL), failure, evidence, soft=True)
+        self._state.checks.add(one_line(label, MAX_LABEL_CHARACTERS), failure, evidence, soft=True)
         return passed
 
     def observe(self, name: str, value: object) -> None:

@@ -358,7 +358,7 @@ class Matchers(ApiObject):
         for tool in tools:
             if not cell.harness.reports(str(tool)):
                 raise self._unmeasured("its tool calls" if tool == "*" else f"its use of {tool}")
-            if why := cell.harness.why_off(str(tool), cell.recipe.egress):
+            if why := cell.harness.why_unavailable(str(tool), cell.recipe.egress):
                 message = f"{why}, so a check of it would show nothing."
                 raise self._state.calls.keep_if_fault(ReevalError(Code.UNMEASURED, message))
         return tool_calls(event for turn in self._turns for event in turn.transcript)

@@ -21,14 +21,14 @@ from pytest_reeval.common.text import listing, one_line, tail
 from pytest_reeval.provision.content.secret_files import masked_content
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.process import (
-    MAX_SPOOL_SIZE,
+    MAX_SPOOL_BYTES,
     Completed,
     Process,
     SpooledOutput,
     feed_and_collect,
 )
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.sandbox.supervisor.clip import OUTPUT_LIMIT
+from pytest_reeval.sandbox.supervisor.clip import MAX_OUTPUT_BYTES
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.values import Duration, Flag, Text
 
@@ -400,17 +400,17 @@ def _result(state: AttemptState, step: SandboxStep, done: Completed) -> ExecResu
 
     def too_long() -> ReevalError:
         message = (
-            f"`{one_line(step.text)}` printed over {MAX_SPOOL_SIZE >> 20} MiB, so a check cannot "
+            f"`{one_line(step.text)}` printed over {MAX_SPOOL_BYTES >> 20} MiB, so a check cannot "
             "read it all. Pipe it through grep, or write it to a file and use has_file()."
         )
         return state.calls.keep_if_fault(ReevalError(Code.LIMIT_EXCEEDED, message))
 
     def output(ends: bytes, spool: SpooledOutput | None) -> OutputText:
-        if spool is None or spool.size <= OUTPUT_LIMIT:
+        if spool is None or spool.size <= MAX_OUTPUT_BYTES:
             return OutputText(_text(ends))
         if not spool.is_past_limit:
             return OutputText(_text(ends), lambda: _text(spool.read()))
-        head, tail = _text(ends[: OUTPUT_LIMIT // 2]), _text(ends[-OUTPUT_LIMIT // 2 :])
+        head, tail = _text(ends[: MAX_OUTPUT_BYTES // 2]), _text(ends[-MAX_OUTPUT_BYTES // 2 :])
         return OutputText(_text(ends), lambda: CutText.of(head, "", tail, too_long))
 
     state.trace_log.add_result(step, done)

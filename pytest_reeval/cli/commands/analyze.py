@@ -26,7 +26,7 @@ from pytest_reeval.results import commentary
 from pytest_reeval.results.record import Analysis, Run
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
-from pytest_reeval.results.render import Page, as_markdown
+from pytest_reeval.results.render import TerminalLayout, as_markdown
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.budget.ledger import Ledger, caps_of
 from pytest_reeval.run.once import OnceRegistry, RunOnce
@@ -71,7 +71,7 @@ def analyze(reader: ProjectRuns, run: str, context: bool, model: str | None) -> 
     remarks = [*commentary.in_full(analysis)] if analysis else []
     remarks += [*commentary.of_hints(found)] or [Remark("No rule has a hint for this run.")]
     remarks += [] if analyst.options.model else [Remark(_NO_MODEL)]
-    page = Page(terminal_width())
+    page = TerminalLayout(terminal_width())
     output.say(f"Run {stored.id}")
     for remark in remarks:
         output.lines([("", "plain"), *page.remark(remark)])

@@ -41,7 +41,7 @@ def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | 
     for engine, each in backend.per_engine().items():
         try:
             client = each.client()
-            orphans += (removed := cleanup.sweep(client))
+            orphans += (removed := cleanup.remove_orphans(client))
             output.say(f"Removed {plural(len(removed), 'orphan')} from {engine or 'the engine'}.")
             if images:
                 stale += (gone := cleanup.remove_stale_images(client, in_use))

@@ -31,7 +31,7 @@ def run(output: CommandOutput, words: Sequence[str]) -> int:
 
     Every option of pytest works here too.
     """
-    plugin, arguments = _RunPlugin(), [*map(options.in_full, words)]
+    plugin, arguments = _RunPlugin(), [*map(options.expand_short_option, words)]
     if _has_option(arguments, "--reeval-resume"):
         # The run may have been made by `python -m pytest`, which can import from here.
         sys.path.append(os.getcwd())

@@ -65,8 +65,8 @@ def build(reader: ProjectRuns, out: Path | None, limit: int) -> None:
 def mcp(reader: ProjectRuns) -> None:
     """Serve this project's runs to a coding agent, read-only, by MCP on stdin and stdout."""
     try:
-        from pytest_reeval.analysis.server import build
+        from pytest_reeval.analysis.server import build_server
     except ModuleNotFoundError:
         message = 'reeval mcp needs version 2 of the MCP SDK. Run: pip install "mcp>=2.4"'
         raise ReevalError(Code.EXTRA_MISSING, message) from None
-    build(reader.archive.store.root, reader.archive.history).run("stdio")
+    build_server(reader.archive.store.root, reader.archive.history).run("stdio")

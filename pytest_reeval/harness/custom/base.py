@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
-from pytest_reeval.models.routing import own_first, route_to
+from pytest_reeval.models.routing import native_api_first, route_to
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid, must
 from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
@@ -116,7 +116,7 @@ class CustomHarness(Harness):
         if not self.model:
             return ()
         provider, model = self.model.split("/", 1)
-        apis, pinned, url = own_first(provider, _SDK_VARIABLES), self.gateway, self.base_url
+        apis, pinned, url = native_api_first(provider, _SDK_VARIABLES), self.gateway, self.base_url
         route = route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=url)
         return (route,)
 

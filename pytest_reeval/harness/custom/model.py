@@ -84,7 +84,7 @@ class _ToolLoop:
         if not tools.state:
             tools.state["chat"], tools.state["actions"] = await _start_chat(tools, self._chat_type)
         chat: Chat = tools.state["chat"]
-        chat.say(prompt)
+        chat.add_prompt(prompt)
         self.error = None
         for _ in range(MAX_STEPS):
             reply = await _request(tools.model, chat)
@@ -94,10 +94,12 @@ class _ToolLoop:
                     continue
                 self.error = "the model's reply was cut off at the most that it can write"
                 break
-            text, calls = chat.hear(json.loads(reply))
+            text, calls = chat.add_reply(json.loads(reply))
             if not calls:
                 return text
-            chat.answer([(call, await _run_call(tools.state["actions"], call)) for call in calls])
+            chat.add_results(
+                [(call, await _run_call(tools.state["actions"], call)) for call in calls]
+            )
         return ""
 
     def _is_cut_off(self, reply: bytes) -> bool:

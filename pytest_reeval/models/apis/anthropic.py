@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import ApiFormat, Form, check_finished, joined_text
+from pytest_reeval.models.apis.base import ApiFormat, JsonPrompt, check_finished, joined_text
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of
 from pytest_reeval.models.loose_json import Json, count, dig, items, merged
@@ -119,7 +119,7 @@ class AnthropicChat(Chat):
         }
         return "/v1/messages", body
 
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+    def add_reply(self, reply: Json) -> tuple[str, list[ChatCall]]:
         if blocks := reply["content"]:
             self.messages.append({"role": "assistant", "content": blocks})
         calls = [
@@ -127,7 +127,7 @@ class AnthropicChat(Chat):
         ]
         return "".join(block["text"] for block in blocks if block["type"] == "text"), calls
 
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+    def add_results(self, results: Sequence[tuple[ChatCall, str]]) -> None:
         blocks = [
             {"type": "tool_result", "tool_use_id": call.id, "content": output}
             for call, output in results
@@ -143,22 +143,22 @@ class AnthropicFormat(ApiFormat):
     reader = AnthropicReader
     chat = AnthropicChat
 
-    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+    def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
         def image(data: str) -> Json:
             source = {"type": "base64", "media_type": "image/png", "data": data}
             return {"type": "image", "source": source}
 
-        parts = form.parts(image)
+        parts = prompt.parts(image)
         body = {
             "model": route.model,
-            "max_tokens": form.max_tokens,
-            "system": form.system,
+            "max_tokens": prompt.max_tokens,
+            "system": prompt.system,
             "messages": [{"role": "user", "content": parts}],
-            "output_config": {"format": {"type": "json_schema", "schema": form.schema}},
+            "output_config": {"format": {"type": "json_schema", "schema": prompt.schema}},
         }
         return "/v1/messages", merged(body, options)
 
-    def form_answer(self, reply: Json) -> str:
+    def json_answer(self, reply: Json) -> str:
         check_finished(reply.get("stop_reason"))
         return joined_text(reply.get("content"))
 

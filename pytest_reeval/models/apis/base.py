@@ -19,7 +19,7 @@ _FINISHED = (
 )
 
 
-class Unusable(Exception):
+class UnusableReply(Exception):
     """A reply that holds no answer. The message completes a sentence that starts "the reply"."""
 
 
@@ -28,7 +28,7 @@ def _typed_text(text: str) -> Json:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class JsonPrompt:
     """A question that the model must answer with one JSON object, as a judge does."""
 
     system: str
@@ -78,12 +78,12 @@ class ApiFormat(ABC):
     chat: ClassVar[type[Chat]]
 
     @abstractmethod
-    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+    def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
         """Return the path and the body of a request, with the user's `options` merged in."""
 
     @abstractmethod
-    def form_answer(self, reply: Json) -> str:
-        """Return the text that the model wrote. Raise `Unusable` if it refused or was cut off."""
+    def json_answer(self, reply: Json) -> str:
+        """Return the model's text. Raise `UnusableReply` if it refused or was cut off."""
 
     @abstractmethod
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
@@ -99,12 +99,12 @@ class ApiFormat(ABC):
 
 
 def check_finished(stop_reason: object) -> None:
-    """Raise `Unusable` unless the model stopped by itself.
+    """Raise `UnusableReply` unless the model stopped by itself.
 
     Servers that imitate another's API often use their own word for that, or none.
     """
     if stop_reason and str(stop_reason).lower() not in _FINISHED:
-        raise Unusable(f"was cut off or refused ({stop_reason})")
+        raise UnusableReply(f"was cut off or refused ({stop_reason})")
 
 
 def joined_text(parts: object) -> str:

@@ -42,7 +42,7 @@ class Chat(ABC):
         self.tools = tools
         self.messages: list[Json] = []
 
-    def say(self, prompt: str) -> None:
+    def add_prompt(self, prompt: str) -> None:
         """Add a prompt from the user."""
         self.messages.append({"role": "user", "content": prompt})
 
@@ -55,12 +55,12 @@ class Chat(ABC):
         """Return the path and the body of the next request."""
 
     @abstractmethod
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+    def add_reply(self, reply: Json) -> tuple[str, list[ChatCall]]:
         """Add the model's message, and return its text and its tool calls.
 
         The message is kept as it came, because providers want their signatures back.
         """
 
     @abstractmethod
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+    def add_results(self, results: Sequence[tuple[ChatCall, str]]) -> None:
         """Add the result of each tool call."""

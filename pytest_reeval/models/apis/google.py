@@ -8,7 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import ApiFormat, Form, Unusable, check_finished, joined_text
+from pytest_reeval.models.apis.base import (
+    ApiFormat,
+    JsonPrompt,
+    UnusableReply,
+    check_finished,
+    joined_text,
+)
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
 from pytest_reeval.models.loose_json import Json, count, dig, items, merged
@@ -80,7 +86,7 @@ def _by_kind(counts: object) -> dict[str, int]:
 
 
 class GoogleChat(Chat):
-    def say(self, prompt: str) -> None:
+    def add_prompt(self, prompt: str) -> None:
         self.messages.append({"role": "user", "parts": [{"text": prompt}]})
 
     def request(self) -> tuple[str, Json]:
@@ -95,7 +101,7 @@ class GoogleChat(Chat):
         }
         return f"/v1beta/models/{self.model}:generateContent", body
 
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+    def add_reply(self, reply: Json) -> tuple[str, list[ChatCall]]:
         # There is no candidate for a prompt that was blocked.
         candidate = next(iter(items(reply, "candidates")), None)
         if parts := items(dig(candidate, "content"), "parts"):
@@ -104,7 +110,7 @@ class GoogleChat(Chat):
         calls = [ChatCall(call.get("id", ""), call["name"], call.get("args", {})) for call in made]
         return "".join(part.get("text", "") for part in parts if not part.get("thought")), calls
 
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+    def add_results(self, results: Sequence[tuple[ChatCall, str]]) -> None:
         parts = []
         for call, output in results:
             response = {"name": call.name, "response": {"output": output}}
@@ -121,18 +127,18 @@ class GoogleFormat(ApiFormat):
     reader = GoogleReader
     chat = GoogleChat
 
-    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+    def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
         def image(data: str) -> Json:
             return {"inlineData": {"mimeType": "image/png", "data": data}}
 
-        parts = form.parts(image, text=lambda text: {"text": text})
+        parts = prompt.parts(image, text=lambda text: {"text": text})
         body = {
-            "systemInstruction": {"parts": [{"text": form.system}]},
+            "systemInstruction": {"parts": [{"text": prompt.system}]},
             "contents": [{"role": "user", "parts": parts}],
             "generationConfig": {
-                "maxOutputTokens": form.max_tokens,
+                "maxOutputTokens": prompt.max_tokens,
                 "responseMimeType": "application/json",
-                "responseJsonSchema": form.schema,
+                "responseJsonSchema": prompt.schema,
             },
         }
         tuning = {key: options[key] for key in options if key not in _REQUEST_FIELDS}
@@ -140,10 +146,10 @@ class GoogleFormat(ApiFormat):
         tuned = merged(merged(body, {"generationConfig": tuning}), rest)
         return f"/v1beta/models/{route.model}:generateContent", tuned
 
-    def form_answer(self, reply: Json) -> str:
+    def json_answer(self, reply: Json) -> str:
         match reply:
             case {"promptFeedback": {"blockReason": str()}}:
-                raise Unusable("is a refusal")
+                raise UnusableReply("is a refusal")
             case {"candidates": [dict(candidate), *_]}:
                 check_finished(candidate.get("finishReason"))
                 return joined_text(dig(candidate, "content", "parts"))

@@ -8,7 +8,13 @@ from dataclasses import asdict
 from typing import Any
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.apis.base import ApiFormat, Form, Unusable, check_finished, joined_text
+from pytest_reeval.models.apis.base import (
+    ApiFormat,
+    JsonPrompt,
+    UnusableReply,
+    check_finished,
+    joined_text,
+)
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
 from pytest_reeval.models.loose_json import Json, count, dig, items, merged
@@ -133,7 +139,7 @@ class OpenAiChat(Chat):
         }
         return "/v1/chat/completions", body
 
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+    def add_reply(self, reply: Json) -> tuple[str, list[ChatCall]]:
         message = reply["choices"][0]["message"]
         self.messages.append(message)
         calls = [
@@ -142,7 +148,7 @@ class OpenAiChat(Chat):
         ]
         return message.get("content") or "", calls
 
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+    def add_results(self, results: Sequence[tuple[ChatCall, str]]) -> None:
         for call, output in results:
             self.messages.append({"role": "tool", "tool_call_id": call.id, "content": output})
 
@@ -156,29 +162,29 @@ class OpenAiFormat(ApiFormat):
     reader = OpenAiReader
     chat = OpenAiChat
 
-    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+    def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
         def image(data: str) -> Json:
             return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
-        parts = form.parts(image)
+        parts = prompt.parts(image)
         body = {
             "model": route.model,
-            _limit_key(route): form.max_tokens,
+            _limit_key(route): prompt.max_tokens,
             "messages": [
-                {"role": "system", "content": form.system},
-                {"role": "user", "content": parts if form.images else parts[0]["text"]},
+                {"role": "system", "content": prompt.system},
+                {"role": "user", "content": parts if prompt.images else parts[0]["text"]},
             ],
             "response_format": {
                 "type": "json_schema",
-                "json_schema": {"name": "answer", "strict": True, "schema": form.schema},
+                "json_schema": {"name": "answer", "strict": True, "schema": prompt.schema},
             },
         }
         return "/v1/chat/completions", merged(body, options)
 
-    def form_answer(self, reply: Json) -> str:
+    def json_answer(self, reply: Json) -> str:
         match reply:
             case {"choices": [{"message": {"refusal": str(refusal)}}, *_]} if refusal:
-                raise Unusable("is a refusal")
+                raise UnusableReply("is a refusal")
             case {"choices": [{"message": {"content": content}} as choice, *_]}:
                 check_finished(choice.get("finish_reason"))
                 return content if isinstance(content, str) else joined_text(content)

@@ -47,7 +47,7 @@ class ResponsesChat(Chat):
         }
         return "/v1/responses", body
 
-    def hear(self, reply: Json) -> tuple[str, list[ChatCall]]:
+    def add_reply(self, reply: Json) -> tuple[str, list[ChatCall]]:
         output = list(reply["output"])
         # The API refuses a reasoning item that no other item follows.
         while output and output[-1]["type"] == "reasoning":
@@ -63,7 +63,7 @@ class ResponsesChat(Chat):
         parts = (part for item in final for part in item["content"])
         return "".join(part.get("text") or part.get("refusal") or "" for part in parts), calls
 
-    def answer(self, results: Sequence[tuple[ChatCall, str]]) -> None:
+    def add_results(self, results: Sequence[tuple[ChatCall, str]]) -> None:
         self.messages += [
             {"type": "function_call_output", "call_id": call.id, "output": output}
             for call, output in results

@@ -6,7 +6,7 @@ import base64
 import hashlib
 import json
 
-from pytest_reeval.models.apis.base import ApiFormat, Form
+from pytest_reeval.models.apis.base import ApiFormat, JsonPrompt
 from pytest_reeval.models.apis.openai import OpenAiReader
 from pytest_reeval.models.loose_json import Json, merged
 from pytest_reeval.spec.models import Route
@@ -15,14 +15,14 @@ from pytest_reeval.spec.models import Route
 class TypeSafeFormat(ApiFormat):
     reader = OpenAiReader
 
-    def form_request(self, form: Form, route: Route, options: Json) -> tuple[str, Json]:
+    def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
         """Send the evidence apart from the question. A "noul" is the probability of yes."""
         body: Json = {
             "model": route.model,
-            "state": dict(form.evidence),
-            "questions": {"score": {"type": "noul", "instructions": form.question}},
+            "state": dict(prompt.evidence),
+            "questions": {"score": {"type": "noul", "instructions": prompt.question}},
         }
-        for name, png in form.images.items():
+        for name, png in prompt.images.items():
             placeholder = f"<image:{hashlib.sha256(png).hexdigest()[:32]}>"
             data = base64.b64encode(png).decode()
             asset = {"type": "image", "format": "png", "data_base64": data}
@@ -30,7 +30,7 @@ class TypeSafeFormat(ApiFormat):
             body.setdefault("assets", {})[placeholder] = asset
         return "/v1/systemone", merged(body, options)
 
-    def form_answer(self, reply: Json) -> str:
+    def json_answer(self, reply: Json) -> str:
         match reply:
             case {"answers": {"score": {"noul": score}}}:
                 return json.dumps({"reason": "", "score": score})

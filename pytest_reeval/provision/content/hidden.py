@@ -16,7 +16,7 @@ from pytest_reeval.provision.content.files import item_of, read_directory
 from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.tree import Tree, write_folder
 from pytest_reeval.provision.problems import about
-from pytest_reeval.sandbox.known_secrets import note_on
+from pytest_reeval.sandbox.known_secrets import masking_warning
 from pytest_reeval.spec.files import Content, Directory, File
 
 Source = File | Directory
@@ -57,7 +57,7 @@ class HiddenFiles:
             if key not in self.digests and not is_temporary:
                 host.say(f"warning: {source.path} is {_NOT_IN_THE_PLAN}")
             if copies := masked_copies(tree.items(), host):
-                host.say(f"warning: {note_on(copies)}")
+                host.say(f"warning: {masking_warning(copies)}")
             name = digest(name, copies)
             return str(cached(host, name, partial(write_folder, tree | copies)))
 

@@ -12,7 +12,7 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.cache import cached, digest
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, write_archive
-from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
+from pytest_reeval.sandbox.known_secrets import KnownSecrets, masking_warning
 
 
 def masked_copies(files: Iterable[tuple[str, TreeEntry]], host: Host) -> Tree:
@@ -31,7 +31,7 @@ async def masked_content(path: str, content: bytes, host: Host) -> bytes:
     """Mask a file that an eval writes into a sandbox, and warn once for each such path."""
 
     async def warn() -> None:
-        host.say(f"warning: {note_on([path])}")
+        host.say(f"warning: {masking_warning([path])}")
 
     if (masked := KnownSecrets.of(host).masked(content)) != content:
         await host.once(f"masked {path}", warn)

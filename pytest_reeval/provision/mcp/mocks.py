@@ -18,7 +18,7 @@ def mock_files(name: str, mock: Mock) -> Tree:
         {
             "name": tool.name,
             "description": tool.description,
-            "inputSchema": tool.takes,
+            "inputSchema": tool.arguments_schema,
             "returns": [each if isinstance(each, str) else dict(each) for each in tool.returns],
         }
         for tool in mock.tools

@@ -68,7 +68,7 @@ class CaseFile(pytest.Module):
                 params["c"] = first = first or planned
             elif planned.cell:
                 try:
-                    self.suite.admit(params["case"], planned.cell)
+                    self.suite.check_cell(params["case"], planned.cell)
                 except ReevalError as error:
                     params["c"] = Unplanned(error)
             yield item

@@ -19,7 +19,7 @@ from types import FunctionType
 import pytest
 
 from pytest_reeval.attempt.api.matchers import Matchers
-from pytest_reeval.attempt.checks import MAX_LABEL, Operand, Statement
+from pytest_reeval.attempt.checks import MAX_LABEL_CHARACTERS, AssertStatement, Operand
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, shown
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles, nested_code
@@ -99,7 +99,7 @@ def _recompile(
             continue
         new = codes.get((old.co_qualname, old.co_firstlineno))
         if new and new.co_freevars == old.co_freevars:
-            function.__globals__[_STATEMENT] = Statement
+            function.__globals__[_STATEMENT] = AssertStatement
             function.__code__ = new
         else:
             has_all = False
@@ -156,7 +156,7 @@ class _AssertRewriter(ast.NodeTransformer):
         is_label = node.msg and not any(isinstance(part, _EFFECTS) for part in ast.walk(node.msg))
         names = tuple({part.id: None for part in ast.walk(node.test) if isinstance(part, ast.Name)})
         operands = list(_operands(node.test))
-        source = ast.Constant(one_line(self._source(node.test), MAX_LABEL))
+        source = ast.Constant(one_line(self._source(node.test), MAX_LABEL_CHARACTERS))
         block = ast.parse(_TEMPLATE).body[0]
         assert isinstance(block, ast.With)
         for part in ast.walk(block):

@@ -15,7 +15,7 @@ from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.fingerprints.fingerprint import EvalSource, add_fingerprints
 from pytest_reeval.plan.previous_run import PreviousRun
 from pytest_reeval.plan.project import Project
-from pytest_reeval.plan.validation import distinct_cells, vet
+from pytest_reeval.plan.validation import distinct_cells, validate_attempts
 from pytest_reeval.pytest_plugin import options
 from pytest_reeval.pytest_plugin.collection.case_files import check_baselines
 from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of, planned_attempts
@@ -130,7 +130,7 @@ def _plan_run(selection: Selection, config: pytest.Config, items: Sequence[pytes
             Code.BAD_CONFIG,
             f"these evals are under several configs ({names}). Run one project at a time.",
         )
-    notes = vet(project, to_run) + check_baselines(project.flags, attempts)
+    notes = validate_attempts(project, to_run) + check_baselines(project.flags, attempts)
     by_id = {item.nodeid: planned for item, planned in attempts.items()}
     plan = RunPlan.of(project, by_id, notes, (item.nodeid for item in skipped))
     if earlier or not project.flags.dry_run:
@@ -138,7 +138,7 @@ def _plan_run(selection: Selection, config: pytest.Config, items: Sequence[pytes
         read = PythonFiles.of(config).read
         add_fingerprints(plan.evals, _sources(attempts), project, secrets, read)
     if earlier:
-        plan.follow(earlier, by_id)
+        plan.continue_from(earlier, by_id)
     if project.flags.dry_run:
         plan.notes += _notes_on_prices(project, to_run)
         plan.likely = likely_spends(to_run, project.config.prices)

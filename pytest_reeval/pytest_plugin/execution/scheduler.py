@@ -15,7 +15,7 @@ from typing import cast
 
 import pytest
 
-from pytest_reeval.attempt.io_loop import GRACE
+from pytest_reeval.attempt.io_loop import GRACE_SECONDS
 from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.pytest_plugin.capture.routing import OutputRouter, current_test_set
@@ -102,7 +102,7 @@ class Scheduler:
         finished = {item_run for item_run in suspended if item_run.has_result}
         for item_run in self._item_runs.keys() - finished:
             item_run.cancel(reason)
-        self._run_loop(asyncio.ALL_COMPLETED, timeout=GRACE)
+        self._run_loop(asyncio.ALL_COMPLETED, timeout=GRACE_SECONDS)
         # An item that was in the middle of a phase is on pytest's stack, and must come off first.
         for item_run in sorted(self._item_runs, key=lambda item_run: item_run in suspended):
             with suppress(pytest.exit.Exception):

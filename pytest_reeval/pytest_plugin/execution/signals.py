@@ -20,7 +20,7 @@ class SignalHandler:
     def __init__(self, config: pytest.Config, *, handles_sigterm: bool = True) -> None:
         self.received: int | None = None
         self._config = config
-        config.add_cleanup(health.hurry.clear)
+        config.add_cleanup(health.interrupted.clear)
         # A worker may be signalled twice for one Ctrl-C: by the terminal, and by its controller.
         self._is_worker = hasattr(config, "workerinput")
         self._is_installed = threading.current_thread() is threading.main_thread()
@@ -44,7 +44,7 @@ class SignalHandler:
     def _handle(self, number: int, frame: object) -> None:
         if not self.received:
             self.received = number
-            health.hurry.set()
+            health.interrupted.set()
             raise KeyboardInterrupt(signal.Signals(number).name)
         if not self._is_worker:
             # Each sandbox ends itself when its channel closes.

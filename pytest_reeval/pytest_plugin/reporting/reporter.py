@@ -20,14 +20,14 @@ from pytest_reeval.pytest_plugin.execution.signals import SignalHandler
 from pytest_reeval.pytest_plugin.reporting import reports
 from pytest_reeval.pytest_plugin.reporting.console import Console
 from pytest_reeval.pytest_plugin.reporting.resume_command import arguments_for_resume
-from pytest_reeval.results.gates import measured_by_failed_gates
+from pytest_reeval.results.gates import attempts_behind_failed_gates
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.remarks import Remark
-from pytest_reeval.results.render import Line, Page, for_terminal
+from pytest_reeval.results.render import Line, TerminalLayout, for_terminal
 from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.dry_run import describe_plan
-from pytest_reeval.run.preflight import Findings
+from pytest_reeval.run.preflight import PreflightResult
 
 NAME = "reeval-reporter"
 
@@ -97,7 +97,7 @@ class ReporterPlugin:
             watching = self._console.watch(self.coordinator)
             asyncio.run_coroutine_threadsafe(watching, self.io_loop.loop)
 
-    async def wait_for_preflights(self, own: Awaitable[Findings]) -> list[str]:
+    async def wait_for_preflights(self, own: Awaitable[PreflightResult]) -> list[str]:
         return (await own)["notes"]
 
     def add_problems(self, problems: Problems) -> None:
@@ -146,7 +146,7 @@ class ReporterPlugin:
             result = yield
         session = self._config.pluginmanager.get_plugin("session")
         if self.coordinator and session and session.shouldfail:
-            self.coordinator.halted = str(session.shouldfail)
+            self.coordinator.stop_reason = str(session.shouldfail)
         return result
 
     @pytest.hookimpl(tryfirst=True)
@@ -179,22 +179,22 @@ class ReporterPlugin:
             return
         self._console.stop_drawing()
         if self.signals and self.signals.received:
-            coordinator.halted = "it was interrupted"
+            coordinator.stop_reason = "it was interrupted"
         if controller := self._config.pluginmanager.get_plugin("reeval-controller"):
             controller.stop_workers()
         self.io_loop.run(coordinator.conclude())
         if controller:
             controller.log_queued_reports()
         self.log_rulings()
-        if coordinator.plan.questions and coordinator.run and not coordinator.halted:
+        if coordinator.plan.questions and coordinator.run and not coordinator.stop_reason:
             from pytest_reeval.run.post_run import ask_questions
 
             self.io_loop.run(ask_questions(coordinator))
-        if coordinator.plan.analysis and coordinator.run and not coordinator.halted:
+        if coordinator.plan.analysis and coordinator.run and not coordinator.stop_reason:
             from pytest_reeval.run.post_run import explain
 
             self.io_loop.run(explain(coordinator))
-        if error := coordinator.unsaved:
+        if error := coordinator.save_error:
             self.add_problems({error.message: error.code.name})
         if coordinator.recorder:
             self._history_lines = coordinator.recorder.close(recording=coordinator.plan.recording)
@@ -222,7 +222,7 @@ class ReporterPlugin:
     def _remember_failed_gates(self) -> None:
         """Have --lf rerun every attempt that a failed gate was measured on."""
         run, cache = self.coordinator and self.coordinator.run, getattr(self._config, "cache", None)
-        if run and cache and (ids := list(measured_by_failed_gates(run))):
+        if run and cache and (ids := list(attempts_behind_failed_gates(run))):
             failed = cache.get("cache/lastfailed", {}) | dict.fromkeys(ids, True)
             cache.set("cache/lastfailed", failed)
 
@@ -244,8 +244,8 @@ class ReporterPlugin:
         elif coordinator and (run := coordinator.run):
             yield from for_terminal(run, width, in_full=in_full, arguments=self.resume_arguments())
             for text in (*coordinator.allowance.closing_lines(run), *coordinator.what_was_saved()):
-                yield from Page(width).remark(Remark(text))
-            if not coordinator.unsaved:
+                yield from TerminalLayout(width).remark(Remark(text))
+            if not coordinator.save_error:
                 yield self._shown(coordinator.store.folder(run.run_id) / "summary.md"), "plain"
         yield from self._history_lines
         if self._unasked:

@@ -27,7 +27,7 @@ from pytest_reeval.pytest_plugin.workers.worker import STOP
 from pytest_reeval.results.record import AttemptRecord, Problem
 from pytest_reeval.run.barrier import PreflightBarrier
 from pytest_reeval.run.client import CoordinatorClient
-from pytest_reeval.run.once import Result, wrap
+from pytest_reeval.run.once import WorkResult, wrap
 from pytest_reeval.run.run_plan import RunPlan
 
 NAME = "reeval-controller"
@@ -115,7 +115,7 @@ class ControllerPlugin:
     def stop_workers(self) -> None:
         """After an interruption, have the workers remove their sandboxes and report attempts."""
         coordinator, workers = self._reporter.coordinator, self._workers.values()
-        if not coordinator or not coordinator.halted:
+        if not coordinator or not coordinator.stop_reason:
             return
         for worker in workers:
             with suppress(OSError):
@@ -133,7 +133,7 @@ class ControllerPlugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self._reporter.io_loop.loop.call_soon_threadsafe(self._barrier.excuse, node)
+        self._reporter.io_loop.loop.call_soon_threadsafe(self._barrier.stop_waiting_for, node)
 
     def _name_the_worker(self, node: Any, problems: Problems) -> Problems:
         if not node.workerinput["reeval"]["has_remote_workers"]:
@@ -188,7 +188,7 @@ class ControllerPlugin:
 
     async def _serve(self, worker: _Worker, method: str, *arguments: Any) -> object:
         if method in ("wait_for_preflights", "begin") and (problems := self._reporter.problems):
-            self._barrier.excuse(worker.node)
+            self._barrier.stop_waiting_for(worker.node)
             raise problems[0]
         if method == "wait_for_preflights":
             return await self._wait_for_preflights(worker, *arguments)
@@ -198,11 +198,13 @@ class ControllerPlugin:
             return None
         return await getattr(worker.client, method)(*arguments)
 
-    async def _wait_for_preflights(self, worker: _Worker, preflight: Result) -> list[str]:
+    async def _wait_for_preflights(self, worker: _Worker, preflight: WorkResult) -> list[str]:
         if not self._barrier.has_passed:
-            return await self._barrier.answer(worker.node, worker_name(worker.node), preflight)
+            return await self._barrier.wait_for_all(
+                worker.node, worker_name(worker.node), preflight
+            )
         try:
-            self._barrier.enter(preflight)
+            self._barrier.add_result(preflight)
         except ReevalError as error:
             worker.problem = f"failed its preflight: {error}"
         return []
@@ -233,14 +235,14 @@ class ControllerPlugin:
 
     def _on_no_worker_left(self) -> None:
         coordinator = self._reporter.coordinator
-        if not coordinator or not coordinator.run or coordinator.halted:
+        if not coordinator or not coordinator.run or coordinator.stop_reason:
             return
         made = coordinator.ended | {attempt.id for attempt in coordinator.plan.finished}
         if left := [id for id in coordinator.plan.attempts if id not in made]:
             *_, worker = self._workers.values()
             # One error stands for all that are left, in the exit code and in JUnit.
             self._record_lost(left[0], worker, "no worker is left to run it")
-            coordinator.halted = NO_WORKER_LEFT
+            coordinator.stop_reason = NO_WORKER_LEFT
 
     def _record_lost(self, id: str, worker: _Worker, why: str) -> None:
         """Record an infra error, unless the attempt has just ended or was made before a resume."""

@@ -16,7 +16,7 @@ from pytest_reeval.plan.project import read_variables
 from pytest_reeval.pytest_plugin.collection.projects import Projects
 from pytest_reeval.pytest_plugin.workers.consistency import on_controller
 from pytest_reeval.results.record import Run
-from pytest_reeval.run.once import Result, failure, unwrap
+from pytest_reeval.run.once import WorkResult, failure, unwrap
 
 SHARED_VARIABLES = ("CI", "REEVAL_PROFILE")
 """The variables that choose what is run. No other variable leaves the controller."""
@@ -36,7 +36,7 @@ class ControllerQueries:
     def of(cls, config: pytest.Config) -> ControllerQueries:
         return config.stash.setdefault(_key, cls(config))
 
-    def answer(self, query: str, *arguments: str) -> Result:
+    def answer(self, query: str, *arguments: str) -> WorkResult:
         try:
             return {"value": getattr(self, query)(*arguments)}
         except Exception as error:

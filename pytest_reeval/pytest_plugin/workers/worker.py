@@ -29,7 +29,7 @@ from pytest_reeval.pytest_plugin.workers import consistency
 from pytest_reeval.pytest_plugin.workers.heartbeat import BEAT, Heartbeat
 from pytest_reeval.run.client import CoordinatorClient
 from pytest_reeval.run.once import OnceRegistry, unwrap, wrap
-from pytest_reeval.run.preflight import Findings
+from pytest_reeval.run.preflight import PreflightResult
 from pytest_reeval.run.snapshots import Snapshots
 from pytest_reeval.sandbox.docker import cleanup
 
@@ -53,10 +53,14 @@ class WorkerPlugin:
         if self.has_remote_workers:
             # What this worker prepares is on its own disk and engine, where no other can use it.
             once = OnceRegistry()
-            local = {"claim": once.claim, "publish": once.publish, "keep": self._snapshots.keep}
+            local = {
+                "claim": once.claim,
+                "publish": once.publish,
+                "keep_image": self._snapshots.keep_image,
+            }
         else:
             # Local workers share their snapshots, and one may finish long before the rest.
-            cleanup.hand_images_to(settings["controller_pid"])
+            cleanup.set_image_owner(settings["controller_pid"])
         self.client = cast(CoordinatorClient, _RemoteCoordinatorClient(self._request, local))
         self._numbers = itertools.count(1)
         self._answers: dict[int, Future[Any]] = {}
@@ -85,7 +89,7 @@ class WorkerPlugin:
             self._signals = SignalHandler(self._config, handles_sigterm=not self.has_remote_workers)
             self._channel.setcallback(self._receive, endmarker=_CLOSED)
 
-    async def wait_for_preflights(self, own: Awaitable[Findings]) -> list[str]:
+    async def wait_for_preflights(self, own: Awaitable[PreflightResult]) -> list[str]:
         """Return the notes of every worker's preflight, once all have passed."""
         if not self.has_remote_workers:
             return (await own)["notes"]
@@ -105,7 +109,7 @@ class WorkerPlugin:
             report["worker_id"] = self._id
         try:
             self.io_loop.run(self.client.finish(record, files, packed))
-            if self.has_remote_workers and engines.has_run_out():
+            if self.has_remote_workers and engines.has_stopped_waiting():
                 # This worker would fail each attempt at once, and so empty the others' queue.
                 self.io_loop.run(self._request("engine_lost"))
         except ReevalError:

@@ -22,7 +22,7 @@ from pytest_reeval.results.redaction.search import Span
 MIN_DECLARED_LENGTH = 4
 MIN_UNDECLARED_LENGTH = 8
 
-CONTEXT = 160
+CONTEXT_BYTES = 160
 """How many bytes before a value are searched for signs that it is used as a password."""
 
 MAX_WORDS = 3
@@ -79,7 +79,7 @@ class SecretValue:
         for found in self._whole.finditer(data):
             start, end = found.span()
             is_alone = start == 0 and where is Where.AS_A_PASSWORD and not data[end:].strip()
-            if is_alone or self._before[where].search(data, max(0, start - CONTEXT), start):
+            if is_alone or self._before[where].search(data, max(0, start - CONTEXT_BYTES), start):
                 yield start, end
 
     @cached_property

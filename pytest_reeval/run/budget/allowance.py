@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pytest_reeval.common.text import dollars, plural
 from pytest_reeval.models.budget import Spend
 from pytest_reeval.plan.stored_work import has_work_to_grade
-from pytest_reeval.results.record import STOPPED, AttemptRecord, Run, Shortfall
+from pytest_reeval.results.record import BUDGET_DOUBT, AttemptRecord, Run, Shortfall
 from pytest_reeval.run.budget.forecast import UNKNOWN_GROWTH, Kinds
 from pytest_reeval.run.budget.ledger import Ledger
 from pytest_reeval.run.run_plan import RunPlan
@@ -83,7 +83,7 @@ class Allowance:
         ids = {key: id for id, key in self._plan.attempts.items() if id not in self._plan.graded}
         most: dict[Hashable, Spend] = {}
         for case in earlier.evals:
-            for attempt in (each for each in case.attempts if each.doubt == STOPPED):
+            for attempt in (each for each in case.attempts if each.doubt == BUDGET_DOUBT):
                 if id := ids.get((case.id, attempt.cell, attempt.n)):
                     kind = self._kinds(id)[1]
                     most[kind] = max(
@@ -117,7 +117,7 @@ class Allowance:
     def _is_stuck(self, run: Run, attempt: AttemptRecord) -> bool:
         """Return whether the budget has stopped it three times, with nothing else finished."""
         replaced = (each for case in run.evals for each in case.replaced)
-        stops = sum(each.id == attempt.id and each.doubt == STOPPED for each in replaced)
+        stops = sum(each.id == attempt.id and each.doubt == BUDGET_DOUBT for each in replaced)
         finished_now = sum(each.counted for each in run.attempts)
         return stops >= 2 and finished_now == sum(each.counted for each in self._plan.finished)
 

@@ -18,7 +18,13 @@ from itertools import takewhile
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import dollars
 from pytest_reeval.models.backoff import Backoff
-from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, LEAST_OUTPUT, Amounts, Need, Spend
+from pytest_reeval.models.budget import (
+    AMPLE_OUTPUT_TOKENS,
+    MIN_OUTPUT_TOKENS,
+    Amounts,
+    BudgetRequest,
+    Spend,
+)
 from pytest_reeval.run.budget.forecast import Forecast, Kinds
 
 UNPRICED_TOKENS, UNPRICED_OUTPUT = 25_000_000, 1_000_000
@@ -80,7 +86,7 @@ class Ledger:
         self._attempts: dict[str | None, _OpenAttempt] = {}
         """The attempts that are running, with the oldest first."""
 
-        self._tickets: dict[int, Need] = {}
+        self._tickets: dict[int, BudgetRequest] = {}
         self._lengths = {is_agent: deque[int](maxlen=200) for is_agent in (False, True)}
         self._last_request = 0.0
         self._closed: ReevalError | None = None
@@ -130,7 +136,7 @@ class Ledger:
         self._closed = why
         self._notify()
 
-    async def reserve(self, ticket: int, need: Need) -> int:
+    async def reserve(self, ticket: int, need: BudgetRequest) -> int:
         self._tickets[ticket] = need
         if attempt := self._attempts.get(need["attempt"]):
             attempt.requests += 1
@@ -140,7 +146,9 @@ class Ledger:
             self.refused[need["attempt"]] = _cost(need, need["lowered"][0])
             raise
 
-    async def _wait_for_grant(self, ticket: int, need: Need, attempt: _OpenAttempt | None) -> int:
+    async def _wait_for_grant(
+        self, ticket: int, need: BudgetRequest, attempt: _OpenAttempt | None
+    ) -> int:
         deadline = _now() + MAX_WAIT_SECONDS
         while True:
             await self._backoff.wait(need["provider"])
@@ -169,10 +177,10 @@ class Ledger:
     async def back_off(self, provider: str, asked: float, why: str) -> bool:
         return self._backoff.note_refusal(provider, asked, why)
 
-    async def halt(self, reason: str) -> None:
+    async def stop_run(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
-    def _grant(self, need: Need, attempt: _OpenAttempt | None) -> int | None:
+    def _grant(self, need: BudgetRequest, attempt: _OpenAttempt | None) -> int | None:
         """Return the output limit, or None if the request must wait. Raise if it never fits."""
         asked, (least, most) = need["output"], need["lowered"]
         left = self.caps.plus(self.spent, -1)
@@ -184,13 +192,13 @@ class Ledger:
                 return None
         reserved = reduce(Spend.plus, self.reserved.values(), _NOTHING)
         free = _output_within(need, left.plus(reserved, -1))
-        wanted = asked if least > LEAST_OUTPUT else min(asked, self._fair_output(need, left))
+        wanted = asked if least > MIN_OUTPUT_TOKENS else min(asked, self._fair_output(need, left))
         if free < wanted and self.reserved:
             return None
         limit = min(wanted, free)
         return asked if free >= asked and limit > most else min(limit, most)
 
-    def _fair_output(self, need: Need, left: Spend) -> int:
+    def _fair_output(self, need: BudgetRequest, left: Spend) -> int:
         """Return a limit that leaves room for other attempts, but that few replies reach."""
         lengths = self._lengths[need["is_agent"]]
         sharing = len(self._attempts) if len(lengths) >= FEW_REPLIES else FEW_AT_ONCE
@@ -256,11 +264,11 @@ def _is_active(attempt: _OpenAttempt) -> bool:
     return attempt.requests > 0 or _now() - attempt.active_at < IDLE_SECONDS
 
 
-def _cost(need: Need, limit: int) -> Spend:
+def _cost(need: BudgetRequest, limit: int) -> Spend:
     return Spend(*need["input"]).plus(Spend(*need["per_token"]), limit)
 
 
-def _output_within(need: Need, room: Spend) -> int:
+def _output_within(need: BudgetRequest, room: Spend) -> int:
     """Return the largest output limit whose worst case fits, up to the one that was asked for."""
     limit: float = need["output"]
     for amount, fixed, rate in zip(room, need["input"], need["per_token"], strict=True):

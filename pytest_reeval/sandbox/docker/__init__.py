@@ -268,4 +268,4 @@ def _unenforced(info: Mapping[str, Any]) -> list[str]:
 
 @functools.cache
 def _clean_up_once(client: APIClient) -> None:
-    threading.Thread(target=cleanup.sweep, args=[client], daemon=True).start()
+    threading.Thread(target=cleanup.remove_orphans, args=[client], daemon=True).start()

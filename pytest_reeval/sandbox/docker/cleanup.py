@@ -43,7 +43,7 @@ def image_owner_pid() -> int:
     return _image_owner or os.getpid()
 
 
-def hand_images_to(pid: int) -> None:
+def set_image_owner(pid: int) -> None:
     """Make another process the owner of new snapshots, since this one may end before their use."""
     global _image_owner
     _image_owner = pid
@@ -71,7 +71,7 @@ def is_dead(name: str) -> bool:
     return False
 
 
-def sweep(client: APIClient, just_died: str | None = None) -> list[str]:
+def remove_orphans(client: APIClient, just_died: str | None = None) -> list[str]:
     """Remove what dead processes of this machine own. What fails is left for the next time."""
 
     def orphans(listed: list[dict[str, dict[str, str]]]) -> list[str]:
@@ -132,7 +132,7 @@ def _clean_up_after(kind: str, host: str, name: str) -> None:
     for pause in (0, 2, 10):
         time.sleep(pause)
         with suppress(ReevalError):
-            sweep(backend.client(), name)
+            remove_orphans(backend.client(), name)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ LOST_AFTER_SECONDS = 30.0
 LOST_AFTER_INTERRUPT_SECONDS = 3.0
 MAX_PING_INTERVAL_SECONDS = 60.0
 
-hurry = threading.Event()
+interrupted = threading.Event()
 """Set once the user has interrupted the run, and is waiting for it to end."""
 
 
@@ -147,7 +147,7 @@ class EngineHealth:
         ping(self.client).raise_for_status()
 
     def _give_up_if_overdue(self) -> None:
-        limit = LOST_AFTER_INTERRUPT_SECONDS if hurry.is_set() else LOST_AFTER_SECONDS
+        limit = LOST_AFTER_INTERRUPT_SECONDS if interrupted.is_set() else LOST_AFTER_SECONDS
         if self._is_lost or self._unanswered_for() < limit:
             return
         self._is_lost = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-OUTPUT_LIMIT = 4 << 20
+MAX_OUTPUT_BYTES = 4 << 20
 """How many bytes are kept of a command's stdout, and how many of its stderr."""
 
 GAP = b"\n[...]\n"
@@ -11,7 +11,7 @@ GAP = b"\n[...]\n"
 class ClippedOutput:
     """Keeps the start and the end of an output, with `GAP` in place of what it drops."""
 
-    def __init__(self, limit: int = OUTPUT_LIMIT) -> None:
+    def __init__(self, limit: int = MAX_OUTPUT_BYTES) -> None:
         self.truncated = False
         self._limit = limit
         self._head = bytearray()

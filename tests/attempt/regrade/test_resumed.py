@@ -13,7 +13,7 @@ import pytest
 
 from pytest_reeval.testing import ScriptedModel
 
-from ...support import PATIENCE, wait_until
+from ...support import WAIT_SECONDS, wait_until
 
 UNSANDBOXED = "--reeval-allow-unsandboxed"
 PRICE = 1e-4 * ScriptedModel.usage.output
@@ -278,7 +278,7 @@ def test_without_its_key_the_agent_is_left_for_the_next_resume(project, models):
 def test_work_is_graded_after_ctrl_c_while_judging(project, models):
     project.evals(ONE)
     go_on = threading.Event()
-    models.judge.score = lambda request: float(go_on.wait(PATIENCE))
+    models.judge.score = lambda request: float(go_on.wait(WAIT_SECONDS))
     with subprocess.Popen([sys.executable, "-m", "pytest", UNSANDBOXED]) as process:
         wait_until(lambda: models.judge.requests)
         process.send_signal(signal.SIGINT)

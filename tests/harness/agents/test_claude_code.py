@@ -196,7 +196,7 @@ async def test_an_api_error_beside_subtype_success_is_an_error(start):
 
 
 async def test_a_provider_that_is_not_there(start, monkeypatch):
-    monkeypatch.setattr("pytest_reeval.harness.turn.PATIENCE", 0)
+    monkeypatch.setattr("pytest_reeval.harness.turn.RETRY_SECONDS", 0)
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"

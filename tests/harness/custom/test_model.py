@@ -112,9 +112,9 @@ def test_reasoning_goes_back_as_it_came_unless_it_led_to_nothing():
     chat = ResponsesChat("gpt-6-sol", "", [])
     thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2ln"}
     call = {"type": "function_call", "id": "fc_1", "call_id": "c", "name": "f", "arguments": "{}"}
-    _, (made,) = chat.hear({"output": [thought, call]})
-    chat.answer([(made, "Done.")])
-    assert chat.hear({"output": [thought | {"id": "rs_2"}]}) == ("", [])
+    _, (made,) = chat.add_reply({"output": [thought, call]})
+    chat.add_results([(made, "Done.")])
+    assert chat.add_reply({"output": [thought | {"id": "rs_2"}]}) == ("", [])
 
     _, body = chat.request()
     result = {"type": "function_call_output", "call_id": "c", "output": "Done."}

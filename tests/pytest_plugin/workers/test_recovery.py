@@ -189,7 +189,8 @@ def test_a_worker_without_its_engine_leaves_the_rest_to_the_others(
 ):
     project.config("sandbox: {kind: docker, image: reeval-test-plain}\nharness: {kind: fake}")
     project.write(
-        "conftest.py", "from pytest_reeval.provision import engines\nengines.PATIENCE = 0"
+        "conftest.py",
+        "from pytest_reeval.provision import engines\nengines.RESTART_WAIT_SECONDS = 0",
     )
     project.evals(f"""
         import os

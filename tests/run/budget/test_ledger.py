@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.models.budget import Need, Spend
+from pytest_reeval.models.budget import BudgetRequest, Spend
 from pytest_reeval.run.budget import ledger as module
 from pytest_reeval.run.budget.ledger import Ledger, caps_of
 
@@ -18,7 +18,7 @@ RATE = 25e-6
 
 
 def need(usd, output=1, *, least=None, attempt=None, is_agent=True):
-    return Need(
+    return BudgetRequest(
         provider="p",
         attempt=attempt,
         is_agent=is_agent,

@@ -102,7 +102,7 @@ def test_a_sweep_spares_the_living_and_other_machines(docker_engine, plain):
         docker_engine.create_container(plain.image, "true", labels={OWNER_LABEL: owner})["Id"]
         for owner in owners
     ]
-    cleanup.sweep(docker_engine)
+    cleanup.remove_orphans(docker_engine)
     left = {found["Id"] for found in docker_engine.containers(all=True, filters={"id": ids})}
     for id in left:
         docker_engine.remove_container(id)

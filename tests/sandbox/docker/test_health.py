@@ -55,9 +55,9 @@ async def test_after_ctrl_c_no_ping_is_waited_out(engine, monkeypatch):
     client = await engine.reach()
     monkeypatch.setattr(docker_engine, "PING_TIMEOUT_SECONDS", 3600)
     monkeypatch.setattr(health, "LOST_AFTER_INTERRUPT_SECONDS", 0.1)
-    monkeypatch.setattr(health, "hurry", threading.Event())
+    monkeypatch.setattr(health, "interrupted", threading.Event())
     engine.is_awake.clear()
-    health.hurry.set()
+    health.interrupted.set()
 
     with pytest.raises(ReevalError, match="the engine has stopped answering"):
         await asyncio.wait_for(engine.call(client.info), 20)

@@ -23,7 +23,7 @@ from pytest_reeval.sandbox.docker.images.context import BuildContext, archive
 from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.docker.images.failures import StepFailed, explain_os_error
 from pytest_reeval.sandbox.docker.images.job import CHUNK_BYTES, ImageJob
-from pytest_reeval.sandbox.known_secrets import KnownSecrets, note_on
+from pytest_reeval.sandbox.known_secrets import KnownSecrets, masking_warning
 from pytest_reeval.spec.backend import ImageLayer
 
 CLEANUP_WAIT_SECONDS = 10
@@ -133,7 +133,7 @@ class ImageStack:
         if text != read.text:
             masked.append(path.name)
         if masked:
-            self.host.say(f"warning: {note_on(masked)}")
+            self.host.say(f"warning: {masking_warning(masked)}")
         bases = [self._pulled(name).id for name in dockerfile.bases()]
         arguments = {}
         if BASE_ARGUMENT in dockerfile.text:
