@@ -114,6 +114,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in slugs, f"{target}#{anchor}"
 
 
+def test_the_architecture_names_every_package_and_only_paths_that_exist():
+    package = ROOT / "pytest_reeval"
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    paths = set(re.findall(r"`(\w+/[\w/.]*)`", page))
+
+    assert {f"{init.parent.name}/" for init in package.glob("*/__init__.py")} <= paths
+    assert [path for path in paths if not (package / path).exists()] == []
+
+
 EVAL = """
 import os
 
