@@ -47,9 +47,10 @@ _DEFINED_IN = {
     "fake_harness": "harness.fake:FakeHarness",
     "fake_judge": "judge.options:FakeJudge",
     "fake_analysis": "judge.questions:FakeAnalysis",
-    "direct": "spec.gateways:direct",
-    "openrouter": "spec.gateways:openrouter",
-    "vercel": "spec.gateways:vercel",
+    "direct": "spec.gateways:Direct",
+    "openrouter": "spec.gateways:OpenRouter",
+    "vercel": "spec.gateways:Vercel",
+    "company_gateway": "spec.gateways:CompanyGateway",
 }
 
 __all__ = sorted(_DEFINED_IN)

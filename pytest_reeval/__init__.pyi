@@ -41,10 +41,7 @@ from pytest_reeval.spec.environment import Environment as _EnvironmentModel
 from pytest_reeval.spec.environment import Layer as _LayerModel
 from pytest_reeval.spec.environment import Setup as _SetupModel
 from pytest_reeval.spec.files import Directory, File
-from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.gateways import direct as direct
-from pytest_reeval.spec.gateways import openrouter as openrouter
-from pytest_reeval.spec.gateways import vercel as vercel
+from pytest_reeval.spec.gateways import CompanyGateway, Direct, ModelGateway, OpenRouter, Vercel
 from pytest_reeval.spec.mcp import Http, Sse, Stdio
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.plugins import GitPlugin, LocalPlugin, MarketplacePlugin, NpmPlugin
@@ -69,6 +66,7 @@ __all__ = [
     "claude_code",
     "codex",
     "command_harness",
+    "company_gateway",
     "copilot",
     "cursor",
     "direct",
@@ -103,7 +101,7 @@ _AgentFunction: TypeAlias = Callable[[str, AgentTools], Awaitable[str]] | Callab
 _Content: TypeAlias = str | bytes | File | Directory | Sequence[Directory] | Path | _Data
 _FilesEntry: TypeAlias = Mapping[str, _Content] | File | Directory
 _Files: TypeAlias = _FilesEntry | Sequence[_FilesEntry]
-_Gateway: TypeAlias = ModelGateway | Literal["direct", "openrouter", "vercel"] | _Data
+_Gateway: TypeAlias = ModelGateway | Literal["direct", "openrouter", "vercel", "company"] | _Data
 _Plugin: TypeAlias = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin | _Data
 _Skill: TypeAlias = LocalSkill | GitSkill | NpmSkill | InlineSkill | _Data
 
@@ -390,12 +388,14 @@ def acp(
     command: str | list[str] | tuple[str, ...],
     *,
     model: str | None = None,
-    base_url: str | None = None,
-    gateway: _Gateway | None = None,
     rules: str | None = "AGENTS.md",
     skills: str | None = ".agents/skills",
     start_timeout: float | str | timedelta = 90,
     mcp: Sequence[Literal["stdio", "http", "sse"]] = ...,
+    base_url: str | None = None,
+    gateway: _Gateway | None = None,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Acp:
@@ -413,13 +413,17 @@ def acp(
             refused.
         model: The "provider/model" that the agent calls. The agent is given a metered endpoint for
             it. Without a model it needs a key of its own, and its cost is unmeasured.
-        base_url: Where to send the model's requests in place of its provider.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         rules: The file that the agent reads rules from. With None, an environment that has rules is
             refused.
         skills: The folder that the agent reads skills from. With None, an environment that has
             skills is refused.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -437,9 +441,11 @@ def antigravity(
     *,
     version: str = "0.1.22",
     effort: Literal["minimal", "low", "medium", "high", "extra_high"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Antigravity:
@@ -453,12 +459,15 @@ def antigravity(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -493,9 +502,11 @@ def claude_code(
     *,
     version: str = "2.1.358",
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> ClaudeCode:
@@ -508,12 +519,15 @@ def claude_code(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -531,9 +545,11 @@ def codex(
     *,
     version: str = "0.177.4",
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Codex:
@@ -546,12 +562,15 @@ def codex(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -568,10 +587,12 @@ def command_harness(
     command: str | list[str] | tuple[str, ...],
     *,
     model: str | None = None,
-    base_url: str | None = None,
-    gateway: _Gateway | None = None,
     rules: str | None = "AGENTS.md",
     skills: str | None = ".agents/skills",
+    base_url: str | None = None,
+    gateway: _Gateway | None = None,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> CommandHarness:
@@ -585,13 +606,17 @@ def command_harness(
         command: A line for `sh`, or a list of arguments. It runs in the workspace.
         model: The "provider/model" that the agent calls. The agent is given a metered endpoint for
             it. Without a model it needs a key of its own, and its cost is unmeasured.
-        base_url: Where to send the model's requests in place of its provider.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         rules: The file that the agent reads rules from. With None, an environment that has rules is
             refused.
         skills: The folder that the agent reads skills from. With None, an environment that has
             skills is refused.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -604,14 +629,43 @@ def command_harness(
         ```
     """
 
+def company_gateway(
+    base_url: str,
+    *,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
+    key: str | Secret | None = None,
+) -> CompanyGateway:
+    """Reach models through a server that your company runs, such as a LiteLLM proxy.
+
+    No provider's key is sent to it.
+
+    Args:
+        base_url: The server's address. It may have a query, which is added to every request.
+        key: The variable that holds the server's key, if it needs one.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code, company_gateway, secret
+
+        gateway = company_gateway(
+            "https://llm.example.com", key="LLM_KEY", headers={"X-Team": secret("TEAM_TOKEN")}
+        )
+        harness = claude_code("corp-claude", gateway=gateway)
+        ```
+    """
+
 def copilot(
     model: str,
     *,
     version: str = "1.0.102",
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Copilot:
@@ -625,12 +679,15 @@ def copilot(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -648,9 +705,11 @@ def cursor(
     *,
     version: str = "1.5.3",
     effort: str | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Cursor:
@@ -670,12 +729,15 @@ def cursor(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -685,6 +747,21 @@ def cursor(
         from pytest_reeval import cursor
 
         harness = cursor("gpt-5.5")
+        ```
+    """
+
+def direct(*, headers: Mapping[str, str | int | Secret | _Data] = ...) -> Direct:
+    """Reach each model at its provider's own API, with that provider's key. This is the default.
+
+    Args:
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code, direct
+
+        harness = claude_code("claude-sonnet-5-6", gateway=direct())
         ```
     """
 
@@ -864,10 +941,12 @@ def function_harness(
     fn: _AgentFunction | str,
     *,
     model: str | None = None,
-    base_url: str | None = None,
-    gateway: _Gateway | None = None,
     rules: str | None = "AGENTS.md",
     skills: str | None = ".agents/skills",
+    base_url: str | None = None,
+    gateway: _Gateway | None = None,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> FunctionHarness:
@@ -881,13 +960,17 @@ def function_harness(
             function awaits the methods of `tools`, and for any other function they block.
         model: The "provider/model" that the agent calls. The agent is given a metered endpoint for
             it. Without a model it needs a key of its own, and its cost is unmeasured.
-        base_url: Where to send the model's requests in place of its provider.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         rules: The file that the agent reads rules from. With None, an environment that has rules is
             refused.
         skills: The folder that the agent reads skills from. With None, an environment that has
             skills is refused.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -909,9 +992,11 @@ def gemini(
     *,
     version: str = "0.72.0",
     effort: Literal["minimal", "low", "medium", "high"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Gemini:
@@ -925,12 +1010,15 @@ def gemini(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -977,9 +1065,11 @@ def goose(
     *,
     version: str = "1.52.0",
     effort: Literal["off", "low", "medium", "high", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Goose:
@@ -993,12 +1083,15 @@ def goose(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -1016,9 +1109,11 @@ def grok_build(
     *,
     version: str = "1.0.41",
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> GrokBuild:
@@ -1033,12 +1128,15 @@ def grok_build(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -1142,10 +1240,12 @@ class mcp:
 def model_harness(
     model: str,
     *,
-    base_url: str | None = None,
-    gateway: _Gateway | None = None,
     rules: str | None = "AGENTS.md",
     skills: str | None = ".agents/skills",
+    base_url: str | None = None,
+    gateway: _Gateway | None = None,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> ModelHarness:
@@ -1156,13 +1256,17 @@ def model_harness(
 
     Args:
         model: The "provider/model" to call.
-        base_url: Where to send the model's requests in place of its provider.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         rules: The file that the agent reads rules from. With None, an environment that has rules is
             refused.
         skills: The folder that the agent reads skills from. With None, an environment that has
             skills is refused.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -1180,9 +1284,11 @@ def opencode(
     *,
     version: str = "1.19.5",
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> OpenCode:
@@ -1195,12 +1301,15 @@ def opencode(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -1213,14 +1322,34 @@ def opencode(
         ```
     """
 
+def openrouter(
+    *, headers: Mapping[str, str | int | Secret | _Data] = ..., key: str | Secret | None = None
+) -> OpenRouter:
+    """Reach models through OpenRouter.
+
+    Args:
+        key: The variable that holds the key. The default is `OPENROUTER_API_KEY`.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import opencode, openrouter
+
+        harness = opencode("openai/gpt-5.5", gateway=openrouter())
+        ```
+    """
+
 def pi(
     model: str,
     *,
     version: str = "1.11.0",
     effort: Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
+    start_timeout: float | str | timedelta = 90,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
-    start_timeout: float | str | timedelta = 90,
+    key: str | Secret | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Pi:
@@ -1234,12 +1363,15 @@ def pi(
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
         id: The harness's name in test ids and results. The default is made from its kind and its
             model.
         max_concurrent: How many of its attempts may run at once. By default there is no limit.
@@ -1586,3 +1718,21 @@ class skill:
             skilled = Environment("skilled", skills=greet)
             ```
         """
+
+def vercel(
+    *, headers: Mapping[str, str | int | Secret | _Data] = ..., key: str | Secret | None = None
+) -> Vercel:
+    """Reach models through Vercel AI Gateway.
+
+    Args:
+        key: The variable that holds the key. The default is `AI_GATEWAY_API_KEY`.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import opencode, vercel
+
+        harness = opencode("openai/gpt-5.5", gateway=vercel())
+        ```
+    """

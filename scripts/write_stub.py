@@ -23,7 +23,9 @@ from pytest_reeval.harness.fake import Behaviour, FakeStep
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Environment, Layer, Setup
+from pytest_reeval.spec.gateways import HeadersOption, KeyOption
 from pytest_reeval.spec.mock import MockTool
+from pytest_reeval.spec.models import GATEWAY_KINDS, ModelAccess
 from pytest_reeval.spec.plugins import Build
 from pytest_reeval.spec.values import ONE_OR_MORE, seconds
 
@@ -37,7 +39,6 @@ WRITTEN_AS_DICTS = (Behaviour, Build, Egress, FakeStep, MockTool, Setup)
 
 ACCEPTED_TYPES = {
     "Behaviour.script": "Sequence[Sequence[_FakeStep]] | list[Any]",
-    "CliHarness.gateway": "_Gateway | None",
     "Docker.host": "str | Sequence[str] | None",
     "Docker.memory": "str",
     "Egress.allow": "list[str] | tuple[str, ...]",
@@ -51,8 +52,8 @@ ACCEPTED_TYPES = {
     "Mock.tools": "_MockTool | Sequence[_MockTool] | list[Any]",
     "MockTool.input_schema": "_Data | None",
     "MockTool.returns": "str | _Data | Sequence[str] | Sequence[_Data]",
+    "ModelAccess.gateway": "_Gateway | None",
     "NpmSource.spec": "str | PathLike[str]",
-    "CustomHarness.gateway": "_Gateway | None",
     "Parts.egress": 'Literal["proxy", "deny-all", "allow-all"] | _Egress | None',
     "Parts.env": "Mapping[str, str | int | Secret | _Data]",
     "Parts.files": "_Files",
@@ -99,7 +100,7 @@ _AgentFunction: TypeAlias = Callable[[str, AgentTools], Awaitable[str]] | Callab
 _Content: TypeAlias = str | bytes | File | Directory | Sequence[Directory] | Path | _Data
 _FilesEntry: TypeAlias = Mapping[str, _Content] | File | Directory
 _Files: TypeAlias = _FilesEntry | Sequence[_FilesEntry]
-_Gateway: TypeAlias = ModelGateway | Literal["direct", "openrouter", "vercel"] | _Data
+_Gateway: TypeAlias = ModelGateway | Literal{kinds} | _Data
 _Plugin: TypeAlias = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin | _Data
 _Skill: TypeAlias = LocalSkill | GitSkill | NpmSkill | InlineSkill | _Data
 '''
@@ -127,7 +128,9 @@ def render() -> str:
             definitions.append(block(f"class {name}", docstring(value), *methods))
         else:
             imports.append(f"{import_of(value)} as {name}")
-    preamble = PREAMBLE.format(imports="\n".join(imports), names=pytest_reeval.__all__)
+    preamble = PREAMBLE.format(
+        imports="\n".join(imports), names=pytest_reeval.__all__, kinds=list(GATEWAY_KINDS)
+    )
     return "\n".join([preamble, *definitions])
 
 
@@ -180,7 +183,9 @@ def docstring(value: object) -> str:
 def parameters(model: type[Declared]) -> str:
     named = [name for name in model.model_fields if name not in (*model.positional, *TAGS)]
     # The options that every harness and sandbox has are the least interesting, so they go last.
-    named.sort(key=lambda name: name in ("id", "max_concurrent"))
+    named.sort(
+        key=lambda name: (name in ("id", "max_concurrent"), name in ModelAccess.model_fields)
+    )
     listed = [parameter(model, name) for name in model.positional]
     if named:
         listed += ["*", *(parameter(model, name) for name in named)]
@@ -209,6 +214,10 @@ def field_type(model: type[Declared], name: str) -> str:
 
 def accepted_type(annotation: object) -> str:
     """Return the type of what a field with this annotation accepts."""
+    if annotation == HeadersOption:
+        return "Mapping[str, str | int | Secret | _Data]"
+    if annotation == KeyOption:
+        return "str | Secret | None"
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return validated_type(args[0], args[1:])

@@ -24,7 +24,7 @@ from pytest_reeval.egress.log import ActiveRequest, LogLine, RequestLog
 from pytest_reeval.egress.relay import Relay
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.models.keys import auth_headers, key_masks
+from pytest_reeval.models.keys import authorized, key_masks
 from pytest_reeval.models.loose_json import load, merged
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.transport import ModelRequest, Receiver, destination, forward
@@ -156,10 +156,9 @@ class ModelRequestHandler:
     @contextmanager
     def _record(self, method: str, route: Route, path: str, query: str) -> Iterator[ActiveRequest]:
         """Log a request to a route, leaving out any key in its query."""
-        with self._errors_as_fatal():
-            origin, target = destination(route, path)
         kept = "&".join(part for part in query.split("&") if not part.startswith("key="))
-        target = f"{target}?{kept}" if kept else target
+        with self._errors_as_fatal():
+            origin, target = destination(route, f"{path}?{kept}")
         with self._log.record(method, origin, target, "http") as logged, self._errors_as_fatal():
             yield logged
 
@@ -182,9 +181,9 @@ class ModelRequestHandler:
         headers = without(end_to_end(request), *_KEY_HEADERS, b"connection", b"upgrade")
         # Anthropic's clients send a key in either header, so the agent's choice is kept.
         bearer = route.api == "anthropic" and not header(request, b"x-api-key")
-        if key := auth_headers(route, self._variables, bearer=bearer):
+        if route.key(self._variables):
             line["substituted"] = [route.key_variable]
-        return headers + key
+        return authorized(headers, route, self._variables, bearer=bearer)
 
 
 async def _read_body(client: ClientPeer) -> bytes:

@@ -30,10 +30,10 @@ from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.models.routing import native_api_first, route_to
 from pytest_reeval.spec.backend import ImageLayer, ProgramLayer
 from pytest_reeval.spec.declared import must
-from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
+from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.layout import InstalledParts
-from pytest_reeval.spec.models import Api, Route
-from pytest_reeval.spec.values import Duration, Name, Url, show_seconds
+from pytest_reeval.spec.models import Api, ModelAccess, Route
+from pytest_reeval.spec.values import Duration, Name, show_seconds
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
@@ -108,7 +108,7 @@ class Command:
     """The settings to merge into each JSON or TOML file, by its path. Its other settings stay."""
 
 
-class CliHarness(Harness):
+class CliHarness(ModelAccess, Harness):
     """The base of agents that are an npm package, run once for each turn and print JSON lines.
 
     A subclass gives the class variables, a default `version` and the `command` method.
@@ -117,10 +117,6 @@ class CliHarness(Harness):
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
-        base_url: Where to send the model's requests in place of its provider, such as a local
-            server or a `ScriptedModel`.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         start_timeout: How long the agent may take to call its model, as "90s" or a number of
             seconds. After that it is killed and tried once more.
     """
@@ -128,8 +124,6 @@ class CliHarness(Harness):
     model: ModelName
     version: Version
     effort: Name | None = None
-    base_url: Url | None = None
-    gateway: AnyGateway | None = None
     start_timeout: Duration = 90
 
     positional = ("model",)
@@ -161,15 +155,8 @@ class CliHarness(Harness):
         provider, model = self.provider, self.model
         if "/" in model:
             provider, model = model.split("/", 1)
-        route = route_to(
-            provider,
-            model,
-            apis=native_api_first(provider, self.apis),
-            gateways=gateways,
-            pinned=self.gateway,
-            base_url=self.base_url,
-        )
-        return (route,)
+        apis = native_api_first(provider, self.apis)
+        return (route_to(provider, model, apis=apis, gateways=gateways, access=self),)
 
     def layers(self) -> tuple[ImageLayer, ...]:
         package = shlex.quote(f"{self.package}@{self.version}")
@@ -269,7 +256,7 @@ class CliSession:
             workspace=self._ready.sandbox.workspace,
             session_id=self._id or str(uuid.uuid4()),
             resume=self._id is not None,
-            is_direct=route.gateway == "direct" and not self._harness.base_url,
+            is_direct=route.gateway == "direct" and not route.is_own_server,
             restricts_egress=self._ready.recipe.restricts_egress,
             variables=self._ready.agent_env,
         )

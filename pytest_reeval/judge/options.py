@@ -19,9 +19,9 @@ from pytest_reeval.harness.base import AnyHarness, Harness
 from pytest_reeval.models.routing import PROVIDERS, route_to
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
-from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
-from pytest_reeval.spec.models import Api, Route
-from pytest_reeval.spec.values import Count, Flag, Fraction, Text, Url
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.models import Api, ModelAccess, Route
+from pytest_reeval.spec.values import Count, Flag, Fraction, Text
 
 Shown = dict[str, Any]
 """What a model is shown, as JSON, under the keys of `State`."""
@@ -119,12 +119,10 @@ def is_decision_model(model: object) -> bool:
     return provider is not None and provider.api == "typesafe"
 
 
-class ModelOptions(Cascading):
+class ModelOptions(ModelAccess, Cascading):
     """Which model is asked, and how it is reached."""
 
     model: object = None
-    base_url: Url | None = None
-    gateway: AnyGateway | None = None
 
     def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
         """Return how to reach the model, or None if it is a fake or is not set."""
@@ -135,14 +133,7 @@ class ModelOptions(Cascading):
         apis: Sequence[Api] = (
             ("typesafe",) if is_decision_model(self.model) else ("openai", "anthropic", "google")
         )
-        return route_to(
-            provider,
-            model,
-            apis=apis,
-            gateways=gateways,
-            pinned=self.gateway,
-            base_url=self.base_url,
-        )
+        return route_to(provider, model, apis=apis, gateways=gateways, access=self)
 
 
 class JudgeOptions(ModelOptions):

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
-from pytest_reeval.network.peers import Headers
+from pytest_reeval.network.peers import Headers, without
 from pytest_reeval.network.swap import masks
+from pytest_reeval.spec.gateways import header_problem
 from pytest_reeval.spec.models import Route
+from pytest_reeval.spec.secrets import REFERENCE, Secret
 
 MIN_KEY_LENGTH = 8
 """A shorter key is a local server's dummy, such as "test". Masking it would garble replies."""
@@ -25,6 +27,39 @@ def rejected_key(route: Route, status: int, said: str) -> ReevalError:
         f"the API rejected {key_name(route)}: set a valid key in the environment or .env.local. "
         f"HTTP {status}: {said}",
     )
+
+
+def authorized(
+    headers: Headers, route: Route, variables: Mapping[str, str], *, bearer: bool = False
+) -> Headers:
+    """Return a request's headers with the route's real key and its custom headers.
+
+    Each replaces any earlier header of its name. Raise if one of their variables is unset or bad.
+    """
+    for added in auth_headers(route, variables, bearer=bearer), _custom_headers(route, variables):
+        headers = without(headers, *(name.lower() for name, _ in added)) + added
+    return headers
+
+
+def _custom_headers(route: Route, variables: Mapping[str, str]) -> Headers:
+    values = ((name, _value(name, given, variables)) for name, given in route.headers.items())
+    return [(name.encode(), value.encode()) for name, value in values if value]
+
+
+def _value(header: str, given: str | Secret, variables: Mapping[str, str]) -> str:
+    def read(name: str, default: str | None) -> str:
+        value = variables.get(name, "").strip() or default
+        if value is None:
+            problem = "is not set. Set it in the environment or .env.local."
+        elif odd := header_problem(value):
+            problem = f"{odd}. Set it again as one line."
+        else:
+            return value
+        raise ReevalError(Code.BAD_CREDENTIALS, f"{name}, for the header {header}, {problem}")
+
+    if isinstance(given, Secret):
+        return read(given.variable, "" if given.optional else None)
+    return REFERENCE.sub(lambda reference: read(reference[1], reference[2]), given).strip()
 
 
 def auth_headers(route: Route, variables: Mapping[str, str], *, bearer: bool = False) -> Headers:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.gateways import CompanyGateway, CustomHeaders, ModelGateway
+from pytest_reeval.spec.models import Api, ModelAccess, Route
 
 
 @dataclass(frozen=True)
@@ -100,32 +100,31 @@ def route_to(
     *,
     apis: Sequence[Api],
     gateways: Sequence[ModelGateway],
-    pinned: ModelGateway | None,
-    base_url: str | None,
+    access: ModelAccess,
 ) -> Route:
     """Return the route to a model for a client that supports `apis`, in its order of preference.
 
-    A `base_url` wins over every gateway. Otherwise the `pinned` gateway is used, or else the first
-    of `gateways` that can serve the model.
+    A `base_url` wins over every gateway. Otherwise the gateway that `access` names is used, or else
+    the first of `gateways` that can serve the model.
     """
-    if base_url:
-        return _to_own_server(provider, model, apis, base_url)
+    if access.base_url:
+        return _with_credentials(_to_own_server(provider, model, apis, access.base_url), access)
     if provider in _NAME_PREFIXES:
         # A harness puts its own provider before a bare name, even one of another's models.
         provider = maker_of(model) or provider
     listed = ", ".join(map(str, gateways))
-    if pinned and pinned not in gateways:
+    if pinned := access.gateway:
+        same_kind = [gateway for gateway in gateways if gateway.kind == pinned.kind]
+        gateways = [pinned] if pinned.has_settings else same_kind
+    if not gateways:
         raise ReevalError(
             Code.INVALID_OPTION,
             f'the model "{provider}/{model}" is pinned to {pinned}, which is not in the config\'s '
             f"gateway ({listed}). Add it there, or drop the pin.",
         )
-    for gateway in [pinned] if pinned else gateways:
-        if gateway.kind != "direct":
-            if route := _to_gateway(gateway.kind, provider, model, apis):
-                return route
-        elif provider in PROVIDERS and PROVIDERS[provider].api in apis:
-            return _to_provider(PROVIDERS[provider], model)
+    for gateway in gateways:
+        if route := _through(gateway, provider, model, apis):
+            return _with_credentials(_with_credentials(route, gateway), access)
     if provider in PROVIDERS:
         problem = f"over the {' or '.join(apis)} API. Set base_url, or use another gateway."
     else:
@@ -163,6 +162,29 @@ def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, st
         for kind, service in _GATEWAYS.items()
         if variables.get(service.key_variable) and all(kind != used.kind for used in gateways)
     )
+
+
+def _through(gateway: ModelGateway, provider: str, model: str, apis: Sequence[Api]) -> Route | None:
+    """Return the route through a gateway, or None if it cannot serve the model over these APIs."""
+    if isinstance(gateway, CompanyGateway):
+        route = _to_own_server(provider, model, apis, gateway.base_url)
+        return replace(route, key_variable="", other_key_variable=None)
+    if gateway.kind in _GATEWAYS:
+        return _to_gateway(gateway.kind, provider, model, apis)
+    if provider in PROVIDERS and PROVIDERS[provider].api in apis:
+        return _to_provider(PROVIDERS[provider], model)
+    return None
+
+
+def _with_credentials(route: Route, declared: ModelAccess | ModelGateway) -> Route:
+    """Return the route with the key and the headers of a declaration, in place of its own."""
+    if key := getattr(declared, "key", None):
+        route = replace(
+            route, key_variable=key.variable, other_key_variable=None, key_required=True
+        )
+    replaced = set(map(str.lower, declared.headers))
+    kept = {name: value for name, value in route.headers.items() if name.lower() not in replaced}
+    return replace(route, headers=CustomHeaders(kept | declared.headers))
 
 
 def _provider_named(name: str) -> Provider:
@@ -204,8 +226,16 @@ def _to_gateway(kind: str, provider: str, model: str, apis: Sequence[Api]) -> Ro
 def _to_own_server(name: str, model: str, apis: Sequence[Api], base_url: str) -> Route:
     provider = _provider_named(name)
     api = next(api for api in (provider.api, "openai", *apis) if api in apis)
-    given = base_url.rstrip("/")
+    given, _, query = base_url.partition("#")[0].partition("?")
+    given = given.rstrip("/")
     root = re.sub(r"(?<!/)/v1(beta)?$" if api == "google" else r"(?<!/)/v1$", "", given)
     has_version = api == "openai" and root == given and re.search(r"(?<!/)/v\d", root)
-    route = _to_provider(provider, model)
-    return replace(route, api=api, base_url=root, has_version=bool(has_version), key_required=False)
+    return replace(
+        _to_provider(provider, model),
+        api=api,
+        base_url=root,
+        query=query,
+        has_version=bool(has_version),
+        is_own_server=True,
+        key_required=False,
+    )

@@ -12,8 +12,8 @@ from pytest_reeval.judge.options import JudgeOptions
 from pytest_reeval.judge.questions import AnalysisOptions
 from pytest_reeval.plan.options import Options, Texts
 from pytest_reeval.spec.declared import Cascading, Declared, must
-from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, Gateways
-from pytest_reeval.spec.models import Price
+from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
+from pytest_reeval.spec.models import Gateways, Price
 from pytest_reeval.spec.values import Count, Duration, Name
 
 DEFAULT_USD = 25.0

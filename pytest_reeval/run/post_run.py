@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 
+from pydantic import TypeAdapter
+
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import digest_of
 from pytest_reeval.common.host import Host
@@ -19,7 +21,7 @@ from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import QuestionAsker
 from pytest_reeval.run.run_plan import RunPlan
 from pytest_reeval.spec.gateways import ModelGateway
-from pytest_reeval.spec.models import Price
+from pytest_reeval.spec.models import Gateways, Price
 
 
 async def ask_questions(coordinator: Coordinator) -> None:
@@ -82,8 +84,8 @@ def _host(coordinator: Coordinator, client: CoordinatorClient) -> Host:
     )
 
 
-def _gateways(plan: RunPlan) -> list[ModelGateway]:
-    return [ModelGateway.model_validate({"kind": kind}) for kind in plan.gateways]
+def _gateways(plan: RunPlan) -> tuple[ModelGateway, ...]:
+    return TypeAdapter(Gateways).validate_python(plan.gateways)
 
 
 def _prices(plan: RunPlan) -> dict[str, Price]:

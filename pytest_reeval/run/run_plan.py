@@ -61,7 +61,7 @@ class RunPlan(BaseModel):
 
     questions: dict[str, list[dict[str, Any]]]
     analysis: dict[str, Any] | None
-    gateways: list[str]
+    gateways: list[dict[str, Any]]
     prices: dict[str, dict[str, Any]]
 
     resumes: Run | None = None
@@ -124,7 +124,7 @@ class RunPlan(BaseModel):
                 if case.plan.questions
             },
             analysis=project.analysis.model_dump(mode="json") if project.analysis else None,
-            gateways=[gateway.kind for gateway in project.gateways],
+            gateways=[gateway.model_dump(mode="json") for gateway in project.gateways],
             prices={name: price.model_dump() for name, price in project.config.prices.items()},
         )
 

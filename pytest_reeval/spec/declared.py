@@ -26,10 +26,10 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_snake
 
+from pytest_reeval.common.docstrings import with_inherited_arguments
 from pytest_reeval.common.errors import Code, ReevalError, suggest
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.common.text import clip, shown
-from pytest_reeval.spec.docstrings import with_inherited_arguments
 
 
 @dataclass(frozen=True)

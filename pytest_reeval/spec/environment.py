@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
+from pytest_reeval.common.docstrings import with_inherited_arguments
 from pytest_reeval.spec.backend import AnyBackend
 from pytest_reeval.spec.declared import Declared, Invalid, Origin, current_origin
-from pytest_reeval.spec.docstrings import with_inherited_arguments
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.files import Files, Rules
 from pytest_reeval.spec.mcp import Servers

@@ -12,12 +12,16 @@ from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.egress import USERS_MACHINE, is_loopback
 from pytest_reeval.spec.mock import Mock
-from pytest_reeval.spec.secrets import Secret, Variables, mapping_of, text_or_secret
+from pytest_reeval.spec.secrets import (
+    REFERENCE,
+    Secret,
+    Variables,
+    mapping_of,
+    secrets_in,
+    text_or_secret,
+)
 from pytest_reeval.spec.validators import one_of
 from pytest_reeval.spec.values import Text
-
-REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
-"""`${NAME}` or `${NAME:-default}`."""
 
 
 def address_of(url: str) -> tuple[str, int] | None:
@@ -112,14 +116,7 @@ class Remote(Declared):
 
     @property
     def secrets(self) -> list[Secret]:
-        found = []
-        for value in self.headers.values():
-            if isinstance(value, Secret):
-                found.append(value)
-            else:
-                references = REFERENCE.finditer(value)
-                found += [Secret(name=r[1], optional=r[2] is not None) for r in references]
-        return found
+        return [secret for value in self.headers.values() for secret in secrets_in(value)]
 
     @model_validator(mode="after")
     def _can_protect_its_secrets(self) -> Self:

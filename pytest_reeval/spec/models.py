@@ -3,14 +3,91 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.common.errors import suggest
+from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
+from pytest_reeval.spec.gateways import (
+    CloudGateway,
+    CompanyGateway,
+    CustomHeaders,
+    Direct,
+    HeadersOption,
+    KeyOption,
+    ModelGateway,
+    OpenRouter,
+    Vercel,
+)
+from pytest_reeval.spec.secrets import Secret, secrets_in
+from pytest_reeval.spec.values import ONE_OR_MORE, Url
 
 Api = Literal["anthropic", "openai", "google", "typesafe", "cursor"]
+
+_Gateway = Direct | OpenRouter | Vercel | CompanyGateway
+GATEWAY_KINDS = {model.model_fields["kind"].default: model for model in get_args(_Gateway)}
+
+
+def _kind_and_settings(value: object) -> tuple[str, dict[str, object]]:
+    data = {"kind": value} if isinstance(value, str) else value
+    if not isinstance(data, Mapping) or "kind" not in data:
+        problem = f"must be one of {', '.join(GATEWAY_KINDS)}, or a mapping with that kind"
+        raise Invalid(problem, show_value=not isinstance(data, Mapping))
+    settings = dict(data)
+    if (kind := str(settings.pop("kind"))) not in GATEWAY_KINDS:
+        raise Unknown("gateway", kind, suggest(kind, GATEWAY_KINDS))
+    return kind, settings
+
+
+def _gateway(value: object) -> object:
+    if isinstance(value, ModelGateway):
+        return value
+    kind, settings = _kind_and_settings(value)
+    return GATEWAY_KINDS[kind].model_validate(settings)
+
+
+def _gateway_or_its_kind(value: object) -> object:
+    """Accept a kind alone even if it has required settings, since the config's list has those."""
+    if not isinstance(value, ModelGateway):
+        kind, settings = _kind_and_settings(value)
+        if not settings or settings == {"headers": {}}:
+            return ModelGateway(kind=kind)
+    return _gateway(value)
+
+
+def _each_once(gateways: tuple[ModelGateway, ...]) -> tuple[ModelGateway, ...]:
+    if not gateways or len(set(gateways)) < len(gateways):
+        raise Invalid("must list one or more gateways, each once", show_value=False)
+    return gateways
+
+
+AnyGateway = Annotated[_Gateway | ModelGateway, BeforeValidator(_gateway_or_its_kind)]
+Gateways = Annotated[
+    tuple[Annotated[_Gateway, BeforeValidator(_gateway)], ...],
+    ONE_OR_MORE,
+    AfterValidator(_each_once),
+]
+
+
+class ModelAccess(Declared):
+    """The options of a harness or a judge that say how its model is reached.
+
+    Args:
+        base_url: Where to send the model's requests in place of its provider, such as a local
+            server or a `ScriptedModel`.
+        gateway: The model gateway to use: the kind of one that the config lists, or one with
+            settings of its own. The default is the first in the config that serves the model.
+        key: The variable that holds the API key. The default is the provider's or the gateway's.
+        headers: Headers to add to the model's requests, each as text or a `secret()`. They are
+            added on your machine, so no sandbox sees them.
+    """
+
+    base_url: Url | None = None
+    gateway: AnyGateway | None = None
+    key: KeyOption = None
+    headers: HeadersOption = CustomHeaders()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +104,26 @@ class Route:
     """The name that is sent in requests."""
 
     base_url: str
+    """The address without its query."""
+
+    query: str = field(default="", repr=False)
+    """The query that is added to every request, without its `?`."""
+
     has_version: bool = False
     """True if `base_url` has a version of its own, such as `/api/paas/v4`, in place of `/v1`."""
 
     gateway: str = "direct"
-    """The model gateway. All but `direct` take the key as a bearer token, whatever the API."""
+    """The model gateway's kind. All but `direct` take a key as a bearer token, whatever the API."""
 
-    key_variable: str
+    cloud: CloudGateway | None = None
+    """The cloud that serves the model, whose credentials are added when a request is sent."""
+
+    is_own_server: bool = False
+    """True at an address that the user gave, where a model's name may be an alias."""
+
+    headers: CustomHeaders = field(default_factory=CustomHeaders)
+
+    key_variable: str = ""
     other_key_variable: str | None = None
     key_required: bool = True
     """False for a user's own `base_url`, where a local server needs no key."""
@@ -44,12 +134,24 @@ class Route:
         return self.api != "cursor"
 
     def url(self, path: str) -> str:
-        """Return the URL for one of the API's own paths, such as `/v1/messages`."""
-        return self.base_url + (path.removeprefix("/v1") if self.has_version else path)
+        """Return the URL for one of the API's own paths, such as `/v1/messages?beta=true`.
+
+        Where the path's query and the route's have the same parameter, the route's wins.
+        """
+        path, _, asked = path.partition("?")
+        own = {part.partition("=")[0] for part in self.query.split("&")}
+        kept = (part for part in asked.split("&") if part.partition("=")[0] not in own)
+        query = "&".join(filter(None, (self.query, *kept)))
+        url = self.base_url + (path.removeprefix("/v1") if self.has_version else path)
+        return f"{url}?{query}" if query else url
 
     @property
     def key_variables(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.key_variable, self.other_key_variable)))
+
+    @property
+    def header_secrets(self) -> list[Secret]:
+        return [secret for value in self.headers.values() for secret in secrets_in(value)]
 
     def key(self, variables: Mapping[str, str]) -> str | None:
         return next(filter(None, map(variables.get, self.key_variables)), None)

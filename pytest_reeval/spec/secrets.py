@@ -16,6 +16,9 @@ from pytest_reeval.spec.values import ONE_OR_MORE, Flag
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
+REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+"""`${NAME}` or `${NAME:-default}`."""
+
 # The kernel refuses to start a command that has a longer variable.
 MAX_VARIABLE_BYTES = 120 * 1024
 
@@ -84,6 +87,16 @@ class Secret(Declared):
         return self
 
 
+_Validate = Callable[[object, object], str | Secret]
+
+
+def secrets_in(value: str | Secret) -> list[Secret]:
+    """Return a header's value if it is a secret, or else the variables that its text refers to."""
+    if isinstance(value, Secret):
+        return [value]
+    return [Secret(name=r[1], optional=r[2] is not None) for r in REFERENCE.finditer(value)]
+
+
 def text_or_secret(value: object) -> str | Secret:
     match value:
         case Secret() | {"kind": _}:
@@ -114,19 +127,19 @@ def _variable(key: object, value: object) -> str | Secret:
     return checked.model_copy(update={"name": checked.name or name})
 
 
-def mapping_of(noun: str, validate: Callable[[object, object], str | Secret]) -> GetPydanticSchema:
-    """Return a validator of a mapping of text and secrets, whose errors call each key a `noun`."""
+def validated_mapping(noun: str, validate: _Validate, given: object) -> dict[str, str | Secret]:
+    """Validate a mapping of text and secrets. Its errors call each key a `noun`."""
+    if not isinstance(given, Mapping):
+        raise Invalid(f"must map each {noun} to text or a secret()", show_value=False)
+    validated = {}
+    for name, value in given.items():
+        with at(str(name), value):
+            validated[name] = validate(name, value)
+    return validated
 
-    def validate_all(given: object) -> dict[str, str | Secret]:
-        if not isinstance(given, Mapping):
-            raise Invalid(f"must map each {noun} to text or a secret()", show_value=False)
-        validated = {}
-        for name, value in given.items():
-            with at(str(name), value):
-                validated[name] = validate(name, value)
-        return validated
 
-    return validated_by(validate_all)
+def mapping_of(noun: str, validate: _Validate) -> GetPydanticSchema:
+    return validated_by(lambda given: validated_mapping(noun, validate, given))
 
 
 Variables = Annotated[dict[str, str | Secret], mapping_of("name", _variable)]

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_reeval import openrouter, vercel
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.judge.judge import Answer
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.spec.gateways import openrouter, vercel
 from pytest_reeval.testing.scripted.model import ScriptedModel
 
 GOOD = {"reason": "It adds.", "score": 0.9}

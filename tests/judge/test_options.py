@@ -1,9 +1,9 @@
 import pytest
 
+from pytest_reeval import direct, vercel
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.judge.options import FakeJudge, JudgeOptions, State
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.gateways import direct, vercel
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 import pytest
 from genai_prices import Usage, calc_price
 
+from pytest_reeval import direct, openrouter, vercel
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.models.routing import route_to, unused_key_hint
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, Gateways, direct, openrouter, vercel
+from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS
+from pytest_reeval.spec.models import Gateways, ModelAccess
 
 EVERY_API = ("openai", "anthropic", "google", "typesafe")
 
@@ -13,9 +15,10 @@ class Config(Declared):
     gateway: Gateways
 
 
-def route(name, *, apis=EVERY_API, gateways=DEFAULT_GATEWAYS, pinned=None, base_url=None):
+def route(name, *, apis=EVERY_API, gateways=DEFAULT_GATEWAYS, pinned=None, base_url=None, **more):
     provider, _, model = name.partition("/")
-    return route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=base_url)
+    access = ModelAccess(gateway=pinned, base_url=base_url, **more)
+    return route_to(provider, model, apis=apis, gateways=gateways, access=access)
 
 
 @pytest.mark.parametrize(

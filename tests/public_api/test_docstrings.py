@@ -17,8 +17,8 @@ from pydantic import BeforeValidator
 import pytest_reeval
 import pytest_reeval.testing
 from pytest_reeval import Environment, Layer, claude_code
+from pytest_reeval.common.docstrings import arguments_in
 from pytest_reeval.spec.declared import Declared
-from pytest_reeval.spec.docstrings import arguments_in
 
 ROOT = Path(__file__).parents[2]
 write_stub = runpy.run_path(str(ROOT / "scripts/write_stub.py"))

@@ -13,11 +13,11 @@ from pytest_reeval.harness.base import Harness
 from pytest_reeval.models.routing import native_api_first, route_to
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid, must
-from pytest_reeval.spec.gateways import AnyGateway, ModelGateway
+from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
-from pytest_reeval.spec.models import Api, Route
+from pytest_reeval.spec.models import Api, ModelAccess, Route
 from pytest_reeval.spec.validators import SandboxPath
-from pytest_reeval.spec.values import Text, Url
+from pytest_reeval.spec.values import Text
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.ready_sandbox import ReadySandbox
@@ -61,7 +61,7 @@ class MeteredModel:
         return cls(name=route.model, api=route.api, base_url=url, api_key=ready.endpoint(route).key)
 
 
-class CustomHarness(Harness):
+class CustomHarness(ModelAccess, Harness):
     """The base of harnesses for an agent that the user brings.
 
     Such an agent counts as real even with no `model`, because it may have a key of its own.
@@ -69,9 +69,6 @@ class CustomHarness(Harness):
     Args:
         model: The "provider/model" that the agent calls. The agent is given a metered endpoint for
             it. Without a model it needs a key of its own, and its cost is unmeasured.
-        base_url: Where to send the model's requests in place of its provider.
-        gateway: Which of the config's model gateways to use. The default is the first that serves
-            the model.
         rules: The file that the agent reads rules from. With None, an environment that has rules is
             refused.
         skills: The folder that the agent reads skills from. With None, an environment that has
@@ -79,8 +76,6 @@ class CustomHarness(Harness):
     """
 
     model: ProviderModel | None = None
-    base_url: Url | None = None
-    gateway: AnyGateway | None = None
 
     rules: SandboxPath | None = "AGENTS.md"
 
@@ -91,9 +86,10 @@ class CustomHarness(Harness):
 
     @model_validator(mode="after")
     def _names_the_model_to_route(self) -> Self:
-        if (self.base_url or self.gateway) and not self.model:
-            problem = f"has {'base_url' if self.base_url else 'gateway'} but no model"
-            raise Invalid(problem, 'Add model="provider/model".', show_value=False)
+        given = [name for name in ModelAccess.model_fields if getattr(self, name)]
+        if given and not self.model:
+            fix = 'Add model="provider/model".'
+            raise Invalid(f"has {given[0]} but no model", fix, show_value=False)
         return self
 
     @property
@@ -116,9 +112,8 @@ class CustomHarness(Harness):
         if not self.model:
             return ()
         provider, model = self.model.split("/", 1)
-        apis, pinned, url = native_api_first(provider, _SDK_VARIABLES), self.gateway, self.base_url
-        route = route_to(provider, model, apis=apis, gateways=gateways, pinned=pinned, base_url=url)
-        return (route,)
+        apis = native_api_first(provider, _SDK_VARIABLES)
+        return (route_to(provider, model, apis=apis, gateways=gateways, access=self),)
 
 
 def agent_variables(ready: ReadySandbox) -> dict[str, str]:

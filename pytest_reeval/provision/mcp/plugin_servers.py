@@ -12,7 +12,8 @@ from pytest_reeval.provision.content.plugins import ROOT_VARIABLE, PluginFolder
 from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.layout import McpServer
-from pytest_reeval.spec.mcp import REFERENCE, address_of
+from pytest_reeval.spec.mcp import address_of
+from pytest_reeval.spec.secrets import REFERENCE
 
 _DOWNLOADERS = {"npx": "npm", "bunx": "npm", "uvx": "pypi", "pipx": "pypi"}
 

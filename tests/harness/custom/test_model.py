@@ -9,10 +9,11 @@ from google.genai import types as google
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
 
+from pytest_reeval import direct
 from pytest_reeval.models.apis.openai import OpenAiChat
 from pytest_reeval.models.apis.responses import ResponsesChat, needs_responses
 from pytest_reeval.models.routing import route_to
-from pytest_reeval.spec.gateways import direct
+from pytest_reeval.spec.models import ModelAccess
 from pytest_reeval.testing import ScriptedModel
 
 from ...judge.test_parsing import as_typed
@@ -104,7 +105,7 @@ def test_a_providers_refusal_is_an_infra_error(project, status, code):
     ],
 )
 def test_responses_is_used_where_it_is_sure_to_be_there(name, base_url, is_needed):
-    ways = {"apis": ["openai"], "gateways": [direct()], "pinned": None, "base_url": base_url}
+    ways = {"apis": ["openai"], "gateways": [direct()], "access": ModelAccess(base_url=base_url)}
     assert needs_responses(route_to(*name.split("/", 1), **ways)) is is_needed
 
 
