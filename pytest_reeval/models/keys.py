@@ -64,6 +64,7 @@ def _value(header: str, given: str | Secret, variables: Mapping[str, str]) -> st
 
 def auth_headers(route: Route, variables: Mapping[str, str], *, bearer: bool = False) -> Headers:
     """Return the header that carries the route's real key, or none if no key is set or needed."""
+    assert not route.is_login, "the host never sends a subscription's token"
     key = route.key(variables)
     if not key:
         if route.key_required:

@@ -128,6 +128,9 @@ class Route:
     key_required: bool = True
     """False for a user's own `base_url`, where a local server needs no key."""
 
+    is_login: bool = False
+    """True if the key is a subscription's token, which only the agent's own CLI may send."""
+
     @property
     def is_metered(self) -> bool:
         """False if the egress proxy cannot read the replies, so that no budget can limit them."""
