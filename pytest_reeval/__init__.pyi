@@ -641,7 +641,8 @@ def company_gateway(
 
     Args:
         base_url: The server's address. It may have a query, which is added to every request.
-        key: The variable that holds the server's key, if it needs one.
+        key: The variable that holds the server's key. The default is `ANTHROPIC_AUTH_TOKEN`, if
+            that is set and is for this server.
         headers: Headers to add to every request through this gateway, each as text or a
             `secret()`. They are added on your machine, so no sandbox sees them.
 

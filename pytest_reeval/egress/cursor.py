@@ -17,7 +17,7 @@ import h11
 from pytest_reeval.egress.log import ActiveRequest
 from pytest_reeval.egress.relay import Relay
 from pytest_reeval.models.apis.reader import MAX_MESSAGE_LENGTH
-from pytest_reeval.models.keys import auth_headers, rejected_key
+from pytest_reeval.models.keys import auth_headers, rejected_key, with_custom_headers
 from pytest_reeval.models.loose_json import dig, load
 from pytest_reeval.models.routing import PROVIDERS
 from pytest_reeval.network.peers import Failed, Headers, Refused, end_to_end, without
@@ -70,6 +70,7 @@ class CursorLogin:
         self, relay: Relay, request: h11.Request, endpoint: str, logged: ActiveRequest
     ) -> None:
         headers = without(end_to_end(request), b"authorization") + self._credential(endpoint)
+        headers = with_custom_headers(headers, self._route, self._variables)
         logged.line["substituted"] = [self._route.key_variable]
         swapper = Swapper({**self._key_masks, **masks(self._token, self._placeholder)})
         if endpoint == _EXCHANGE:

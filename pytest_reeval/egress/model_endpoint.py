@@ -22,6 +22,7 @@ from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.egress import cursor
 from pytest_reeval.egress.log import ActiveRequest, LogLine, RequestLog
 from pytest_reeval.egress.relay import Relay
+from pytest_reeval.egress.side_models import SideModels
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.keys import authorized, key_masks
@@ -72,6 +73,7 @@ class ModelRequestHandler:
         self._policy = policy
         self._variables = variables
         self._meter = meter
+        self._side_models = SideModels(meter)
         self._log = log
         self.fatal: asyncio.Future[ReevalError] = asyncio.get_running_loop().create_future()
         self._concurrency = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
@@ -119,20 +121,32 @@ class ModelRequestHandler:
             async with self._concurrency:
                 body, in_body = self._prepare(await _read_body(relay.client), path, logged.line)
                 model = known.groupdict().get("model") or in_body or route.model
-                await self._call(relay, replace(route, model=model), logged, headers, body)
+                await self._call(relay, route, model, logged, headers, body)
             await relay.client.send(h11.EndOfMessage())
 
     async def _call(
-        self, relay: Relay, route: Route, logged: ActiveRequest, headers: Headers, body: bytes
+        self,
+        relay: Relay,
+        route: Route,
+        model: str,
+        logged: ActiveRequest,
+        headers: Headers,
+        body: bytes,
     ) -> None:
         """Make a metered call to the model, and stop it if the client disconnects."""
         _, origin, target, line = logged
         self.calls_started += 1
         line["sent"] = len(body)
         headers = without(headers, b"content-length", b"transfer-encoding")
-        request = ModelRequest(route, origin, target, headers, body, self.masks)
+        request = ModelRequest(
+            replace(route, model=model), origin, target, headers, body, self.masks
+        )
         receiver = Receiver(partial(relay.pass_head, line), partial(relay.pass_data, line))
-        exchange = forward(request, relay.outgoing, self._meter, receiver)
+
+        async def send(request: ModelRequest, receiver: Receiver) -> None:
+            await forward(request, relay.outgoing, self._meter, receiver)
+
+        exchange = self._side_models.send(route, request, receiver, send)
         await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.wait_for_disconnect())
 
     def _prepare(self, body: bytes, path: str, line: LogLine) -> tuple[bytes, str | None]:

@@ -156,7 +156,8 @@ class CliHarness(ModelAccess, Harness):
         if "/" in model:
             provider, model = model.split("/", 1)
         apis = native_api_first(provider, self.apis)
-        return (route_to(provider, model, apis=apis, gateways=gateways, access=self),)
+        maker = self.provider if len(apis) == 1 else None
+        return (route_to(provider, model, apis=apis, gateways=gateways, access=self, maker=maker),)
 
     def layers(self) -> tuple[ImageLayer, ...]:
         package = shlex.quote(f"{self.package}@{self.version}")

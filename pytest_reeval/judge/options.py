@@ -18,7 +18,7 @@ from pydantic import (
 from pytest_reeval.harness.base import AnyHarness, Harness
 from pytest_reeval.models.routing import PROVIDERS, route_to
 from pytest_reeval.spec import default_models
-from pytest_reeval.spec.declared import Cascading, Declared, Invalid, must
+from pytest_reeval.spec.declared import Cascading, D, Declared, Invalid, must
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.models import Api, ModelAccess, Route
 from pytest_reeval.spec.values import Count, Flag, Fraction, Text
@@ -123,6 +123,16 @@ class ModelOptions(ModelAccess, Cascading):
     """Which model is asked, and how it is reached."""
 
     model: object = None
+
+    def over(self, weaker: D) -> D:
+        """Also add up the headers, and drop a key and headers that were for another server."""
+        merged = super().over(weaker)
+        assert isinstance(weaker, ModelAccess)
+        assert isinstance(merged, ModelAccess)
+        key, headers = self.key, self.headers
+        if weaker.credentials_suit(merged):
+            key, headers = merged.key, headers.over(weaker.headers)
+        return merged.model_copy(update={"key": key, "headers": headers})
 
     def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
         """Return how to reach the model, or None if it is a fake or is not set."""

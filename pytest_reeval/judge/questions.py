@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -19,7 +20,7 @@ from pytest_reeval.judge.options import (
 )
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Declared, Invalid, must
-from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.gateways import CustomHeaders, ModelGateway
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.values import ONE_OR_MORE, Flag, Text
 
@@ -158,9 +159,12 @@ class Question(QuestionOptions):
             if level.model is None or provider_of(level.model) == provider_of(model)
         ]
         way = {field: _first(levels, field) for field in ("base_url", "gateway")}
-        return self.model_copy(
+        found = self.model_copy(
             update={"model": model, "state": state, "artifacts": artifacts} | way
         )
+        levels = [level for level in levels if level.credentials_suit(found)]
+        headers = reduce(CustomHeaders.over, (level.headers for level in levels), CustomHeaders())
+        return found.model_copy(update={"key": _first(levels, "key"), "headers": headers})
 
     def route(self, gateways: Sequence[ModelGateway]) -> Route | None:
         if self.model is None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from pytest_reeval.common.usage import Usage
+from pytest_reeval.models.routing import LOCAL_SERVERS
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
 
@@ -33,7 +34,6 @@ a price.
 US_ONLY_RATE = 1.1
 """Anthropic multiplies its prices by this for inference that stays in the United States."""
 
-_LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|vllm|local")
 _BEDROCK_NAME = re.compile(r"([a-z]+\.)?(anthropic|openai|amazon)\.")
 
 
@@ -67,7 +67,8 @@ def cost(
 
 
 def _stated(route: Route, model: str, prices: Mapping[str, Price]) -> Price | None:
-    return prices.get(model) or prices.get(f"{route.provider}/{model}")
+    bare = model.removeprefix(f"{route.provider}/") if route.is_own_server else model
+    return prices.get(model) or prices.get(f"{route.provider}/{model}") or prices.get(bare)
 
 
 def _stated_cost(price: Price, usage: Usage) -> float:
@@ -101,7 +102,7 @@ def _searches(provider: str, base_url: str, model: str) -> Iterator[tuple[str, d
     if _BEDROCK_NAME.match(bare):
         yield bare, {"provider_id": "aws"}
     # A name with a tag, such as ":8b", is a local copy, to which the maker's price does not apply.
-    elif ":" not in bare and not _LOCAL_SERVERS.match(provider):
+    elif ":" not in bare and not LOCAL_SERVERS.match(provider):
         yield bare, {}
 
 

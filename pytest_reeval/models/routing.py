@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.gateways import CompanyGateway, CustomHeaders, ModelGateway
+from pytest_reeval.spec.gateways import CompanyGateway, ModelGateway, ProjectGateways
 from pytest_reeval.spec.models import Api, ModelAccess, Route
+from pytest_reeval.spec.secrets import Secret
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,15 @@ _NAME_PREFIXES = {
     "xai": r"grok-",
 }
 """For each provider, a pattern for the start of the model names that belong to it alone."""
+
+LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|vllm|local")
+"""A pattern for the start of the prefixes that mark a local copy of a model."""
+
+AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"
+AUTH_TOKEN_URL = "ANTHROPIC_BASE_URL"
+"""The variables that point Claude Code at a company's gateway, which a shell may have already."""
+
+_COMPANY_APIS = {"anthropic", "openai", "google"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +112,18 @@ def route_to(
     apis: Sequence[Api],
     gateways: Sequence[ModelGateway],
     access: ModelAccess,
+    maker: str | None = None,
 ) -> Route:
     """Return the route to a model for a client that supports `apis`, in its order of preference.
 
     A `base_url` wins over every gateway. Otherwise the gateway that `access` names is used, or else
-    the first of `gateways` that can serve the model.
+    the first of `gateways` that can serve the model. `maker` is the client's own provider, if its
+    models need no prefix.
     """
+    variables = gateways.variables if isinstance(gateways, ProjectGateways) else {}
+    to_own_server = partial(_to_own_server, provider, model, apis, maker, variables)
     if access.base_url:
-        return _with_credentials(_to_own_server(provider, model, apis, access.base_url), access)
+        return _with_credentials(to_own_server(access), access)
     if provider in _NAME_PREFIXES:
         # A harness puts its own provider before a bare name, even one of another's models.
         provider = maker_of(model) or provider
@@ -123,7 +138,11 @@ def route_to(
             f"gateway ({listed}). Add it there, or drop the pin.",
         )
     for gateway in gateways:
-        if route := _through(gateway, provider, model, apis):
+        if isinstance(gateway, CompanyGateway):
+            route = to_own_server(gateway) if _COMPANY_APIS.intersection(apis) else None
+        else:
+            route = _through(gateway, provider, model, apis)
+        if route:
             return _with_credentials(_with_credentials(route, gateway), access)
     if provider in PROVIDERS:
         problem = f"over the {' or '.join(apis)} API. Set base_url, or use another gateway."
@@ -157,7 +176,8 @@ def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, st
 
     Users may expect the key alone to switch the gateway on, so this is added when a key is missing.
     """
-    return "".join(
+    token = f" {AUTH_TOKEN} is set, but is sent only to a base_url or a company_gateway()."
+    return (token if variables.get(AUTH_TOKEN) else "") + "".join(
         f" {service.key_variable} is set, but the config's gateway does not list {kind}."
         for kind, service in _GATEWAYS.items()
         if variables.get(service.key_variable) and all(kind != used.kind for used in gateways)
@@ -166,9 +186,6 @@ def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, st
 
 def _through(gateway: ModelGateway, provider: str, model: str, apis: Sequence[Api]) -> Route | None:
     """Return the route through a gateway, or None if it cannot serve the model over these APIs."""
-    if isinstance(gateway, CompanyGateway):
-        route = _to_own_server(provider, model, apis, gateway.base_url)
-        return replace(route, key_variable="", other_key_variable=None)
     if gateway.kind in _GATEWAYS:
         return _to_gateway(gateway.kind, provider, model, apis)
     if provider in PROVIDERS and PROVIDERS[provider].api in apis:
@@ -178,13 +195,9 @@ def _through(gateway: ModelGateway, provider: str, model: str, apis: Sequence[Ap
 
 def _with_credentials(route: Route, declared: ModelAccess | ModelGateway) -> Route:
     """Return the route with the key and the headers of a declaration, in place of its own."""
-    if key := getattr(declared, "key", None):
-        route = replace(
-            route, key_variable=key.variable, other_key_variable=None, key_required=True
-        )
-    replaced = set(map(str.lower, declared.headers))
-    kept = {name: value for name, value in route.headers.items() if name.lower() not in replaced}
-    return replace(route, headers=CustomHeaders(kept | declared.headers))
+    if isinstance(key := getattr(declared, "key", None), Secret):
+        route = replace(_with_key(route, key.variable), key_required=True)
+    return replace(route, headers=declared.headers.over(route.headers))
 
 
 def _provider_named(name: str) -> Provider:
@@ -223,19 +236,74 @@ def _to_gateway(kind: str, provider: str, model: str, apis: Sequence[Api]) -> Ro
     )
 
 
-def _to_own_server(name: str, model: str, apis: Sequence[Api], base_url: str) -> Route:
-    provider = _provider_named(name)
+def _to_own_server(
+    prefix: str,
+    model: str,
+    apis: Sequence[Api],
+    maker: str | None,
+    variables: Mapping[str, str],
+    server: ModelAccess | CompanyGateway,
+) -> Route:
+    """Return the route to a `base_url`, with the key that it gets if none is named."""
+    assert server.base_url
+    provider, is_company = _provider_named(prefix), isinstance(server, CompanyGateway)
     api = next(api for api in (provider.api, "openai", *apis) if api in apis)
+    route = _at(server.base_url, replace(_to_provider(provider, model), api=api))
+    is_alias = prefix not in PROVIDERS and not LOCAL_SERVERS.match(prefix)
+    if is_alias and not is_company and not server.key:
+        # A judge's model must have a prefix, so people make one up for a local server. Such a
+        # server asks for no credentials, and has none of the big makers' models.
+        is_made_up = not (
+            maker or server.headers or maker_of(model) or _has_token(route, variables)
+        )
+        is_alias = not is_made_up and not route.key(variables)
+    if is_alias:
+        keys = _provider_named(maker) if maker else replace(provider, key_variable="")
+        route = _with_key(route, keys.key_variable, keys.other_key_variable)
+        route = replace(route, model=f"{prefix}/{model}")
+    if is_company:
+        route = _with_key(route, "")
+    return _with_key(route, AUTH_TOKEN) if _has_token(route, variables) else route
+
+
+def _at(base_url: str, route: Route) -> Route:
+    """Return the route at an address that the user gave, where a key is optional."""
     given, _, query = base_url.partition("#")[0].partition("?")
     given = given.rstrip("/")
-    root = re.sub(r"(?<!/)/v1(beta)?$" if api == "google" else r"(?<!/)/v1$", "", given)
-    has_version = api == "openai" and root == given and re.search(r"(?<!/)/v\d", root)
+    root = re.sub(r"(?<!/)/v1(beta)?$" if route.api == "google" else r"(?<!/)/v1$", "", given)
+    # The paths under one of Azure's deployments have no version, as that is in the query.
+    is_complete = root == given and re.search(r"(?<!/)/(v\d|deployments/[^/]+$)", root)
     return replace(
-        _to_provider(provider, model),
-        api=api,
+        route,
         base_url=root,
         query=query,
-        has_version=bool(has_version),
+        has_version=route.api == "openai" and bool(is_complete),
         is_own_server=True,
         key_required=False,
     )
+
+
+def _with_key(route: Route, variable: str, other: str | None = None) -> Route:
+    return replace(route, key_variable=variable, other_key_variable=other)
+
+
+def _has_token(route: Route, variables: Mapping[str, str]) -> bool:
+    """Return whether `ANTHROPIC_AUTH_TOKEN` is set, and is for this route's server.
+
+    `ANTHROPIC_BASE_URL` says which server that is. Without it, the token is for the server that
+    stands in for Anthropic's, and preflight makes sure that there is only one.
+    """
+    if not variables.get(AUTH_TOKEN):
+        return False
+    if stated := variables.get(AUTH_TOKEN_URL, "").strip():
+        return f"{_comparable(route.base_url)}/".startswith(
+            f"{_comparable(_at(stated, route).base_url)}/"
+        )
+    is_anthropics = _comparable(route.base_url) == PROVIDERS["anthropic"].base_url
+    return route.key_variable in ("", PROVIDERS["anthropic"].key_variable) and not is_anthropics
+
+
+def _comparable(url: str) -> str:
+    """Spell a URL's scheme and host in lower case, without the scheme's usual port."""
+    origin, path = re.split(r"(?<![:/])(?=/)|$", url, maxsplit=1)
+    return re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", origin.lower()) + path

@@ -20,7 +20,7 @@ from pytest_reeval.plan.named_files import NamedFiles
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.results.record import PROOFS
 from pytest_reeval.spec.declared import Origin
-from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.gateways import ProjectGateways
 
 _NO_PROFILE = Profile.model_construct()
 
@@ -152,8 +152,8 @@ class Project:
         return found
 
     @property
-    def gateways(self) -> tuple[ModelGateway, ...]:
-        return self.profile.gateway or self.config.gateway
+    def gateways(self) -> ProjectGateways:
+        return ProjectGateways.of(self.profile.gateway or self.config.gateway, self.variables)
 
     @property
     def analysis(self) -> AnalysisOptions | None:

@@ -18,7 +18,6 @@ from pytest_reeval.attempt import watchdog
 from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin import heap
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
 from pytest_reeval.pytest_plugin.collection.expansion import expand, plan_of
@@ -154,9 +153,8 @@ class RunnerPlugin:
     @cached_property
     def _redactor(self) -> Redactor:
         assert self.selection.project
-        cells = distinct_cells(self.selection.to_run)
-        secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
-        return Redactor(self.selection.project.variables, secrets)
+        assert self.selection.plan
+        return Redactor(self.selection.project.variables, self.selection.plan.secret_variables)
 
     @cached_property
     def _run(self) -> RunContext:

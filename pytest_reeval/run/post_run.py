@@ -20,7 +20,7 @@ from pytest_reeval.run.coordinator import Coordinator
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.questions import QuestionAsker
 from pytest_reeval.run.run_plan import RunPlan
-from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.gateways import ProjectGateways
 from pytest_reeval.spec.models import Gateways, Price
 
 
@@ -33,7 +33,7 @@ async def ask_questions(coordinator: Coordinator) -> None:
         folder=coordinator.store.folder(run.run_id),
         host=host,
         meter=Meter(client, _prices(plan)),
-        gateways=_gateways(plan),
+        gateways=_gateways(plan, host),
         semaphore=asyncio.Semaphore(plan.concurrency),
     )
     redactor = Redactor(host.variables, run.secret_variables)
@@ -58,7 +58,7 @@ async def explain(coordinator: Coordinator) -> None:
     host = _host(coordinator, client)
     analyst = Analyst(
         options=AnalysisOptions.model_validate(plan.analysis),
-        gateways=_gateways(plan),
+        gateways=_gateways(plan, host),
         host=host,
         redactor=Redactor(host.variables, run.secret_variables),
         budget=client,
@@ -84,8 +84,8 @@ def _host(coordinator: Coordinator, client: CoordinatorClient) -> Host:
     )
 
 
-def _gateways(plan: RunPlan) -> tuple[ModelGateway, ...]:
-    return TypeAdapter(Gateways).validate_python(plan.gateways)
+def _gateways(plan: RunPlan, host: Host) -> ProjectGateways:
+    return ProjectGateways.of(TypeAdapter(Gateways).validate_python(plan.gateways), host.variables)
 
 
 def _prices(plan: RunPlan) -> dict[str, Price]:

@@ -17,6 +17,7 @@ from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import AttemptRecord, Eval, Run
 from pytest_reeval.results.versions import FINGERPRINT_VERSION
 from pytest_reeval.run.likely_spend import LikelySpend
+from pytest_reeval.spec.models import secret_variables
 
 
 class RunPlan(BaseModel):
@@ -96,6 +97,10 @@ class RunPlan(BaseModel):
         limits = {(h.name, h.max_concurrent) for h in harnesses if h.max_concurrent}
         unmetered = (c for c in cells if not any(route.is_metered for route in c.recipe.routes))
         budget, history = project.budget, project.config.history
+        callers: list[object] = [project.config.analysis, *project.gateways]
+        callers += (each for cell in cells for each in (cell.harness, cell.options.judge))
+        callers += (question for plan in plans for question in plan.questions)
+        secrets = {secret.variable for cell in cells for secret in cell.recipe.secrets()}
         return cls(
             root=str(project.root),
             profile=project.profile_name,
@@ -106,7 +111,7 @@ class RunPlan(BaseModel):
             concurrency=project.concurrency,
             debug_keep=project.config.debug.keep,
             notes=list(notes),
-            secret_variables=sorted({s.variable for cell in cells for s in cell.recipe.secrets()}),
+            secret_variables=sorted(secrets.union(*map(secret_variables, callers))),
             history=history.dir,
             recording=history.artifacts if project.records_itself else None,
             usd=budget.usd or DEFAULT_USD,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 from pytest_reeval.spec.declared import Declared, Invalid
-from pytest_reeval.spec.secrets import Secret, text_or_secret, validated_mapping
+from pytest_reeval.spec.secrets import Secret, secrets_in, text_or_secret, validated_mapping
 from pytest_reeval.spec.validators import validated_by
 from pytest_reeval.spec.values import Url
 
@@ -26,6 +26,16 @@ class CustomHeaders(dict[str, str | Secret]):
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
+
+    def over(self, weaker: CustomHeaders) -> CustomHeaders:
+        """Return these headers, and those of `weaker` that have other names."""
+        replaced = set(map(str.lower, self))
+        kept = {name: value for name, value in weaker.items() if name.lower() not in replaced}
+        return CustomHeaders(kept | self)
+
+    @property
+    def secrets(self) -> list[Secret]:
+        return [secret for value in self.values() for secret in secrets_in(value)]
 
     def __repr__(self) -> str:
         return f"{{{', '.join(f'{name!r}: ...' for name in self)}}}"
@@ -185,7 +195,8 @@ class CompanyGateway(ModelGateway):
 
     Args:
         base_url: The server's address. It may have a query, which is added to every request.
-        key: The variable that holds the server's key, if it needs one.
+        key: The variable that holds the server's key. The default is `ANTHROPIC_AUTH_TOKEN`, if
+            that is set and is for this server.
 
     Example:
         ```python
@@ -208,6 +219,18 @@ class CompanyGateway(ModelGateway):
 
 class CloudGateway(ModelGateway):
     """The base of gateways that are a cloud, whose requests carry that cloud's credentials."""
+
+
+class ProjectGateways(tuple[ModelGateway, ...]):
+    """A project's gateways, with its variables. Which keys are set also bears on a route."""
+
+    variables: Mapping[str, str]
+
+    @classmethod
+    def of(cls, gateways: Iterable[ModelGateway], variables: Mapping[str, str]) -> ProjectGateways:
+        listed = cls(gateways)
+        listed.variables = variables
+        return listed
 
 
 DEFAULT_GATEWAYS = (Direct.model_construct(),)

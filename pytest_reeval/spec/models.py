@@ -9,6 +9,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from pytest_reeval.common.errors import suggest
+from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
 from pytest_reeval.spec.gateways import (
     CloudGateway,
@@ -21,7 +22,7 @@ from pytest_reeval.spec.gateways import (
     OpenRouter,
     Vercel,
 )
-from pytest_reeval.spec.secrets import Secret, secrets_in
+from pytest_reeval.spec.secrets import Secret
 from pytest_reeval.spec.values import ONE_OR_MORE, Url
 
 Api = Literal["anthropic", "openai", "google", "typesafe", "cursor"]
@@ -89,6 +90,28 @@ class ModelAccess(Declared):
     key: KeyOption = None
     headers: HeadersOption = CustomHeaders()
 
+    def credentials_suit(self, changed: ModelAccess) -> bool:
+        """Return whether the key and the headers may still be sent after an override."""
+        if server := self.base_url or self.gateway:
+            return server == (changed.base_url or changed.gateway)
+        return self._provider() in (None, changed._provider())
+
+    def _provider(self) -> str | None:
+        prefix, slash, _ = str(getattr(self, "model", "")).partition("/")
+        return prefix if slash else getattr(self, "provider", None)
+
+
+def secret_variables(declared: object) -> set[str]:
+    """Return the variables that a harness, a judge or a gateway names as its key or in headers."""
+    if not isinstance(declared, ModelAccess | ModelGateway):
+        return set()
+    names = {secret.variable for secret in declared.headers.secrets}
+    # A key with the usual kind of name is hidden anyway, unless it is a dummy such as "test".
+    if isinstance(key := getattr(declared, "key", None), Secret) and not looks_secret(key.variable):
+        names.add(key.variable)
+    inner = (getattr(declared, name, None) for name in ("gateway", "model"))
+    return names.union(*map(secret_variables, inner))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
@@ -151,10 +174,6 @@ class Route:
     @property
     def key_variables(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.key_variable, self.other_key_variable)))
-
-    @property
-    def header_secrets(self) -> list[Secret]:
-        return [secret for value in self.headers.values() for secret in secrets_in(value)]
 
     def key(self, variables: Mapping[str, str]) -> str | None:
         return next(filter(None, map(variables.get, self.key_variables)), None)

@@ -64,7 +64,7 @@ async def converse(
     An isolated sandbox can reach only the model, unless the environment has its own `egress`.
     """
     routes = harness.routes(DEFAULT_GATEWAYS)
-    keys = {route.key_variable: REAL_KEY for route in routes}
+    keys = {route.key_variable: REAL_KEY for route in routes if route.key_variable}
     host = Host(root=root, variables={**variables, **keys}, say=print, once=every_time)
     egress = Egress.model_validate("deny-all" if backend.isolated else "proxy")
     recipe = Recipe(

@@ -33,7 +33,8 @@ def test_a_gateway_is_a_value_a_name_or_data(written):
     [
         (["open-router"], 'unknown gateway "open-router" .* Did you mean "openrouter"'),
         ([{"kind": ["a"]}], "unknown gateway"),
-        ([vercel], "must be one of direct, openrouter, vercel"),
+        ([vercel], r"was never called. Write vercel\("),
+        ([3], "must be one of direct, openrouter, vercel, company"),
         ([], "must list one or more gateways, each once"),
         (["direct", direct()], "each once"),
     ],

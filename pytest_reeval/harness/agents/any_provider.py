@@ -18,7 +18,7 @@ WireFormat = Literal["anthropic", "google", "responses", "chat"]
 class AnyProviderHarness(CliHarness):
     """An agent whose `model` is "provider/name".
 
-    With a `base_url`, a bare name means a model on an OpenAI-compatible server.
+    At a `base_url` or a company's gateway, a bare name is asked for over OpenAI's API.
     """
 
     provider = "openai"
@@ -26,7 +26,8 @@ class AnyProviderHarness(CliHarness):
 
     @model_validator(mode="after")
     def _provider_is_named(self) -> Self:
-        if "/" not in self.model and not self.base_url:
+        is_own_server = self.base_url or (self.gateway and self.gateway.kind == "company")
+        if "/" not in self.model and not is_own_server:
             example = f"anthropic/{default_models.CLAUDE}"
             raise Invalid(f'needs a model such as "{example}", or a base_url')
         return self

@@ -11,7 +11,9 @@ from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
+from pytest_reeval.models.prices import ALIASES
 from pytest_reeval.spec.layout import Layout
+from pytest_reeval.spec.models import Route
 
 BACKGROUND_GRACE_SECONDS = 30
 """How long a turn waits for a background command, which may be a build or a server."""
@@ -181,13 +183,22 @@ class ClaudeCode(CliHarness):
         if setting.is_direct and "ANTHROPIC_SMALL_FAST_MODEL" not in setting.variables:
             # Unless this is set, side requests go to the main model at any address but Anthropic's.
             env["ANTHROPIC_SMALL_FAST_MODEL"] = _SMALL_MODEL
-        if "claude" not in model and model not in ("haiku", "sonnet", "opus", "fable"):
-            # Subagents would otherwise ask for a Claude model, which this server does not have.
-            for size in ("HAIKU", "SONNET", "OPUS"):
-                env[f"ANTHROPIC_DEFAULT_{size}_MODEL"] = model
+        if not _is_anthropics_name(setting.route):
+            # Subagents would otherwise ask for a Claude model, which this server may not have.
+            names = (
+                f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("HAIKU", "SONNET", "OPUS", "FABLE")
+            )
+            env |= {name: model for name in names if name not in setting.variables}
         files = {}
         if installed.servers:
             servers = {name: server.as_json() for name, server in installed.servers.items()}
             files[f"~/{_MCP_CONFIG}"] = json.dumps({"mcpServers": servers})
             argv.append(f"--mcp-config={setting.home}/{_MCP_CONFIG}")
         return Command(argv, env, files)
+
+
+def _is_anthropics_name(route: Route) -> bool:
+    """Return False for another maker's model, and for a server's alias such as "corp-claude"."""
+    if route.model.removesuffix("[1m]") in ALIASES["anthropic"]:
+        return True
+    return bool(re.match(r"claude-.*\d" if route.is_own_server else r".*claude", route.model))

@@ -31,6 +31,8 @@ from pytest_reeval.plan.project import Project
 from pytest_reeval.results.record import Eval
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
+from pytest_reeval.spec.gateways import ModelGateway
+from pytest_reeval.spec.models import ModelAccess
 
 _IGNORED_OPTIONS = {"id", "base_url", "host", "max_concurrent", "start_timeout"}
 """These options say where and how fast something runs, which changes no result."""
@@ -161,8 +163,13 @@ def digest(*values: object, parse: _Parse = lambda path: _ParsedFile(path.read_b
 
 def stated(options: BaseModel) -> dict[str, object]:
     """Return the options that were set. Defaults stay out, so a new option changes no digest."""
-    names = sorted((options.model_fields_set | {"kind", "version"}) - _IGNORED_OPTIONS)
-    return {name: getattr(options, name, None) for name in names}
+    names = (options.model_fields_set | {"kind", "version"}) - _IGNORED_OPTIONS
+    if isinstance(options, ModelAccess | ModelGateway):
+        names -= {
+            "key",
+            "headers",
+        }  # These say who is asking, and differ from one user to the next.
+    return {name: getattr(options, name, None) for name in sorted(names)}
 
 
 def _plain(value: object, parse: _Parse) -> object:
