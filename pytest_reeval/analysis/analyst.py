@@ -14,9 +14,10 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.judge.client import consult
 from pytest_reeval.judge.prompt import JudgePrompt
 from pytest_reeval.judge.questions import AnalysisOptions, FakeAnalysis
+from pytest_reeval.models.aliases import resolve_alias
 from pytest_reeval.models.budget import BudgetAccount
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.prices import has_price
+from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.results.record import Analysis
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.spec.gateways import ModelGateway
@@ -80,8 +81,10 @@ class Analyst:
         route = self.options.route(self.gateways)
         assert route
         if self.needs_price and not await asyncio.to_thread(has_price, route, self.prices):
-            message = f"budget.usd cannot hold, as {route.model} has no known price."
-            raise ReevalError(Code.OVER_BUDGET, f"{message} State it under prices.")
+            if not may_be_alias(route):
+                message = f"budget.usd cannot hold, as {route.model} has no known price."
+                raise ReevalError(Code.OVER_BUDGET, f"{message} State it under prices.")
+            await resolve_alias(route, self.host, meter)
         reply = await consult(prompt, route=route, host=self.host, meter=meter)
         return list(reply.fields["claims"])
 

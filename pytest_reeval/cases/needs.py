@@ -10,7 +10,7 @@ from pytest_reeval.cases.uses import SERVER
 from pytest_reeval.common.errors import suggest
 from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
-from pytest_reeval.models.prices import has_price
+from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec import default_models
@@ -34,8 +34,10 @@ def unmet_needs(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[
     if case.budget.max_tokens and not harness.real and not cell.is_proof:
         yield ["budget", "max_tokens"], f"checks what {harness.name} cannot report. {fix}"
     if case.budget.max_cost_usd is not None and harness.real:
-        routes = cell.recipe.routes
-        if not routes or not all(has_price(route, project.config.prices) for route in routes):
+        routes, prices = cell.recipe.routes, project.config.prices
+        # Under a stated cap, an alias has a price by the time that attempts start.
+        unsure = (route for route in routes if not (project.budget.usd and may_be_alias(route)))
+        if not routes or not all(has_price(route, prices) for route in unsure):
             problem = f"cannot be checked, as {harness.name} has no model with a known price."
             yield ["budget", "max_cost_usd"], f"{problem} Drop it, or add to the config's prices."
 

@@ -128,10 +128,12 @@ class ModelOptions(ModelAccess, Cascading):
         """Also add up the headers, and drop a key and headers that were for another server."""
         merged = super().over(weaker)
         assert isinstance(weaker, ModelAccess)
-        assert isinstance(merged, ModelAccess)
         key, headers = self.key, self.headers
         if weaker.credentials_suit(merged):
-            key, headers = merged.key, headers.over(weaker.headers)
+            key, headers = (
+                key if "key" in self.model_fields_set else weaker.key,
+                headers.over(weaker.headers),
+            )
         return merged.model_copy(update={"key": key, "headers": headers})
 
     def route(self, gateways: Sequence[ModelGateway]) -> Route | None:

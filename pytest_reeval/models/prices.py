@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.routing import LOCAL_SERVERS
+from pytest_reeval.models.routing import LOCAL_SERVERS, maker_of
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
 
@@ -35,6 +35,62 @@ US_ONLY_RATE = 1.1
 """Anthropic multiplies its prices by this for inference that stays in the United States."""
 
 _BEDROCK_NAME = re.compile(r"([a-z]+\.)?(anthropic|openai|amazon)\.")
+_DOLLARS = re.compile(r"[0-9]{1,4}(\.[0-9]+)?(e-[0-9]+)?")
+
+_real_models: dict[tuple[str, str], str] = {}
+"""For a server and one of its aliases, the first model with a price that a reply has named."""
+
+
+def may_be_alias(route: Route) -> bool:
+    """Return whether a route's name may be its server's own for a model that has a price."""
+    is_local = LOCAL_SERVERS.match(route.provider)
+    return route.is_own_server and route.api in ("anthropic", "openai", "google") and not is_local
+
+
+def is_listed(route: Route, model: str) -> bool:
+    """Return whether the price list has a model that answers on a route."""
+    return _find(route.provider, route.base_url, model) is not None
+
+
+def learn_alias(route: Route, served: str | None) -> None:
+    """Note which model answered, if only that one has a price."""
+    if (
+        served
+        and may_be_alias(route)
+        and not is_listed(route, route.model)
+        and is_listed(route, served)
+    ):
+        _real_models.setdefault((route.base_url, route.model), served)
+
+
+def real_model(route: Route) -> str:
+    """Return the model that a route's name is known to stand for, or else the name itself."""
+    return _real_models.get((route.base_url, route.model), route.model)
+
+
+def expected_model(route: Route) -> str:
+    """Return the model that should answer. A maker's own name promises that model and no other."""
+    is_makers_name = maker_of(route.model) and re.search(r"\d", route.model)
+    return route.model if is_makers_name else real_model(route)
+
+
+def read_gateway_headers(
+    route: Route, headers: Mapping[str, str], named: str | None, prices: Mapping[str, Price]
+) -> tuple[str | None, float | None]:
+    """Return the model that answered, and the cost if a header states it. This learns an alias.
+
+    `named` is the model in the reply's body, where LiteLLM repeats the alias that was asked for.
+    """
+    behind = headers.get("x-litellm-model-name")
+    if behind and named in (None, route.model) and is_listed(route, behind):
+        named = behind
+    learn_alias(route, named)
+    # A stream's head comes before its cost is known, so the user's price must apply to all replies.
+    stated = headers.get("x-litellm-response-cost", "")
+    if _stated(route, route.model, prices) or not _DOLLARS.fullmatch(stated):
+        return named, None
+    # It states 0 for a model whose price it lacks.
+    return named, float(stated) or None
 
 
 def has_price(route: Route, prices: Mapping[str, Price]) -> bool:
@@ -56,10 +112,11 @@ def cost(
     `extras` counts what has a rate of its own, such as searches, and `tier` is the level of
     service.
     """
-    served = served or route.model
-    if price := _stated(route, served, prices) or _stated(route, route.model, prices):
-        return _stated_cost(price, usage)
-    for name in (served, route.model):
+    names = dict.fromkeys((served or route.model, route.model, real_model(route)))
+    for name in names:
+        if price := _stated(route, name, prices):
+            return _stated_cost(price, usage)
+    for name in names:
         if listed := _find(route.provider, route.base_url, name):
             rate = US_ONLY_RATE if tier.get("inference_geo") == "us" else 1
             return rate * _listed_cost(*listed, usage, extras, tier)
@@ -102,7 +159,7 @@ def _searches(provider: str, base_url: str, model: str) -> Iterator[tuple[str, d
     if _BEDROCK_NAME.match(bare):
         yield bare, {"provider_id": "aws"}
     # A name with a tag, such as ":8b", is a local copy, to which the maker's price does not apply.
-    elif ":" not in bare and not LOCAL_SERVERS.match(provider):
+    elif ":" not in bare and not any(map(LOCAL_SERVERS.match, (provider, model))):
         yield bare, {}
 
 

@@ -51,7 +51,7 @@ _NAME_PREFIXES = {
 }
 """For each provider, a pattern for the start of the model names that belong to it alone."""
 
-LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|vllm|local")
+LOCAL_SERVERS = re.compile(r"ollama|lm-?studio|llama[._-]?cpp|(hosted_)?vllm|local")
 """A pattern for the start of the prefixes that mark a local copy of a model."""
 
 AUTH_TOKEN = "ANTHROPIC_AUTH_TOKEN"

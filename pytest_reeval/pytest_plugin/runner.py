@@ -18,6 +18,7 @@ from pytest_reeval.attempt import watchdog
 from pytest_reeval.attempt.run_context import RunContext
 from pytest_reeval.common.errors import Exit, ReevalError
 from pytest_reeval.common.host import Host
+from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin import heap
 from pytest_reeval.pytest_plugin.collection.case_files import CaseFile
 from pytest_reeval.pytest_plugin.collection.expansion import expand, plan_of
@@ -37,6 +38,7 @@ from pytest_reeval.pytest_plugin.reporting.reporter import ReporterPlugin
 from pytest_reeval.pytest_plugin.workers.queries import WorkerProjects
 from pytest_reeval.pytest_plugin.workers.worker import WorkerPlugin
 from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.run.aliases import price_aliases
 from pytest_reeval.run.once import RunOnce
 from pytest_reeval.run.preflight import PreflightResult, preflight
 
@@ -195,7 +197,9 @@ class RunnerPlugin:
                     host.say(f"reeval: {error}\nEvery eval needs this sandbox, so nothing runs.")
                 raise ReevalError(error.code, run.redactor.text(error.message)) from None
 
-        return await host.once("preflight", lambda: self._reporter.wait_for_preflights(check()))
+        notes = await host.once("preflight", lambda: self._reporter.wait_for_preflights(check()))
+        cells = distinct_cells(selection.to_run)
+        return [*notes, *await price_aliases(run.project, cells, host, run.coordinator)]
 
     def _start(self, session: pytest.Session) -> Scheduler:
         """Run preflight and create the scheduler.

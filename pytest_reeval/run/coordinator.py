@@ -95,6 +95,8 @@ class Coordinator:
             recorder = RunRecorder(self.store, run, root / plan.history, read_variables(root))
             with recorder.first_save():
                 self._payments = Payments(self.store.folder(run.run_id))
+                # So far, only the requests that find an alias's price can have cost anything.
+                run.other_cost_usd += self.ledger.spent.usd
                 opening = self._resume(run) if plan.resumes else None
                 self.store.save_run(run)
                 self._payments.forget()

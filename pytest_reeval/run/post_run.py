@@ -11,7 +11,9 @@ from pytest_reeval.analysis.digest import digest_of
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.usage import total_cost
 from pytest_reeval.judge.questions import AnalysisOptions, Question
+from pytest_reeval.models.aliases import resolve_alias
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.prices import has_price
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.results.record import Answers, Eval, Run
 from pytest_reeval.results.redaction import Redactor
@@ -39,8 +41,12 @@ async def ask_questions(coordinator: Coordinator) -> None:
     redactor = Redactor(host.variables, run.secret_variables)
 
     async def ask(case: Eval) -> None:
-        for question in plan.questions.get(case.id, ()):
-            answers = await asker.answer(case, Question.model_validate(question))
+        for question in map(Question.model_validate, plan.questions.get(case.id, ())):
+            route = question.route(asker.gateways)
+            # Under xdist it was a worker that asked, and this process has yet to hear the answer.
+            if plan.usd_is_stated and route and not has_price(route, _prices(plan)):
+                await resolve_alias(route, host, asker.meter)
+            answers = await asker.answer(case, question)
             case.answers.append(Answers.model_validate(redactor.json(answers.model_dump())))
 
     try:

@@ -90,8 +90,9 @@ class ModelAccess(Declared):
     key: KeyOption = None
     headers: HeadersOption = CustomHeaders()
 
-    def credentials_suit(self, changed: ModelAccess) -> bool:
+    def credentials_suit(self, changed: Declared) -> bool:
         """Return whether the key and the headers may still be sent after an override."""
+        assert isinstance(changed, ModelAccess)
         if server := self.base_url or self.gateway:
             return server == (changed.base_url or changed.gateway)
         return self._provider() in (None, changed._provider())
