@@ -66,6 +66,8 @@ class Code(enum.Enum):
     MACHINE_FAILED = Exit.INFRA, True, "The machine that runs pytest was suspended, or failed."
     HARNESS_FAILED = Exit.INFRA, True, "The agent did not start, or broke off its turn."
     KEY_REJECTED = Exit.INFRA, False, "The model's provider rejected the key."
+    MODEL_NOT_FOUND = Exit.INFRA, False, "The provider has no such model, or not in that region."
+    ACCESS_DENIED = Exit.INFRA, False, "The credentials are valid, but may not use the model."
     OUT_OF_CREDIT = Exit.INFRA, False, "The account at the model's provider has no credit or quota."
     PROVIDER_FAILED = Exit.INFRA, True, "The model's provider refused, failed or cut off a reply."
     JUDGE_FAILED = Exit.INFRA, True, "The judge gave no usable answer."

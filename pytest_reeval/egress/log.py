@@ -80,6 +80,11 @@ class RequestLog:
             outcome = line["reason"] or line["status"] or "no reply"
             self._trace("gateway", f"{line['method']} {line['url']} → {outcome}")
 
+    def note_destination(self, line: LogLine, origin: ServerAddress, target: str) -> None:
+        """Correct the line of a request that was rewritten after it had been logged."""
+        line["url"] = self._clean(origin.url + target.partition("?")[0])
+        line["host"] = self._clean(origin.host)
+
     def note_contact(self, origin: ServerAddress) -> None:
         self._note(self.contacted, origin)
 

@@ -19,7 +19,7 @@ from pytest_reeval.judge.screenshots import MAX_PER_SHEET, fit_images
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.base import JsonPrompt, UnusableReply
 from pytest_reeval.models.calls import ModelCall
-from pytest_reeval.models.loose_json import Json
+from pytest_reeval.models.loose_json import Json, merged
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.transport import MAX_RETRIES, ModelRequest, fetch
 from pytest_reeval.network.connection import Connection
@@ -38,6 +38,13 @@ REMINDER = "\n\nWrite the JSON object alone, in your own words, with nothing bef
 _TOO_MANY_IMAGES = re.compile(
     r"too many images|(number of|up to \d+|at most \d+|maximum( of)? \d+) image", re.IGNORECASE
 )
+_ABOUT_THE_SCHEMA = re.compile(
+    r"output_(config|format)|response_?format|text\.format|json_?schema|structured[ _-]?output",
+    re.IGNORECASE,
+)
+
+_without_structured_output: set[Route] = set()
+"""The routes that refused a schema, and then answered from the one in the prompt's text."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,12 @@ async def consult(
     images = await asyncio.to_thread(fit_images, prompt.images) if prompt.images else {}
     fewest = math.ceil(len(images) / MAX_PER_SHEET)
     tries = unusable_replies = 0
+    has_schema = route not in _without_structured_output
     with closing(Connection(Connector(host.variables))) as connection:
         while unusable_replies <= MAX_RETRIES:
             ending = REMINDER if unusable_replies else ""
             asked = await asyncio.to_thread(_json_prompt, prompt, images, ending)
-            path, body = await asyncio.to_thread(_request_for, asked, route, options)
+            path, body = await asyncio.to_thread(_request_for, asked, route, options, has_schema)
             request = ModelRequest.of(route, path, body, host.variables)
             trace("judge", f"asking {route.model} ({len(body):,} bytes)")
             calls, content = await fetch(request, connection, meter, timeout=REPLY_TIMEOUT_SECONDS)
@@ -79,9 +87,14 @@ async def consult(
                     most = max(len(images) // 2, fewest)
                     images = await asyncio.to_thread(fit_images, prompt.images, most)
                     continue
+                if has_schema and call.status in (400, 422) and _ABOUT_THE_SCHEMA.search(problem):
+                    has_schema = False
+                    continue
                 if call.was_too_large:
                     raise prompt.too_large(f"what {route.model} can take ({problem})")
                 break
+            if not has_schema:
+                _without_structured_output.add(route)
             try:
                 fields = await asyncio.to_thread(answer_in_response, text, prompt, route.api)
                 return ModelReply(fields, call.model, tries - 1)
@@ -111,8 +124,13 @@ def _json_prompt(prompt: JudgePrompt, images: Images, ending: str) -> JsonPrompt
     )
 
 
-def _request_for(asked: JsonPrompt, route: Route, options: Mapping[str, Any]) -> tuple[str, bytes]:
+def _request_for(
+    asked: JsonPrompt, route: Route, options: Mapping[str, Any], has_schema: bool
+) -> tuple[str, bytes]:
     path, body = FORMATS[route.api].json_request(asked, route, dict(options))
+    for name, *inner in () if has_schema else FORMATS[route.api].schema_fields:
+        rest = merged(body.get(name), dict.fromkeys(inner)) if inner else None
+        body = merged(body, {name: None}) | ({name: rest} if rest else {})
     return path, json.dumps(body, ensure_ascii=False).encode(errors="replace")
 
 

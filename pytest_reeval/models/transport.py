@@ -5,6 +5,7 @@
 | meets a busy provider | it is sent again after the run's back-off, for as long as that goes on |
 | fails before the caller has any of its reply | it is sent again a few times, within seconds |
 | reaches an output limit that the budget lowered | it is sent again with a higher one |
+| is refused for a cloud's credentials | it is sent once more, with new ones |
 | is refused for the key or for lack of credit | that is raised, as no retry can help |
 """
 
@@ -13,8 +14,8 @@ from __future__ import annotations
 import asyncio
 import random
 import string
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -23,11 +24,13 @@ import h11
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.calls import CallTracker, ModelCall
-from pytest_reeval.models.keys import auth_headers, key_masks
+from pytest_reeval.models.clouds.routes import with_address
+from pytest_reeval.models.clouds.sending import SignedRequest, sign_for_cloud
+from pytest_reeval.models.keys import authorized, key_masks
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import ServerAddress
-from pytest_reeval.network.peers import Failed, Headers
+from pytest_reeval.network.peers import Failed, Headers, ServerPeer
 from pytest_reeval.network.swap import Swapper
 from pytest_reeval.spec.models import Route
 
@@ -57,20 +60,27 @@ class ModelRequest:
     route: Route
     origin: ServerAddress
     target: str
+    """For a cloud this is the API's ordinary path, which is rewritten on each try."""
+
     headers: Headers
     body: bytes
     masks: Mapping[bytes, bytes]
     """The replacements to make in the reply, so that an echoed key goes no further."""
 
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The host's variables, in which a cloud's credentials are found."""
+
     @classmethod
     def of(cls, route: Route, path: str, body: bytes, variables: Mapping[str, str]) -> ModelRequest:
         """Build a request of our own, such as a judge's, as opposed to one that an agent sent."""
+        route = with_address(route, variables)
         origin, target = destination(route, path)
         own = {"content-type": "application/json", "user-agent": "pytest-reeval"}
         own |= FORMATS[route.api].headers
         headers = [(name.encode(), value.encode()) for name, value in own.items()]
-        headers += auth_headers(route, variables)
-        return cls(route, origin, target, headers, body, key_masks(route, variables, "[REDACTED]"))
+        headers = authorized(headers, route, variables)
+        masks = key_masks(route, variables, "[REDACTED]")
+        return cls(route, origin, target, headers, body, masks, variables)
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,9 @@ class Receiver:
     head: Callable[[Head], Awaitable[None]]
     data: Callable[[bytes], Awaitable[None]]
 
+    rewritten: Callable[[ServerAddress, str], None] = lambda origin, target: None
+    """Is told the real server and target of a request to a cloud."""
+
 
 def destination(route: Route, path: str) -> tuple[ServerAddress, str]:
     """Return the server and the request target for one of the API's paths."""
@@ -88,6 +101,8 @@ def destination(route: Route, path: str) -> tuple[ServerAddress, str]:
     except ValueError:
         message = f"the base_url of {route.model} must have a valid host and port"
         raise ReevalError(Code.INVALID_OPTION, message) from None
+    if route.cloud:
+        return origin, path
     return origin, quote("/" + route.url(path).split("/", 3)[-1], safe=string.punctuation)
 
 
@@ -105,6 +120,22 @@ async def forward(
     if sent.failure:
         raise sent.failure
     await sent.reply.pass_on()
+
+
+async def forward_unmetered(
+    request: ModelRequest,
+    connection: Connection,
+    receiver: Receiver,
+    silence: float = SILENCE_SECONDS,
+) -> None:
+    """Send a request that uses no tokens, once, and stream the reply to `receiver`."""
+    request = _addressed(request)
+    signed = await _sign(request, request.body, receiver)
+    server = await connection.to(request.origin, silence)
+    head, chunks = await _post(request, signed, connection, server)
+    await receiver.head(head)
+    async for data in chunks:
+        await receiver.data(data)
 
 
 async def fetch(
@@ -133,18 +164,27 @@ async def _send(
 ) -> _SendResult:
     """Send a request again and again, as the table at the top of this module says."""
     now, calls, failures = asyncio.get_running_loop().time, [], 0
+    request, may_renew = _addressed(request), True
     busy_until = now() + MAX_BUSY_SECONDS
     path = request.target.partition("?")[0]
     may_lower = not path.endswith(FORMATS[request.route.api].fixed_limit_paths)
     while True:
-        reply, failure = _HeldReply(receiver), None
+        reply, failure, renew = _HeldReply(receiver), None, None
         try:
             async with meter.request(request.route, request.body, may_lower=may_lower) as tracker:
-                await _exchange(request, connection, tracker, reply, timeout)
+                with meter.waiting():
+                    signed = await _sign(request, tracker.body, receiver)
+                renew = signed.renew
+                await _exchange(request, signed, connection, tracker, reply, timeout)
         except Failed as error:
             failure = error
         call = tracker.call
         calls.append(call)
+        if call.error and call.error.code is Code.KEY_REJECTED and renew and may_renew:
+            renew()
+            meter.discard(tracker)
+            may_renew = False
+            continue
         if call.error and call.error.code is not Code.PROVIDER_FAILED:
             raise call.error
         if not call.error:
@@ -162,6 +202,35 @@ async def _send(
             failures += 1
             with meter.waiting():
                 await asyncio.sleep(pause)
+
+
+def _addressed(request: ModelRequest) -> ModelRequest:
+    """Return the request with its cloud's address for the model that it names."""
+    if not request.route.cloud:
+        return request
+    route = with_address(request.route, request.variables)
+    return replace(request, route=route, origin=destination(route, request.target)[0])
+
+
+async def _sign(request: ModelRequest, body: bytes, receiver: Receiver | None) -> SignedRequest:
+    """Return what to send on one try. This comes after every wait, as signatures expire."""
+    route, target, headers = request.route, request.target, request.headers
+    if not route.cloud:
+        return SignedRequest(target, headers, body)
+    signed = await sign_for_cloud(route, target, headers, body, request.variables)
+    if receiver:
+        receiver.rewritten(request.origin, signed.target)
+    return signed
+
+
+async def _post(
+    request: ModelRequest, signed: SignedRequest, connection: Connection, server: ServerPeer
+) -> tuple[Head, AsyncIterator[bytes]]:
+    headers = [*signed.headers, (b"Content-Length", b"%d" % len(signed.body))]
+    head = connection.head(request.origin, "POST", signed.target, headers, plain_reply=True)
+    await server.send(head, h11.Data(signed.body), h11.EndOfMessage())
+    swapper = Swapper({**request.masks, **signed.masks})
+    return await read_reply(server, "POST", swapper, signed.convert)
 
 
 def _is_transient(call: ModelCall, failure: Failed | None) -> bool:
@@ -197,21 +266,19 @@ class _HeldReply:
 
 async def _exchange(
     request: ModelRequest,
+    signed: SignedRequest,
     connection: Connection,
     tracker: CallTracker,
     reply: _HeldReply,
     timeout: float | None,
 ) -> None:
     """Send the request once, and feed the response to both `tracker` and `reply`."""
-    now, origin, body = asyncio.get_running_loop().time, request.origin, tracker.body
-    headers = [*request.headers, (b"Content-Length", b"%d" % len(body))]
+    now, origin = asyncio.get_running_loop().time, request.origin
     try:
         async with asyncio.timeout(timeout):
             server = await connection.to(origin, SILENCE_SECONDS)
             tracker.sent = True
-            head = connection.head(origin, "POST", request.target, headers, plain_reply=True)
-            await server.send(head, h11.Data(body), h11.EndOfMessage())
-            reply.head, chunks = await read_reply(server, "POST", Swapper(request.masks))
+            reply.head, chunks = await _post(request, signed, connection, server)
             said = {name.decode(): value.decode("latin-1") for name, value in reply.head.headers}
             tracker.begin(reply.head.status_code, said)
             hold_until = now() + HOLD_SECONDS

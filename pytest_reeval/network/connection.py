@@ -14,6 +14,9 @@ from pytest_reeval.network.swap import Swapper
 
 Head = h11.Response | h11.InformationalResponse
 
+Converter = Callable[[int, Headers, AsyncIterator[bytes]], tuple[Headers, AsyncIterator[bytes]]]
+"""Rewrites the headers and the body of a reply, given its status."""
+
 
 class Connection:
     """Holds at most one connection to a server, and reuses it from one request to the next."""
@@ -59,9 +62,12 @@ class Connection:
 
 
 async def read_reply(
-    server: ServerPeer, method: str, swapper: Swapper | None
+    server: ServerPeer, method: str, swapper: Swapper | None, convert: Converter | None = None
 ) -> tuple[Head, AsyncIterator[bytes]]:
-    """Return the head and the body as a proxy passes them on, with the swapper's values masked."""
+    """Return the head and the body as a proxy passes them on, with the swapper's values masked.
+
+    `convert` comes before the masking, since the body's own format may hide a value in base64.
+    """
     head = await server.response()
     status, reason, headers = head.status_code, head.reason, end_to_end(head)
     body = server.body()
@@ -70,7 +76,10 @@ async def read_reply(
         headers = [(swapper.whole(name), swapper.whole(value)) for name, value in headers]
         if method != "HEAD" and status not in (101, 204, 304):
             headers = without(headers, b"content-length", b"content-encoding")
-            body = _swapped(_decoded(body, header(head, b"content-encoding").lower()), swapper)
+            body = _decoded(body, header(head, b"content-encoding").lower())
+            if convert:
+                headers, body = convert(status, headers, body)
+            body = _swapped(body, swapper)
     return type(head)(status_code=status, reason=reason, headers=headers), body
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.models.clouds.routes import lacks_web_tools
 from pytest_reeval.plan.cells import CellPlan
 
 EvalNeed = Literal["shell", "skill", "web_search", "web_fetch", "*", "tokens", "usd", "own judge"]
@@ -56,10 +57,21 @@ def _needs(node: ast.AST, *, is_certain: bool) -> Iterator[EvalNeed]:
         yield from _needs(child, is_certain=is_certain and not isinstance(node, _BRANCHES))
 
 
+def why_not_on_cloud(tool: str, cell: CellPlan) -> str | None:
+    """Return why the agent lacks a tool that runs at its provider, if a cloud is the reason."""
+    route = next(filter(lacks_web_tools, cell.recipe.routes), None)
+    if route and tool in cell.harness.provider_tools:
+        return f"{cell.harness.name} has no {tool} on {route.cloud}"
+    return None
+
+
 def check_needs(needs: frozenset[EvalNeed], cell: CellPlan, where: str) -> None:
     """Raise if the eval checks something that the cell's harness cannot do or cannot report."""
     harness = cell.harness
     for need in sorted(needs):
+        if why := why_not_on_cloud(need, cell):
+            fix = "Drop that check, or use another gateway."
+            raise ReevalError(Code.UNSUPPORTED, f"{where} checks {need}, but {why}. {fix}")
         if why := harness.why_unavailable(need, cell.recipe.egress):
             fix = 'Drop that check, or set egress to "proxy".'
             raise ReevalError(Code.UNSUPPORTED, f"{where} checks {need}, but {why}. {fix}")

@@ -13,6 +13,8 @@ from pytest_reeval.attempt.run_context import CoordinatorApi
 from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.judge.agent import recipe_for
+from pytest_reeval.models.cloud_check import check_cloud
+from pytest_reeval.models.clouds.routes import check_setup
 from pytest_reeval.models.prices import has_price
 from pytest_reeval.models.routing import unused_key_hint
 from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
@@ -64,8 +66,10 @@ async def preflight(
     routes = routes_of(project, cells)
     with_agent = {each.cell for each in attempts if not (earlier and earlier.work(each))}
     only_graded = cells.keys() - with_agent
-    check_keys(project, routes_of(project, cells, only_graded))
+    called = routes_of(project, cells, only_graded)
+    check_keys(project, called)
     notes = await asyncio.to_thread(check_prices, project, routes, cells)
+    await _check_clouds(called, host)
     Store(project.root).create()
     for case, cell in dict.fromkeys((each.eval, each.cell) for each in attempts if each.cell):
         for source in project.files.sealed.get(case.id, ()):
@@ -109,6 +113,7 @@ def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
     variables = project.variables
     missing: dict[str, dict[str, None]] = {}
     for route, user in routes.items():
+        check_setup(route, variables)
         key = route.key(variables)
         if key is None and route.key_required:
             missing.setdefault(" or ".join(route.key_variables), {})[user] = None
@@ -127,6 +132,14 @@ def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
             f"missing credentials: {listed}. Set {'them' if len(missing) > 1 else 'it'} in the "
             f"environment or .env.local.{unused_key_hint(project.gateways, variables)}",
         )
+
+
+async def _check_clouds(routes: Collection[Route], host: Host) -> None:
+    """Ask each cloud about its models at the same time, and raise the first route's problem."""
+    checks = (check_cloud(route, host.variables) for route in routes if route.cloud)
+    for problem in await asyncio.gather(*checks, return_exceptions=True):
+        if problem:
+            raise problem
 
 
 def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> list[str]:

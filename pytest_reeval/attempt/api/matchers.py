@@ -19,6 +19,7 @@ from pytest_reeval.common.text import listing, one_line
 from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import is_tool, mcp_tool, skills_used, tool_calls
 from pytest_reeval.harness.transcript import ToolCall
+from pytest_reeval.plan.needs import why_not_on_cloud
 from pytest_reeval.sandbox.ignored import asked_about, matching, source_of
 from pytest_reeval.spec.declared import Declared, must
 from pytest_reeval.spec.values import Duration
@@ -358,7 +359,8 @@ class Matchers(ApiObject):
         for tool in tools:
             if not cell.harness.reports(str(tool)):
                 raise self._unmeasured("its tool calls" if tool == "*" else f"its use of {tool}")
-            if why := cell.harness.why_unavailable(str(tool), cell.recipe.egress):
+            why = cell.harness.why_unavailable(str(tool), cell.recipe.egress)
+            if why := why or why_not_on_cloud(str(tool), cell):
                 message = f"{why}, so a check of it would show nothing."
                 raise self._state.calls.keep_if_fault(ReevalError(Code.UNMEASURED, message))
         return tool_calls(event for turn in self._turns for event in turn.transcript)

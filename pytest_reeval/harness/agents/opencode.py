@@ -214,7 +214,7 @@ class OpenCode(AnyProviderHarness):
         route, wire = setting.route, self.wire(setting.route)
         sdk, version = _SDKS[wire]
         # OpenCode's catalogue has the model's limits and variants under this provider name.
-        name = sdk if route.gateway == "direct" else route.gateway
+        name = sdk if route.gateway == "direct" or route.cloud else route.gateway
         model = {}
         if self.effort and wire == "chat":
             model["variants"] = {self.effort: {"reasoningEffort": self.effort}}

@@ -140,6 +140,7 @@ class AnthropicFormat(ApiFormat):
     key_header = "x-api-key"
     # Later versions of the API refuse a temperature, and not every proxy knows them.
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
+    schema_fields = (("output_config", "format"),)
     reader = AnthropicReader
     chat = AnthropicChat
 

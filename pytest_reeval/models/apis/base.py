@@ -74,6 +74,9 @@ class ApiFormat(ABC):
     headers: ClassVar[Mapping[str, str]] = {}
     """Headers to add to the requests that we write ourselves."""
 
+    schema_fields: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The places in a `json_request` that ask for structured output, which some servers lack."""
+
     reader: ClassVar[type[ReplyReader]]
     chat: ClassVar[type[Chat]]
 

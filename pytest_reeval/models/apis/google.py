@@ -124,6 +124,7 @@ class GoogleFormat(ApiFormat):
         r"(generateContent|streamGenerateContent|(?P<free>countTokens))"
     )
     key_header = "x-goog-api-key"
+    schema_fields = (("generationConfig", "responseJsonSchema"),)
     reader = GoogleReader
     chat = GoogleChat
 

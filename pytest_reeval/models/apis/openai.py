@@ -17,6 +17,7 @@ from pytest_reeval.models.apis.base import (
 )
 from pytest_reeval.models.apis.chat import Chat, ChatCall
 from pytest_reeval.models.apis.reader import Charge, ReplyReader, tier_of, usage_with_cache
+from pytest_reeval.models.apis.responses import lacks_chat_completions
 from pytest_reeval.models.loose_json import Json, count, dig, items, merged
 from pytest_reeval.models.routing import maker_of
 from pytest_reeval.spec.models import Route
@@ -159,10 +160,14 @@ class OpenAiFormat(ApiFormat):
         r"|(?P<free>GET /v1/models(/\w[\w.:-]*)*)"
     )
     fixed_limit_paths = ("/responses/compact", "/alpha/search")
+    schema_fields = (("response_format",), ("text", "format"))
     reader = OpenAiReader
     chat = OpenAiChat
 
     def json_request(self, prompt: JsonPrompt, route: Route, options: Json) -> tuple[str, Json]:
+        if lacks_chat_completions(route):
+            return "/v1/responses", _responses_request(prompt, route, options)
+
         def image(data: str) -> Json:
             return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
@@ -188,6 +193,14 @@ class OpenAiFormat(ApiFormat):
             case {"choices": [{"message": {"content": content}} as choice, *_]}:
                 check_finished(choice.get("finish_reason"))
                 return content if isinstance(content, str) else joined_text(content)
+            case {"output": list(output)}:
+                said = [
+                    part for item in output if _is_final(item) for part in items(item, "content")
+                ]
+                if any(dig(part, "refusal") for part in said):
+                    raise UnusableReply("is a refusal")
+                check_finished(dig(reply, "incomplete_details", "reason") or reply.get("status"))
+                return joined_text(said)
         return ""
 
     def output_limit(self, request: Json, route: Route, tokens: int) -> Json:
@@ -197,10 +210,33 @@ class OpenAiFormat(ApiFormat):
         return dict.fromkeys(stated or [_limit_key(route)], tokens)
 
 
+def _responses_request(prompt: JsonPrompt, route: Route, options: Json) -> Json:
+    parts = prompt.parts(
+        image=lambda data: {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        text=lambda text: {"type": "input_text", "text": text},
+    )
+    schema = {"type": "json_schema", "name": "answer", "strict": True, "schema": prompt.schema}
+    body = {
+        "model": route.model,
+        "max_output_tokens": prompt.max_tokens,
+        "instructions": prompt.system,
+        "input": [{"role": "user", "content": parts}],
+        "text": {"format": schema},
+        "store": False,
+    }
+    return merged(body, options)
+
+
+def _is_final(item: object) -> bool:
+    return bool(dig(item, "type") == "message" and dig(item, "phase") != "commentary")
+
+
 def _limit_key(route: Route) -> str:
     """Return the name of the field for the output limit.
 
     OpenAI's reasoning models refuse the old name, and not all other servers know the new one.
     """
-    is_openai = (maker_of(route.model) or route.provider) == "openai"
-    return "max_completion_tokens" if is_openai and route.gateway == "direct" else "max_tokens"
+    # On Azure, a name with no known maker is a deployment, most likely of one of OpenAI's models.
+    is_openai = (maker_of(route.model) or route.provider) in ("openai", "azure")
+    is_translated = route.gateway != "direct" and not route.cloud
+    return "max_completion_tokens" if is_openai and not is_translated else "max_tokens"

@@ -24,12 +24,17 @@ def needs_responses(route: Route) -> bool:
     name = route.model.rpartition("/")[2]
     if route.api != "openai" or re.search(r"gpt-[34]|audio|search-|chat-latest", name):
         return False
-    if route.base_url == PROVIDERS["openai"].base_url:
+    if route.base_url == PROVIDERS["openai"].base_url or lacks_chat_completions(route):
         return True
     if re.match(r"(gpt-\d|o\d).*-(codex|pro)\b", name):
         return True
     version = re.match(r"gpt-(\d+)(?:\.(\d+))?", name)
     return version is not None and (int(version[1]), int(version[2] or 0)) > LAST_WITH_CHAT_TOOLS
+
+
+def lacks_chat_completions(route: Route) -> bool:
+    """Return whether a cloud serves one of OpenAI's own models over the Responses API alone."""
+    return route.gateway in ("bedrock", "vertex") and bool(re.search(r"\bgpt-\d", route.model))
 
 
 class ResponsesChat(Chat):
