@@ -26,7 +26,7 @@ from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.calls import CallTracker, ModelCall
 from pytest_reeval.models.clouds.routes import with_address
 from pytest_reeval.models.clouds.sending import SignedRequest, sign_for_cloud
-from pytest_reeval.models.keys import authorized, key_masks
+from pytest_reeval.models.keys import authorized, error_masks, key_masks
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connection import Connection, Head, read_reply
 from pytest_reeval.network.connector import ServerAddress
@@ -229,8 +229,9 @@ async def _post(
     headers = [*signed.headers, (b"Content-Length", b"%d" % len(signed.body))]
     head = connection.head(request.origin, "POST", signed.target, headers, plain_reply=True)
     await server.send(head, h11.Data(signed.body), h11.EndOfMessage())
-    swapper = Swapper({**request.masks, **signed.masks})
-    return await read_reply(server, "POST", swapper, signed.convert)
+    masks = {**request.masks, **signed.masks}
+    for_errors = Swapper(error_masks(request.route) | masks) if request.route.headers else None
+    return await read_reply(server, "POST", Swapper(masks), signed.convert, for_errors=for_errors)
 
 
 def _is_transient(call: ModelCall, failure: Failed | None) -> bool:

@@ -62,13 +62,21 @@ class Connection:
 
 
 async def read_reply(
-    server: ServerPeer, method: str, swapper: Swapper | None, convert: Converter | None = None
+    server: ServerPeer,
+    method: str,
+    swapper: Swapper | None,
+    convert: Converter | None = None,
+    *,
+    for_errors: Swapper | None = None,
 ) -> tuple[Head, AsyncIterator[bytes]]:
     """Return the head and the body as a proxy passes them on, with the swapper's values masked.
 
     `convert` comes before the masking, since the body's own format may hide a value in base64.
+    `for_errors` takes the place of `swapper` in a refusal.
     """
     head = await server.response()
+    if for_errors and head.status_code >= 300:
+        swapper = for_errors
     status, reason, headers = head.status_code, head.reason, end_to_end(head)
     body = server.body()
     if swapper:

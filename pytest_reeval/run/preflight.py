@@ -15,7 +15,8 @@ from pytest_reeval.common.host import Host
 from pytest_reeval.judge.agent import recipe_for
 from pytest_reeval.models.cloud_check import check_cloud
 from pytest_reeval.models.clouds.routes import check_setup
-from pytest_reeval.models.prices import has_price
+from pytest_reeval.models.keys import check_custom_credentials
+from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.models.routing import unused_key_hint
 from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
@@ -132,6 +133,7 @@ def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
             f"missing credentials: {listed}. Set {'them' if len(missing) > 1 else 'it'} in the "
             f"environment or .env.local.{unused_key_hint(project.gateways, variables)}",
         )
+    check_custom_credentials(routes, variables)
 
 
 async def _check_clouds(routes: Collection[Route], host: Host) -> None:
@@ -153,9 +155,14 @@ def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> l
             f"State its price in {project.config_name}, in dollars per million tokens: prices: "
             f'{{"{route.model}": {{input: 3, output: 15}}}}'
         )
-        if project.budget.usd:
+        if may_be_alias(route):
+            # Where a price is needed, `price_aliases` asks the server after preflight.
+            if project.budget.usd:
+                continue
+        elif project.budget.usd:
             raise ReevalError(Code.OVER_BUDGET, f"budget.usd cannot hold, as {unknown}. {fix}")
-        _refuse_checks_of_cost(cells, route, f"{unknown}. {fix}")
+        else:
+            _refuse_checks_of_cost(cells, route, f"{unknown}. {fix}")
         if tokens := project.budget.tokens:
             cap = f"Only budget.tokens does, at {tokens:,}."
         else:
@@ -163,7 +170,8 @@ def check_prices(project: Project, routes: Collection[Route], cells: Cells) -> l
                 f"Such models together may use {UNPRICED_TOKENS:,} tokens, of which "
                 f"{UNPRICED_OUTPUT:,} may be output. Set budget.tokens, or state its price."
             )
-        notes[f"{unknown}, so no budget.usd caps it. {cap}"] = None
+        until = " until a reply names a model that has one" if may_be_alias(route) else ""
+        notes[f"{unknown}, so no budget.usd caps it{until}. {cap}"] = None
     return list(notes)
 
 

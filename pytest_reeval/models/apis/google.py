@@ -120,7 +120,7 @@ class GoogleChat(Chat):
 
 class GoogleFormat(ApiFormat):
     endpoints = (
-        r"POST /v1(alpha|beta)?/models/(?P<model>[\w.-]+):"
+        r"POST /v1(alpha|beta)?/models/(?P<model>\w[\w.@-]*(/\w[\w.@-]*)*):"
         r"(generateContent|streamGenerateContent|(?P<free>countTokens))"
     )
     key_header = "x-goog-api-key"
