@@ -81,7 +81,8 @@ async def judge(
             reply = await consult_agent(prompt, harness, open_sandbox, meter, trace)
     elif route:
         # A gateway has a format of its own, so it takes the options under its own name.
-        receiver = route.gateway if route.gateway != "direct" else provider_of(options.model) or ""
+        is_providers = route.gateway == "direct" or route.cloud
+        receiver = (provider_of(options.model) or "") if is_providers else route.gateway
         extra = options.provider_options.get(receiver, {})
         async with _limited(receiver, options.max_concurrent, meter):
             reply = await consult(
