@@ -81,7 +81,7 @@ async def _send_unless_missing(request: ModelRequest, receiver: Receiver, send: 
         await receiver.data(data)
 
     try:
-        await send(request, Receiver(take_head, take_data))
+        await send(request, replace(receiver, head=take_head, data=take_data))
     except ReevalError as error:
         # LiteLLM answers 401 or 403 to a good key that is limited to other models.
         if error.code is Code.KEY_REJECTED and _NO_SUCH_MODEL.search(error.message):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.models.routing import LOCAL_SERVERS, maker_of
+from pytest_reeval.models.routing import LOCAL_SERVERS, PROVIDERS, maker_of
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
 
@@ -83,7 +83,8 @@ def read_gateway_headers(
     """
     behind = headers.get("x-litellm-model-name")
     if behind and named in (None, route.model) and is_listed(route, behind):
-        named = behind
+        # LiteLLM puts a provider before every name.
+        named = behind.partition("/")[2] if behind.partition("/")[0] in PROVIDERS else behind
     learn_alias(route, named)
     # A stream's head comes before its cost is known, so the user's price must apply to all replies.
     stated = headers.get("x-litellm-response-cost", "")
