@@ -51,6 +51,9 @@ _DEFINED_IN = {
     "openrouter": "spec.gateways:OpenRouter",
     "vercel": "spec.gateways:Vercel",
     "company_gateway": "spec.gateways:CompanyGateway",
+    "bedrock": "spec.clouds:Bedrock",
+    "vertex": "spec.clouds:Vertex",
+    "azure": "spec.clouds:Azure",
 }
 
 __all__ = sorted(_DEFINED_IN)

@@ -37,6 +37,7 @@ from pytest_reeval.sandbox.docker.podman import Podman
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
 from pytest_reeval.spec.backend import Backend
+from pytest_reeval.spec.clouds import Azure, Bedrock, Vertex
 from pytest_reeval.spec.environment import Environment as _EnvironmentModel
 from pytest_reeval.spec.environment import Layer as _LayerModel
 from pytest_reeval.spec.environment import Setup as _SetupModel
@@ -62,6 +63,8 @@ __all__ = [
     "Verdict",
     "acp",
     "antigravity",
+    "azure",
+    "bedrock",
     "bubblewrap",
     "claude_code",
     "codex",
@@ -92,6 +95,7 @@ __all__ = [
     "secret",
     "skill",
     "vercel",
+    "vertex",
 ]
 
 # A declaration as a config file has it, such as {"kind": "docker"}.
@@ -101,7 +105,11 @@ _AgentFunction: TypeAlias = Callable[[str, AgentTools], Awaitable[str]] | Callab
 _Content: TypeAlias = str | bytes | File | Directory | Sequence[Directory] | Path | _Data
 _FilesEntry: TypeAlias = Mapping[str, _Content] | File | Directory
 _Files: TypeAlias = _FilesEntry | Sequence[_FilesEntry]
-_Gateway: TypeAlias = ModelGateway | Literal["direct", "openrouter", "vercel", "company"] | _Data
+_Gateway: TypeAlias = (
+    ModelGateway
+    | Literal["direct", "openrouter", "vercel", "company", "bedrock", "vertex", "azure"]
+    | _Data
+)
 _Plugin: TypeAlias = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin | _Data
 _Skill: TypeAlias = LocalSkill | GitSkill | NpmSkill | InlineSkill | _Data
 
@@ -477,6 +485,68 @@ def antigravity(
         from pytest_reeval import antigravity
 
         harness = antigravity("gemini-3.8-flash", effort="low")
+        ```
+    """
+
+def azure(
+    *,
+    models: Mapping[str, str] = ...,
+    resource: str | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
+    base_url: str | None = None,
+    key: str | Secret | None = None,
+) -> Azure:
+    """Reach Anthropic's and OpenAI's models through Microsoft Foundry or Azure OpenAI.
+
+    It signs in with Microsoft Entra ID, which needs the extra `azure`, unless an API key is in
+    `AZURE_API_KEY`.
+
+    Args:
+        resource: The resource's name, which is the first part of its host name.
+        base_url: The address to use in place of the cloud's own, such as a private endpoint.
+        models: The cloud's id for each model whose id is not the usual one, by the model's name.
+            An id may be a deployment, an inference profile or an ARN.
+        key: The variable that holds an API key, to use in place of the cloud's credentials.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import azure, codex
+
+        gateway = azure(resource="acme", models={"gpt-5.5": "evals-deployment"})
+        harness = codex("gpt-5.5", gateway=gateway)
+        ```
+    """
+
+def bedrock(
+    *,
+    models: Mapping[str, str] = ...,
+    region: str | None = None,
+    profile: str | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
+    base_url: str | None = None,
+    key: str | Secret | None = None,
+) -> Bedrock:
+    """Reach Anthropic's and OpenAI's models through Amazon Bedrock, with your AWS credentials.
+
+    It needs the extra `bedrock`, unless an API key is in `AWS_BEARER_TOKEN_BEDROCK`.
+
+    Args:
+        region: The AWS region. The default is `AWS_REGION`, or else the profile's region.
+        profile: The AWS profile to use. The default is AWS's standard chain of credentials.
+        base_url: The address to use in place of the cloud's own, such as a private endpoint.
+        models: The cloud's id for each model whose id is not the usual one, by the model's name.
+            An id may be a deployment, an inference profile or an ARN.
+        key: The variable that holds an API key, to use in place of the cloud's credentials.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import bedrock, claude_code
+
+        harness = claude_code("claude-sonnet-5-6", gateway=bedrock(region="us-east-1"))
         ```
     """
 
@@ -1735,5 +1805,36 @@ def vercel(
         from pytest_reeval import opencode, vercel
 
         harness = opencode("openai/gpt-5.5", gateway=vercel())
+        ```
+    """
+
+def vertex(
+    *,
+    models: Mapping[str, str] = ...,
+    project: str | None = None,
+    region: str | None = None,
+    headers: Mapping[str, str | int | Secret | _Data] = ...,
+    base_url: str | None = None,
+    key: str | Secret | None = None,
+) -> Vertex:
+    """Reach Anthropic's, Google's and OpenAI's models through Vertex AI on Google Cloud.
+
+    It uses Google's Application Default Credentials, and needs the extra `vertex`.
+
+    Args:
+        project: The project's id. The default is `GOOGLE_CLOUD_PROJECT`.
+        region: The region. The default is `GOOGLE_CLOUD_LOCATION`, or else "global".
+        base_url: The address to use in place of the cloud's own, such as a private endpoint.
+        models: The cloud's id for each model whose id is not the usual one, by the model's name.
+            An id may be a deployment, an inference profile or an ARN.
+        key: The variable that holds an API key, to use in place of the cloud's credentials.
+        headers: Headers to add to every request through this gateway, each as text or a
+            `secret()`. They are added on your machine, so no sandbox sees them.
+
+    Example:
+        ```python
+        from pytest_reeval import claude_code, vertex
+
+        harness = claude_code("claude-sonnet-5-6", gateway=vertex(project="acme-evals"))
         ```
     """

@@ -12,6 +12,7 @@ from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.plan.cells import CellPlan
+from pytest_reeval.plan.needs import why_not_on_cloud
 from pytest_reeval.plan.project import Project
 from pytest_reeval.spec import default_models
 
@@ -48,6 +49,8 @@ def _problem_with_tool(name: str, case: Case, cell: CellPlan) -> str | None:
         return f'names "{name}", whose use {harness.name} cannot report. Use another harness.'
     if name not in mocks and (why := harness.why_unavailable(name, cell.recipe.egress)):
         return f'names "{name}", but {why}. Drop it, or set egress to "proxy".'
+    if name not in mocks and (why := why_not_on_cloud(name, cell)):
+        return f'names "{name}", but {why}. Drop it, or use another gateway.'
     known = mocks | CANONICAL_TOOLS | {mcp_tool(SERVER, mock) for mock in mocks}
     known |= set(BUILT_IN if case.workspace else ())
     known |= set(harness.reader.tools if isinstance(harness, CliHarness) else ())

@@ -25,10 +25,17 @@ from pytest_reeval.egress.relay import Relay
 from pytest_reeval.egress.side_models import SideModels
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
+from pytest_reeval.models.clouds.routes import with_address
 from pytest_reeval.models.keys import authorized, key_masks
 from pytest_reeval.models.loose_json import load, merged
 from pytest_reeval.models.meter import Meter
-from pytest_reeval.models.transport import ModelRequest, Receiver, destination, forward
+from pytest_reeval.models.transport import (
+    ModelRequest,
+    Receiver,
+    destination,
+    forward,
+    forward_unmetered,
+)
 from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import ClientPeer, Headers, Refused, end_to_end, header, without
 from pytest_reeval.network.streams import run_until
@@ -115,38 +122,42 @@ class ModelRequestHandler:
             if not known:
                 raise Refused(f"{endpoint} is not an endpoint that the model's key may be used for")
             headers = self._headers(request, route, logged.line)
-            if known["free"]:
+            if known["free"] and not route.cloud:
                 await relay.forward(logged, headers, Swapper(self.masks))
                 return
+            if method != "POST":
+                raise Refused(f"{route.cloud} does not list its models", 404)
             async with self._concurrency:
                 body, in_body = self._prepare(await _read_body(relay.client), path, logged.line)
                 model = known.groupdict().get("model") or in_body or route.model
-                await self._call(relay, route, model, logged, headers, body)
+                _, origin, target, line = logged
+                line["sent"] = len(body)
+                headers = without(headers, b"content-length", b"transfer-encoding")
+                asked = replace(route, model=model)
+                sent = ModelRequest(
+                    asked, origin, target, headers, body, self.masks, self._variables
+                )
+                await self._call(relay, route, sent, line, is_free=bool(known["free"]))
             await relay.client.send(h11.EndOfMessage())
 
     async def _call(
-        self,
-        relay: Relay,
-        route: Route,
-        model: str,
-        logged: ActiveRequest,
-        headers: Headers,
-        body: bytes,
+        self, relay: Relay, route: Route, request: ModelRequest, line: LogLine, *, is_free: bool
     ) -> None:
-        """Make a metered call to the model, and stop it if the client disconnects."""
-        _, origin, target, line = logged
-        self.calls_started += 1
-        line["sent"] = len(body)
-        headers = without(headers, b"content-length", b"transfer-encoding")
-        request = ModelRequest(
-            replace(route, model=model), origin, target, headers, body, self.masks
+        """Make a call to the model, and stop it if the client disconnects."""
+        receiver = Receiver(
+            partial(relay.pass_head, line),
+            partial(relay.pass_data, line),
+            partial(self._log.note_destination, line),
         )
-        receiver = Receiver(partial(relay.pass_head, line), partial(relay.pass_data, line))
 
         async def send(request: ModelRequest, receiver: Receiver) -> None:
             await forward(request, relay.outgoing, self._meter, receiver)
 
-        exchange = self._side_models.send(route, request, receiver, send)
+        if is_free:
+            exchange = forward_unmetered(request, relay.outgoing, receiver)
+        else:
+            self.calls_started += 1
+            exchange = self._side_models.send(route, request, receiver, send)
         await run_until(asyncio.FIRST_COMPLETED, exchange, relay.client.wait_for_disconnect())
 
     def _prepare(self, body: bytes, path: str, line: LogLine) -> tuple[bytes, str | None]:
@@ -172,7 +183,7 @@ class ModelRequestHandler:
         """Log a request to a route, leaving out any key in its query."""
         kept = "&".join(part for part in query.split("&") if not part.startswith("key="))
         with self._errors_as_fatal():
-            origin, target = destination(route, f"{path}?{kept}")
+            origin, target = destination(with_address(route, self._variables), f"{path}?{kept}")
         with self._log.record(method, origin, target, "http") as logged, self._errors_as_fatal():
             yield logged
 

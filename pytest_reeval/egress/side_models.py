@@ -1,4 +1,4 @@
-"""Send a request for a model that the user's server lacks to the declared model instead.
+"""Send a request for a model that the user's server or cloud lacks to the declared model instead.
 
 Agents ask for their maker's other models for subagents, titles and web pages, and a company's
 gateway often has only a few aliases. The server is asked first, so that a model which it does have
@@ -48,8 +48,8 @@ class SideModels:
         """Send a request as it is, or else for the `declared` model."""
         # Claude Code takes "[1m]" for an option, and "sonnet" for whichever Sonnet is the newest.
         model, asked = declared.model.removesuffix("[1m]"), request.route
-        is_short_name = model in ALIASES.get(declared.provider, ())
-        if not declared.is_own_server or asked.model == model or is_short_name:
+        is_short_name = model in ALIASES.get(declared.api, ())
+        if not (declared.is_own_server or declared.cloud) or asked.model == model or is_short_name:
             return await send(request, receiver)
         if asked not in self._missing:
             try:
@@ -83,6 +83,8 @@ async def _send_unless_missing(request: ModelRequest, receiver: Receiver, send: 
     try:
         await send(request, replace(receiver, head=take_head, data=take_data))
     except ReevalError as error:
+        if error.code in (Code.MODEL_NOT_FOUND, Code.ACCESS_DENIED):
+            raise _NoSuchModel from None
         # LiteLLM answers 401 or 403 to a good key that is limited to other models.
         if error.code is Code.KEY_REJECTED and _NO_SUCH_MODEL.search(error.message):
             raise _NoSuchModel from None

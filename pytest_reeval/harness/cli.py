@@ -27,6 +27,7 @@ from pytest_reeval.harness.process import (
 from pytest_reeval.harness.reader import Reader
 from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
+from pytest_reeval.models.clouds.routes import lacks_web_tools
 from pytest_reeval.models.routing import native_api_first, route_to
 from pytest_reeval.spec.backend import ImageLayer, ProgramLayer
 from pytest_reeval.spec.declared import must
@@ -258,7 +259,7 @@ class CliSession:
             session_id=self._id or str(uuid.uuid4()),
             resume=self._id is not None,
             is_direct=route.gateway == "direct" and not route.is_own_server,
-            restricts_egress=self._ready.recipe.restricts_egress,
+            restricts_egress=self._ready.recipe.restricts_egress or lacks_web_tools(route),
             variables=self._ready.agent_env,
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from pytest_reeval.common.usage import Usage
+from pytest_reeval.models.clouds.routes import adapter_for
 from pytest_reeval.models.routing import LOCAL_SERVERS, PROVIDERS, maker_of
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
@@ -117,16 +118,27 @@ def cost(
     for name in names:
         if price := _stated(route, name, prices):
             return _stated_cost(price, usage)
+    rate = US_ONLY_RATE if tier.get("inference_geo") == "us" else 1
+    if route.cloud:
+        cloud, asked, served = adapter_for(route.cloud), full_name(route), full_name(route, served)
+        names = dict.fromkeys(cloud.price_names(asked, served))
+        rate = max(rate, cloud.price_factor(served))
     for name in names:
         if listed := _find(route.provider, route.base_url, name):
-            rate = US_ONLY_RATE if tier.get("inference_geo") == "us" else 1
             return rate * _listed_cost(*listed, usage, extras, tier)
     return None
 
 
+def full_name(route: Route, name: str | None = None) -> str:
+    """Return the model that one of an agent's short names means, by default the route's."""
+    name = (name or route.model).removesuffix("[1m]")
+    return ALIASES.get(route.api, {}).get(name, name)
+
+
 def _stated(route: Route, model: str, prices: Mapping[str, Price]) -> Price | None:
     bare = model.removeprefix(f"{route.provider}/") if route.is_own_server else model
-    return prices.get(model) or prices.get(f"{route.provider}/{model}") or prices.get(bare)
+    maker = route.api if route.cloud else route.provider
+    return prices.get(model) or prices.get(f"{maker}/{model}") or prices.get(bare)
 
 
 def _stated_cost(price: Price, usage: Usage) -> float:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
-from pytest_reeval.spec.gateways import CompanyGateway, ModelGateway, ProjectGateways
+from pytest_reeval.models.clouds.routes import cloud_route
+from pytest_reeval.spec.gateways import CloudGateway, CompanyGateway, ModelGateway, ProjectGateways
 from pytest_reeval.spec.models import Api, ModelAccess, Route
 from pytest_reeval.spec.secrets import Secret
 
@@ -186,6 +187,8 @@ def unused_key_hint(gateways: Sequence[ModelGateway], variables: Mapping[str, st
 
 def _through(gateway: ModelGateway, provider: str, model: str, apis: Sequence[Api]) -> Route | None:
     """Return the route through a gateway, or None if it cannot serve the model over these APIs."""
+    if isinstance(gateway, CloudGateway):
+        return cloud_route(gateway, provider, model, apis)
     if gateway.kind in _GATEWAYS:
         return _to_gateway(gateway.kind, provider, model, apis)
     if provider in PROVIDERS and PROVIDERS[provider].api in apis:

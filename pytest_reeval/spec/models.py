@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from pytest_reeval.common.errors import suggest
 from pytest_reeval.common.secret_names import looks_secret
+from pytest_reeval.spec.clouds import Azure, Bedrock, Vertex
 from pytest_reeval.spec.declared import Declared, Invalid, Unknown, must
 from pytest_reeval.spec.gateways import (
     CloudGateway,
@@ -27,7 +28,7 @@ from pytest_reeval.spec.values import ONE_OR_MORE, Url
 
 Api = Literal["anthropic", "openai", "google", "typesafe", "cursor"]
 
-_Gateway = Direct | OpenRouter | Vercel | CompanyGateway
+_Gateway = Direct | OpenRouter | Vercel | CompanyGateway | Bedrock | Vertex | Azure
 GATEWAY_KINDS = {model.model_fields["kind"].default: model for model in get_args(_Gateway)}
 
 

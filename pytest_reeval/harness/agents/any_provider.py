@@ -36,5 +36,5 @@ class AnyProviderHarness(CliHarness):
         """Return the format in which to call the model."""
         if route.api == "anthropic" or route.api == "google":
             return route.api
-        is_openai = self.model.startswith("openai/") and route.gateway == "direct"
+        is_openai = self.model.startswith("openai/") and (route.gateway == "direct" or route.cloud)
         return "responses" if is_openai else "chat"
