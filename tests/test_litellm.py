@@ -171,7 +171,7 @@ def test_a_subagent_whose_model_the_proxy_lacks_gets_the_alias(
 
         @pytest.mark.reeval(environment=Environment("e", files={".claude/agents/pin.md": AGENT}))
         async def test_delegates(c: Attempt):
-            await c.send("Delegate.")
+            assert (await c.send("Delegate.")).text == "Delegated."
     """)
 
     result = run_behind("{kind: claude-code, model: corp-claude}")
@@ -188,7 +188,7 @@ def test_a_wrong_header_stops_the_run_and_its_echo_is_hidden(project, run_behind
         "{kind: fake}", badge="badge-that-has-expired", more="sandbox: {kind: fake}"
     )
 
-    assert result.code == 2
+    assert result.code == 3
     said = " ".join(result.out.split())
     assert "rejected CORP_LLM" in said
     assert "Check the headers too (X-Badge, X-Team)" in said

@@ -28,7 +28,8 @@ TIMEOUT_SECONDS = 60
 async def resolve_alias(route: Route, host: Host, meter: Meter) -> str:
     """Return the model that a route's name stands for, which from now on gives it its price.
 
-    The whole run makes one short request for this. Raise `OVER_BUDGET` if it shows no known model.
+    The whole run makes one short request for this. Raise the provider's error if it fails or
+    rejects the key, and `OVER_BUDGET` if it shows no model that has a price.
     """
 
     async def ask() -> str:
@@ -40,6 +41,8 @@ async def resolve_alias(route: Route, host: Host, meter: Meter) -> str:
                     return name
                 if not (error := calls[-1].error):
                     break
+                if calls[-1].reason in ("outage", "busy"):
+                    raise error
                 problem = f"its server could not be asked what it is: {error.message.rstrip('.')}"
         raise ReevalError(
             Code.OVER_BUDGET,

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from pytest_reeval.analysis.analyst import Analyst
 from pytest_reeval.analysis.digest import digest_of
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.usage import total_cost
 from pytest_reeval.judge.questions import AnalysisOptions, Question
@@ -45,7 +46,10 @@ async def ask_questions(coordinator: Coordinator) -> None:
             route = question.route(asker.gateways)
             # Under xdist it was a worker that asked, and this process has yet to hear the answer.
             if plan.usd_is_stated and route and not has_price(route, _prices(plan)):
-                await resolve_alias(route, host, asker.meter)
+                try:
+                    await resolve_alias(route, host, asker.meter)
+                except ReevalError:
+                    return  # Every attempt has failed with this error, so there is nothing to ask.
             answers = await asker.answer(case, question)
             case.answers.append(Answers.model_validate(redactor.json(answers.model_dump())))
 
