@@ -134,6 +134,10 @@ async def _open_judge_sandbox(state: AttemptState, harness: Harness, meter: Mete
         require_isolation(project, harness, state.cell, "judge()")
     except ReevalError as error:
         raise ReevalError(Code.MISUSE, error.message) from None
+    if harness.login_variable and harness.login_variable not in state.cell.recipe.logins:
+        # Secrets are collected before the run, so that all output is masked from its start.
+        fix = "Set it in the judge of a marker or of the config."
+        raise ReevalError(Code.MISUSE, f"judge() cannot bring a login of its own. {fix}")
     with state.calls.clock.paused():
         recipe = recipe_for(harness, state.cell.recipe, project.gateways)
         return await state.sandboxes[0].another(recipe, meter)

@@ -21,6 +21,7 @@ from pytest_reeval.common.usage import total_cost, total_usage
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.harness.model_names import models_of
 from pytest_reeval.harness.turn import work_calls
+from pytest_reeval.models.prices import expected_model
 from pytest_reeval.plan.stored_work import has_work_to_grade
 from pytest_reeval.results.record import (
     AttemptRecord,
@@ -75,7 +76,9 @@ def _describe(record: AttemptRecord, state: AttemptState, raised: BaseException 
     record.judgements = [judgement for _, judgement in state.judgements]
     record.observations = state.observations
     record.cost_usd = _agent_cost(state)
+    record.is_notional = bool(state.cell.harness.login_variable)
     record.judge_cost_usd = state.judge_meter.cost_usd
+    record.judge_notional_usd = state.judge_meter.notional_usd
     record.judge_usage = Tokens.of(total_usage(call.usage for call in state.judge_meter.calls))
     record.estimate_usd = state.agent_meter.estimate_usd + state.judge_meter.estimate_usd
     if turns:
@@ -133,7 +136,7 @@ def _models(state: AttemptState) -> tuple[list[str], list[str]]:
     if len(routes := state.cell.recipe.routes) != 1:
         return [], []
     main = {name for each in state.transcripts for name in each.models}
-    return models_of(routes[0].model, work_calls(state.agent_meter.calls), main)
+    return models_of(expected_model(routes[0]), work_calls(state.agent_meter.calls), main)
 
 
 def _agent_cost(state: AttemptState) -> float | None:

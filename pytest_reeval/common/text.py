@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -47,8 +48,16 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
+def dollars(amount: float, notional: float = 0) -> str:
+    """Format an amount. `notional` is the part of it that a subscription covered."""
+    text = f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
+    if not notional:
+        return text
+    return (
+        f"{text} notional"
+        if math.isclose(amount, notional)
+        else f"{text} ({dollars(notional)} notional)"
+    )
 
 
 def percent(fraction: float) -> str:

@@ -26,9 +26,10 @@ from pytest_reeval.egress.side_models import SideModels
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.clouds.routes import with_address
-from pytest_reeval.models.keys import authorized, key_masks
+from pytest_reeval.models.keys import authorized, key_masks, with_custom_headers
 from pytest_reeval.models.loose_json import load, merged
 from pytest_reeval.models.meter import Meter
+from pytest_reeval.models.subscriptions import rejected_token, sign_in_route
 from pytest_reeval.models.transport import (
     ModelRequest,
     Receiver,
@@ -93,6 +94,12 @@ class ModelRequestHandler:
         self.masks: dict[bytes, bytes] = {}
         for route, placeholder in self._placeholders.items():
             self.masks |= key_masks(route, variables, placeholder)
+        self._keys = {
+            route: (route.is_login and route.key(variables)) or placeholder
+            for route, placeholder in self._placeholders.items()
+        }
+        """What the agent sends for each route: a placeholder, or its subscription's own token."""
+
         self._cursor_logins = {
             route: cursor.CursorLogin(route, placeholder, variables, self.masks)
             for route, placeholder in self._placeholders.items()
@@ -101,7 +108,7 @@ class ModelRequestHandler:
 
     def endpoint(self, route: Route, port: int) -> ModelEndpoint:
         self.own = replace(self.own, port=port)
-        return ModelEndpoint(self.own.url, self._placeholders[route])
+        return ModelEndpoint(self.own.url, self._keys[route])
 
     async def answer(self, relay: Relay, request: h11.Request, target: str) -> None:
         method = request.method.decode()
@@ -116,6 +123,10 @@ class ModelRequestHandler:
                 self.calls_started += 1
             with self._record(method, cursor.route_for(route, endpoint), path, "") as logged:
                 await login.answer(relay, request, endpoint, logged)
+            return
+        if signing_in := sign_in_route(route, endpoint):
+            with self._record(method, signing_in, path, query) as logged:
+                await self._sign_in(relay, request, route, logged)
             return
         with self._record(method, route, path, query) as logged:
             known = re.fullmatch(FORMATS[route.api].endpoints, endpoint)
@@ -139,6 +150,15 @@ class ModelRequestHandler:
                 )
                 await self._call(relay, route, sent, line, is_free=bool(known["free"]))
             await relay.client.send(h11.EndOfMessage())
+
+    async def _sign_in(
+        self, relay: Relay, request: h11.Request, route: Route, logged: ActiveRequest
+    ) -> None:
+        """Pass on a request with which a CLI signs in to its subscription."""
+        await relay.forward(logged, self._headers(request, route, logged.line), Swapper(self.masks))
+        if (status := logged.line["status"]) in (401, 403) and not self.fatal.done():
+            self.fatal.set_result(error := rejected_token(route, status))
+            await asyncio.shield(self._meter.stop_run_at(error, route))
 
     async def _call(
         self, relay: Relay, route: Route, request: ModelRequest, line: LogLine, *, is_free: bool
@@ -200,9 +220,12 @@ class ModelRequestHandler:
     def _route_of(self, request: h11.Request, query: str) -> Route | None:
         offered = {header(request, name).rpartition(" ")[2] for name in _KEY_HEADERS}
         offered.update(parse_qs(query).get("key", ()))
-        return next((route for route, key in self._placeholders.items() if key in offered), None)
+        return next((route for route, key in self._keys.items() if key in offered), None)
 
     def _headers(self, request: h11.Request, route: Route, line: LogLine) -> Headers:
+        if route.is_login:
+            own = without(end_to_end(request), b"connection", b"upgrade")
+            return with_custom_headers(own, route, self._variables)
         headers = without(end_to_end(request), *_KEY_HEADERS, b"connection", b"upgrade")
         # Anthropic's clients send a key in either header, so the agent's choice is kept.
         bearer = route.api == "anthropic" and not header(request, b"x-api-key")

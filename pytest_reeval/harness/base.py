@@ -89,6 +89,11 @@ class Harness(Declared):
     def name(self) -> str:
         return self.id or self.kind
 
+    @property
+    def login_variable(self) -> str | None:
+        """The variable with the token of the subscription that the agent signs in to, if any."""
+        return None
+
     def reports(self, tool: str) -> bool:
         return self.unreported.isdisjoint((tool, "*"))
 

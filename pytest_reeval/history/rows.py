@@ -56,6 +56,7 @@ def outline(stored: StoredRun) -> dict[str, object]:
         "skipped": summary.skipped,
         "cost_usd": summary.cost_usd,
         "doubtful": _doubtful(run.attempts),
+        "notional_usd": summary.notional_usd,
     }
 
 

@@ -8,7 +8,8 @@ CREATE TABLE runs (
   started_at TEXT, ended_at TEXT, git_sha TEXT, git_branch TEXT, git_dirty INT, profile TEXT,
   evals INT, failed_evals INT,
   planned INT, attempts INT, passed INT, failed INT, infra_errors INT, skipped INT, cost_usd REAL,
-  doubtful INT
+  doubtful INT,
+  notional_usd REAL  -- the part of cost_usd that a subscription covered
 ) WITHOUT ROWID;
 
 CREATE TABLE evals (

@@ -20,6 +20,7 @@ from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.refusals import reason_for
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.spec.egress import DENY_ALL
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.gateways import ModelGateway
 
@@ -29,7 +30,7 @@ MAX_RETRIES = 1
 
 def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway]) -> Recipe:
     """Return the recipe for a judge's sandbox: the graded one's backend, with nothing installed but
-    the judge."""
+    the judge. A judge uses no tool, so one that can read a login's token reaches no host."""
     return replace(
         graded,
         environment=Environment.model_construct(name="judge"),
@@ -37,6 +38,7 @@ def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway])
         harness_name=judge.name,
         harness_layers=judge.layers(),
         routes=judge.routes(gateways),
+        egress=DENY_ALL if judge.login_variable and graded.backend.isolated else graded.egress,
     )
 
 

@@ -18,9 +18,17 @@ from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.apis.reader import Charge
 from pytest_reeval.models.backoff import asked_wait
 from pytest_reeval.models.budget import Spend
+from pytest_reeval.models.clouds.errors import cloud_error
+from pytest_reeval.models.clouds.routes import served_name
 from pytest_reeval.models.keys import rejected_key
-from pytest_reeval.models.prices import cost
+from pytest_reeval.models.prices import cost, may_be_alias, read_gateway_headers
 from pytest_reeval.models.refusals import Reason, reason_for
+from pytest_reeval.models.subscriptions import (
+    is_bad_token,
+    is_usage_limit,
+    rejected_token,
+    usage_limit,
+)
 from pytest_reeval.models.worst_case import WorstCase
 from pytest_reeval.network.peers import Disconnected
 from pytest_reeval.spec.models import Price, Route
@@ -68,8 +76,17 @@ class ModelCall:
     reason: Reason = "outage"
     """What the error was about, if there was one."""
 
+    refusal: str = ""
+    """The provider's own words, if it answered with an HTTP error."""
+
+    reached_limit: bool = False
+    """Whether the model stopped only because it reached a limit on its output."""
+
     offers_tools: bool = False
     """Whether the call does the agent's work, unlike a side call for a title or a summary."""
+
+    is_notional: bool = False
+    """Whether a subscription covered the call, so that its cost is what the API would charge."""
 
     @property
     def was_too_large(self) -> bool:
@@ -100,7 +117,7 @@ class CallTracker:
         self.route = route
         self.limit = limit
         self.body = body
-        self.call = ModelCall(asked=route.model)
+        self.call = ModelCall(asked=route.model, is_notional=route.is_login)
         self.sent = False
         """Whether the provider has the request. It may then charge even if no reply comes."""
 
@@ -149,7 +166,9 @@ class CallTracker:
         self.call.status = status
         self._headers = {name.lower(): value for name, value in headers.items()}
         kind = self._headers.get("content-type", "").lower()
-        self._is_streamed = not self._refused and "event-stream" in kind
+        # ChatGPT's server sends its streams with no content type.
+        is_stream = "event-stream" in kind if kind else self._asks_for_stream
+        self._is_streamed = not self._refused and is_stream
         self._reply = FORMATS[self.route.api].reader(streamed=self._is_streamed)
 
     def feed(self, data: bytes) -> None:
@@ -168,7 +187,14 @@ class CallTracker:
         self.is_concluded = True
         reply, call = self._reply, self.call
         reply.end()
-        call.model = reply.model
+        call.reached_limit = reply.reached_limit
+        if self._refused:
+            call.refusal = reply.error or reply.text or "(no message)"
+        call.model, stated = served_name(self.route, reply.model), None
+        if self.route.is_own_server and not self._refused:
+            call.model, stated = read_gateway_headers(
+                self.route, self._headers, reply.model, self._prices
+            )
         if self._refused or reply.error:
             self._read_error(reply.error_details or reply.text)
         call.error = self._error_for(interruption)
@@ -177,9 +203,11 @@ class CallTracker:
         is_refused = self._refused and not reply.reached_limit
         if is_refused or is_rejected_unstarted or not (call.status or self.sent):
             call.usage = Usage()
-            call.cost_usd = cost(self.route, call.usage, self._prices)
+            # An alias may get its price from a later reply, and this call must not void the total.
+            is_alias = may_be_alias(self.route)
+            call.cost_usd = 0 if is_alias else cost(self.route, call.usage, self._prices)
         elif reply.complete:
-            call.usage, call.cost_usd = reply.usage, reply.stated_usd
+            call.usage, call.cost_usd = reply.usage, stated or reply.stated_usd
             if call.usage and call.cost_usd is None:
                 call.cost_usd = total_cost([0, *map(self._cost_of, reply.charges)])
         if self.was_cut_short and reply.reached_limit:
@@ -207,6 +235,7 @@ class CallTracker:
         def on(route: Route) -> float | None:
             usage, model, extras, _ = charge
             tier = self._reply.tier
+            model = self.call.model if model in (None, self._reply.model) else model
             return cost(route, usage, self._prices, served=model, extras=extras, tier=tier)
 
         if charge.is_another_model and charge.model:
@@ -217,7 +246,9 @@ class CallTracker:
     def _read_error(self, said: str) -> None:
         self.call.reason = reason = reason_for(self.call.status, said)
         self.asked_wait = asked_wait(self._headers, said, datetime.now(UTC))
-        if reason == "outage" and self.call.status == 503 and self.asked_wait:
+        if self.route.is_login and is_usage_limit(self._headers, self.call.status, said):
+            self.call.reason = "credit"
+        elif reason == "outage" and self.call.status == 503 and self.asked_wait:
             self.call.reason = "busy"
         elif reason == "busy" and self.asked_wait > MAX_RETRY_AFTER_SECONDS:
             self.call.reason = "credit"
@@ -229,11 +260,15 @@ class CallTracker:
             worst = replace(worst, input=prompt)
         written = max(MAX_TOKENS_PER_SECOND * (self._now() - self.started_at), reply.progress)
         # Closing a stream stops the model, but a reply that is not streamed may still be written.
-        is_stream = self._is_streamed or re.search(rb'"stream": ?true', self.body)
+        is_stream = self._is_streamed or self._asks_for_stream
         may_go_on = interruption and not self.call.error and not is_stream
         most = self.limit + worst.beyond_limit
         output = most if may_go_on or worst.in_background else min(most, int(written))
         return replace(worst, beyond_limit=0).spend(self.route, self._prices, output)
+
+    @property
+    def _asks_for_stream(self) -> bool:
+        return bool(re.search(rb'"stream": ?true', self.body))
 
     @property
     def _refused(self) -> bool:
@@ -243,7 +278,11 @@ class CallTracker:
         """Return the call's error, or None if it succeeded or the caller itself gave up."""
         reply, status = self._reply, self.call.status
         if status and self._refused:
-            said = reply.error or reply.text or "(no message)"
+            said = self.call.refusal
+            if self.route.is_login and is_bad_token(status, said):
+                return rejected_token(self.route, status, said)
+            if self.route.cloud and (error := cloud_error(self.route, status, said)):
+                return error
             if status in _REJECTED_KEY and _REJECTED_KEY[status].search(said):
                 return rejected_key(self.route, status, said)
             problem = f"answered HTTP {status}: {said}"
@@ -258,6 +297,8 @@ class CallTracker:
             problem = f"sent a reply that is cut short or not a model's: {reply.text}"
         else:
             problem = "ended its reply early" if status else "did not answer"
+        if self.call.reason == "credit" and self.route.is_login:
+            return usage_limit(self.route, self._headers, reply.error_details, problem)
         if self.call.reason == "credit":
             fix = "Add credit or wait for the quota, then resume the run."
             said = f"the account for {self.route.model} is out of credit or quota: its provider"

@@ -22,6 +22,7 @@ from pytest_reeval.models.budget import (
 )
 from pytest_reeval.models.calls import CallTracker, ModelCall
 from pytest_reeval.models.loose_json import Json, dig, items, load, merged
+from pytest_reeval.models.subscriptions import takes_output_limit
 from pytest_reeval.models.worst_case import PromptCounts, WorstCase
 from pytest_reeval.network.peers import Disconnected
 from pytest_reeval.spec.models import Price, Route
@@ -70,6 +71,10 @@ class Meter:
     @property
     def estimate_usd(self) -> float:
         return sum(call.estimate_usd or 0 for call in self.calls)
+
+    @property
+    def notional_usd(self) -> float:
+        return sum(c.cost_usd or c.estimate_usd or 0 for c in self.calls if c.is_notional)
 
     @property
     def last_tool_input(self) -> str:
@@ -139,6 +144,11 @@ class Meter:
         why = "an error in its reply" if status == 200 else f"HTTP {status}"
         return await self._budget.back_off(_provider(refused.route), refused.asked_wait, why)
 
+    async def stop_run_at(self, error: ReevalError, route: Route) -> None:
+        """Start no more attempts if the account is used up, or its subscription's token is dead."""
+        if error.code is Code.OUT_OF_CREDIT or (route.is_login and error.code is Code.KEY_REJECTED):
+            await self._budget.stop_run(error.message)
+
     def discard(self, tracker: CallTracker) -> None:
         """Note that a call will be retried, so that its time does not count against the caller."""
         self._add_lost_time(tracker.started_at)
@@ -169,7 +179,7 @@ class Meter:
         """Reserve the request's worst case in the budget, and return the output limit to use."""
         asked, prices = worst.output, self._prices
         least = min(asked, FORMATS[route.api].thinking_budget(request) + self._least_output)
-        least = least if may_lower else asked
+        least = least if may_lower and takes_output_limit(route) else asked
         most = worst.limit or max(least, SAFE_OUTPUT_TOKENS)
         costliest = route
         if others := [replace(route, model=model) for model in _costlier_models.get(route, ())]:
@@ -209,8 +219,8 @@ class Meter:
             self._counts.add(route.model, worst, prompt)
         answered = 0 if call.error or not call.status else max(1, usage.output)
         await self._budget.settle(ticket, tuple(tracker.spent), answered)
-        if call.error and call.error.code is Code.OUT_OF_CREDIT:
-            await self._budget.stop_run(call.error.message)
+        if call.error:
+            await self.stop_run_at(call.error, route)
         return None
 
 

@@ -19,7 +19,7 @@ from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.record import PROOFS, Cell, Gate, Proof, Role, Skip
 from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import Backend
-from pytest_reeval.spec.egress import Egress
+from pytest_reeval.spec.egress import DENY_ALL, Egress
 from pytest_reeval.spec.environment import Environment
 from pytest_reeval.spec.models import Route
 
@@ -219,7 +219,8 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
                     harness_layers=harness.layers(),
                     routes=() if project.flags.regrades else harness.routes(project.gateways),
                     env=options.env,
-                    egress=egress or _DEFAULT_EGRESS,
+                    egress=egress or (DENY_ALL if harness.login_variable else _DEFAULT_EGRESS),
+                    logins=_logins(harness, options.judge.model),
                     eval_files=project.eval_files,
                 ),
                 options=options,
@@ -228,6 +229,12 @@ def _cells(project: Project, settings: Settings, where: str) -> Iterator[CellPla
                 differences=control.differences(environment) if role == "variant" else (),
                 judge_route=judge_route,
             )
+
+
+def _logins(*agents: object) -> tuple[str, ...]:
+    return tuple(
+        filter(None, (each.login_variable for each in agents if isinstance(each, Harness)))
+    )
 
 
 @cache

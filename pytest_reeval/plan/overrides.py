@@ -5,10 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.plan.project import Flags
 from pytest_reeval.spec.declared import Declared, Origin
+from pytest_reeval.spec.gateways import CustomHeaders
+from pytest_reeval.spec.models import ModelAccess
 
 D = TypeVar("D", bound=Declared)
 
@@ -39,5 +42,14 @@ def _with(declared: D, field: str, value: str | None, flag: str) -> D:
     """Return a copy with a flag's value, if the flag was given and the field exists."""
     if value is None or field not in type(declared).model_fields:
         return declared
+    if field == "base_url" and isinstance(declared, Harness) and declared.login_variable:
+        raise ReevalError(
+            Code.INVALID_OPTION,
+            f"{flag} would send {declared.login_variable}, the login of {declared.name}, to "
+            "another host. If that host may have the token, set base_url beside login.",
+        )
     stated = {name: getattr(declared, name) for name in declared.model_fields_set}
-    return declared.from_data(stated | {field: value}, Origin(flag, Path.cwd()))
+    changed = declared.from_data(stated | {field: value}, Origin(flag, Path.cwd()))
+    if isinstance(declared, ModelAccess) and not declared.credentials_suit(changed):
+        return changed.model_copy(update={"key": None, "headers": CustomHeaders()})
+    return changed

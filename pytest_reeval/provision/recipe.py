@@ -22,6 +22,9 @@ class Recipe(ContentRecipe):
     harness_layers: tuple[ImageLayer, ...]
     routes: tuple[Route, ...]
 
+    logins: tuple[str, ...] = ()
+    """The variables that hold the subscription tokens of the agent and of its judge."""
+
     @cached_property
     def key(self) -> str:
         """A hash that is equal, in every process of a run, for recipes that are prepared alike."""
@@ -53,11 +56,17 @@ class Recipe(ContentRecipe):
         Return notes.
         """
         environment = self.environment
+        tokens = [route.key_variable for route in self.routes if route.is_login]
         if self.restricts_egress and not self.backend.isolated:
+            other = (
+                'set egress to "proxy" in place of the default of login'
+                if tokens
+                else "leave egress out"
+            )
             raise ReevalError(
                 Code.UNSUPPORTED,
                 f'the {self.backend.name} sandbox cannot enforce egress "{self.egress.mode}": '
-                "use docker(), or leave egress out",
+                f"use docker(), or {other}",
             )
         with about(f"environment {environment.name}"):
             # The image does not exist yet, and has no bearing on what the backend can honour.
@@ -75,6 +84,11 @@ class Recipe(ContentRecipe):
                     problem = f"{what} has a build, which runs in an image layer: use docker()"
                     raise ReevalError(Code.UNSUPPORTED, problem)
             notes = EnvironmentFiles(self, fetched={}).notes
+        notes += [
+            f'the agent can read {name}, and egress "{self.egress.mode}" lets it reach any host.'
+            for name in tokens
+            if not self.restricts_egress
+        ]
         exposed = dict.fromkeys(secret.variable for secret in self.secrets() if secret.expose)
         return notes + [
             f"{name} is in the sandbox as its real value. With hosts=[...] it would stay outside."
@@ -89,7 +103,8 @@ class Recipe(ContentRecipe):
             # The token is optional, since a commit that was fetched before does not need it.
             if token := getattr(part, "token", None):
                 found.append(Secret(name=token, optional=True))
-        return found
+        # A login is given to its agent's CLI alone, so to everything else it is not exposed.
+        return found + [Secret(name=name, optional=True) for name in self.logins]
 
     def on(self, host: Host) -> Host:
         """Return the host, extended with this recipe's secrets and those that its agent may see."""

@@ -164,8 +164,14 @@ class AttemptRecord(Recorded):
     """The agent's cost. The judge's is separate, so that it does not blur a comparison of
     effort."""
 
+    is_notional: bool = False
+    """Whether the agent used a subscription, so that its cost is what the API would charge."""
+
     judge_cost_usd: float | None = None
     judge_usage: Tokens | None = None
+
+    judge_notional_usd: float = 0
+    """The part of the judge's cost that is notional."""
 
     estimate_usd: float = 0
     """The part of the two costs that is an upper estimate, because a reply was cut off."""
@@ -201,6 +207,11 @@ class AttemptRecord(Recorded):
     def counted(self) -> bool:
         """Whether the outcome says something about the agent, and so counts in the pass rate."""
         return self.outcome in ("pass", "fail") and not self.is_mistake
+
+    @property
+    def notional_usd(self) -> float:
+        """The part of the two costs that a subscription covered."""
+        return (self.cost_usd or 0) * self.is_notional + self.judge_notional_usd
 
     @property
     def is_mistake(self) -> bool:
@@ -378,6 +389,9 @@ class Cell(Counts):
 
     k: int | None = None
     cost_usd: float | None = None
+    notional_usd: float = 0
+    """The part of the cost that a subscription covered, at the API's prices."""
+
     outcome: Outcome = "skipped"
     gate_failure: str | None = None
 
@@ -454,6 +468,9 @@ class Summary(Counts):
     evals: int = 0
     cost_usd: float | None = None
     """Everything that the run cost, including its resumes."""
+
+    notional_usd: float = 0
+    """The part of the cost that a subscription covered, at the API's prices."""
 
     estimate_usd: float = 0
 

@@ -133,7 +133,7 @@ def _figures(cell: Cell) -> list[str]:
     rate = "" if cell.pass_rate is None else percent(cell.pass_rate)
     if cell.rate_range:
         rate = f"{percent(cell.rate_range.lo)} to {percent(cell.rate_range.hi)}"
-    return [passed, rate, dollars(cell.cost_usd) if cell.cost_usd else ""]
+    return [passed, rate, dollars(cell.cost_usd, cell.notional_usd) if cell.cost_usd else ""]
 
 
 def _sentence(remark: Remark, most: int | None = None) -> str:

@@ -34,6 +34,7 @@ def score_run(run: Run) -> None:
     run.families = score(list(groups(run.evals).values()), early_stop=run.early_stop)
     paid = list(run.paid_attempts)
     run.summary = Summary(evals=len(run.evals), estimate_usd=sum(a.estimate_usd for a in paid))
+    run.summary.notional_usd = sum(attempt.notional_usd for attempt in paid)
     if (cost := _cost(paid)) is not None:
         run.summary.cost_usd = cost + run.other_cost_usd
     _count(run.summary, list(run.attempts))
@@ -148,6 +149,7 @@ def _measure(cell: Cell, samples: Sequence[Sample]) -> None:
     attempts = [attempt for sample in samples for attempt in sample.attempts]
     _count(cell, attempts)
     cell.cost_usd = _cost(attempts)
+    cell.notional_usd = sum(attempt.notional_usd for attempt in attempts)
     cell.other_models = other_models(attempts)
     found = tally(attempts)
     cell.counted = found.counted

@@ -179,7 +179,7 @@ def totals(run: Run) -> str:
         line += f": {listed}"
     known = sum((a.cost_usd or 0) + (a.judge_cost_usd or 0) for a in run.paid_attempts)
     if cost := summary.cost_usd or known + run.other_cost_usd:
-        line += f"; {'' if summary.cost_usd else 'at least '}{dollars(cost)}"
+        line += f"; {'' if summary.cost_usd else 'at least '}{dollars(cost, summary.notional_usd)}"
     if summary.estimate_usd:
         line += f", of which {dollars(summary.estimate_usd)} is an estimate for cut replies"
     return line

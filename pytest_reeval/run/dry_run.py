@@ -136,6 +136,11 @@ def _estimate(plan: RunPlan, to_make: AttemptCounts, store: Store) -> Iterator[R
         yield Remark(
             f"At {REQUESTS_PER_ATTEMPT} requests each, {attempts} would cost about {dollars(usd)}."
         )
+    if names := dict.fromkeys(p.harness for p in parts if p.likely and p.likely.is_notional):
+        yield Remark(
+            f"The dollars of {', '.join(names)} are notional: what the API would charge for a "
+            "subscription's use. They count against the budget all the same."
+        )
     yield from (Remark(text, "warning") for text in _budget_warnings(plan, parts))
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.budget import AMPLE_OUTPUT_TOKENS, MIN_OUTPUT_TOKENS, Spend
 from pytest_reeval.models.prices import cost
+from pytest_reeval.models.subscriptions import takes_output_limit
+from pytest_reeval.models.worst_case import UNSTATED_OUTPUT_TOKENS
 from pytest_reeval.plan.attempts import PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.spec.models import Price, Route
@@ -38,6 +40,9 @@ class LikelySpend(NamedTuple):
     """What that request reserves when the attempt runs beside others."""
 
     attempt: Spend
+
+    is_notional: bool
+    """Whether a subscription covers the agent, so that the dollars are not charged."""
 
 
 def likely_spends(
@@ -73,4 +78,7 @@ def _likely(prompt: int, route: Route, prices: Mapping[str, Price]) -> LikelySpe
     for _ in range(REQUESTS_PER_ATTEMPT):
         attempt = attempt.plus(spend(Usage(input=added, cache_read=cached, output=REPLY_TOKENS)))
         cached, added = cached + added, ADDED_TOKENS
-    return LikelySpend(reserved(MIN_OUTPUT_TOKENS), reserved(AMPLE_OUTPUT_TOKENS), attempt)
+    least, ample = MIN_OUTPUT_TOKENS, AMPLE_OUTPUT_TOKENS
+    if not takes_output_limit(route):
+        least = ample = UNSTATED_OUTPUT_TOKENS
+    return LikelySpend(reserved(least), reserved(ample), attempt, route.is_login)

@@ -106,3 +106,6 @@ class Egress(Declared):
         if not self.is_restricted:
             return host != USERS_MACHINE
         return any(matches(pattern, host, port) for pattern in self.allow)
+
+
+DENY_ALL = Egress.model_construct(mode="deny-all")

@@ -56,7 +56,7 @@ def _line(run: dict[str, Any]) -> str:
         f"{plural(run['failed_evals'], 'eval')} failed" if run["failed_evals"] else "",
         plural(run["infra_errors"], "infra error") if run["infra_errors"] else "",
         f"{run['doubtful']:,} of them doubtful" if run["doubtful"] else "",
-        dollars(run["cost_usd"]) if run["cost_usd"] else "",
+        dollars(run["cost_usd"], run["notional_usd"]) if run["cost_usd"] else "",
         run["state"] if run["state"] != "complete" else "",
         f"on {run['git_branch']}" if run["git_branch"] else "",
         f"profile {run['profile']}" if run["profile"] else "",

@@ -11,7 +11,8 @@ import tomli_w
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.harness.activity import mcp_tool
 from pytest_reeval.harness.agents import apply_patch, codex_rollout
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
+from pytest_reeval.harness.login import LoginHarness
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
 from pytest_reeval.models.loose_json import dig, items
@@ -162,8 +163,8 @@ class CodexReader(Reader):
                 self.keep(item)
 
 
-class Codex(CliHarness):
-    """OpenAI's Codex CLI, with the key in `OPENAI_API_KEY`.
+class Codex(LoginHarness):
+    """OpenAI's Codex CLI, with the key in `OPENAI_API_KEY`, or with a `login`.
 
     A `base_url` must serve the Responses API. Codex reads and searches files with shell commands,
     and does not report what a patch wrote. An MCP server that does not start is an infra error.
@@ -213,7 +214,7 @@ class Codex(CliHarness):
             # The name "OpenAI" tells Codex that the server can compact a conversation.
             "name": "OpenAI" if setting.is_direct else "reeval",
             "base_url": f"{setting.url}/v1",
-            "env_key": "CODEX_API_KEY",
+            **({"requires_openai_auth": True} if self.login else {"env_key": "CODEX_API_KEY"}),
             "supports_standalone_web_search": True,
             "stream_idle_timeout_ms": 1000 * REQUEST_TIMEOUT_SECONDS,
         }
@@ -233,8 +234,25 @@ class Codex(CliHarness):
             config["web_search"] = "disabled"
         if self.effort:
             config["model_reasoning_effort"] = self.effort
-        files = {"~/.codex/reeval.config.toml": tomli_w.dumps(config)}
-        return Command(argv, {"CODEX_API_KEY": setting.key}, files)
+        env = _sign_in(setting, config) if self.login else {"CODEX_API_KEY": setting.key}
+        return Command(argv, env, {"~/.codex/reeval.config.toml": tomli_w.dumps(config)})
+
+
+def _sign_in(setting: Setting, config: Json) -> dict[str, str]:
+    """Add to the config what an access token needs, and return the variables that go with it."""
+    config["chatgpt_base_url"] = f"{setting.url}/backend-api/"
+    # A ChatGPT account turns these on. The proxy cannot meter a compressed request, and the others
+    # would give the agent the account's own connectors and tools.
+    config["features"] |= dict.fromkeys(
+        ("enable_request_compression", "apps", "image_generation"), False
+    )
+    config["shell_environment_policy"] = {"set": {"CODEX_ACCESS_TOKEN": ""}}
+    return {
+        "CODEX_ACCESS_TOKEN": setting.key,
+        "CODEX_AUTHAPI_BASE_URL": f"{setting.url}/api/accounts",
+        # A key that the environment gives to the agent's work would outrank the token.
+        "CODEX_API_KEY": "",
+    }
 
 
 def _events_of(item: Json) -> list[str]:

@@ -13,13 +13,24 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
-from pytest_reeval.models.loose_json import dig
+from pytest_reeval.models.loose_json import dig, load
 from pytest_reeval.testing.scripted.apis import BY_PATH_ENDING, Api
 from pytest_reeval.testing.scripted.exchange import USAGE, Json, Request, Response, Unscripted
 from pytest_reeval.testing.scripted.script import Script
 from pytest_reeval.testing.scripted.toolbox import example_value
 
 Steps = Sequence[Mapping[str, Any]]
+
+_SIGN_IN: Mapping[str, Json] = {
+    "/api/accounts/v1/user-auth-credential/whoami": {
+        "chatgpt_user_id": "scripted-user",
+        "chatgpt_account_id": "scripted-account",
+        "chatgpt_plan_type": "enterprise",
+        "chatgpt_account_is_fedramp": False,
+    },
+    "/backend-api/wham/config/bundle": {},
+}
+"""What Codex must be told of its account when it has a `login`."""
 
 
 @dataclass
@@ -186,7 +197,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self) -> None:
-        self._send_json(404, {"error": {"message": f"{self.path} is not scripted"}})
+        key = self.server.model.key
+        if (answer := _SIGN_IN.get(self.path)) is not None:
+            is_known = not key or self.headers["authorization"] == f"Bearer {key}"
+            return self._send_json(*((200, answer) if is_known else (401, {})))
+        return self._send_json(404, {"error": {"message": f"{self.path} is not scripted"}})
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
@@ -206,14 +221,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _read(self, api: Api, path: str, body: Json) -> Request:
         in_path = re.search(r"/models/(.+):", path)
-        schemas = (dig(body, *keys.split(".")) for keys in api.SCHEMA_PATHS)
+        entries = list(api.entries(body))
+        schemas = [dig(body, *keys.split(".")) for keys in api.SCHEMA_PATHS]
+        # Where structured output is not offered, a judge's schema is only in its instructions.
+        schemas += [
+            load(e.text.partition(" this schema: ")[2]) for e in entries if e.role == "system"
+        ]
         return Request(
             path=path,
             headers={name.lower(): value for name, value in self.headers.items()},
             body=body,
             model=in_path[1] if in_path else body["model"],
             streamed=bool(body.get("stream")) or path.endswith(":streamGenerateContent"),
-            entries=list(api.entries(body)),
+            entries=entries,
             tools=list(api.tools(body)),
             schema=next((schema for schema in schemas if isinstance(schema, dict)), None),
         )
