@@ -33,7 +33,7 @@ COMMANDS = {
     "mcp-import": ("mcp_import:mcp_import", "Write mock tools from a server's list of tools."),
     "image": ("image:image", "Build the sandboxes' images ahead of a run."),
     "clean": ("clean:clean", "Remove old debug data, orphans and stale images."),
-    "report": ("doctor:report", "Bundle what a bug report needs, redacted."),
+    "report": ("report:report", "Bundle what a bug report needs, redacted."),
     "capabilities": ("capabilities:capabilities", "List the commands, exit codes and errors."),
     "schema": ("schemas:schema", "Print the JSON Schema of a record or of reeval.yaml."),
 }

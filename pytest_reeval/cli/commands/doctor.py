@@ -1,45 +1,39 @@
-"""`reeval doctor`, which finds what would stop a run, and `reeval report`, which bundles that."""
+"""`reeval doctor`, which finds what would stop a run."""
 
 from __future__ import annotations
 
-import io
-import json
+import asyncio
 import platform
 import re
 import shlex
-import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib.metadata import distributions, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
 import click
 
+from pytest_reeval.cli.accounts import Account, find_accounts
+from pytest_reeval.cli.online import Cause, try_model
 from pytest_reeval.cli.options import selection_options
 from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.cli.planning import CollectionError, plan
-from pytest_reeval.cli.project_runs import ProjectRuns, reads_runs
 from pytest_reeval.common.errors import Code, Exit, ReevalError
-from pytest_reeval.common.text import plural, shown
+from pytest_reeval.common.text import plural
 from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
-from pytest_reeval.history.stored import StoredRun
+from pytest_reeval.models.apis.responses import needs_responses
 from pytest_reeval.plan.project import Project, read_variables
 from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.results.render import as_markdown
-from pytest_reeval.results.store import DEBUG_FILES, Store, writing
 from pytest_reeval.run import preflight
+from pytest_reeval.spec.models import Route
 
 _TONES = {"ok": "good", "warn": "warning", "fail": "bad"}
-
-
-MAX_REPORTED_ATTEMPTS = 5
-
-_LOGS = ("attempt.json", "transcript.jsonl", "setup.log")
 
 
 @dataclass(frozen=True)
@@ -49,25 +43,39 @@ class Diagnosis:
     message: str
     fix: str | None = None
 
+    cause: Cause | None = None
+    """Why a model did not answer, for programs."""
+
 
 @click.command()
 @selection_options
+@click.option("--online", is_flag=True, help="Also send one tiny request to each model.")
 @click.pass_obj
 def doctor(
-    output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
+    output: CommandOutput,
+    paths: Sequence[str],
+    config: Path | None,
+    profile: str | None,
+    online: bool,
 ) -> int:
     """Check the config, the evals in PATHS, the keys and the sandboxes.
 
-    It builds and spends nothing.
+    It builds nothing, and spends nothing without --online.
     """
-    findings = list(examine(plan(paths, config=config, profile=profile)))
-    output.data = {"checks": [asdict(finding) for finding in findings]}
+    selection = plan(paths, config=config, profile=profile)
+    findings, unused = list(examine(selection, online=online)), _unused_accounts(selection)
+    output.data = {
+        "checks": [asdict(finding) for finding in findings],
+        "accounts": [account.as_json() for account in unused],
+    }
     for finding in findings:
         output.say(
             f"{finding.status:<5} {finding.check:<8} {finding.message}", _TONES[finding.status]
         )
         if finding.fix:
             output.say(f"{'':<15}fix: {finding.fix}")
+    for account in unused:
+        output.lines((line, "plain") for line in account.offer("the config"))
     problems, warnings = (sum(f.status == status for f in findings) for status in ("fail", "warn"))
     run = shlex.join(["reeval", "run", *paths])
     then = "Fix them, then run reeval doctor again." if problems else f"Next: {run}"
@@ -75,7 +83,17 @@ def doctor(
     return Exit.FAILED if problems else Exit.OK
 
 
-def examine(selection: Selection) -> Iterator[Diagnosis]:
+def _unused_accounts(selection: Selection) -> list[Account]:
+    """Return the shell's accounts that no model of the selected evals is reached through."""
+    project, routes = selection.project, {}
+    if project:
+        with suppress(ReevalError):
+            routes = _routes(project, distinct_cells(selection.to_run))
+    accounts = find_accounts(project.variables if project else read_variables(Path.cwd()))
+    return [account for account in accounts if not any(map(account.is_used_by, routes))]
+
+
+def examine(selection: Selection, *, online: bool = False) -> Iterator[Diagnosis]:
     versions = ", ".join(f"{name} {version(name)}" for name in ("pytest-reeval", "pytest"))
     yield Diagnosis("runtime", "ok", f"{versions}, Python {platform.python_version()}")
     for error in selection.problems:
@@ -98,7 +116,7 @@ def examine(selection: Selection) -> Iterator[Diagnosis]:
             "budget", "warn", problem, "Select some with -m or -k, or raise the budget."
         )
     yield from (Diagnosis("evals", "warn", note) for note in selection.plan.notes)
-    yield from _keys(project, selection)
+    yield from _keys(project, selection, online)
     for backend in dict.fromkeys(cell.sandbox for cell in distinct_cells(selection.to_run)):
         for engine, each in backend.per_engine().items():
             name = f"{backend.name} on {engine}" if engine else backend.name
@@ -106,15 +124,37 @@ def examine(selection: Selection) -> Iterator[Diagnosis]:
     yield from _env_files(project)
 
 
-def _keys(project: Project, selection: Selection) -> Iterator[Diagnosis]:
+def _routes(project: Project, cells: preflight.Cells) -> dict[Route, str]:
+    """Return each model that a run calls, also after its attempts, with the name of its caller."""
+    routes = preflight.routes_of(project, cells)
+    for name, options in (
+        ("the analysis", project.analysis),
+        ("the questions", project.config.question),
+    ):
+        if options and (route := options.route(project.gateways)):
+            routes.setdefault(route, f"the model of {name}, {options.model}")
+    return routes
+
+
+def _keys(project: Project, selection: Selection, online: bool) -> Iterator[Diagnosis]:
     cells = distinct_cells(selection.to_run)
     try:
         routes = preflight.routes_of(project, cells)
+        checked = _routes(project, cells) if online else routes
     except ReevalError as error:
         yield _failure("config", error)
         return
-    for route, user in routes.items():
-        yield _diagnose("key", user, partial(preflight.check_keys, project, {route: user}))
+    ready: dict[Route, str] = {}
+    for route, user in checked.items():
+        yield (key := _diagnose("key", user, partial(preflight.check_keys, project, {route: user})))
+        ready |= {route: user} if key.status == "ok" else {}
+    try:
+        # Some mistakes show only beside another model, such as a key that is that one's token.
+        preflight.check_keys(project, ready)
+        if online:
+            yield from asyncio.run(_try_models(project, ready, cells))
+    except ReevalError as error:
+        yield _failure("key", error)
     try:
         notes = preflight.check_prices(project, routes, cells)
         yield from (Diagnosis("budget", "warn", *_split(note)) for note in notes)
@@ -123,6 +163,36 @@ def _keys(project: Project, selection: Selection) -> Iterator[Diagnosis]:
     needed = {s.variable for cell in cells for s in cell.recipe.secrets() if not s.optional}
     for name in sorted(needed - project.variables.keys()):
         yield Diagnosis("secret", "fail", f"{name} is not set", f"Add {name}=... to .env.local.")
+
+
+async def _try_models(
+    project: Project, routes: Mapping[Route, str], cells: preflight.Cells
+) -> list[Diagnosis]:
+    on_responses = {
+        route
+        for cell in cells
+        for agent in cell.agents
+        for route in agent.routes(project.gateways)
+        if agent.kind in ("codex", "grok-build") or needs_responses(route)
+    }
+
+    async def check(route: Route, user: str) -> Diagnosis:
+        if route.is_login or not route.is_metered:
+            message = f"{user}: not tried, as only its own CLI may use {route.key_variable}"
+            return Diagnosis("model", "warn", message, "Run one eval to try it.")
+        problem = await try_model(route, project.variables, responses=route in on_responses)
+        if not problem:
+            return Diagnosis("model", "ok", f"{user}: answered")
+        return Diagnosis(
+            "model",
+            "warn" if problem.cause == "busy" else "fail",
+            redactor.text(f"{user}: {problem.message}"),
+            redactor.text(problem.fix) or None,
+            problem.cause,
+        )
+
+    redactor = Redactor(project.variables, ())
+    return await asyncio.gather(*(check(route, user) for route, user in routes.items()))
 
 
 def _env_files(project: Project) -> Iterator[Diagnosis]:
@@ -156,55 +226,3 @@ def _split(message: str) -> tuple[str, str | None]:
     """Split a message into the problem, which is its first sentence, and the fix."""
     problem, *fix = re.split(r"\. (?=[A-Z])", message, maxsplit=1)
     return problem, fix[0] if fix else None
-
-
-@click.command()
-@click.argument("run", required=False)
-@click.option("--out", type=Path, help="Where to write it [.reeval/reports/RUN.tar.gz].")
-@reads_runs
-def report(reader: ProjectRuns, run: str | None, out: Path | None) -> None:
-    """Bundle versions, the doctor's findings, and RUN's summary and first failures, redacted."""
-    archive, output = reader.archive, reader.output
-    store = archive.store
-    stored = archive.open(run or "latest") if run or archive.runs(1) else None
-    texts = {"machine.json": json.dumps(_machine(reader.paths.config), indent=1)}
-    texts |= dict(_files(store, stored)) if stored else {}
-    redactor = Redactor(read_variables(store.root), stored.run.secret_variables if stored else ())
-    path = out or store.home / "reports" / f"{stored.id if stored else 'report'}.tar.gz"
-    with writing(path, "Pass another --out."):
-        if not out:
-            store.create()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(path, "w:gz") as bundle:
-            for name, text in texts.items():
-                private = text.replace(str(store.root), "<project>").replace(str(Path.home()), "~")
-                content = redactor.text(private).encode(errors="replace")
-                member = tarfile.TarInfo(f"reeval-report/{name}")
-                member.size = len(content)
-                bundle.addfile(member, io.BytesIO(content))
-    output.data = {"path": path, "files": list(texts)}
-    output.say(f"Wrote {shown(path)}. Nothing was sent.")
-    output.say(
-        "Secrets are masked, but it holds prompts and transcripts: read it before you share it."
-    )
-
-
-def _machine(config: Path | None) -> dict[str, object]:
-    return {
-        "platform": platform.platform(),
-        "python": platform.python_version(),
-        "doctor": [asdict(finding) for finding in examine(plan(config=config))],
-        "packages": sorted(f"{package.name} {package.version}" for package in distributions()),
-    }
-
-
-def _files(store: Store, stored: StoredRun) -> Iterator[tuple[str, str]]:
-    yield "summary.md", as_markdown(stored.run)
-    failed = [attempt for attempt in stored.run.attempts if attempt.error]
-    failed.sort(key=lambda attempt: attempt.outcome != "infra_error")
-    debug = stored.debug_data(store)
-    for number, attempt in enumerate(failed[:MAX_REPORTED_ATTEMPTS], 1):
-        for source, names in (stored, _LOGS), (debug, DEBUG_FILES):
-            for name in names:
-                if content := source.read(f"{attempt.folder}/{name}"):
-                    yield f"attempts/{number}/{name}", content.decode(errors="replace")

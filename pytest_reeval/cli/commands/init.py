@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
 import click
 
+from pytest_reeval.cli.accounts import ACCOUNT_NAMES, AGENTS, Account, find_accounts
 from pytest_reeval.cli.output import CommandOutput
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_variables
 from pytest_reeval.spec import default_models
 
-AGENTS = {
-    "claude-code": (default_models.CLAUDE, "ANTHROPIC_API_KEY"),
-    "codex": (default_models.GPT, "OPENAI_API_KEY"),
-    "gemini": (default_models.GEMINI, "GEMINI_API_KEY"),
-}
-"""For each kind of harness, a model to start with and the variable that holds its key."""
+_KEYS = {"claude-code": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
 
 IGNORED = (".reeval/", ".env", ".env.local")
 
@@ -43,10 +39,16 @@ harness:
 @click.option(
     "--harness",
     type=click.Choice([*AGENTS, "fake"]),
-    help="The agent. By default, the first whose key is set, or else the fake.",
+    help="The agent. By default, that of the account, or else the fake.",
+)
+@click.option(
+    "--account",
+    type=click.Choice(ACCOUNT_NAMES),
+    metavar="NAME",
+    help="How to reach the model. By default, the first key, gateway or cloud that is set up.",
 )
 @click.pass_obj
-def init(output: CommandOutput, folder: Path, harness: str | None) -> None:
+def init(output: CommandOutput, folder: Path, harness: str | None, account: str | None) -> None:
     """Write a config, a first eval and the ignores into FOLDER. Nothing is overwritten.
 
     If FOLDER is a skill, the eval is a file of cases for it.
@@ -56,19 +58,44 @@ def init(output: CommandOutput, folder: Path, harness: str | None) -> None:
     if skill:
         folder = _project_of(skill)
         skill = _as_collected(skill, folder)
-    variables = read_variables(folder)
-    harness = harness or next((k for k, (_, key) in AGENTS.items() if key in variables), "fake")
+    accounts = find_accounts(read_variables(folder))
+    used = _choose(accounts, account, harness)
+    harness = harness or (used.harnesses[0] if used else "fake")
     existing = config_files(folder)
     config = existing[0] if existing else folder / "reeval.yaml"
     first, text = _first_eval(folder, skill)
-    wanted = {config: _config_for(harness), first: text}
-    chosen = None if existing else harness
-    output.data = _write(output, folder, wanted) | {"harness": chosen}
+    wanted = {config: _config_for(harness, used), first: text}
+    chosen, used = (None, None) if existing else (harness, used)
+    output.data = _write(output, folder, wanted) | {
+        "harness": chosen,
+        "account": used and used.name,
+        "accounts": [each.as_json() for each in accounts],
+    }
+    if used:
+        output.say(f"\nThe config uses {used.name}, as {used.found} was found.")
+    for other in (each for each in accounts if each is not used):
+        output.lines((line, "plain") for line in other.offer(str(config)))
     output.say("\nNext:")
     if skill:
         output.say(f"  fill in each TODO in {first}")
-    for step in _next_steps(folder, first, chosen, variables):
+    for step in _next_steps(folder, first, chosen, used):
         output.say(f"  {step}")
+
+
+def _choose(accounts: Sequence[Account], name: str | None, harness: str | None) -> Account | None:
+    """Return the account that was asked for, or else the first that may be used unasked."""
+    if not name:
+        usable = (each for each in accounts if each.is_default)
+        return next((each for each in usable if harness in (None, *each.harnesses)), None)
+    if not (account := next((each for each in accounts if each.name == name), None)):
+        found = ", ".join(each.name for each in accounts) or "none"
+        fix = "Set its variables in the environment or .env.local."
+        message = f"--account {name} is not set up here (found: {found}). {fix}"
+        raise ReevalError(Code.BAD_CREDENTIALS, message)
+    if harness not in (None, *account.harnesses):
+        message = f"--account {name} is for --harness {' or '.join(account.harnesses)}. Drop one."
+        raise ReevalError(Code.INVALID_OPTION, message)
+    return account
 
 
 def _project_of(skill: Path) -> Path:
@@ -92,10 +119,12 @@ def _first_eval(folder: Path, skill: Path | None) -> tuple[Path, str]:
     return path, files("pytest_reeval.cli").joinpath("starter", starter).read_text(encoding="utf-8")
 
 
-def _config_for(harness: str) -> str:
+def _config_for(harness: str, account: Account | None) -> str:
+    if account:
+        return account.config(harness) + _BUDGET
     if harness == "fake":
         return _FAKES + _BUDGET
-    return f"harness: {{kind: {harness}, model: {AGENTS[harness][0]}}}\n{_BUDGET}"
+    return f"harness: {{kind: {harness}, model: {AGENTS[harness][1]}}}\n{_BUDGET}"
 
 
 def _write(output: CommandOutput, folder: Path, wanted: Mapping[Path, str]) -> dict[str, object]:
@@ -133,12 +162,14 @@ def _ignore(path: Path) -> list[str]:
 
 
 def _next_steps(
-    folder: Path, first: Path, harness: str | None, variables: Mapping[str, str]
+    folder: Path, first: Path, harness: str | None, account: Account | None
 ) -> Iterator[str]:
     if folder.resolve() != Path.cwd():
         yield f"cd {shlex.quote(str(folder))}"
-    if harness in AGENTS and (key := AGENTS[harness][1]) not in variables:
-        yield f"add {key}=... to .env.local"
+    if account:
+        yield from account.steps
+    elif harness in _KEYS:
+        yield f"add {_KEYS[harness]}=... to .env.local"
     # The eval is named by its path, so that it runs even if the project's tests cannot be imported.
     path = shlex.quote(os.path.relpath(first, folder))
     yield f"reeval doctor {path}    # check that this machine is ready"
