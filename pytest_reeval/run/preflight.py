@@ -18,6 +18,7 @@ from pytest_reeval.models.clouds.routes import check_setup
 from pytest_reeval.models.keys import check_custom_credentials
 from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.models.routing import unused_key_hint
+from pytest_reeval.models.subscriptions import check_tokens
 from pytest_reeval.plan.attempts import EvalPlan, PlannedAttempt
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.previous_run import PreviousRun
@@ -112,6 +113,7 @@ def routes_of(
 def check_keys(project: Project, routes: Mapping[Route, str]) -> None:
     """Raise if the key of a model is missing or malformed."""
     variables = project.variables
+    check_tokens(routes, variables)
     missing: dict[str, dict[str, None]] = {}
     for route, user in routes.items():
         check_setup(route, variables)
