@@ -26,7 +26,7 @@ _REFUSALS = 400, 401, 403, 404, 422
 _NO_SUCH_MODEL = re.compile(
     r"(invalid|unknown|unsupported|no such) model|model_not_found|not_found_error"
     r"|not allowed to access model|no (healthy )?deployments"
-    r"|(model|deployment)\b[^,;]{0,120}\b(not (be )?found|does not exist)",
+    r"|(models?|deployment)\b[^,;]{0,120}\b(not (be )?found|does not exist)",
     re.IGNORECASE,
 )
 

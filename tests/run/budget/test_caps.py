@@ -55,8 +55,10 @@ def test_tokens_are_capped_with_no_price(run, model):
 def test_dollars_cannot_be_capped_with_no_price(run, model):
     result = run("budget: {usd: 5}")
 
-    assert (result.code, result.record, model.requests) == (2, None, [])
-    assert 'prices: {"house": {input: 3, output: 15}}' in result.out
+    assert (result.code, result.record) == (2, None)
+    # One short request shows that the name is no alias of a model that has a price.
+    assert [request.body["max_tokens"] for request in model.requests] == [16]
+    assert 'prices: {"house": {input: 3, output: 15}}' in " ".join(result.out.split())
 
 
 def test_too_many_attempts_run_only_when_forced(run, model):
