@@ -573,6 +573,7 @@ def claude_code(
     version: str = "2.1.358",
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None,
     start_timeout: float | str | timedelta = 90,
+    login: Secret | _Data | None = None,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
     key: str | Secret | None = None,
@@ -580,12 +581,14 @@ def claude_code(
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> ClaudeCode:
-    """Anthropic's Claude Code, with the key in `ANTHROPIC_API_KEY`.
+    """Anthropic's Claude Code, with the key in `ANTHROPIC_API_KEY`, or with a `login`.
 
     A turn waits for background subagents, and up to 30 seconds for a background command, which then
     keeps running for the checks.
 
     Args:
+        login: A `secret(NAME, expose=True)` with the token of your subscription, to use in place of
+            an API key. The agent can read the token, so the default egress becomes "deny-all".
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.
@@ -616,6 +619,7 @@ def codex(
     version: str = "0.177.4",
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None,
     start_timeout: float | str | timedelta = 90,
+    login: Secret | _Data | None = None,
     base_url: str | None = None,
     gateway: _Gateway | None = None,
     key: str | Secret | None = None,
@@ -623,12 +627,14 @@ def codex(
     id: str | None = None,
     max_concurrent: int | None = None,
 ) -> Codex:
-    """OpenAI's Codex CLI, with the key in `OPENAI_API_KEY`.
+    """OpenAI's Codex CLI, with the key in `OPENAI_API_KEY`, or with a `login`.
 
     A `base_url` must serve the Responses API. Codex reads and searches files with shell commands,
     and does not report what a patch wrote. An MCP server that does not start is an infra error.
 
     Args:
+        login: A `secret(NAME, expose=True)` with the token of your subscription, to use in place of
+            an API key. The agent can read the token, so the default egress becomes "deny-all".
         model: The model's name, or "provider/name".
         version: The exact version of the agent to install.
         effort: How hard the model reasons. The default is the agent's own.

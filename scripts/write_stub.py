@@ -48,6 +48,7 @@ ACCEPTED_TYPES = {
     "GitSource.repo": "str | PathLike[str]",
     "GitSource.token": "str | Secret | None",
     "InlineSkill.files": "_Files",
+    "LoginHarness.login": "Secret | _Data | None",
     "MarketplacePlugin.token": "str | Secret | None",
     "Mock.tools": "_MockTool | Sequence[_MockTool] | list[Any]",
     "MockTool.input_schema": "_Data | None",

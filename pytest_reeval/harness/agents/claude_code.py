@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, CliHarness, Command, Setting, Version
+from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting, Version
+from pytest_reeval.harness.login import LoginHarness
 from pytest_reeval.harness.reader import Canonical, Json, Reader, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry
 from pytest_reeval.models.prices import ALIASES
@@ -117,8 +118,8 @@ class ClaudeReader(Reader):
             )
 
 
-class ClaudeCode(CliHarness):
-    """Anthropic's Claude Code, with the key in `ANTHROPIC_API_KEY`.
+class ClaudeCode(LoginHarness):
+    """Anthropic's Claude Code, with the key in `ANTHROPIC_API_KEY`, or with a `login`.
 
     A turn waits for background subagents, and up to 30 seconds for a background command, which then
     keeps running for the checks.
@@ -180,6 +181,10 @@ class ClaudeCode(CliHarness):
             "API_FORCE_IDLE_TIMEOUT": "0",
             "API_TIMEOUT_MS": str(1000 * REQUEST_TIMEOUT_SECONDS),
         }
+        if self.login:
+            # A key that the environment gives to the agent's work would outrank the token.
+            env |= {"ANTHROPIC_API_KEY": "", "ANTHROPIC_AUTH_TOKEN": ""}
+            env["CLAUDE_CODE_OAUTH_TOKEN"] = setting.key
         if setting.is_direct and "ANTHROPIC_SMALL_FAST_MODEL" not in setting.variables:
             # Unless this is set, side requests go to the main model at any address but Anthropic's.
             env["ANTHROPIC_SMALL_FAST_MODEL"] = _SMALL_MODEL
