@@ -62,6 +62,7 @@ class RunnerPlugin:
         self._files = PythonFiles.of(config)
         self._inventory = EvalInventory(config)
         self._last_module: object = None
+        self._secrets: set[str] = set()
         self._unplanned: list[ReevalError] = []
         self._unreadable: list[ReevalError] = []
         self._is_refused = False
@@ -88,10 +89,10 @@ class RunnerPlugin:
         if metafunc.module is not self._last_module:
             self._last_module = metafunc.module
             self._files.remember_imported()
+            self._secrets = self._projects.secrets(metafunc.definition.path)
         self._files.pin([inspect.getfile(inspect.unwrap(metafunc.function))])
         # Secrets are masked in the id itself, as it must be the same in every file that has it.
-        secrets = self._projects.secrets(metafunc.definition.path)
-        replace_in_ids(metafunc, secrets, "REDACTED")
+        replace_in_ids(metafunc, self._secrets, "REDACTED")
         expand(metafunc, self._projects, self._unplanned)
 
     @pytest.hookimpl(tryfirst=True)
