@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from inspect import CO_COROUTINE
@@ -127,10 +127,8 @@ class Watchdog:
             self._pool_threads.add(thread)
             return job()
         finally:
+            # With the lock, a late cancellation is raised here, where it cannot end the thread.
             with self._lock:
-                if thread not in self._pool_threads:
-                    # The cancellation came too late for the job, and must not end the thread.
-                    _raise_in(thread, None)
                 self._pool_threads.discard(thread)
 
     def _cancel_jobs(self) -> None:
@@ -233,10 +231,13 @@ def _raise_again_if_caught(frames: list[FrameType], kind: type[BaseException]) -
     sys.settrace(lambda *_: None)
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """Raise `kind` in another thread, at its next line of Python. None withdraws it."""
+def _raise_in(thread: int, kind: type[BaseException]) -> None:
+    """Raise `kind` in another thread, at its next line of Python."""
     import ctypes
 
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-        ctypes.c_ulong(thread), kind and ctypes.py_object(kind)
-    )
+    set_exception, this_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc, threading.get_ident()
+    # Under a tracer such as coverage, Python 3.11 spins in every thread until some thread has
+    # taken such an exception. The other one may be blocked for long, so this one takes one too.
+    with suppress(InterruptedError):
+        set_exception(ctypes.c_ulong(thread), ctypes.py_object(kind))
+        set_exception(ctypes.c_ulong(this_thread), ctypes.py_object(InterruptedError))

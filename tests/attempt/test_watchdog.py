@@ -94,6 +94,27 @@ def test_what_follows_a_timeout_is_left_alone(blocked):
     assert blocked.outcomes["passed"] == 1
 
 
+def test_a_job_that_is_cancelled_does_not_hang_a_run_under_a_tracer(project):
+    project.write("conftest.py", "import sys\nsys.settrace(lambda *_: None)")
+    project.evals(f"""{evals("to_thread")}
+import threading
+released = threading.Lock()
+
+async def test_waits(c):
+    released.acquire()
+    await asyncio.to_thread(released.acquire)
+
+async def test_releases(c):
+    await c.send("Go.")
+    released.release()
+    assert 1
+""")
+
+    result = project.run("--reeval-concurrency=1")
+
+    assert result.outcomes == {"failed": 2, "passed": 1}
+
+
 @pytest.mark.parametrize("name", ["search", "task"])
 def test_a_neighbours_agent_goes_on_and_its_clock_stands_still(project, name):
     project.evals(f"""{AGENT}
