@@ -176,7 +176,7 @@ class Provider(ScriptedModel):
         super().__init__()
         self.fates, self.engine = fates, engine
         self.asked = []
-        self.struck = Counter()
+        self.struck, self.missed = Counter(), Counter()
         self._met = set()
 
     def __enter__(self):
@@ -200,7 +200,10 @@ class Provider(ScriptedModel):
         self.struck[fate.fault] += 1
         match fate.fault.split()[1]:
             case "killed":
-                kill(self.engine, fate.container)
+                # A resume may be grading stored work, in a container that no agent has named.
+                if not kill(self.engine, fate.container) and who == "judge":
+                    self.missed[f"{fate.fault}, and it was told"] += 1
+                    fate.fault = None
             case "stalled":
                 self._closing.wait()
             case "cut":
@@ -440,6 +443,8 @@ def test_no_attempt_is_scored_wrongly_lost_or_counted_twice(
 
     blows = {blow for _, by_count, _ in SESSIONS for blow in by_count.values()} - {*HARMLESS}
     assert ordeal.verdicts.keys() == {name for name in fates if not name.startswith("0-")}
+    planned -= provider.missed
+    assert provider.struck["judge killed, and it was told"]
     assert provider.struck >= planned + Counter({*PASSING, *(blow.__name__ for blow in blows)})
     print(f"{len(ordeal.verdicts):,} verdicts, all right, after {sum(planned.values()):,} faults")
     wait_until(lambda: not processes_with(f"TMPDIR={tmp_path}"))
