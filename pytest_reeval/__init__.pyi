@@ -148,6 +148,7 @@ class _Setup(TypedDict, total=False):
     timeout: float | str | timedelta
     cwd: str
     every_attempt: bool
+    egress: _Egress | None
 
 class Environment(_EnvironmentModel):
     """Everything that an agent finds when it starts.
@@ -356,6 +357,8 @@ class Setup(_SetupModel):
         cwd: The folder to run it in, relative to the workspace or starting with `~/`.
         every_attempt: Run this step and those after it in each attempt. By default the steps run
             once, and the attempts start from a snapshot.
+        egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
+            "deny-all" or {"allow": [hosts]}. It ends with the step.
 
     Example:
         ```python
@@ -373,6 +376,7 @@ class Setup(_SetupModel):
         timeout: float | str | timedelta = 300,
         cwd: str = ".",
         every_attempt: bool = False,
+        egress: _Egress | None = None,
     ) -> None:
         """A shell command that gets the sandbox ready before the agent starts.
 
@@ -382,6 +386,8 @@ class Setup(_SetupModel):
             cwd: The folder to run it in, relative to the workspace or starting with `~/`.
             every_attempt: Run this step and those after it in each attempt. By default the steps run
                 once, and the attempts start from a snapshot.
+            egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
+                "deny-all" or {"allow": [hosts]}. It ends with the step.
 
         Example:
             ```python

@@ -18,6 +18,7 @@ from pytest_reeval.attempt.steps import REGRADE_FILE, RegradeData
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.text import printable, shorten, timestamp
 from pytest_reeval.common.usage import total_cost, total_usage
+from pytest_reeval.egress.log import PolicyHosts
 from pytest_reeval.harness.activity import servers_failing, servers_used, skills_used, tool_calls
 from pytest_reeval.harness.model_names import models_of
 from pytest_reeval.harness.turn import work_calls
@@ -111,6 +112,18 @@ def _describe(record: AttemptRecord, state: AttemptState, raised: BaseException 
             contacted=sorted({host for proxy in proxies for host in proxy.contacted}),
             blocked=sorted({host for proxy in proxies for host in proxy.blocked}),
         )
+        every = [hosts for proxy in proxies for hosts in proxy.hosts]
+        record.setup_egress = [_traffic(hosts) for hosts in every if hosts.owner == "setup"]
+        record.seal_egress = [_traffic(hosts) for hosts in every if hosts.owner == "seal"]
+
+
+def _traffic(hosts: PolicyHosts) -> Traffic:
+    return Traffic(
+        policy=hosts.policy.mode,
+        allowed=list(hosts.policy.allow),
+        contacted=sorted(hosts.contacted),
+        blocked=sorted(hosts.blocked),
+    )
 
 
 def _turn(turn: TurnData, state: AttemptState) -> TurnRecord:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import timestamp
 from pytest_reeval.network.connector import ServerAddress
 from pytest_reeval.network.peers import HttpError, Refused
+from pytest_reeval.spec.egress import Egress
 
 MAX_LINES = 10_000
 MAX_HOSTS = 1_000
@@ -21,6 +23,9 @@ LogLine = dict[str, Any]
 """One request as it is written to the attempt's files. It is filled in as the request goes on."""
 
 Via = Literal["tunnel", "decrypted", "http"]
+
+PolicyOwner = Literal["environment", "setup", "seal"]
+"""What declared a policy."""
 
 
 class ActiveRequest(NamedTuple):
@@ -32,15 +37,25 @@ class ActiveRequest(NamedTuple):
     line: LogLine
 
 
+@dataclass
+class PolicyHosts:
+    """The hosts that were contacted or blocked while one policy was in force."""
+
+    policy: Egress
+    owner: PolicyOwner
+    contacted: set[str] = field(default_factory=set)
+    blocked: set[str] = field(default_factory=set)
+
+
 class RequestLog:
     """A bounded log, with the hosts that were contacted or blocked. `mask` hides secrets in it."""
 
-    def __init__(self, trace: Trace, mask: Callable[[str], str]) -> None:
+    def __init__(self, trace: Trace, mask: Callable[[str], str], hosts: PolicyHosts) -> None:
         self._trace = trace
         self._mask = mask
         self.lines: list[LogLine] = []
-        self.contacted: set[str] = set()
-        self.blocked: set[str] = set()
+        self.hosts = hosts
+        """The policy in force, under which new requests are noted."""
 
     @contextmanager
     def record(
@@ -56,6 +71,7 @@ class RequestLog:
             "host": self._clean(origin.host),
             "port": origin.port,
             "via": via,
+            "policy": self.hosts.owner,
             "allowed": True,
             "reason": None,
             "status": None,
@@ -76,7 +92,7 @@ class RequestLog:
         finally:
             line["ms"] = round((time.monotonic() - started) * 1000, 1)
             if not line["allowed"] and not origin.trusted:
-                self._note(self.blocked, origin)
+                self._note(self.hosts.blocked, origin)
             outcome = line["reason"] or line["status"] or "no reply"
             self._trace("gateway", f"{line['method']} {line['url']} → {outcome}")
 
@@ -86,7 +102,7 @@ class RequestLog:
         line["host"] = self._clean(origin.host)
 
     def note_contact(self, origin: ServerAddress) -> None:
-        self._note(self.contacted, origin)
+        self._note(self.hosts.contacted, origin)
 
     def _note(self, hosts: set[str], origin: ServerAddress) -> None:
         if len(hosts) < MAX_HOSTS:

@@ -37,7 +37,7 @@ class PolicyConnector(Connector):
 
     def __init__(self, policy: Egress, variables: Mapping[str, str]) -> None:
         super().__init__(variables)
-        self._policy = policy
+        self.policy = policy
         self.always_allowed: set[str] = set()
         """Host patterns that are allowed whatever the policy says."""
 
@@ -53,15 +53,15 @@ class PolicyConnector(Connector):
         if not is_host(host):
             raise Refused("the host is neither a name nor an address in its usual spelling")
         is_always_allowed = any(matches(pattern, host, port) for pattern in self.always_allowed)
-        if not is_always_allowed and not self._policy.permits(host, port):
+        if not is_always_allowed and not self.policy.permits(host, port):
             raise Refused(
-                f"{origin.name} is not allowed by the egress policy ({self._policy.mode}). "
+                f"{origin.name} is not allowed by the egress policy ({self.policy.mode}). "
                 f"To reach it, list it: egress={{'allow': ['{origin.name}']}}"
             )
 
     def lists(self, origin: ServerAddress) -> bool:
         """Return whether the user named the host as one that the eval needs."""
-        patterns = (*self._policy.allow, *self.always_allowed)
+        patterns = (*self.policy.allow, *self.always_allowed)
         return any(matches(pattern, origin.host, origin.port) for pattern in patterns)
 
     async def _addresses(self, origin: ServerAddress) -> list[str]:
@@ -69,7 +69,7 @@ class PolicyConnector(Connector):
         if origin.trusted or origin.host == USERS_MACHINE:
             return found
         names = {origin.host, f"{origin.host}:{origin.port}"}
-        listed = not names.isdisjoint({*self._policy.allow, *self.always_allowed})
+        listed = not names.isdisjoint({*self.policy.allow, *self.always_allowed})
         if usable := [address for address in found if not reason_to_refuse(address, listed=listed)]:
             return usable
         raise Refused(f"{origin.host} is {reason_to_refuse(found[0], listed=listed)}")

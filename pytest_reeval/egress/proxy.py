@@ -10,17 +10,32 @@ import re
 import secrets
 import ssl
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractContextManager,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import h11
 
 from pytest_reeval.common.host import Trace
 from pytest_reeval.egress.broker import Broker
-from pytest_reeval.egress.log import MAX_LINES, ActiveRequest, LogLine, RequestLog, Via
+from pytest_reeval.egress.log import (
+    MAX_LINES,
+    ActiveRequest,
+    LogLine,
+    PolicyHosts,
+    PolicyOwner,
+    RequestLog,
+    Via,
+)
 from pytest_reeval.egress.model_endpoint import ModelEndpoint, ModelRequestHandler
 from pytest_reeval.egress.policy import PolicyConnector
 from pytest_reeval.egress.relay import Relay, splice
@@ -72,12 +87,16 @@ class EgressProxy:
         self._seed = seed.encode() if seed else secrets.token_bytes()
         self._trace = trace
         self._meter = meter
-        self._log = RequestLog(trace, self._mask)
+        self.hosts = [PolicyHosts(policy, "environment")]
+        """The hosts under the environment's policy, and then under each that took its place."""
+
+        self._log = RequestLog(trace, self._mask, self.hosts[0])
         self._connector = PolicyConnector(policy, variables)
         self._broker = Broker(self._seed)
         self._models = ModelRequestHandler(routes, variables, meter, self._log, policy)
         self._contexts: dict[str, ssl.SSLContext] = {}
         self._connections: set[asyncio.Task[None]] = set()
+        self._ended: WeakSet[asyncio.Task[None]] = WeakSet()
         self._closed = False
         self._listed_requests: deque[tuple[str, bool, LogLine]] = deque(maxlen=MAX_LINES)
 
@@ -85,8 +104,8 @@ class EgressProxy:
         """Resolves to an error that no retry can help, such as a rejected key or a spent budget."""
 
         self.requests = self._log.lines
-        self.contacted = self._log.contacted
-        self.blocked = self._log.blocked
+        self.contacted = self.hosts[0].contacted
+        self.blocked = self.hosts[0].blocked
         self.searches = self._models.searches
 
     @property
@@ -98,6 +117,31 @@ class EgressProxy:
     def last_tool_input(self) -> str:
         """The tool input in the model's reply to the agent's latest request."""
         return self._meter.last_tool_input
+
+    @property
+    def in_force(self) -> PolicyHosts:
+        return self._log.hosts
+
+    async def set_policy(self, policy: Egress, owner: PolicyOwner) -> None:
+        """Replace the policy, for all but the hosts that every policy allows."""
+        self.hosts.append(PolicyHosts(policy, owner))
+        await self._enforce(self.hosts[-1])
+
+    @asynccontextmanager
+    async def for_setup(self, policy: Egress | None) -> AsyncIterator[None]:
+        """Return a context for a setup step, inside which its own policy holds if it has one."""
+        if not policy:
+            yield
+            return
+        earlier, listed = self.in_force, self._listed_requests
+        # A step that succeeds has got over any outage, which then explains no later failure.
+        self._listed_requests = deque(maxlen=MAX_LINES)
+        try:
+            await self.set_policy(policy, "setup")
+            yield
+        finally:
+            self._listed_requests = listed
+            await self._enforce(earlier)
 
     def outages(self) -> Iterator[tuple[str, str]]:
         """Yield each listed host that was down, and how it failed.
@@ -155,12 +199,24 @@ class EgressProxy:
                 try:
                     await task
                 except asyncio.CancelledError:
-                    if not self._closed:
+                    if task not in self._ended:
                         raise
 
     async def close(self) -> None:
         """End every connection. Calls that were under way are in the meter when this returns."""
         self._closed = True
+        await self._end_connections()
+
+    async def _enforce(self, hosts: PolicyHosts) -> None:
+        self._connector.policy, self._log.hosts = hosts.policy, hosts
+        # A tunnel is checked only as it opens, so one that a daemon holds would outlive its policy.
+        # A request that is cut off for that reason says nothing about its host.
+        for request in [each for each in self._listed_requests if each[2]["status"] is None]:
+            self._listed_requests.remove(request)
+        await self._end_connections()
+
+    async def _end_connections(self) -> None:
+        self._ended.update(self._connections)
         for task in self._connections:
             task.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)

@@ -7,11 +7,14 @@ from functools import cached_property
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
+from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.provision.environment_files import EnvironmentFiles
 from pytest_reeval.provision.problems import about
 from pytest_reeval.spec.backend import Backend, ImageLayer, LaunchSpec
+from pytest_reeval.spec.egress import Egress
+from pytest_reeval.spec.environment import Setup
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.secrets import Secret
 
@@ -24,6 +27,9 @@ class Recipe(ContentRecipe):
 
     logins: tuple[str, ...] = ()
     """The variables that hold the subscription tokens of the agent and of its judge."""
+
+    seal_egress: Egress | None = None
+    """A seal's own policy, which takes the place of `egress` once setup has run."""
 
     @cached_property
     def key(self) -> str:
@@ -48,7 +54,7 @@ class Recipe(ContentRecipe):
         return self.egress.is_restricted
 
     def launch_spec(self, image: str) -> LaunchSpec:
-        return LaunchSpec(image, network=self.egress.mode == "allow-all")
+        return LaunchSpec(image, network=(self.seal_egress or self.egress).mode == "allow-all")
 
     def check(self) -> list[str]:
         """Raise for every mistake that shows without a network, an engine or a key.
@@ -71,6 +77,8 @@ class Recipe(ContentRecipe):
         with about(f"environment {environment.name}"):
             # The image does not exist yet, and has no bearing on what the backend can honour.
             self.launch_spec(image="").check(self.backend.name, self.backend.launch_fields)
+            for step in environment.setup:
+                self._check_step_egress(step)
             for skill in environment.skills:
                 self.skills_folder(skill.placement)
             for name, server in environment.mcp.items():
@@ -94,6 +102,21 @@ class Recipe(ContentRecipe):
             f"{name} is in the sandbox as its real value. With hosts=[...] it would stay outside."
             for name in exposed
         ]
+
+    def _check_step_egress(self, step: Setup) -> None:
+        if not (policy := step.egress):
+            return
+        has_network = self.egress.mode == "allow-all"
+        if policy.is_restricted and not self.backend.isolated:
+            why = f"the {self.backend.name} sandbox cannot enforce it. Use docker()"
+        elif policy.is_restricted and has_network:
+            why = '"allow-all" gives the whole sandbox a real network. Set egress to "proxy"'
+        elif policy.mode == "allow-all" and self.backend.isolated and not has_network:
+            why = 'a real network could not be taken from the agent. Give the step "proxy"'
+        else:
+            return
+        problem = f'the setup step "{one_line(step.run, 100)}" cannot have egress "{policy.mode}"'
+        raise ReevalError(Code.UNSUPPORTED, f"{problem}, as {why}.")
 
     def secrets(self) -> list[Secret]:
         environment = self.environment

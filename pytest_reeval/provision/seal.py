@@ -9,6 +9,7 @@ import posixpath
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,7 @@ from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named
 from pytest_reeval.sandbox.supervisor.constants import TOO_LARGE
 from pytest_reeval.spec.declared import Declared
+from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.files import Files
 from pytest_reeval.spec.validators import NOT_EMPTY, Globs
 
@@ -42,13 +44,18 @@ class SealArguments(Declared):
 
     keep: Annotated[Globs, NOT_EMPTY]
     files: Files
+    egress: Egress | None = None
 
 
 async def seal(
     ready: ReadySandbox, spans: Sequence[Span], arguments: SealArguments
 ) -> ReadySandbox:
     """Open a fresh sandbox, and add the changes that match `keep` and then the hidden `files`."""
+    egress, backend = arguments.egress, ready.recipe.backend
     with about("c.seal()", Code.MISUSE):
+        if egress and egress.is_restricted and not backend.isolated:
+            problem = f'the {backend.name} sandbox cannot enforce egress "{egress.mode}"'
+            raise ReevalError(Code.MISUSE, f"{problem}: use docker(), or leave egress out")
         hidden = await asyncio.to_thread(expand, arguments.files)
         refuse_clashes(hidden)
         packed_files = await asyncio.to_thread(pack, hidden, ready.host)
@@ -77,8 +84,10 @@ async def seal(
             await sealed.sandbox.unpack(filtered)
         return [change for change in files if change.path in too_large]
 
-    sealed = await ready.another()
+    sealed = await ready.another(replace(ready.recipe, seal_egress=egress) if egress else None)
     try:
+        if egress:
+            await sealed.proxy.set_policy(egress, "seal")
         if deleted := [change.path for change in marked + unmarked if change.status == "deleted"]:
             paths = b"\0".join(map(os.fsencode, deleted))
             await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)

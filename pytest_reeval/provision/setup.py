@@ -89,6 +89,17 @@ async def run_step(
     env: Mapping[str, str],
     log: Callable[[str], None],
 ) -> None:
+    async with proxy.for_setup(step.setup.egress):
+        await _run_command(step, sandbox, proxy, env, log)
+
+
+async def _run_command(
+    step: SetupStep,
+    sandbox: Sandbox,
+    proxy: EgressProxy,
+    env: Mapping[str, str],
+    log: Callable[[str], None],
+) -> None:
     setup = step.setup
     log(f"$ {setup.run}\n")
     try:
@@ -107,6 +118,8 @@ async def run_step(
     if done.timed_out or done.exit_code:
         if done.timed_out:
             ending += ". Raise Setup(timeout=...), or end the command with & if it is a server"
-        if proxy.blocked:
-            ending += f" (egress blocked {', '.join(sorted(proxy.blocked)[:5])})"
+        if blocked := proxy.in_force.blocked:
+            ending += f" (egress blocked {', '.join(sorted(blocked)[:5])})"
+        if down := next(proxy.outages(), None):
+            ending += f" while {down[0]} was down ({down[1]})"
         raise ReevalError(Code.SETUP_FAILED, f"{step.title} {ending}{done.tail()}")

@@ -193,6 +193,13 @@ class AttemptRecord(Recorded):
     """The MCP servers whose every call failed, named as in `used`."""
 
     egress: Traffic | None = None
+
+    setup_egress: list[Traffic] = []
+    """The traffic of each setup step that ran here under a policy of its own."""
+
+    seal_egress: list[Traffic] = []
+    """The traffic of each seal that had a policy of its own."""
+
     engine: str | None = None
     """The Docker engine that the attempt ran on, if its sandbox lists several."""
 

@@ -37,6 +37,8 @@ class Setup(Declared):
         cwd: The folder to run it in, relative to the workspace or starting with `~/`.
         every_attempt: Run this step and those after it in each attempt. By default the steps run
             once, and the attempts start from a snapshot.
+        egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
+            "deny-all" or {"allow": [hosts]}. It ends with the step.
 
     Example:
         ```python
@@ -53,6 +55,7 @@ class Setup(Declared):
     cwd: SandboxPath = "."
 
     every_attempt: Flag = False
+    egress: Egress | None = None
 
     called = "Setup"
     positional = ("run",)

@@ -79,6 +79,7 @@ class LoggedRequest(Recorded):
     at: str = ""
     method: str = ""
     url: str
+    policy: str = "environment"
     allowed: bool = True
     reason: str | None = None
     status: int | None = None

@@ -48,6 +48,7 @@ async def test_plain_http_is_forwarded_and_recorded(internet, start_proxy):
         "sent": 3,
         "received": len(reply.content),
         "substituted": [],
+        "policy": "environment",
     }
     assert (proxy.contacted, proxy.blocked) == ({"site.test"}, set())
 

@@ -216,7 +216,11 @@ class Attempt(Matchers, SandboxAccess):
 
     @on_io_loop
     async def seal(
-        self, keep: str | Sequence[str], files: _FileSource | Sequence[_FileSource] | None = None
+        self,
+        keep: str | Sequence[str],
+        files: _FileSource | Sequence[_FileSource] | None = None,
+        *,
+        egress: str | Mapping[str, Sequence[str]] | None = None,
     ) -> SealedSandbox:
         """Start a second sandbox for hidden tests, in which the agent has never been.
 
@@ -227,6 +231,8 @@ class Attempt(Matchers, SandboxAccess):
             keep: Patterns, as in a `.gitignore`, for the changes to bring along.
             files: The hidden files: a `directory()`, or a mapping from each path to text, bytes,
                 a `file()` or a `directory()`.
+            egress: Which hosts its commands may reach, in place of the environment's policy:
+                "proxy", "deny-all", "allow-all" or {"allow": [hosts]}.
 
         Example:
             ```python
@@ -240,7 +246,7 @@ class Attempt(Matchers, SandboxAccess):
         """
         state = self._state
         given = state.validate_arguments(
-            SealArguments, "seal()", {"keep": keep, "files": files or {}}
+            SealArguments, "seal()", {"keep": keep, "files": files or {}, "egress": egress}
         )
         ready = await self._sandbox()
         with state.calls.clock.paused():

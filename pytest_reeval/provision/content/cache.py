@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.tree import TreeEntry
+from pytest_reeval.spec.environment import Setup
 
 _MAX_UNUSED_SECONDS = 7 * 24 * 3600
 
@@ -30,6 +31,9 @@ def _plain(value: object) -> object:
     match value:
         case TreeEntry():
             return value.digest()
+        case Setup():
+            # Records hold this hash, so an option that is not set must leave it as it is.
+            return {name: given for name, given in vars(value).items() if given is not None}
         case BaseModel():
             return vars(value)
         case Mapping():
