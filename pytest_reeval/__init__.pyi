@@ -149,6 +149,7 @@ class _Setup(TypedDict, total=False):
     cwd: str
     every_attempt: bool
     egress: _Egress | None
+    user: str | int | None
 
 class Environment(_EnvironmentModel):
     """Everything that an agent finds when it starts.
@@ -352,13 +353,15 @@ class Setup(_SetupModel):
     """A shell command that gets the sandbox ready before the agent starts.
 
     Args:
-        run: The command. It runs in `sh` as the agent's user, under the egress policy.
+        run: The command. It runs in `sh`, under the egress policy.
         timeout: How long the command may take, as "90s", "10m" or a number of seconds.
         cwd: The folder to run it in, relative to the workspace or starting with `~/`.
         every_attempt: Run this step and those after it in each attempt. By default the steps run
             once, and the attempts start from a snapshot.
         egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
             "deny-all" or {"allow": [hosts]}. It ends with the step.
+        user: Who to run it as, such as "root". By default it is the agent's user. This needs
+            `docker()` or `podman()`.
 
     Example:
         ```python
@@ -377,17 +380,20 @@ class Setup(_SetupModel):
         cwd: str = ".",
         every_attempt: bool = False,
         egress: _Egress | None = None,
+        user: str | int | None = None,
     ) -> None:
         """A shell command that gets the sandbox ready before the agent starts.
 
         Args:
-            run: The command. It runs in `sh` as the agent's user, under the egress policy.
+            run: The command. It runs in `sh`, under the egress policy.
             timeout: How long the command may take, as "90s", "10m" or a number of seconds.
             cwd: The folder to run it in, relative to the workspace or starting with `~/`.
             every_attempt: Run this step and those after it in each attempt. By default the steps run
                 once, and the attempts start from a snapshot.
             egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
                 "deny-all" or {"allow": [hosts]}. It ends with the step.
+            user: Who to run it as, such as "root". By default it is the agent's user. This needs
+                `docker()` or `podman()`.
 
         Example:
             ```python
@@ -879,13 +885,15 @@ def docker(
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
     install: str | Sequence[str] = ...,
+    user: str | int | None = None,
+    workdir: str | None = None,
     memory: str = "4g",
     cpus: float = 2,
     pids: int = 1024,
     host: str | Sequence[str] | None = None,
     id: str | None = None,
 ) -> Docker:
-    """Run each attempt in a Docker container with no privileges and no direct network.
+    """Run each attempt in a Docker container, by default with no privileges or direct network.
 
     This is the default sandbox. Give at most one of `image`, `from_` and `dockerfile`. With none
     of them, the image is built on node:22-bookworm-slim.
@@ -897,6 +905,10 @@ def docker(
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
+        user: Who the agent, setup and checks run as: "root", or a user of the image by name or
+            number, perhaps with ":" and a group. The default is the unprivileged user reeval.
+        workdir: A folder of the image, such as "/app", that is the workspace with all that it
+            holds. The default is an empty /reeval/workspace.
         memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.
@@ -1606,13 +1618,15 @@ def podman(
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
     install: str | Sequence[str] = ...,
+    user: str | int | None = None,
+    workdir: str | None = None,
     memory: str = "4g",
     cpus: float = 2,
     pids: int = 1024,
     host: str | Sequence[str] | None = None,
     id: str | None = None,
 ) -> Podman:
-    """Run each attempt in a Podman container with no privileges and no direct network.
+    """Run each attempt in a Podman container, by default with no privileges or direct network.
 
     Podman's API service must be running. The default `host` is CONTAINER_HOST, or else this user's
     own socket. Give at most one of `image`, `from_` and `dockerfile`.
@@ -1624,6 +1638,10 @@ def podman(
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
+        user: Who the agent, setup and checks run as: "root", or a user of the image by name or
+            number, perhaps with ":" and a group. The default is the unprivileged user reeval.
+        workdir: A folder of the image, such as "/app", that is the workspace with all that it
+            holds. The default is an empty /reeval/workspace.
         memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.

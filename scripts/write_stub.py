@@ -41,6 +41,8 @@ ACCEPTED_TYPES = {
     "Behaviour.script": "Sequence[Sequence[_FakeStep]] | list[Any]",
     "Docker.host": "str | Sequence[str] | None",
     "Docker.memory": "str",
+    "Docker.user": "str | int | None",
+    "Docker.workdir": "str | None",
     "Egress.allow": "list[str] | tuple[str, ...]",
     "FakeJudge.score": "float | Callable[[dict[str, Any]], float]",
     "FakeStep.tool": "str | _Data | None",
@@ -68,6 +70,7 @@ ACCEPTED_TYPES = {
     "Plugin.build": "str | Sequence[str] | _Build | None",
     "Remote.headers": "Mapping[str, str | int | Secret | _Data]",
     "Secret.hosts": "str | Sequence[str]",
+    "Setup.user": "str | int | None",
     "Stdio.env": "Mapping[str, str | int | Secret | _Data]",
     "Step.mcp": "str | _Data | None",
 }

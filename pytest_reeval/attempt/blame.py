@@ -42,7 +42,7 @@ LONG_SUSPENSION_SECONDS = 3
 
 BEFORE_A_TURN = "it failed before the agent's first turn"
 
-_AGENT_CODES = Code.CONTEXT_FULL, Code.BAD_TOOL_CALL
+_AGENT_CODES = Code.CONTEXT_FULL, Code.BAD_TOOL_CALL, Code.TAMPERED
 _MACHINE_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO
 
 _WRONG_USE = re.compile(r"is not callable|context manager protocol|'await' expr|be awaited")
@@ -173,7 +173,9 @@ def _of_fault(state: AttemptState, fault: ReevalError) -> Problem:
     code, has_begun = fault.code, bool(state.turns)
     # After a timeout, the limit that was exceeded is pytest-timeout's, which is the suite's own.
     is_too_large = code is Code.LIMIT_EXCEEDED and has_begun and not state.has_timed_out
-    if code in _AGENT_CODES or is_too_large:
+    # Before the first turn, only setup or the eval itself can have run as root.
+    is_before_agent = code is Code.TAMPERED and not has_begun
+    if (code in _AGENT_CODES and not is_before_agent) or is_too_large:
         return Problem(kind="exception", message=fault.message, code=code.name)
     return _infra(code, fault.message, _doubt(state, fault) if has_begun else None)
 
@@ -187,6 +189,10 @@ def _doubt(state: AttemptState, fault: ReevalError) -> str | None:
             return "out of disk"
         case Code.NOT_RESTORABLE if recorded := state.recorded:
             return recorded.doubt or ("not restored" if recorded.counted else None)
+        case Code.SANDBOX_FAILED if any(
+            ready.sandbox.has_run_as_root and ready.sandbox.has_failed for ready in state.sandboxes
+        ):
+            return "with a broken sandbox"
         case _ if not _has_worked(state):
             return None
         case Code.PROVIDER_FAILED if _refusal_reason(state, fault) == "unknown":

@@ -93,6 +93,7 @@ class AgentConversation:
         )
         caches = {name.decode() for name in CACHE_FOLDERS}
         left = [path for path in dict.fromkeys(paths) if path.rpartition("/")[2] not in caches]
+        left = await ready.sandbox.changed_system_folders() + left
         return left[:MAX_UNRECORDED_PATHS] + ([RUNNING_PROCESS] if left_a_process else [])
 
     async def _add_span(self, ready: ReadySandbox, before: str) -> None:

@@ -88,6 +88,7 @@ class SandboxStep:
     retries: int = 0
     interval: float = 0
     sealed: bool = False
+    user: str | None = None
 
     port: int | None = field(default=None, compare=False)
     result: CommandResult | None = field(default=None, compare=False)
@@ -146,7 +147,13 @@ async def command_tries(
     for retries_left in range(step.retries, -1, -1):
         with ready.proxy.checking():
             done = await ready.sandbox.exec(
-                step.text, env=env, cwd=step.cwd, stdin=stdin, timeout=step.timeout, spool=spool
+                step.text,
+                env=env,
+                cwd=step.cwd,
+                stdin=stdin,
+                timeout=step.timeout,
+                spool=spool,
+                user=step.user,
             )
         yield done
         if not retries_left or (done.exit_code == 0 and not done.timed_out):

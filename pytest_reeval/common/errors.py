@@ -61,6 +61,7 @@ class Code(enum.Enum):
     SANDBOX_FAILED = Exit.INFRA, True, "The sandbox did not start, or died."
     OUT_OF_MEMORY = Exit.INFRA, False, "A process in the sandbox was killed at the memory limit."
     OUT_OF_DISK = Exit.INFRA, False, "The sandbox's disk is full."
+    TAMPERED = Exit.INFRA, False, "Root changed the supervisor's files, or kept killing its work."
     MCP_FAILED = Exit.INFRA, False, "An MCP server did not start."
     HOST_DOWN = Exit.INFRA, True, "The attempt failed while a listed host could not be reached."
     MACHINE_FAILED = Exit.INFRA, True, "The machine that runs pytest was suspended, or failed."

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import TypedDict
 
 from pytest_reeval.common.errors import Code, ReevalError
@@ -25,6 +26,7 @@ from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.variables import SandboxVariables, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox
+from pytest_reeval.sandbox.supervisor.constants import is_within
 from pytest_reeval.spec.models import Route
 
 PROXY_PORT = 43128
@@ -134,7 +136,9 @@ class ReadySandbox:
 
         self._additions = prepared.additions
         shared = setup.shareable(self._steps, self.recipe, self.host)
-        if self.backend.has_snapshots and (shared or prepared.is_big):
+        # The files of an image's own folder may be many, and a snapshot has them marked already.
+        is_big = prepared.is_big or self.backend.launch_spec(prepared.image).folder
+        if self.backend.has_snapshots and (shared or is_big):
             await self._start_from_snapshot(prepared, shared)
         else:
             self._create_proxy(seed=None)
@@ -172,7 +176,7 @@ class ReadySandbox:
         self._is_builder = True
         await self._start(prepared, snapshot=None)
         made = _Snapshot(image=None, steps=0, log="", failure=None)
-        if not shared:
+        if not shared and not await self._may_have_written_to_a_volume():
             made["image"] = await self._freeze()
         logged: list[str] = []
 
@@ -195,10 +199,17 @@ class ReadySandbox:
         return made
 
     async def _can_snapshot(self) -> bool:
-        if await self.sandbox.has_orphans():
+        if await self.sandbox.has_orphans() or await self._may_have_written_to_a_volume():
             return False
         sandbox = self.sandbox
         return sandbox.has_own_loopback or not await setup.mentions_own_paths(sandbox, self.port)
+
+    async def _may_have_written_to_a_volume(self) -> bool:
+        sandbox, volumes = self.sandbox, await self.backend.volumes(self.image)
+        if sandbox.has_run_as_root or self.backend.launch_spec(self.image).user:
+            return bool(volumes)
+        pairs = product(volumes, (sandbox.workspace, sandbox.home))
+        return any(is_within(one, other) or is_within(other, one) for one, other in pairs)
 
     async def _freeze(self) -> str:
         # A mark saves each attempt from reading every file. It must wait for the last step, since

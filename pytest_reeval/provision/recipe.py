@@ -54,7 +54,8 @@ class Recipe(ContentRecipe):
         return self.egress.is_restricted
 
     def launch_spec(self, image: str) -> LaunchSpec:
-        return LaunchSpec(image, network=(self.seal_egress or self.egress).mode == "allow-all")
+        network = (self.seal_egress or self.egress).mode == "allow-all"
+        return replace(self.backend.launch_spec(image), network=network)
 
     def check(self) -> list[str]:
         """Raise for every mistake that shows without a network, an engine or a key.
@@ -79,6 +80,8 @@ class Recipe(ContentRecipe):
             self.launch_spec(image="").check(self.backend.name, self.backend.launch_fields)
             for step in environment.setup:
                 self._check_step_egress(step)
+                if step.user:
+                    self.backend.require_users()
             for skill in environment.skills:
                 self.skills_folder(skill.placement)
             for name, server in environment.mcp.items():

@@ -21,12 +21,13 @@ export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1
 export GIT_AUTHOR_DATE='2020-01-01 00:00 +0000' GIT_COMMITTER_DATE='2020-01-01 00:00 +0000'
 """
 _FIRST_COMMIT = """
+[ -e .git ] && exit
 git -c init.defaultBranch=main init --quiet --template= &&
 git config user.name agent && git config user.email agent@sandbox.invalid &&
 git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit'
 """
 _AMEND = """
-[ "$(git rev-list --count HEAD)" = 1 ] && for path; do
+[ "$(git log --max-count=2 --format=%ae)" = agent@sandbox.invalid ] && for path; do
   path=$(realpath -- "$path") && git add --force -- "$path" &&
   git -c core.hooksPath=/dev/null -c gc.auto=0 commit --quiet --amend --no-edit --only -- "$path"
 done
@@ -64,6 +65,7 @@ def shareable(steps: list[SetupStep], recipe: Recipe, host: Host) -> list[SetupS
 
 
 async def make_first_commit(sandbox: Sandbox) -> None:
+    """Make the workspace a repository, unless its image has one there."""
     done = await sandbox.exec(_PLAIN_GIT + _FIRST_COMMIT)
     if done.exit_code:
         raise ReevalError(Code.SETUP_FAILED, f"git init failed in the workspace{done.tail()}")
@@ -72,7 +74,7 @@ async def make_first_commit(sandbox: Sandbox) -> None:
 async def add_to_first_commit(sandbox: Sandbox, paths: Sequence[str]) -> None:
     """Amend the first commit, so that no arm starts with uncommitted changes.
 
-    A longer history, which setup has made, is left alone.
+    Any other history, which setup has made or the image had, is left alone.
     """
     await sandbox.exec(["sh", "-c", _PLAIN_GIT + _AMEND, "sh", *paths])
 
@@ -105,7 +107,9 @@ async def _run_command(
     try:
         with proxy.checking():
             command = f"exec 2>&1; {setup.run}"
-            done = await sandbox.exec(command, env=env, cwd=setup.cwd, timeout=setup.timeout)
+            done = await sandbox.exec(
+                command, env=env, cwd=setup.cwd, timeout=setup.timeout, user=setup.user
+            )
     except ReevalError as error:
         code = Code.SETUP_FAILED if error.code is Code.MISUSE else error.code
         raise ReevalError(code, f"{step.title} could not run: {error}") from None

@@ -10,11 +10,20 @@ from typing import Any
 SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 """Commands have none of these, since they are lost with the change to the agent's user."""
 
+ROOT_CAPABILITIES = (
+    *SUPERVISOR_CAPABILITIES,
+    *("AUDIT_WRITE", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SETPCAP", "SYS_CHROOT"),
+)
+"""What a supervisor needs to run commands as root: Docker's default without MKNOD and NET_RAW.
+
+It keeps SETPCAP for itself. With SYS_PTRACE, SYS_ADMIN or SYS_RESOURCE, root could take it over.
+"""
+
 PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _MODULES = """
-    constants multiplexer clip loop paths processes jobs ports
-    files search store tracked_files unmarked marks changes functions main
+    constants multiplexer clip loop users paths processes privileges jobs ports
+    files search store tracked_files unmarked marks changes integrity functions main
 """
 """The supervisor's modules. Each comes after those that it imports."""
 
@@ -28,7 +37,7 @@ if sys.version_info < (3, 8):
 package = sys.modules["supervisor"] = type(sys)("supervisor")
 if not select.select([0], [], [], {SOURCE_WAIT_SECONDS})[0] or not sys.stdin.buffer.peek():
     sys.exit()
-sources, bytecode = marshal.load(sys.stdin.buffer)
+sources, bytecode, *choices = marshal.load(sys.stdin.buffer)
 version, _, compiled = bytecode.partition(b"\\0")
 if version == sys.version.encode():
     modules, bytecode = marshal.loads(compiled), b""
@@ -40,7 +49,7 @@ for name, code in modules:
     module.__package__ = "supervisor"
     setattr(package, name, module)
     exec(code, vars(module))
-module.main(sys.argv[1], bytecode)
+module.main(sys.argv[1], bytecode, *choices)
 """
 
 
@@ -53,13 +62,16 @@ def supervisor_command(python: str = "python3", root: str = "/") -> list[str]:
     return [python, *PYTHON_OPTIONS, "-c", _LOADER, root]
 
 
-def supervisor_source(bytecode: bytes = b"") -> bytes:
+def supervisor_source(
+    bytecode: bytes = b"", user: str | None = None, folder: str | None = None
+) -> bytes:
     """Return what the supervisor's command expects first on its stdin.
 
     `bytecode` is what an earlier supervisor compiled, and is used if that had the same Python. It
     saves about 12 ms of CPU in each sandbox, which is nearly half of a start in bubblewrap.
+    `user` and `folder` are those of a `LaunchSpec`.
     """
-    return encode((_sources(), bytecode))
+    return encode((_sources(), bytecode, user, folder))
 
 
 def encode(value: Any) -> bytes:

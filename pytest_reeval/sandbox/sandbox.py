@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import io
+import os
 import posixpath
 import re
 import time
@@ -42,6 +43,12 @@ MAX_ANSWER_BYTES = 256 << 20
 
 MAX_ARCHIVE_BYTES = 2 << 30
 
+MAX_KILLED_TRIES = 5
+"""How often a function is run while root kills it. An agent's `pkill python` may hit one try."""
+
+_KILLED = 128
+"""A process that a signal ended has an exit code above this."""
+
 _MAX_CACHED_IMAGES = 32
 _bytecode: dict[str, bytes] = {}
 """The supervisor's bytecode as each image compiled it. It is sent back only to that image."""
@@ -70,34 +77,48 @@ class Sandbox:
         self.ignored_names: frozenset[str] = frozenset()
         """The names that the ignore rules match, as globs: `*.log`, or `dist` for `/dist/*`."""
 
+        self.is_agent_root = False
+
+        self.has_run_as_root = False
+        """Whether a command was allowed to run as root, and so could have broken the sandbox."""
+
+        self._has_failed = False
+        self._tampering: ReevalError | None = None
         self._backend = backend
-        self._instance = instance
+        self.instance = instance
         self._trace = trace
         self._channel = Channel(instance.reader, instance.writer)
         self._tunnels = Tunnels(self._channel)
         self._closing: asyncio.Task[None] | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has died by itself, or one of the supervisor's functions has failed."""
+        return self._has_failed or self._channel.has_died
+
     @classmethod
     async def start(
         cls, backend: Backend, spec: LaunchSpec | str, *, trace: Trace = lambda *_, **__: None
     ) -> Sandbox:
-        """Launch a sandbox. An image's name stands for a spec that sets nothing else."""
-        spec = LaunchSpec(spec) if isinstance(spec, str) else spec
+        """Launch a sandbox. An image's name stands for the backend's own spec for that image."""
+        spec = backend.launch_spec(spec) if isinstance(spec, str) else spec
         spec.check(backend.name, backend.launch_fields)
         started = time.monotonic()
         sandbox = cls(backend, await backend.launch_with(spec), trace)
         is_on_host_network = spec.network and backend.shares_host_network
         sandbox.has_own_loopback = backend.isolated and not is_on_host_network
         try:
-            await sandbox._boot(spec.image)
+            await sandbox._boot(spec)
         except BaseException:
             await sandbox.close()
             raise
         trace("container", f"{backend.name} started in {show_seconds(time.monotonic() - started)}")
         return sandbox
 
-    async def _boot(self, image: str) -> None:
-        self._instance.writer.write(supervisor_source(_bytecode.get(image, b"")))
+    async def _boot(self, spec: LaunchSpec) -> None:
+        image = spec.image
+        source = supervisor_source(_bytecode.get(image, b""), spec.user, spec.folder)
+        self.instance.writer.write(source)
         try:
             async with asyncio.timeout(START_TIMEOUT_SECONDS):
                 hello = await self._channel.hello()
@@ -111,6 +132,10 @@ class Sandbox:
                 del _bytecode[next(iter(_bytecode))]
         if is_restored:
             await self._call("after_restore")
+        if spec.user:
+            self.is_agent_root = await self._channel.ask("uid") == 0
+        if self.is_agent_root:
+            await self._guard()
 
     async def exec(
         self,
@@ -121,12 +146,13 @@ class Sandbox:
         stdin: bytes = b"",
         timeout: float | None = None,
         spool: bool = False,
+        user: str | None = None,
     ) -> Completed:
         """Run a shell line or an argv. A timeout or a cancellation kills all that it started.
 
         With `spool`, the result also has the whole of an output that was truncated.
         """
-        process = self._start(command, env, cwd, spool, MAX_SPOOL_BYTES if spool else 0)
+        process = await self._start(command, env, cwd, user, spool, MAX_SPOOL_BYTES if spool else 0)
 
         async def finish() -> Completed:
             try:
@@ -150,9 +176,10 @@ class Sandbox:
         env: Mapping[str, str] = {},
         cwd: str | None = None,
         spool: bool = False,
+        user: str | None = None,
     ) -> Process:
         """Start a shell line or an argv, and return without waiting for it."""
-        return self._start(command, env, cwd, spool, clip_after=None)
+        return await self._start(command, env, cwd, user, spool, clip_after=None)
 
     async def read(self, path: str) -> bytes | None:
         """Return a file's contents, or None if it is not a regular file that the agent can read."""
@@ -206,6 +233,14 @@ class Sandbox:
         output = await self._call("empty_folders")
         return [self._parse(parse_path, path) for path in output.split(b"/\0")[:-1]]
 
+    async def changed_system_folders(self) -> list[str]:
+        """Return the folders, such as /etc, in which a root agent has changed files.
+
+        This looks back to the last mark but one.
+        """
+        output = await self._call("changed_system_folders") if self.is_agent_root else b""
+        return [os.fsdecode(name) for name in output.split(b"\0")[:-1]]
+
     async def diff(self, spans: Sequence[tuple[str, str]], *, whole: bool = False) -> Diff:
         """Return what changed within these (before, after) pairs of marks, but not between them.
 
@@ -230,15 +265,17 @@ class Sandbox:
         }
         await self._run("pack_unmarked", encode(versions), into, MAX_ARCHIVE_BYTES)
 
-    async def listen(self, handler: Handler, port: int = 0) -> int:
-        """Open a loopback port in the sandbox, whose connections are handled on the host."""
-        return await self._tunnels.listen(handler, port)
+    async def listen(self, handler: Handler, port: int = 0, address: str = "") -> int:
+        """Open a port of the sandbox's loopback or of `address`, and handle it on the host."""
+        return await self._tunnels.listen(handler, port, address)
 
-    async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Connect to a loopback port in the sandbox. Raises `ConnectionRefusedError`."""
+    async def connect(
+        self, port: int, address: str = ""
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Connect to the sandbox's loopback, or to `address`. Raises `ConnectionRefusedError`."""
         if not 0 < port < 65536:
             raise ReevalError(Code.MISUSE, f"a port must be between 1 and 65535 (got {port})")
-        return await self._tunnels.connect(port)
+        return await self._tunnels.connect(port, address)
 
     async def has_orphans(self) -> bool:
         """Return whether a process that a finished command left behind is still running."""
@@ -250,10 +287,15 @@ class Sandbox:
             message = f"the {self._backend.name} sandbox cannot take snapshots"
             raise ReevalError(Code.UNSUPPORTED, message)
         await self._call("before_freeze")
-        return await cast(FreezableInstance, self._instance).freeze()
+        return await cast(FreezableInstance, self.instance).freeze()
 
     async def check_health(self) -> None:
-        """Raise OUT_OF_MEMORY if a process was killed for memory, or OUT_OF_DISK if it is full."""
+        """Raise OUT_OF_MEMORY if a process was killed for memory, or OUT_OF_DISK if it is full.
+
+        Tampering that was found earlier comes before both.
+        """
+        if self._tampering:
+            raise self._tampering
         ask = self._channel.ask
         kills, is_full = await asyncio.gather(ask("oom_kills"), ask("is_disk_full"))
         if kills:
@@ -276,26 +318,37 @@ class Sandbox:
 
     async def _close(self) -> None:
         await self._channel.close()
-        await self._instance.stop()
+        await self.instance.stop()
         self._trace("teardown", "sandbox closed")
 
-    def _start(
+    async def _guard(self) -> None:
+        """Have the supervisor protect itself, before the first command that may run as root."""
+        if not self.has_run_as_root:
+            await self._channel.ask("guard")
+            self.has_run_as_root = True
+
+    async def _start(
         self,
         command: str | Sequence[str],
         env: Mapping[str, str],
         cwd: str | None,
+        user: str | None,
         spool: bool,
         clip_after: int | None,
     ) -> Process:
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else [*map(str, command)]
         check_command(argv, env)
         arguments = {"argv": argv, "env": dict(env), "cwd": self._resolve(cwd or ".")}
-        job = self._channel.request_job("command", clip_after=clip_after, **arguments)
+        if user:
+            self._backend.require_users()
+            await self._guard()
+        job = self._channel.request_job("command", clip_after=clip_after, user=user, **arguments)
         return Process(self._channel, *job, spool=spool)
 
     async def _call(self, function: str, stdin: Path | bytes = b"", **arguments: object) -> bytes:
         """Run one of the supervisor's functions, and return what it prints."""
-        if function in MAY_BE_QUICK and isinstance(stdin, bytes) and len(stdin) <= QUICK_BYTES:
+        is_small = isinstance(stdin, bytes) and len(stdin) <= QUICK_BYTES
+        if function in MAY_BE_QUICK and is_small and not self.has_run_as_root:
             request = self._channel.request("quick", function=function, stdin=stdin, **arguments)
             await request.until(lambda: request.closed)
             if request.close_payload.startswith(DONE):
@@ -308,18 +361,33 @@ class Sandbox:
         self, function: str, stdin: Path | bytes, out: IO[bytes], limit: int, /, **arguments: object
     ) -> None:
         """Run a supervisor's function in a fork, and write up to `limit` bytes to `out`."""
-        job = self._channel.request_job("function", function=function, **arguments)
-        process = Process(self._channel, *job)
-        await process.or_kill(process.feed_and_copy(stdin, out, limit))
-        exit_code = await process.wait()
-        if exit_code == 0:
-            return
+        for _ in range(MAX_KILLED_TRIES):
+            job = self._channel.request_job("function", function=function, **arguments)
+            process = Process(self._channel, *job)
+            await process.or_kill(process.feed_and_copy(stdin, out, limit))
+            if (exit_code := await process.wait()) == 0:
+                return
+            if exit_code <= _KILLED or not self.has_run_as_root:
+                break
+            await self.check_health()
+            out.seek(0)
+            out.truncate()
+        else:
+            raise self._tampered(f"a process keeps killing the supervisor's {function}")
         reason = " ".join(process.stderr_tail.decode(errors="replace").split())[-500:]
         if exit_code == constants.REFUSED:
             raise ReevalError(Code.MISUSE, reason)
+        if exit_code == constants.TAMPERED and self.has_run_as_root:
+            raise self._tampered(reason)
         await self.check_health()
+        self._has_failed = True
         reason = reason or f"exit code {exit_code}"
         raise ReevalError(Code.SANDBOX_FAILED, f"{function} failed in the sandbox: {reason}")
+
+    def _tampered(self, how: str) -> ReevalError:
+        message = f"a command that ran as root tampered with the supervisor: {one_line(how)}"
+        self._tampering = self._tampering or ReevalError(Code.TAMPERED, message)
+        return self._tampering
 
     def _resolve(self, path: str) -> str:
         if not path or "\0" in path:

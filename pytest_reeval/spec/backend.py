@@ -116,7 +116,11 @@ class Backend(Declared):
     """False if its instances cannot be frozen. Setup then runs in each attempt."""
 
     launch_fields: ClassVar[Collection[str]] = ("network",)
-    """The fields of a `LaunchSpec` that it honours besides `image`. Any other is refused."""
+    """The fields of a `LaunchSpec` that it honours besides `image`. Any other is refused.
+
+    The supervisor itself sees to `user` and `folder`, if it starts as root with the capabilities
+    `bootstrap.ROOT_CAPABILITIES`. With `user`, single commands can have a user of their own too.
+    """
 
     shares_host_network: ClassVar[bool] = False
     """True if a sandbox that is launched with `network` uses this machine's own ports."""
@@ -157,18 +161,33 @@ class Backend(Declared):
     async def prepare(self, layers: Sequence[ImageLayer], host: Host) -> str:
         """Check that this machine can run the sandbox, and return an image with `layers` in it."""
 
+    def launch_spec(self, image: str) -> LaunchSpec:
+        """Return a spec for `image` with what this backend's own options ask for."""
+        return LaunchSpec(image)
+
+    def require_users(self) -> None:
+        """Raise UNSUPPORTED unless a command can run as a user of its own."""
+        if "user" not in self.launch_fields:
+            message = f"the {self.name} sandbox cannot run a command as another user."
+            raise ReevalError(Code.UNSUPPORTED, f"{message} Leave user out, or use docker().")
+
     async def launch_with(self, spec: LaunchSpec) -> Instance:
         """Start the supervisor as `spec` describes. Override this or `launch`.
 
         The caller has already refused any field that is not in `launch_fields`.
         """
-        # `launch` is not told the other fields, so listing them in `launch_fields` is not enough.
-        spec.check(self.name, ["network"])
+        # Neither `launch` nor the supervisor is told the other fields, so listing them in
+        # `launch_fields` is not enough.
+        spec.check(self.name, ["network", "user", "folder"])
         return await self.launch(spec.image, network=spec.network)
 
     async def launch(self, image: str, *, network: bool) -> Instance:
         """Start the supervisor, for a backend that honours no other field of a `LaunchSpec`."""
         raise NotImplementedError(f"{type(self).__name__} must define launch or launch_with")
+
+    async def volumes(self, image: str) -> Sequence[str]:
+        """Return the folders that a snapshot leaves out. Setup that may write there is repeated."""
+        return ()
 
     async def discard(self, image: str) -> None:
         """Delete an image that `freeze` made. Only a backend with snapshots needs this."""

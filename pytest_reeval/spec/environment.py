@@ -24,7 +24,7 @@ from pytest_reeval.spec.plugins import AnyPlugin, Plugins
 from pytest_reeval.spec.secrets import Variables
 from pytest_reeval.spec.skills import AnySkill, Skills
 from pytest_reeval.spec.sources import Git
-from pytest_reeval.spec.validators import SandboxPath, one_of
+from pytest_reeval.spec.validators import SandboxPath, UserName, one_of
 from pytest_reeval.spec.values import ONE_OR_MORE, Duration, Flag, Name, Text
 
 
@@ -32,13 +32,15 @@ class Setup(Declared):
     """A shell command that gets the sandbox ready before the agent starts.
 
     Args:
-        run: The command. It runs in `sh` as the agent's user, under the egress policy.
+        run: The command. It runs in `sh`, under the egress policy.
         timeout: How long the command may take, as "90s", "10m" or a number of seconds.
         cwd: The folder to run it in, relative to the workspace or starting with `~/`.
         every_attempt: Run this step and those after it in each attempt. By default the steps run
             once, and the attempts start from a snapshot.
         egress: Which hosts this step may reach, in place of the environment's policy: "proxy",
             "deny-all" or {"allow": [hosts]}. It ends with the step.
+        user: Who to run it as, such as "root". By default it is the agent's user. This needs
+            `docker()` or `podman()`.
 
     Example:
         ```python
@@ -56,6 +58,7 @@ class Setup(Declared):
 
     every_attempt: Flag = False
     egress: Egress | None = None
+    user: UserName | None = None
 
     called = "Setup"
     positional = ("run",)

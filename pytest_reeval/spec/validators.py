@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, GetPydanticSchema, ValidationError
+from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema
 
 from pytest_reeval.common.errors import ReevalError, suggest
@@ -82,6 +83,20 @@ def sandbox_path(path: str) -> str:
     return inner_path(path)
 
 
+def _user(user: object) -> str:
+    text = str(user) if type(user) is int else user
+    parts = text.split(":") if isinstance(text, str) else []
+    if len(parts) not in (1, 2) or not all(map(_is_account, parts)):
+        raise Invalid('must be a user\'s name or number, such as "root", "1000" or "node:staff"')
+    return str(text)
+
+
+def _is_account(name: str) -> bool:
+    if name.isdigit():
+        return name.isascii() and len(name) <= 10 and int(name) < 2**31
+    return bool(re.fullmatch(r"\w[\w.@$-]{0,255}", name))
+
+
 def _glob(pattern: str) -> str:
     try:
         matcher([pattern])
@@ -99,5 +114,8 @@ def _not_empty(values: tuple[object, ...]) -> tuple[object, ...]:
 NOT_EMPTY = AfterValidator(_not_empty)
 
 InnerPath = Annotated[Text, AfterValidator(inner_path)]
+UserName = Annotated[str, BeforeValidator(_user, json_schema_input_type=str | int)]
+"""A user of a sandbox as Docker names one: a name or a number, perhaps with ":" and a group."""
+
 SandboxPath = Annotated[Text, AfterValidator(sandbox_path)]
 Globs = Annotated[tuple[Annotated[Text, AfterValidator(_glob)], ...], ONE_OR_MORE]

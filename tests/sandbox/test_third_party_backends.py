@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.docker import Docker
-from pytest_reeval.sandbox.docker.podman import Podman
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -106,9 +104,7 @@ async def test_freezing_is_refused_without_snapshots(start):
 
 
 @pytest.mark.parametrize("field", BEYOND_THE_NETWORK)
-@pytest.mark.parametrize(
-    "backend", [Docker, Podman, Bubblewrap, FakeSandbox, AcmeSnapshots, AcmeNoSnapshots]
-)
+@pytest.mark.parametrize("backend", [Bubblewrap, FakeSandbox, AcmeSnapshots, AcmeNoSnapshots])
 async def test_a_field_that_the_backend_does_not_list_is_refused(backend, field):
     spec = LaunchSpec("empty", **{field: BEYOND_THE_NETWORK[field]})
     with pytest.raises(ReevalError, match=f"cannot be launched with {field}=") as raised:
@@ -118,10 +114,12 @@ async def test_a_field_that_the_backend_does_not_list_is_refused(backend, field)
 
 async def test_a_listed_field_is_refused_if_only_launch_would_get_it():
     class Boastful(FakeSandbox):
-        launch_fields = ("network", "user")
+        launch_fields = ("network", "services")
 
-    with pytest.raises(ReevalError, match="cannot be launched with user='root'"):
-        await Sandbox.start(Boastful(), LaunchSpec("empty", user="root"))
+    with pytest.raises(ReevalError, match="cannot be launched with services="):
+        await Sandbox.start(
+            Boastful(), LaunchSpec("empty", services=BEYOND_THE_NETWORK["services"])
+        )
 
 
 async def test_a_backend_gets_every_field_that_it_lists():
@@ -135,5 +133,7 @@ async def test_a_backend_gets_every_field_that_it_lists():
             return await super().launch_with(spec)
 
     spec = LaunchSpec("empty", network=True, **BEYOND_THE_NETWORK)
-    await (await Sandbox.start(Capable(), spec)).close()
+    # Its supervisor is not root, and stops rather than ignore the user.
+    with pytest.raises(ReevalError, match="did not start"):
+        await Sandbox.start(Capable(), spec)
     assert received == [spec]

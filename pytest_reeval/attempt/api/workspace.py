@@ -30,6 +30,7 @@ from pytest_reeval.sandbox.process import (
 from pytest_reeval.sandbox.sandbox import Sandbox
 from pytest_reeval.sandbox.supervisor.clip import MAX_OUTPUT_BYTES
 from pytest_reeval.spec.declared import Declared, must
+from pytest_reeval.spec.validators import UserName
 from pytest_reeval.spec.values import Duration, Flag, Text
 
 __tracebackhide__ = True
@@ -50,6 +51,7 @@ class _ExecOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     cwd: StrPath | None
     stdin: str | bytes | None
+    user: str | int | None
 
 
 class _Command(Declared):
@@ -59,6 +61,7 @@ class _Command(Declared):
     interval: Annotated[Duration | None, BeforeValidator(lambda value: value or None)]
     env: dict[str, str]
     stdin: Annotated[bytes, must("be text or bytes")]
+    user: UserName | None
     background: Flag
 
 
@@ -146,9 +149,10 @@ class SandboxAccess(ApiObject):
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         stdin: str | bytes | None = None,
+        user: str | int | None = None,
         background: bool = False,
     ) -> ExecResult | BackgroundCommand:
-        """Run a shell command in the sandbox as the agent's user, and return its result.
+        """Run a shell command in the sandbox, and return its result.
 
         The result is true if the exit code is 0. What the command changes is in no diff.
 
@@ -161,6 +165,8 @@ class SandboxAccess(ApiObject):
             env: Environment variables to add for this command.
             cwd: The folder to run in. By default it is the workspace.
             stdin: The command's standard input.
+            user: Who to run it as, such as "root". By default it is the agent's user. This needs
+                `docker()` or `podman()`.
             background: Return at once, with an object that has `wait()` and `kill()`. This does
                 not go with `timeout` or `retries`.
 
@@ -176,7 +182,7 @@ class SandboxAccess(ApiObject):
         """
         state = self._state
         given = {"cmd": cmd, "timeout": timeout, "retries": retries, "interval": interval}
-        more = {"env": env or {}, "stdin": stdin or b"", "background": background}
+        more = {"env": env or {}, "stdin": stdin or b"", "user": user, "background": background}
         command = state.validate_arguments(_Command, "exec()", given | more)
         if background and (retries or timeout):
             message = "exec() cannot retry or time a background command. Drop one or the other."
@@ -191,10 +197,13 @@ class SandboxAccess(ApiObject):
             timeout=command.timeout,
             retries=retries,
             interval=command.interval or 0,
+            user=command.user,
         )
         if background:
             variables = ready.check_env | step.env
-            process = await ready.sandbox.spawn(cmd, env=variables, cwd=step.cwd, spool=True)
+            process = await ready.sandbox.spawn(
+                cmd, env=variables, cwd=step.cwd, spool=True, user=step.user
+            )
             completed = state.start_task(feed_and_collect(process, command.stdin))
             return BackgroundCommand(state, step, process, completed)
         state.show_step(f"$ {cmd}")

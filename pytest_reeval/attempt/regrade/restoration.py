@@ -52,7 +52,8 @@ def new_commands(
     """Return today's commands that follow a turn, and have no recorded result to compare with."""
 
     def key(step: SandboxStep) -> object:
-        return step.kind, step.text, step.turn, step.data, step.digest, step.cwd, str(step.env)
+        options = step.cwd, str(step.env), step.user
+        return step.kind, step.text, step.turn, step.data, step.digest, options
 
     known = {key(step) for step in recorded if step.result or step.kind in ("write", "start")}
     found, has_written = [], False
@@ -104,7 +105,8 @@ async def run_steps(
         elif step.kind == "read":
             return CommandResult.of_read(await sandbox.read(step.text))
         elif step.kind == "start":
-            process = await sandbox.spawn(step.text, env=ready.check_env | step.env, cwd=step.cwd)
+            env = ready.check_env | step.env
+            process = await sandbox.spawn(step.text, env=env, cwd=step.cwd, user=step.user)
             completed = asyncio.create_task(feed_and_collect(process, data))
             started.append((step.text, process, completed))
         elif step.kind == "serve":

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import posixpath
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -16,13 +17,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.sandbox.bootstrap import SUPERVISOR_CAPABILITIES, supervisor_command
+from pytest_reeval.sandbox.bootstrap import ROOT_CAPABILITIES, supervisor_command
 from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.container import Container, failing_as
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.health import EngineHealth
-from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer
+from pytest_reeval.sandbox.supervisor.constants import is_usable_workspace
+from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer, LaunchSpec
 from pytest_reeval.spec.declared import Invalid, current_origin, must
+from pytest_reeval.spec.validators import UserName
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 if TYPE_CHECKING:
@@ -65,8 +68,18 @@ def _existing(dockerfile: Path) -> Path:
     return dockerfile
 
 
+def _workdir(path: str) -> str:
+    if not path.startswith("/") or "\0" in path:
+        raise Invalid('must be an absolute path in the image, such as "/app"')
+    path = "/" + posixpath.normpath(path).lstrip("/")
+    if not is_usable_workspace(path):
+        fix = 'Choose a folder that holds only the project, such as "/app".'
+        raise Invalid("overlaps a folder that the sandbox needs for itself", fix)
+    return path
+
+
 class Docker(Backend):
-    """Run each attempt in a Docker container with no privileges and no direct network.
+    """Run each attempt in a Docker container, by default with no privileges or direct network.
 
     This is the default sandbox. Give at most one of `image`, `from_` and `dockerfile`. With none
     of them, the image is built on node:22-bookworm-slim.
@@ -78,6 +91,10 @@ class Docker(Backend):
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
+        user: Who the agent, setup and checks run as: "root", or a user of the image by name or
+            number, perhaps with ":" and a group. The default is the unprivileged user reeval.
+        workdir: A folder of the image, such as "/app", that is the workspace with all that it
+            holds. The default is an empty /reeval/workspace.
         memory: The memory limit, such as "512m" or "4g". The minimum is "64m".
         cpus: How many CPUs the container may use. It is capped to what the engine has.
         pids: The limit on processes and threads together. The minimum is 32.
@@ -99,6 +116,8 @@ class Docker(Backend):
     from_: Text | None = None
     dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
     install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
+    user: UserName | None = None
+    workdir: Annotated[Text, AfterValidator(_workdir)] | None = None
     memory: Annotated[str, BeforeValidator(_enough_memory)] = "4g"
     cpus: Annotated[
         float, Field(strict=True, ge=0.1, allow_inf_nan=False), must("be a number of at least 0.1")
@@ -108,9 +127,11 @@ class Docker(Backend):
     ] = 1024
     host: Annotated[Text | tuple[Text, ...] | None, BeforeValidator(_engines)] = None
 
+    launch_fields: ClassVar[Collection[str]] = ("network", "user", "folder")
+
     hints: ClassVar[Mapping[str, str]] = {
-        "root": "Commands never run as root. Put what needs it in install.",
-        "user": "Commands always run as the unprivileged user reeval.",
+        "root": 'Write user="root", or put what needs root in install.',
+        "working_dir": 'Did you mean "workdir"?',
         "network": 'Set egress on the eval or its environment: "allow-all" gives a real network.',
         "env": "Set env on the eval or its environment.",
         "volumes": "Nothing of the host is mounted. Use an environment's files or workspace.",
@@ -180,6 +201,9 @@ class Docker(Backend):
         building = stack.prepare(self.image, self.from_, self.dockerfile, self.install, layers)
         return await engine.unless_lost(building)
 
+    def launch_spec(self, image: str) -> LaunchSpec:
+        return LaunchSpec(image, user=self.user, folder=self.workdir)
+
     async def launch(self, image: str, *, network: bool) -> FreezableInstance:
         engine = _health(self)
         info = await engine.call(self._before_launch, await engine.reach())
@@ -188,6 +212,12 @@ class Docker(Backend):
         container = Container(engine)
         await container.start(self.container_config(image, network, cpus))
         return container
+
+    async def volumes(self, image: str) -> Sequence[str]:
+        engine = _health(self)
+        with failing_as("the image could not be inspected"):
+            found = await engine.call((await engine.reach()).inspect_image, image)
+        return [posixpath.normpath(path) for path in found["Config"].get("Volumes") or ()]
 
     async def discard(self, image: str) -> None:
         async def remove(engine: EngineHealth) -> None:
@@ -221,7 +251,7 @@ class Docker(Backend):
                 "Init": False,
                 "LogConfig": {"Type": "none"},
                 "CapDrop": ["ALL"],
-                "CapAdd": SUPERVISOR_CAPABILITIES,
+                "CapAdd": ROOT_CAPABILITIES,
                 "SecurityOpt": ["no-new-privileges"],
                 "Memory": memory,
                 "MemorySwap": memory,

@@ -22,7 +22,7 @@ _START = (
 
 
 class Podman(Docker):
-    """Run each attempt in a Podman container with no privileges and no direct network.
+    """Run each attempt in a Podman container, by default with no privileges or direct network.
 
     Podman's API service must be running. The default `host` is CONTAINER_HOST, or else this user's
     own socket. Give at most one of `image`, `from_` and `dockerfile`.

@@ -23,7 +23,7 @@ from pytest_reeval.sandbox.bootstrap import (
 )
 from pytest_reeval.sandbox.local import folder, mounts
 from pytest_reeval.sandbox.sandbox import START_TIMEOUT_SECONDS, Sandbox
-from pytest_reeval.sandbox.supervisor.paths import AGENT_ID
+from pytest_reeval.sandbox.supervisor.users import AGENT_ID
 from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer, ProgramLayer
 
 _NODE = ("node", "npm", "npx")

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_reeval.sandbox.supervisor.paths import AGENT_ID, AGENT_NAME, SandboxPaths
+from pytest_reeval.sandbox.supervisor.paths import SandboxPaths
+from pytest_reeval.sandbox.supervisor.users import AGENT_ID, AGENT_NAME
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PATH = f"/opt/reeval/bin:{SYSTEM_PATH}"

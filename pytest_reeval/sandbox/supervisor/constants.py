@@ -9,6 +9,9 @@ WHOLE, TRUNCATED = b"w", b"t"
 REFUSED = 64
 """The exit code of a function that refused its request. Its stderr gives the reason."""
 
+TAMPERED = 65
+"""The exit code of a function that found the supervisor's files changed. Its stderr says which."""
+
 KILL_WAIT_SECONDS = 5.0
 """How long to wait for killed processes. One that is stuck in the kernel may never exit."""
 
@@ -30,5 +33,22 @@ DONE = b"+"
 """Precedes the output of a function that ran without a fork."""
 
 
+def is_within(path: str, folder: str) -> bool:
+    """Return whether a path is `folder`, or is below it."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def is_usable_workspace(path: str) -> bool:
+    """Return whether an absolute path is clear of the system's folders and the supervisor's."""
+    reserved = ("/reeval/private", "/home/reeval", "/proc", "/sys", "/dev")
+    return not any(is_within(path, each) or is_within(each, path) for each in reserved) and (
+        path != "/tmp"
+    )
+
+
 class RefusedRequest(Exception):
     """A function was asked for the impossible, so its process exits with `REFUSED`."""
+
+
+class Tampered(Exception):
+    """A command has interfered with the supervisor, so a function exits with `TAMPERED`."""

@@ -7,7 +7,7 @@ import marshal
 import os
 import stat
 
-from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND, RefusedRequest
+from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS, FOUND, RefusedRequest, is_within
 from .paths import SandboxPaths, unlock
 
 TYPE_CHECKING = False
@@ -121,6 +121,7 @@ class _FileWriter:
         self._follow = follow
         self._root = os.path.join(sandbox.root, "")
         self._fixed = (sandbox.workspace, sandbox.home, sandbox.tmp)
+        self._is_root = sandbox.has_own_user and sandbox.user.uid == 0
         self._ready = {"/"}
 
     def __enter__(self) -> _FileWriter:
@@ -185,11 +186,16 @@ class _FileWriter:
         return any(f"{real}/".startswith(f"{os.path.realpath(top)}/") for top in self._fixed)
 
     def _replaceable(self, path: str) -> int:
-        """Return the mode of what is at `path` if the agent owns it in the sandbox, or else 0."""
+        """Return the mode of what is at `path` if the agent may replace it, or else 0."""
         try:
             found = os.lstat(path)
         except FileNotFoundError:
             return 0
+        if self._is_root:
+            # The system depends on links such as /bin, which may be among a path's parents.
+            is_systems = not any(is_within(os.path.dirname(path), top) for top in self._fixed)
+            is_folder_link = stat.S_ISLNK(found.st_mode) and os.path.isdir(path)
+            return 0 if is_systems and is_folder_link else found.st_mode
         return found.st_mode if path.startswith(self._root) and found.st_uid == os.geteuid() else 0
 
 

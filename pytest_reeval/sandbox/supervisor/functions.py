@@ -10,7 +10,7 @@ from __future__ import annotations
 import io
 import os
 
-from . import changes, files, marks, search
+from . import changes, files, integrity, marks, search
 from .constants import QUICK_BYTES
 from .paths import SandboxPaths
 
@@ -21,27 +21,39 @@ if TYPE_CHECKING:
 
 QUICK_ENTRIES = 200
 
-_ALL: tuple[Callable[..., None], ...] = (
+_ON_FILES: tuple[Callable[..., None], ...] = (
     files.read,
     files.write,
     files.unpack,
     files.list_files,
+    search.read_ends,
+    search.search,
+)
+_ON_STORE: tuple[Callable[..., None], ...] = (
     marks.mark,
     marks.empty_folders,
+    marks.changed_system_folders,
     marks.before_freeze,
     marks.after_restore,
     changes.diff,
     changes.pack,
     changes.pack_unmarked,
-    search.read_ends,
-    search.search,
 )
-_BY_NAME = {function.__name__: function for function in _ALL}
+_BY_NAME = {function.__name__: function for function in (*_ON_FILES, *_ON_STORE)}
 
 
 def run_in_fork(sandbox: SandboxPaths, name: str, arguments: dict[str, Any]) -> None:
     with open(0, "rb") as stdin, open(1, "wb") as out:
-        _BY_NAME[name](sandbox, stdin, out, **arguments)
+
+        def work() -> None:
+            _BY_NAME[name](sandbox, stdin, out, **arguments)
+
+        if sandbox.is_guarded:
+            integrity.check_programs(sandbox)
+        if sandbox.is_guarded and _BY_NAME[name] in _ON_STORE:
+            integrity.with_checked_store(sandbox, work)
+        else:
+            work()
 
 
 def run_if_quick(

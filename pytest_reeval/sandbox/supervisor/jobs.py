@@ -6,9 +6,9 @@ import os
 import sys
 import time
 
-from . import loop, processes
+from . import loop, privileges, processes, users
 from .clip import ClippedOutput
-from .constants import REFUSED, RefusedRequest
+from .constants import REFUSED, TAMPERED, RefusedRequest, Tampered
 from .multiplexer import ChannelStream
 from .paths import SandboxPaths, which
 from .processes import signal
@@ -22,21 +22,25 @@ if TYPE_CHECKING:
 
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_EXIT_CODES: dict[type, int] = {RefusedRequest: REFUSED, Tampered: TAMPERED}
+# Root can replace the link in /dev.
+_OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 
-def _run_in_child(tree: int, stdio: Stdio, work: Callable[[], None]) -> NoReturn:
-    """Do `work` in a process that was just forked, and exit."""
+def _run_in_child(tree: int, stdio: Stdio, work: Callable[[], None], kept_fd: int) -> NoReturn:
+    """Do `work` in a process that was just forked, and exit. `kept_fd` stays open until an exec."""
     exit_code = 1
     try:
         for target, fd in enumerate(stdio):
             os.dup2(fd, target)
         signal.set_wakeup_fd(-1)
-        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
+        os.closerange(3, max(kept_fd, 3))
+        os.closerange(max(kept_fd + 1, 3), max(map(int, os.listdir(_OPEN_FILES))) + 1)
         processes.start_tree(tree)
         work()
         exit_code = 0
     except Exception as error:
-        exit_code = REFUSED if isinstance(error, RefusedRequest) else 1
+        exit_code = _EXIT_CODES.get(type(error), 1)
         print(error, file=sys.stderr, flush=True)
     finally:
         os._exit(exit_code)
@@ -46,16 +50,23 @@ class ChildCommand:
     """A command that the host asked for."""
 
     def __init__(
-        self, sandbox: SandboxPaths, argv: list[str], env: dict[str, str], cwd: str
+        self,
+        sandbox: SandboxPaths,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        user: str | None = None,
     ) -> None:
         self._sandbox = sandbox
         self._argv = argv
         self._env = {**sandbox.env, **env}
+        self._own_env = env
         self._cwd = cwd
+        self._user = user
 
     def __call__(self) -> NoReturn:
         """Replace this process with the command. If that fails, exit as a shell would."""
-        self._sandbox.become_agent()
+        self._change_user()
         for number in _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_DFL)
         try:
@@ -90,6 +101,21 @@ class ChildCommand:
             processes.tag(None)
             os.chdir("/")
 
+    def _change_user(self) -> None:
+        sandbox, user = self._sandbox, self._sandbox.user
+        if self._user:
+            try:
+                user = users.find(self._user)
+            except RefusedRequest as error:
+                # This is the command's own failure, since the agent may have been asked to add it.
+                print(error, file=sys.stderr, flush=True)
+                os._exit(126)
+            if user.uid != sandbox.user.uid:
+                self._env.update({**user.variables(), **self._own_env})
+        if user.uid == 0:
+            privileges.drop_reserved_capability()
+        sandbox.become(user)
+
     def _enter(self) -> str:
         """Change to the command's folder, and return the path of its program."""
         os.chdir(self._cwd)
@@ -110,8 +136,10 @@ class Job:
         work: Callable[[], None],
         clip_after: int | None,
         fork: Callable[[], int],
+        kept_fd: int,
     ) -> None:
         self.tree = control.id
+        self.is_function = not isinstance(work, ChildCommand)
         self.exit_code: int | None = None
         self.earlier_oom_kills: int | None = None
         """The machine's count when the job began, or None once the supervisor has killed it."""
@@ -119,7 +147,7 @@ class Job:
         theirs = stdin[0], stdout[1], stderr[1]
         self.pid = (isinstance(work, ChildCommand) and work.spawn(self.tree, theirs)) or fork()
         if self.pid == 0:
-            _run_in_child(self.tree, theirs, work)
+            _run_in_child(self.tree, theirs, work, kept_fd if self.is_function else -1)
         processes.watch(self.tree, self.pid)
         for fd in theirs:
             os.close(fd)
@@ -186,7 +214,7 @@ class Jobs:
     ) -> None:
         self._sandbox.repair()
         earlier = self._sandbox.machine_oom_kills()
-        job = Job(control, io, work, clip_after, self._fork)
+        job = Job(control, io, work, clip_after, self._fork, self._sandbox.stamps_fd)
         job.earlier_oom_kills = earlier
         self._running[job.pid] = job
 
@@ -203,6 +231,9 @@ class Jobs:
 
     def is_idle(self) -> bool:
         return not self._running and not processes.running_pids()
+
+    def has_functions(self) -> bool:
+        return any(job.is_function for job in self._running.values())
 
     def has_orphans(self) -> bool:
         running = {job.tree for job in self._running.values()}

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import marshal
 import os
+import resource
 import sys
 
-from . import functions, loop, marks, ports, processes, store
-from .constants import DONE
+from . import functions, integrity, loop, marks, ports, privileges, processes, store
+from .constants import DONE, RefusedRequest
 from .jobs import ChildCommand, Jobs
 from .multiplexer import ChannelStream, Multiplexer
 from .paths import SandboxPaths
-from .processes import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PR_SET_DUMPABLE = 4
+_MAX_OPEN_FILES = 1 << 20
 
 
 class Supervisor:
@@ -70,9 +70,22 @@ class Supervisor:
     ) -> None:
         """Run a function without a fork, unless a process could be kept waiting or add files."""
         output = None
-        if self._jobs.is_idle():
+        # Root can arrange files so that the supervisor would act on its own process.
+        if self._jobs.is_idle() and not self._sandbox.is_guarded:
             output = functions.run_if_quick(self._sandbox, function, stdin, arguments)
         request.close(b"" if output is None else DONE + output)
+
+    def on_guard(self, request: ChannelStream) -> None:
+        """Get ready for commands that may run as root."""
+
+        async def guard() -> None:
+            await loop.Wait(lambda: not self._jobs.has_functions())
+            if not self._sandbox.is_guarded:
+                privileges.protect_from_root()
+                integrity.begin(self._sandbox)
+            request.close(b"0")
+
+        loop.start(guard())
 
     def on_terminate(self, request: ChannelStream, tree: int) -> None:
         self._jobs.terminate(tree)
@@ -81,6 +94,9 @@ class Supervisor:
     def on_kill(self, request: ChannelStream, tree: int) -> None:
         self._jobs.kill(tree)
         request.close(b"0")
+
+    def on_uid(self, request: ChannelStream) -> None:
+        request.close(b"%d" % self._sandbox.user.uid)
 
     def on_has_orphans(self, request: ChannelStream) -> None:
         request.close(b"%d" % self._jobs.has_orphans())
@@ -94,39 +110,45 @@ class Supervisor:
     def on_is_disk_full(self, request: ChannelStream) -> None:
         request.close(b"%d" % self._sandbox.is_disk_full())
 
-    def on_listen(self, request: ChannelStream, port: int) -> None:
-        loop.start(ports.listen(self._multiplexer, request, port))
+    def on_listen(self, request: ChannelStream, port: int, address: str = "") -> None:
+        loop.start(ports.listen(self._multiplexer, request, port, address))
 
-    def on_connect(self, stream: ChannelStream, port: int) -> None:
-        loop.start(ports.connect(stream, port))
-
-
-def _protect_from_own_user() -> None:
-    """Keep commands of the same user from interrupting the supervisor or reading its memory.
-
-    They cannot reach its open files through /proc either.
-    """
-    import ctypes
-
-    # A first process receives only the signals that it handles.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0)):
-        sys.exit("cannot protect the supervisor")
+    def on_connect(self, stream: ChannelStream, port: int, address: str = "") -> None:
+        loop.start(ports.connect(stream, port, address))
 
 
-def main(root: str, bytecode: bytes) -> None:
-    supervise(root, bytecode, adopts_orphans=os.getpid() == 1)
+def _raise_open_file_limit() -> None:
+    """Allow as many open files as the engine does. Docker 29 starts a process with only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+
+
+def main(root: str, bytecode: bytes, user: str | None, workspace: str | None) -> None:
+    try:
+        supervise(root, bytecode, user, workspace, adopts_orphans=os.getpid() == 1)
+    except RefusedRequest as error:
+        sys.exit(str(error))
     os._exit(0)
 
 
-def supervise(root: str, bytecode: bytes = b"", *, adopts_orphans: bool) -> None:
+def supervise(
+    root: str,
+    bytecode: bytes = b"",
+    user: str | None = None,
+    workspace: str | None = None,
+    *,
+    adopts_orphans: bool,
+) -> None:
     """Run the supervisor. It hands `bytecode` to the host, for the next sandbox of this image."""
     processes.begin(adopts_orphans=adopts_orphans)
     sandbox = SandboxPaths(root)
     if os.getpid() == 1 and not sandbox.has_own_user:
-        _protect_from_own_user()
+        privileges.protect_from_own_user()
+    if root == "/":
+        _raise_open_file_limit()
     if not sandbox.git:
         sys.exit("git is not on its PATH. An image needs sh, git and python3.")
+    sandbox.choose(user, workspace)
     sandbox.prepare()
     if not os.listdir(sandbox.private):
         store.create(sandbox)

@@ -49,8 +49,8 @@ class _MarkState:
         """The time by the file system's clock, which ticks only every few milliseconds."""
 
         saved = contents(self._path)
-        tree, signatures, tracked, stamps = (
-            marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {}, None)
+        tree, signatures, tracked, stamps, times = (
+            marshal.loads(saved) if saved else (store.EMPTY_TREE, {}, {}, None, (0, 0))
         )
         self.tree: bytes = tree
         self.signatures: dict[bytes, Signature | None] = signatures
@@ -58,10 +58,13 @@ class _MarkState:
         self.tracked = TrackedFiles(sandbox, tracked)
         self.stamps: unmarked.Stamps | None = stamps
         """The stamps of the files that the mark left out, or None before the first mark."""
+        self.times: tuple[int, int] = times
+        """When the last two marks began."""
 
     def save(self) -> None:
         with open(f"{self._path}.new", "wb") as file:
-            marshal.dump((self.tree, self.signatures, self.tracked.save(), self.stamps), file)
+            saved = self.tree, self.signatures, self.tracked.save(), self.stamps, self.times
+            marshal.dump(saved, file)
         os.replace(f"{self._path}.new", self._path)
 
 
@@ -87,7 +90,8 @@ def mark(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     known = state.signatures
     gone = known.keys() - files.keys()
     changed = [path for path, found in files.items() if known.get(path) != _sign(found)]
-    owner = os.stat(".").st_uid
+    owner = sandbox.user.uid if sandbox.has_own_user else os.stat(".").st_uid
+    state.times = state.times[1], state.now
 
     def edits() -> Iterator[bytes]:
         for path in gone:
@@ -114,6 +118,12 @@ def mark(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
 def empty_folders(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
     """Print the empty folders that the last mark found, each followed by a slash and a NUL."""
     out.writelines(path + b"\0" for path in _MarkState(sandbox).tracked.empty_folders)
+
+
+def changed_system_folders(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
+    """Print the names in "/" below which something has changed since the last mark but one."""
+    names = unmarked.changed_in_system(sandbox, _MarkState(sandbox).times[0])
+    out.writelines(name + b"\0" for name in names)
 
 
 def copy_of(sandbox: SandboxPaths, path: bytes, version: bytes) -> str:
@@ -170,7 +180,7 @@ def _file_contents(path: bytes, owner: int) -> bytes | None:
     with file:
         found = os.fstat(file.fileno())
         # The supervisor can read anything, so make sure that the agent could read this file too.
-        if found.st_uid != owner and not found.st_mode & stat.S_IROTH:
+        if owner not in (0, found.st_uid) and not found.st_mode & stat.S_IROTH:
             return None
         if found.st_size > MAX_FILE_BYTES:
             return b"%s %d bytes, changed at %d\n" % (TOO_LARGE, found.st_size, found.st_ctime_ns)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
-AGENT_ID = 10001
-AGENT_NAME = "reeval"
+from . import users
+from .constants import RefusedRequest, is_usable_workspace, is_within
+from .users import AGENT_ID, AGENT_NAME, User
+
 FULL_DISK_BYTES = 1 << 20
 
 
@@ -20,10 +22,43 @@ class SandboxPaths:
         self.home = os.path.join(root, "home", AGENT_NAME)
         self.tmp = os.path.join(root, "tmp")
         self.has_own_user = root == "/" and hasattr(os, "getuid") and os.getuid() == 0
+        self.user = User(AGENT_NAME, AGENT_ID, AGENT_ID, [], self.home)
+        """The agent's user, if the supervisor is root. Otherwise commands run as it does."""
+        self.is_images_workspace = False
+        self.stamps_fd = -1
+        """The file of `integrity`, from the time that a command may run as root."""
         self.env = {"PATH": os.defpath, "LANG": "C.UTF-8", **os.environ}
         self.env.update(HOME=self.home, USER=AGENT_NAME, LOGNAME=AGENT_NAME, TMPDIR=self.tmp)
         # Git is located before the agent runs, since the agent may write to a folder on the PATH.
         self.git = which("git", self.env["PATH"])
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a command may have run as root, so that the supervisor must check its files."""
+        return self.stamps_fd >= 0
+
+    def choose(self, user: str | None, workspace: str | None) -> None:
+        """Take a user and a folder of the image in place of the supervisor's own."""
+        if (user or workspace) and not self.has_own_user:
+            raise RefusedRequest("a user or a workdir needs a supervisor that starts as root")
+        if self.has_own_user:
+            self.workspace = os.path.realpath(workspace or self.workspace)
+            self.home = os.path.realpath(self.home)
+        if workspace:
+            self.is_images_workspace = True
+            if os.path.exists(self.workspace) and not os.path.isdir(self.workspace):
+                raise RefusedRequest(f"its workdir {workspace} is not a folder")
+            if not is_usable_workspace(self.workspace):
+                raise RefusedRequest(f"its workdir {workspace} leads to {self.workspace}")
+        if user:
+            self.user = users.find(user)
+            home = os.path.realpath(self.user.home)
+            # A system account names a folder such as /usr/sbin, and a home is no part of a diff.
+            is_own = os.path.isdir(home) and os.stat(home).st_uid == self.user.uid
+            if is_own and home != "/" and not is_within(home, self.workspace):
+                self.home = home
+        self.user.home = self.home
+        self.env.update(self.user.variables())
 
     def prepare(self) -> None:
         """Create the folders and, if the supervisor is root, the agent's user."""
@@ -34,44 +69,76 @@ class SandboxPaths:
         if not self.has_own_user:
             return
         os.chmod(self.tmp, 0o1777)
-        for folder in (self.workspace, self.home):
-            # If the agent could write to the parent, it could replace this folder or the private
-            # one.
-            os.chown(os.path.dirname(folder), 0, 0)
-            os.chmod(os.path.dirname(folder), 0o755)
-            if os.stat(folder).st_uid != AGENT_ID:
-                _give_to_agent(folder)
-        user = f"{AGENT_NAME}:x:{AGENT_ID}:"
-        _add_line("/etc/passwd", f":x:{AGENT_ID}:", f"{user}{AGENT_ID}::{self.home}:/bin/sh")
-        _add_line("/etc/group", f":x:{AGENT_ID}:", user)
+        # If the agent could write to this folder, it could replace the private one.
+        os.chown("/reeval", 0, 0)
+        os.chmod("/reeval", 0o755)
+        self._give_folders_to_agent()
+        users.register(self.user)
+        name = os.uname().nodename
         _add_line("/etc/hosts", "localhost", "127.0.0.1 localhost\n::1 localhost")
-        _add_line("/etc/hosts", os.uname().nodename, f"127.0.1.1 {os.uname().nodename}")
+        _add_line("/etc/hosts", name, f"127.0.1.1 {name}")
+
+    def _give_folders_to_agent(self) -> None:
+        user = self.user
+        for folder in (self.workspace, self.home):
+            for parent in _parents(folder):
+                if not user.can_enter(parent):
+                    os.chmod(parent, os.stat(parent).st_mode | 0o111)
+            is_anothers = os.stat(folder).st_uid != user.uid
+            if folder != self.workspace or not self.is_images_workspace:
+                if is_anothers:
+                    _give(folder, user)
+            elif user.uid:
+                if not os.listdir(self.private):  # Otherwise this is a snapshot.
+                    _give(folder, user)
+            elif "GIT_CONFIG_COUNT" not in self.env:
+                # Root can write the image's files as they are, but git asks who owns them.
+                self.env.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="safe.directory")
+                self.env.update(GIT_CONFIG_VALUE_0=folder)
 
     def repair(self) -> None:
-        """Undo an `rm -r` or a `chmod` of the folders that every command needs."""
+        """Undo an `rm -r`, a `mv` or a `chmod` of the folders that every command needs."""
         for folder in (self.workspace, self.home, self.tmp):
-            if os.path.isdir(folder):
-                unlock(folder)
-            else:
-                os.makedirs(folder)
+            # A link would lead the supervisor, with its rights, wherever the agent likes.
+            may_be_linked = folder == self.tmp or not self.has_own_user
+            try:
+                if os.path.isdir(folder) and (may_be_linked or os.path.realpath(folder) == folder):
+                    unlock(folder)
+                elif self.has_own_user:
+                    self._make_again(folder)
+                else:
+                    os.makedirs(folder)
+            except OSError:
+                continue  # Whatever needs the folder will say what is wrong with it.
 
-    def become_agent(self) -> None:
-        """Change to the agent's user for good, in a process that is about to run a command."""
+    def _make_again(self, folder: str) -> None:
+        for path in (*_parents(folder), folder):
+            if os.path.islink(path) or not os.path.isdir(path):
+                if os.path.lexists(path):
+                    os.unlink(path)
+                os.mkdir(path)
+        if folder == self.tmp:
+            os.chmod(folder, 0o1777)
+        else:
+            os.lchown(folder, self.user.uid, self.user.gid)
+
+    def become(self, user: User) -> None:
+        """Change to a user for good, in a process that is about to run a command."""
         if self.has_own_user:
             with open("/proc/self/oom_score_adj", "wb", buffering=0) as preference:
                 preference.write(b"1000")
             for pipe in (0, 1, 2):  # Commands need this to open /dev/stdout and the like.
-                os.fchown(pipe, AGENT_ID, AGENT_ID)
-            os.setgroups([])
-            os.setgid(AGENT_ID)
-            os.setuid(AGENT_ID)
+                os.fchown(pipe, user.uid, user.gid)
+            os.setgroups(user.groups)
+            os.setgid(user.gid)
+            os.setuid(user.uid)
 
     def act_as_agent(self) -> None:
         """Take on the agent's file permissions, while staying out of reach of its signals."""
         if self.has_own_user:
-            os.setgroups([])
-            os.setegid(AGENT_ID)
-            os.seteuid(AGENT_ID)
+            os.setgroups(self.user.groups)
+            os.setegid(self.user.gid)
+            os.seteuid(self.user.uid)
 
     def oom_kills(self) -> int:
         return self._cgroup("memory.events", "memory/memory.oom_control", key=b"oom_kill")
@@ -135,15 +202,22 @@ def unlock(folder: str) -> None:
         os.chmod(folder, mode | 0o700)
 
 
-def _give_to_agent(top: str) -> None:
-    os.chown(top, AGENT_ID, AGENT_ID)
-    for folder, folders, files in os.walk(top):
-        for name in folders + files:
-            os.lchown(os.path.join(folder, name), AGENT_ID, AGENT_ID)
+def _parents(path: str) -> list[str]:
+    """Return the folders between "/" and an absolute path, the outermost first."""
+    return [path[:end] for end in range(1, len(path)) if path[end] == "/"]
+
+
+def _give(top: str, user: User) -> None:
+    paths = [top]
+    for path in paths:
+        found = os.lstat(path)
+        # A change of owner copies an image's file into the container.
+        if found.st_uid != user.uid:
+            os.lchown(path, user.uid, user.gid)
+        if stat.S_ISDIR(found.st_mode):
+            paths += (os.path.join(path, name) for name in os.listdir(path))
 
 
 def _add_line(path: str, unless: str, line: str) -> None:
-    text = os.fsdecode(contents(path))
-    if unless not in text:
-        with open(path, "a") as file:
-            file.write(f"{line}\n" if text.endswith("\n") or not text else f"\n{line}\n")
+    if os.fsencode(unless) not in contents(path):
+        users.append_line(path, line)

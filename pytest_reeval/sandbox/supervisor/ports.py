@@ -13,14 +13,14 @@ CONNECTED = b"+"
 _accepted: set[ChannelStream] = set()
 
 
-async def listen(multiplexer: Multiplexer, request: ChannelStream, port: int) -> None:
+async def listen(multiplexer: Multiplexer, request: ChannelStream, port: int, address: str) -> None:
     """Listen on a port, and answer the request with its number, or with 0 if it is taken.
 
     Each connection opens a stream to the host, whose payload is the port's number.
     """
     server = _socket.socket()
     try:
-        server.bind(("127.0.0.1", port))
+        server.bind((address or "127.0.0.1", port))
     except OSError:
         server.close()
         return request.close(b"0")
@@ -40,9 +40,10 @@ async def listen(multiplexer: Multiplexer, request: ChannelStream, port: int) ->
         loop.start(_bridge(_socket.socket(fileno=fd), stream))
 
 
-async def connect(stream: ChannelStream, port: int) -> None:
-    """Connect `stream` to a loopback port, or close it if nothing listens there."""
-    for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
+async def connect(stream: ChannelStream, port: int, only: str) -> None:
+    """Connect `stream` to a port of loopback or of the address `only`, or else close it."""
+    loopback = (_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")
+    for family, address in [(_socket.AF_INET, only)] if only else loopback:
         try:
             client = _socket.socket(family)
         except OSError:

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 
 EMPTY_TREE = b"4b825dc642cb6eb9a060e54bf8d69288fbee4904"
 
+_VARIABLES = {
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_FLUSH": "0",
+    # Without these, git may look up its user, with modules that the image's settings name.
+    "GIT_COMMITTER_NAME": "reeval",
+    "GIT_COMMITTER_EMAIL": "reeval",
+}
+
 _FILES = {
     "HEAD": "ref: refs/heads/main\n",
     "info/attributes": "* !diff -text !eol -filter -ident -working-tree-encoding"
@@ -62,13 +71,18 @@ def git(
     pid = os.posix_spawn(
         sandbox.git,
         ["git", *args],
-        {"GIT_DIR": sandbox.private, "GIT_CONFIG_NOSYSTEM": "1", "GIT_FLUSH": "0", **env},
+        {"GIT_DIR": sandbox.private, **_VARIABLES, **env},
         file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), (os.POSIX_SPAWN_DUP2, output.fileno(), 1)],
     )
     os.close(theirs)
-    with open(ours, "wb", buffering=1 << 16) as pipe:
-        pipe.writelines(stdin)
-    if os.waitpid(pid, 0)[1] and check:
+    try:
+        with open(ours, "wb", buffering=1 << 16) as pipe:
+            pipe.writelines(stdin)
+    finally:
+        status = os.waitpid(pid, 0)[1]
+        if os.WIFSIGNALED(status):  # An output that was cut short must not pass for an answer.
+            os._exit(128 + os.WTERMSIG(status))
+    if status and check:
         raise RuntimeError(f"git {args[0]!s} failed")
     output.seek(0)
     return output

@@ -25,6 +25,9 @@ MAX_HASHED_FILES = 200
 MAX_HOME_ENTRIES = 1000
 """How many names in the home folder are looked at, and how many files below each."""
 
+MAX_SYSTEM_ENTRIES = 200_000
+"""How many files of the system are looked at. A folder that has further ones counts as changed."""
+
 _CERTAIN_TOOL_FOLDERS = TOOL_FOLDERS - {b"venv"}
 _SHARED_IN_HOME = (b".config", b".local", b".local/share", b".local/state")
 _SKIPPED_IN_HOME = b"""
@@ -59,9 +62,9 @@ def scan(
                 # A file that changed in this clock tick can change again with the same stamp.
                 stamp = stamp if found.st_ctime_ns < now else 0
         stamps[path] = stamp, version
-    home = os.fsencode(sandbox.home) + b"/"
+    home, workspace = os.fsencode(sandbox.home) + b"/", os.fsencode(sandbox.workspace) + b"/"
     for name in _names_in(home, b""):
-        files = zip(range(MAX_HOME_ENTRIES), _walk([home + name], []))
+        files = zip(range(MAX_HOME_ENTRIES), _walk([home + name], [], but=workspace))
         if times := tuple((path, found.st_ctime_ns) for _, (path, found) in files):
             stamps[b"~/" + name.rstrip(b"/")] = 0, hash(times)
     return stamps
@@ -80,10 +83,36 @@ def changed(before: Stamps, after: Stamps) -> Iterator[tuple[bytes, bytes, bytes
             yield old, new, path
 
 
-def _walk(tops: Iterable[bytes], empty: list[bytes]) -> Iterator[tuple[bytes, os.stat_result]]:
+def changed_in_system(sandbox: SandboxPaths, since: int) -> Iterator[bytes]:
+    """Yield each path in "/" with a change below it, outside the folders that every agent has."""
+    own = (sandbox.workspace, sandbox.home, sandbox.tmp, "/reeval", "/proc", "/sys", "/dev")
+    skipped, room = set(map(os.fsencode, own)), MAX_SYSTEM_ENTRIES
+    for top in sorted(entries(b"/"), key=lambda entry: entry.name):
+        if top.is_dir(follow_symlinks=False) and os.statvfs(top).f_flag & os.ST_RDONLY:
+            continue
+        pending = [top]
+        while pending:
+            if (entry := pending.pop()).path in skipped:
+                continue
+            try:
+                has_changed = entry.stat(follow_symlinks=False).st_ctime_ns >= since
+            except OSError:
+                has_changed = True
+            if has_changed or (room := room - 1) < 0:
+                yield top.path
+                break
+            if entry.is_dir(follow_symlinks=False):
+                pending += entries(entry.path)
+
+
+def _walk(
+    tops: Iterable[bytes], empty: list[bytes], but: bytes = b""
+) -> Iterator[tuple[bytes, os.stat_result]]:
     """Yield the files at or below these paths, shallowest first. A folder ends with a slash."""
     paths = list(tops)
     for path in paths:
+        if path == but:
+            continue
         if path.endswith(b"/"):
             if not (inside := entries(path)) and not is_in_tool_folder(path):
                 empty.append(path)

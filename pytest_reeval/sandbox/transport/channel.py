@@ -26,6 +26,9 @@ class Channel:
         self.accept: Callable[[ChannelStream, bytes], None] = lambda stream, _: stream.close()
         """Called with each stream that the supervisor opens after its hello."""
 
+        self.has_died = False
+        """Whether the channel ended before the host closed it."""
+
         self._writer = writer
         self._multiplexer = Multiplexer(1, self._write, self._on_open, _EventNotifier)
         self._hello: bytes | None = None
@@ -82,7 +85,8 @@ class Channel:
         return task
 
     async def close(self) -> None:
-        self._fail("the sandbox has been closed")
+        self._failure = self._failure or "the sandbox has been closed"
+        self._fail(self._failure)
         # This lets new tasks start, and lets those that read a stream see its end.
         await asyncio.sleep(0)
         for task in self._tasks:
@@ -117,7 +121,8 @@ class Channel:
             self._writer.write(frame)
 
     def _fail(self, message: str) -> None:
-        self._failure = self._failure or message
+        if not self._failure:
+            self._failure, self.has_died = message, True
         self._notifier.notify()
         for stream in list(self._multiplexer.streams.values()):
             stream.forget()

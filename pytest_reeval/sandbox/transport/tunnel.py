@@ -26,8 +26,8 @@ class Tunnels:
         self._serving = 0
         channel.accept = self._accept
 
-    async def listen(self, handler: Handler, port: int) -> int:
-        if not (bound := await self._channel.ask("listen", port=port)):
+    async def listen(self, handler: Handler, port: int, address: str = "") -> int:
+        if not (bound := await self._channel.ask("listen", port=port, address=address)):
             raise ReevalError(Code.SANDBOX_FAILED, f"port {port} is taken in the sandbox")
         self._handlers[b"%d" % bound] = handler
         return bound
@@ -40,8 +40,10 @@ class Tunnels:
         else:
             stream.close()
 
-    async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        stream = self._channel.request("connect", port=port)
+    async def connect(
+        self, port: int, address: str = ""
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        stream = self._channel.request("connect", port=port, address=address)
         try:
             if not (first := await stream.read()):
                 self._channel.check()

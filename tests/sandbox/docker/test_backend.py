@@ -28,7 +28,7 @@ from pytest_reeval.spec.declared import Origin
         ({"pids": True}, "must be a whole number of at least 32"),
         ({"host": []}, "host in reeval.yaml must be an engine's address, a Docker context's name"),
         ({"host": ["a", 2375]}, "or a list of them"),
-        ({"root": True}, "never run as root"),
+        ({"root": True}, 'Write user="root"'),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, options, complaint):
