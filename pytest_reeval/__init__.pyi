@@ -1133,13 +1133,16 @@ def git(
     path: str = ".",
     token: str | Secret | None = None,
     init: bool = False,
+    exclude: str | Sequence[str] = ...,
 ) -> Git:
     """A git repository's files, as the workspace that an attempt starts in.
 
-    The history is not copied.
+    They are those of a full checkout, with submodules and LFS files. The history is not copied.
 
     Args:
         init: Make the workspace a repository, with one commit and no remote.
+        exclude: Patterns, as in a `.gitignore`, for files and submodules to leave out. What they
+            match is not in the sandbox, and a submodule or an LFS file is then not fetched.
         repo: An https, ssh, git or file URL, "github:owner/name", a GitHub `/tree/` URL, or a local
             folder.
         ref: A branch, a tag or a commit's full SHA. The default is the repository's HEAD.

@@ -6,19 +6,18 @@ import asyncio
 import posixpath
 import shlex
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.cache import cached, digest
+from pytest_reeval.provision.content.cache import cached_folder, digest
 from pytest_reeval.provision.content.install import Additions
 from pytest_reeval.provision.content.packed_files import PackedFiles, pack
 from pytest_reeval.provision.content.plugins import PluginFolder
 from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.skills import MANIFEST
-from pytest_reeval.provision.content.tree import Tree, write_folder
+from pytest_reeval.provision.content.tree import Tree
 from pytest_reeval.provision.engines import on_each, once_it_answers
 from pytest_reeval.provision.environment_files import EnvironmentFiles, Part
 from pytest_reeval.provision.problems import about
@@ -175,7 +174,7 @@ def _pack(
             files |= skill
     packed_files = pack(files, host)
     if workspace:
-        packed_files["archives"].insert(0, [workspace["archive"], "."])
+        packed_files["archives"][:0] = ([archive, "."] for archive in workspace["archives"])
     tree, plugins = workspace["tree"] if workspace else None, contents.plugins
     trees = {name: skill for plugin in plugins.values() for name, skill in plugin.skills.items()}
     trees |= {name: skill for name, (_, skill) in contents.skills.items()}
@@ -214,7 +213,7 @@ def _pack(
 
 def _build(plugin: PluginFolder, host: Host) -> tuple[str, list[str], str, str]:
     assert plugin.build
-    folder = cached(host, digest(plugin.files), partial(write_folder, plugin.files))
+    folder = cached_folder(host, plugin.files)
     cwd = shlex.quote(posixpath.join(plugin.root, plugin.build.cwd))
     run = [f"cd {cwd} || exit; {command}" for command in plugin.build.run]
     return f"the build of the {plugin.name} plugin", run, str(folder), plugin.root

@@ -138,13 +138,23 @@ class ReadySandbox:
         shared = setup.shareable(self._steps, self.recipe, self.host)
         # The files of an image's own folder may be many, and a snapshot has them marked already.
         is_big = prepared.is_big or self.backend.launch_spec(prepared.image).folder
-        if self.backend.has_snapshots and (shared or is_big):
+        # A snapshot of files alone is slow to take, so it waits until a second sandbox needs them.
+        if self.backend.has_snapshots and (shared or (is_big and not await self._is_first())):
             await self._start_from_snapshot(prepared, shared)
         else:
             self._create_proxy(seed=None)
             await self._start(prepared, snapshot=None)
         for step in self._steps[self._steps_run :]:
             await self._run(step, self._log)
+
+    async def _is_first(self) -> bool:
+        """Return whether no other sandbox of the run has had this recipe on this engine."""
+        mine = await _new_seed()
+
+        async def claim() -> str:
+            return mine
+
+        return await self.host.once(f"first {self.recipe.key} {self.engine}", claim) == mine
 
     async def _start_from_snapshot(self, prepared: Prepared, shared: list[setup.SetupStep]) -> None:
         recipe = self.recipe

@@ -24,7 +24,11 @@ _FIRST_COMMIT = """
 [ -e .git ] && exit
 git -c init.defaultBranch=main init --quiet --template= &&
 git config user.name agent && git config user.email agent@sandbox.invalid &&
-git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit'
+git add --all --force && git -c gc.auto=0 commit --quiet --allow-empty --message 'Initial commit' &&
+# The commit holds the contents of LFS files, which the image's git-lfs would take for changes.
+if git grep --cached --quiet filter=lfs -- '*.gitattributes'; then
+  mkdir -p .git/info && echo '* -filter' > .git/info/attributes
+fi
 """
 _AMEND = """
 [ "$(git log --max-count=2 --format=%ae)" = agent@sandbox.invalid ] && for path; do

@@ -6,7 +6,7 @@ import asyncio
 import tempfile
 import time
 import weakref
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,8 @@ from pytest_reeval.sandbox.supervisor.multiplexer import WINDOW_BYTES, ChannelSt
 from pytest_reeval.sandbox.transport.channel import Channel
 
 T = TypeVar("T")
+
+Stdin = bytes | Path | list[Path]
 
 STDERR_TAIL_BYTES = 16 << 10
 MAX_SPOOL_BYTES = 256 << 20
@@ -128,17 +130,17 @@ class Process:
         async with self._writing:
             self._io.end()
 
-    async def feed(self, stdin: Path | bytes) -> None:
-        """Write a file or bytes to the process's stdin, and close it."""
-        if isinstance(stdin, Path):
-            with stdin.open("rb") as file:
-                while chunk := await asyncio.to_thread(file.read, WINDOW_BYTES):
-                    await self.write(chunk)
-        else:
+    async def feed(self, stdin: Stdin) -> None:
+        """Write bytes or files to the process's stdin, and close it."""
+        if isinstance(stdin, bytes):
             await self.write(stdin)
+        else:
+            chunks = _chunks_of([stdin] if isinstance(stdin, Path) else stdin)
+            while chunk := await asyncio.to_thread(next, chunks, b""):
+                await self.write(chunk)
         await self.close_stdin()
 
-    async def feed_and_copy(self, stdin: Path | bytes, out: IO[bytes], limit: int) -> None:
+    async def feed_and_copy(self, stdin: Stdin, out: IO[bytes], limit: int) -> None:
         """Write all of stdin, and then copy stdout to `out`. Raise if it passes `limit` bytes."""
         await self.feed(stdin)
         while data := await self.stdout.read(WINDOW_BYTES):
@@ -228,3 +230,14 @@ def check_command(argv: list[str], env: Mapping[str, str]) -> None:
                 f"a command, argument or variable must be under {MAX_ARGUMENT_BYTES >> 10} KiB and "
                 "hold no NUL. Pass such text on stdin or in a file.",
             )
+
+
+def _chunks_of(paths: list[Path]) -> Iterator[bytes]:
+    """Yield the contents of files as one stream, so that many small ones take few writes."""
+    chunk = b""
+    for path in paths:
+        with path.open("rb") as file:
+            while len(chunk := chunk + file.read(WINDOW_BYTES - len(chunk))) == WINDOW_BYTES:
+                yield chunk
+                chunk = b""
+    yield chunk

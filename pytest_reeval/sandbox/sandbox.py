@@ -22,6 +22,7 @@ from pytest_reeval.sandbox.process import (
     MAX_SPOOL_BYTES,
     Completed,
     Process,
+    Stdin,
     check_command,
     feed_and_collect,
 )
@@ -215,6 +216,10 @@ class Sandbox:
     async def unpack(self, tar: Path | bytes, into: str = ".", follow: Follow = "none") -> None:
         await self._call("unpack", tar, into=self._resolve(into), follow=follow)
 
+    async def unpack_flat(self, archives: list[Path], into: str, follow: Follow = "none") -> None:
+        """Unpack archives in the supervisor's own format, in their order."""
+        await self._call("unpack_flat", archives, into=self._resolve(into), follow=follow)
+
     async def list_files(self, limit: int = 1000) -> list[str]:
         """Return the workspace's files outside .git and dependency folders, shallowest first."""
         output = await self._call("list_files", limit=limit)
@@ -345,7 +350,7 @@ class Sandbox:
         job = self._channel.request_job("command", clip_after=clip_after, user=user, **arguments)
         return Process(self._channel, *job, spool=spool)
 
-    async def _call(self, function: str, stdin: Path | bytes = b"", **arguments: object) -> bytes:
+    async def _call(self, function: str, stdin: Stdin = b"", **arguments: object) -> bytes:
         """Run one of the supervisor's functions, and return what it prints."""
         is_small = isinstance(stdin, bytes) and len(stdin) <= QUICK_BYTES
         if function in MAY_BE_QUICK and is_small and not self.has_run_as_root:
@@ -358,7 +363,7 @@ class Sandbox:
         return output.getvalue()
 
     async def _run(
-        self, function: str, stdin: Path | bytes, out: IO[bytes], limit: int, /, **arguments: object
+        self, function: str, stdin: Stdin, out: IO[bytes], limit: int, /, **arguments: object
     ) -> None:
         """Run a supervisor's function in a fork, and write up to `limit` bytes to `out`."""
         for _ in range(MAX_KILLED_TRIES):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.validators import InnerPath
+from pytest_reeval.spec.validators import Globs, InnerPath
 from pytest_reeval.spec.values import Flag, Text, beside_declaration
 
 _URL = re.compile(r"(https?|ssh|git|file)://\S+|\w[\w.-]*@\w[\w.-]*:\S+")
@@ -122,10 +122,12 @@ class GitSource(Declared):
 class Git(GitSource):
     """A git repository's files, as the workspace that an attempt starts in.
 
-    The history is not copied.
+    They are those of a full checkout, with submodules and LFS files. The history is not copied.
 
     Args:
         init: Make the workspace a repository, with one commit and no remote.
+        exclude: Patterns, as in a `.gitignore`, for files and submodules to leave out. What they
+            match is not in the sandbox, and a submodule or an LFS file is then not fetched.
 
     Example:
         ```python
@@ -138,6 +140,7 @@ class Git(GitSource):
     kind: Literal["git"] = "git"
 
     init: Flag = False
+    exclude: Globs = ()
 
 
 class NpmSource(Declared):

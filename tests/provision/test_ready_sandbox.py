@@ -85,10 +85,12 @@ async def test_an_edit_on_the_host_during_the_run_reaches_no_attempt(open_sandbo
     assert await ready.sandbox.read("a.txt") == b"before"
 
 
-async def test_a_big_workspace_is_unpacked_once(open_sandbox, backend, folder, snapshots, sh):
+async def test_later_sandboxes_get_a_big_workspace_from_one_snapshot(
+    open_sandbox, backend, folder, snapshots, sh
+):
     source = folder("big", {"blob": os.urandom(5 * 2**20), "a.txt": "a"})
-    await open_sandbox(sandbox=backend, files=directory(source))
-    ready = await open_sandbox(sandbox=backend, files=directory(source))
+    for _ in range(3):
+        ready = await open_sandbox(sandbox=backend, files=directory(source))
     assert len(snapshots) == 1
     before = await ready.sandbox.mark()
     await sh(ready, "echo b > a.txt")

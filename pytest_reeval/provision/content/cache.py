@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -16,7 +17,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.tree import TreeEntry
+from pytest_reeval.provision.content.tree import Tree, TreeEntry
 from pytest_reeval.spec.environment import Setup
 
 _MAX_UNUSED_SECONDS = 7 * 24 * 3600
@@ -45,25 +46,64 @@ def _plain(value: object) -> object:
     return repr(value)
 
 
-def cached(host: Host, name: str, write: Callable[[Path], object]) -> Path:
-    """Return the cache's file or folder `name`, first calling `write` if it is missing.
+class ContentCache:
+    """Gets any number of the cache's entries, and removes old ones when it first has to add one."""
 
-    Other processes see either all of it or none.
-    """
-    folder = host.cache / "contents"
-    path = folder / name
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        _remove_unused(folder)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            write(Path(scratch, name))
+    def __init__(self, host: Host) -> None:
+        self._folder = host.cache / "contents"
+        self._has_added = False
+
+    def get(self, name: str, write: Callable[[Path], object]) -> Path:
+        """Return the file or folder `name`, first calling `write` if it is missing.
+
+        Other processes see either all of it or none.
+        """
+        path = self._folder / name
+        if not path.exists():
+            if not self._has_added:
+                self._has_added = True
+                self._folder.mkdir(parents=True, exist_ok=True)
+                _remove_unused(self._folder)
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                write(Path(scratch, name))
+                try:
+                    Path(scratch, name).rename(path)
+                except OSError:
+                    if not path.exists():
+                        raise
+        os.utime(path)
+        return path
+
+
+def cached(host: Host, name: str, write: Callable[[Path], object]) -> Path:
+    return ContentCache(host).get(name, write)
+
+
+def cached_folder(host: Host, tree: Tree) -> Path:
+    """Return a folder of the cache that holds `tree`, and shares its files with other folders."""
+    cache = ContentCache(host)
+
+    def write_file(item: TreeEntry, path: Path) -> None:
+        with item.open() as source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        path.chmod(0o644 if item.mode == "file" else 0o755)
+
+    def write(folder: Path) -> None:
+        # Folders come first and symlinks last, so that nothing is written through one.
+        for path in tree:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        for path, item in sorted(tree.items(), key=lambda pair: pair[1].mode == "symlink"):
+            if item.mode == "symlink":
+                (folder / path).symlink_to(os.fsdecode(item.read()))
+                continue
+            # The path is in the name, since a tar would show two links in one folder as such.
+            shared = cache.get(digest(path, item), functools.partial(write_file, item))
             try:
-                Path(scratch, name).rename(path)
-            except OSError:
-                if not path.exists():
-                    raise
-    os.utime(path)
-    return path
+                os.link(shared, folder / path)
+            except OSError:  # Some file systems have no hard links.
+                write_file(item, folder / path)
+
+    return cache.get(digest(tree), write)
 
 
 def _remove_unused(folder: Path) -> None:

@@ -6,15 +6,14 @@ import asyncio
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.cache import cached, digest
+from pytest_reeval.provision.content.cache import cached_folder, digest
 from pytest_reeval.provision.content.files import item_of, read_directory
 from pytest_reeval.provision.content.secret_files import masked_copies
-from pytest_reeval.provision.content.tree import Tree, write_folder
+from pytest_reeval.provision.content.tree import Tree
 from pytest_reeval.provision.problems import about
 from pytest_reeval.sandbox.known_secrets import masking_warning
 from pytest_reeval.spec.files import Content, Directory, File
@@ -58,8 +57,7 @@ class HiddenFiles:
                 host.say(f"warning: {source.path} is {_NOT_IN_THE_PLAN}")
             if copies := masked_copies(tree.items(), host):
                 host.say(f"warning: {masking_warning(copies)}")
-            name = digest(name, copies)
-            return str(cached(host, name, partial(write_folder, tree | copies)))
+            return str(cached_folder(host, tree | copies))
 
         key = _key(source)
         is_temporary = not source.path.is_relative_to(host.root) or is_among(source, self.written)

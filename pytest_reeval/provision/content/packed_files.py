@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.cache import cached, digest
-from pytest_reeval.provision.content.tree import Tree, inside, write_archive
+from pytest_reeval.provision.content.archives import cached_archives
+from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside
 
 if TYPE_CHECKING:
     from pytest_reeval.sandbox.sandbox import Follow, Sandbox
@@ -39,16 +39,16 @@ def pack(tree: Tree, host: Host) -> PackedFiles:
         return {"archives": [], "loose": {p: i.read().decode("latin-1") for p, i in tree.items()}}
     workspace = {path: item for path, item in tree.items() if not path.startswith("~/")}
     archives = [
-        [str(cached(host, f"{digest(files)}.tar", partial(_write, files))), folder]
+        [archive, folder]
         for folder, files in ((".", workspace), ("~", inside("~", tree)))
-        if files
+        for archive in cached_archives(sorted(files.items(), key=_order), host)
     ]
     return {"archives": archives, "loose": {}}
 
 
-def _write(files: Tree, archive: Path) -> None:
+def _order(file: tuple[str, TreeEntry]) -> tuple[bool, str]:
     # Symlinks come first, since a file's path may lead through one.
-    write_archive(sorted(files.items(), key=lambda pair: pair[1].mode != "symlink"), archive)
+    return file[1].mode != "symlink", file[0]
 
 
 async def send_files(
@@ -57,8 +57,8 @@ async def send_files(
     extra: Mapping[str, bytes] = {},
     follow: Follow = "none",
 ) -> None:
-    for archive, folder in packed_files["archives"]:
-        await sandbox.unpack(Path(archive), sandbox.home if folder == "~" else folder, follow)
+    for folder, pairs in groupby(packed_files["archives"], key=lambda pair: pair[1]):
+        await sandbox.unpack_flat([Path(archive) for archive, _ in pairs], folder, follow)
     loose = {path: text.encode("latin-1") for path, text in packed_files["loose"].items()}
     if loose or extra:
         await sandbox.write({**loose, **extra}, follow)

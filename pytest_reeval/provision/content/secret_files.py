@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import gzip
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
-from pytest_reeval.provision.content.cache import cached, digest
-from pytest_reeval.provision.content.tree import Tree, TreeEntry, write_archive
+from pytest_reeval.provision.content.tree import Tree, TreeEntry
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, masking_warning
 
 
@@ -38,18 +37,17 @@ async def masked_content(path: str, content: bytes, host: Host) -> bytes:
     return masked
 
 
-def masked_archive(
-    name: str, read: Callable[[], Iterable[tuple[str, TreeEntry]]], host: Host
-) -> tuple[Path, list[str]]:
-    """Return a cached archive of the files, and the paths that were masked. This blocks."""
-    known = host.cache / "contents" / f"{name}.tar"
-    is_clean = known.exists() and not _holds(TreeEntry(known), KnownSecrets.of(host))
-    copies = {} if is_clean else masked_copies(read(), host)
-
-    def write(archive: Path) -> None:
-        write_archive(((path, copies.get(path, item)) for path, item in read()), archive)
-
-    return cached(host, f"{digest(name, copies)}.tar" if copies else known.name, write), [*copies]
+def masking(
+    files: Iterable[tuple[str, TreeEntry]], host: Host, masked: list[str]
+) -> Iterator[tuple[str, TreeEntry]]:
+    """Yield the files with their secrets masked, and add the paths that had any to `masked`."""
+    secrets = KnownSecrets.of(host)
+    for path, item in files:
+        if secrets and _holds(item, secrets):
+            masked.append(path)
+            yield path, TreeEntry(secrets.masked(item.read()), item.mode)
+        else:
+            yield path, item
 
 
 def drop_from_cache(host: Host, needed: Iterable[str]) -> None:
@@ -58,7 +56,8 @@ def drop_from_cache(host: Host, needed: Iterable[str]) -> None:
     for repository in host.cache.glob("git/*/"):
         if secrets.are_in_history(repository):
             shutil.rmtree(repository, ignore_errors=True)
-    for entry in set(host.cache.glob("contents/*")) - set(map(Path, needed)):
+    entries = {*host.cache.glob("contents/*"), *host.cache.glob("lfs/objects/*/*/*")}
+    for entry in entries - set(map(Path, needed)):
         # Another run may remove the entry meanwhile.
         with suppress(FileNotFoundError):
             if entry.is_dir():

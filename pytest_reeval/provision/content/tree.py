@@ -19,7 +19,8 @@ MAX_FILES = 1_000_000
 MAX_ARCHIVE_BYTES = 512 * 2**20
 """The unpacked size of a fetched skill or plugin, which is held in memory."""
 
-Mode = Literal["file", "executable", "symlink"]
+Mode = Literal["file", "executable", "symlink", "folder"]
+"""Only a git submodule is a "folder", since it is there even when it is empty."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,18 +116,6 @@ def write_archive(files: Iterable[tuple[str, TreeEntry]], archive: Path) -> None
             member.size = item.size
             with item.open() as stream:
                 tar.addfile(member, stream)
-
-
-def write_folder(tree: Tree, folder: Path) -> None:
-    # Folders come first and symlinks last, so that nothing is written through one.
-    for path in tree:
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-    for path, item in sorted(tree.items(), key=lambda pair: pair[1].mode == "symlink"):
-        if item.mode == "symlink":
-            (folder / path).symlink_to(os.fsdecode(item.read()))
-        else:
-            (folder / path).write_bytes(item.read())
-            (folder / path).chmod(0o644 if item.mode == "file" else 0o755)
 
 
 def under(folder: str, tree: Tree) -> Tree:

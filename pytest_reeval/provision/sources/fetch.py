@@ -25,7 +25,7 @@ from pytest_reeval.provision.content.tree import (
 )
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.sources import marketplace, programs
-from pytest_reeval.provision.sources.git import check_out
+from pytest_reeval.provision.sources.checkout import check_out
 from pytest_reeval.spec.plugins import GitPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.skills import GitSkill, NpmSkill
 from pytest_reeval.spec.sources import GitSource, NpmSource
@@ -44,8 +44,7 @@ async def fetch(part: Remote, host: Host) -> Tree:
 
 async def _from_source(source: GitSource | NpmSource, host: Host) -> Tree:
     if isinstance(source, GitSource):
-        key = f"git archive {digest(source.address, source.token)}"
-        return await _read(await host.once(key, lambda: _archive(source, host)))
+        return await _from_git(source, host)
     packed = await _read(await host.once(f"npm pack {source.spec}", lambda: _pack(source, host)))
     # Like npm, drop the top folder, whatever its name.
     return _folder(source.path, {path.partition("/")[2]: item for path, item in packed.items()})
@@ -54,19 +53,29 @@ async def _from_source(source: GitSource | NpmSource, host: Host) -> Tree:
 async def _from_marketplace(plugin: MarketplacePlugin, host: Host) -> Tree:
     name, _, place = plugin.spec.partition("@")
     source = GitSource(repo=place, ref=plugin.ref, token=plugin.token)
-    if source.is_local and not source.ref and Path(place).is_dir():
+    is_a_folder = source.is_local and not source.ref and Path(place).is_dir()
+    if is_a_folder:
         files = await asyncio.to_thread(read_local, Path(place))
     else:
-        files = await _from_source(source, host)
+        # The submodules and large files of the other plugins are not needed.
+        files = await _from_git(source, host, exclude=("/*", f"!/{marketplace.CATALOG}"))
     found = marketplace.find(name, source, files)
-    return _folder(found, files) if isinstance(found, str) else await _from_source(found, host)
+    if not isinstance(found, str):
+        return await _from_source(found, host)
+    if is_a_folder:
+        return _folder(found, files)
+    return await _from_git(source.model_copy(update={"path": f"{source.path}/{found}"}), host)
 
 
-async def _archive(source: GitSource, host: Host) -> str:
-    checkout = await check_out(source, host)
-    files = await checkout.repository.list_tree(checkout.tree)
-    write = partial(write_archive, checkout.repository.read(files))
-    return str(await asyncio.to_thread(cached, host, f"{checkout.tree}.tar", write))
+async def _from_git(source: GitSource, host: Host, exclude: tuple[str, ...] = ()) -> Tree:
+    async def archive() -> str:
+        async with check_out(source, host, exclude) as checkout:
+            files = (each for each in checkout.read(lambda path: True) if each[1].mode != "folder")
+            write = partial(write_archive, files)
+            return str(await asyncio.to_thread(cached, host, f"{checkout.id}.tar", write))
+
+    key = f"git archive {digest(source.address, source.token, exclude)}"
+    return await _read(await host.once(key, archive))
 
 
 async def _pack(source: NpmSource, host: Host) -> str:

@@ -1,251 +1,153 @@
-"""Fetches a commit to the host, and reads its files exactly as they were committed."""
+"""Finds the commit that a git source names, and the commits of its submodules."""
 
 from __future__ import annotations
 
-import asyncio
 import os
-import posixpath
 import re
-import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.host import Host
-from pytest_reeval.common.text import comma_separated
-from pytest_reeval.history.git import outside_a_hook
-from pytest_reeval.provision.content.cache import digest
-from pytest_reeval.provision.content.tree import Mode, TreeEntry, checked_path, parents
-from pytest_reeval.provision.sources import programs
+from pytest_reeval.provision.sources.remote import GitRemote, no_ref
+from pytest_reeval.provision.sources.repository import (
+    GitEntries,
+    Repository,
+    failed,
+    reason,
+    without_login,
+)
 from pytest_reeval.spec.sources import GitSource
 
-RETRY_DELAYS_SECONDS: tuple[float, ...] = (1, 4)
 
-_SHA = re.compile(r"[0-9a-f]{40}", re.IGNORECASE)
-_NO_REF = re.compile(r"couldn't find remote ref|not our ref|unadvertised object|invalid refspec")
-_NO_ACCESS = re.compile(
-    r"could not read (Username|Password)|Authentication failed|Permission denied"
-    r"|Host key verification failed|error: 40[13]"
-)
-_TRANSIENT = re.compile(
-    r"Could not resolve|Failed to connect|Couldn't connect|Connection (refused|reset|closed)"
-    r"|timed out|too slow|early EOF|unexpected disconnect|hung up|Empty reply|RPC failed"
-    r"|Network is unreachable|error: (408|429|5\d\d)"
-)
-_MODES: dict[str, Mode] = {"100755": "executable", "120000": "symlink"}
+@dataclass(frozen=True)
+class LocalClone:
+    """Where one of the user's own repositories keeps what is not in its commits."""
 
-_SETTINGS = {
-    "GIT_TERMINAL_PROMPT": "0",
-    "GIT_ASKPASS": "",
-    "SSH_ASKPASS_REQUIRE": "never",
-    "GCM_INTERACTIVE": "never",
-    "GIT_NO_REPLACE_OBJECTS": "1",
-    "GIT_HTTP_LOW_SPEED_LIMIT": "1",
-    "GIT_HTTP_LOW_SPEED_TIME": "120",
-    "LC_ALL": "C",
-}
+    top: Path
+    git_folders: tuple[Path, Path]
+    """The git folder of this work tree, and the one that all of its work trees share."""
+
+    config: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Repository:
-    folder: Path
-    host: Host
-    bare: bool = False
-
-    @property
-    def _env(self) -> dict[str, str]:
-        env = outside_a_hook(self.host.variables) | _SETTINGS
-        return env | ({"GIT_DIR": str(self.folder)} if self.bare else {})
-
-    async def run(self, *arguments: str) -> programs.ProgramOutput:
-        return await programs.run(["git", *arguments], self._env, self.folder)
-
-    async def resolve(self, revision: str) -> str | None:
-        found = await self.run("rev-parse", "--verify", "--quiet", "--end-of-options", revision)
-        return found.stdout.strip() if found.ok else None
-
-    async def list_tree(self, tree: str) -> dict[str, tuple[str, Mode]]:
-        """Return the blob and mode of each file. Submodules are left out."""
-        listed = await self.run("ls-tree", "-r", "-z", "--full-tree", tree)
-        if not listed.ok:
-            raise _failed(f"could not be read ({_reason(listed.stderr)})")
-        return {
-            checked_path(path, "the repository"): (blob, _MODES.get(mode, "file"))
-            for mode, blob, path in re.findall(r"(\d+) blob (\w+)\t([^\0]+)\0", listed.stdout)
-            if ".git" not in path.lower().split("/")
-        }
-
-    def read(self, files: Mapping[str, tuple[str, Mode]]) -> Iterator[tuple[str, TreeEntry]]:
-        """Yield files, ignoring the attributes and filters that `git archive` applies.
-
-        This blocks.
-        """
-        with tempfile.TemporaryFile() as blobs:
-            blobs.writelines(f"{blob}\n".encode() for blob, _ in files.values())
-            blobs.seek(0)
-            with subprocess.Popen(
-                ["git", "cat-file", "--batch", "--buffer"],
-                env=self._env,
-                cwd=self.folder,
-                stdin=blobs,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            ) as git:
-                assert git.stdout
-                for path, (_, mode) in files.items():
-                    header = git.stdout.readline().split()
-                    if len(header) != 3:
-                        raise _failed(f"the repository lacks the contents of {path}")
-                    yield path, TreeEntry(git.stdout.read(int(header[2])), mode)
-                    git.stdout.read(1)
-
-
-@dataclass(frozen=True)
-class Checkout:
+class Commit:
     repository: Repository
-    commit: str
-    tree: str
+    sha: str
 
-    folder: str
-    """The path of `tree` in the commit."""
+    remote: GitRemote
+    """Where LFS files come from, and what a submodule's URL is relative to."""
 
+    clone: LocalClone | None = None
 
-async def check_out(source: GitSource, host: Host) -> Checkout:
-    """Find the folder that `source` names. The caller adds the source's name to any error."""
-    if source.is_local:
-        repository = Repository(Path(source.repo), host)
-        commit, prefix = await _find_locally(repository, source.ref or "HEAD")
-    else:
-        repository = Repository(host.cache / "git" / digest(source.repo)[:24], host, bare=True)
-        key = f"git fetch {digest(source.repo, source.ref, source.token)}"
-        commit, prefix = await host.once(key, lambda: _fetch(repository, source)), ""
-    folder = posixpath.normpath(prefix + source.path)
-    found = await repository.resolve(f"{commit}:{'' if folder == '.' else folder}")
-    tree = found and await repository.resolve(f"{found}^{{tree}}")
-    if tree:
-        return Checkout(repository, commit, tree, folder)
-    if found:
-        raise _failed(f'"{folder}" is a file, not a directory')
-    raise _failed(await _no_such_folder(repository, commit, folder))
+    async def config(self, name: str, entries: GitEntries) -> dict[str, str]:
+        """Return the settings in a committed file such as .gitmodules, if there is one."""
+        found = entries.get(name)
+        is_a_file = found and found.mode in ("file", "executable")
+        return await self.repository.config("--blob", f"{self.sha}:{name}") if is_a_file else {}
 
 
-async def _no_such_folder(repository: Repository, commit: str, folder: str) -> str:
-    for parent in (*parents(folder), ""):
-        tree = f"{commit}:{parent}"
-        listed = await repository.run("ls-tree", "-dz", "--name-only", "--full-tree", tree)
-        if listed.ok:
-            break
-    has = comma_separated(f"{name}/" for name in listed.stdout.split("\0") if name)
-    return f'commit {commit[:7]} has no directory "{folder}"; {parent or "its root"} has: {has}'
+@dataclass(frozen=True)
+class Submodule:
+    name: str
+    url: str
+    is_skipped: bool
+    """Whether it has `update = none`, which makes a recursive clone leave it empty."""
 
 
-async def _find_locally(repository: Repository, ref: str) -> tuple[str, str]:
-    """Return the commit, and the path of the given folder within its repository."""
+async def find_commit(source: GitSource, host: Host) -> tuple[Commit, str]:
+    """Return the commit, and the path of a local folder within its repository."""
+    remote, ref = GitRemote(source.repo, source), source.ref or "HEAD"
+    if not source.is_local:
+        return Commit(*await remote.fetch(ref, host), remote), ""
+    repository = Repository(Path(source.repo), host)
     if not repository.folder.is_dir():
-        raise _failed("there is no such folder. Paths are relative to the file that declares them.")
+        raise failed("there is no such folder. Paths are relative to the file that declares them.")
     facts = await repository.run("rev-parse", "--is-shallow-repository", "--show-prefix")
     if not facts.ok:
-        raise _failed(f"{_reason(facts.stderr)}. For files outside git, use directory().")
+        raise failed(f"{reason(facts.stderr)}. For files outside git, use directory().")
     shallow, _, prefix = facts.stdout.removesuffix("\n").partition("\n")
-    if commit := await repository.resolve(f"{ref}^{{commit}}"):
-        return commit, prefix
+    if sha := await repository.resolve(f"{ref}^{{commit}}"):
+        top = Path(os.path.normpath(repository.folder.resolve() / ("../" * prefix.count("/"))))
+        return await _in_clone(repository, sha, top, source), prefix
     if shallow == "true":
-        raise _failed(
+        raise failed(
             f'it is a shallow clone, so it may not have the ref "{ref}": fetch it (git fetch '
             f"origin {ref}) or clone the full history (fetch-depth: 0 in actions/checkout)."
         )
-    raise _failed(_no_ref(ref))
+    raise failed(no_ref(ref))
 
 
-async def _fetch(repository: Repository, source: GitSource) -> str:
-    from filelock import AsyncFileLock
-
-    ref = source.ref or "HEAD"
-    pinned = _SHA.fullmatch(ref)
-    # Git sets a ref only after all of its objects have arrived, so one that exists is complete.
-    local = f"refs/fetched/{digest(ref)[:24]}"
-    repository.folder.mkdir(parents=True, exist_ok=True)
-    async with AsyncFileLock(repository.folder.with_suffix(".lock")):
-        if pinned and (commit := await repository.resolve(f"{local}^{{commit}}")):
-            return commit
-        for left_by_a_killed_run in repository.folder.rglob("*.lock"):
-            left_by_a_killed_run.unlink()
-        await repository.run("init", "--bare", "--template=")
-        repository.host.say(f"fetching {source.repo} at {ref}")
-        await _download(repository, source, f"+{ref}:{local}")
-        fetched = (repository.folder / "FETCH_HEAD").read_bytes()
-        commit = await repository.resolve(f"{local}^{{commit}}")
-    if not commit:
-        raise _failed(_no_ref(ref))
-    if not pinned and b"\ttag '" not in fetched:
-        repository.host.say(f"warning: {source.address} can move. To pin it, set ref to {commit}.")
-    return commit
+async def _in_clone(repository: Repository, sha: str, top: Path, source: GitSource) -> Commit:
+    folders = await repository.output("rev-parse", "--git-dir", "--git-common-dir")
+    own, shared = (repository.folder / line for line in folders.splitlines())
+    clone = LocalClone(top, (own, shared), await repository.config("--local"))
+    # Like git, take a repository that has no remote for its own upstream.
+    url = await repository.answer("ls-remote", "--get-url") or str(top)
+    return Commit(repository, sha, GitRemote(_absolute(url, top), source), clone)
 
 
-async def _download(repository: Repository, source: GitSource, refspec: str) -> None:
-    command = (
-        *_credentials(source, repository.host),
-        *("-c", f"core.hooksPath={os.devnull}"),
-        *("fetch", "--quiet", "--depth=1", "--no-tags", "--no-auto-gc"),
-        *("--no-recurse-submodules", "--", source.repo, refspec),
-    )
-    for pause in (0, *RETRY_DELAYS_SECONDS):
-        await asyncio.sleep(pause)
-        fetched = await repository.run(*command)
-        if fetched.ok:
-            return
-        error = _explain(source, fetched.stderr)
-        if not error.code.retryable:
-            break
-    token = repository.host.variables[source.token] if source.token else None
-    raise ReevalError(error.code, error.message.replace(token, "[REDACTED]")) if token else error
+async def submodules_of(commit: Commit, entries: GitEntries) -> dict[str, Submodule]:
+    """Return the submodules that .gitmodules declares, by their paths."""
+    settings = await commit.config(".gitmodules", entries)
+    overrides = commit.clone.config if commit.clone else {}
+    found = {}
+    for key, path in settings.items():
+        if name := re.fullmatch(r"submodule\.(.+)\.path", key):
+            url, update = (f"submodule.{name[1]}.{option}" for option in ("url", "update"))
+            address = overrides.get(url) or settings.get(url, "")
+            found[path.rstrip("/")] = Submodule(name[1], address, settings.get(update) == "none")
+    return found
 
 
-def _credentials(source: GitSource, host: Host) -> tuple[str, ...]:
-    """Return git's options for a helper that gives the token to this one server only."""
-    if not source.token:
-        return ()
-    if not host.variables.get(source.token):
-        fix = "Set it in the environment or .env.local."
-        raise _failed(f"its token variable {source.token} is not set. {fix}")
-    url = urlsplit(source.repo)
-    helper = rf"""printf 'username=x-access-token\npassword=%s\n' "${source.token}";"""
-    setting = f"credential.{url.scheme}://{url.netloc}.helper=!f() {{ {helper} }}; f"
-    return "-c", "credential.helper=", "-c", setting
-
-
-def _explain(source: GitSource, stderr: str) -> ReevalError:
-    reason = _reason(stderr)
-    if _NO_REF.search(stderr):
-        ref = source.ref or "HEAD"
-        short = re.fullmatch(r"[0-9a-f]{4,39}", ref)
-        return _failed(_no_ref(ref) + (" A commit needs all 40 characters." if short else ""))
-    if _NO_ACCESS.search(stderr) and source.token:
-        return _failed(f"the token in {source.token} was refused ({reason})")
-    if _NO_ACCESS.search(stderr):
-        return _failed(
-            f"it is not readable with this machine's git credentials, or does not exist ({reason})."
-            " Give it a token=, set up a credential helper or load an SSH key."
+async def find_submodule(
+    parent: Commit, path: str, sha: str, declared: Submodule | None
+) -> Commit | None:
+    """Return a submodule's commit, or None if nothing says where it is."""
+    host, source = parent.repository.host, parent.remote.source
+    if clone := parent.clone:
+        # The user's own copy needs no network, and has the commits that were never pushed.
+        top = clone.top / path
+        names = [declared.name] if declared else []
+        kept = [folder / "modules" / name for name in names for folder in clone.git_folders]
+        copies = [Repository(top, host)] if (top / ".git").exists() else []
+        # The work tree that such a folder's config names may be gone.
+        copies += [Repository.bare(f, host, GIT_WORK_TREE=str(f)) for f in kept if f.is_dir()]
+        for copy in copies:
+            if await copy.resolve(f"{sha}^{{commit}}"):
+                return await _in_clone(copy, sha, top, source)
+    if not declared or not declared.url:
+        return None
+    url = resolve_url(declared.url, parent.remote.url)
+    is_trusted = bool(clone) or parent.remote.is_on_this_machine
+    remote = GitRemote(_absolute(url, clone.top) if clone else url, source, is_trusted)
+    try:
+        return Commit(*await remote.fetch(sha, host), remote)
+    except ReevalError as error:
+        fix = (
+            " Or run git submodule update --init --recursive (submodules: recursive in "
+            "actions/checkout)."
         )
-    if _TRANSIENT.search(stderr):
-        return ReevalError(Code.FETCH_TRANSIENT, f"it could not be fetched ({reason})")
-    fix = "Check the URL; a private repository also needs this machine's git credentials."
-    return _failed(f"it could not be fetched ({reason}). {fix}")
+        message = f"{without_login(url)}: {error.message}{fix if clone else ''}"
+        raise ReevalError(error.code, message) from None
 
 
-def _no_ref(ref: str) -> str:
-    return f'the repository has no ref "{ref}" (a branch, tag or commit SHA).'
+def resolve_url(url: str, base: str) -> str:
+    """Return a submodule's URL, which may be relative to that of its parent."""
+    if not url.startswith(("./", "../")):
+        return url
+    server = re.match(r"\w+://[^/]*/?|[^/:]+:/?|/?", base)
+    assert server
+    steps = [step for step in base[server.end() :].split("/") if step]
+    for step in url.split("/"):
+        if step == "..":
+            del steps[-1:]
+        elif step not in ("", "."):
+            steps.append(step)
+    start = server[0] if server[0].endswith(("/", ":")) else f"{server[0]}/"
+    return start + "/".join(steps)
 
 
-def _reason(stderr: str) -> str:
-    lines = [line for line in stderr.splitlines() if line and not line.lower().startswith("warn")]
-    first = lines[0].removeprefix("fatal: ").strip() if lines else "git gave no reason"
-    return "".join(filter(str.isprintable, first))
-
-
-def _failed(message: str) -> ReevalError:
-    return ReevalError(Code.FETCH_FAILED, message)
+def _absolute(url: str, top: Path) -> str:
+    return url if ":" in url.partition("/")[0] else os.path.normpath(top / url)

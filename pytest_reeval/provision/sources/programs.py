@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.values import show_seconds
@@ -23,14 +25,26 @@ class ProgramOutput:
     stderr: str
 
 
-async def run(command: Sequence[str | Path], env: Mapping[str, str], cwd: Path) -> ProgramOutput:
+async def run(
+    command: Sequence[str | Path], env: Mapping[str, str], cwd: Path, stdin: Iterable[bytes] = ()
+) -> ProgramOutput:
+    """Run a program to its end. Iterating over `stdin` may block."""
+    with tempfile.TemporaryFile() as file:
+        await asyncio.to_thread(file.writelines, stdin)
+        file.seek(0)
+        return await _run(command, env, cwd, file)
+
+
+async def _run(
+    command: Sequence[str | Path], env: Mapping[str, str], cwd: Path, stdin: IO[bytes]
+) -> ProgramOutput:
     try:
         # In a session of its own, the program has no terminal to prompt on.
         process = await asyncio.create_subprocess_exec(
             *command,
             env=env,
             cwd=cwd,
-            stdin=asyncio.subprocess.DEVNULL,
+            stdin=stdin,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             start_new_session=True,

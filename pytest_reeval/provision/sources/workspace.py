@@ -1,4 +1,4 @@
-"""Exports a git workspace as an archive of one tree, with no history."""
+"""Exports a git workspace as archives of its files, with no history."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ import asyncio
 import posixpath
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
 from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
+from pytest_reeval.provision.content.archives import cached_archives
 from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.evals import about_evals, could_be_eval
-from pytest_reeval.provision.content.secret_files import masked_archive
+from pytest_reeval.provision.content.secret_files import masking
 from pytest_reeval.provision.problems import about
-from pytest_reeval.provision.sources.git import Checkout, Repository, check_out
+from pytest_reeval.provision.sources.checkout import Checkout, check_out
+from pytest_reeval.provision.sources.repository import Repository
 from pytest_reeval.spec.sources import Git
 
 
 class ExportedWorkspace(TypedDict):
     tree: str
-    archive: str
+    archives: list[str]
 
     masked: list[str]
     """The files that held a secret."""
@@ -37,32 +38,34 @@ async def export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Expo
 
 
 async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> ExportedWorkspace:
-    checkout = await check_out(workspace, host)
-    files = await checkout.repository.list_tree(checkout.tree)
-    left_out: set[str] = set()
-    if top := await _own_repository(workspace, checkout, host):
-        known = {posixpath.relpath(path.resolve(), top / checkout.folder) for path in eval_files}
-        suspects = {path: file for path, file in files.items() if could_be_eval(path)}
-        contents = checkout.repository.read(suspects)
-        left_out = await asyncio.to_thread(about_evals, files, contents, known)
-
-    kept = {path: file for path, file in files.items() if path not in left_out}
-    name, read = digest(checkout.tree, sorted(left_out)), partial(checkout.repository.read, kept)
-    archive, masked = await asyncio.to_thread(masked_archive, name, read, host)
-    return ExportedWorkspace(tree=checkout.tree, archive=str(archive), masked=masked)
+    async with check_out(workspace, host, workspace.exclude) as checkout:
+        left_out, masked = await _own_evals(checkout, eval_files, host), list[str]()
+        files = masking(checkout.read(lambda path: path not in left_out), host, masked)
+        archives = await asyncio.to_thread(cached_archives, files, host)
+    return ExportedWorkspace(tree=checkout.id, archives=archives, masked=masked)
 
 
-async def _own_repository(workspace: Git, checkout: Checkout, host: Host) -> Path | None:
-    """Return the top of the project's repository, if the workspace is from it or from a clone."""
+async def _own_evals(checkout: Checkout, eval_files: Sequence[Path], host: Host) -> set[str]:
+    """Return what to leave out if the workspace, or a submodule of it, is the project's own."""
     project = Repository(host.root, host)
-    top = await project.run("rev-parse", "--show-toplevel")
-    if not top.ok:
-        return None
-    remotes = (await project.run("remote", "--verbose")).stdout.split()
-    same_remote = _owner_and_name(workspace.repo) in map(_owner_and_name, remotes)
-    if same_remote or await project.resolve(f"{checkout.commit}^{{commit}}"):
-        return Path(top.stdout.removesuffix("\n")).resolve()
-    return None
+    if not (top := await project.answer("rev-parse", "--show-toplevel")):
+        return set()
+    remotes = [_owner_and_name(url) for url in (await project.output("remote", "-v")).split()]
+    roots = [
+        each.root
+        for each in checkout.commits
+        if (not each.commit.clone and _owner_and_name(each.commit.remote.url) in remotes)
+        or await project.resolve(f"{each.commit.sha}^{{commit}}")
+    ]
+    if not roots:
+        return set()
+    paths = [posixpath.relpath(path.resolve(), Path(top).resolve()) for path in eval_files]
+    known = {
+        posixpath.relpath(f"/{root}{path}", f"/{checkout.folder}")
+        for root in roots
+        for path in paths
+    }
+    return await asyncio.to_thread(about_evals, checkout.paths, checkout.read(could_be_eval), known)
 
 
 def _owner_and_name(url: str) -> list[str]:

@@ -58,6 +58,39 @@ def unpack(
                 os.utime(path, (member.mtime, member.mtime))
 
 
+def unpack_flat(
+    sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, into: str, follow: str = "none"
+) -> None:
+    """Unpack the flat archive on stdin, which is several times quicker than a tar.
+
+    Each entry is a line with its kind and the sizes of its name and contents, and then those two.
+    """
+    import time
+
+    sandbox.act_as_agent()
+    # With one time for all, no file seems to `make` to be newer than what was made from it.
+    times = (time.time(),) * 2
+    with _FileWriter(sandbox, follow) as writer:
+        writer.folder(into)
+        for line in stdin:
+            kind, name_size, size = line.split()
+            path, left = _below(into, os.fsdecode(stdin.read(int(name_size)))), int(size)
+            if kind == b"folder":
+                writer.folder(path)
+            elif kind == b"symlink":
+                os.symlink(stdin.read(left), writer.make_way(path))
+            else:
+                fd = writer.create_new(path, 0o755 if kind == b"executable" else 0o644)
+                while left:
+                    if not (data := stdin.read(min(left, 1 << 18))):
+                        raise EOFError(f"the archive ends in {path}")
+                    left -= len(data)
+                    while data:
+                        data = data[os.write(fd, data) :]
+                os.utime(fd, times)
+                os.close(fd)
+
+
 def list_files(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, limit: int) -> None:
     """Print the paths of the workspace's files, the shallowest first."""
     sandbox.act_as_agent()
@@ -169,6 +202,16 @@ class _FileWriter:
             mode = 0o755 if stat.S_ISREG(old) and old & stat.S_IXUSR else 0o644
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
         return open(os.open(self.make_way(path), flags, mode), "wb")
+
+    def create_new(self, path: str, mode: int) -> int:
+        """Return the descriptor of a new file, in one system call if nothing is in its way."""
+        self.folder(path.rpartition("/")[0] or "/")
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(path, flags, mode)
+        except FileExistsError:
+            with self.create(path, mode) as file:
+                return os.dup(file.fileno())
 
     def _keep_linked_folder(self, link: str) -> None:
         """Turn a symlink into a writable folder that has everything the link leads to now."""

@@ -25,6 +25,7 @@ _ON_FILES: tuple[Callable[..., None], ...] = (
     files.read,
     files.write,
     files.unpack,
+    files.unpack_flat,
     files.list_files,
     search.read_ends,
     search.search,

@@ -21,6 +21,8 @@ _VARIABLES = {
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_ATTR_NOSYSTEM": "1",
     "GIT_FLUSH": "0",
+    # Otherwise glibc gives zlib's memory back after each file, and a large mark is 7 times as slow.
+    "MALLOC_TOP_PAD_": str(4 << 20),
     # Without these, git may look up its user, with modules that the image's settings name.
     "GIT_COMMITTER_NAME": "reeval",
     "GIT_COMMITTER_EMAIL": "reeval",

@@ -1,67 +1,16 @@
 import asyncio
-import base64
 import dataclasses
-import os
-import subprocess
-from http.server import BaseHTTPRequestHandler
-from types import SimpleNamespace
 
 import pytest
 
 from pytest_reeval import ReevalError, git
 from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.prepare import prepare
-from pytest_reeval.provision.sources import git as fetching
 
 from ... import support
 
 TOKEN = "t0ken with $pecial 'characters'"
 AN_EVAL = "async def test_it(c):\n    await c.send('x')\n"
-
-
-@pytest.fixture
-def remote(tmp_path, http_server, monkeypatch):
-    """Git's own HTTP server over `tmp_path`, which can fail or ask for a token."""
-    monkeypatch.setattr(fetching, "RETRY_DELAYS_SECONDS", (0, 0))
-    remote = SimpleNamespace(requests=0, failures=0, token=None, moved_to=None, logins=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            remote.requests += 1
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            login = base64.b64decode(self.headers.get("Authorization", "Basic ")[6:]).decode()
-            remote.logins.append((self.server.server_port, login))
-            if remote.moved_to and self.server.server_port != remote.moved_to:
-                place = f"http://127.0.0.1:{remote.moved_to}{self.path}"
-                return self.reply(f"Status: 302\r\nLocation: {place}\r\n\r\n".encode())
-            if remote.failures:
-                remote.failures -= 1
-                return self.reply(b"Status: 503\r\n\r\n")
-            if remote.token and login.partition(":")[2] != remote.token:
-                return self.reply(b'Status: 401\r\nWWW-Authenticate: Basic realm="r"\r\n\r\n')
-            path, _, query = self.path.partition("?")
-            env = {
-                "PATH": os.environ["PATH"],
-                "GIT_PROJECT_ROOT": str(tmp_path),
-                "GIT_HTTP_EXPORT_ALL": "1",
-                "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
-                "PATH_INFO": path,
-                "QUERY_STRING": query,
-                "REQUEST_METHOD": self.command,
-                "CONTENT_TYPE": self.headers.get("Content-Type", ""),
-            }
-            ran = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True)
-            return self.reply(ran.stdout)
-
-        def reply(self, output):
-            status = output[8:11] if output.startswith(b"Status") else b"200"
-            self.wfile.write(b"HTTP/1.0 %s -\r\n%s" % (status, output))
-
-        do_GET = do_POST = answer
-
-    remote.start = lambda: http_server(Handler).server_port
-    remote.url = f"http://127.0.0.1:{remote.start()}/app"
-    return remote
 
 
 def next_run(host):
@@ -86,21 +35,27 @@ async def test_no_later_commit_is_reachable(open_sandbox, backend, commit, tmp_p
     await sh(ready, f"! git cat-file -e {fix} && git commit --allow-empty -m mine")
 
 
-async def test_files_are_as_committed_whatever_git_is_told(
+async def test_files_are_as_checked_out_whatever_the_users_settings(
     open_sandbox, commit, folder, host, tmp_path, sh
 ):
     repo = folder("app", {"run": "#!/bin/sh\necho ran\n", "é \n.txt": "odd"})
     (repo / "run").chmod(0o755)
     (repo / "link").symlink_to("run")
-    attributes = "test.py export-ignore\nv export-subst\n*.py eol=crlf filter=shout\n"
-    commit("app", {".gitattributes": attributes, "test.py": "a\n", "v": "$Format:%H$"})
+    attributes = "test.py export-ignore\nv export-subst\n*.py eol=crlf filter=shout\nid ident\n"
+    attributes += "*.ps1 working-tree-encoding=UTF-16LE\n"
+    files = {"test.py": "a\n", "v": "$Format:%H$\n", "id": "$Id$", "a.ps1": b"a\0"}
+    commit("app", {".gitattributes": attributes, "web/.gitattributes": "lf.py eol=lf"} | files)
+    commit("app", {"web/lf.py": "a\n", "web/crlf.py": "a\n"})
     config = '[core]\nautocrlf = true\n[filter "shout"]\nsmudge = tr a-z A-Z\n[tar]\numask = 0777\n'
     host.variables["GIT_CONFIG_GLOBAL"] = str(folder("home", {"config": config}) / "config")
     host.variables["GIT_DIR"] = str(tmp_path / "that of a hook")
 
     ready = await open_sandbox(workspace=git(repo))
-    contents = [await ready.sandbox.read(path) for path in ("test.py", "v", "é \n.txt")]
-    assert contents == [b"a\n", b"$Format:%H$", b"odd"]
+    contents = [await ready.sandbox.read(path) for path in (*files, "é \n.txt")]
+    blob = support.git("rev-parse", "HEAD:id", cwd=repo).encode()
+    assert contents == [b"a\r\n", b"$Format:%H$\n", b"$Id: %s $" % blob, b"a\0", b"odd"]
+    web = await open_sandbox(workspace=git(repo, path="web"))
+    assert [await web.sandbox.read(path) for path in ("lf.py", "crlf.py")] == [b"a\n", b"a\r\n"]
     assert await sh(ready, "./link; readlink link") == "ran\nrun"
 
 
