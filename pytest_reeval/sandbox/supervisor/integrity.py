@@ -67,7 +67,7 @@ def _compare_written_once(sandbox: SandboxPaths, expected: Stamps, found: Stamps
 
 def _compare(expected: Stamps, found: Stamps, folder: str = "") -> None:
     if expected != found:
-        path = max(path for path, _ in expected.items() ^ found.items())
+        path = min(path for path, _ in expected.items() ^ found.items())
         changed = os.path.normpath(os.path.join(folder, os.fsdecode(path)))
         raise Tampered(f"{changed} was changed")
 
