@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -57,6 +59,14 @@ def docker_engine(require):
     """The client of a running engine that has the test images."""
     require(not what_docker_lacks(), what_docker_lacks())
     return connect(None)
+
+
+@pytest.fixture(scope="session")
+def compose_tool(require):
+    has_plugin = shutil.which("docker") and not subprocess.call(
+        ["docker", "compose", "version"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    require(has_plugin or shutil.which("docker-compose"), "there is no Docker Compose")
 
 
 @pytest.fixture(scope="session")

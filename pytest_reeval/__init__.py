@@ -21,6 +21,8 @@ _DEFINED_IN = {
     "directory": "spec.files:Directory",
     "git": "spec.sources:Git",
     "secret": "spec.secrets:Secret",
+    "service": "spec.services:Service",
+    "compose": "spec.services:Compose",
     "skill": "spec.skills:skill",
     "mcp": "spec.mcp:mcp",
     "plugin": "spec.plugins:plugin",

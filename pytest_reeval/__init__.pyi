@@ -47,6 +47,7 @@ from pytest_reeval.spec.mcp import Http, Sse, Stdio
 from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.plugins import GitPlugin, LocalPlugin, MarketplacePlugin, NpmPlugin
 from pytest_reeval.spec.secrets import Secret
+from pytest_reeval.spec.services import Compose, Service
 from pytest_reeval.spec.skills import GitSkill, InlineSkill, LocalSkill, NpmSkill
 from pytest_reeval.spec.sources import Git
 
@@ -70,6 +71,7 @@ __all__ = [
     "codex",
     "command_harness",
     "company_gateway",
+    "compose",
     "copilot",
     "cursor",
     "direct",
@@ -93,6 +95,7 @@ __all__ = [
     "plugin",
     "podman",
     "secret",
+    "service",
     "skill",
     "vercel",
     "vertex",
@@ -111,6 +114,7 @@ _Gateway: TypeAlias = (
     | _Data
 )
 _Plugin: TypeAlias = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin | _Data
+_Services: TypeAlias = Compose | Mapping[str, Service | str | _Data] | _Data
 _Skill: TypeAlias = LocalSkill | GitSkill | NpmSkill | InlineSkill | _Data
 
 class _Behaviour(TypedDict, total=False):
@@ -168,6 +172,8 @@ class Environment(_EnvironmentModel):
         skills: One or more skills, such as `skill.local()` returns.
         mcp: MCP servers by name, such as `mcp.stdio()` returns.
         plugins: One or more plugins, such as `plugin.local()` returns.
+        services: Servers that run beside the sandbox: `service()`s by their host names, a
+            `compose()`, or a list of these.
         egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
             {"allow": [hosts]}.
         sandbox: Where the agent runs, such as `docker()`.
@@ -197,6 +203,7 @@ class Environment(_EnvironmentModel):
         skills: _Skill | Sequence[_Skill] = ...,
         mcp: Mapping[str, Stdio | Http | Sse | Mock | _Data] = ...,
         plugins: _Plugin | Sequence[_Plugin] = ...,
+        services: _Services | Sequence[_Services] = ...,
         egress: Literal["proxy", "deny-all", "allow-all"] | _Egress | None = None,
         sandbox: Backend | _Data | None = None,
     ) -> None:
@@ -216,6 +223,8 @@ class Environment(_EnvironmentModel):
             skills: One or more skills, such as `skill.local()` returns.
             mcp: MCP servers by name, such as `mcp.stdio()` returns.
             plugins: One or more plugins, such as `plugin.local()` returns.
+            services: Servers that run beside the sandbox: `service()`s by their host names, a
+                `compose()`, or a list of these.
             egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
                 {"allow": [hosts]}.
             sandbox: Where the agent runs, such as `docker()`.
@@ -245,13 +254,15 @@ class Environment(_EnvironmentModel):
         skills: _Skill | Sequence[_Skill] = ...,
         mcp: Mapping[str, Stdio | Http | Sse | Mock | _Data] = ...,
         plugins: _Plugin | Sequence[_Plugin] = ...,
+        services: _Services | Sequence[_Services] = ...,
         egress: Literal["proxy", "deny-all", "allow-all"] | _Egress | None = None,
         sandbox: Backend | _Data | None = None,
     ) -> Self:
         """Return a child of this environment.
 
-        The child's `setup` runs after the parent's. Its `files`, `env`, `skills`, `mcp` and
-        `plugins` are merged with the parent's by name, and its other fields replace the parent's.
+        The child's `setup` runs after the parent's. Its `files`, `env`, `skills`, `mcp`,
+        `plugins` and `services` are merged with the parent's by name, and its other fields replace
+        the parent's.
 
         Args:
             name: Its name in test ids and results.
@@ -264,6 +275,8 @@ class Environment(_EnvironmentModel):
             skills: One or more skills, such as `skill.local()` returns.
             mcp: MCP servers by name, such as `mcp.stdio()` returns.
             plugins: One or more plugins, such as `plugin.local()` returns.
+            services: Servers that run beside the sandbox: `service()`s by their host names, a
+                `compose()`, or a list of these.
             egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
                 {"allow": [hosts]}.
             sandbox: Where the agent runs, such as `docker()`.
@@ -293,6 +306,8 @@ class Layer(_LayerModel):
         skills: One or more skills, such as `skill.local()` returns.
         mcp: MCP servers by name, such as `mcp.stdio()` returns.
         plugins: One or more plugins, such as `plugin.local()` returns.
+        services: Servers that run beside the sandbox: `service()`s by their host names, a
+            `compose()`, or a list of these.
         egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
             {"allow": [hosts]}.
         sandbox: Where the agent runs, such as `docker()`.
@@ -318,6 +333,7 @@ class Layer(_LayerModel):
         skills: _Skill | Sequence[_Skill] = ...,
         mcp: Mapping[str, Stdio | Http | Sse | Mock | _Data] = ...,
         plugins: _Plugin | Sequence[_Plugin] = ...,
+        services: _Services | Sequence[_Services] = ...,
         egress: Literal["proxy", "deny-all", "allow-all"] | _Egress | None = None,
         sandbox: Backend | _Data | None = None,
     ) -> None:
@@ -336,6 +352,8 @@ class Layer(_LayerModel):
             skills: One or more skills, such as `skill.local()` returns.
             mcp: MCP servers by name, such as `mcp.stdio()` returns.
             plugins: One or more plugins, such as `plugin.local()` returns.
+            services: Servers that run beside the sandbox: `service()`s by their host names, a
+                `compose()`, or a list of these.
             egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
                 {"allow": [hosts]}.
             sandbox: Where the agent runs, such as `docker()`.
@@ -742,6 +760,40 @@ def company_gateway(
             "https://llm.example.com", key="LLM_KEY", headers={"X-Team": secret("TEAM_TOKEN")}
         )
         harness = claude_code("corp-claude", gateway=gateway)
+        ```
+    """
+
+def compose(
+    path: str | PathLike[str] | Sequence[str | PathLike[str]],
+    *,
+    only: str | Sequence[str] = ...,
+    exclude: str | Sequence[str] = ...,
+    profiles: str | Sequence[str] = ...,
+    jobs: str | Sequence[str] = ...,
+    env: Mapping[str, str | int | Secret | _Data] = ...,
+    allow: str | Sequence[str] = ...,
+    timeout: float | str | timedelta = 120,
+) -> Compose:
+    """The services of a Compose file, of which each attempt gets its own copies.
+
+    Args:
+        path: The file, relative to the file that declares it, or several that Compose merges.
+        only: The services to run, with those that they depend on. The default is all.
+        exclude: Services not to run, such as the app that the agent works on. Their names lead
+            to the sandbox.
+        profiles: The profiles to turn on.
+        jobs: Services that must exit with 0 before setup, besides those that others wait for.
+        env: Values for the file's variables, each as text or a `secret(expose=True)`. They win
+            over its `.env` and `env_file` files. The shell's variables are not used.
+        allow: The keys that may loosen a service's isolation, such as "privileged", and the
+            paths outside the project that may be mounted.
+        timeout: How long each service may take to get ready.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, compose
+
+        shop = Environment("shop", services=compose("shop/compose.yaml", exclude="app"))
         ```
     """
 
@@ -1687,6 +1739,34 @@ def secret(
         from pytest_reeval import Environment, secret
 
         payments = Environment("payments", env={"STRIPE_KEY": secret(hosts="api.stripe.com")})
+        ```
+    """
+
+def service(
+    image: str,
+    *,
+    env: Mapping[str, str | int | Secret | _Data] = ...,
+    command: str | Sequence[str] | None = None,
+    ready: int | str | None = None,
+    timeout: float | str | timedelta = 120,
+) -> Service:
+    """A server that each attempt gets its own copy of, and reaches by its name in `services`.
+
+    Args:
+        image: Its image, which is pulled if the engine lacks it.
+        env: Its variables, each as text or a `secret(expose=True)`. A throwaway password can be
+            written as text.
+        command: What replaces the image's command: a list, or a line that is split into words.
+        ready: A port that it listens on, or a shell command that passes in it, once it is ready.
+            The default is the image's health check and the ports that it exposes.
+        timeout: How long it may take to get ready.
+
+    Example:
+        ```python
+        from pytest_reeval import Environment, service
+
+        db = service("postgres:17", env={"POSTGRES_PASSWORD": "shop"}, ready="pg_isready")
+        shop = Environment("shop", services={"db": db})
         ```
     """
 

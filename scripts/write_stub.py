@@ -39,6 +39,7 @@ WRITTEN_AS_DICTS = (Behaviour, Build, Egress, FakeStep, MockTool, Setup)
 
 ACCEPTED_TYPES = {
     "Behaviour.script": "Sequence[Sequence[_FakeStep]] | list[Any]",
+    "Compose.env": "Mapping[str, str | int | Secret | _Data]",
     "Docker.host": "str | Sequence[str] | None",
     "Docker.memory": "str",
     "Docker.user": "str | int | None",
@@ -64,12 +65,15 @@ ACCEPTED_TYPES = {
     "Parts.plugins": "_Plugin | Sequence[_Plugin]",
     "Parts.rules": "str | File | Path | _Data | None",
     "Parts.sandbox": "Backend | _Data | None",
+    "Parts.services": "_Services | Sequence[_Services]",
     "Parts.setup": "str | Setup | _Setup | Sequence[str | Setup | _Setup]",
     "Parts.skills": "_Skill | Sequence[_Skill]",
     "Parts.workspace": "Git | _Data | None",
     "Plugin.build": "str | Sequence[str] | _Build | None",
     "Remote.headers": "Mapping[str, str | int | Secret | _Data]",
     "Secret.hosts": "str | Sequence[str]",
+    "Service.command": "str | Sequence[str] | None",
+    "Service.env": "Mapping[str, str | int | Secret | _Data]",
     "Setup.user": "str | int | None",
     "Stdio.env": "Mapping[str, str | int | Secret | _Data]",
     "Step.mcp": "str | _Data | None",
@@ -106,6 +110,7 @@ _FilesEntry: TypeAlias = Mapping[str, _Content] | File | Directory
 _Files: TypeAlias = _FilesEntry | Sequence[_FilesEntry]
 _Gateway: TypeAlias = ModelGateway | Literal{kinds} | _Data
 _Plugin: TypeAlias = LocalPlugin | GitPlugin | NpmPlugin | MarketplacePlugin | _Data
+_Services: TypeAlias = Compose | Mapping[str, Service | str | _Data] | _Data
 _Skill: TypeAlias = LocalSkill | GitSkill | NpmSkill | InlineSkill | _Data
 '''
 

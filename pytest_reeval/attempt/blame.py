@@ -213,6 +213,10 @@ def _other_cause(state: AttemptState, error: BaseException, failure: str) -> Pro
     ):
         return _infra(Code.MACHINE_FAILED, f"pytest was suspended, and then: {failure}")
     for ready in state.sandboxes:
+        for name, code in ready.services.stopped.items():
+            # The agent can reach a service, and so may have brought it down.
+            message = f"it failed while the service {name} was down (it exited {code}): {failure}"
+            return _infra(Code.SERVICE_FAILED, message, "with a service down" if turns else None)
         for host, why in ready.proxy.outages():
             message = f"it failed while {host} was down ({why}): {failure}"
             return _infra(Code.HOST_DOWN, message, "with a host down" if turns else None)

@@ -11,7 +11,7 @@ from pytest_reeval.attempt.cut_text import CutText
 from pytest_reeval.attempt.diffs import TurnDiff
 from pytest_reeval.attempt.regrade.replay import Replay
 from pytest_reeval.attempt.state import AttemptState, TurnData
-from pytest_reeval.attempt.steps import RUNNING_PROCESS
+from pytest_reeval.attempt.steps import RUNNING_PROCESS, SERVICE_DATA
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import one_line, plural
 from pytest_reeval.harness.activity import tool_calls
@@ -50,6 +50,7 @@ class AgentConversation:
             had_orphans, before = await asyncio.gather(
                 ready.sandbox.has_orphans(), ready.sandbox.mark()
             )
+            contacts = await ready.services.contacts()
             keep_raw = is_on(ready.host.variables.get("REEVAL_RAW_TRANSCRIPT"))
             transcript = Transcript(keep_raw=keep_raw)
             state.trace("harness", f"turn {len(state.turns) + 1}: {one_line(prompt)}")
@@ -58,6 +59,8 @@ class AgentConversation:
                 reply = await self._take_turn(ready, prompt, transcript)
                 await self._add_span(ready, before)
                 unrecorded = await self._unrecorded(ready, had_orphans=had_orphans)
+                if not self._replay and await ready.services.contacts() != contacts:
+                    unrecorded = [*unrecorded, SERVICE_DATA]
             except BaseException:
                 if len(spans) == first_span:
                     with suppress(ReevalError):

@@ -101,6 +101,8 @@ def _describe(record: AttemptRecord, state: AttemptState, raised: BaseException 
         record.offered = _parts(installed.skills, installed.servers)
     if state.prepared:
         record.image, record.environment_digest = state.prepared.image, state.prepared.digest
+        services = (each for each in state.prepared.services if not each["is_sandbox"])
+        record.service_images = {each["name"]: each["image"] for each in services}
     if state.sandboxes:
         if engine := state.sandboxes[0].engine:
             record.engine, record.first_engine_image = engine, record.image
@@ -216,6 +218,8 @@ def _files(
         yield "judge-input.json", as_json(state.judge_inputs, redactor, indent=1)
     if trace_log.setup_log:
         yield "setup.log", text("".join(trace_log.setup_log))
+    for path, log in state.service_logs.items():
+        yield path, text(log)
     for number, result in trace_log.commands:
         outputs = f"--- stdout\n{result.stdout}\n--- stderr\n{result.stderr}"
         yield f"checks/{number}.log", text(f"$ {result.command}\n{result.ending}\n{outputs}")

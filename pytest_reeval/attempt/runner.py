@@ -93,7 +93,16 @@ class AttemptRunner:
         state.duration = time.monotonic() - self._started
         await state.calls.cancel_all()
         await state.diffs.close()
+        await self._keep_service_logs()
         state.run.io_loop.start_background_task(self._close_sandboxes())
+
+    async def _keep_service_logs(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GRACE_SECONDS):
+                for number, ready in enumerate(self.state.sandboxes):
+                    folder = f"services/seal-{number}" if number else "services"
+                    for name, log in (await ready.services.logs()).items():
+                        self.state.service_logs[f"{folder}/{name}.log"] = log
 
     async def _agent_sandbox(self) -> ReadySandbox:
         """Return the agent's sandbox. A fixture or the body opens it, whichever needs it first."""
@@ -183,6 +192,7 @@ class AttemptRunner:
             async with asyncio.timeout(GRACE_SECONDS):
                 for ready in state.sandboxes:
                     await ready.sandbox.check_health()
+                    await ready.services.look()
         except TimeoutError:
             calls.keep_if_fault(ReevalError(Code.SANDBOX_FAILED, "the sandbox stopped answering"))
         except ReevalError as error:

@@ -115,6 +115,9 @@ class AttemptState:
         self.judgements: list[tuple[object, Judgement]] = []
         """Each of the judge's answers, paired with all that the judge was given for it."""
 
+        self.service_logs: dict[str, str] = {}
+        """The log of each service, by its path in the attempt's folder."""
+
         self.captures: dict[str, bytes] = {}
         self.observations: dict[str, Any] = {}
 

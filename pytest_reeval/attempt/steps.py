@@ -28,6 +28,7 @@ MAX_OUTPUT_CHARACTERS = 64 * 1024
 MAX_READ_CHARACTERS = 8 * 1024
 
 RUNNING_PROCESS = "a running process"
+SERVICE_DATA = "data in a service"
 """This is listed beside the paths that a turn left outside its patch, if it left a process."""
 
 StepKind = Literal["write", "exec", "start", "serve", "wait", "kill", "capture", "read"]
@@ -135,7 +136,7 @@ def _ignored_paths(unrecorded: list[str]) -> list[tuple[str, str, str]]:
     return [
         (f"{path.rstrip('/')}/", "", "?")
         for path in unrecorded
-        if path != RUNNING_PROCESS and not path.startswith(("~/", "$TMPDIR/"))
+        if path not in (RUNNING_PROCESS, SERVICE_DATA) and not path.startswith(("~/", "$TMPDIR/"))
     ]
 
 

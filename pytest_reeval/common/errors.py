@@ -63,6 +63,7 @@ class Code(enum.Enum):
     OUT_OF_DISK = Exit.INFRA, False, "The sandbox's disk is full."
     TAMPERED = Exit.INFRA, False, "Root changed the supervisor's files, or kept killing its work."
     MCP_FAILED = Exit.INFRA, False, "An MCP server did not start."
+    SERVICE_FAILED = Exit.INFRA, True, "A service did not get ready, or stopped too early."
     HOST_DOWN = Exit.INFRA, True, "The attempt failed while a listed host could not be reached."
     MACHINE_FAILED = Exit.INFRA, True, "The machine that runs pytest was suspended, or failed."
     HARNESS_FAILED = Exit.INFRA, True, "The agent did not start, or broke off its turn."

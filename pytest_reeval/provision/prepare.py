@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import posixpath
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from pytest_reeval.provision.engines import on_each, once_it_answers
 from pytest_reeval.provision.environment_files import EnvironmentFiles, Part
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.provision.services import reading
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.skills import InlineSkill
 
@@ -72,6 +73,9 @@ class Packed:
     plugin_servers: dict[str, dict[str, Any]]
     """The fields of each `McpServer` by plugin and name, with the variables not yet filled in."""
 
+    services: list[dict[str, Any]]
+    """The fields of each `ServiceSpec`. Once it is prepared, its image is an id."""
+
     is_big: bool
     """Whether starting from a snapshot of the files is quicker than unpacking them."""
 
@@ -80,6 +84,7 @@ class Packed:
         """The files and folders of the cache that this recipe needs."""
         skills = [files for *_, files in self.additions["skills"]]
         archives = [path for files in (self.packed_files, *skills) for path, _ in files["archives"]]
+        archives += [spec["archive"] for spec in self.services if spec["archive"]]
         return archives + [folder for _, _, folder, _ in self.builds]
 
 
@@ -118,7 +123,18 @@ async def _prepare(recipe: Recipe, host: Host) -> Prepared:
     layers = (*recipe.harness_layers, *builds)
     key = f"image {digest(recipe.backend, layers, host.exposed)}"
     image = await once_it_answers(host, key, lambda: recipe.backend.prepare(layers, host))
-    return Prepared(image=image, **vars(packed))
+    # The sandbox's exposed secrets are not the services'.
+    for_services = replace(host, exposed=frozenset())
+
+    async def prepare_service(fields: dict[str, Any]) -> dict[str, Any]:
+        (spec,) = reading.from_json([fields])
+        with about(f"the service {spec.name}"):
+            if not spec.is_sandbox:
+                spec = await recipe.backend.prepare_service(spec, for_services)
+        return reading.to_json([spec])[0]
+
+    services = [await prepare_service(fields) for fields in packed.services]
+    return Prepared(image=image, **vars(replace(packed, services=services)))
 
 
 async def read(recipe: Recipe, host: Host) -> Packed:
@@ -180,11 +196,13 @@ def _pack(
     trees |= {name: skill for name, (_, skill) in contents.skills.items()}
     folders = list(contents.skill_folders.values())
     related = {p: i for p, i in contents.tree.items() if MANIFEST in p or i.mode == "symlink"}
+    services = reading.read_services(recipe, host)
     return Packed(
         digest=digest(
             contents.unplaced,
             environment.workspace and (tree, environment.workspace.init),
             (environment.setup, environment.env, environment.mcp, environment.egress),
+            *services.digests,
         ),
         tree=tree,
         packed_files=packed_files,
@@ -194,7 +212,8 @@ def _pack(
             instructions=contents.instructions.decode("latin-1"),
             skills=skills,
         ),
-        masked=masked,
+        masked=masked + services.masked,
+        services=reading.to_json(services.specs),
         builds=[_build(plugin, host) for plugin in plugins.values() if plugin.build],
         skill_digests={name: digest(skill) for name, skill in trees.items()},
         skill_sources=digest(tree, related, folders, environment.setup, recipe.variables),

@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import TypedDict
@@ -23,6 +23,8 @@ from pytest_reeval.provision.content.packed_files import send_files
 from pytest_reeval.provision.engines import on_any, once_it_answers
 from pytest_reeval.provision.prepare import Prepared, prepare, prepare_engine
 from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.provision.services import running
+from pytest_reeval.provision.services.reading import from_json
 from pytest_reeval.provision.trust import trust
 from pytest_reeval.provision.variables import SandboxVariables, proxy_variables
 from pytest_reeval.sandbox.sandbox import Sandbox
@@ -54,8 +56,8 @@ class ReadySandbox:
     The first sandbox that needs a snapshot runs the setup steps, freezes itself after each, and is
     then used like any other. Later ones start from its last snapshot.
 
-    An open one also has `sandbox`, `proxy` and that proxy's `port`, the variables of commands in
-    `agent_env` and `check_env`, and its skills, plugins and MCP servers in `installed`.
+    An open one also has `sandbox`, `services`, `proxy` and that proxy's `port`, the variables of
+    commands in `agent_env` and `check_env`, and its skills, plugins and MCP servers in `installed`.
     """
 
     recipe: Recipe
@@ -146,6 +148,7 @@ class ReadySandbox:
             await self._start(prepared, snapshot=None)
         for step in self._steps[self._steps_run :]:
             await self._run(step, self._log)
+        await self.services.require_running(self._log)
 
     async def _is_first(self) -> bool:
         """Return whether no other sandbox of the run has had this recipe on this engine."""
@@ -209,6 +212,9 @@ class ReadySandbox:
         return made
 
     async def _can_snapshot(self) -> bool:
+        # Each attempt has new services, which would lack what a step has written to them.
+        if await self.services.contacts() != self._contacts_at_start:
+            return False
         if await self.sandbox.has_orphans() or await self._may_have_written_to_a_volume():
             return False
         sandbox = self.sandbox
@@ -258,21 +264,26 @@ class ReadySandbox:
 
     async def _start(self, prepared: Prepared, snapshot: str | None) -> None:
         recipe, variables = self.recipe, self._variables
-        spec = recipe.launch_spec(snapshot or prepared.image)
+        services = running.to_launch(from_json(prepared.services), recipe, self.host, PROXY_PORT)
+        spec = replace(recipe.launch_spec(snapshot or prepared.image), services=services)
         self.sandbox = sandbox = await Sandbox.start(self.backend, spec, trace=self._trace)
         self._opened.push_async_callback(sandbox.close)
         if self._is_closed:
             # The attempt was cancelled, and `host.once` went on with the build.
             await self.close()
         port = PROXY_PORT if sandbox.has_own_loopback else 0
-        self.port = await sandbox.listen(self.proxy.serve, port)
+        self.services = running.RunningServices(services, sandbox, self.proxy.serve, self._trace)
+        self.port = await sandbox.listen(self.services.serve_proxy, port)
         """The egress proxy's port on the sandbox's loopback."""
+
+        await self.services.start(self.port, self._log)
+        self._contacts_at_start = await self.services.contacts()
 
         authority = (
             await asyncio.to_thread(self.proxy.ca_certificate) if variables.is_brokered else None
         )
         trusted = await trust(sandbox, prepared.image, self.host, authority)
-        network = proxy_variables(self.port) | trusted.variables
+        network = proxy_variables(self.port, running.host_names(services)) | trusted.variables
         self.agent_env = network | variables.for_agent
         self.check_env = network | variables.for_checks
         self.installed = variables.installed(prepared, sandbox.home, network)

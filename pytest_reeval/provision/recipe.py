@@ -12,6 +12,7 @@ from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.provision.environment_files import EnvironmentFiles
 from pytest_reeval.provision.problems import about
+from pytest_reeval.provision.services.declared import check_services, secrets_of
 from pytest_reeval.spec.backend import Backend, ImageLayer, LaunchSpec
 from pytest_reeval.spec.egress import Egress
 from pytest_reeval.spec.environment import Setup
@@ -95,6 +96,7 @@ class Recipe(ContentRecipe):
                     problem = f"{what} has a build, which runs in an image layer: use docker()"
                     raise ReevalError(Code.UNSUPPORTED, problem)
             notes = EnvironmentFiles(self, fetched={}).notes
+            notes += check_services(environment, self.backend)
         notes += [
             f'the agent can read {name}, and egress "{self.egress.mode}" lets it reach any host.'
             for name in tokens
@@ -129,6 +131,9 @@ class Recipe(ContentRecipe):
             # The token is optional, since a commit that was fetched before does not need it.
             if token := getattr(part, "token", None):
                 found.append(Secret(name=token, optional=True))
+        # What is exposed to a service is not exposed to the sandbox.
+        of_services = secrets_of(*environment.services.values())
+        found += [Secret(name=each.variable, optional=each.optional) for each in of_services]
         # A login is given to its agent's CLI alone, so to everything else it is not exposed.
         return found + [Secret(name=name, optional=True) for name in self.logins]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pytest_reeval.common.errors import Code, ReevalError
@@ -19,9 +19,10 @@ from pytest_reeval.spec.mock import Mock
 from pytest_reeval.spec.secrets import Secret
 
 
-def proxy_variables(port: int) -> dict[str, str]:
+def proxy_variables(port: int, services: Sequence[str] = ()) -> dict[str, str]:
+    direct = ",".join(["localhost", "127.0.0.1", "::1", *services])
     proxy = f"http://127.0.0.1:{port}"
-    upper = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "localhost,127.0.0.1,::1"}
+    upper = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": direct}
     lower = {name.lower(): value for name, value in upper.items()}
     return upper | lower | {"NODE_USE_ENV_PROXY": "1"}
 

@@ -171,6 +171,7 @@ def _fingerprint_from_attempts(attempts: Sequence[AttemptRecord]) -> dict[str, s
     for attempt in attempts:
         image = attempt.first_engine_image or attempt.image
         digests = {"environment": attempt.environment_digest, "image": image}
+        digests |= {f"service {name}": id for name, id in attempt.service_images.items()}
         parts |= {name: value.rpartition(":")[2][:12] for name, value in digests.items() if value}
         parts |= {"agentVersion": attempt.agent_version} if attempt.agent_version else {}
     return parts

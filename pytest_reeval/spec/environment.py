@@ -22,6 +22,7 @@ from pytest_reeval.spec.files import Files, Rules
 from pytest_reeval.spec.mcp import Servers
 from pytest_reeval.spec.plugins import AnyPlugin, Plugins
 from pytest_reeval.spec.secrets import Variables
+from pytest_reeval.spec.services import Services
 from pytest_reeval.spec.skills import AnySkill, Skills
 from pytest_reeval.spec.sources import Git
 from pytest_reeval.spec.validators import SandboxPath, UserName, one_of
@@ -82,6 +83,8 @@ class Parts(Declared):
         skills: One or more skills, such as `skill.local()` returns.
         mcp: MCP servers by name, such as `mcp.stdio()` returns.
         plugins: One or more plugins, such as `plugin.local()` returns.
+        services: Servers that run beside the sandbox: `service()`s by their host names, a
+            `compose()`, or a list of these.
         egress: Which hosts the sandbox may reach: "proxy", "deny-all", "allow-all" or
             {"allow": [hosts]}.
         sandbox: Where the agent runs, such as `docker()`.
@@ -96,6 +99,7 @@ class Parts(Declared):
     skills: Skills = ()
     mcp: Servers = Field(default_factory=dict)
     plugins: Plugins = ()
+    services: Services = Field(default_factory=dict)
     egress: Egress | None = None
     sandbox: AnyBackend | None = None
 
@@ -180,8 +184,9 @@ class Environment(Parts):
     def extend(self, name: str, **fields: Any) -> Self:
         """Return a child of this environment.
 
-        The child's `setup` runs after the parent's. Its `files`, `env`, `skills`, `mcp` and
-        `plugins` are merged with the parent's by name, and its other fields replace the parent's.
+        The child's `setup` runs after the parent's. Its `files`, `env`, `skills`, `mcp`,
+        `plugins` and `services` are merged with the parent's by name, and its other fields replace
+        the parent's.
 
         Example:
             ```python
@@ -221,6 +226,7 @@ class Environment(Parts):
                 "skills": self.skills + layer.skills,
                 "mcp": self.mcp | layer.mcp,
                 "plugins": self.plugins + layer.plugins,
+                "services": self.services | layer.services,
                 "egress": layer.egress or self.egress,
                 "sandbox": layer.sandbox or self.sandbox,
             }
@@ -266,6 +272,7 @@ def _differences(old: Environment, new: Environment) -> Iterator[str]:
     yield from _changes("skill", _by_title(old.skills), _by_title(new.skills))
     yield from _changes("mcp", old.mcp, new.mcp)
     yield from _changes("plugin", _by_title(old.plugins), _by_title(new.plugins))
+    yield from _changes("service", old.services, new.services)
     for field in ("files", "env"):
         before, after = getattr(old, field), getattr(new, field)
         if names := [name for name in before | after if before.get(name) != after.get(name)]:

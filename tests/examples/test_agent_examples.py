@@ -19,6 +19,19 @@ def test_environments(example, require):
     assert (folder / "artifacts/sign-in.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_services(example, require, docker_engine, compose_tool):
+    require(docker_engine.images("postgres:15"), "Docker has no postgres:15: see .ci/base-images")
+    project = example("services")
+
+    result = project.run()
+
+    assert (result.code, result.outcomes) == (0, {"passed": 1})
+    folder = project.folder(result, result.attempt)
+    assert "Grace 0" in (folder / "transcript.jsonl").read_text()
+    for log in ("services/db.log", "services/seal-1/db.log"):
+        assert "ready to accept connections" in (folder / log).read_text()
+
+
 def test_every_agent(example):
     result = example("every_agent").run("--reeval-concurrency=4")
 

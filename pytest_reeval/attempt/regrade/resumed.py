@@ -57,6 +57,7 @@ class ResumeData(BaseModel, defer_build=True):
             judgements[_digest(given)].append(judgement)
         earlier = replay.resume_data.judgements if isinstance(replay, ResumedReplay) else {}
         has_outage = any(any(ready.proxy.outages()) for ready in state.sandboxes)
+        has_outage |= any(ready.services.stopped for ready in state.sandboxes)
         has_broken_off = any(turn.status == "error" for turn in state.turns)
         return cls(
             judgements=earlier | judgements,

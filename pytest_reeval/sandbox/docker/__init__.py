@@ -22,8 +22,17 @@ from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.container import Container, failing_as
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.health import EngineHealth
+from pytest_reeval.sandbox.docker.service_config import with_image_defaults
+from pytest_reeval.sandbox.docker.services import ContainerWithServices
 from pytest_reeval.sandbox.supervisor.constants import is_usable_workspace
-from pytest_reeval.spec.backend import Backend, FreezableInstance, ImageLayer, LaunchSpec
+from pytest_reeval.spec.backend import (
+    Backend,
+    FreezableInstance,
+    ImageLayer,
+    Instance,
+    LaunchSpec,
+    ServiceSpec,
+)
 from pytest_reeval.spec.declared import Invalid, current_origin, must
 from pytest_reeval.spec.validators import UserName
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
@@ -127,7 +136,7 @@ class Docker(Backend):
     ] = 1024
     host: Annotated[Text | tuple[Text, ...] | None, BeforeValidator(_engines)] = None
 
-    launch_fields: ClassVar[Collection[str]] = ("network", "user", "folder")
+    launch_fields: ClassVar[Collection[str]] = ("network", "user", "folder", "services")
 
     hints: ClassVar[Mapping[str, str]] = {
         "root": 'Write user="root", or put what needs root in install.',
@@ -204,12 +213,30 @@ class Docker(Backend):
     def launch_spec(self, image: str) -> LaunchSpec:
         return LaunchSpec(image, user=self.user, folder=self.workdir)
 
-    async def launch(self, image: str, *, network: bool) -> FreezableInstance:
+    async def prepare_service(self, spec: ServiceSpec, host: Host) -> ServiceSpec:
+        # This imports the SDK, which a run without Docker should not have to load.
+        from pytest_reeval.sandbox.docker.images.stack import ImageStack
+
+        engine = _health(self)
+        stack = ImageStack(client := await engine.reach(), self.address or "", host)
+        built = spec.build and stack._from_dockerfile(spec.build.dockerfile).id
+        image = built or (await engine.call(stack._pulled, spec.image)).id
+        with failing_as("its image could not be inspected"):
+            return with_image_defaults(spec, await engine.call(client.inspect_image, image))
+
+    async def launch_with(self, spec: LaunchSpec) -> Instance:
+        if not spec.services:
+            return await super().launch_with(spec)
+        return await self.launch(spec.image, network=spec.network, services=spec.services)
+
+    async def launch(
+        self, image: str, *, network: bool, services: Sequence[ServiceSpec] = ()
+    ) -> FreezableInstance:
         engine = _health(self)
         info = await engine.call(self._before_launch, await engine.reach())
         # An engine ignores the other limits that it cannot enforce, but refuses this one.
         cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
-        container = Container(engine)
+        container = ContainerWithServices(engine, services) if services else Container(engine)
         await container.start(self.container_config(image, network, cpus))
         return container
 

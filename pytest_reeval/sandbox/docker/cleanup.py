@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 OWNER_LABEL = "pytest-reeval.owner"
+SERVICE_VOLUME_LABEL = "pytest-reeval.service-volume"
 
 unstarted: set[str] = set()
-"""The names of this process's containers, from just before their creation until their start."""
+"""The names of what would not end with this process: a sandbox until it has started, and a
+service or its volume until it is removed."""
 
 _image_owner: int | None = None
 
@@ -84,6 +86,11 @@ def remove_orphans(client: APIClient, just_died: str | None = None) -> list[str]
             with suppress(OSError):
                 client.remove_container(container, v=True, force=True)
                 removed.append(container)
+        listed = client.volumes(filters={"label": SERVICE_VOLUME_LABEL})["Volumes"] or ()
+        for volume in orphans([each | {"Id": each["Name"]} for each in listed]):
+            with suppress(OSError):
+                client.remove_volume(volume)
+                removed.append(volume)
         for image in orphans(client.images(all=True, filters={"label": OWNER_LABEL})):
             with suppress(OSError):
                 client.remove_image(image, noprune=True)

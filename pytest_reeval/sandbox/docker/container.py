@@ -58,7 +58,7 @@ class Container:
                     self.writer.transport.abort()
                     raise
         except BaseException:
-            await self._remove()
+            await remove_container(self._engine, self._name)
             raise
         cleanup.unstarted.discard(self._name)
         self._lost = engine.watch()
@@ -72,7 +72,7 @@ class Container:
 
     async def stop(self) -> None:
         try:
-            await self._remove()
+            await remove_container(self._engine, self._name)
         finally:
             self._lost.cancel()
             self.writer.transport.abort()
@@ -82,20 +82,21 @@ class Container:
             self.reader.set_exception(ConnectionError(self._engine.lost_message))
             self.writer.transport.abort()
 
-    async def _remove(self) -> None:
-        remove = self._engine.client.remove_container
-        for pause in _REMOVAL_PAUSES_SECONDS:
-            try:
-                await self._engine.call(remove, self._name, v=True, force=True)
+
+async def remove_container(engine: EngineHealth, name: str) -> None:
+    remove = engine.client.remove_container
+    for pause in _REMOVAL_PAUSES_SECONDS:
+        try:
+            await engine.call(remove, name, v=True, force=True)
+            break
+        except (OSError, ReevalError) as error:
+            if not _is_answer(error):
+                return  # An unstarted container stays listed, for the clean-up at exit.
+            # A conflict means that the container is still being removed, and holds its image.
+            if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
                 break
-            except (OSError, ReevalError) as error:
-                if not _is_answer(error):
-                    return  # An unstarted container stays listed, for the clean-up at exit.
-                # A conflict means that the container is still being removed, and holds its image.
-                if getattr(error, "status_code", None) != HTTPStatus.CONFLICT:
-                    break
-            await asyncio.sleep(pause)
-        cleanup.unstarted.discard(self._name)
+        await asyncio.sleep(pause)
+    cleanup.unstarted.discard(name)
 
 
 def _is_answer(error: Exception) -> bool:

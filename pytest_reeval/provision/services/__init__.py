@@ -1,0 +1,1 @@
+"""Turning declared services into servers that are ready beside a sandbox."""
