@@ -16,7 +16,7 @@ CONFIG = "harness: {kind: fake, files: {changed.txt: by the agent}}\n"
 EVALS = """
 import time
 import pytest
-from pytest_reeval import Environment, git
+from pytest_reeval import Environment, directory, git
 
 @pytest.mark.reeval(environment=Environment("slow", setup="sleep 10"))
 async def test_setup(c):
@@ -28,6 +28,10 @@ async def test_big(c):
     assert (await c.send("Go.")).changed("changed.txt")
     with open("turns.txt", "a") as times:
         print(time.perf_counter() - started, file=times)
+
+@pytest.mark.reeval(environment=Environment("folder", files=directory("big")))
+async def test_folder(c):
+    assert await c.has_file("src/0/0/0.py")
 """
 
 
@@ -45,6 +49,12 @@ def make_repository(folder: Path) -> None:
 def seconds(project: Path, name: str, runs: int, concurrency: int) -> float:
     options = [f"--reeval-runs={runs}", f"--reeval-concurrency={concurrency}"]
     return timed([*PYTEST, f"test_it.py::{name}", *options], project).seconds
+
+
+def cached_kilobytes(project: Path) -> float:
+    """Return the size of the cache after a run on the folder."""
+    seconds(project, "test_folder", 1, 1)
+    return sum(path.stat().st_size for path in project.glob(".reeval/cache/contents/*")) / 1000
 
 
 def report(title: str, figure: float, unit: str = "s") -> None:
@@ -65,6 +75,11 @@ def main(project: Path) -> None:
     report(f"{FILES:,} files, ten attempts in turn", seconds(project, "test_big", 10, 1))
     turn = statistics.median(map(float, (project / "turns.txt").read_text().split()))
     report(f"{FILES:,} files, a turn that changes one, with its diff", turn)
+
+    before = cached_kilobytes(project)
+    (project / "big/src/0/0/0.py").write_text("edited")
+    growth = cached_kilobytes(project) - before
+    report(f"{FILES:,} files in a directory(), cached after an edit", growth, "kB")
 
 
 if __name__ == "__main__":

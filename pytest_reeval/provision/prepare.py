@@ -47,6 +47,9 @@ class Packed:
     tree: str | None
     """The id of the workspace's git tree."""
 
+    submodules: list[str]
+    """The folders of the workspace that were submodules."""
+
     packed_files: PackedFiles
     additions: Additions
 
@@ -205,6 +208,7 @@ def _pack(
             *services.digests,
         ),
         tree=tree,
+        submodules=workspace["submodules"] if workspace else [],
         packed_files=packed_files,
         additions=Additions(
             rules=contents.rules.read().decode("latin-1") if contents.rules else "",

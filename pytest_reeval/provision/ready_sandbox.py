@@ -268,6 +268,7 @@ class ReadySandbox:
         spec = replace(recipe.launch_spec(snapshot or prepared.image), services=services)
         self.sandbox = sandbox = await Sandbox.start(self.backend, spec, trace=self._trace)
         self._opened.push_async_callback(sandbox.close)
+        sandbox.submodules = prepared.submodules
         if self._is_closed:
             # The attempt was cancelled, and `host.once` went on with the build.
             await self.close()

@@ -78,6 +78,9 @@ class Sandbox:
         self.ignored_names: frozenset[str] = frozenset()
         """The names that the ignore rules match, as globs: `*.log`, or `dist` for `/dist/*`."""
 
+        self.submodules: Sequence[str] = ()
+        """The workspace's folders in which the ignore rules of the folders above do not apply."""
+
         self.is_agent_root = False
 
         self.has_run_as_root = False
@@ -230,7 +233,8 @@ class Sandbox:
 
         The first also fixes which files are ignored.
         """
-        tree, self.ignored_names, self.unmarked = self._parse(parse_mark, await self._call("mark"))
+        output = await self._call("mark", submodules=[*map(os.fsencode, self.submodules)])
+        tree, self.ignored_names, self.unmarked = self._parse(parse_mark, output)
         return tree
 
     async def empty_folders(self) -> list[str]:

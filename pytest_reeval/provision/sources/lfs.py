@@ -84,13 +84,20 @@ async def _download(
     host.say(
         f"fetching {size / 1e6:,.1f} MB of LFS files from {without_login(server or remote.url)}"
     )
-    fetched = await repository.run(
-        *remote.credentials(host),
-        *("-c", f"remote.origin.url={remote.url}", "-c", f"lfs.storage={store}"),
-        *(("-c", f"lfs.url={server}") if server else ()),
-        *("-c", "lfs.fetchRecentAlways=false", "-c", "lfs.transfer.maxRetries=2"),
-        *("lfs", "fetch", "--include=", "--exclude=", "origin", "main"),
-    )
+    store.mkdir(parents=True, exist_ok=True)
+    # Only the objects are kept, since git-lfs also writes logs there that list the variables.
+    with tempfile.TemporaryDirectory(dir=store) as storage:
+        fetched = await repository.run(
+            *remote.credentials(host),
+            *("-c", f"remote.origin.url={remote.url}", "-c", f"lfs.storage={storage}"),
+            *(("-c", f"lfs.url={server}") if server else ()),
+            *("-c", "lfs.fetchRecentAlways=false", "-c", "lfs.transfer.maxRetries=2"),
+            *("lfs", "fetch", "--include=", "--exclude=", "origin", "main"),
+        )
+        for arrived in filter(None, (pointer.find([Path(storage)]) for pointer in pointers)):
+            kept = store / arrived.relative_to(storage)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            arrived.replace(kept)
     return remote.without_token(fetched.stderr, host)
 
 
@@ -101,9 +108,8 @@ def _explain(commit: Commit, missing: list[str], stderr: str) -> ReevalError:
         return ReevalError(Code.FETCH_FAILED, f"{files}, {problem}")
     lines = [line for line in stderr.splitlines() if not line.startswith(("fetch:", "Fetching"))]
     why = reason("\n".join(lines))
-    fix = (
-        "Run git lfs fetch (lfs: true in actions/checkout)" if commit.clone else "Check the server"
-    )
-    message = f"{files}, which could not be fetched ({why}). {fix}, and this machine's credentials."
+    message = f"{files}, which could not be fetched ({why}). Check this machine's git credentials."
+    if commit.clone:
+        message += " Or run git lfs fetch (lfs: true in actions/checkout)."
     code = Code.FETCH_TRANSIENT if _TRANSIENT.search(stderr) else Code.FETCH_FAILED
     return ReevalError(code, message)

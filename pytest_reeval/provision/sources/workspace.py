@@ -24,6 +24,7 @@ from pytest_reeval.spec.sources import Git
 class ExportedWorkspace(TypedDict):
     tree: str
     archives: list[str]
+    submodules: list[str]
 
     masked: list[str]
     """The files that held a secret."""
@@ -42,7 +43,12 @@ async def _export(workspace: Git, eval_files: Sequence[Path], host: Host) -> Exp
         left_out, masked = await _own_evals(checkout, eval_files, host), list[str]()
         files = masking(checkout.read(lambda path: path not in left_out), host, masked)
         archives = await asyncio.to_thread(cached_archives, files, host)
-    return ExportedWorkspace(tree=checkout.id, archives=archives, masked=masked)
+    folder = checkout.folder
+    roots = [each.root for each in checkout.commits if not folder.startswith(each.root)]
+    submodules = [root.removeprefix(folder).rstrip("/") for root in roots]
+    return ExportedWorkspace(
+        tree=checkout.id, archives=archives, submodules=submodules, masked=masked
+    )
 
 
 async def _own_evals(checkout: Checkout, eval_files: Sequence[Path], host: Host) -> set[str]:
@@ -54,7 +60,8 @@ async def _own_evals(checkout: Checkout, eval_files: Sequence[Path], host: Host)
     roots = [
         each.root
         for each in checkout.commits
-        if (not each.commit.clone and _owner_and_name(each.commit.remote.url) in remotes)
+        if _owner_and_name(each.commit.remote.url) in remotes
+        or (not each.root and _owner_and_name(each.commit.remote.source.repo) in remotes)
         or await project.resolve(f"{each.commit.sha}^{{commit}}")
     ]
     if not roots:

@@ -79,14 +79,14 @@ def _sign_path(path: bytes) -> Signature | None:
         return None
 
 
-def mark(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO) -> None:
+def mark(sandbox: SandboxPaths, stdin: BinaryIO, out: BinaryIO, submodules: list[bytes]) -> None:
     """Record the workspace, and print the tree's id and the changes to unmarked files.
 
     The id is followed by the ignored names, each after a slash. Then come the changes since the
     last mark, each after a NUL.
     """
     state = _MarkState(sandbox)
-    files = state.tracked.files()
+    files = state.tracked.files(submodules)
     known = state.signatures
     gone = known.keys() - files.keys()
     changed = [path for path, found in files.items() if known.get(path) != _sign(found)]

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
+_TOP = b"top/"
+
 
 class TrackedFiles:
     """The files that are not ignored, by the ignore rules as they were at the first mark."""
@@ -32,12 +34,14 @@ class TrackedFiles:
         self.ignored_names: list[bytes] = saved.get("ignored_names", [])
         self.empty_folders: list[bytes] = saved.get("empty_folders", [])
         self._left_out: list[bytes] = []
+        self._submodules: dict[bytes, bytes] = {}
 
     def save(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def files(self) -> dict[bytes, os.stat_result]:
+    def files(self, submodules: list[bytes]) -> dict[bytes, os.stat_result]:
         """Return the status of each file that a mark covers."""
+        self._submodules = {path + b"/": b"%d/" % n for n, path in enumerate(submodules)}
         files, dependencies = self._walk()
         if self.dependencies is None:
             while self._adopt_rules(files):
@@ -92,10 +96,21 @@ class TrackedFiles:
         if not self.rules:
             return paths
         if new := [path for path in paths if path not in self.is_ignored]:
-            ignored = self._ask_git(new)
-            self.is_ignored.update((path, _as_asked(path) in ignored) for path in new)
+            # A submodule is entered even if it lies in a folder that is ignored.
+            entered = {folder for path in self._submodules for folder in _folders_of(path)}
+            places = {path: self._place(path) for path in new if path not in entered}
+            ignored = self._ask_git([*places.values()]) if places else set()
+            self.is_ignored.update(dict.fromkeys(new, False))
+            self.is_ignored.update((path, _as_asked(at) in ignored) for path, at in places.items())
         self._left_out += (path for path in paths if self.is_ignored[path])
         return [path for path in paths if not self.is_ignored[path]]
+
+    def _place(self, path: bytes) -> bytes:
+        """Return where a path is among the copies, in which each submodule stands apart."""
+        for folder in _folders_of(path) if self._submodules else ():
+            if folder in self._submodules:
+                return self._submodules[folder] + path[len(folder) :]
+        return _TOP + path
 
     def _ask_git(self, paths: list[bytes]) -> set[bytes]:
         """Return those of `paths` that git ignores, in the form of `_as_asked`."""
@@ -106,7 +121,7 @@ class TrackedFiles:
             os.makedirs(folder)
         question = (_as_asked(path) + b"\0" for path in paths)
         command = ("check-ignore", "--no-index", "--stdin", "-z")
-        ignored = git(self._sandbox, *self._in_copies(), *command, stdin=question, check=False)
+        ignored = git(self._sandbox, *self._in_copies(b""), *command, stdin=question, check=False)
         for folder in made:
             os.removedirs(folder)
         return set(records(ignored))
@@ -121,9 +136,11 @@ class TrackedFiles:
         if rules == self.rules:
             return False
         for path in {*self.rules, *rules}:
-            os.makedirs(os.path.dirname(self._copies + path), exist_ok=True)
-            with open(self._copies + path, "wb") as copy:
-                copy.write(rules.get(path, b""))
+            # The workspace's own repository lists a submodule's files as if they were its own.
+            for place in {_TOP + path, self._place(path)}:
+                os.makedirs(os.path.dirname(self._copies + place), exist_ok=True)
+                with open(self._copies + place, "wb") as copy:
+                    copy.write(rules.get(path, b""))
         self.rules = rules
         self.is_ignored = {}
         self.ignored_names = sorted({name for each in rules.items() for name in _names(*each)})
@@ -133,12 +150,18 @@ class TrackedFiles:
         index = os.path.abspath(".git/index")
         if not (self.rules and os.path.isfile(index)):
             return []
-        command = (*self._in_copies(), "ls-files", "-z", "-c", "-i", "--exclude-standard")
+        command = (*self._in_copies(_TOP), "ls-files", "-z", "-c", "-i", "--exclude-standard")
         return records(git(self._sandbox, *command, check=False, GIT_INDEX_FILE=index))
 
-    def _in_copies(self) -> tuple[str | bytes, ...]:
+    def _in_copies(self, folder: bytes) -> tuple[str | bytes, ...]:
         """Return the options that make git read the copies of the .gitignore files."""
-        return "-C", self._copies, "--work-tree=."
+        return "-C", self._copies + folder, "--work-tree=."
+
+
+def _folders_of(path: bytes) -> Iterator[bytes]:
+    """Yield each start of a path that ends with a slash, the longest first."""
+    while path := path.rpartition(b"/")[0]:
+        yield path + b"/"
 
 
 def _names(path: bytes, rules: bytes) -> Iterator[bytes]:

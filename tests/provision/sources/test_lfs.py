@@ -56,11 +56,13 @@ async def test_the_users_own_store_needs_no_server(open_sandbox, commit, folder,
 
 
 async def test_contents_that_the_server_lacks_are_refused(git_lfs, recipe, host, commit, remote):
+    remote.token = host.variables["GIT_TOKEN"] = TOKEN
     commit("app", ATTRIBUTES | {"a.bin": pointer(MODEL)})
     told = r"Git LFS stores a.bin, which could not .*Object does not exist.*list it in exclude="
     with pytest.raises(ReevalError, match=told) as caught:
-        await prepare(recipe(workspace=git(remote.url)), host)
+        await prepare(recipe(workspace=git(remote.url, token="GIT_TOKEN")), host)
     assert caught.value.code is Code.FETCH_FAILED
+    assert not list((host.cache / "lfs").iterdir())
 
 
 async def test_without_git_lfs_the_fix_is_to_install_it(recipe, host, commit, remote, tmp_path):

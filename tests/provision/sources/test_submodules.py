@@ -156,6 +156,20 @@ async def test_a_skill_may_be_a_submodule(open_sandbox, commit, link, remote):
     assert ready.installed.skills == ("review",)
 
 
+@pytest.mark.parametrize("init", [False, True])
+async def test_only_its_own_ignore_rules_apply_in_one(open_sandbox, commit, link, remote, sh, init):
+    lib = commit("lib", {".gitignore": "/out/\n*.o", "a.gen": "", "build/a": ""})
+    commit("app", {"web/.gitignore": "vendor/\nbuild/\n*.gen"})
+    link("app", "web/vendor/lib", "../lib", lib)
+    ready = await open_sandbox(workspace=git(remote.url, path="web", init=init))
+    before = await ready.sandbox.mark()
+    await sh(ready, "touch a.gen vendor/a; cd vendor/lib; mkdir out; touch out/a a.o new.gen")
+    await sh(ready, "cd vendor/lib; echo fixed | tee a.gen build/a")
+    diff = await ready.sandbox.diff([(before, await ready.sandbox.mark())])
+    edited = [change.path.removeprefix("vendor/lib/") for change in diff.files]
+    assert edited == ["a.gen", "build/a", "new.gen"]
+
+
 def test_an_edit_inside_one_is_diffed_sealed_and_regraded(project, app, remote):
     project.config("""
         sandbox: {kind: fake}
