@@ -14,7 +14,7 @@ from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
 from pytest_reeval.sandbox.local.bubblewrap import Bubblewrap
 
-TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain")
+TEST_IMAGES = (DEFAULT_BASE, "reeval-test-plain", "reeval-test-musl", "reeval-test-busybox")
 
 # Read now, since the `project` fixture removes every REEVAL_ variable.
 REQUIRES_ALL = os.environ.get("REEVAL_TEST_REQUIRE_ALL") == "1"

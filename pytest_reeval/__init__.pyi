@@ -934,6 +934,7 @@ def directory(
 def docker(
     *,
     image: str | None = None,
+    pull: bool = False,
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
     install: str | Sequence[str] = ...,
@@ -951,9 +952,10 @@ def docker(
     of them, the image is built on node:22-bookworm-slim.
 
     Args:
-        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
-            python3 and the agent's CLI.
-        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
+        image: Any Linux image, to use as it is. The Python, git, bash and agent's CLI that it
+            lacks are mounted from read-only volumes.
+        pull: Whether to pull `image` if the engine lacks it.
+        from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
@@ -1670,6 +1672,7 @@ class plugin:
 def podman(
     *,
     image: str | None = None,
+    pull: bool = False,
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
     install: str | Sequence[str] = ...,
@@ -1687,9 +1690,10 @@ def podman(
     own socket. Give at most one of `image`, `from_` and `dockerfile`.
 
     Args:
-        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
-            python3 and the agent's CLI.
-        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
+        image: Any Linux image, to use as it is. The Python, git, bash and agent's CLI that it
+            lacks are mounted from read-only volumes.
+        pull: Whether to pull `image` if the engine lacks it.
+        from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.

@@ -33,6 +33,7 @@ from pytest_reeval.results.record import (
     TurnRecord,
 )
 from pytest_reeval.results.redaction import Redactor
+from pytest_reeval.spec.backend import MountedImage
 
 MAX_TEXT_CHARACTERS = 8 * 1024
 """The limit on a prompt, a reply or a message in the record. The files have them whole."""
@@ -100,13 +101,16 @@ def _describe(record: AttemptRecord, state: AttemptState, raised: BaseException 
         record.failing = _parts((), servers_failing(events))
         record.offered = _parts(installed.skills, installed.servers)
     if state.prepared:
-        record.image, record.environment_digest = state.prepared.image, state.prepared.digest
+        image = MountedImage.parse(state.prepared.image)
+        record.image, record.volumes = image.id, list(image.mounts)
+        record.environment_digest = state.prepared.digest
         services = (each for each in state.prepared.services if not each["is_sandbox"])
         record.service_images = {each["name"]: each["image"] for each in services}
     if state.sandboxes:
         if engine := state.sandboxes[0].engine:
             record.engine, record.first_engine_image = engine, record.image
-            record.image = state.sandboxes[0].image
+            image = MountedImage.parse(state.sandboxes[0].image)
+            record.image, record.volumes = image.id, list(image.mounts)
         policy, proxies = state.cell.recipe.egress, [ready.proxy for ready in state.sandboxes]
         record.egress = Traffic(
             policy=policy.mode,

@@ -29,7 +29,8 @@ from pytest_reeval.harness.settings import add_settings
 from pytest_reeval.harness.transcript import Retry, Transcript
 from pytest_reeval.models.clouds.routes import lacks_web_tools
 from pytest_reeval.models.routing import native_api_first, route_to
-from pytest_reeval.spec.backend import ImageLayer, ProgramLayer
+from pytest_reeval.sandbox.supervisor.constants import AGENTS_FOLDER, RUNTIME
+from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer, ProgramLayer
 from pytest_reeval.spec.declared import must
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.layout import InstalledParts
@@ -165,11 +166,15 @@ class CliHarness(ModelAccess, Harness):
         install = f"npm install --global --no-audit --no-fund {package}"
         title = f"the {self.kind} {self.version} CLI"
         run = (f"{install} && npm cache clean --force",)
+        folder = f"{AGENTS_FOLDER}/{self.kind}"
         if not self.executable:
-            return (ImageLayer(title=title, run=run),)
+            test = f'test -d "$(npm root --global)"/{shlex.quote(self.package)}'
+            return (PackageLayer(title=title, run=run, folder=folder, test=test),)
         layer = ProgramLayer(
             title=title,
             run=run,
+            folder=folder,
+            test=f'test -f "$(command -v {shlex.quote(self.executable)})"',
             program=self.executable,
             package=self.package,
             version=self.version,
@@ -188,7 +193,8 @@ class CliSession:
     """A conversation with a `CliHarness`, which runs a new process for each turn."""
 
     def __init__(self, harness: CliHarness, ready: ReadySandbox, trace: Trace) -> None:
-        self.version = harness.version if ready.recipe.backend.installs_layers else None
+        is_mounted = set(MountedImage.parse(ready.image).mounts.values()) - {RUNTIME}
+        self.version = harness.version if is_mounted else None
         self._harness = harness
         self._ready = ready
         self._trace = trace
@@ -239,7 +245,7 @@ class CliSession:
             package = f"{self._harness.package}@{self._harness.version}"
             problem = (
                 f'needs "{command.argv[0]}", which this sandbox lacks. Install {package} there, '
-                "or use docker() or docker(from_=...), which add it."
+                "or use docker(), which adds it."
             )
         else:
             problem = f"exited with code {exit_code} before its turn had ended."

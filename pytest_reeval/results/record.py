@@ -207,6 +207,9 @@ class AttemptRecord(Recorded):
     first_engine_image: str | None = None
     """Each engine builds its own image. The first engine's stands for them all in a fingerprint."""
 
+    volumes: list[str] = Field(default_factory=list)
+    """The volumes that were mounted in the image. An agent's has its version in its name."""
+
     service_images: dict[str, str] = Field(default_factory=dict)
     """The id of each service's image on the first engine, by the service's name."""
 

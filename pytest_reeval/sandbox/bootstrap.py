@@ -22,7 +22,7 @@ It keeps SETPCAP for itself. With SYS_PTRACE, SYS_ADMIN or SYS_RESOURCE, root co
 PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _MODULES = """
-    constants multiplexer clip loop users paths processes privileges jobs ports
+    constants multiplexer clip loop runtime users paths processes privileges jobs ports
     files search store tracked_files unmarked marks changes integrity functions main
 """
 """The supervisor's modules. Each comes after those that it imports."""

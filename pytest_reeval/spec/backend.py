@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -35,12 +36,44 @@ class ImageLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProgramLayer(ImageLayer):
+class PackageLayer(ImageLayer):
+    """A layer that needs nothing else of its image, so a backend may install it once for all."""
+
+    folder: str
+    """Where all that `run` installs ends up, if npm's prefix is set to it."""
+
+    test: str
+    """A shell command that succeeds in an image that has a copy of its own."""
+
+    cache_variable: str | None = None
+    """The variable that tells the program where to unpack itself, if `run` makes it do so."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramLayer(PackageLayer):
     """A layer that installs one command, for which a backend may use the host's own copy."""
 
     program: str
     package: str
     version: str
+
+
+@dataclass(frozen=True)
+class MountedImage:
+    """An image and the read-only volumes that go with it. Its text is what `prepare` returns."""
+
+    id: str
+
+    mounts: Mapping[str, str]
+    """The folder at which each volume is mounted, by the volume's name."""
+
+    @classmethod
+    def parse(cls, image: str) -> Self:
+        id, *mounts = re.split(r" (?=pytest-reeval-\S+:/)", image)
+        return cls(id, dict(mount.split(":", 1) for mount in mounts))
+
+    def __str__(self) -> str:
+        return " ".join([self.id, *(f"{name}:{at}" for name, at in self.mounts.items())])
 
 
 @dataclass(frozen=True)
@@ -248,11 +281,6 @@ class Backend(Declared):
     @property
     def name(self) -> str:
         return self.id or self.kind
-
-    @property
-    def installs_layers(self) -> bool:
-        """Whether `prepare` installs the agent's CLI, and so decides its version."""
-        return False
 
     @property
     def is_silent(self) -> bool:

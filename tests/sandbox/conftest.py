@@ -3,6 +3,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import AsyncExitStack
+from itertools import product
 
 import pytest
 
@@ -51,6 +52,15 @@ async def sandbox(start):
 @pytest.fixture
 def plain(docker_engine):
     return Docker(image="reeval-test-plain")
+
+
+@pytest.fixture(
+    params=product(["plain", "musl", "busybox"], [None, "root"]), ids="{0[0]}-{0[1]}".format
+)
+def image_and_user(request):
+    """Options of `docker()` for each kind of image, as the default user and as root."""
+    image, user = request.param
+    return {"image": f"reeval-test-{image}", "user": user}
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.sandbox.fake import FakeSandbox
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 
@@ -12,8 +13,8 @@ class TestFake(SandboxConformance):
 
 class TestDocker(SandboxConformance):
     @pytest.fixture
-    def backend(self, plain):
-        return plain
+    def backend(self, docker_engine, image_and_user):
+        return Docker(**image_and_user)
 
 
 def test_the_suite_fails_a_backend_that_breaks_its_promises(pytester, monkeypatch, tmp_path):

@@ -15,12 +15,14 @@ from pytest_reeval.history.stored import recent_runs
 from pytest_reeval.plan.config import Config
 from pytest_reeval.plan.project import read_config
 from pytest_reeval.results.store import Store
-from pytest_reeval.sandbox.docker import Docker, cleanup
+from pytest_reeval.sandbox.docker import Docker, cleanup, volumes
+from pytest_reeval.sandbox.docker.container import failing_as
+from pytest_reeval.sandbox.docker.images.stale import remove_stale_images
 
 
 @click.command()
 @click.option("--keep", type=click.IntRange(0), help="Runs whose debug data stays [debug.keep].")
-@click.option("--images", is_flag=True, help="Also remove the images that no recent run used.")
+@click.option("--images", is_flag=True, help="Also remove unused images and volumes.")
 @config_option
 @click.pass_obj
 def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | None) -> int:
@@ -33,9 +35,12 @@ def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | 
     output.say(f"Removed the debug data of {plural(len(pruned), 'run')}. Records are kept.")
     orphans: list[str] = []
     stale: list[str] = []
-    output.data = {"debug": pruned, "orphans": orphans, "images": stale}
+    unmounted: list[str] = []
+    output.data = {"debug": pruned, "orphans": orphans, "images": stale, "volumes": unmounted}
     runs = recent_runs(store, paths.history, options.debug.keep) if images else ()
-    in_use = {attempt.image for run in runs for attempt in run.attempts if attempt.image}
+    attempts = [attempt for run in runs for attempt in run.attempts]
+    in_use = {attempt.image for attempt in attempts if attempt.image}
+    mounted = {name for attempt in attempts for name in attempt.volumes}
     backend = options.sandbox if isinstance(options.sandbox, Docker) else Docker()
     code = 0
     for engine, each in backend.per_engine().items():
@@ -44,8 +49,11 @@ def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | 
             orphans += (removed := cleanup.remove_orphans(client))
             output.say(f"Removed {plural(len(removed), 'orphan')} from {engine or 'the engine'}.")
             if images:
-                stale += (gone := cleanup.remove_stale_images(client, in_use))
+                stale += (gone := remove_stale_images(client, in_use))
                 output.say(f"Removed {plural(len(gone), 'image')}. Each is built again at need.")
+                with failing_as("the volumes could not be listed"):
+                    unmounted += (gone := volumes.remove_stale(client, mounted))
+                output.say(f"Removed {plural(len(gone), 'volume')}. Each is filled again at need.")
         except ReevalError as error:
             # A machine without an engine has no orphans, but a listed engine that is down may.
             if images or engine:

@@ -18,6 +18,7 @@ from pytest_reeval.provision.prepare import prepare
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.results.store import Store
 from pytest_reeval.run.once import OnceRegistry, RunOnce
+from pytest_reeval.spec.backend import MountedImage
 
 
 @click.group(cls=Group)
@@ -31,7 +32,7 @@ def image() -> None:
 def build(
     output: CommandOutput, paths: Sequence[str], config: Path | None, profile: str | None
 ) -> int:
-    """Build the missing images of the evals in PATHS, and fetch their sources. It needs no key."""
+    """Make the images and volumes of the evals in PATHS, and fetch their sources, with no key."""
     selection = plan(paths, config=config, profile=profile)
     if not (project := selection.project):
         return max(map(output.fail, selection.problems), default=0)
@@ -45,20 +46,25 @@ def build(
         say=lambda line: output.say(redact(line)),
         once=RunOnce(OnceRegistry()),
     )
-    images: dict[str, str] = {}
+    images: dict[str, MountedImage] = {}
     errors: dict[str, ReevalError] = {}
 
     async def prepare_all() -> None:
         for cell in cells:
             try:
-                images[cell.key] = (await prepare(cell.recipe, host)).image
+                images[cell.key] = MountedImage.parse((await prepare(cell.recipe, host)).image)
             except ReevalError as error:
                 errors[error.message] = ReevalError(error.code, redact(error.message))
 
     asyncio.run(prepare_all())
-    output.data = {"images": images}
-    for key, id in images.items():
-        output.say(f"ready  {key}  {id.removeprefix('sha256:')[:12]}", "good")
+    output.data = {
+        "images": {key: each.id for key, each in images.items()},
+        "volumes": {key: each.mounts for key, each in images.items()},
+    }
+    for key, each in images.items():
+        output.say(f"ready  {key}  {each.id.removeprefix('sha256:')[:12]}", "good")
+        for name, folder in each.mounts.items():
+            output.say(f"       {name} at {folder}")
     if not errors:
         output.say("Next: reeval run")
     return max(map(output.fail, errors.values()), default=0)

@@ -16,7 +16,7 @@ from pytest_reeval.harness.agents.runners import run_with
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, Transcript
-from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.backend import ImageLayer, PackageLayer
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:
@@ -167,7 +167,8 @@ class Antigravity(CliHarness):
     def layers(self) -> tuple[ImageLayer, ...]:
         package = shlex.quote(f"{self.package}=={self.version}")
         install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install --no-cache-dir {package}"
-        return (ImageLayer(title=f"the {self.kind} {self.version} SDK", run=(install,)),)
+        title, test = f"the {self.kind} {self.version} SDK", f"test -x {_VENV}/bin/python"
+        return (PackageLayer(title=title, run=(install,), folder=_VENV, test=test),)
 
     def command(self, setting: Setting) -> Command:
         if (size := len(setting.prompt.encode(errors="replace"))) > MAX_PROMPT_BYTES:

@@ -15,7 +15,7 @@ from pytest_reeval.harness.cli import REQUEST_TIMEOUT_SECONDS, Command, Setting,
 from pytest_reeval.harness.json_lines import parse_object
 from pytest_reeval.harness.reader import Canonical, Json, Reader
 from pytest_reeval.harness.transcript import Message, Reasoning, Retry, ToolCall, Transcript
-from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.backend import ImageLayer, PackageLayer
 from pytest_reeval.spec.layout import Layout
 
 if TYPE_CHECKING:
@@ -149,9 +149,10 @@ class Copilot(AnyProviderHarness):
 
     def layers(self) -> tuple[ImageLayer, ...]:
         (layer,) = super().layers()
-        # Copilot's first run unpacks 235 MB into the home folder, so the image does that once.
+        assert isinstance(layer, PackageLayer)
+        # Copilot's first run unpacks 235 MB into its cache, so that is done once, here.
         unpack = "HOME=~reeval copilot --no-auto-update --version && chown -R reeval: ~reeval"
-        return (replace(layer, run=(*layer.run, unpack)),)
+        return (replace(layer, run=(*layer.run, unpack), cache_variable="COPILOT_PKG_CACHE_HOME"),)
 
     def command(self, setting: Setting) -> Command:
         model, wire = setting.route.model, self.wire(setting.route)

@@ -12,6 +12,7 @@ from pytest_reeval.harness.agents.runners import run_with
 from pytest_reeval.harness.cli import CliHarness, Command, Setting, Version
 from pytest_reeval.harness.reader import Canonical, Json, Reader, sanitized, text_of
 from pytest_reeval.harness.transcript import Message, Reasoning, Transcript
+from pytest_reeval.sandbox.supervisor.constants import AGENTS_FOLDER
 from pytest_reeval.spec.layout import Layout
 
 _IGNORED_EVENTS = (
@@ -141,7 +142,10 @@ class Cursor(CliHarness):
         if setting.restricts_egress:
             # The web tools run on Cursor's servers, and a subagent there would have its own.
             options["agent"]["disallowedTools"] = ["webSearch", "webFetch", "task"]
-        return run_with(["node", "--no-warnings"], "cursor.mjs", options, setting)
+        # A mounted SDK comes with its Node, since the image may have an older one or none.
+        ours = f"{AGENTS_FOLDER}/{self.kind}/libexec/node"
+        node = ["sh", "-c", f'test -x {ours} && exec {ours} "$@"; exec node "$@"', "node"]
+        return run_with([*node, "--no-warnings"], "cursor.mjs", options, setting)
 
 
 def _outcome(result: Json) -> tuple[str, bool]:

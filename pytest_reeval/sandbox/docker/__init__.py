@@ -19,7 +19,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.bootstrap import ROOT_CAPABILITIES, supervisor_command
 from pytest_reeval.sandbox.docker import cleanup
-from pytest_reeval.sandbox.docker.container import Container, failing_as
+from pytest_reeval.sandbox.docker.container import Container, failing_as, with_mounts
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.health import EngineHealth
 from pytest_reeval.sandbox.docker.service_config import with_image_defaults
@@ -31,6 +31,7 @@ from pytest_reeval.spec.backend import (
     ImageLayer,
     Instance,
     LaunchSpec,
+    MountedImage,
     ServiceSpec,
 )
 from pytest_reeval.spec.declared import Invalid, current_origin, must
@@ -94,9 +95,10 @@ class Docker(Backend):
     of them, the image is built on node:22-bookworm-slim.
 
     Args:
-        image: An image to use as it is. It is never pulled or built on, so it needs sh, git,
-            python3 and the agent's CLI.
-        from_: A Debian or Ubuntu image to build on. It is pulled if the engine lacks it.
+        image: Any Linux image, to use as it is. The Python, git, bash and agent's CLI that it
+            lacks are mounted from read-only volumes.
+        pull: Whether to pull `image` if the engine lacks it.
+        from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
@@ -122,6 +124,7 @@ class Docker(Backend):
     kind: str = "docker"
 
     image: Text | None = None
+    pull: Annotated[bool, Field(strict=True), must("be true or false")] = False
     from_: Text | None = None
     dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
     install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
@@ -153,6 +156,9 @@ class Docker(Backend):
         if len(given) > 1:
             fix = "Keep one: image is used as it is, from_ is built on, and dockerfile is built."
             raise Invalid(f"sets both {given[0]} and {given[1]}", fix, show_value=False)
+        if self.pull and not self.image:
+            fix = "Name the image to pull. The base of from_ or a Dockerfile is pulled anyway."
+            raise Invalid("sets pull without image", fix, show_value=False)
         if self.install and self.image:
             fix = "An image is used as it is. Write from_ in place of image to build on it."
             raise Invalid("sets both image and install", fix, show_value=False)
@@ -160,10 +166,6 @@ class Docker(Backend):
             fix = "Put the commands in the Dockerfile as RUN lines."
             raise Invalid("sets both dockerfile and install", fix, show_value=False)
         return self
-
-    @property
-    def installs_layers(self) -> bool:
-        return not self.image
 
     @property
     def address(self) -> str | None:
@@ -187,8 +189,8 @@ class Docker(Backend):
         client = self.client()
         with failing_as("the engine did not answer"):
             info = client.info()
-            if self.image and not client.images(self.image):
-                message = f"the image {self.image} was not found. Pull or build it first."
+            if self.image and not self.pull and not client.images(self.image):
+                message = f"the image {self.image} was not found. Pull it, or set pull=True."
                 raise ReevalError(Code.IMAGE_MISSING, message)
         memory = f"{info['MemTotal'] / 2**30:.0f} GB"
         facts = [f"version {info['ServerVersion']}", f"{info['NCPU']} CPUs", memory]
@@ -206,8 +208,18 @@ class Docker(Backend):
         # This imports the SDK, which a run without Docker should not have to load.
         from pytest_reeval.sandbox.docker.images.stack import ImageStack
 
+        # Root may upgrade the image's Python and git, so the supervisor needs its own.
+        is_root = (self.user or "").partition(":")[0] in ("root", "0")
         stack = ImageStack(client, self.address or "", host)
-        building = stack.prepare(self.image, self.from_, self.dockerfile, self.install, layers)
+        building = stack.prepare(
+            self.image,
+            self.from_,
+            self.dockerfile,
+            self.install,
+            layers,
+            pull=self.pull,
+            needs_runtime=is_root,
+        )
         return await engine.unless_lost(building)
 
     def launch_spec(self, image: str) -> LaunchSpec:
@@ -236,21 +248,28 @@ class Docker(Backend):
         info = await engine.call(self._before_launch, await engine.reach())
         # An engine ignores the other limits that it cannot enforce, but refuses this one.
         cpus = 0 if "cpus" in _unenforced(info) else min(self.cpus, info["NCPU"])
+        mounted = MountedImage.parse(image)
         container = ContainerWithServices(engine, services) if services else Container(engine)
-        await container.start(self.container_config(image, network, cpus))
+        container.mounts = mounted.mounts
+        config = self.container_config(mounted.id, network, cpus)
+        await container.start(with_mounts(config, mounted.mounts))
         return container
 
     async def volumes(self, image: str) -> Sequence[str]:
         engine = _health(self)
         with failing_as("the image could not be inspected"):
-            found = await engine.call((await engine.reach()).inspect_image, image)
+            found = await engine.call(
+                (await engine.reach()).inspect_image, MountedImage.parse(image).id
+            )
         return [posixpath.normpath(path) for path in found["Config"].get("Volumes") or ()]
 
     async def discard(self, image: str) -> None:
+        id = MountedImage.parse(image).id
+
         async def remove(engine: EngineHealth) -> None:
             # A later clean-up removes what stays. Pruning would remove an untagged base too.
             with suppress(OSError, ReevalError):
-                await engine.call((await engine.reach()).remove_image, image, noprune=True)
+                await engine.call((await engine.reach()).remove_image, id, noprune=True)
 
         await asyncio.gather(*(remove(_health(each)) for each in self.per_engine().values()))
 

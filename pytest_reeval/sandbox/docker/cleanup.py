@@ -1,7 +1,8 @@
-"""Removes the containers and images that a killed process has left.
+"""Removes the containers, images and volumes that a killed process has left.
 
 A running container ends by itself when its owner's connection closes. That leaves containers that
-were created but not started, and snapshots. Both have a label that names their owner.
+were created but not started, snapshots, and volumes that were being filled. Each has a label that
+names its owner.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.sandbox.docker.images import REPOSITORY
+from pytest_reeval.sandbox.docker import volumes
 from pytest_reeval.spec.declared import registered
 
 if TYPE_CHECKING:
@@ -95,24 +95,7 @@ def remove_orphans(client: APIClient, just_died: str | None = None) -> list[str]
             with suppress(OSError):
                 client.remove_image(image, noprune=True)
                 removed.append(image)
-    return removed
-
-
-def remove_stale_images(client: APIClient, in_use: Iterable[str]) -> list[str]:
-    """Remove the layers that were built here and that none of the images `in_use` needs."""
-    needed = set()
-    for image in in_use:
-        with suppress(OSError):
-            layers = client.history(image)  # type: ignore[no-untyped-call]
-            needed |= {layer["Id"] for layer in layers}
-    removed = []
-    for found in client.images(REPOSITORY):
-        for tag in found["RepoTags"] if found["Id"] not in needed else ():
-            # An image that a container is using stays.
-            with suppress(OSError):
-                if tag.rpartition("/")[2].startswith(f"{REPOSITORY}:"):
-                    client.remove_image(tag)
-                    removed.append(tag)
+        removed += [n for n in orphans(volumes.unfinished(client)) if volumes.remove(client, n)]
     return removed
 
 

@@ -6,7 +6,7 @@ import asyncio
 import functools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
@@ -16,7 +16,10 @@ from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.attach import attach
 from pytest_reeval.sandbox.docker.engine import root_cause
 from pytest_reeval.sandbox.docker.health import EngineHealth
+from pytest_reeval.sandbox.supervisor.constants import RUNTIME
+from pytest_reeval.spec.backend import MountedImage
 
+_PYTHON = f"{RUNTIME}/bin/python3"
 _REMOVAL_PAUSES_SECONDS = [0.02 * 2**n for n in range(9)]
 
 
@@ -30,14 +33,29 @@ def failing_as(what: str) -> Iterator[None]:
             message = f"{what}: the engine is out of reach ({root_cause(error)}). Restart it."
             raise ReevalError(Code.ENGINE_UNAVAILABLE, message) from None
         reason = " ".join(str(getattr(error, "explanation", None) or error).split())
-        if "python3" in reason and "not found" in reason:
-            reason = "python3 is not on its PATH. An image needs sh, git and python3."
+        if _PYTHON in reason:
+            reason = "the runtime's volume was removed during this run. Run again."
         raise ReevalError(Code.SANDBOX_FAILED, f"{what}: {reason}") from None
+
+
+def with_mounts(config: dict[str, Any], mounts: Mapping[str, str]) -> dict[str, Any]:
+    """Add read-only volumes to a config, and have it start the supervisor on their Python."""
+    if not mounts:
+        return config
+    binds = [f"{name}:{folder}:ro" for name, folder in mounts.items()]
+    host = config["HostConfig"]
+    return config | {
+        "Entrypoint": [_PYTHON if word == "python3" else word for word in config["Entrypoint"]],
+        "HostConfig": host | {"Binds": [*host.get("Binds", ()), *binds]},
+    }
 
 
 class Container:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+
+    mounts: Mapping[str, str] = {}
+    """The volumes that its config has, which its snapshots need too."""
 
     def __init__(self, engine: EngineHealth) -> None:
         self._engine = engine
@@ -68,7 +86,7 @@ class Container:
         config = {"Labels": {cleanup.OWNER_LABEL: cleanup.owner(cleanup.image_owner_pid())}}
         with failing_as("the sandbox could not be frozen"):
             made = await self._engine.call(self._engine.client.commit, self._name, conf=config)
-        return str(made["Id"])
+        return str(MountedImage(made["Id"], self.mounts))
 
     async def stop(self) -> None:
         try:

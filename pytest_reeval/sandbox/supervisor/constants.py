@@ -1,5 +1,11 @@
 """Values that the host and the supervisor share. This module also imports outside Unix."""
 
+RUNTIME = "/.reeval"
+"""Where Python, git and bash are mounted. It is at the top, since root can rename a parent."""
+
+AGENTS_FOLDER = "/opt/reeval/agents"
+"""Each folder in this one is a mounted npm prefix, whose commands go last on the PATH."""
+
 FOUND = b"+"
 """Precedes a file's contents, so that an empty file differs from a missing one."""
 
@@ -40,7 +46,7 @@ def is_within(path: str, folder: str) -> bool:
 
 def is_usable_workspace(path: str) -> bool:
     """Return whether an absolute path is clear of the system's folders and the supervisor's."""
-    reserved = ("/reeval/private", "/home/reeval", "/proc", "/sys", "/dev")
+    reserved = ("/reeval/private", "/home/reeval", "/opt/reeval", RUNTIME, "/proc", "/sys", "/dev")
     return not any(is_within(path, each) or is_within(each, path) for each in reserved) and (
         path != "/tmp"
     )

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import loop, privileges, processes, users
+from . import loop, privileges, processes, runtime, users
 from .clip import ClippedOutput
 from .constants import REFUSED, TAMPERED, RefusedRequest, Tampered
 from .multiplexer import ChannelStream
@@ -60,6 +60,7 @@ class ChildCommand:
         self._sandbox = sandbox
         self._argv = argv
         self._env = {**sandbox.env, **env}
+        self._env["PATH"] = runtime.complete_path(self._env["PATH"])
         self._own_env = env
         self._cwd = cwd
         self._user = user

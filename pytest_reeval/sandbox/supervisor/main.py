@@ -7,7 +7,7 @@ import os
 import resource
 import sys
 
-from . import functions, integrity, loop, marks, ports, privileges, processes, store
+from . import functions, integrity, loop, marks, ports, privileges, processes, runtime, store
 from .constants import DONE, RefusedRequest
 from .jobs import ChildCommand, Jobs
 from .multiplexer import ChannelStream, Multiplexer
@@ -141,6 +141,7 @@ def supervise(
 ) -> None:
     """Run the supervisor. It hands `bytecode` to the host, for the next sandbox of this image."""
     processes.begin(adopts_orphans=adopts_orphans)
+    runtime.complete_image()
     sandbox = SandboxPaths(root)
     if os.getpid() == 1 and not sandbox.has_own_user:
         privileges.protect_from_own_user()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from . import users
+from . import runtime, users
 from .constants import RefusedRequest, is_usable_workspace, is_within
 from .users import AGENT_ID, AGENT_NAME, User
 
@@ -29,8 +29,9 @@ class SandboxPaths:
         """The file of `integrity`, from the time that a command may run as root."""
         self.env = {"PATH": os.defpath, "LANG": "C.UTF-8", **os.environ}
         self.env.update(HOME=self.home, USER=AGENT_NAME, LOGNAME=AGENT_NAME, TMPDIR=self.tmp)
+        self.env["PATH"] = runtime.complete_path(self.env["PATH"])
         # Git is located before the agent runs, since the agent may write to a folder on the PATH.
-        self.git = which("git", self.env["PATH"])
+        self.git = runtime.GIT if runtime.IS_MOUNTED else which("git", self.env["PATH"])
 
     @property
     def is_guarded(self) -> bool:

@@ -9,6 +9,9 @@ def test_image_build_needs_no_key_and_a_failed_step_exits_3(project, ask, docker
     (image,) = envelope["data"]["images"].values()
     assert code == 0
     assert docker_engine.inspect_image(image)
+    (mounts,) = envelope["data"]["volumes"].values()
+    assert list(mounts.values()) == ["/.reeval", "/opt/reeval/agents/claude-code"]
+    assert all(map(docker_engine.inspect_volume, mounts))
 
     project.config(REAL + "sandbox: {kind: docker, install: [exit 7]}")
     code, envelope = ask("image", "build")

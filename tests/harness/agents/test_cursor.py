@@ -184,7 +184,8 @@ UPDATES = [
 
 async def test_the_updates_of_these_tests_are_what_the_sdks_schema_allows(start):
     parse = """
-        const { InteractionUpdateSchema } = require("/usr/local/lib/node_modules/@cursor/sdk");
+        const sdk = "/opt/reeval/agents/cursor/lib/node_modules/@cursor/sdk";
+        const { InteractionUpdateSchema } = require(sdk);
         const updates = JSON.parse(require("fs").readFileSync(0));
         console.log(JSON.stringify(updates.map((each) => InteractionUpdateSchema.parse(each))));
     """

@@ -208,10 +208,7 @@ async def test_an_images_own_settings_do_not_get_in_the_way(derive, start, sh):
 
 
 @pytest.mark.parametrize("program", ["python3", "git"])
-async def test_an_image_that_lacks_a_program_is_told(derive, start, program):
-    with pytest.raises(ReevalError) as raised:
-        await start(derive(f"rm /usr/bin/{program}"))
-    assert raised.value.message == (
-        f"the sandbox did not start: {program} is not on its PATH. "
-        "An image needs sh, git and python3."
-    )
+async def test_an_image_gets_the_program_that_it_lacks(derive, start, sh, program):
+    sandbox = await start(derive(f"rm /usr/bin/{program}"))
+    found = await sh(sandbox, "command -v python3; command -v git")
+    assert {*found.split()} - {"/usr/bin/python3", "/usr/bin/git"} == {f"/.reeval/bin/{program}"}

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 import socket
@@ -9,17 +10,28 @@ from pathlib import Path
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox.docker import Docker
+from pytest_reeval.common.host import Host
+from pytest_reeval.sandbox.docker import Docker, volumes
 from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
 from pytest_reeval.sandbox.docker.podman import Podman
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.backend import ImageLayer, MountedImage
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
+
+
+def copy_runtime(docker, podman, folder):
+    """The runtime comes from Docker, because this Podman has no network to install it from."""
+    host = Host(root=folder, variables=dict(os.environ), say=print, once=None)
+    image = asyncio.run(Docker(image="reeval-test-musl").prepare([], host))
+    (volume,) = map(docker.inspect_volume, MountedImage.parse(image).mounts)
+    with volumes.filling(podman, volume["Labels"][volumes.LABEL], {}) as name:
+        target = podman.inspect_volume(name)["Mountpoint"]
+        shutil.copytree(volume["Mountpoint"], target, symlinks=True, dirs_exist_ok=True)
 
 
 @pytest.fixture(scope="module")
 def service(require, docker_engine):
-    """The address of a private Podman that has reeval-test-plain, and no network but loopback."""
+    """The address of a private Podman that has the test images, and no network but loopback."""
     require(shutil.which("podman") and os.getuid() == 0, "needs the podman command, and root")
     # Podman's helpers outlive the service, and may write to the folder while it is being removed.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -40,7 +52,9 @@ def service(require, docker_engine):
                     assert process.poll() is None
                     time.sleep(0.05)
                 client = Podman(host=f"unix://{path}").client()
-                list(client.load_image(docker_engine.get_image("reeval-test-plain:latest")))
+                for image in ("plain", "musl", "busybox"):
+                    list(client.load_image(docker_engine.get_image(f"reeval-test-{image}:latest")))
+                copy_runtime(docker_engine, client, Path(folder))
                 yield f"unix://{path}"
             finally:
                 process.terminate()
@@ -48,8 +62,8 @@ def service(require, docker_engine):
 
 class TestPodman(SandboxConformance):
     @pytest.fixture
-    def backend(self, service):
-        return Podman(host=service, image="reeval-test-plain")
+    def backend(self, service, image_and_user):
+        return Podman(host=service, **image_and_user)
 
 
 async def test_an_image_is_built(service, docker_engine, host, tmp_path):

@@ -18,7 +18,13 @@ from pytest_reeval.testing.conversation import converse
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 
 TOOL = ProgramLayer(
-    title="the tool 1.0.0 CLI", run=(), program="tool", package="t", version="1.0.0"
+    folder="/opt/tool",
+    test="false",
+    title="the tool 1.0.0 CLI",
+    run=(),
+    program="tool",
+    package="t",
+    version="1.0.0",
 )
 NOBODY = 65534
 

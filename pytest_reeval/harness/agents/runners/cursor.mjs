@@ -13,7 +13,8 @@ process.env.CURSOR_BACKEND_URL = backendUrl;
 console.log = console.info = console.error;
 
 const require = createRequire(import.meta.url);
-const globalFolders = [resolve(process.execPath, "../../lib"), "/usr/local/lib"];
+const beside = (node) => resolve(node, "../../lib");
+const globalFolders = [beside(process.execPath), "/usr/local/lib", beside(process.argv0)];
 const { Agent, Cursor } = require(require.resolve("@cursor/sdk", { paths: globalFolders }));
 
 // Each model has its own name for the parameter that sets its effort.

@@ -1,11 +1,11 @@
-"""A container in which a layer is built.
+"""A container in which a layer is built or a volume is filled.
 
 Unlike those of a Dockerfile, its commands can use variables and files that the image does not keep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -50,10 +50,11 @@ class BuildContainer:
         job: ImageJob,
         env: Iterable[str] = (),
         labels: Mapping[str, str] = {},
+        binds: Sequence[str] = (),
     ) -> Iterator[BuildContainer]:
         """Start a container of `image` that has the host's settings, and remove it afterwards."""
         with (
-            created(client, image, env, labels) as id,
+            created(client, image, env, labels, binds) as id,
             # The shell waits on this stream, so the container ends even if this process is killed.
             long_call(client, f"/containers/{id}/attach?stream=1&stdin=1&stdout=1"),
         ):
@@ -65,14 +66,12 @@ class BuildContainer:
     def put(self, tar: IO[bytes] | Iterable[bytes], folder: str = "/") -> None:
         self.client.put_archive(self.id, folder, tar)
 
-    def run(self, command: str, *, fix: str, called: str = "", path: str = "") -> None:
+    def run(self, command: str, *, fix: str, called: str = "", env: Mapping[str, str] = {}) -> None:
         """Run a shell command as root. An error names it as `called`, or else quotes it."""
         name = called or f"`{one_line(command)}`"
         self.job.begin(called or command)
         settings = self.job.settings
-        variables = {**_UNATTENDED, **settings.proxies, **settings.variables}
-        if path:
-            variables["PATH"] = path
+        variables = {**_UNATTENDED, **settings.proxies, **settings.variables, **env}
         argv = ["/bin/sh", "-c", command]
         process = self.client.exec_create(self.id, argv, environment=variables)["Id"]
         with long_call(self.client, f"/exec/{process}/start", json={}) as response:
@@ -101,7 +100,11 @@ def commit(client: APIClient, container: str, tag: str) -> None:
 
 @contextmanager
 def created(
-    client: APIClient, image: str, env: Iterable[str] = (), labels: Mapping[str, str] = {}
+    client: APIClient,
+    image: str,
+    env: Iterable[str] = (),
+    labels: Mapping[str, str] = {},
+    binds: Sequence[str] = (),
 ) -> Iterator[str]:
     """Yield the id of a container that is not started. Its images keep `env` and `labels`."""
     id: str = client.create_container(
@@ -114,7 +117,7 @@ def created(
         labels={LABEL: "", **labels},
         use_config_proxy=False,
         host_config=client.create_host_config(
-            network_mode=NETWORK, auto_remove=True, cap_drop=["NET_RAW"]
+            network_mode=NETWORK, auto_remove=True, cap_drop=["NET_RAW"], binds=list(binds)
         ),
     )["Id"]
     try:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +14,23 @@ from docker.errors import APIError, NotFound
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
 from pytest_reeval.sandbox.blocking import in_daemon_thread
-from pytest_reeval.sandbox.docker.images import DEFAULT_BASE, REPOSITORY
+from pytest_reeval.sandbox.docker.images import (
+    DEFAULT_BASE,
+    DEFAULT_PATH,
+    REPOSITORY,
+    slug,
+    tag_for,
+)
 from pytest_reeval.sandbox.docker.images.build_container import BuildContainer, created, inspect
 from pytest_reeval.sandbox.docker.images.builder import DockerfileBuilder
 from pytest_reeval.sandbox.docker.images.context import BuildContext, archive
 from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 from pytest_reeval.sandbox.docker.images.failures import StepFailed, explain_os_error
 from pytest_reeval.sandbox.docker.images.job import CHUNK_BYTES, ImageJob
+from pytest_reeval.sandbox.docker.images.mounts import VolumeMounts
+from pytest_reeval.sandbox.docker.images.probe import passing
 from pytest_reeval.sandbox.known_secrets import KnownSecrets, masking_warning
-from pytest_reeval.spec.backend import ImageLayer
+from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer
 
 CLEANUP_WAIT_SECONDS = 10
 BASE_ARGUMENT = "REEVAL_BASE"
@@ -32,8 +38,7 @@ OUR_NODE = "/opt/reeval/node"
 """Where an image with another base gets the default base's /usr/local, which holds Node."""
 
 _TOOLCHAIN_LABEL = "pytest-reeval.toolchain"
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# An agent's CLI needs our Node even where `node` is the older one of the user's project.
+# What a layer installs with our npm needs our Node, even where `node` is an older one.
 _PIN_NODE = rf"""for tool in {OUR_NODE}/bin/*; do
   if [ -f "$tool" ] && head -c 30 "$tool" | grep -qaE '^#!/usr/bin/env( -S)? node'; then
     sed -i --follow-symlinks '1s| node| {OUR_NODE}/bin/node|' "$tool"
@@ -68,21 +73,43 @@ class ImageStack:
         dockerfile: Path | None,
         install: Sequence[str],
         layers: Sequence[ImageLayer],
+        *,
+        pull: bool = False,
+        needs_runtime: bool = False,
     ) -> str:
-        """Return the id of the image that these options describe, and build what it lacks."""
+        """Return the `MountedImage` that these options describe, and make what the engine lacks.
+
+        With `needs_runtime`, the supervisor does not run on the image's own Python and git.
+        """
+        packages = [layer for layer in dict.fromkeys(layers) if isinstance(layer, PackageLayer)]
+        layers = [layer for layer in layers if layer not in packages]
+
+        def mount() -> MountedImage:
+            id = build().id
+            mounts = VolumeMounts(
+                self.client, self.engine, self.host, self.cancelled, self._default_image
+            )
+            if not (image or from_ or dockerfile or install or layers):
+                # The default image is known to have the supervisor's programs and no agent.
+                lacked, is_complete = packages, not packages
+            else:
+                lacked, is_complete = mounts.lacked_by(id, packages)
+            return MountedImage(
+                id, mounts.ensure(lacked) if needs_runtime or not is_complete else {}
+            )
 
         def build() -> ImageInfo:
             if image:
-                return self._existing(image)
+                return self._pulled(image) if pull else self._existing(image)
             if dockerfile:
                 base = self._with_toolchain(self._from_dockerfile(dockerfile), dockerfile.name)
             else:
                 base = self._on_base(from_ or DEFAULT_BASE)
             return self._with_layers(self._with_install(base, install) if install else base, layers)
 
-        done = asyncio.wrap_future(in_daemon_thread(build))
+        done = asyncio.wrap_future(in_daemon_thread(mount))
         try:
-            return (await asyncio.shield(done)).id
+            return str(await asyncio.shield(done))
         except OSError as error:
             raise explain_os_error(error) from None
         except asyncio.CancelledError:
@@ -97,16 +124,19 @@ class ImageStack:
         raise ReevalError(
             Code.IMAGE_MISSING,
             f"the image {name} was not found. `image` is used as is, so pull or build it first, "
-            "or use `from_` or `dockerfile` to have it built.",
+            "or set pull=True.",
         )
 
     def _with_layers(self, image: ImageInfo, layers: Sequence[ImageLayer]) -> ImageInfo:
-        # A harness is common to many environments, so it goes below their plugins.
-        harnesses = [layer for layer in layers if not layer.context]
+        # A layer with no files is common to many environments, so it goes below their plugins.
+        common = [layer for layer in layers if not layer.context]
         plugins = sorted((layer for layer in layers if layer.context), key=lambda it: it.title)
-        for layer in dict.fromkeys(harnesses + plugins):
+        for layer in dict.fromkeys(common + plugins):
             image = self._with_layer(image, layer)
         return image
+
+    def _default_image(self) -> str:
+        return self._on_base(DEFAULT_BASE).id
 
     def _on_base(self, name: str) -> ImageInfo:
         return self._with_toolchain(self._pulled(name), name)
@@ -138,7 +168,7 @@ class ImageStack:
         arguments = {}
         if BASE_ARGUMENT in dockerfile.text:
             arguments[BASE_ARGUMENT] = self._on_base(DEFAULT_BASE).id
-        tag = _tag("dockerfile", dockerfile.text, dockerfile.context.digest(), bases, arguments)
+        tag = tag_for("dockerfile", dockerfile.text, dockerfile.context.digest(), bases, arguments)
         shown = path.relative_to(self.host.root) if path.is_relative_to(self.host.root) else path
         builder = DockerfileBuilder(self.client, dockerfile, arguments, tag)
         return self._ensure(tag, f"building {shown}", builder.build)
@@ -147,16 +177,16 @@ class ImageStack:
         if _TOOLCHAIN_LABEL in base.labels:
             return base
         script = Path(__file__).with_name("toolchain.sh").read_text(encoding="utf-8")
-        tag = _tag("toolchain", base.id, script, DEFAULT_BASE)
+        tag = tag_for("toolchain", base.id, script, DEFAULT_BASE)
         if image := self._find(tag):
             return image
+        if not passing(self.client, base.id, ["command -v apt-get"], self.host):
+            return base  # The runtime's volume stands in for the toolchain.
         node = self._pulled(DEFAULT_BASE)
         env, labels = [f"PATH={base.path}:{OUR_NODE}/bin"], {_TOOLCHAIN_LABEL: ""}
 
         def make(job: ImageJob) -> None:
-            fix = "Start from a Debian or Ubuntu image: the toolchain needs glibc and apt-get."
             with BuildContainer.open(self.client, base.id, job, env, labels) as container:
-                container.run("command -v apt-get", fix=fix)
                 container.run(
                     script, called="installing its tools", fix="Use a current base image."
                 )
@@ -195,7 +225,7 @@ class ImageStack:
                     container.put(tar)
             fix = f"Check how {layer.title} is declared."
             for command in layer.run:
-                container.run(command, fix=fix, path=f"{OUR_NODE}/bin:{parent.path}")
+                container.run(command, fix=fix, env={"PATH": f"{OUR_NODE}/bin:{parent.path}"})
             container.run(_PIN_NODE, called="pinning Node", fix=fix)
 
         inputs = [layer.run, target, context and context.digest()]
@@ -205,7 +235,7 @@ class ImageStack:
         self, parent: ImageInfo, title: str, name: str, inputs: object, steps: _Steps
     ) -> ImageInfo:
         """Return the layer that `steps` make on `parent`, building it unless it exists."""
-        tag = _tag(name, parent.id, inputs)
+        tag = tag_for(name, parent.id, inputs)
 
         def make(job: ImageJob) -> None:
             with BuildContainer.open(self.client, parent.id, job) as container:
@@ -218,8 +248,8 @@ class ImageStack:
         """Return the image `name`. If it is missing, take its lock and call `make`."""
         if image := self._find(name):
             return image
-        slug = _slug(f"{name.removeprefix(f'{REPOSITORY}:')} {self.engine}")
-        job = ImageJob(doing, slug, self.host, self.cancelled)
+        job_name = slug(f"{name.removeprefix(f'{REPOSITORY}:')} {self.engine}")
+        job = ImageJob(doing, job_name, self.host, self.cancelled)
         with job.locked():
             if not self._find(name):
                 job.run(make)
@@ -235,13 +265,4 @@ class ImageStack:
             raise ReevalError(Code.IMAGE_CONFIG, message) from None
         config = found.get("Config") or {}
         env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        return ImageInfo(found["Id"], env.get("PATH", _DEFAULT_PATH), config.get("Labels") or {})
-
-
-def _tag(name: str, *inputs: object) -> str:
-    digest = hashlib.sha256(ascii(inputs).encode()).hexdigest()
-    return f"{REPOSITORY}:{_slug(name.removeprefix('the '))[:60] or 'layer'}-{digest[:16]}"
-
-
-def _slug(name: str) -> str:
-    return "-".join(re.findall(r"[a-z0-9][a-z0-9.]*", name.lower()))[:200]
+        return ImageInfo(found["Id"], env.get("PATH", DEFAULT_PATH), config.get("Labels") or {})

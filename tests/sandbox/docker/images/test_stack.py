@@ -6,6 +6,7 @@ import tarfile
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.backend import ImageLayer
 
 
@@ -56,7 +57,7 @@ async def test_image_is_used_as_is(prepare, docker_engine):
     assert used == docker_engine.inspect_image("reeval-test-plain")["Id"]
 
 
-async def test_image_is_never_pulled(prepare, serve):
+async def test_image_is_not_pulled_unasked(prepare, serve):
     asked = []
     registry = serve(lambda request: (asked.append(request.path), (404, b""))[1])
     with pytest.raises(ReevalError, match="used as is, so pull or build it first") as raised:
@@ -117,13 +118,19 @@ async def test_from_keeps_the_users_tools_and_brings_node(make_base, prepare, sh
     sh(image, "python3 -m pip --version; ls /usr/lib/python3*/asyncio/__pycache__/tasks.*.pyc")
 
 
-async def test_from_must_be_debian_or_ubuntu(make_base, prepare):
-    with pytest.raises(ReevalError, match="Start from a Debian or Ubuntu image") as raised:
-        await prepare(from_=make_base("rm /usr/bin/apt-get"))
-    assert raised.value.code is Code.IMAGE_CONFIG
+async def test_a_base_without_apt_gets_the_runtime_in_place_of_the_toolchain(
+    prepare, start, unique
+):
+    image = await prepare(from_="reeval-test-musl", install=[f"echo {unique} > /installed"])
+    sandbox = await start(Docker(), image)
+    done = await sandbox.exec("cat /installed; command -v git node")
+    assert done.stdout.decode().split() == [unique, "/.reeval/bin/git"]
 
 
-async def test_an_absent_base_is_pulled(prepare, serve, docker_engine, said, unique):
+@pytest.mark.parametrize("option", ["from_", "image"])
+async def test_an_absent_image_is_pulled_and_runs_though_it_is_empty(
+    prepare, start, serve, docker_engine, said, unique, option
+):
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         tar.addfile(tarfile.TarInfo(unique))
@@ -158,9 +165,14 @@ async def test_an_absent_base_is_pulled(prepare, serve, docker_engine, said, uni
     )
     name = f"{registry}/empty:1"
 
-    with pytest.raises(ReevalError, match="Debian or Ubuntu image: this one has no shell"):
-        await prepare(from_=name)
-    docker_engine.remove_image(name)
+    try:
+        sandbox = await start(Docker(), await prepare(**{option: name}, pull=option == "image"))
+        before = await sandbox.mark()
+        await sandbox.exec(["/usr/bin/env", "bash", "-c", f"ls /{unique} > found"])
+        assert f"+/{unique}\n" in (await sandbox.diff([(before, await sandbox.mark())])).patch
+        await sandbox.close()
+    finally:
+        docker_engine.remove_image(name)
     assert said[0] == f"pulling {name} ..."
 
 
