@@ -1,13 +1,19 @@
 """Time pytest-reeval beside a tuned Harbor, Inspect AI and evalctl that do the same work.
 
-    .ci/with-engine python benchmarks/overhead.py [W1 W2 W3 W4]
+    .ci/with-engine python benchmarks/overhead.py [W1 W2 W3 W4 W5]
 
 W1 to W3 run on the engine that DOCKER_HOST names, and need an image with bash, git and python3.
+W5 moves to an engine of its own with no network, since Harbor gives Claude Code the engine's.
 The peers are installed from PyPI on first use.
 """
 
 import argparse
+import asyncio
+import os
+import socket
 import statistics
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +22,12 @@ from measuring import PYTEST, heading, row, timed
 from tools.evalctl import Evalctl
 from tools.harbor import Harbor
 from tools.inspect_ai import Inspect
+from tools.installing import compose_variables
 from tools.reeval import Reeval
-from workloads import IMAGE, SOLUTION, Workload, measure
+from workloads import IMAGE, MODEL, SOLUTION, Workload, measure
+
+from pytest_reeval import claude_code, docker
+from pytest_reeval.common.host import Host
 
 PEERS = {"harbor": Harbor, "inspect": Inspect, "evalctl": Evalctl}
 WORKLOADS = [
@@ -26,6 +36,7 @@ WORKLOADS = [
     Workload("W2", attempts=32, concurrency=32, solution=f"sleep 5; {SOLUTION}"),
     Workload("W3", commands=200),
     Workload("W4", attempts=200, concurrency=4, image=""),
+    Workload("W5", attempts=20, concurrency=4, has_agent=True),
 ]
 SHORT = 8
 """A run of fewer seconds than this is made three times, for the median."""
@@ -41,7 +52,8 @@ def typical(tool, workload):
 def warm_up(tool, workloads):
     """Fill the caches of bytecode and of files, and see that a wrong answer does not pass."""
     if workload := next(filter(tool.can_run, workloads), None):
-        measure(tool, Workload("wrong", image=workload.image, solution="touch all.txt"), passes=0)
+        wrong = Workload("wrong", image=workload.image, has_agent=workload.has_agent)
+        measure(tool, replace(wrong, solution="touch all.txt"), passes=0)
 
 
 def show(title, workload, ours, theirs):
@@ -64,12 +76,32 @@ def compare(workloads, peers):
         show(
             f"{workload.name}: {'a command' if workload.commands else size}", workload, ours, theirs
         )
-        if workload.concurrency == 4:
+        if workload.concurrency == 4 and not workload.has_agent:
             show(
                 "The same with -n 4", workload, typical(Reeval("--numprocesses"), workload), theirs
             )
         if workload.attempts >= 32:
             row("Its peak memory", *(f"{c.megabytes:.0f} MB" if c else "" for c in (ours, *theirs)))
+
+
+def compare_offline(image, peers):
+    """Run W5 in a network namespace that has only loopback, on a new engine there."""
+    if "harbor" in peers:
+        Harbor(), compose_variables()  # They are installed while there is a network.
+    with tempfile.TemporaryDirectory() as folder:
+        if image == IMAGE:
+            # Harbor would download the CLI in each attempt, so both tools get an image that has it.
+            (layer,) = claude_code(MODEL).layers()
+            host = Host(root=Path(folder), variables=os.environ, say=print, once=None)
+            image = asyncio.run(docker(install=layer.run).prepare([], host))
+        subprocess.run(["docker", "save", f"--output={folder}/image.tar", image], check=True)
+        command = [
+            *("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
+            Path(__file__).parents[1] / ".ci/with-engine",
+            *(sys.executable, __file__, "W5", f"--image={image}", "--peers", *peers),
+        ]
+        env = os.environ | {"ENGINE_IMAGES": f"{folder}/image.tar"}
+        subprocess.run(command, env=env, check=True)
 
 
 def added_to_an_ordinary_run(rounds=20):
@@ -96,7 +128,11 @@ def main():
         for workload in WORKLOADS
         if workload.name in options.names or not options.names
     ]
-    compare(workloads, [PEERS[name]() for name in options.peers])
+    has_network = [name for _, name in socket.if_nameindex()] != ["lo"]
+    if here := [each for each in workloads if not (each.has_agent and has_network)]:
+        compare(here, [PEERS[name]() for name in options.peers])
+    if here != workloads:
+        compare_offline(options.image, [name for name in options.peers if name == "harbor"])
     if not options.names:
         print(f"\nAdded to a pytest run with no evals: {added_to_an_ordinary_run() * 1000:.0f} ms")
 

@@ -5,10 +5,14 @@ import shutil
 import statistics
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pytest_reeval.testing import ScriptedModel
+
 IMAGE = "reeval-test-plain"
+MODEL = "claude-sonnet-5-6"
 SOLUTION = "cat a.txt b.txt c.txt > all.txt"
 CHECKS = (
     "test -f all.txt && grep -q a all.txt && grep -q b all.txt && grep -q c all.txt"
@@ -30,6 +34,11 @@ class Workload:
     commands: int = 0
     """If not 0, the figure is the median time of a command, and not the time of the process."""
 
+    has_agent: bool = False
+    """Whether the real Claude Code runs the solution, as the scripted model tells it to."""
+
+    model_url: str = ""
+
     @property
     def variables(self):
         return {
@@ -37,12 +46,19 @@ class Workload:
             "BENCHMARK_SOLUTION": self.solution,
             "BENCHMARK_CHECKS": CHECKS,
             "BENCHMARK_COMMANDS": str(self.commands),
+            "BENCHMARK_MODEL": MODEL,
+            "BENCHMARK_MODEL_URL": self.model_url,
         }
 
 
 def measure(tool, workload, passes=None):
     """Run a workload in a new folder. The tool's own results must say that it all passed."""
-    with tempfile.TemporaryDirectory() as scratch:
+    script = [[{"exec": workload.solution}, {"reply": "Done."}]]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ScriptedModel(script) if workload.has_agent else nullcontext() as model,
+    ):
+        workload = replace(workload, model_url=model.url if model else "")
         folder = shutil.copytree(Path(__file__).parent / "tasks" / tool.task, Path(scratch, "task"))
         cost = tool.run(workload, folder)
         if (passed := tool.passes(folder)) != (workload.attempts if passes is None else passes):

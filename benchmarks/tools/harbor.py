@@ -27,11 +27,20 @@ class Harbor:
         command = [
             *(self._program, "run", "--path=task", "--quiet", "--yes"),
             "--extra-docker-compose=tuning.yaml",
-            f"--agent={'timing_agent:TimingAgent' if workload.commands else 'oracle'}",
             f"--n-attempts={workload.attempts}",
             f"--n-concurrent={workload.concurrency}",
         ]
         env = workload.variables | compose_variables() | _OFFLINE | {"PYTHONPATH": "."}
+        if workload.has_agent:
+            # The scripted model is on the engine's loopback, which is all the network that it has.
+            tuning = folder / "tuning.yaml"
+            tuning.write_text(tuning.read_text().replace("mode: none", "mode: host"))
+            command += ["--agent=claude-code", f"--model={workload.variables['BENCHMARK_MODEL']}"]
+            env |= {"ANTHROPIC_BASE_URL": workload.model_url, "ANTHROPIC_API_KEY": "scripted"}
+        else:
+            command.append(
+                f"--agent={'timing_agent:TimingAgent' if workload.commands else 'oracle'}"
+            )
         return timed(command, folder, env)
 
     def passes(self, folder):

@@ -18,7 +18,7 @@ class Inspect:
         self._program = installed("inspect-ai==0.3.299", "inspect")
 
     def can_run(self, workload):
-        return not workload.image or _engine_will_do()
+        return not workload.has_agent and (not workload.image or _engine_will_do())
 
     def run(self, workload, folder):
         twice = 2 * workload.concurrency

@@ -8,14 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from pytest_reeval import Environment, docker, fake_harness, fake_sandbox
+from pytest_reeval import Environment, claude_code, docker, fake_harness, fake_sandbox
 
 IMAGE = os.environ["BENCHMARK_IMAGE"]
+MODEL_URL = os.environ["BENCHMARK_MODEL_URL"]
 
 pytestmark = pytest.mark.reeval(
     sandbox=docker(image=IMAGE) if IMAGE else fake_sandbox(),
     environment=Environment("seeded", files={"a.txt": "a\n", "b.txt": "b\n", "c.txt": "c\n"}),
-    harness=fake_harness(script=[[{"exec": os.environ["BENCHMARK_SOLUTION"]}]]),
+    harness=claude_code(os.environ["BENCHMARK_MODEL"], base_url=MODEL_URL)
+    if MODEL_URL
+    else fake_harness(script=[[{"exec": os.environ["BENCHMARK_SOLUTION"]}]]),
 )
 
 
