@@ -85,6 +85,8 @@ async def _connect(ready: ReadySandbox, server: McpServer) -> str | None:
     }
     request = [server.url, json.dumps(hello) if server.transport == "http" else None, headers]
     done = await ready.sandbox.exec(
-        ["python3", "-Ic", _REQUEST], env=ready.agent_env, stdin=json.dumps(request).encode()
+        [ready.sandbox.python, "-Ic", _REQUEST],
+        env=ready.agent_env,
+        stdin=json.dumps(request).encode(),
     )
     return last_line(done.stderr) if done.exit_code else None

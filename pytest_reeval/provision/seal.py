@@ -90,7 +90,7 @@ async def seal(
             await sealed.proxy.set_policy(egress, "seal")
         if deleted := [change.path for change in marked + unmarked if change.status == "deleted"]:
             paths = b"\0".join(map(os.fsencode, deleted))
-            await sealed.sandbox.exec(["python3", "-ISc", _DELETE], stdin=paths)
+            await sealed.sandbox.exec([sealed.sandbox.python, "-ISc", _DELETE], stdin=paths)
         too_large = await copy_over(_written(marked), spans[-1].after) if spans else []
         await copy_over(too_large + _written(unmarked), None)
         folders = await ready.sandbox.empty_folders() if spans else []

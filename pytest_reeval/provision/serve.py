@@ -73,7 +73,7 @@ async def _is_listening(sandbox: Sandbox, port: int) -> bool:
 
 
 async def _free_port(sandbox: Sandbox) -> int:
-    found = (await sandbox.exec(["python3", "-ISc", _FREE_PORT])).stdout.strip()
+    found = (await sandbox.exec([sandbox.python, "-ISc", _FREE_PORT])).stdout.strip()
     if not found.isdigit():
         raise ReevalError(Code.SANDBOX_FAILED, "python3 found no free port in the sandbox")
     return int(found)

@@ -13,6 +13,7 @@ from pytest_reeval.provision.mcp.mocks import mock_server
 from pytest_reeval.provision.mcp.plugin_servers import fill_in
 from pytest_reeval.provision.prepare import Prepared
 from pytest_reeval.provision.recipe import Recipe
+from pytest_reeval.sandbox.bootstrap import python_of
 from pytest_reeval.spec.layout import InstalledParts, McpServer
 from pytest_reeval.spec.mcp import Http, Sse, Stdio, address_of
 from pytest_reeval.spec.mock import Mock
@@ -47,7 +48,7 @@ class SandboxVariables:
         """Describe the skills, plugins and servers in the sandbox, for its harness."""
         roots = {name: root.replace("~", home, 1) for name, root in prepared.plugins.items()}
         servers = {
-            name: self._servers.get(name) or mock_server(name, home)
+            name: self._servers.get(name) or mock_server(name, home, python_of(prepared.image))
             for name in self._recipe.environment.mcp
         }
         loads_plugins = self._recipe.layout.loads_plugins

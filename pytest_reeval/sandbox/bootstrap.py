@@ -7,6 +7,9 @@ import marshal
 from importlib.resources import files
 from typing import Any
 
+from pytest_reeval.sandbox.supervisor.constants import RUNTIME_PYTHON
+from pytest_reeval.spec.backend import MountedImage
+
 SUPERVISOR_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 """Commands have none of these, since they are lost with the change to the agent's user."""
 
@@ -51,6 +54,11 @@ for name, code in modules:
     exec(code, vars(module))
 module.main(sys.argv[1], bytecode, *choices)
 """
+
+
+def python_of(image: str) -> str:
+    """Return the Python for our own scripts. The first one on the image's PATH may be too old."""
+    return RUNTIME_PYTHON if MountedImage.parse(image).mounts else "python3"
 
 
 def supervisor_command(python: str = "python3", root: str = "/") -> list[str]:

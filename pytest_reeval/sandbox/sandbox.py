@@ -16,7 +16,7 @@ from typing import IO, Literal, TypeVar, cast
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line
-from pytest_reeval.sandbox.bootstrap import encode, supervisor_source
+from pytest_reeval.sandbox.bootstrap import encode, python_of, supervisor_source
 from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
 from pytest_reeval.sandbox.process import (
     MAX_SPOOL_BYTES,
@@ -65,6 +65,9 @@ class Sandbox:
     workspace: str
     home: str
 
+    python: str
+    """The command for scripts of this package, which need Python 3.8 or later."""
+
     has_own_loopback: bool
     """False if the sandbox uses the host's ports, and so shares them with other sandboxes."""
 
@@ -109,6 +112,7 @@ class Sandbox:
         spec.check(backend.name, backend.launch_fields)
         started = time.monotonic()
         sandbox = cls(backend, await backend.launch_with(spec), trace)
+        sandbox.python = python_of(spec.image)
         is_on_host_network = spec.network and backend.shares_host_network
         sandbox.has_own_loopback = backend.isolated and not is_on_host_network
         try:

@@ -20,3 +20,34 @@ async def test_its_shell_works(docker_engine, start_agent, kind, name, image):
     assert search.ok
     assert "src/a.txt:needle\nsrc/a.txt\nsrc/a.txt\ngit version" in search.output
     assert agent.session.version == agent.harness.version
+
+
+def test_an_eval_needs_nothing_of_an_image_whose_python_is_too_old(project, docker_engine):
+    project.config("""
+        sandbox:
+          kind: docker
+          from: reeval-test-musl
+          install: ["printf '#!/bin/sh\\\\necho old; exit 1' > /bin/python3; chmod +x /bin/python3"]
+    """)
+    project.evals("""
+        clock = mcp.mock([{"name": "now", "returns": "noon"}])
+        steps = [{"mcp": "clock/now"}, {"exec": "rm gone; echo work > made"}]
+
+        @pytest.mark.reeval(
+            runs=2,
+            environment=Environment("e", setup=["touch gone set-up"], mcp={"clock": clock}),
+            harness=fake_harness(script=[steps]),
+        )
+        async def test_a(c):
+            turn = await c.send("go")
+            assert turn.called_mcp("clock", "now")
+            assert (await c.exec("python3")).stdout == "old\\n"
+            await c.serve("httpd -f -p $PORT")
+            sealed = await c.seal(keep=["*"])
+            assert (await sealed.exec("ls")).stdout == "made\\nset-up\\n"
+    """)
+    result = project.run()
+    assert result.outcomes == {"passed": 2}, result.out
+    (volume,) = result.attempts[1]["volumes"]
+    assert docker_engine.inspect_volume(volume)
+    assert docker_engine.inspect_image(result.attempts[1]["image"])

@@ -43,7 +43,9 @@ _REJECTED = re.compile(r'Rejected\(\\+"`(.*?)` rejected: ')
 
 async def read(sandbox: Sandbox, thread: str, *, last_turn: bool = False) -> list[Json]:
     files = f"{sandbox.home}/.codex/sessions/**/rollout-*-{thread}.jsonl"
-    process = await sandbox.spawn(["python3", "-ISc", _READ, files, "last" if last_turn else ""])
+    process = await sandbox.spawn(
+        [sandbox.python, "-ISc", _READ, files, "last" if last_turn else ""]
+    )
     return [entry async for line in LineReader(process.stdout) if (entry := parse_object(line))]
 
 

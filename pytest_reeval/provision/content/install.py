@@ -117,7 +117,7 @@ async def other_skills(sandbox: Sandbox, layout: Layout, installed: list[str]) -
     """Return the name of each skill that the agent would load besides `installed`, by its path."""
     folders = [*filter(None, (layout.workspace_skills, layout.home_skills)), *layout.other_skills]
     question = json.dumps([folders, installed, layout.nests_skills, layout.skill_files]).encode()
-    done = await sandbox.exec(["python3", "-ISc", _FIND_SKILLS], stdin=question)
+    done = await sandbox.exec([sandbox.python, "-ISc", _FIND_SKILLS], stdin=question)
     try:
         manifests: dict[str, str] = json.loads(done.stdout)
     except ValueError:

@@ -31,7 +31,7 @@ def mock_files(name: str, mock: Mock) -> Tree:
     return under(f"~/{_FOLDER}", files)
 
 
-def mock_server(name: str, home: str) -> McpServer:
+def mock_server(name: str, home: str, python: str) -> McpServer:
     # -E and -S keep the environment's own Python settings and packages out of it.
     args = ("-ES", f"{home}/{_FOLDER}/server.py", f"{home}/{_FOLDER}/{name}.json")
-    return McpServer(transport="stdio", command="python3", args=args)
+    return McpServer(transport="stdio", command=python, args=args)

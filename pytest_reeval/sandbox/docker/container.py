@@ -16,10 +16,9 @@ from pytest_reeval.sandbox.docker import cleanup
 from pytest_reeval.sandbox.docker.attach import attach
 from pytest_reeval.sandbox.docker.engine import root_cause
 from pytest_reeval.sandbox.docker.health import EngineHealth
-from pytest_reeval.sandbox.supervisor.constants import RUNTIME
+from pytest_reeval.sandbox.supervisor.constants import RUNTIME_PYTHON
 from pytest_reeval.spec.backend import MountedImage
 
-_PYTHON = f"{RUNTIME}/bin/python3"
 _REMOVAL_PAUSES_SECONDS = [0.02 * 2**n for n in range(9)]
 
 
@@ -33,7 +32,7 @@ def failing_as(what: str) -> Iterator[None]:
             message = f"{what}: the engine is out of reach ({root_cause(error)}). Restart it."
             raise ReevalError(Code.ENGINE_UNAVAILABLE, message) from None
         reason = " ".join(str(getattr(error, "explanation", None) or error).split())
-        if _PYTHON in reason:
+        if RUNTIME_PYTHON in reason:
             reason = "the runtime's volume was removed during this run. Run again."
         raise ReevalError(Code.SANDBOX_FAILED, f"{what}: {reason}") from None
 
@@ -45,7 +44,9 @@ def with_mounts(config: dict[str, Any], mounts: Mapping[str, str]) -> dict[str, 
     binds = [f"{name}:{folder}:ro" for name, folder in mounts.items()]
     host = config["HostConfig"]
     return config | {
-        "Entrypoint": [_PYTHON if word == "python3" else word for word in config["Entrypoint"]],
+        "Entrypoint": [
+            RUNTIME_PYTHON if word == "python3" else word for word in config["Entrypoint"]
+        ],
         "HostConfig": host | {"Binds": [*host.get("Binds", ()), *binds]},
     }
 

@@ -3,6 +3,8 @@
 RUNTIME = "/.reeval"
 """Where Python, git and bash are mounted. It is at the top, since root can rename a parent."""
 
+RUNTIME_PYTHON = f"{RUNTIME}/bin/python3"
+
 AGENTS_FOLDER = "/opt/reeval/agents"
 """Each folder in this one is a mounted npm prefix, whose commands go last on the PATH."""
 

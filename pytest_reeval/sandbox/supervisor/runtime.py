@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import sys
 
-from .constants import AGENTS_FOLDER, RUNTIME
+from .constants import AGENTS_FOLDER, RUNTIME, RUNTIME_PYTHON
 
-IS_MOUNTED = sys.executable == f"{RUNTIME}/bin/python3"
+IS_MOUNTED = sys.executable == RUNTIME_PYTHON
 GIT = f"{RUNTIME}/libexec/git-core/git"
 
 _BUSYBOX = f"{RUNTIME}/libexec/busybox"
