@@ -13,7 +13,7 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.cache import cached_folder, digest
 from pytest_reeval.provision.content.install import Additions
-from pytest_reeval.provision.content.packed_files import PackedFiles, pack
+from pytest_reeval.provision.content.packed_files import PackedFiles, is_big, pack
 from pytest_reeval.provision.content.plugins import PluginFolder
 from pytest_reeval.provision.content.secret_files import masked_copies
 from pytest_reeval.provision.content.skills import MANIFEST
@@ -28,8 +28,6 @@ from pytest_reeval.spec.skills import InlineSkill
 
 if TYPE_CHECKING:
     from pytest_reeval.provision.sources.workspace import ExportedWorkspace
-
-_BIG_BYTES = 4 * 2**20
 
 _Fetched = dict[Part, Tree]
 
@@ -230,7 +228,7 @@ def _pack(
             name: {key: asdict(server) for key, server in plugin.servers.items()}
             for name, plugin in plugins.items()
         },
-        is_big=sum(Path(path).stat().st_size for path, _ in packed_files["archives"]) > _BIG_BYTES,
+        is_big=is_big(packed_files),
     )
 
 

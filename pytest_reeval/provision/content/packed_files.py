@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 _LOOSE_FILES = 200
 _LOOSE_BYTES = 2**20
 
+# Past either of these, a snapshot is quicker than unpacking. An archive has some 128 small files.
+_BIG_BYTES = 4 * 2**20
+_BIG_ARCHIVES = 32
+
 
 class PackedFiles(TypedDict):
     """Packed files as JSON, so that `host.once` can share them."""
@@ -44,6 +48,11 @@ def pack(tree: Tree, host: Host) -> PackedFiles:
         for archive in cached_archives(sorted(files.items(), key=_order), host)
     ]
     return {"archives": archives, "loose": {}}
+
+
+def is_big(packed_files: PackedFiles) -> bool:
+    sizes = [Path(archive).stat().st_size for archive, _ in packed_files["archives"]]
+    return len(sizes) > _BIG_ARCHIVES or sum(sizes) > _BIG_BYTES
 
 
 def _order(file: tuple[str, TreeEntry]) -> tuple[bool, str]:

@@ -5,7 +5,8 @@ import pytest
 from pytest_reeval import Environment, directory
 from pytest_reeval.provision.content.files import expand
 from pytest_reeval.provision.content.hidden import HiddenFiles
-from pytest_reeval.provision.content.packed_files import pack
+from pytest_reeval.provision.content.packed_files import is_big, pack
+from pytest_reeval.provision.content.tree import TreeEntry
 
 from ..sources.test_workspace import next_run
 
@@ -35,6 +36,11 @@ async def test_an_edit_caches_little_more_than_its_file(big, host, is_hidden):
     (big / "src/7/7.py").write_text("edited")
     (big / "src/0/0.py").unlink()
     assert 0 < await run() - first < first / 5
+
+
+@pytest.mark.parametrize("count", [1000, 10_000])
+def test_many_files_are_big_however_small(host, count):
+    assert is_big(pack({f"src/{n}": TreeEntry(b"") for n in range(count)}, host)) is (count > 1000)
 
 
 async def test_every_byte_arrives_and_the_first_sandbox_takes_no_snapshot(
