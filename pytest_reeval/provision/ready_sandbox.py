@@ -17,6 +17,7 @@ from pytest_reeval.egress.model_endpoint import ModelEndpoint
 from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.provision import setup
+from pytest_reeval.provision.clients import ClientSettings
 from pytest_reeval.provision.content.cache import digest
 from pytest_reeval.provision.content.install import install
 from pytest_reeval.provision.content.packed_files import send_files
@@ -284,15 +285,22 @@ class ReadySandbox:
             await asyncio.to_thread(self.proxy.ca_certificate) if variables.is_brokered else None
         )
         trusted = await trust(sandbox, prepared.image, self.host, authority)
-        network = proxy_variables(self.port, running.host_names(services)) | trusted.variables
-        self.agent_env = network | variables.for_agent
-        self.check_env = network | variables.for_checks
-        self.installed = variables.installed(prepared, sandbox.home, network)
+        has_network = spec.network or not self.backend.isolated
+        clients = await ClientSettings.of(
+            sandbox,
+            prepared.image,
+            proxy_variables(self.port, running.host_names(services)),
+            trusted,
+            can_go_direct=has_network and not variables.is_brokered,
+        )
+        self.agent_env = clients.with_declared(variables.for_agent)
+        self.check_env = clients.with_declared(variables.for_checks)
+        self.installed = variables.installed(prepared, sandbox.home, clients.with_declared({}))
 
         if snapshot:
-            await sandbox.write(trusted.files)
+            await sandbox.write(clients.files)
             return
-        await send_files(prepared.packed_files, sandbox, trusted.files, follow="folders")
+        await send_files(prepared.packed_files, sandbox, clients.files, follow="folders")
         await self._install()
         if recipe.environment.workspace and recipe.environment.workspace.init:
             await setup.make_first_commit(sandbox)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import hashlib
+import ssl
+import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +30,8 @@ _known: dict[tuple[str, ...], tuple[bytes, bytes]] = {}
 class TrustSettings:
     files: dict[str, bytes] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    java_store: str | None = None
+    """The path of the same certificates in a form that Java reads."""
 
 
 async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -> TrustSettings:
@@ -43,11 +49,40 @@ async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -
     if not extra:
         return TrustSettings()
     folder = f"{sandbox.home}/{_FOLDER}"
+    bundle, store = f"{folder}/all.pem", f"{folder}/all.jks"
+    # Apt would download as a user of its own, who may not be able to read the home folder.
+    apt = f'Acquire::https::CAInfo "{bundle}";\nAPT::Sandbox::User "root";\n'
     return TrustSettings(
-        files={f"{folder}/all.pem": b"%s\n%s" % (own, extra), f"{folder}/extra.pem": extra},
-        variables=dict.fromkeys(BUNDLE_VARIABLES, f"{folder}/all.pem")
-        | {NODE_VARIABLE: f"{folder}/extra.pem"},
+        files={
+            bundle: b"%s\n%s" % (own, extra),
+            store: _java_store([*_java_entries(own), *_java_entries(extra)]),
+            f"{folder}/extra.pem": extra,
+            f"{folder}/apt.conf": apt.encode(),
+        },
+        variables=dict.fromkeys(BUNDLE_VARIABLES, bundle)
+        | {NODE_VARIABLE: f"{folder}/extra.pem", "APT_CONFIG": f"{folder}/apt.conf"},
+        java_store=store,
     )
+
+
+def _java_store(entries: list[bytes]) -> bytes:
+    """Return a key store in Java's JKS format, which every Java reads without its password."""
+    store = b"\xfe\xed\xfe\xed" + struct.pack(">II", 2, len(entries)) + b"".join(entries)
+    salted = "changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store
+    return store + hashlib.sha1(salted, usedforsecurity=False).digest()
+
+
+@functools.lru_cache(maxsize=16)
+def _java_entries(bundle: bytes) -> list[bytes]:
+    entries = []
+    for pem in _certificates(bundle).values():
+        with suppress(ValueError):
+            der = ssl.PEM_cert_to_DER_cert(pem)
+            alias = hashlib.sha256(der).hexdigest().encode()
+            # The fields are the kind of entry, its alias, its time, and the certificate's type.
+            head = struct.pack(">IH64sQH5sI", 2, len(alias), alias, 0, 5, b"X.509", len(der))
+            entries.append(head + der)
+    return entries
 
 
 async def _system_bundle(sandbox: Sandbox) -> bytes:

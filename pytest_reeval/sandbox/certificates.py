@@ -10,6 +10,7 @@ BUNDLE_VARIABLES = (
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
 )
 """Each of these names a file that replaces a program's own list."""
 

@@ -19,9 +19,9 @@ HOSTNAME = "sandbox"
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = """
-    alternatives ca-certificates/extracted crypto-policies fonts java* ld.so.cache mime.types
-    os-release pki/ca-trust pki/tls/cert.pem pki/tls/certs pki/tls/openssl.cnf protocols services
-    ssl/cert.pem ssl/certs ssl/openssl.cnf
+    alternatives ca-certificates/extracted crypto-policies fonts java* ld.so.cache maven/logging
+    maven/m2.conf mime.types os-release pki/ca-trust pki/tls/cert.pem pki/tls/certs
+    pki/tls/openssl.cnf protocols services ssl/cert.pem ssl/certs ssl/openssl.cnf
 """
 """The rest of /etc stays out, since it has the machine's variables, tokens and agent settings."""
 
