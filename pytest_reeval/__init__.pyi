@@ -937,6 +937,9 @@ def docker(
     pull: bool = False,
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
+    context: str | PathLike[str] | None = None,
+    build_args: Mapping[str, str | int] | None = None,
+    target: str | None = None,
     install: str | Sequence[str] = ...,
     user: str | int | None = None,
     workdir: str | None = None,
@@ -957,6 +960,10 @@ def docker(
         pull: Whether to pull `image` if the engine lacks it.
         from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
+        context: The folder that the Dockerfile copies from, relative to the file that declares
+            it. The default is the Dockerfile's own folder.
+        build_args: Values for the Dockerfile's ARG lines. They cannot be secrets.
+        target: The stage of the Dockerfile to build. The default is the last.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
         user: Who the agent, setup and checks run as: "root", or a user of the image by name or
@@ -1675,6 +1682,9 @@ def podman(
     pull: bool = False,
     from_: str | None = None,
     dockerfile: str | PathLike[str] | None = None,
+    context: str | PathLike[str] | None = None,
+    build_args: Mapping[str, str | int] | None = None,
+    target: str | None = None,
     install: str | Sequence[str] = ...,
     user: str | int | None = None,
     workdir: str | None = None,
@@ -1695,6 +1705,10 @@ def podman(
         pull: Whether to pull `image` if the engine lacks it.
         from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
+        context: The folder that the Dockerfile copies from, relative to the file that declares
+            it. The default is the Dockerfile's own folder.
+        build_args: Values for the Dockerfile's ARG lines. They cannot be secrets.
+        target: The stage of the Dockerfile to build. The default is the last.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
         user: Who the agent, setup and checks run as: "root", or a user of the image by name or

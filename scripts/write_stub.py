@@ -40,6 +40,7 @@ WRITTEN_AS_DICTS = (Behaviour, Build, Egress, FakeStep, MockTool, Setup)
 ACCEPTED_TYPES = {
     "Behaviour.script": "Sequence[Sequence[_FakeStep]] | list[Any]",
     "Compose.env": "Mapping[str, str | int | Secret | _Data]",
+    "Docker.build_args": "Mapping[str, str | int] | None",
     "Docker.host": "str | Sequence[str] | None",
     "Docker.memory": "str",
     "Docker.user": "str | int | None",

@@ -20,7 +20,8 @@ _NO_NETWORK = "--bridge=none --iptables=false --ip6tables=false --ip-forward=fal
 
 
 class Dockerd:
-    def __init__(self, folder, *, tcp):
+    def __init__(self, folder, *, tcp, program):
+        self.program = program
         self.folder = folder
         self.socket = folder / "docker.sock"
         self.address = f"tcp://127.0.0.1:{free_port()}" if tcp else f"unix://{self.socket}"
@@ -36,7 +37,8 @@ class Dockerd:
         for stale in (folder / "pid", folder / "exec/containerd/containerd.pid"):
             stale.unlink(missing_ok=True)
         command = [
-            *["dockerd", *_NO_NETWORK.split(), "--tls=false", "--shutdown-timeout=1"],
+            *[self.program, *_NO_NETWORK.split(), "--tls=false", "--shutdown-timeout=1"],
+            "--userland-proxy=false",
             *(f"--host={address}" for address in {self.address, f"unix://{self.socket}"}),
             f"--config-file={folder}/daemon.json",
             f"--data-root={folder}/data",
@@ -99,17 +101,18 @@ def _end_forgotten_shims(folder):
 
 
 @contextmanager
-def _running(docker_engine, require, *, tcp):
-    require(shutil.which("dockerd") and os.geteuid() == 0, "starting dockerd needs it, and root")
+def _running(docker_engine, require, *, tcp, program="dockerd", images=(IMAGE,)):
+    require(shutil.which(program) and os.geteuid() == 0, "starting dockerd needs it, and root")
     # Not under TMPDIR, which may be too long for the paths of sockets.
     with tempfile.TemporaryDirectory(prefix="engine", dir="/tmp") as folder:
         # Deleting an image's files from a disk can take longer than the tests do.
         subprocess.run(["mount", "-t", "tmpfs", "engine", folder], check=True)
-        engine = Dockerd(Path(folder), tcp=tcp)
+        engine = Dockerd(Path(folder), tcp=tcp, program=program)
         try:
             engine.start()
             with engine.client() as client:
-                list(client.load_image(docker_engine.get_image(IMAGE)))
+                for image in images:
+                    list(client.load_image(docker_engine.get_image(image)))
             yield engine
         finally:
             # Only an engine that runs can end its containers.
@@ -128,6 +131,15 @@ def unix_dockerd(docker_engine, require):
 @pytest.fixture(scope="session")
 def tcp_dockerd(docker_engine, require):
     with _running(docker_engine, require, tcp=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def newer_dockerd(docker_engine, require):
+    """Docker 23 or later, at a tcp:// address as a remote engine is. It has no image."""
+    program = os.environ.get("REEVAL_TEST_NEWER_DOCKERD")
+    require(program, "REEVAL_TEST_NEWER_DOCKERD does not name a dockerd of version 23 or later")
+    with _running(docker_engine, require, tcp=True, program=program, images=()) as engine:
         yield engine
 
 

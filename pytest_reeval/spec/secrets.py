@@ -127,6 +127,17 @@ def _variable(key: object, value: object) -> str | Secret:
     return checked.model_copy(update={"name": checked.name or name})
 
 
+def _build_argument(key: object, value: object) -> str:
+    name, checked = _variable_name(key), text_or_secret(value)
+    if isinstance(checked, Secret) or (checked and looks_secret(name)):
+        fix = (
+            "A build argument stays in the image, so do that step in setup with the secret in env. "
+            "Write a throwaway value as the default of its ARG line."
+        )
+        raise Invalid("is a secret", fix, show_value=False)
+    return checked
+
+
 def validated_mapping(noun: str, validate: _Validate, given: object) -> dict[str, str | Secret]:
     """Validate a mapping of text and secrets. Its errors call each key a `noun`."""
     if not isinstance(given, Mapping):
@@ -144,3 +155,5 @@ def mapping_of(noun: str, validate: _Validate) -> GetPydanticSchema:
 
 Variables = Annotated[dict[str, str | Secret], mapping_of("name", _variable)]
 """The type of every `env` option."""
+
+BuildArguments = Annotated[dict[str, str], mapping_of("name", _build_argument)]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import ReevalError
 from pytest_reeval.common.globs import matcher
@@ -31,6 +31,9 @@ from pytest_reeval.provision.content.tree import TreeEntry
 from pytest_reeval.results.versions import DIGEST_LENGTH
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 from pytest_reeval.spec.files import Directory, File
+
+if TYPE_CHECKING:
+    from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
 
 CACHED_EVALS = 4
 """The cases of an eval come together, so only the code of the latest evals is kept in memory."""
@@ -77,13 +80,13 @@ class Inputs:
         return _digest([found.digest, sorted({*hidden.values()})])
 
     def _of_cell(self, cell: CellPlan, folder: Path) -> dict[str, str]:
-        dockerfile = getattr(cell.sandbox, "dockerfile", None)
+        build = getattr(cell.sandbox, "build_options", None)
         return {
             "harness": self._of_options(vars(cell.harness).values(), folder),
             "judge": self._of_options(
                 vars(cell.agents[-1]).values() if cell.agents[1:] else (), folder
             ),
-            "sandbox": self._image(dockerfile) if dockerfile else "",
+            "sandbox": self._image(build) if build else "",
         }
 
     def _of_options(self, values: Iterable[object], folder: Path) -> str:
@@ -154,13 +157,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def _dockerfile_digest(path: Path) -> str:
+def _dockerfile_digest(options: BuildOptions) -> str:
     from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
 
     # The files that running the tests leaves behind do not count as a change.
     is_generated = matcher((*PRIVATE, *GENERATED))
     try:
-        dockerfile = Dockerfile.read(path)
+        dockerfile = Dockerfile.read(options)
         files = [
             dockerfile.context.folder / n for n in dockerfile.context.names if not is_generated(n)
         ]

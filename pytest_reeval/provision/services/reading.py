@@ -186,7 +186,7 @@ class _ServiceFiles:
         if not written:
             return None, None
         # This imports the SDK, which a run without Docker should not have to load.
-        from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
+        from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions, Dockerfile
 
         context = Path(written["context"])
         if not context.is_dir():
@@ -199,9 +199,7 @@ class _ServiceFiles:
             dockerfile = context / written.get("dockerfile", "Dockerfile")
         arguments = {k: v for k, v in (written.get("args") or {}).items() if v is not None}
         build = ServiceBuild(dockerfile, context, arguments, written.get("target"))
-        if arguments or build.target or dockerfile.parent != context:
-            refuse("a build with args, a target or another context is not supported")
-        read = Dockerfile.read(dockerfile)
+        read = Dockerfile.read(BuildOptions(**vars(build)))
         # The files that running the tests leaves behind do not count as a change.
         is_generated = matcher((*PRIVATE, *GENERATED))
         names = (name for name in read.context.names if not is_generated(name))

@@ -35,11 +35,14 @@ from pytest_reeval.spec.backend import (
     ServiceSpec,
 )
 from pytest_reeval.spec.declared import Invalid, current_origin, must
+from pytest_reeval.spec.secrets import BuildArguments
 from pytest_reeval.spec.validators import UserName
 from pytest_reeval.spec.values import ONE_OR_MORE, HostPath, Text
 
 if TYPE_CHECKING:
     from docker import APIClient
+
+    from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
 
 MIN_MEMORY_BYTES = 64 << 20
 MIN_PIDS = 32
@@ -78,6 +81,13 @@ def _existing(dockerfile: Path) -> Path:
     return dockerfile
 
 
+def _existing_folder(context: Path) -> Path:
+    if not context.is_dir():
+        fix = f"There is no folder {context}. Paths are relative to {current_origin().folder}."
+        raise Invalid("must name a folder", fix)
+    return context
+
+
 def _workdir(path: str) -> str:
     if not path.startswith("/") or "\0" in path:
         raise Invalid('must be an absolute path in the image, such as "/app"')
@@ -100,6 +110,10 @@ class Docker(Backend):
         pull: Whether to pull `image` if the engine lacks it.
         from_: An image to build on. It is pulled if the engine lacks it.
         dockerfile: The path of a Dockerfile to build, relative to the file that declares it.
+        context: The folder that the Dockerfile copies from, relative to the file that declares
+            it. The default is the Dockerfile's own folder.
+        build_args: Values for the Dockerfile's ARG lines. They cannot be secrets.
+        target: The stage of the Dockerfile to build. The default is the last.
         install: Shell commands that run as root, with the network, when the image is built.
             They cannot be combined with `image` or `dockerfile`.
         user: Who the agent, setup and checks run as: "root", or a user of the image by name or
@@ -127,6 +141,9 @@ class Docker(Backend):
     pull: Annotated[bool, Field(strict=True), must("be true or false")] = False
     from_: Text | None = None
     dockerfile: Annotated[HostPath, AfterValidator(_existing)] | None = None
+    context: Annotated[HostPath, AfterValidator(_existing_folder)] | None = None
+    build_args: BuildArguments | None = None
+    target: Text | None = None
     install: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
     user: UserName | None = None
     workdir: Annotated[Text, AfterValidator(_workdir)] | None = None
@@ -165,7 +182,21 @@ class Docker(Backend):
         if self.install and self.dockerfile:
             fix = "Put the commands in the Dockerfile as RUN lines."
             raise Invalid("sets both dockerfile and install", fix, show_value=False)
+        for name in ("context", "build_args", "target"):
+            if getattr(self, name) and not self.dockerfile:
+                fix = "Name the Dockerfile that it is for."
+                raise Invalid(f"sets {name} without dockerfile", fix, show_value=False)
         return self
+
+    @property
+    def build_options(self) -> BuildOptions | None:
+        """How its Dockerfile is built, if it has one."""
+        if not self.dockerfile:
+            return None
+        # This imports the SDK, which a run without Docker should not have to load.
+        from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
+
+        return BuildOptions(self.dockerfile, self.context, self.build_args or {}, self.target)
 
     @property
     def address(self) -> str | None:
@@ -214,7 +245,7 @@ class Docker(Backend):
         building = stack.prepare(
             self.image,
             self.from_,
-            self.dockerfile,
+            self.build_options,
             self.install,
             layers,
             pull=self.pull,
@@ -227,12 +258,15 @@ class Docker(Backend):
 
     async def prepare_service(self, spec: ServiceSpec, host: Host) -> ServiceSpec:
         # This imports the SDK, which a run without Docker should not have to load.
+        from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
         from pytest_reeval.sandbox.docker.images.stack import ImageStack
 
         engine = _health(self)
         stack = ImageStack(client := await engine.reach(), self.address or "", host)
-        built = spec.build and stack._from_dockerfile(spec.build.dockerfile).id
-        image = built or (await engine.call(stack._pulled, spec.image)).id
+        if spec.build:
+            image = (await engine.call(stack.from_dockerfile, BuildOptions(**vars(spec.build)))).id
+        else:
+            image = (await engine.call(stack._pulled, spec.image)).id
         with failing_as("its image could not be inspected"):
             return with_image_defaults(spec, await engine.call(client.inspect_image, image))
 

@@ -85,8 +85,14 @@ def archive(
     """Yield a tar of the context, placed in the folder `under`, and of `texts` by their paths."""
     with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
+            # These go first, since BuildKit does not know a tar that starts with a PAX header.
+            for path, text in texts.items():
+                data = text.encode()
+                member = tarfile.TarInfo(path.lstrip("/"))
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
             if context:
-                for name in context.names:
+                for name in (name for name in context.names if name not in texts):
                     path = f"{under}/{name}"
                     if (data := context.masked.get(name)) is None:
                         tar.add(context.folder / name, path, recursive=False, filter=_as_root)
@@ -94,11 +100,6 @@ def archive(
                         member = _as_root(tar.gettarinfo(context.folder / name, path))
                         member.type, member.size = tarfile.REGTYPE, len(data)
                         tar.addfile(member, io.BytesIO(data))
-            for path, text in texts.items():
-                data = text.encode()
-                member = tarfile.TarInfo(path.lstrip("/"))
-                member.size = len(data)
-                tar.addfile(member, io.BytesIO(data))
         file.seek(0)
         yield file
 

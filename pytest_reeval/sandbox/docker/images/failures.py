@@ -16,7 +16,7 @@ _SIGNS = (
     ),
     (
         Code.IMAGE_RESOURCE,
-        r"(exited with|non-zero code:|exit status) 137\b|out of memory|cannot allocate memory",
+        r"(exited with|exit code:|exit status) 137\b|out of memory|cannot allocate memory",
         "It was killed, usually for lack of memory: give the engine more, then run again.",
     ),
     (
@@ -33,8 +33,9 @@ _SIGNS = (
     ),
     (
         Code.IMAGE_CONFIG,
-        r"requires BuildKit",
-        "BuildKit syntax is not supported: build the image yourself and name it in `from_`.",
+        r"parse error.*unknown flag|(COPY|ADD|RUN) only supports the",
+        "If the flag is spelled right, it is newer than the engine: upgrade that, or on Docker "
+        "start the file with `# syntax=docker/dockerfile:1`.",
     ),
     (
         Code.IMAGE_TRANSIENT,

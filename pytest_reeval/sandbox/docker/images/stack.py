@@ -24,16 +24,14 @@ from pytest_reeval.sandbox.docker.images import (
 from pytest_reeval.sandbox.docker.images.build_container import BuildContainer, created, inspect
 from pytest_reeval.sandbox.docker.images.builder import DockerfileBuilder
 from pytest_reeval.sandbox.docker.images.context import BuildContext, archive
-from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
+from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
 from pytest_reeval.sandbox.docker.images.failures import StepFailed, explain_os_error
 from pytest_reeval.sandbox.docker.images.job import CHUNK_BYTES, ImageJob
 from pytest_reeval.sandbox.docker.images.mounts import VolumeMounts
 from pytest_reeval.sandbox.docker.images.probe import passing
-from pytest_reeval.sandbox.known_secrets import KnownSecrets, masking_warning
 from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer
 
 CLEANUP_WAIT_SECONDS = 10
-BASE_ARGUMENT = "REEVAL_BASE"
 OUR_NODE = "/opt/reeval/node"
 """Where an image with another base gets the default base's /usr/local, which holds Node."""
 
@@ -70,7 +68,7 @@ class ImageStack:
         self,
         image: str | None,
         from_: str | None,
-        dockerfile: Path | None,
+        dockerfile: BuildOptions | None,
         install: Sequence[str],
         layers: Sequence[ImageLayer],
         *,
@@ -102,7 +100,8 @@ class ImageStack:
             if image:
                 return self._pulled(image) if pull else self._existing(image)
             if dockerfile:
-                base = self._with_toolchain(self._from_dockerfile(dockerfile), dockerfile.name)
+                name = dockerfile.dockerfile.name
+                base = self._with_toolchain(self.from_dockerfile(dockerfile), name)
             else:
                 base = self._on_base(from_ or DEFAULT_BASE)
             return self._with_layers(self._with_install(base, install) if install else base, layers)
@@ -141,11 +140,11 @@ class ImageStack:
     def _on_base(self, name: str) -> ImageInfo:
         return self._with_toolchain(self._pulled(name), name)
 
-    def _pulled(self, name: str) -> ImageInfo:
+    def _pulled(self, name: str, platform: str | None = None) -> ImageInfo:
         def pull(job: ImageJob) -> None:
             fix = "Check the image's name, and run `docker login` if it is private."
             try:
-                events = self.client.pull(name, stream=True, decode=True)
+                events = self.client.pull(name, stream=True, decode=True, platform=platform)
             except APIError as error:
                 raise StepFailed(str(error.explanation), fix) from None
             for event in job.follow(events):
@@ -155,23 +154,18 @@ class ImageStack:
 
         return self._ensure(name, f"pulling {name}", pull)
 
-    def _from_dockerfile(self, path: Path) -> ImageInfo:
-        read, secrets = Dockerfile.read(path), KnownSecrets.of(self.host)
-        text = secrets.masked(read.text.encode()).decode()
-        dockerfile = Dockerfile(text, read.context.without(secrets))
-        masked = [*dockerfile.context.masked]
-        if text != read.text:
-            masked.append(path.name)
-        if masked:
-            self.host.say(f"warning: {masking_warning(masked)}")
-        bases = [self._pulled(name).id for name in dockerfile.bases()]
-        arguments = {}
-        if BASE_ARGUMENT in dockerfile.text:
-            arguments[BASE_ARGUMENT] = self._on_base(DEFAULT_BASE).id
-        tag = tag_for("dockerfile", dockerfile.text, dockerfile.context.digest(), bases, arguments)
+    def from_dockerfile(self, options: BuildOptions) -> ImageInfo:
+        """Return the image that a Dockerfile describes, with nothing added. This may block."""
+        builder = DockerfileBuilder.of(
+            self.client,
+            options,
+            self.host,
+            pull=lambda name, platform: self._pulled(name, platform).id,
+            default_image=self._default_image,
+        )
+        tag, path = tag_for("dockerfile", builder.inputs()), options.dockerfile
         shown = path.relative_to(self.host.root) if path.is_relative_to(self.host.root) else path
-        builder = DockerfileBuilder(self.client, dockerfile, arguments, tag)
-        return self._ensure(tag, f"building {shown}", builder.build)
+        return self._ensure(tag, f"building {shown}", lambda job: builder.build(job, tag))
 
     def _with_toolchain(self, base: ImageInfo, name: str) -> ImageInfo:
         if _TOOLCHAIN_LABEL in base.labels:

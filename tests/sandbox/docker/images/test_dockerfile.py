@@ -1,32 +1,92 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker.images import context
-from pytest_reeval.sandbox.docker.images.dockerfile import Dockerfile
+from pytest_reeval.sandbox.docker.images.dockerfile import BaseImage, BuildOptions, Dockerfile
+from pytest_reeval.sandbox.docker.images.syntax import instructions
+
+from ....seeded import seeded
 
 ON_OUR_BASE = "ARG REEVAL_BASE\nFROM ${REEVAL_BASE}\n"
 
 
 @pytest.fixture
 def project(tmp_path):
-    """Write a Dockerfile and other files, and return the Dockerfile's path."""
+    """Write a Dockerfile and other files, and return the options that build it."""
 
-    def project(dockerfile, files={}):  # noqa: B006
+    def project(dockerfile, files={}, **options):  # noqa: B006
         for name, text in {"Dockerfile": dockerfile, **files}.items():
             path = tmp_path / "my project é" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
-        return tmp_path / "my project é" / "Dockerfile"
+        return BuildOptions(tmp_path / "my project é" / "Dockerfile", **options)
 
     return project
 
 
-def test_bases_are_the_images_that_are_spelled_out(project):
-    path = project(
-        "# FROM comment\nARG V\nfrom --platform=linux/amd64 \\\n# note\n\n  one:1 AS Build\n"
-        "RUN python -c '\\\nfrom os import path'\nFROM build\nFROM two:$V\nFROM scratch\nFROM three"
-    )
-    assert Dockerfile.read(path).bases() == ["one:1", "three"]
+STAGES = """\
+# FROM comment
+ARG V=1 REGISTRY
+ARG NAME="two:${V}"
+from --platform=linux/arm64 \\
+# note
+
+  one:1 AS Build
+RUN python -c '\\
+from os import path'
+FROM unused AS other
+FROM --platform=$BUILDPLATFORM ${REGISTRY:+$REGISTRY/}$NAME AS two
+COPY <<-"END" <<TWO /
+\tFROM heredoc
+\tEND
+FROM heredoc
+TWO
+FROM ${BASE:-three:${TARGETARCH}} AS three
+FROM scratch AS empty
+FROM two
+COPY --from=0 a a
+RUN --mount=from=three,target=/a --mount=type=cache,from=four,target=/b echo $((1 << 2))
+COPY --link --from=five:$V a a
+COPY --from=empty a a
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({}, "five:1 four one:1 three:amd64 two:1"),
+        ({"target": "two", "arguments": {"V": "9", "REGISTRY": "r"}}, "r/two:9"),
+        ({"target": "BUILD"}, "one:1"),
+    ],
+)
+def test_only_the_images_that_the_target_needs_are_pulled(project, options, names):
+    _, images = Dockerfile.read(project(STAGES, **options)).needs("linux/amd64")
+    platforms = {"one:1": "linux/arm64"}
+    assert sorted(images) == [BaseImage(name, platforms.get(name)) for name in names.split()]
+
+
+def test_a_stage_may_have_the_name_of_its_image(project):
+    path = project("# escape=`\nFROM `\n node AS node\nRUN dir c:\\\nFROM node")
+    assert Dockerfile.read(path).needs("linux/amd64")[1] == [BaseImage("node")]
+
+
+def test_an_unknown_target_is_told_with_the_stages(project):
+    with pytest.raises(ReevalError, match=r"no stage tow\. Its stages are build, empty, other"):
+        Dockerfile.read(project(STAGES, target="tow")).needs("linux/amd64")
+
+
+@seeded(300)
+@given(
+    st.lists(st.sampled_from([*"\n \t\\#'\"", "RUN ", "COPY ", "<<", "<<-", "E", "--a", "\nE\n"]))
+)
+def test_the_instructions_together_are_the_text(parts):
+    text = "".join(parts) + "\nE\n\nEND"
+    steps = list(instructions(text))
+    assert "".join(step.source + (step.heredocs or "") for step in steps) == f"{text}\n"
+    for step in steps:
+        assert step.with_flags(["--other"]).source.count("\n") == step.source.count("\n")
 
 
 @pytest.mark.parametrize(
@@ -35,6 +95,9 @@ def test_bases_are_the_images_that_are_spelled_out(project):
         ("RUN true", ""),
         ("COPY --from=other /a.txt /", ""),
         ("COPY --chown=1:1 a.txt ./src/b.txt /app/", "a.txt src src/b.txt"),
+        ("RUN --mount=type=bind,src=a.txt,target=/a --mount=type=cache,target=/b true", "a.txt"),
+        ("RUN --mount=target=/a true", "Dockerfile a.txt link src src/b.txt"),
+        ("COPY <<END a.txt /a/\nCOPY src /\nEND", "a.txt"),
         ("add /*.txt /app/", "a.txt"),
         ("COPY . /app", "Dockerfile a.txt link src src/b.txt"),
         ("COPY link /app", "Dockerfile a.txt link src src/b.txt"),
@@ -45,7 +108,7 @@ def test_bases_are_the_images_that_are_spelled_out(project):
 def test_the_context_is_what_may_be_copied(project, instruction, names):
     files = ["a.txt", "src/b.txt", ".env", ".env.local", ".reeval/run.json", "src/.reeval/run.json"]
     path = project(f"FROM x\n{instruction}", dict.fromkeys(files, ""))
-    (path.parent / "link").symlink_to("src")
+    (path.dockerfile.parent / "link").symlink_to("src")
     assert Dockerfile.read(path).context.names == names.split()
 
 
@@ -78,16 +141,16 @@ async def test_a_build_takes_files_as_people_save_them(
         },
     )
     image = await prepare(dockerfile=path)
-    assert sh(image, "cat /listed; echo $A").split() == ["kept.log", unique, "a", "b"]
+    assert sh(image, "cat /listed; echo $A") == f".dockerignore\nkept.log\n{unique} a b"
     assert said[0] == "building my project é/Dockerfile ..."
     assert not any("toolchain" in line for line in said)
 
-    (path.parent / "dropped.log").write_text("changed")
+    (path.dockerfile.parent / "dropped.log").write_text("changed")
     said.clear()
     assert await prepare(dockerfile=path) == image
     assert said == []
 
-    (path.parent / "kept.log").write_text("two")
+    (path.dockerfile.parent / "kept.log").write_text("two")
     assert sh(await prepare(dockerfile=path), "cat /app/kept.log") == "two"
 
 
@@ -104,7 +167,7 @@ async def test_another_base_gets_the_toolchain(prepare, project, sh, unique):
         (f"{ON_OUR_BASE}RUN echo oh no; exit 3", r"`RUN echo oh no; exit 3`.*3\. Fix.*\n  oh no\n"),
         (f"{ON_OUR_BASE}RUM true", r"line 3: unknown instruction: RUM"),
         (f"{ON_OUR_BASE}COPY absent /", r"`COPY absent /`"),
-        (f"{ON_OUR_BASE}RUN --mount=type=cache,target=/a true", r"BuildKit syntax"),
+        (f"{ON_OUR_BASE}RUN --new true", r"line 3: .nknown flag.*newer than the engine"),
         ("", r"empty|no instructions"),
     ],
 )
@@ -120,7 +183,7 @@ async def test_a_mistake_is_told(prepare, project, host, docker_engine, text, to
 
 async def test_a_dockerfile_that_cannot_be_read_is_told(prepare, tmp_path):
     with pytest.raises(ReevalError, match=r"absent for an image \(No such file"):
-        await prepare(dockerfile=tmp_path / "absent")
+        await prepare(dockerfile=BuildOptions(tmp_path / "absent"))
     (tmp_path / "wide").write_text("FROM x", encoding="utf-16")
     with pytest.raises(ReevalError, match="Save it as UTF-8"):
-        await prepare(dockerfile=tmp_path / "wide")
+        await prepare(dockerfile=BuildOptions(tmp_path / "wide"))

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
 from pytest_reeval.sandbox.docker.images.host_settings import HostSettings
 
 
@@ -109,7 +110,8 @@ async def test_a_build_uses_the_settings_and_keeps_none(
     (tmp_path / "Dockerfile").write_text(
         "ARG REEVAL_BASE\nFROM $REEVAL_BASE\nRUN " + "\nRUN ".join(commands)
     )
-    image = await prepare(**{way: commands if way == "install" else tmp_path / "Dockerfile"})
+    given = commands if way == "install" else BuildOptions(tmp_path / "Dockerfile")
+    image = await prepare(**{way: given})
 
     assert proxied == [f"http://behind.invalid/{address[-5:]}"]
     assert asked["/npm/left-pad"] == "Bearer hush-npm"

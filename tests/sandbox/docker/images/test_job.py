@@ -1,4 +1,5 @@
 import asyncio
+import subprocess
 import sys
 import uuid
 
@@ -6,6 +7,7 @@ import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker.images import job
+from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
 
 PREPARE = """
 import asyncio, os, pathlib, sys
@@ -119,14 +121,18 @@ async def test_cancelling_removes_the_container(prepare, stuck, eventually):
     await eventually(lambda: not stuck.is_left())
 
 
-async def test_cancelling_stops_a_dockerfile(prepare, stuck, plain_host, tmp_path, eventually):
-    (tmp_path / "Dockerfile").write_text(f"FROM reeval-test-plain\nRUN {stuck.command}")
-    building = asyncio.ensure_future(prepare(dockerfile=tmp_path / "Dockerfile"))
-    await stuck.started()
+async def test_cancelling_stops_a_dockerfile(prepare, plain_host, tmp_path, eventually, unique):
+    def is_running():
+        search = ["pgrep", "--full", f"^/bin/sh -c sleep 600; : {unique}"]
+        return subprocess.run(search, capture_output=True).returncode == 0
+
+    (tmp_path / "Dockerfile").write_text(f"FROM reeval-test-plain\nRUN sleep 600; : {unique}")
+    building = asyncio.ensure_future(prepare(dockerfile=BuildOptions(tmp_path / "Dockerfile")))
+    await eventually(is_running)
     building.cancel()
     with pytest.raises(asyncio.CancelledError):
         await building
-    await eventually(lambda: not stuck.is_left())
+    await eventually(lambda: not is_running())
 
 
 @pytest.mark.parametrize("signal", [2, 9], ids=["SIGINT", "SIGKILL"])
