@@ -50,19 +50,18 @@ async def trust(sandbox: Sandbox, image: str, host: Host, proxy: bytes | None) -
         return TrustSettings()
     folder = f"{sandbox.home}/{_FOLDER}"
     bundle, store = f"{folder}/all.pem", f"{folder}/all.jks"
-    # Apt would download as a user of its own, who may not be able to read the home folder.
-    apt = f'Acquire::https::CAInfo "{bundle}";\nAPT::Sandbox::User "root";\n'
-    return TrustSettings(
-        files={
-            bundle: b"%s\n%s" % (own, extra),
-            store: _java_store([*_java_entries(own), *_java_entries(extra)]),
-            f"{folder}/extra.pem": extra,
-            f"{folder}/apt.conf": apt.encode(),
-        },
-        variables=dict.fromkeys(BUNDLE_VARIABLES, bundle)
-        | {NODE_VARIABLE: f"{folder}/extra.pem", "APT_CONFIG": f"{folder}/apt.conf"},
-        java_store=store,
-    )
+    files = {
+        bundle: b"%s\n%s" % (own, extra),
+        store: _java_store([*_java_entries(own), *_java_entries(extra)]),
+        f"{folder}/extra.pem": extra,
+    }
+    variables = dict.fromkeys(BUNDLE_VARIABLES, bundle) | {NODE_VARIABLE: f"{folder}/extra.pem"}
+    # Elsewhere, a file that names the home folder would keep setup from being shared.
+    if sandbox.has_own_loopback:
+        # Apt would download as a user of its own, who may not be able to read the home folder.
+        apt = f'Acquire::https::CAInfo "{bundle}";\nAPT::Sandbox::User "root";\n'
+        files[f"{folder}/apt.conf"], variables["APT_CONFIG"] = apt.encode(), f"{folder}/apt.conf"
+    return TrustSettings(files, variables, store)
 
 
 def _java_store(entries: list[bytes]) -> bytes:

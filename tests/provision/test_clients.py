@@ -36,6 +36,12 @@ FILES = {
 APT = "-o Dir::State=$PWD -o Dir::Cache=$PWD -o Dir::Etc=$PWD -o Dir::State::status=/dev/null"
 
 
+def if_installed(program):
+    """Skip without a client that takes too long to install for every run of CI."""
+    is_missing = not shutil.which(program, path=SYSTEM_PATH)
+    return pytest.mark.skipif(is_missing, reason=f"needs {program} in {SYSTEM_PATH}")
+
+
 @pytest.fixture(params=["http", "tunnel", "decrypted"])
 def site(request, host, http_server, tmp_path):
     """A repository of every kind, and the options of an environment that reaches it."""
@@ -105,7 +111,7 @@ async def test_maven_works_with_the_projects_own_settings(run, site):
     assert site.asked[0] == "/t/parent/1/parent-1.pom"
 
 
-@pytest.mark.skipif(not shutil.which("gradle", path=SYSTEM_PATH), reason="needs gradle")
+@if_installed("gradle")
 async def test_gradle_resolves_a_dependency(run):
     script = """
         repositories { maven { url = uri("$URL"); allowInsecureProtocol = true } }
@@ -122,6 +128,7 @@ async def test_go_lists_a_module(run):
     assert await run("go", command) == "example.test/ahoy v1.0.0"
 
 
+@if_installed("cargo")
 async def test_cargo_resolves_a_crate(run):
     files = {
         "Cargo.toml": '[package]\nname="a"\nedition="2021"\n[dependencies]\n'

@@ -210,7 +210,8 @@ class DockerfileBuilder:
         try:
             # Podman's commit would drop the ports.
             ports = [f"EXPOSE {port}" for port in config.get("ExposedPorts", ())]
-            self.client.commit(copy, *tag.split(":"), changes=ports)
+            repository, _, version = tag.partition(":")
+            self.client.commit(copy, repository, version, changes=ports)
         finally:
             self.client.remove_container(copy, force=True, v=True)
 

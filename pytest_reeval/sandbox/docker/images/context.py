@@ -87,10 +87,10 @@ def archive(
         with tarfile.open(fileobj=file, mode="w") as tar:
             # These go first, since BuildKit does not know a tar that starts with a PAX header.
             for path, text in texts.items():
-                data = text.encode()
+                encoded = text.encode()
                 member = tarfile.TarInfo(path.lstrip("/"))
-                member.size = len(data)
-                tar.addfile(member, io.BytesIO(data))
+                member.size = len(encoded)
+                tar.addfile(member, io.BytesIO(encoded))
             if context:
                 for name in (name for name in context.names if name not in texts):
                     path = f"{under}/{name}"
