@@ -34,6 +34,7 @@ def recipe_for(judge: Harness, graded: Recipe, gateways: Sequence[ModelGateway])
     return replace(
         graded,
         environment=Environment.model_construct(name="judge"),
+        uses_workdir=False,
         layout=judge.layout,
         harness_name=judge.name,
         harness_layers=judge.layers(),

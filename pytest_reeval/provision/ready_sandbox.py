@@ -140,7 +140,7 @@ class ReadySandbox:
         self._additions = prepared.additions
         shared = setup.shareable(self._steps, self.recipe, self.host)
         # The files of an image's own folder may be many, and a snapshot has them marked already.
-        is_big = prepared.is_big or self.backend.launch_spec(prepared.image).folder
+        is_big = prepared.is_big or self.recipe.launch_spec(prepared.image).folder
         # A snapshot of files alone is slow to take, so it waits until a second sandbox needs them.
         if self.backend.has_snapshots and (shared or (is_big and not await self._is_first())):
             await self._start_from_snapshot(prepared, shared)

@@ -29,6 +29,9 @@ class Recipe(ContentRecipe):
     logins: tuple[str, ...] = ()
     """The variables that hold the subscription tokens of the agent and of its judge."""
 
+    uses_workdir: bool = True
+    """False for an empty workspace, even if the backend names a folder of the image."""
+
     seal_egress: Egress | None = None
     """A seal's own policy, which takes the place of `egress` once setup has run."""
 
@@ -56,7 +59,8 @@ class Recipe(ContentRecipe):
 
     def launch_spec(self, image: str) -> LaunchSpec:
         network = (self.seal_egress or self.egress).mode == "allow-all"
-        return replace(self.backend.launch_spec(image), network=network)
+        spec = self.backend.launch_spec(image)
+        return replace(spec, network=network, folder=spec.folder if self.uses_workdir else None)
 
     def check(self) -> list[str]:
         """Raise for every mistake that shows without a network, an engine or a key.

@@ -26,7 +26,8 @@ PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _MODULES = """
     constants multiplexer clip loop runtime users paths processes privileges jobs ports
-    files search store tracked_files unmarked marks changes integrity functions main
+    files search records records.store records.tracked_files records.unmarked records.marks
+    records.changes records.integrity functions main
 """
 """The supervisor's modules. Each comes after those that it imports."""
 
@@ -37,7 +38,7 @@ _LOADER = f"""\
 import marshal, select, sys
 if sys.version_info < (3, 8):
     sys.exit("its python3 is older than 3.8")
-package = sys.modules["supervisor"] = type(sys)("supervisor")
+sys.modules["supervisor"] = type(sys)("supervisor")
 if not select.select([0], [], [], {SOURCE_WAIT_SECONDS})[0] or not sys.stdin.buffer.peek():
     sys.exit()
 sources, bytecode, *choices = marshal.load(sys.stdin.buffer)
@@ -49,8 +50,8 @@ else:
     bytecode = sys.version.encode() + b"\\0" + marshal.dumps(modules)
 for name, code in modules:
     module = sys.modules["supervisor." + name] = type(sys)("supervisor." + name)
-    module.__package__ = "supervisor"
-    setattr(package, name, module)
+    module.__package__, _, last = module.__name__.rpartition(".")
+    setattr(sys.modules[module.__package__], last, module)
     exec(code, vars(module))
 module.main(sys.argv[1], bytecode, *choices)
 """
@@ -93,5 +94,6 @@ def encode(value: Any) -> bytes:
 @functools.cache
 def _sources() -> bytes:
     folder = files("pytest_reeval.sandbox.supervisor")
-    modules = [(name, (folder / f"{name}.py").read_bytes()) for name in _MODULES.split()]
-    return encode(modules)
+    paths = {name: folder / f"{name.replace('.', '/')}.py" for name in _MODULES.split()}
+    paths["records"] = folder / "records/__init__.py"
+    return encode([(name, path.read_bytes()) for name, path in paths.items()])

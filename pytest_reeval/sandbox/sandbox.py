@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import io
 import os
 import posixpath
 import re
@@ -18,16 +17,15 @@ from pytest_reeval.common.host import Trace
 from pytest_reeval.common.text import one_line
 from pytest_reeval.sandbox.bootstrap import encode, python_of, supervisor_source
 from pytest_reeval.sandbox.diff import Diff, FileChange, parse_diff, parse_mark, parse_path
+from pytest_reeval.sandbox.functions import SupervisorFunctions
 from pytest_reeval.sandbox.process import (
     MAX_SPOOL_BYTES,
     Completed,
     Process,
-    Stdin,
     check_command,
     feed_and_collect,
 )
-from pytest_reeval.sandbox.supervisor import constants
-from pytest_reeval.sandbox.supervisor.constants import DONE, FOUND, MAY_BE_QUICK, QUICK_BYTES
+from pytest_reeval.sandbox.supervisor.constants import FOUND
 from pytest_reeval.sandbox.transport.channel import Channel
 from pytest_reeval.sandbox.transport.tunnel import Handler, Tunnels
 from pytest_reeval.spec.backend import Backend, FreezableInstance, Instance, LaunchSpec
@@ -39,16 +37,7 @@ Follow = Literal["none", "folders", "all"]
 """Which symlinks a write follows. It replaces the others, and never leaves the sandbox."""
 
 START_TIMEOUT_SECONDS = 120.0
-MAX_ANSWER_BYTES = 256 << 20
-"""The largest file or diff that the host will hold in memory."""
-
 MAX_ARCHIVE_BYTES = 2 << 30
-
-MAX_KILLED_TRIES = 5
-"""How often a function is run while root kills it. An agent's `pkill python` may hit one try."""
-
-_KILLED = 128
-"""A process that a signal ended has an exit code above this."""
 
 _MAX_CACHED_IMAGES = 32
 _bytecode: dict[str, bytes] = {}
@@ -86,22 +75,23 @@ class Sandbox:
 
         self.is_agent_root = False
 
-        self.has_run_as_root = False
-        """Whether a command was allowed to run as root, and so could have broken the sandbox."""
-
-        self._has_failed = False
-        self._tampering: ReevalError | None = None
         self._backend = backend
         self.instance = instance
         self._trace = trace
         self._channel = Channel(instance.reader, instance.writer)
+        self._functions = SupervisorFunctions(self._channel)
         self._tunnels = Tunnels(self._channel)
         self._closing: asyncio.Task[None] | None = None
 
     @property
+    def has_run_as_root(self) -> bool:
+        """Whether a command was allowed to run as root, and so could have broken the sandbox."""
+        return self._functions.is_guarded
+
+    @property
     def has_failed(self) -> bool:
         """Whether it has died by itself, or one of the supervisor's functions has failed."""
-        return self._has_failed or self._channel.has_died
+        return self._functions.has_failed or self._channel.has_died
 
     @classmethod
     async def start(
@@ -139,11 +129,11 @@ class Sandbox:
             if len(_bytecode) > _MAX_CACHED_IMAGES:
                 del _bytecode[next(iter(_bytecode))]
         if is_restored:
-            await self._call("after_restore")
+            await self._functions.call("after_restore")
         if spec.user:
             self.is_agent_root = await self._channel.ask("uid") == 0
         if self.is_agent_root:
-            await self._guard()
+            await self._functions.guard()
 
     async def exec(
         self,
@@ -191,12 +181,12 @@ class Sandbox:
 
     async def read(self, path: str) -> bytes | None:
         """Return a file's contents, or None if it is not a regular file that the agent can read."""
-        output = await self._call("read", path=self._resolve(path))
+        output = await self._functions.call("read", path=self._resolve(path))
         return output[len(FOUND) :] if output else None
 
     async def read_ends(self, path: str, limit: int) -> tuple[bytes, int] | None:
         """Return at most `limit` bytes of a file, and how many were left out of its middle."""
-        output = await self._call("read_ends", path=self._resolve(path), limit=limit)
+        output = await self._functions.call("read_ends", path=self._resolve(path), limit=limit)
         left_out, _, data = output.partition(FOUND)
         return (data, self._parse(int, left_out)) if output else None
 
@@ -207,7 +197,9 @@ class Sandbox:
         flags = None if isinstance(pattern, str) else pattern.flags
         text = pattern if isinstance(pattern, str) else pattern.pattern
         stdin, resolved = encode(str(text)), self._resolve(path)
-        answer = await self._call("search", stdin, path=resolved, flags=flags, plain=plain)
+        answer = await self._functions.call(
+            "search", stdin, path=resolved, flags=flags, plain=plain
+        )
         if answer not in (b"0", b"1"):
             why = one_line(answer.decode(errors="replace"))
             message = f"cannot search {one_line(path)}, as {why}. Look for a string, or use grep."
@@ -218,18 +210,18 @@ class Sandbox:
         """Write files, creating their parents and replacing whatever is in the way."""
         if files:
             resolved = {self._resolve(path): data for path, data in files.items()}
-            await self._call("write", encode(resolved), follow=follow)
+            await self._functions.call("write", encode(resolved), follow=follow)
 
     async def unpack(self, tar: Path | bytes, into: str = ".", follow: Follow = "none") -> None:
-        await self._call("unpack", tar, into=self._resolve(into), follow=follow)
+        await self._functions.call("unpack", tar, into=self._resolve(into), follow=follow)
 
     async def unpack_flat(self, archives: list[Path], into: str, follow: Follow = "none") -> None:
         """Unpack archives in the supervisor's own format, in their order."""
-        await self._call("unpack_flat", archives, into=self._resolve(into), follow=follow)
+        await self._functions.call("unpack_flat", archives, into=self._resolve(into), follow=follow)
 
     async def list_files(self, limit: int = 1000) -> list[str]:
         """Return the workspace's files outside .git and dependency folders, shallowest first."""
-        output = await self._call("list_files", limit=limit)
+        output = await self._functions.call("list_files", limit=limit)
         return [self._parse(parse_path, path) for path in output.split(b"\0")[:-1][:limit]]
 
     async def mark(self) -> str:
@@ -237,13 +229,13 @@ class Sandbox:
 
         The first also fixes which files are ignored.
         """
-        output = await self._call("mark", submodules=[*map(os.fsencode, self.submodules)])
+        output = await self._functions.call("mark", submodules=[*map(os.fsencode, self.submodules)])
         tree, self.ignored_names, self.unmarked = self._parse(parse_mark, output)
         return tree
 
     async def empty_folders(self) -> list[str]:
         """Return the empty folders that the last mark found, outside tools' folders."""
-        output = await self._call("empty_folders")
+        output = await self._functions.call("empty_folders")
         return [self._parse(parse_path, path) for path in output.split(b"/\0")[:-1]]
 
     async def changed_system_folders(self) -> list[str]:
@@ -251,7 +243,7 @@ class Sandbox:
 
         This looks back to the last mark but one.
         """
-        output = await self._call("changed_system_folders") if self.is_agent_root else b""
+        output = await self._functions.call("changed_system_folders") if self.is_agent_root else b""
         return [os.fsdecode(name) for name in output.split(b"\0")[:-1]]
 
     async def diff(self, spans: Sequence[tuple[str, str]], *, whole: bool = False) -> Diff:
@@ -263,12 +255,16 @@ class Sandbox:
         if not changed:
             self._channel.check()
             return Diff()
-        return self._parse(parse_diff, await self._call("diff", spans=changed, whole=whole))
+        return self._parse(
+            parse_diff, await self._functions.call("diff", spans=changed, whole=whole)
+        )
 
     async def pack(self, paths: Sequence[str], into: IO[bytes], mark: str) -> None:
         """Write a tar of these paths of the workspace, as they were at `mark`."""
         wanted = {path.encode(errors="surrogateescape") for path in paths}
-        await self._run("pack", encode(wanted), into, MAX_ARCHIVE_BYTES, mark=mark.encode())
+        await self._functions.run(
+            "pack", encode(wanted), into, MAX_ARCHIVE_BYTES, mark=mark.encode()
+        )
 
     async def pack_unmarked(self, changes: Sequence[FileChange], into: IO[bytes]) -> None:
         """Write a tar of files as these changes left them, or as they are if no copy was kept."""
@@ -276,7 +272,7 @@ class Sandbox:
             each.path.encode(errors="surrogateescape"): each.versions[1].encode()
             for each in changes
         }
-        await self._run("pack_unmarked", encode(versions), into, MAX_ARCHIVE_BYTES)
+        await self._functions.run("pack_unmarked", encode(versions), into, MAX_ARCHIVE_BYTES)
 
     async def listen(self, handler: Handler, port: int = 0, address: str = "") -> int:
         """Open a port of the sandbox's loopback or of `address`, and handle it on the host."""
@@ -299,31 +295,12 @@ class Sandbox:
         if not self._backend.has_snapshots:
             message = f"the {self._backend.name} sandbox cannot take snapshots"
             raise ReevalError(Code.UNSUPPORTED, message)
-        await self._call("before_freeze")
+        await self._functions.call("before_freeze")
         return await cast(FreezableInstance, self.instance).freeze()
 
     async def check_health(self) -> None:
-        """Raise OUT_OF_MEMORY if a process was killed for memory, or OUT_OF_DISK if it is full.
-
-        Tampering that was found earlier comes before both.
-        """
-        if self._tampering:
-            raise self._tampering
-        ask = self._channel.ask
-        kills, is_full = await asyncio.gather(ask("oom_kills"), ask("is_disk_full"))
-        if kills:
-            size = await ask("memory_limit") >> 20
-            limit = f"{size >> 10}g" if size % 1024 == 0 else f"{size}m"
-            why = (
-                f"at the {limit} limit. Raise the sandbox's memory, as in docker(memory=...)."
-                if size
-                else "as this machine ran out. Run fewer attempts at once, or use docker()."
-            )
-            message = f"out of memory: {kills} process{'es' if kills > 1 else ''} killed {why}"
-            raise ReevalError(Code.OUT_OF_MEMORY, message)
-        if is_full:
-            message = "out of disk: the sandbox has no space left. Free some where it runs."
-            raise ReevalError(Code.OUT_OF_DISK, message)
+        """Raise TAMPERED, OUT_OF_MEMORY or OUT_OF_DISK, if any of them has happened."""
+        await self._functions.check_health()
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())
@@ -333,12 +310,6 @@ class Sandbox:
         await self._channel.close()
         await self.instance.stop()
         self._trace("teardown", "sandbox closed")
-
-    async def _guard(self) -> None:
-        """Have the supervisor protect itself, before the first command that may run as root."""
-        if not self.has_run_as_root:
-            await self._channel.ask("guard")
-            self.has_run_as_root = True
 
     async def _start(
         self,
@@ -354,53 +325,9 @@ class Sandbox:
         arguments = {"argv": argv, "env": dict(env), "cwd": self._resolve(cwd or ".")}
         if user:
             self._backend.require_users()
-            await self._guard()
+            await self._functions.guard()
         job = self._channel.request_job("command", clip_after=clip_after, user=user, **arguments)
         return Process(self._channel, *job, spool=spool)
-
-    async def _call(self, function: str, stdin: Stdin = b"", **arguments: object) -> bytes:
-        """Run one of the supervisor's functions, and return what it prints."""
-        is_small = isinstance(stdin, bytes) and len(stdin) <= QUICK_BYTES
-        if function in MAY_BE_QUICK and is_small and not self.has_run_as_root:
-            request = self._channel.request("quick", function=function, stdin=stdin, **arguments)
-            await request.until(lambda: request.closed)
-            if request.close_payload.startswith(DONE):
-                return request.close_payload.removeprefix(DONE)
-        output = io.BytesIO()
-        await self._run(function, stdin, output, MAX_ANSWER_BYTES, **arguments)
-        return output.getvalue()
-
-    async def _run(
-        self, function: str, stdin: Stdin, out: IO[bytes], limit: int, /, **arguments: object
-    ) -> None:
-        """Run a supervisor's function in a fork, and write up to `limit` bytes to `out`."""
-        for _ in range(MAX_KILLED_TRIES):
-            job = self._channel.request_job("function", function=function, **arguments)
-            process = Process(self._channel, *job)
-            await process.or_kill(process.feed_and_copy(stdin, out, limit))
-            if (exit_code := await process.wait()) == 0:
-                return
-            if exit_code <= _KILLED or not self.has_run_as_root:
-                break
-            await self.check_health()
-            out.seek(0)
-            out.truncate()
-        else:
-            raise self._tampered(f"a process keeps killing the supervisor's {function}")
-        reason = " ".join(process.stderr_tail.decode(errors="replace").split())[-500:]
-        if exit_code == constants.REFUSED:
-            raise ReevalError(Code.MISUSE, reason)
-        if exit_code == constants.TAMPERED and self.has_run_as_root:
-            raise self._tampered(reason)
-        await self.check_health()
-        self._has_failed = True
-        reason = reason or f"exit code {exit_code}"
-        raise ReevalError(Code.SANDBOX_FAILED, f"{function} failed in the sandbox: {reason}")
-
-    def _tampered(self, how: str) -> ReevalError:
-        message = f"a command that ran as root tampered with the supervisor: {one_line(how)}"
-        self._tampering = self._tampering or ReevalError(Code.TAMPERED, message)
-        return self._tampering
 
     def _resolve(self, path: str) -> str:
         if not path or "\0" in path:

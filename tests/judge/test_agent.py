@@ -13,10 +13,10 @@ async def test_greets(c):
 """
 
 
-def configure(project, judge, sandbox="fake"):
+def configure(project, judge, sandbox="fake", **options):
     harness = {"kind": "fake", "text": "Ahoy"}
-    config = {"sandbox": {"kind": sandbox}, "harness": harness, "judge": {"model": judge}}
-    project.config(json.dumps(config))
+    config = {"harness": harness, "judge": {"model": judge}}
+    project.config(json.dumps(config | {"sandbox": {"kind": sandbox, **options}}))
     project.evals(EVAL)
 
 
@@ -24,7 +24,7 @@ def test_claude_code_judges_in_an_empty_sandbox(project, docker_engine):
     steps = [{"exec": "echo files: $(ls)."}, {"reply": f"```json\n{ANSWER}\n```"}]
     with ScriptedModel([steps]) as model:
         judge = {"kind": "claude-code", "model": "claude-haiku-4-5", "base_url": model.url}
-        configure(project, judge, sandbox="docker")
+        configure(project, judge, sandbox="docker", workdir="/var/lib/apt")
         result = project.run()
 
     (judgement,) = result.attempt["judgements"]

@@ -8,7 +8,7 @@ from pytest_reeval.common.errors import Code
 from pytest_reeval.provision.problems import arguments_of
 from pytest_reeval.provision.seal import SealArguments, seal
 from pytest_reeval.sandbox.diff import Span
-from pytest_reeval.sandbox.supervisor.marks import MAX_COPIES
+from pytest_reeval.sandbox.supervisor.records.marks import MAX_COPIES
 
 FILES = {"src/app.py": "bug", "src/old/gone.py": "", "tests/test_app.py": "test"}
 

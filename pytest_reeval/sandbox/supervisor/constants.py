@@ -20,6 +20,9 @@ REFUSED = 64
 TAMPERED = 65
 """The exit code of a function that found the supervisor's files changed. Its stderr says which."""
 
+KILLED = 137
+"""The exit code of a function whose git was killed. It is the same if the function is killed."""
+
 KILL_WAIT_SECONDS = 5.0
 """How long to wait for killed processes. One that is stuck in the kernel may never exit."""
 
@@ -56,6 +59,10 @@ def is_usable_workspace(path: str) -> bool:
 
 class RefusedRequest(Exception):
     """A function was asked for the impossible, so its process exits with `REFUSED`."""
+
+
+class Killed(Exception):
+    """A function's child was ended by a signal, so the function exits with `KILLED`."""
 
 
 class Tampered(Exception):

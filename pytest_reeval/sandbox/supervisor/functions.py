@@ -10,9 +10,10 @@ from __future__ import annotations
 import io
 import os
 
-from . import changes, files, integrity, marks, search
+from . import files, search
 from .constants import QUICK_BYTES
 from .paths import SandboxPaths
+from .records import changes, integrity, marks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import time
 
 from . import loop, privileges, processes, runtime, users
 from .clip import ClippedOutput
-from .constants import REFUSED, TAMPERED, RefusedRequest, Tampered
+from .constants import KILLED, REFUSED, TAMPERED, Killed, RefusedRequest, Tampered
 from .multiplexer import ChannelStream
 from .paths import SandboxPaths, which
 from .processes import signal
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_EXIT_CODES: dict[type, int] = {RefusedRequest: REFUSED, Tampered: TAMPERED}
+_EXIT_CODES: dict[type, int] = {RefusedRequest: REFUSED, Tampered: TAMPERED, Killed: KILLED}
 # Root can replace the link in /dev.
 _OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
@@ -113,6 +113,9 @@ class ChildCommand:
                 os._exit(126)
             if user.uid != sandbox.user.uid:
                 self._env.update({**user.variables(), **self._own_env})
+                # The host may have put files there that every command needs, such as certificates.
+                if any(value.startswith(f"{sandbox.home}/") for value in self._own_env.values()):
+                    user.open_way_to(sandbox.home)
         if user.uid == 0:
             privileges.drop_reserved_capability()
         sandbox.become(user)

@@ -7,11 +7,12 @@ import os
 import resource
 import sys
 
-from . import functions, integrity, loop, marks, ports, privileges, processes, runtime, store
+from . import functions, loop, ports, privileges, processes, runtime
 from .constants import DONE, RefusedRequest
 from .jobs import ChildCommand, Jobs
 from .multiplexer import ChannelStream, Multiplexer
 from .paths import SandboxPaths
+from .records import integrity, marks, store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

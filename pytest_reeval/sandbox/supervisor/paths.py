@@ -82,9 +82,7 @@ class SandboxPaths:
     def _give_folders_to_agent(self) -> None:
         user = self.user
         for folder in (self.workspace, self.home):
-            for parent in _parents(folder):
-                if not user.can_enter(parent):
-                    os.chmod(parent, os.stat(parent).st_mode | 0o111)
+            user.open_way_to(os.path.dirname(folder))
             is_anothers = os.stat(folder).st_uid != user.uid
             if folder != self.workspace or not self.is_images_workspace:
                 if is_anothers:

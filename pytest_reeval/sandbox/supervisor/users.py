@@ -25,11 +25,15 @@ class User:
     def variables(self) -> dict[str, str]:
         return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
 
-    def can_enter(self, folder: str) -> bool:
-        found = os.stat(folder)
-        is_in_group = found.st_gid in (self.gid, *self.groups)
-        bit = 0o100 if found.st_uid == self.uid else 0o010 if is_in_group else 0o001
-        return self.uid == 0 or bool(found.st_mode & bit)
+    def open_way_to(self, path: str) -> None:
+        """Let this user pass through a folder and those above it, though not list them."""
+        while self.uid and path != "/":
+            found = os.stat(path)
+            is_in_group = found.st_gid in (self.gid, *self.groups)
+            bit = 0o100 if found.st_uid == self.uid else 0o010 if is_in_group else 0o001
+            if not found.st_mode & bit:
+                os.chmod(path, found.st_mode | bit)
+            path = os.path.dirname(path)
 
 
 def find(wanted: str) -> User:

@@ -1,10 +1,12 @@
 """`user` and `workdir`, and what protects the supervisor from root. All of it is in containers."""
 
+import asyncio
 import uuid
 
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.sandbox import functions
 from pytest_reeval.sandbox.diff import FileChange
 from pytest_reeval.sandbox.docker import Docker
 from pytest_reeval.spec.declared import Origin
@@ -96,6 +98,12 @@ async def test_one_command_runs_as_another_user(start, image):
     missing = await sandbox.exec(who, user="deploy")
     assert missing.exit_code == 126
     assert missing.stderr.startswith(b'the sandbox has no user "deploy"')
+
+
+async def test_another_user_can_read_what_its_variables_name_in_the_home(root):
+    await root.write({"~/ca.pem": b"pem"})
+    done = await root.exec('cat "$CA"; ls /root', env={"CA": "/root/ca.pem"}, user="daemon")
+    assert (done.stdout, done.exit_code) == (b"pem", 2)
 
 
 async def test_a_sandbox_with_one_user_refuses_another(sandbox):
@@ -239,9 +247,34 @@ async def test_killing_the_supervisors_work_is_found(root, sh):
     await sh(root, "head -c 30000000 /dev/urandom > slow")
     await sh(root, "(sleep 0.1; while :; do kill -9 -1 || :; done) & sleep 0.05")
     await root.exec("sleep 5")
-    with pytest.raises(ReevalError, match="keeps killing the supervisor's mark") as raised:
+    with pytest.raises(ReevalError, match="keeps killing its mark") as raised:
         await root.mark()
     assert raised.value.code is Code.TAMPERED
+
+
+async def test_holding_up_the_last_mark_of_a_turn_is_found(root, monkeypatch):
+    monkeypatch.setattr(functions, "LAST_CALL_SECONDS", 0.2)
+    await root.mark()
+    holder = await root.spawn(f"flock {STORE}/lock sh -c 'echo; sleep 600'")
+    await holder.stdout.readline()
+
+    async def turn():
+        try:
+            await root.mark()
+        finally:
+            await root.mark()
+
+    with pytest.raises(ReevalError, match="a process holds up its mark") as raised:
+        await asyncio.wait_for(turn(), 0.2)
+    assert raised.value.code is Code.TAMPERED
+
+
+async def test_the_evals_own_root_command_may_upgrade_git(container):
+    before = await container.mark()
+    upgrade = "cp /usr/bin/git /tmp; mv /tmp/git /usr/bin; touch new"
+    assert (await container.exec(upgrade, user="root")).exit_code == 0
+    diff = await container.diff([(before, await container.mark())])
+    assert diff.files == (FileChange("new", "added"),)
 
 
 @pytest.mark.parametrize(
@@ -252,8 +285,10 @@ async def test_killing_the_supervisors_work_is_found(root, sh):
         "cat /reeval/private/store/* /reeval/private/store/objects/pack/*",
         "printf '[core]\\nfsmonitor = false\\nbare = 7' | tee /etc/gitconfig ~/.gitconfig",
         "rm /etc/passwd /etc/group",
+        "echo /no.so > /etc/ld.so.preload; rm -r /usr/bin/git /usr/lib/python3* /lib/*/libz.so*",
+        "rm -rf /.reeval/*; mv /.reeval /old; mkdir /.reeval",
     ],
-    ids=["kill all", "folders", "reading", "git config", "accounts"],
+    ids=["kill all", "folders", "reading", "git config", "accounts", "programs", "runtime"],
 )
 async def test_other_damage_by_root_is_no_tampering(root, sh, damage):
     before = await root.mark()

@@ -4,7 +4,7 @@ import tarfile
 import pytest
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.sandbox import sandbox as sandbox_module
+from pytest_reeval.sandbox import functions
 
 
 def tar_of(*members):
@@ -55,7 +55,7 @@ async def test_only_a_plain_file_is_read(sandbox, sh, make):
 
 async def test_a_file_past_the_limit_is_refused(sandbox, monkeypatch):
     await sandbox.write({"f": bytes(3 << 20)})
-    monkeypatch.setattr(sandbox_module, "MAX_ANSWER_BYTES", 1 << 20)
+    monkeypatch.setattr(functions, "MAX_ANSWER_BYTES", 1 << 20)
     with pytest.raises(ReevalError, match="more than 1 MiB") as raised:
         await sandbox.read("f")
     assert raised.value.code is Code.LIMIT_EXCEEDED

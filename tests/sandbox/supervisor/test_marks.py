@@ -8,7 +8,7 @@ import pytest
 
 from pytest_reeval.sandbox.diff import Diff, FileChange, combined
 from pytest_reeval.sandbox.fake import FakeSandbox
-from pytest_reeval.sandbox.supervisor.changes import MAX_PATCH_BYTES
+from pytest_reeval.sandbox.supervisor.records.changes import MAX_PATCH_BYTES
 
 REPO = "echo a > a; echo b > b; git init -q; git add .; git commit -qm one"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import stat
 
-from .constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS
-from .files import entries, is_git_entry, open_regular
-from .paths import SandboxPaths
+from ..constants import CACHE_FOLDERS, DEPENDENCY_FOLDERS
+from ..files import entries, is_git_entry, open_regular
+from ..paths import SandboxPaths
 from .store import git, records
 
 TYPE_CHECKING = False

@@ -6,10 +6,10 @@ import marshal
 import os
 import stat
 
-from .constants import TOO_LARGE, TRUNCATED, WHOLE
-from .files import chunks, open_regular
+from ..constants import TOO_LARGE, TRUNCATED, WHOLE
+from ..files import chunks, open_regular
+from ..paths import SandboxPaths, contents
 from .marks import copy_of
-from .paths import SandboxPaths, contents
 from .store import build_tree, git, put, records
 
 TYPE_CHECKING = False

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 
-from .paths import SandboxPaths
+from ..constants import Killed
+from ..paths import SandboxPaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def git(
     finally:
         status = os.waitpid(pid, 0)[1]
         if os.WIFSIGNALED(status):  # An output that was cut short must not pass for an answer.
-            os._exit(128 + os.WTERMSIG(status))
+            raise Killed(f"git {args[0]!s} was killed")
     if status and check:
         raise RuntimeError(f"git {args[0]!s} failed")
     output.seek(0)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import stat
 
-from .constants import TOOL_FOLDERS
-from .files import entries, open_regular
-from .paths import SandboxPaths
+from ..constants import TOOL_FOLDERS
+from ..files import entries, open_regular
+from ..paths import SandboxPaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ import marshal
 import os
 import stat
 
+from ..constants import TOO_LARGE
+from ..files import open_regular
+from ..paths import SandboxPaths, contents
 from . import store, unmarked
-from .constants import TOO_LARGE
-from .files import open_regular
-from .paths import SandboxPaths, contents
 from .tracked_files import TrackedFiles
 
 TYPE_CHECKING = False

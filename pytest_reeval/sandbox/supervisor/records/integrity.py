@@ -12,9 +12,9 @@ import os
 import stat
 import sys
 
-from .constants import Tampered
-from .files import entries
-from .paths import SandboxPaths
+from ..constants import Tampered
+from ..files import entries
+from ..paths import SandboxPaths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,6 +73,8 @@ def _compare(expected: Stamps, found: Stamps, folder: str = "") -> None:
 
 
 def _programs(sandbox: SandboxPaths) -> Stamps:
+    if sandbox.user.uid:
+        return {}  # Only the eval's own commands run as root, and those may upgrade them.
     paths = filter(None, (sandbox.git, sys.executable))
     return {os.fsencode(path): _stamp(os.path.realpath(path)) for path in paths}
 
