@@ -22,7 +22,8 @@ EVALS = """
 import pytest
 from pytest_reeval import Environment, service
 
-LISTEN = "import _signal, _socket; s = _socket.socket(); s.bind(('', 80)); s.listen(); _signal.pause()"
+LISTEN = "import _signal, _socket; (s := _socket.socket()).bind(('', 80)); s.listen()"
+LISTEN += "; _signal.pause()"
 server = service("reeval-test-plain", command=["python3", "-Sc", LISTEN], ready=80)
 
 def eval_with(**services):

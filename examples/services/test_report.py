@@ -11,7 +11,9 @@ shop = Environment(
     services=compose("shop/compose.yaml", exclude="app"),
     env={"DATABASE_URL": "postgres://shop:shop@db/shop"},
     # Node finds this from any folder, so the attempts need no network.
-    sandbox=docker(install="npm install --prefix / pg@8.13.1"),
+    sandbox=docker(
+        install="mkdir -p /opt/shop && cd /opt/shop && npm install pg@8.13.1 && mv node_modules /"
+    ),
     egress="deny-all",
 )
 

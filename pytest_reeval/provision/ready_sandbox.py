@@ -173,9 +173,9 @@ class ReadySandbox:
         try:
             made = await once_it_answers(self.host, f"snapshot {key}", build)
         except ReevalError as error:
-            if self._is_builder or error.code is not Code.SANDBOX_FAILED:
+            if self._is_builder or error.code not in (Code.SANDBOX_FAILED, Code.SERVICE_FAILED):
                 raise
-            # Another attempt's sandbox died, so this one runs the steps itself.
+            # Another attempt's sandbox or service failed, so this one runs the steps itself.
             made = _Snapshot(image=None, steps=0, log="", failure=None)
         if made["log"] and not self._is_builder:
             self._log(made["log"])
@@ -240,7 +240,11 @@ class ReadySandbox:
 
     async def _run(self, step: setup.SetupStep, log: Callable[[str], None]) -> None:
         self._trace("env", step.title)
-        await setup.run_step(step, self.sandbox, self.proxy, self.check_env, log)
+        try:
+            await setup.run_step(step, self.sandbox, self.proxy, self.check_env, log)
+        except ReevalError:
+            await self.services.write_logs(log)
+            raise
         self._steps_run += 1
         workspace = self.recipe.environment.workspace
         if (paths := await self._install()) and workspace and workspace.init:

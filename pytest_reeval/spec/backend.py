@@ -223,7 +223,7 @@ class ServiceRunner(Protocol):
 
     @property
     def addresses(self) -> Mapping[str, str]:
-        """The IPv4 address at which the sandbox reaches each service, which is never 127.0.0.1."""
+        """The IPv4 address, not of loopback, at which the sandbox reaches each service."""
 
     @property
     def sandbox_address(self) -> str | None:

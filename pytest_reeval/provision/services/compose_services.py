@@ -165,8 +165,8 @@ def _refuse_unless_allowed(key: str, value: object, compose: Compose) -> None:
     if key not in compose.allow and not all(map(_HARMLESS.fullmatch, values)):
         raise ReevalError(
             Code.UNSUPPORTED,
-            f"{key}: {', '.join(values).replace('True', 'true')} loosens its isolation, so an "
-            f'agent could use it to leave the sandbox. Add allow=["{key}"] if you accept that, '
+            f"{key}: {', '.join(values).replace('True', 'true')} may let an agent get out "
+            f'through the service. Add allow=["{key}"] if you accept that, '
             "or leave the service out with exclude.",
         )
 

@@ -23,6 +23,10 @@ WAIT_SECONDS = 120
 _PASSED_ON = ("PATH", "HOME", "DOCKER_CONFIG")
 """Compose needs these to find itself and `~`. Any other variable of the shell could be a secret."""
 
+_AS_WRITTEN = ("--no-env-resolution", "--no-consistency")
+"""With these, Compose needs no env_file, and says which values do not come from one."""
+
+_NOT_RUN = "{env_file: !reset [], image: none}"
 _UNSET = re.compile(r'The \\?"(\w+)\\?" variable is not set')
 _INSTALL = "Install Docker Compose 2.35 or later, which Podman's users can use too."
 
@@ -59,8 +63,7 @@ def _read(compose: Compose) -> ComposeModel:
         if not path.is_file():
             fix = "Paths are relative to the file that declares them."
             raise ReevalError(Code.BAD_PART, f"there is no file {path}. {fix}")
-    # Only this form still says which values come from an env_file.
-    written = _config(compose, "--no-env-resolution", "--", *compose.only)[0].get("services") or {}
+    written = _config(compose, *_AS_WRITTEN, "--", *compose.only)[0].get("services") or {}
     for name in (*compose.exclude, *compose.jobs):
         if name not in written:
             raise ReevalError(
@@ -68,9 +71,9 @@ def _read(compose: Compose) -> ComposeModel:
             )
     if not (names := [name for name in written if name not in compose.exclude]):
         raise ReevalError(Code.BAD_PART, "it leaves no service to run. Check exclude and profiles.")
-    # The app's env_file is often missing, in CI above all, and Compose would stop at that.
-    every = _config(compose, "--no-env-resolution")[0].get("services") if compose.only else written
-    resets = (f"{json.dumps(n)}: {{env_file: !reset []}}" for n in every or () if n not in names)
+    # Compose must not stop at a service that does not run. The app's env_file is often missing.
+    every = _config(compose, *_AS_WRITTEN)[0].get("services") if compose.only else written
+    resets = (f"{json.dumps(n)}: {_NOT_RUN}" for n in every or () if n not in names)
     whole, warnings = _config(compose, "--", *names, last=f"services: {{{', '.join(resets)}}}")
     whole, given = _unescaped(whole), with_references(compose.env)
     for name in names:

@@ -105,7 +105,7 @@ class _ServiceFiles:
         self._compose, self._model = compose, model_of(compose)
         self._folder = folder = compose.path[0].parent
         self._eval_files = eval_files
-        checkouts = (each for each in folder.parents if (each / ".git").exists())
+        checkouts = (each for each in (folder, *folder.parents) if (each / ".git").exists())
         checkout = next((each for each in checkouts if each != Path.home()), folder)
         self._project = host.root.resolve(), folder, checkout
         self._tree: Tree = {}

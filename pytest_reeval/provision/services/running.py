@@ -90,7 +90,7 @@ class RunningServices:
             await asyncio.gather(*tasks)
             await self._publish(proxy_port)
         except ReevalError:
-            await self._write_logs(log)
+            await self.write_logs(log)
             raise
         finally:
             for task in tasks:
@@ -101,7 +101,7 @@ class RunningServices:
         """Raise if a service has stopped, so that no agent is paid to work without it."""
         await self.look()
         for name, code in self.stopped.items():
-            await self._write_logs(log)
+            await self.write_logs(log)
             raise await self._failure(name, f"exited {code} before the agent began")
 
     async def look(self) -> None:
@@ -199,7 +199,7 @@ class RunningServices:
         return "its check did not end"
 
     async def _listens(self, spec: ServiceSpec, port: int) -> bool:
-        # This is not 127.0.0.1, on which some servers listen while they initialise themselves.
+        # Some servers listen on loopback alone while they initialise themselves.
         address = self._containers.addresses[spec.name]
         with suppress(ConnectionRefusedError, TimeoutError):
             async with asyncio.timeout(_CONNECT_SECONDS):
@@ -227,7 +227,7 @@ class RunningServices:
             with closing(to_service):
                 await asyncio.gather(_copy(reader, to_service), _copy(from_service, writer))
 
-    async def _write_logs(self, log: Callable[[str], None]) -> None:
+    async def write_logs(self, log: Callable[[str], None]) -> None:
         for name, text in (await self.logs()).items():
             log(f"--- the log of the service {name}\n{text}\n")
 

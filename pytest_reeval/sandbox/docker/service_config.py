@@ -9,10 +9,12 @@ from typing import Any
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.spec.backend import SANDBOX_HOST, ServiceSpec, health_command
 
-SHARED_ADDRESS = "127.0.1.1"
-"""The address of the services in the sandbox's namespace, which its host name has too."""
+SHARED_ADDRESS = "10.254.213.1"
+"""The address of the sandbox's namespace, and so of the services in it.
 
-BRIDGE_ADDRESS = "10.254.213.1"
+It is not a loopback address, since servers such as PostgreSQL ask those for no password.
+"""
+
 MAX_NAMESPACES = 250
 
 _LOG = {"Type": "json-file", "Config": {"max-size": "4m", "max-file": "2"}}
@@ -82,7 +84,7 @@ def own_addresses(specs: Sequence[ServiceSpec]) -> dict[str, str]:
     if len(names) > MAX_NAMESPACES:
         message = f"more than {MAX_NAMESPACES} services need the same ports. Leave some out."
         raise ReevalError(Code.LIMIT_EXCEEDED, message)
-    return {name: f"{BRIDGE_ADDRESS[:-1]}{number}" for number, name in enumerate(names, 2)}
+    return {name: f"{SHARED_ADDRESS[:-1]}{number}" for number, name in enumerate(names, 2)}
 
 
 def namespace_of(name: str, specs: Sequence[ServiceSpec]) -> str:
@@ -91,18 +93,20 @@ def namespace_of(name: str, specs: Sequence[ServiceSpec]) -> str:
     return namespace_of(mode.partition(":")[2], specs) if mode.startswith("service:") else name
 
 
-def addresses(specs: Sequence[ServiceSpec], shared: str = SHARED_ADDRESS) -> dict[str, str]:
-    """Return the address of each reachable service. `shared` is that of the sandbox."""
+def addresses(specs: Sequence[ServiceSpec]) -> dict[str, str]:
+    """Return the address of each reachable service."""
     own = own_addresses(specs)
     apart = {spec.name for spec in specs if spec.options.get("network_mode") in ("host", "none")}
     homes = {spec.name: namespace_of(spec.name, specs) for spec in specs}
-    return {name: own.get(home, shared) for name, home in homes.items() if home not in apart}
+    return {
+        name: own.get(home, SHARED_ADDRESS) for name, home in homes.items() if home not in apart
+    }
 
 
 def extra_hosts(specs: Sequence[ServiceSpec], *, in_sandbox: bool) -> list[str]:
     """Return the entries of /etc/hosts, in the sandbox's namespace or in any other."""
-    found = addresses(specs, SHARED_ADDRESS if in_sandbox else BRIDGE_ADDRESS)
-    hosts = {SANDBOX_HOST: "127.0.0.1" if in_sandbox else BRIDGE_ADDRESS}
+    found = addresses(specs)
+    hosts = {SANDBOX_HOST: "127.0.0.1" if in_sandbox else SHARED_ADDRESS}
     for spec in (spec for spec in specs if spec.name in found):
         # An app that the agent starts may well listen on 127.0.0.1 alone.
         address = hosts[SANDBOX_HOST] if spec.is_sandbox else found[spec.name]

@@ -1,10 +1,11 @@
-"""Joins the network namespaces of a sandbox and a service, with nothing outside either.
+"""Sets up the network between a sandbox and its services, with nothing outside their namespaces.
 
 This runs in a container, with the standard library alone. It speaks netlink itself, since an image
 need not have `ip`.
 
-    bridge ADDRESS NAME   In the sandbox's namespace: make a bridge, and a link from it to eth0 in
-                          the namespace of process 1.
+    sandbox ADDRESS       In the sandbox's namespace: add an address.
+    bridge ADDRESS NAME   There too: make a bridge with that address, and a link from it to eth0
+                          in the namespace of process 1.
     service ADDRESS       In that other namespace: give eth0 its address.
 """
 
@@ -39,11 +40,13 @@ def _request(kind: int, body: bytes) -> None:
         raise OSError(-error, os.strerror(-error))
 
 
-def _set_address(name: str, address: str) -> None:
-    header = struct.pack(
-        "BBBBI", _socket.AF_INET, PREFIX_LENGTH, 0, 0, _socket.if_nametoindex(name)
-    )
+def _set_address(name: str, address: str, length: int = PREFIX_LENGTH) -> None:
+    header = struct.pack("BBBBI", _socket.AF_INET, length, 0, 0, _socket.if_nametoindex(name))
     _request(_NEW_ADDRESS, header + _attribute(_LOCAL_ADDRESS, _socket.inet_aton(address)))
+
+
+def sandbox(address: str) -> None:
+    _set_address("lo", address, 32)
 
 
 def bridge(address: str, name: str) -> None:
@@ -64,4 +67,4 @@ def service(address: str) -> None:
 
 
 if __name__ == "__main__":
-    {"bridge": bridge, "service": service}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    globals()[sys.argv[1]](*sys.argv[2:])

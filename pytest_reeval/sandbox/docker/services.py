@@ -8,6 +8,7 @@ in one of its own that is linked to that.
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from pytest_reeval.sandbox.blocking import in_daemon_thread
 from pytest_reeval.sandbox.docker import cleanup, service_config
 from pytest_reeval.sandbox.docker.container import Container, failing_as, remove_container
 from pytest_reeval.sandbox.docker.health import EngineHealth
-from pytest_reeval.sandbox.docker.service_config import BRIDGE_ADDRESS, extra_hosts
+from pytest_reeval.sandbox.docker.service_config import SHARED_ADDRESS, extra_hosts
 from pytest_reeval.spec.backend import ServiceSpec
 
 MAX_LOG_LINES = 10_000
@@ -39,9 +40,10 @@ class ContainerWithServices(Container):
         self.services = ServiceContainers(self._engine, self._name, config, self._specs)
         host = config["HostConfig"]
         hosts = [*host.get("ExtraHosts", ()), *extra_hosts(self._specs, in_sandbox=True)]
+        hosts.append(f"{self._name}:{SHARED_ADDRESS}")
         # Only a container whose network is not disabled gets an /etc/hosts that others can share.
         shared = {"NetworkDisabled": False, "HostConfig": host | {"ExtraHosts": hosts}}
-        await super().start(config | shared)
+        await super().start(config | shared | {"Hostname": self._name})
 
     async def stop(self) -> None:
         # Podman keeps a container for as long as another is in its namespace.
@@ -72,7 +74,7 @@ class ServiceContainers:
         self._holders: list[str] = []
         self._volumes: dict[str, str] = {}
         self.addresses = service_config.addresses(specs)
-        self.sandbox_address = BRIDGE_ADDRESS if self._own else None
+        self.sandbox_address = SHARED_ADDRESS if self._own else None
 
     async def create(self) -> None:
         # Any other volume is anonymous, and goes with its container.
@@ -84,7 +86,9 @@ class ServiceContainers:
             with _failing_as(f"the volume {name} could not be made"):
                 await self._engine.call(self._client.create_volume, volume, labels=labels)
         await _all(self._create_namespace(spec) for spec in self._specs if spec.name in self._own)
-        await _all(map(self._create_service, self._specs))
+        # A bridge has the sandbox's address, and is there if any service has its own namespace.
+        address = [] if self._own else [self._configure("network", "sandbox", SHARED_ADDRESS)]
+        await _all([*address, *map(self._create_service, self._specs)])
 
     async def start(self, name: str) -> None:
         with _failing_as(f"the service {name} did not start"):
@@ -146,51 +150,47 @@ class ServiceContainers:
 
     async def _create_namespace(self, spec: ServiceSpec) -> None:
         """Start a container that only holds a network namespace, and link that to the sandbox's."""
-        holder, address, client = self._holder(spec.name), self._own[spec.name], self._client
-        entrypoint = self._config["Entrypoint"]
-        python = entrypoint[: entrypoint.index("-c") + 1]
-        script = [*python, Path(__file__).with_name("service_links.py").read_text(encoding="utf-8")]
-
-        def config(command: list[str], **host: object) -> dict[str, Any]:
-            host |= {
-                "CapAdd": ["NET_ADMIN"],
-                "AutoRemove": False,
-                "LogConfig": {"Type": "json-file"},
-            }
-            return {
-                **self._config,
-                **dict.fromkeys(
-                    ("OpenStdin", "StdinOnce", "AttachStdin", "NetworkDisabled"), False
-                ),
-                "Entrypoint": command,
-                "HostConfig": self._config["HostConfig"] | host,
-            }
-
+        holder, address = self._holder(spec.name), self._own[spec.name]
         hostname = f"service{address.rpartition('.')[2]}"
-        holding = config(
-            [*python, "import _signal; _signal.pause()"],
+        holding = self._python_container(
+            ["import _signal; _signal.pause()"],
             NetworkMode="none",
             ExtraHosts=[*extra_hosts(self._all, in_sandbox=False), f"{hostname}:{address}"],
             Sysctls=service_config.network_sysctls(spec),
         )
-        linking = config(
-            [*script, "bridge", BRIDGE_ADDRESS, hostname],
-            NetworkMode=f"container:{self._sandbox}",
-            PidMode=f"container:{holder}",
-        )
-        what, linker = f"the service {spec.name} got no network of its own", f"{holder}.link"
-        with _failing_as(what):
+        with _failing_as(what := f"the service {spec.name} got no network of its own"):
             await self._create(holder, holding | {"Hostname": hostname}, self._holders)
-            await self._engine.call(client.start, holder)
-            await self._create(linker, linking, self._containers)
-            await self._engine.call(client.start, linker)
-            if (await self._engine.call(client.wait, linker))["StatusCode"]:
-                code, output = 1, last_line(await self._engine.call(client.logs, linker))
-            else:
-                code, output = await self._exec(holder, [*script, "service", address])
+            await self._engine.call(self._client.start, holder)
+            link = "bridge", SHARED_ADDRESS, hostname
+            await self._configure(f"link-{hostname}", *link, PidMode=f"container:{holder}")
+            python = holding["Entrypoint"][:-1]
+            code, output = await self._exec(holder, [*python, _script(), "service", address])
         if code:
-            fix = "The engine's kernel needs the veth and bridge modules."
-            raise ReevalError(Code.SERVICE_FAILED, f"{what}: {last_line(output.encode())}. {fix}")
+            raise ReevalError(Code.SERVICE_FAILED, f"{what}: {last_line(output.encode())}")
+
+    async def _configure(self, title: str, *arguments: str, **host: object) -> None:
+        """Change the sandbox's network from another container, since the sandbox may not."""
+        name, call = f"{self._sandbox}_{title}", self._engine.call
+        network = f"container:{self._sandbox}"
+        config = self._python_container([_script(), *arguments], NetworkMode=network, **host)
+        with _failing_as(what := "the services' network could not be set up"):
+            await self._create(name, config, self._containers)
+            await call(self._client.start, name)
+            if (await call(self._client.wait, name))["StatusCode"]:
+                why = last_line(await call(lambda: self._client.logs(name)))
+                fix = "Two services on one port need the veth and bridge modules of Linux."
+                raise ReevalError(Code.SERVICE_FAILED, f"{what}: {why}. {fix}")
+
+    def _python_container(self, arguments: list[str], **host: object) -> dict[str, Any]:
+        """Return the config of a container that runs the supervisor's Python with `-c`."""
+        supervisor = self._config["Entrypoint"]
+        host |= {"CapAdd": ["NET_ADMIN"], "AutoRemove": False, "LogConfig": {"Type": "json-file"}}
+        return {
+            **self._config,
+            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "NetworkDisabled"), False),
+            "Entrypoint": [*supervisor[: supervisor.index("-c") + 1], *arguments],
+            "HostConfig": self._config["HostConfig"] | host,
+        }
 
     def _holder(self, name: str) -> str:
         return f"{self._sandbox}.{name}"
@@ -213,6 +213,11 @@ class ServiceContainers:
 
         # A command that hangs is abandoned, and ends with its container.
         return await self._engine.unless_lost(asyncio.wrap_future(in_daemon_thread(run)))
+
+
+@functools.cache
+def _script() -> str:
+    return Path(__file__).with_name("service_links.py").read_text(encoding="utf-8")
 
 
 @contextmanager

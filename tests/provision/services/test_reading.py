@@ -40,7 +40,6 @@ def files_of(spec):
 SHOP = """
     services:
       app:
-        build: .
         env_file: missing.env
         ports: ["80:8000"]
         links: ["db:database"]
@@ -95,10 +94,10 @@ def test_a_service_replaces_that_of_a_file(read, compose_file):
 @pytest.mark.parametrize(
     ("line", "reason", "permission"),
     [
-        ("privileged: true", "privileged: true loosens", "privileged"),
-        ("network_mode: host", "network_mode: host loosens", "network_mode"),
-        ("cap_add: [NET_ADMIN]", "cap_add: NET_ADMIN loosens", "cap_add"),
-        ("pid: host", "pid: host loosens", "pid"),
+        ("privileged: true", "privileged: true may let", "privileged"),
+        ("network_mode: host", "network_mode: host may let", "network_mode"),
+        ("cap_add: [NET_ADMIN]", "cap_add: NET_ADMIN may let", "cap_add"),
+        ("pid: host", "pid: host may let", "pid"),
         ("security_opt: [seccomp=unconfined]", "security_opt", "security_opt"),
         ("volumes: ['/srv/data:/data']", "mounts /srv/data, which is outside", "/srv"),
         ("volumes: ['./link:/data']", "link, which is outside", "/srv"),

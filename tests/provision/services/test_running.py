@@ -6,10 +6,11 @@ import time
 
 import pytest
 
-from pytest_reeval import service
+from pytest_reeval import podman, service
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import cleanup
 
+from ...sandbox.docker.test_podman import service as podman_service  # noqa: F401
 from ...support import WAIT_SECONDS
 
 IMAGE = "reeval-test-plain"
@@ -74,9 +75,16 @@ FILES = {
 }
 
 
-async def test_a_compose_file_runs(open_sandbox, in_docker, compose_file, sh, docker_engine):
+@pytest.fixture(params=["docker", "podman"])
+def engine(request, in_docker):
+    if request.param == "docker":
+        return in_docker
+    return podman(host=request.getfixturevalue("podman_service"), image=IMAGE)
+
+
+async def test_a_compose_file_runs(open_sandbox, engine, compose_file, sh):
     file = compose_file(SHOP, FILES, env={"WORD": "ahoy"})
-    ready = await open_sandbox(services=file, sandbox=in_docker, egress="deny-all")
+    ready = await open_sandbox(services=file, sandbox=engine, egress="deny-all")
 
     assert await sh(ready, "curl -s first:8000") == "first from-job from-second"
     assert await sh(ready, "curl -s second:8000") == "second copied x ahoy"
@@ -89,8 +97,8 @@ async def test_a_compose_file_runs(open_sandbox, in_docker, compose_file, sh, do
         assert routes.split() == ["Destination", "00D5FE0A"]
     await ready.close()
     prefix = {"name": ready.sandbox.instance._name}
-    assert not docker_engine.containers(all=True, filters=prefix)
-    assert not docker_engine.volumes(filters=prefix)["Volumes"]
+    assert not engine.client().containers(all=True, filters=prefix)
+    assert not engine.client().volumes(filters=prefix)["Volumes"]
 
 
 async def test_setup_is_shared_until_it_writes_to_a_service(open_sandbox, in_docker, sh, snapshots):
@@ -106,6 +114,14 @@ async def test_setup_is_shared_until_it_writes_to_a_service(open_sandbox, in_doc
         assert len(snapshots) == 1
     finally:
         await second.close()
+
+
+async def test_a_service_does_not_take_the_sandbox_for_its_own_machine(open_sandbox, engine, sh):
+    ready = await open_sandbox(services={"db": store()}, sandbox=engine)
+    await sh(ready, "curl -s db:8000/by-name")
+
+    (line,) = (await ready.services.logs())["db"].splitlines()[1:]
+    assert line.startswith("10.254.213.1 ")
 
 
 @pytest.mark.parametrize(
