@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.text import last_line
@@ -24,6 +24,9 @@ from pytest_reeval.sandbox.docker.container import Container, failing_as, remove
 from pytest_reeval.sandbox.docker.health import EngineHealth
 from pytest_reeval.sandbox.docker.service_config import SHARED_ADDRESS, extra_hosts
 from pytest_reeval.spec.backend import ServiceSpec
+
+if TYPE_CHECKING:
+    from docker import APIClient
 
 MAX_LOG_LINES = 10_000
 
@@ -130,7 +133,8 @@ class ServiceContainers:
         from pytest_reeval.sandbox.docker.images.context import archive
 
         name, home = self._names[spec.name], service_config.namespace_of(spec.name, self._all)
-        network = f"container:{self._holder(home) if home in self._own else self._sandbox}"
+        owner = self._holder(home) if home in self._own else self._sandbox
+        network = f"container:{owner}"
         if spec.name not in self.addresses:
             network = "host" if spec.is_on_host_network else "none"
         limits = self._config["HostConfig"]
@@ -145,6 +149,11 @@ class ServiceContainers:
                     self._client.put_archive(name, "/", texts)
 
         with _failing_as(f"the service {spec.name} could not be created"):
+            if spec.name in self.addresses and await self._engine.call(_is_podman, self._client):
+                # Podman shares /etc/hosts only with a container that has a real network.
+                found = await self._engine.call(self._client.inspect_container, owner)
+                config["HostConfig"]["Binds"] = [f"{found['HostsPath']}:/etc/hosts:ro,z"]
+                config["Hostname"] = found["Config"]["Hostname"]
             await self._create(name, config, self._containers)
             await self._engine.call(copy_in)
 
@@ -213,6 +222,11 @@ class ServiceContainers:
 
         # A command that hangs is abandoned, and ends with its container.
         return await self._engine.unless_lost(asyncio.wrap_future(in_daemon_thread(run)))
+
+
+@functools.cache
+def _is_podman(client: APIClient) -> bool:
+    return any("Podman" in each["Name"] for each in client.version().get("Components") or ())
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pytest_reeval import podman, service
+from pytest_reeval import docker, podman, service
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import cleanup
 
@@ -234,3 +234,10 @@ def test_nothing_is_left_after_a_kill(project, docker_engine, compose_tool):
     while left() and time.monotonic() < deadline:
         time.sleep(0.2)
     assert not left()
+
+
+async def test_a_sandbox_with_no_python_has_services(open_sandbox, docker_engine, sh):
+    sandbox = docker(image="reeval-test-busybox")
+    ready = await open_sandbox(services={"a": store("a"), "b": store("b")}, sandbox=sandbox)
+
+    assert await sh(ready, "wget -qO- http://a:8000; wget -qO- http://b:8000") == "ab"
