@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
 from ipaddress import IPv6Address, ip_address, ip_network
 
 from pytest_reeval.network.connector import Connector, ServerAddress
 from pytest_reeval.network.peers import Refused
+from pytest_reeval.network.streams import SocketStream, Stream
 from pytest_reeval.spec.egress import USERS_MACHINE, Egress, is_host, is_loopback, matches
 
 _METADATA = {
@@ -32,6 +34,9 @@ _IPV4_IN_IPV6 = (
 _THIS_NETWORK = ip_network("0.0.0.0/8")
 
 
+Connect = Callable[[int], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+
+
 class PolicyConnector(Connector):
     """A connector that enforces an egress policy, first by name and then by address."""
 
@@ -41,12 +46,21 @@ class PolicyConnector(Connector):
         self.always_allowed: set[str] = set()
         """Host patterns that are allowed whatever the policy says."""
 
+        self.services: dict[str, Connect] = {}
+        """How to reach a port of each of the sandbox's services, by the service's host name."""
+
+    def is_service(self, origin: ServerAddress) -> bool:
+        # A model's provider is trusted, and no service that takes its name may get its key.
+        return origin.host in self.services and not origin.trusted
+
     def check(self, origin: ServerAddress) -> None:
         """Raise `Refused` if the policy does not allow the host's name.
 
         This comes before any look-up, because a look-up would already send data to a name server.
         """
         host, port = origin.host, origin.port
+        if self.is_service(origin):
+            return
         if is_loopback(host):
             fix = f'For a server on the host, list and use "{USERS_MACHINE}:{port}"'
             raise Refused(f"{host} is a loopback address. {fix}.")
@@ -63,6 +77,15 @@ class PolicyConnector(Connector):
         """Return whether the user named the host as one that the eval needs."""
         patterns = (*self.policy.allow, *self.always_allowed)
         return any(matches(pattern, origin.host, origin.port) for pattern in patterns)
+
+    def _upstream_proxy(self, origin: ServerAddress) -> str | None:
+        return None if self.is_service(origin) else super()._upstream_proxy(origin)
+
+    async def _open_directly(self, origin: ServerAddress) -> Stream:
+        if not self.is_service(origin):
+            return await super()._open_directly(origin)
+        stream = SocketStream(*await self.services[origin.host](origin.port))
+        return await self._start_tls(stream, origin)
 
     async def _addresses(self, origin: ServerAddress) -> list[str]:
         found = await super()._addresses(origin)

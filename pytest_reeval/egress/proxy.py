@@ -37,7 +37,7 @@ from pytest_reeval.egress.log import (
     Via,
 )
 from pytest_reeval.egress.model_endpoint import ModelEndpoint, ModelRequestHandler
-from pytest_reeval.egress.policy import PolicyConnector
+from pytest_reeval.egress.policy import Connect, PolicyConnector
 from pytest_reeval.egress.relay import Relay, splice
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.network.connector import ServerAddress
@@ -164,6 +164,10 @@ class EgressProxy:
         host = host.lower().removesuffix(".")
         self._connector.always_allowed.add(f"{host}:{port}" if port else host)
 
+    def add_service(self, host: str, connect: Connect) -> None:
+        """Send requests for a service back to it, since some clients ignore NO_PROXY."""
+        self._connector.services[host.lower()] = connect
+
     def broker(
         self, name: str, value: str, hosts: Sequence[str], *, checks_only: bool = False
     ) -> str:
@@ -255,7 +259,7 @@ class EgressProxy:
                 if named.host != origin.host or not target.startswith("/") or method == "CONNECT":
                     raise Refused(f"this connection carries requests for {origin.host} only")
             headers, swapper = end_to_end(request), None
-            if self._broker.covers(origin):
+            if self._is_brokered(origin):
                 headers, logged.line["substituted"], swapper = self._broker.reveal(origin, headers)
             await relay.forward(logged, headers, swapper)
 
@@ -265,7 +269,7 @@ class EgressProxy:
             pass
         if self._is_own(origin):
             await self._serve_requests(await _accept(client), replace(origin, scheme="http"))
-        elif self._broker.covers(origin) and is_host(origin.host):
+        elif self._is_brokered(origin) and is_host(origin.host):
             await self._intercept(await _accept(client), origin)
         else:
             await self._tunnel(origin, client)
@@ -331,6 +335,10 @@ class EgressProxy:
         from pytest_reeval.egress.authority import CertificateAuthority
 
         return CertificateAuthority(self._seed)
+
+    def _is_brokered(self, origin: ServerAddress) -> bool:
+        """A service may have the name of a secret's host, but must not get the secret."""
+        return self._broker.covers(origin) and not self._connector.is_service(origin)
 
     def _is_own(self, origin: ServerAddress) -> bool:
         """Return whether this is the models' endpoint.

@@ -278,7 +278,7 @@ class ReadySandbox:
             # The attempt was cancelled, and `host.once` went on with the build.
             await self.close()
         port = PROXY_PORT if sandbox.has_own_loopback else 0
-        self.services = running.RunningServices(services, sandbox, self.proxy.serve, self._trace)
+        self.services = running.RunningServices(services, sandbox, self.proxy, self._trace)
         self.port = await sandbox.listen(self.services.serve_proxy, port)
         """The egress proxy's port on the sandbox's loopback."""
 

@@ -13,11 +13,11 @@ from typing import cast
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host, Trace
 from pytest_reeval.common.text import one_line, tail
+from pytest_reeval.egress.proxy import EgressProxy
 from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.provision.services.declared import secrets_of
 from pytest_reeval.provision.services.secret_references import with_values
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.sandbox.transport.tunnel import Handler
 from pytest_reeval.spec.backend import SANDBOX_HOST, InstanceWithServices, ServiceSpec
 from pytest_reeval.spec.values import show_seconds
 
@@ -57,7 +57,7 @@ class RunningServices:
     """The services of one sandbox. Without any, no method costs anything."""
 
     def __init__(
-        self, specs: Sequence[ServiceSpec], sandbox: Sandbox, proxy: Handler, trace: Trace
+        self, specs: Sequence[ServiceSpec], sandbox: Sandbox, proxy: EgressProxy, trace: Trace
     ) -> None:
         self.stopped: dict[str, int] = {}
         """The exit code of each service that should have been running at the last `look`."""
@@ -76,13 +76,18 @@ class RunningServices:
     async def serve_proxy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Pass a connection to the egress proxy, and count it as one that reached no service."""
         self._proxy_connections += 1
-        await self._proxy(reader, writer)
+        await self._proxy.serve(reader, writer)
 
     async def start(self, proxy_port: int, log: Callable[[str], None]) -> None:
         """Return once every service is ready. If one fails, `log` receives the logs of all."""
         if not self._specs:
             return
         await self._containers.create()
+        for spec in self._all:
+            if address := self._containers.addresses.get(spec.name):
+                connect = partial(self._sandbox.connect, address="" if spec.is_sandbox else address)
+                for name in host_names([spec]):
+                    self._proxy.add_service(name, connect)
         if address := self._containers.sandbox_address:
             await self._sandbox.listen(self.serve_proxy, proxy_port, address)
         tasks = [asyncio.create_task(self._bring_up(spec)) for spec in self._specs.values()]

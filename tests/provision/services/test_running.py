@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pytest_reeval import docker, podman, service
+from pytest_reeval import docker, podman, secret, service
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker import cleanup
 
@@ -238,6 +238,25 @@ def test_nothing_is_left_after_a_kill(project, docker_engine, compose_tool):
 
 async def test_a_sandbox_with_no_python_has_services(open_sandbox, docker_engine, sh):
     sandbox = docker(image="reeval-test-busybox")
-    ready = await open_sandbox(services={"a": store("a"), "b": store("b")}, sandbox=sandbox)
+    services = {"a": store("a"), "b": store("b")}
+    ready = await open_sandbox(services=services, sandbox=sandbox, egress="deny-all")
 
+    # This wget ignores NO_PROXY, so the egress proxy has to send its requests back.
     assert await sh(ready, "wget -qO- http://a:8000; wget -qO- http://b:8000") == "ab"
+
+
+async def test_a_service_with_a_hosts_name_does_not_get_its_secret(
+    open_sandbox, in_docker, sh, host
+):
+    host.variables["API_KEY"] = "sk-9fQ2xLm7Zr4Tb8Vn1Kd6"
+    echo = STORE.replace("self.path[1:]", "self.headers['Key'][::-1]")
+    ready = await open_sandbox(
+        services={"api.example": service(IMAGE, command=["python3", "-c", echo], ready=8000)},
+        env={"API_KEY": secret(hosts="api.example")},
+        sandbox=in_docker,
+        egress="deny-all",
+    )
+
+    got = await sh(ready, """curl -s --noproxy '' -H "Key: $API_KEY" api.example:8000/x""")
+
+    assert got[::-1] == ready.agent_env["API_KEY"] != host.variables["API_KEY"]
