@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measuring import PYTEST, heading, row, timed
 
-RUNS = 10
+RUNS = 8
 ROUNDS = 3
 
 CONFIG = """

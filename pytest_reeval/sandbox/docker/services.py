@@ -44,8 +44,11 @@ class ContainerWithServices(Container):
         host = config["HostConfig"]
         hosts = [*host.get("ExtraHosts", ()), *extra_hosts(self._specs, in_sandbox=True)]
         hosts.append(f"{self._name}:{SHARED_ADDRESS}")
+        # A service starts while the address is being added, and may bind to it at once.
+        sysctls = host.get("Sysctls", {}) | {"net.ipv4.ip_nonlocal_bind": "1"}
+        more = {"ExtraHosts": hosts, "Sysctls": sysctls}
         # Only a container whose network is not disabled gets an /etc/hosts that others can share.
-        shared = {"NetworkDisabled": False, "HostConfig": host | {"ExtraHosts": hosts}}
+        shared = {"NetworkDisabled": False, "HostConfig": host | more}
         await super().start(config | shared | {"Hostname": self._name})
 
     async def stop(self) -> None:
@@ -74,6 +77,7 @@ class ServiceContainers:
         self._names = {spec.name: f"{sandbox}-{spec.name}" for spec in self._specs}
         self._labels = {cleanup.OWNER_LABEL: cleanup.owner(os.getpid())}
         self._containers: list[str] = []
+        self._adding_address: asyncio.Task[None] | None = None
         self._holders: list[str] = []
         self._volumes: dict[str, str] = {}
         self.addresses = service_config.addresses(specs)
@@ -90,12 +94,17 @@ class ServiceContainers:
                 await self._engine.call(self._client.create_volume, volume, labels=labels)
         await _all(self._create_namespace(spec) for spec in self._specs if spec.name in self._own)
         # A bridge has the sandbox's address, and is there if any service has its own namespace.
-        address = [] if self._own else [self._configure("network", "sandbox", SHARED_ADDRESS)]
-        await _all([*address, *map(self._create_service, self._specs)])
+        if not self._own:
+            self._adding_address = asyncio.create_task(
+                self._configure("network", "sandbox", SHARED_ADDRESS)
+            )
+        await _all(map(self._create_service, self._specs))
 
     async def start(self, name: str) -> None:
         with _failing_as(f"the service {name} did not start"):
             await self._engine.call(self._client.start, self._names[name])
+        if self._adding_address:
+            await asyncio.shield(self._adding_address)
 
     async def exec(self, name: str, command: Sequence[str]) -> tuple[int, str]:
         try:
@@ -121,6 +130,8 @@ class ServiceContainers:
             return "(the engine did not give the log)"
 
     async def remove(self) -> None:
+        if self._adding_address:
+            await asyncio.gather(self._adding_address, return_exceptions=True)
         for containers in (self._containers, self._holders):
             await asyncio.gather(*(remove_container(self._engine, name) for name in containers))
         for volume in self._volumes.values():
