@@ -40,6 +40,7 @@ def clean(output: CommandOutput, keep: int | None, images: bool, config: Path | 
     runs = recent_runs(store, paths.history, options.debug.keep) if images else ()
     attempts = [attempt for run in runs for attempt in run.attempts]
     in_use = {attempt.image for attempt in attempts if attempt.image}
+    in_use |= {image for attempt in attempts for image in attempt.service_images.values()}
     mounted = {name for attempt in attempts for name in attempt.volumes}
     backend = options.sandbox if isinstance(options.sandbox, Docker) else Docker()
     code = 0

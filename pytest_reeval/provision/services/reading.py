@@ -197,6 +197,7 @@ class _ServiceFiles:
             dockerfile = cached(self.host, name, lambda path: path.write_bytes(text.encode()))
         else:
             dockerfile = context / written.get("dockerfile", "Dockerfile")
+            self._require_allowed(str(dockerfile), "builds from")
         arguments = {k: v for k, v in (written.get("args") or {}).items() if v is not None}
         build = ServiceBuild(dockerfile, context, arguments, written.get("target"))
         read = Dockerfile.read(BuildOptions(**vars(build)))

@@ -58,7 +58,7 @@ SHOP = f"""
         environment: {{ALL: "sandbox.reeval.internal:43128"}}
         depends_on: {{job: {{condition: service_completed_successfully}}}}
       job:
-        build: job
+        build: {{context: job, target: wanted, args: {{WORD: from-job}}}}
         user: nobody
         command: >
           sh -c 'curl -sf one:8000/$$(cat /built) &&
@@ -71,7 +71,12 @@ SHOP = f"""
 FILES = {
     "store.py": STORE,
     "mounted/copied": "",
-    "job/Dockerfile": f"FROM {IMAGE}\nRUN echo from-job >/built && install -d -m 777 /shared\n",
+    "job/Dockerfile": f"""
+FROM {IMAGE} AS wanted
+ARG WORD
+RUN echo $WORD >/built && install -d -m 777 /shared
+FROM {IMAGE}
+""",
 }
 
 
