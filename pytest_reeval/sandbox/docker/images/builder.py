@@ -90,7 +90,8 @@ class DockerfileBuilder:
         return dockerfile.text, dockerfile.context.digest(), self.bases, arguments, options.target
 
     def build(self, job: ImageJob, tag: str) -> None:
-        settings, steps = job.settings, list(map(self.dialect.fitted, self.dockerfile.instructions))
+        settings, needed = job.settings, {step.line for step in self.needed}
+        steps = [self.dialect.fitted(it, it.line in needed) for it in self.dockerfile.instructions]
         with ExitStack() as images:
 
             def temporary(purpose: str) -> str:
@@ -139,7 +140,7 @@ class DockerfileBuilder:
         frontend = self.dockerfile.frontend if self.dialect.has_buildkit else None
         # Docker's own frontend is pulled only for syntax that is newer than the engine, so that
         # the usual first line does not make a build depend on Docker Hub.
-        if not (reason := self.dialect.needs_frontend(self.dockerfile)):
+        if not (reason := self.dialect.needs_frontend(self.dockerfile, self.needed)):
             try:
                 self._send(job, tag, without_syntax_line(text), added, arguments)
                 return

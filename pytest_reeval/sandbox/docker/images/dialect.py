@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -36,23 +36,27 @@ class Dialect:
     def has_buildkit(self) -> bool:
         return self.engine == "Docker"
 
+    @property
+    def _has_heredocs(self) -> bool:
+        return self._is_at_least(docker=(23, 0), podman=(4, 8))
+
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
 
-    def needs_frontend(self, dockerfile: Dockerfile) -> str | None:
-        """Return why the engine's own builder cannot read the Dockerfile, if it cannot."""
+    def needs_frontend(self, dockerfile: Dockerfile, needed: Sequence[Instruction]) -> str | None:
+        """Return why the engine's own builder cannot build what is needed, if it cannot."""
         if dockerfile.has_own_frontend:
             return f"its syntax line names {dockerfile.frontend}"
         # An older builder would run the first line alone, which leaves an empty file.
-        lines = (step.line for step in dockerfile.instructions if step.heredocs is not None)
-        if not self._is_at_least(docker=(23, 0), podman=(4, 8)) and (line := next(lines, None)):
+        lines = (step.line for step in needed if step.heredocs is not None)
+        if not self._has_heredocs and (line := next(lines, None)):
             return f"line {line} has a heredoc, which needs Docker 23 or Podman 4.8"
         return None
 
-    def check(self, dockerfile: Dockerfile, needed: Iterable[Instruction]) -> None:
+    def check(self, dockerfile: Dockerfile, needed: Sequence[Instruction]) -> None:
         """Raise if this engine cannot build the instructions that the target needs."""
         path = dockerfile.options.dockerfile
-        reason = self.needs_frontend(dockerfile)
+        reason = self.needs_frontend(dockerfile, needed)
         if reason and not (self.has_buildkit and dockerfile.frontend):
             fix = "Use a newer engine, or write it without the heredoc."
             if dockerfile.has_own_frontend:
@@ -70,8 +74,12 @@ class Dialect:
                         "name it in `image`.",
                     )
 
-    def fitted(self, step: Instruction) -> Instruction:
-        """Return the instruction without the flags that would only make this engine fail."""
+    def fitted(self, step: Instruction, is_needed: bool) -> Instruction:
+        """Return the instruction without what would only make this engine fail."""
+        if step.heredocs is not None and not is_needed and not self._has_heredocs:
+            # The builder parses the stages that it skips. If it did run this, it would fail.
+            blank = "\n" * ((step.source + step.heredocs).count("\n") - 1)
+            return Instruction("RUN", (), "exit 1", step.line, f"{blank}RUN exit 1\n")
         # A mount of a secret that is not given does nothing, and --link only helps the cache.
         has_link = self._is_at_least(docker=(23, 0), podman=(5, 6))
         return step.with_flags(

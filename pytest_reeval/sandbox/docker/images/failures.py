@@ -38,6 +38,12 @@ _SIGNS = (
         "start the file with `# syntax=docker/dockerfile:1`.",
     ),
     (
+        Code.IMAGE_CONFIG,
+        r"network bridge not found",
+        "The image of a syntax line runs on the engine's default network, and this engine has "
+        "none. Use one that has, or Docker 23 or later without that line.",
+    ),
+    (
         Code.IMAGE_TRANSIENT,
         r"temporary failure|could not (resolve|connect)|failed to connect|no such host"
         r"|network is unreachable|connection (refused|reset|timed out)|read timed out"

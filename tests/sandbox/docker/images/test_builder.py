@@ -120,7 +120,9 @@ COPY --chmod=751 mounted /tool
 ADD . /added
 COPY .* /dots/
 FROM wanted
-RUN false
+RUN <<END
+false
+END
 """
     files = {"mounted": "file", ".dot": "", "Dockerfile.dockerignore": "Dockerfile*"}
     image = build(text, files, arguments={"BASE": SMALL, "WORD": "a b"}, target="wanted")
