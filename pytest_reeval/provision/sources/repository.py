@@ -6,9 +6,11 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.host import Host
@@ -19,6 +21,7 @@ from pytest_reeval.provision.sources import programs
 _ENTRY = re.compile(r"(\d+) \w+ (\w+)\t([^\0]+)\0")
 _MODES: dict[str, Mode] = {"100755": "executable", "120000": "symlink", "160000": "folder"}
 _LEADS_OUT = re.compile(r"[\t/](?:\.\.[/\0]|/)")
+_MANY_FILES = 1000
 
 _SETTINGS = {
     "GIT_TERMINAL_PROMPT": "0",
@@ -91,26 +94,35 @@ class Repository:
 
     def read(self, files: Mapping[str, GitEntry]) -> Iterator[tuple[str, TreeEntry]]:
         """Yield files, with no attribute or filter applied. This blocks."""
-        with tempfile.TemporaryFile() as blobs:
-            blobs.writelines(f"{blob}\n".encode() for blob, _ in files.values())
-            blobs.seek(0)
+        blobs = [entry.id for entry in files.values()]
+        # Git takes longer to find a file than we take to pack it, so two take turns.
+        count = 2 if len(blobs) > _MANY_FILES else 1
+        with ExitStack() as stack:
+            outputs = [stack.enter_context(self._contents(blobs[n::count])) for n in range(count)]
+            for (path, (_, mode)), output in zip(files.items(), cycle(outputs)):
+                header = output.readline().split()
+                if len(header) != 3:
+                    raise failed(f"the repository lacks the contents of {path}")
+                yield path, TreeEntry(output.read(int(header[2])), mode)
+                output.read(1)
+
+    @contextmanager
+    def _contents(self, blobs: list[str]) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile() as listed:
+            listed.writelines(f"{blob}\n".encode() for blob in blobs)
+            listed.seek(0)
             with subprocess.Popen(
                 ["git", "cat-file", "--batch", "--buffer"],
                 bufsize=2**16,
                 env=self._env,
                 cwd=self.folder,
-                stdin=blobs,
+                stdin=listed,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             ) as git:
                 assert git.stdout
-                for path, (_, mode) in files.items():
-                    header = git.stdout.readline().split()
-                    if len(header) != 3:
-                        raise failed(f"the repository lacks the contents of {path}")
-                    yield path, TreeEntry(git.stdout.read(int(header[2])), mode)
-                    git.stdout.read(1)
+                yield git.stdout
 
 
 def reason(stderr: str) -> str:

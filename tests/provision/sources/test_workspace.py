@@ -59,6 +59,12 @@ async def test_files_are_as_checked_out_whatever_the_users_settings(
     assert await sh(ready, "./link; readlink link") == "ran\nrun"
 
 
+async def test_each_of_many_files_has_its_own_contents(open_sandbox, commit, tmp_path, sh):
+    commit("app", {str(n): f"{n}\n" for n in range(1001)})
+    ready = await open_sandbox(workspace=git(tmp_path / "app"))
+    assert set((await sh(ready, "grep . *")).split()) == {f"{n}:{n}" for n in range(1001)}
+
+
 async def test_a_folder_of_a_repository(open_sandbox, commit, tmp_path, ls):
     commit("app", {"top": "", "packages/web/index.js": ""})
     for workspace in (
