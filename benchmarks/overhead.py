@@ -28,6 +28,7 @@ from workloads import IMAGE, MODEL, SOLUTION, Workload, measure
 
 from pytest_reeval import claude_code, docker
 from pytest_reeval.common.host import Host
+from pytest_reeval.sandbox.certificates import BUNDLE_VARIABLES, NODE_VARIABLE
 
 PEERS = {"harbor": Harbor, "inspect": Inspect, "evalctl": Evalctl}
 WORKLOADS = [
@@ -93,14 +94,17 @@ def compare_offline(image, peers):
             # Harbor would download the CLI in each attempt, so both tools get an image that has it.
             (layer,) = claude_code(MODEL).layers()
             host = Host(root=Path(folder), variables=os.environ, say=print, once=None)
-            image = asyncio.run(docker(install=layer.run).prepare([], host))
+            built = asyncio.run(docker(install=layer.run).prepare([], host))
+            (image,) = docker().client().inspect_image(built)["RepoTags"]
         subprocess.run(["docker", "save", f"--output={folder}/image.tar", image], check=True)
         command = [
             *("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
             Path(__file__).parents[1] / ".ci/with-engine",
             *(sys.executable, __file__, "W5", f"--image={image}", "--peers", *peers),
         ]
-        env = os.environ | {"ENGINE_IMAGES": f"{folder}/image.tar"}
+        # Only pytest-reeval would hand this machine's extra certificates to the agent to load.
+        env = {k: v for k, v in os.environ.items() if k not in (*BUNDLE_VARIABLES, NODE_VARIABLE)}
+        env["ENGINE_IMAGES"] = f"{folder}/image.tar"
         subprocess.run(command, env=env, check=True)
 
 
