@@ -22,7 +22,7 @@ async def pause(*args):
 
 async def main(moment):
     if moment == "outliving":
-        cleanup.hand_images_to(os.getppid())
+        cleanup.set_image_owner(os.getppid())
     if moment == "created":
         container.attach = pause
     sandbox = await Sandbox.start(Docker(), "reeval-test-plain")

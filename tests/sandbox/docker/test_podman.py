@@ -15,7 +15,7 @@ from pytest_reeval.sandbox.docker import Docker, volumes
 from pytest_reeval.sandbox.docker.images import DEFAULT_BASE
 from pytest_reeval.sandbox.docker.podman import Podman
 from pytest_reeval.sandbox.sandbox import Sandbox
-from pytest_reeval.spec.backend import ImageLayer, MountedImage
+from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer
 from pytest_reeval.testing.sandbox_conformance import SandboxConformance
 
 
@@ -77,11 +77,14 @@ async def test_an_image_is_built(service, docker_engine, host, tmp_path):
         "ARG REEVAL_BASE\nFROM $REEVAL_BASE\nRUN echo $PIP_INDEX_URL > /seen"
     )
     backend = Podman(host=service, dockerfile=tmp_path / "Dockerfile")
-    image = await backend.prepare([ImageLayer(title="a layer", run=("cp /seen /copy",))], host)
+    layer = ImageLayer(title="a layer", run=("cp /seen /copy",))
+    agent = PackageLayer(title="an agent", run=("node -v > /a/node",), folder="/a", test="false")
+    image = await backend.prepare([layer, agent], host)
 
     sandbox = await Sandbox.start(backend, image)
     try:
         assert await sandbox.read("/copy") == b"http://127.0.0.1:1/simple\n"
+        assert (await sandbox.read("/a/node")).startswith(b"v22.")
     finally:
         await sandbox.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,7 +99,9 @@ class ImageStack:
 
         def build() -> ImageInfo:
             if image:
-                return self._pulled(image) if pull else self._existing(image)
+                return self._with_plugins(
+                    self._pulled(image) if pull else self._existing(image), layers
+                )
             if dockerfile:
                 name = dockerfile.dockerfile.name
                 base = self._with_toolchain(self.from_dockerfile(dockerfile), name)
@@ -133,6 +136,12 @@ class ImageStack:
         for layer in dict.fromkeys(common + plugins):
             image = self._with_layer(image, layer)
         return image
+
+    def _with_plugins(self, image: ImageInfo, layers: Sequence[ImageLayer]) -> ImageInfo:
+        """Build the plugins that an image lacks, which the agent would otherwise go without."""
+        tests = {f"test -d {shlex.quote(it.context[1])}": it for it in layers if it.context}
+        has = passing(self.client, image.id, list(tests), self.host) if tests else ()
+        return self._with_layers(image, [it for test, it in tests.items() if test not in has])
 
     def _default_image(self) -> str:
         return self._on_base(DEFAULT_BASE).id

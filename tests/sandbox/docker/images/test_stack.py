@@ -57,6 +57,15 @@ async def test_image_is_used_as_is(prepare, docker_engine):
     assert used == docker_engine.inspect_image("reeval-test-plain")["Id"]
 
 
+async def test_image_gets_only_the_plugin_builds_that_it_lacks(prepare, sh, tmp_path, unique):
+    (folder := tmp_path / "plugin").mkdir()
+    (folder / "source").touch()
+    lacked = ImageLayer(title="a", run=(f"echo {unique} > /opt/a/x",), context=(folder, "/opt/a"))
+    present = ImageLayer(title="b", run=("false",), context=(folder, "/usr/lib"))
+    image = await prepare(image="reeval-test-plain", layers=[lacked, present])
+    assert sh(image, "cat /opt/a/x", user="nobody") == unique
+
+
 async def test_image_is_not_pulled_unasked(prepare, serve):
     asked = []
     registry = serve(lambda request: (asked.append(request.path), (404, b""))[1])
