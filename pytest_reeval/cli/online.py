@@ -79,7 +79,7 @@ async def try_model(
     except ReevalError as error:
         if not meter.calls or meter.calls[-1].error is not error:
             return problem_of(error)
-    return _explain(route, meter.calls[-1])
+    return _explain(route, meter.calls[-1], has_key=bool(route.key(variables)))
 
 
 def _tiny_request(route: Route, responses: bool) -> tuple[str, Json]:
@@ -114,7 +114,7 @@ def problem_of(error: ReevalError) -> ModelProblem:
     return ModelProblem(_BY_CODE.get(error.code, "other"), message, "".join(fix))
 
 
-def _explain(route: Route, call: ModelCall) -> ModelProblem | None:
+def _explain(route: Route, call: ModelCall, *, has_key: bool) -> ModelProblem | None:
     # Some APIs refuse once a model has reasoned up to the limit, which still shows that it answers.
     if not call.error or call.reached_limit:
         return None
@@ -133,9 +133,11 @@ def _explain(route: Route, call: ModelCall) -> ModelProblem | None:
         fix = f"Ask the account's owner to let {key} use that model, or choose another."
         return ModelProblem("no_access", f"access to {route.model} was denied {answer}", fix)
     if code is Code.KEY_REJECTED:
-        fix = f"Set {key} to a valid key, in the environment or .env.local."
+        problem = f"{key} was rejected" if has_key else "the server wants a key"
+        name = key if route.key_variables else "a variable that `key` names"
+        fix = f"Set {name} to a valid key, in the environment or .env.local."
         fix += f" Check the headers too ({', '.join(route.headers)})." if route.headers else ""
-        return ModelProblem("bad_key", f"{key} was rejected {answer}", fix)
+        return ModelProblem("bad_key", f"{problem} {answer}", fix)
     if status == 404 or _NO_SUCH_MODEL.search(said):
         fix = "Check the model's name" + (", and base_url." if route.is_own_server else ".")
         return ModelProblem("wrong_model", f"{route.model} was not found {answer}", fix)

@@ -26,7 +26,7 @@ from pytest_reeval.egress.side_models import SideModels
 from pytest_reeval.egress.web_tools import SEARCH_PATH, without_web_tools
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.clouds.routes import with_address
-from pytest_reeval.models.keys import authorized, key_masks, with_custom_headers
+from pytest_reeval.models.keys import authorized, error_masks, key_masks, with_custom_headers
 from pytest_reeval.models.loose_json import load, merged
 from pytest_reeval.models.meter import Meter
 from pytest_reeval.models.subscriptions import rejected_token, sign_in_route
@@ -134,7 +134,7 @@ class ModelRequestHandler:
                 raise Refused(f"{endpoint} is not an endpoint that the model's key may be used for")
             headers = self._headers(request, route, logged.line)
             if known["free"] and not route.cloud:
-                await relay.forward(logged, headers, Swapper(self.masks))
+                await relay.forward(logged, headers, Swapper(error_masks(route) | self.masks))
                 return
             if method != "POST":
                 raise Refused(f"{route.cloud} does not list its models", 404)
@@ -155,7 +155,8 @@ class ModelRequestHandler:
         self, relay: Relay, request: h11.Request, route: Route, logged: ActiveRequest
     ) -> None:
         """Pass on a request with which a CLI signs in to its subscription."""
-        await relay.forward(logged, self._headers(request, route, logged.line), Swapper(self.masks))
+        headers = self._headers(request, route, logged.line)
+        await relay.forward(logged, headers, Swapper(self.masks))
         if (status := logged.line["status"]) in (401, 403) and not self.fatal.done():
             self.fatal.set_result(error := rejected_token(route, status))
             await asyncio.shield(self._meter.stop_run_at(error, route))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from pytest_reeval.harness.cli import CliHarness
 from pytest_reeval.models.routing import maker_of
@@ -14,7 +14,6 @@ from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.gateways import DEFAULT_GATEWAYS, ModelGateway
 from pytest_reeval.spec.models import Route
 from pytest_reeval.spec.secrets import Secret
-from pytest_reeval.spec.validators import validated_by
 
 
 def _login(given: object) -> Secret | None:
@@ -47,7 +46,7 @@ class LoginHarness(CliHarness):
             an API key. The agent can read the token, so the default egress becomes "deny-all".
     """
 
-    login: Annotated[Secret | None, validated_by(_login)] = None
+    login: Annotated[Secret | None, BeforeValidator(_login)] = None
 
     @model_validator(mode="after")
     def _login_is_for_the_vendor(self) -> Self:

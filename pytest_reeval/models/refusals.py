@@ -68,7 +68,7 @@ def reason_for(status: int | None, said: str) -> Reason:
 
     `status` is 200 for an error inside a stream, and None for an error that an agent reported.
     """
-    said = _without_echoes(said)
+    said = without_echoes(said)
     # Lack of credit stops the whole run, so these looser words do not count in a bad request.
     if (
         status == 402
@@ -89,7 +89,7 @@ def reason_for(status: int | None, said: str) -> Reason:
     return "unknown" if is_refusal or status in (200, None) else "outage"
 
 
-def _without_echoes(said: str) -> str:
+def without_echoes(said: str) -> str:
     """Remove what an error quotes of the request, as an agent's words can be about anything."""
     if echo := _ECHO.search(said):
         said = " ".join([said[: echo.start()], *_CODE.findall(said, echo.start())])

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.models.refusals import without_echoes
 from pytest_reeval.spec.models import Api, Route
 
 
@@ -144,7 +145,7 @@ def is_usage_limit(headers: Mapping[str, str], status: int | None, said: str) ->
     Anthropic words both as a rate limit, and tells them apart in a header.
     """
     is_rejected = headers.get("anthropic-ratelimit-unified-status") == "rejected"
-    return (status == 429 and is_rejected) or bool(_USAGE_LIMIT.search(said))
+    return (status == 429 and is_rejected) or bool(_USAGE_LIMIT.search(without_echoes(said)))
 
 
 def usage_limit(

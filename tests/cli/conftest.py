@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -29,3 +30,22 @@ def ask(reeval):
         return done.returncode, json.loads(done.stdout)
 
     return ask
+
+
+@pytest.fixture(autouse=True)
+def _no_accounts(monkeypatch):
+    """`init` and `doctor` would notice the gateways, clouds and subscriptions of this machine."""
+    makers = (
+        "ANTHROPIC_",
+        "OPENAI_",
+        "CLAUDE_CODE_",
+        "CODEX_",
+        "AWS_",
+        "AZURE_",
+        "GOOGLE_",
+        "CLOUD_",
+    )
+    for name in [name for name in os.environ if name.startswith(makers)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")

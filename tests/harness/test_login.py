@@ -123,6 +123,7 @@ def test_a_login_goes_to_its_vendor_whatever_gateways_the_config_lists(kind, var
         ("sk-proj-Zq81mVx04Lp", "", (), 'does not start with "at-"'),
         (f"{TOKEN}\n", "", (), "whitespace"),
         (TOKEN, "judge: {model: openai/gpt-5.5, key: PLAN}", (), "cannot be a key"),
+        (TOKEN, "budget: {usd: 9}", ("--reeval-model=corp",), "corp has no known price"),
         (TOKEN, "", ("--reeval-base-url=http://127.0.0.1:1",), "would send PLAN"),
         (TOKEN, "sandbox: {kind: fake}", ("--reeval-allow-unsandboxed",), "default of login"),
     ],

@@ -71,6 +71,7 @@ def test_only_verdicts_on_the_agent_are_in_a_rate(case, scored):
         "skipped": 1,
         "doubts": {},
         "costUsd": None,
+        "notionalUsd": 0,
         "estimateUsd": 0,
     }
 

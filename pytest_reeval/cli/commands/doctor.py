@@ -25,12 +25,14 @@ from pytest_reeval.common.errors import Code, Exit, ReevalError
 from pytest_reeval.common.text import plural
 from pytest_reeval.history import git
 from pytest_reeval.history.scan import Scanner
+from pytest_reeval.judge.questions import Question
 from pytest_reeval.models.apis.responses import needs_responses
 from pytest_reeval.plan.project import Project, read_variables
 from pytest_reeval.plan.validation import distinct_cells
 from pytest_reeval.pytest_plugin.collection.selection import Selection
 from pytest_reeval.results.redaction import Redactor
 from pytest_reeval.run import preflight
+from pytest_reeval.spec.declared import Origin
 from pytest_reeval.spec.models import Route
 
 _TONES = {"ok": "good", "warn": "warning", "fail": "bad"}
@@ -127,12 +129,17 @@ def examine(selection: Selection, *, online: bool = False) -> Iterator[Diagnosis
 def _routes(project: Project, cells: preflight.Cells) -> dict[Route, str]:
     """Return each model that a run calls, also after its attempts, with the name of its caller."""
     routes = preflight.routes_of(project, cells)
-    for name, options in (
-        ("the analysis", project.analysis),
-        ("the questions", project.config.question),
-    ):
-        if options and (route := options.route(project.gateways)):
-            routes.setdefault(route, f"the model of {name}, {options.model}")
+    analysis = project.analysis
+    if analysis and (route := analysis.route(project.gateways)):
+        routes.setdefault(route, f"the analysis by {analysis.model}")
+    for options in (cell.options for cell in cells if cell.options.question.model):
+        # The model is tried even if no question is asked yet, at the address that one would get.
+        question = Question.from_data(
+            {"question": "Is it OK?", "state": {"output": True}}, Origin("doctor", project.root)
+        )
+        question = question.resolved(options.question, project.config.analysis, options.judge)
+        if route := question.route(project.gateways):
+            routes.setdefault(route, f"the questions' model {question.model}")
     return routes
 
 
