@@ -14,7 +14,7 @@ from pytest_reeval.models.clouds.base import encode
 from pytest_reeval.models.clouds.credentials import TIMEOUT_SECONDS
 from pytest_reeval.models.clouds.errors import cloud_error
 from pytest_reeval.models.clouds.routes import adapter_for, check_setup
-from pytest_reeval.models.prices import ALIASES
+from pytest_reeval.models.prices import full_name
 from pytest_reeval.models.transport import ModelRequest, Receiver, forward_unmetered
 from pytest_reeval.network.connection import Connection, Head
 from pytest_reeval.network.connector import Connector
@@ -31,8 +31,7 @@ async def check_cloud(route: Route, variables: Mapping[str, str]) -> None:
     failure that may pass is left for the attempts to retry.
     """
     check_setup(route, variables)
-    name = route.model.removesuffix("[1m]")
-    route = replace(route, model=ALIASES.get(route.api, {}).get(name, name))
+    route = replace(route, model=full_name(route))
     body = encode({} if route.api == "google" else {"model": route.model})
     request = ModelRequest.of(route, _path(route), body, variables)
     reader, statuses = FORMATS[route.api].reader(streamed=False), []
@@ -50,20 +49,12 @@ async def check_cloud(route: Route, variables: Mapping[str, str]) -> None:
     except (Failed, TimeoutError) as failure:
         if "does not resolve" in str(failure):
             place = adapter_for(request.route.cloud).place
-            message = f"{failure}. Check the network, and that {route.cloud} is to be {place}."
-            raise ReevalError(Code.PROVIDER_FAILED, message) from None
+            message = f"{failure}. Check the network, and that the models are {place}."
+            raise ReevalError(Code.MODEL_NOT_FOUND, message) from None
         return
-    except ReevalError as error:
-        raise _as_usage_error(error) from None
     reader.end()
     if refusal := cloud_error(request.route, statuses[0], reader.error or reader.text):
         raise refusal
-
-
-def _as_usage_error(error: ReevalError) -> ReevalError:
-    """Before a run, having no credentials is the same mistake as having no key."""
-    is_missing = error.code is Code.KEY_REJECTED
-    return ReevalError(Code.BAD_CREDENTIALS, error.message) if is_missing else error
 
 
 def _path(route: Route) -> str:

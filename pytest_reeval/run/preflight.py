@@ -142,6 +142,11 @@ async def _check_clouds(routes: Collection[Route], host: Host) -> None:
     """Ask each cloud about its models at the same time, and raise the first route's problem."""
     checks = (check_cloud(route, host.variables) for route in routes if route.cloud)
     for problem in await asyncio.gather(*checks, return_exceptions=True):
+        if isinstance(problem, ReevalError):
+            # Before any attempt, this is a mistake in the set-up, as a missing key is.
+            is_model = problem.code is Code.MODEL_NOT_FOUND
+            code = Code.INVALID_OPTION if is_model else Code.BAD_CREDENTIALS
+            raise ReevalError(code, problem.message)
         if problem:
             raise problem
 

@@ -17,7 +17,7 @@ class AzureAdapter(CloudAdapter[Azure]):
     price_list = "azure"
     libraries = ("azure.identity",)
     api_paths = r"/(anthropic|openai)(/v1(/[\w/]+)?|/deployments/.*|/responses)?|/api/projects/.*"
-    model_fix = "Deploy it there, or map it to the name of its deployment"
+    model_fix = "Deploy it there, or put the name of its deployment"
     access_fix = 'Give your identity the role "Cognitive Services User" on the resource'
 
     @property

@@ -41,9 +41,7 @@ class BedrockAdapter(CloudAdapter[Bedrock]):
     price_list = "aws"
     libraries = ("botocore",)
     api_paths = r"(/anthropic|/openai)?/v1|/anthropic"
-    model_fix = (
-        "Check the region, or map the model to an id from `aws bedrock list-inference-profiles`"
-    )
+    model_fix = "Check the region, or put an id from `aws bedrock list-inference-profiles`"
     access_fix = (
         "Enable the model in the Bedrock console, and allow bedrock:InvokeModel* (for "
         "bedrock-mantle, bedrock-mantle:CreateInference)"
@@ -88,8 +86,9 @@ class BedrockAdapter(CloudAdapter[Bedrock]):
 
     def price_names(self, asked: str, served: str) -> tuple[str, ...]:
         # The id says whether the price is the global one. An ARN may end in an id, or in nothing
-        # that the price list knows.
-        return self.model_id(asked).rpartition("/")[2], self.usual_id(served), self.usual_id(asked)
+        # that the price list knows. The list has open models only with a version.
+        id = self.model_id(asked).rpartition("/")[2]
+        return id, f"{id}-1:0", self.usual_id(served), self.usual_id(asked)
 
     def own_url(self, route: Route) -> str:
         if self._is_on_mantle(route):

@@ -28,6 +28,7 @@ MAX_MESSAGE_LENGTH = 400
 
 _SCRIPT = Path(__file__).with_name("credential_chains.py")
 _MAY_BE_A_SECRET = re.compile(r"[\w+/=~.%-]{16,}")
+_ABOUT_AN_UNUSED_SOURCE = re.compile(r"Credential\b.* unavailable|aka\.ms/|^Attempted")
 _WORDS = re.compile(r"(?:[\W_]*(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+)\d{0,6}+(?![a-z]))*+\W*")
 
 
@@ -143,6 +144,6 @@ def without_secrets(said: str, variables: Mapping[str, str]) -> str:
         return text if is_harmless else "[REDACTED]"
 
     # Azure lists every source of credentials, of which only the last one tried has failed.
-    lines = [line for line in said.splitlines() if not re.search("unavailable|^To mitigate", line)]
+    lines = [line for line in said.splitlines() if not _ABOUT_AN_UNUSED_SOURCE.search(line)]
     printable = "".join(c if c.isprintable() else " " for c in " ".join(lines) or said)
     return clip(_MAY_BE_A_SECRET.sub(masked, " ".join(printable.split())), MAX_MESSAGE_LENGTH)

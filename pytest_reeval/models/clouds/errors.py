@@ -56,7 +56,7 @@ def _problem_and_fix(code: Code, route: Route) -> str:
     match code:
         case Code.MODEL_NOT_FOUND:
             example = f'models: {{"{route.model}": "..."}}'
-            return f"{cloud} has no model {model} {adapter.place}. {adapter.model_fix}: {example}"
+            return f"{cloud} has no model {model} {adapter.place}. {adapter.model_fix} in {example}"
         case Code.ACCESS_DENIED:
             return f"{cloud} denied access to {model} {adapter.place}. {adapter.access_fix}"
         case Code.OUT_OF_CREDIT:

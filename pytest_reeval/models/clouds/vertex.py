@@ -27,7 +27,7 @@ class VertexAdapter(CloudAdapter[Vertex]):
     libraries = ("google.auth", "requests")
     apis: ClassVar[Mapping[str, Api]] = {**CloudAdapter.apis, "google": "google"}
     api_paths = r"/v1(beta1)?"
-    model_fix = "Enable it in Model Garden, check the project and the region, or map it to its id"
+    model_fix = "Enable it in Model Garden, check the project and the region, or put its id"
     access_fix = (
         "Enable the Vertex AI API and the model in the project, and grant roles/aiplatform.user"
     )
