@@ -12,7 +12,7 @@ from pytest_reeval.models.clouds.azure import AzureAdapter
 from pytest_reeval.models.clouds.base import CloudAdapter
 from pytest_reeval.models.clouds.bedrock import BedrockAdapter
 from pytest_reeval.models.clouds.vertex import VertexAdapter
-from pytest_reeval.spec.gateways import CloudGateway
+from pytest_reeval.spec.gateways import CloudGateway, ModelGateway
 from pytest_reeval.spec.models import Api, Route
 
 _ADAPTERS: dict[str, type[CloudAdapter[Any]]] = {
@@ -70,6 +70,13 @@ def with_address(route: Route, variables: Mapping[str, str]) -> Route:
         key_variable=next(usable, ""),
         other_key_variable=None,
     )
+
+
+def listed_ids(gateways: Sequence[ModelGateway], model: object) -> list[str]:
+    """Return the ids that the clouds' `models` give for a harness's or a judge's model."""
+    name = str(model).removesuffix("[1m]").split("/", 1)[-1]
+    clouds = (adapter_for(each) for each in gateways if isinstance(each, CloudGateway))
+    return [id for cloud in clouds if (id := cloud.listed(name))]
 
 
 def served_name(route: Route, named: str | None) -> str | None:

@@ -30,7 +30,7 @@ CLOUD_VARIABLES = (
 
 @pytest.fixture(autouse=True)
 def _no_network(require, monkeypatch):
-    """Move this thread to a new network namespace, which the threads and processes it starts share."""
+    """Move this thread, and the threads and processes that it starts, to a new network."""
     libc = ctypes.CDLL(None)
     require(hasattr(libc, "unshare"), "a network namespace needs Linux")
     with open("/proc/thread-self/ns/net") as outside, ThreadPoolExecutor() as resolvers:

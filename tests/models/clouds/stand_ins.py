@@ -352,7 +352,7 @@ class Vertex(StandIn):
             unquote(request.path),
         )
         if not found or not self.has_access:
-            said = "Permission 'aiplatform.endpoints.predict' denied on resource (or it may not exist)."
+            said = "Permission 'aiplatform.endpoints.predict' denied on resource."
             raise self.error(403, said, "PERMISSION_DENIED")
         body, (maker, model, action) = request.body, found.groups()
         if model == "count-tokens":
