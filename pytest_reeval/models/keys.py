@@ -10,6 +10,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.routing import AUTH_TOKEN, AUTH_TOKEN_URL
+from pytest_reeval.models.subscriptions import check_tokens
 from pytest_reeval.network.peers import Headers, without
 from pytest_reeval.network.swap import masks
 from pytest_reeval.spec.gateways import header_problem
@@ -65,6 +66,7 @@ def authorized(
 
     Each replaces any earlier header of its name. Raise if one of their variables is unset or bad.
     """
+    check_tokens([route], variables)
     key = auth_headers(route, variables, bearer=bearer)
     return with_custom_headers(without(headers, *dict(key)) + key, route, variables)
 

@@ -44,6 +44,8 @@ _real_models: dict[tuple[str, str], str] = {}
 
 def may_be_alias(route: Route) -> bool:
     """Return whether a route's name may be its server's own for a model that has a price."""
+    if route.is_login:
+        return False  # Asking the server would take a request of our own, which a token is not for.
     is_local = LOCAL_SERVERS.match(route.provider)
     return route.is_own_server and route.api in ("anthropic", "openai", "google") and not is_local
 
