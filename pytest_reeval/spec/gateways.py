@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
+from pydantic import WithJsonSchema
+
 from pytest_reeval.spec.declared import Declared, Invalid
 from pytest_reeval.spec.secrets import Secret, secrets_in, text_or_secret, validated_mapping
 from pytest_reeval.spec.validators import validated_by
@@ -103,10 +105,12 @@ def _key(given: object) -> Secret | None:
     )
 
 
-HeadersOption = Annotated[CustomHeaders, validated_by(_headers)]
+HeadersOption = Annotated[CustomHeaders, validated_by(_headers), WithJsonSchema({"type": "object"})]
 """The type of the `headers` of a harness, a judge or a gateway."""
 
-KeyOption = Annotated[Secret | None, validated_by(_key)]
+KeyOption = Annotated[
+    Secret | None, validated_by(_key), WithJsonSchema({"type": ["string", "object", "null"]})
+]
 """The type of `key`, which names the variable that holds an API key."""
 
 

@@ -22,6 +22,7 @@ from pytest_reeval.pytest_plugin.collection.expansion import Unplanned, plan_of,
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.compat.pytest_collection import picks_by_name, will_skip
 from pytest_reeval.pytest_plugin.compat.pytest_fixtures import declared_fixtures
+from pytest_reeval.run.aliases import unpriced_aliases
 from pytest_reeval.run.likely_spend import likely_spends
 from pytest_reeval.run.preflight import check_prices, routes_of
 from pytest_reeval.run.run_plan import RunPlan
@@ -149,8 +150,13 @@ def _plan_run(selection: Selection, config: pytest.Config, items: Sequence[pytes
 def _notes_on_prices(project: Project, attempts: Sequence[PlannedAttempt]) -> list[str]:
     """Return what preflight would say about prices, since a dry run has no preflight."""
     cells = distinct_cells(attempts)
+    aliases = [
+        f"{route.model} has no known price, so the run would be refused unless its server, when "
+        "asked, names a model that has one."
+        for route in unpriced_aliases(project, cells)
+    ]
     try:
-        return check_prices(project, routes_of(project, cells), cells)
+        return [*check_prices(project, routes_of(project, cells), cells), *aliases]
     except ReevalError as error:
         return [f"the run would be refused: {error.message}"]
 
