@@ -44,7 +44,7 @@ def entries(body: Json) -> Iterator[ConversationEntry]:
 
 
 def tools(body: Json) -> Iterator[Tool]:
-    groups = body.get("tools", [])
+    groups = body.get("tools") or []
     # Google takes a single item wherever it takes a list.
     for group in groups if isinstance(groups, list) else [groups]:
         for function in group.get("functionDeclarations", ()):
