@@ -22,6 +22,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from pytest_reeval.models.clouds.routes import listed_ids
 from pytest_reeval.plan.attempts import EvalPlan
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.fingerprints.inputs import Inputs
@@ -63,7 +64,7 @@ def add_fingerprints(
     root, inputs = project.root, Inputs(project, secrets, read)
     parse = functools.cache(lambda path: _ParsedFile(read(path)))
     code = functools.cache(functools.partial(_code_digest, parse=parse))
-    declared = functools.cache(functools.partial(_declared, parse=parse))
+    declared = functools.cache(functools.partial(_declared, project=project, parse=parse))
     for case, source in zip(evals, sources, strict=True):
         # A config that is named by a flag need not be above its evals.
         home = root if path_in(root, source.case.folder) else source.case.folder
@@ -80,12 +81,17 @@ def add_fingerprints(
             cell.fingerprint = {part: first[part] + second[part] for part in first}
 
 
-def _declared(cell: CellPlan, parse: _Parse) -> dict[str, str]:
+def _declared(cell: CellPlan, project: Project, parse: _Parse) -> dict[str, str]:
+    def with_its_ids(options: object) -> str:
+        # On a cloud, the config's `models` decides which model a name stands for.
+        ids = listed_ids(project.gateways, getattr(options, "model", None))
+        return digest(options, *ids, parse=parse)
+
     return {
         "eval": digest(cell.options.timeout, cell.recipe.env, cell.recipe.egress),
-        "harness": digest(cell.harness, parse=parse),
+        "harness": with_its_ids(cell.harness),
         "sandbox": digest(cell.sandbox),
-        "judge": digest(cell.options.judge, parse=parse),
+        "judge": with_its_ids(cell.options.judge),
     }
 
 
