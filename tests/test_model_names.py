@@ -107,5 +107,7 @@ def test_messages_and_init_take_their_models_from_one_place():
     special = {f"pytest_reeval/harness/agents/{name}.py" for name in agents}
     # The price list says which model each of Claude Code's aliases stands for.
     special.add("pytest_reeval/models/prices.py")
+    # The clouds have irregular ids for a few older models.
+    special |= {f"pytest_reeval/models/clouds/{name}.py" for name in ("base", "bedrock")}
     assert files - special == {"pytest_reeval/spec/default_models.py"}
     assert names_in("pytest_reeval/cli/starter/*") == {}

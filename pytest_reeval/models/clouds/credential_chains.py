@@ -60,5 +60,7 @@ if __name__ == "__main__":
     try:
         result = CHAINS[sys.argv[1]](*sys.argv[2:])
     except Exception as error:
-        result = {"error": str(error.args[0] if error.args else "") or type(error).__name__}
+        # Google's errors have the whole reply of the token endpoint as a second argument.
+        said = error.args[0] if error.args and isinstance(error.args[0], str) else str(error)
+        result = {"error": said or type(error).__name__}
     print(f"\n{json.dumps(result)}")

@@ -28,7 +28,10 @@ MAX_MESSAGE_LENGTH = 400
 
 _SCRIPT = Path(__file__).with_name("credential_chains.py")
 _MAY_BE_A_SECRET = re.compile(r"[\w+/=~.%-]{16,}")
-_ABOUT_AN_UNUSED_SOURCE = re.compile(r"Credential\b.* unavailable|aka\.ms/|^Attempted")
+_ABOUT_AN_UNUSED_SOURCE = re.compile(
+    r"^\s+\w+Credential: (?!.*AADSTS).*(unavailable|not found|not be found|installed|No accounts)"
+    r"|^(Attempted credentials|Visit https|To mitigate this issue)"
+)
 _WORDS = re.compile(r"(?:[\W_]*(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,}+)\d{0,6}+(?![a-z]))*+\W*")
 
 
@@ -143,7 +146,7 @@ def without_secrets(said: str, variables: Mapping[str, str]) -> str:
         is_harmless = text.rstrip(".") in harmless or _WORDS.fullmatch(text)
         return text if is_harmless else "[REDACTED]"
 
-    # Azure lists every source of credentials, of which only the last one tried has failed.
+    # Azure lists every source of credentials, and those that are not set up would hide the reason.
     lines = [line for line in said.splitlines() if not _ABOUT_AN_UNUSED_SOURCE.search(line)]
     printable = "".join(c if c.isprintable() else " " for c in " ".join(lines) or said)
     return clip(_MAY_BE_A_SECRET.sub(masked, " ".join(printable.split())), MAX_MESSAGE_LENGTH)

@@ -141,3 +141,14 @@ def test_words_and_paths_are_kept(said):
     variables = {"GOOGLE_APPLICATION_CREDENTIALS": "/home/a/key-1x9Qz3.json"}
 
     assert without_secrets(said, variables) == said
+
+
+async def test_azures_reason_is_not_lost_among_its_unused_sources(
+    start_cloud, ask, variables, tmp_path
+):
+    (tmp_path / "az").write_text("#!/bin/sh\necho 'AADSTS700082: It has expired.' >&2\nexit 1\n")
+    (tmp_path / "az").chmod(0o755)
+    variables |= {"AZURE_TOKEN_CREDENTIALS": "dev", "PATH": str(tmp_path)}
+
+    with pytest.raises(ReevalError, match=r"credentials\. AzureCliCredential: AADSTS700082"):
+        await ask(start_cloud("azure"))
