@@ -34,12 +34,13 @@ def key_name(route: Route) -> str:
 
 
 def rejected_key(route: Route, status: int, said: str) -> ReevalError:
-    if route.key_required:
+    if route.key_required or not route.is_keyless:
         problem = f"the API rejected {key_name(route)}: set a valid key"
     else:
-        # This key is optional, so it may be that none was sent.
         usual = f"set {key_name(route)}, or " if route.key_variables else ""
-        problem = f"the server wants a valid key: {usual}give `key` the name of a variable that is"
+        problem = (
+            f"the API rejected a request with no key: {usual}name with `key` a variable that is"
+        )
     headers = f" Check the headers too ({', '.join(route.headers)})." if route.headers else ""
     message = f"{problem} in the environment or .env.local.{headers} HTTP {status}: {said}"
     return ReevalError(Code.KEY_REJECTED, message)

@@ -266,7 +266,9 @@ def _to_own_server(
         route = replace(route, model=f"{prefix}/{model}")
     if is_company:
         route = _with_key(route, "")
-    return _with_key(route, AUTH_TOKEN) if _has_token(route, variables) else route
+    if _has_token(route, variables):
+        return _with_key(route, AUTH_TOKEN)
+    return replace(route, is_keyless=bool(variables) and not route.key(variables))
 
 
 def _at(base_url: str, route: Route) -> Route:

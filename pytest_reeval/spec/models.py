@@ -153,6 +153,9 @@ class Route:
     key_required: bool = True
     """False for a user's own `base_url`, where a local server needs no key."""
 
+    is_keyless: bool = False
+    """True if the project is known to have no value for the key that is sent by default."""
+
     is_login: bool = False
     """True if the key is a subscription's token, which only the agent's own CLI may send."""
 

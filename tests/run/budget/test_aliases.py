@@ -79,4 +79,4 @@ def test_a_rejected_key_is_reported_as_that(run):
     result, written = run("budget: {usd: 0.1}", status=401)
 
     assert (result.code, len(written)) == (3, 1)
-    assert "the server wants a valid key" in result.out
+    assert "rejected a request with no key" in result.out
