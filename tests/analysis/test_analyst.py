@@ -124,7 +124,7 @@ def test_with_no_model_it_gives_the_hints(configure, save, case, reeval):
         ("", ["--model", "haiku"], "INVALID_OPTION"),
         ("analysis: {model: anthropic/claude-haiku-4-5}", [], "BAD_CREDENTIALS"),
         ("{on}budget: {{usd: 0.001}}", [], "BUDGET_SPENT"),
-        ("{on}budget: {{usd: 5}}", ["--model", "ollama/unheard-of"], "OVER_BUDGET"),
+        ("budget: {usd: 5}", ["--model", "anthropic/unheard-of"], "OVER_BUDGET"),
     ],
 )
 def test_what_cannot_be_asked_is_one_error(configure, provider, reeval, config, words, code):
