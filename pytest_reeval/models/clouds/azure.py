@@ -15,6 +15,7 @@ from pytest_reeval.spec.models import Api, Route
 class AzureAdapter(CloudAdapter[Azure]):
     title = "Azure"
     price_list = "azure"
+    requirement = "azure-identity>=1.19"
     libraries = ("azure.identity",)
     api_paths = r"/(anthropic|openai)(/v1(/[\w/]+)?|/deployments/.*|/responses)?|/api/projects/.*"
     model_fix = "Deploy it there, or put the name of its deployment"

@@ -48,8 +48,9 @@ class CloudAdapter(ABC, Generic[C]):
     title: ClassVar[str]
     price_list: ClassVar[str]
 
+    requirement: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]]
-    """The modules that the cloud's extra installs."""
+    """The package in the cloud's extra, and the modules that it installs."""
 
     apis: ClassVar[Mapping[str, Api]] = {"anthropic": "anthropic", "openai": "openai"}
     """The providers whose models the cloud serves, with the API of each."""

@@ -39,6 +39,7 @@ _HAS_A_VERSION = re.compile(r"^arn:|-v\d+$|:\d+$")
 class BedrockAdapter(CloudAdapter[Bedrock]):
     title = "Bedrock"
     price_list = "aws"
+    requirement = "botocore[crt]>=1.41"
     libraries = ("botocore",)
     api_paths = r"(/anthropic|/openai)?/v1|/anthropic"
     model_fix = "Check the region, or put an id from `aws bedrock list-inference-profiles`"

@@ -103,8 +103,8 @@ def check_setup(route: Route, variables: Mapping[str, str]) -> None:
     adapter = adapter_for(route.cloud)
     if not all(map(_is_installed, adapter.libraries)):
         message = (
-            f"{route.cloud} needs a library to get its credentials. "
-            f'Run: pip install "pytest-reeval[{route.gateway}]"'
+            f"{route.cloud} needs a library to get its credentials, which is in the extra "
+            f'pytest-reeval[{route.gateway}]. Run: pip install "{adapter.requirement}"'
         )
         other = f", or set an API key in {route.key_variable}." if route.key_variable else ""
         raise ReevalError(Code.EXTRA_MISSING, message + other)

@@ -24,6 +24,7 @@ _HAS_ONE_PRICE = re.compile(r"claude-(3|\w+-4(-[01])?($|[-@]\d{8}))")
 class VertexAdapter(CloudAdapter[Vertex]):
     title = "Vertex AI"
     price_list = "google"
+    requirement = "google-auth[requests]>=2.35"
     libraries = ("google.auth", "requests")
     apis: ClassVar[Mapping[str, Api]] = {**CloudAdapter.apis, "google": "google"}
     api_paths = r"/v1(beta1)?"

@@ -115,7 +115,7 @@ async def test_an_extra_is_needed_only_without_an_api_key(
     await check_cloud(route_to(CLAUDE, cloud.config), {"AWS_BEARER_TOKEN_BEDROCK": API_KEY})
 
     assert error.code is Code.EXTRA_MISSING
-    assert 'pip install "pytest-reeval[bedrock]"' in error.message
+    assert 'pytest-reeval[bedrock]. Run: pip install "botocore[crt]>=1.41"' in error.message
 
 
 async def test_a_resource_that_does_not_exist(refusal, variables, monkeypatch):
