@@ -8,6 +8,7 @@ touched, and this works under `--assert=plain` too.
 from __future__ import annotations
 
 import ast
+import builtins
 import copy
 import gc
 import inspect
@@ -48,8 +49,10 @@ def record_asserts(items: Iterable[pytest.Item], files: PythonFiles, config: pyt
     paths = _files_to_rewrite(items)
     # Only the heap has every function, including methods, closures and what decorators wrap.
     wanted: dict[str, list[FunctionType]] = {path: [] for path in paths}
-    gc.unfreeze()  # `get_objects` leaves out frozen objects.
-    for each in gc.get_objects():
+    gc.unfreeze()  # `get_referrers` leaves out frozen objects.
+    # Every function refers to the builtins. `get_objects` would also hold a tuple that preflight's
+    # thread is still filling, and Python raises SystemError when it resizes a shared tuple.
+    for each in gc.get_referrers(vars(builtins)):
         if type(each) is FunctionType and each.__code__.co_filename in wanted:
             wanted[each.__code__.co_filename].append(each)
     files.pin(wanted)
