@@ -3,12 +3,13 @@
 Their models are scripted, so this needs no key. With LIVE=1 they are the providers' own.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from pytest_reeval import claude_code, codex, copilot, gemini, goose, opencode, pi
 from pytest_reeval.testing import ScriptedModel
 
-MODELS = {
+MODELS: dict[Callable[..., object], str] = {
     claude_code: "claude-sonnet-5-6",
     codex: "gpt-5.5",
     gemini: "gemini-3.8-flash",

@@ -46,6 +46,15 @@ async def test_codex_reaches_only_the_endpoints_that_it_needs(internet, sign_in)
     assert TOKEN not in echoed.text + str(proxy.requests)
 
 
+async def test_the_budget_may_not_add_an_output_limit_for_chatgpt(internet, sign_in, budget):
+    await internet.serve(at="https://chatgpt.com")
+    _, client = await sign_in(codex)
+
+    await client.post("/v1/responses", json={"model": "gpt-5.5", "input": []})
+
+    assert budget.need["lowered"][0] == budget.need["output"]
+
+
 async def test_the_proxy_never_adds_the_token(internet, sign_in):
     server = await internet.serve(at="https://api.anthropic.com")
     _, client = await sign_in(claude_code)

@@ -37,14 +37,12 @@ LIMITS = {
 
 @pytest.fixture
 def vendor(http_server, monkeypatch):
-    """`vendor(model)` is a server in front of the model, with the habits of ChatGPT's."""
+    """`vendor(model)` is a server in front of the model. Like ChatGPT's, it labels no stream."""
     monkeypatch.setenv("PLAN", TOKEN)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            if b'"max_output_tokens":' in body.replace(b'"max_output_tokens":{', b""):
-                return self.reply(400, {}, b'{"detail":"Unsupported parameter"}')
             if (refusal := self.server.refusal) and self.command == "POST":
                 return self.reply(*refusal[:2], json.dumps(refusal[2]).encode())
             inner = HTTPConnection(self.server.model.url.removeprefix("http://"))
@@ -168,11 +166,9 @@ def test_two_turns_with_the_token_in_the_cli_alone(
         [{"reply": "Second."}],
     ]
     with ScriptedModel(script, key=TOKEN) as model, ScriptedModel(key=key) as judge:
-        # This cap is below two requests' worst cases, at which a key's output limit is lowered.
         project.config(f"""
             harness: {harness(kind, vendor(model).url)}
             judge: {{model: anthropic/claude-haiku-4-5, base_url: '{judge.url}'}}
-            budget: {{usd: 6}}
         """)
         project.evals(f"""
             KEYS = "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "OPENAI_API_KEY", "CODEX_API_KEY"
