@@ -167,8 +167,8 @@ class CallTracker:
         self._headers = {name.lower(): value for name, value in headers.items()}
         kind = self._headers.get("content-type", "").lower()
         # ChatGPT's server sends its streams with no content type.
-        is_stream = "event-stream" in kind if kind else self._asks_for_stream
-        self._is_streamed = not self._refused and is_stream
+        is_unlabelled = self.route.is_login and not kind and self._asks_for_stream
+        self._is_streamed = not self._refused and ("event-stream" in kind or is_unlabelled)
         self._reply = FORMATS[self.route.api].reader(streamed=self._is_streamed)
 
     def feed(self, data: bytes) -> None:
