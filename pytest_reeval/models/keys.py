@@ -10,6 +10,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.common.secret_names import looks_secret
 from pytest_reeval.models.apis import FORMATS
 from pytest_reeval.models.routing import AUTH_TOKEN, AUTH_TOKEN_URL
+from pytest_reeval.models.subscriptions import check_tokens
 from pytest_reeval.network.peers import Headers, without
 from pytest_reeval.network.swap import masks
 from pytest_reeval.spec.gateways import header_problem
@@ -33,12 +34,13 @@ def key_name(route: Route) -> str:
 
 
 def rejected_key(route: Route, status: int, said: str) -> ReevalError:
-    if route.key_required:
+    if route.key_required or not route.is_keyless:
         problem = f"the API rejected {key_name(route)}: set a valid key"
     else:
-        # This key is optional, so it may be that none was sent.
         usual = f"set {key_name(route)}, or " if route.key_variables else ""
-        problem = f"the server wants a valid key: {usual}give `key` the name of a variable that is"
+        problem = (
+            f"the API rejected a request with no key: {usual}name with `key` a variable that is"
+        )
     headers = f" Check the headers too ({', '.join(route.headers)})." if route.headers else ""
     message = f"{problem} in the environment or .env.local.{headers} HTTP {status}: {said}"
     return ReevalError(Code.KEY_REJECTED, message)
@@ -65,6 +67,7 @@ def authorized(
 
     Each replaces any earlier header of its name. Raise if one of their variables is unset or bad.
     """
+    check_tokens([route], variables)
     key = auth_headers(route, variables, bearer=bearer)
     return with_custom_headers(without(headers, *dict(key)) + key, route, variables)
 

@@ -12,7 +12,7 @@ from pytest_reeval.models.clouds.azure import AzureAdapter
 from pytest_reeval.models.clouds.base import CloudAdapter
 from pytest_reeval.models.clouds.bedrock import BedrockAdapter
 from pytest_reeval.models.clouds.vertex import VertexAdapter
-from pytest_reeval.spec.gateways import CloudGateway
+from pytest_reeval.spec.gateways import CloudGateway, ModelGateway
 from pytest_reeval.spec.models import Api, Route
 
 _ADAPTERS: dict[str, type[CloudAdapter[Any]]] = {
@@ -72,6 +72,13 @@ def with_address(route: Route, variables: Mapping[str, str]) -> Route:
     )
 
 
+def listed_ids(gateways: Sequence[ModelGateway], model: object) -> list[str]:
+    """Return the ids that the clouds' `models` give for a harness's or a judge's model."""
+    name = str(model).removesuffix("[1m]").split("/", 1)[-1]
+    clouds = (adapter_for(each) for each in gateways if isinstance(each, CloudGateway))
+    return [id for cloud in clouds if (id := cloud.listed(name))]
+
+
 def served_name(route: Route, named: str | None) -> str | None:
     """Return the model that a reply names. A reply may only repeat the id that it was asked for."""
     is_an_echo = route.cloud and named == adapter_for(route.cloud).model_id(route.model)
@@ -96,8 +103,8 @@ def check_setup(route: Route, variables: Mapping[str, str]) -> None:
     adapter = adapter_for(route.cloud)
     if not all(map(_is_installed, adapter.libraries)):
         message = (
-            f"{route.cloud} needs a library to get its credentials. "
-            f'Run: pip install "pytest-reeval[{route.gateway}]"'
+            f"{route.cloud} needs a library to get its credentials, which is in the extra "
+            f'pytest-reeval[{route.gateway}]. Run: pip install "{adapter.requirement}"'
         )
         other = f", or set an API key in {route.key_variable}." if route.key_variable else ""
         raise ReevalError(Code.EXTRA_MISSING, message + other)

@@ -24,10 +24,11 @@ _HAS_ONE_PRICE = re.compile(r"claude-(3|\w+-4(-[01])?($|[-@]\d{8}))")
 class VertexAdapter(CloudAdapter[Vertex]):
     title = "Vertex AI"
     price_list = "google"
+    requirement = "google-auth[requests]>=2.35"
     libraries = ("google.auth", "requests")
     apis: ClassVar[Mapping[str, Api]] = {**CloudAdapter.apis, "google": "google"}
     api_paths = r"/v1(beta1)?"
-    model_fix = "Enable it in Model Garden, check the project and the region, or map it to its id"
+    model_fix = "Enable it in Model Garden, check the project and the region, or put its id"
     access_fix = (
         "Enable the Vertex AI API and the model in the project, and grant roles/aiplatform.user"
     )
