@@ -111,12 +111,15 @@ class DockerfileBuilder:
             # The settings go only into a draft, and the image is a copy without that history.
             with archive(settings.files) as tar:
                 lender = self._import(job, tar, temporary("settings"))
-            mount = f"--mount=type=bind,from={lender},source={FOLDER},target={FOLDER}"
-            steps = [
-                it.with_flags([mount, *it.flags]) if it.keyword == "RUN" else it for it in steps
-            ]
             draft = temporary("draft")
             preamble = [f"LABEL {_DRAFT_LABEL}={draft}", *(f"ARG {n}" for n in settings.variables)]
+            if self.dialect.is_classic:
+                preamble.append(f"COPY --from={lender} {FOLDER} {FOLDER}")
+            else:
+                mount = f"--mount=type=bind,from={lender},source={FOLDER},target={FOLDER}"
+                steps = [
+                    it.with_flags([mount, *it.flags]) if it.keyword == "RUN" else it for it in steps
+                ]
             self._build(job, draft, steps, preamble, settings.variables)
             self._flatten(job, draft, temporary("files"), tag)
 
@@ -194,7 +197,7 @@ class DockerfileBuilder:
         with ExitStack() as containers:
             source = containers.enter_context(created(self.client, draft))
             # An image with no shell has run no package manager, whose caches name its mirror.
-            if self._has_shell(source):
+            if self.dialect.is_classic or self._has_shell(source):
                 cleaner = containers.enter_context(BuildContainer.open(self.client, draft, job))
                 cleaner.remove_settings()
                 source = cleaner.id

@@ -16,6 +16,10 @@ from pytest_reeval.sandbox.docker.images.syntax import Instruction, mount_option
 
 NAME_IN_CONTEXT = ".reeval-dockerfile"
 
+_ONLY_IN_BUILDKIT = (
+    r"(?im)^\s*(RUN\s+--|(COPY|ADD)\s.*--chmod=)|\b(BUILD|TARGET)(PLATFORM|OS|ARCH|VARIANT)\b"
+)
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -24,21 +28,28 @@ class Dialect:
 
     version: str
     platform: str
+    has_containerd_store: bool = False
 
     @classmethod
     def of(cls, client: APIClient) -> Dialect:
         facts = client.version()
         is_podman = any("Podman" in part["Name"] for part in facts.get("Components") or ())
         engine = "Podman" if is_podman else "Docker"
-        return cls(engine, facts["Version"], f"{facts['Os']}/{facts['Arch']}")
+        has_store = "io.containerd.snapshotter" in str(client.info().get("DriverStatus"))
+        return cls(engine, facts["Version"], f"{facts['Os']}/{facts['Arch']}", has_store)
+
+    @property
+    def is_classic(self) -> bool:
+        """Whether it is a Docker whose BuildKit cannot be sent a context (moby/moby#47717)."""
+        return self.has_containerd_store and not self._is_at_least(docker=(27, 5), podman=(0, 0))
 
     @property
     def has_buildkit(self) -> bool:
-        return self.engine == "Docker"
+        return self.engine == "Docker" and not self.is_classic
 
     @property
     def _has_heredocs(self) -> bool:
-        return self._is_at_least(docker=(23, 0), podman=(4, 8))
+        return self._is_at_least(docker=(23, 0), podman=(4, 8)) and not self.is_classic
 
     def __str__(self) -> str:
         return f"{self.engine} {self.version}"
@@ -56,6 +67,16 @@ class Dialect:
     def check(self, dockerfile: Dockerfile, needed: Sequence[Instruction]) -> None:
         """Raise if this engine cannot build the instructions that the target needs."""
         path = dockerfile.options.dockerfile
+        # The classic builder skips no stage, and has no value for the platform arguments.
+        if self.is_classic and (
+            self.needs_frontend(dockerfile, dockerfile.instructions)
+            or re.search(_ONLY_IN_BUILDKIT, dockerfile.text)
+        ):
+            raise ReevalError(
+                Code.IMAGE_CONFIG,
+                f"{self} cannot build {path}: it needs BuildKit, whose API does not work with the "
+                "containerd image store before Docker 27.5. Upgrade, or turn that store off.",
+            )
         reason = self.needs_frontend(dockerfile, needed)
         if reason and not (self.has_buildkit and dockerfile.frontend):
             fix = "Use a newer engine, or write it without the heredoc."
@@ -81,7 +102,7 @@ class Dialect:
             blank = "\n" * ((step.source + step.heredocs).count("\n") - 1)
             return Instruction("RUN", (), "exit 1", step.line, f"{blank}RUN exit 1\n")
         # A mount of a secret that is not given does nothing, and --link only helps the cache.
-        has_link = self._is_at_least(docker=(23, 0), podman=(5, 6))
+        has_link = self._is_at_least(docker=(23, 0), podman=(5, 6)) and not self.is_classic
         return step.with_flags(
             flag
             for flag in step.flags
@@ -90,7 +111,7 @@ class Dialect:
 
     def _is_at_least(self, *, docker: tuple[int, int], podman: tuple[int, int]) -> bool:
         numbers = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
-        return numbers >= (docker if self.has_buildkit else podman)
+        return numbers >= (docker if self.engine == "Docker" else podman)
 
 
 def reading_from(step: Instruction, image: str) -> Instruction:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pytest_reeval.common.text import clip
 from pytest_reeval.sandbox.docker.images.job import LINES_KEPT, ImageJob
 
-_PODMAN_STEP = re.compile(r"(?:\[\d+/\d+\] )?step \d+/\d+ ?: (.*)", re.IGNORECASE)
+_PLAIN_STEP = re.compile(r"(?:\[\d+/\d+\] )?step \d+/\d+ ?: (.*)", re.IGNORECASE)
 _BUILDKIT_STEP = re.compile(r"\[(?:[^\]]* )?\d+/\d+\] (.*)", re.DOTALL)
 _OUR_FLAG = re.compile(r" --mount=\S*target=/reeval-host\S*|( --|,)from=pytest-reeval-\S*")
 
@@ -45,10 +45,10 @@ class BuildProgress:
                 problem = event["error"]
             elif event.get("id") == "moby.buildkit.trace":
                 self._read_status(base64.b64decode(event["aux"] or ""))
-            elif step := _PODMAN_STEP.match(output):
+            elif step := _PLAIN_STEP.match(output):
                 self._failed = output.encode(errors="replace")
                 self._begin(self._failed, step[1])
-            elif not output.startswith("-->"):
+            elif not output.startswith(("-->", " --->", "Removing intermediate container")):
                 self._job.write(output.encode(errors="replace"))
         if problem is None or self._failed not in self._names:
             return problem

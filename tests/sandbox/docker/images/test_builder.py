@@ -16,7 +16,7 @@ from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.sandbox.docker.engine import connect
 from pytest_reeval.sandbox.docker.images import job
 from pytest_reeval.sandbox.docker.images.dialect import Dialect
-from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
+from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions, Dockerfile
 from pytest_reeval.sandbox.docker.images.stack import ImageStack
 
 from ....engines import newer_dockerd  # noqa: F401
@@ -230,6 +230,15 @@ def test_a_secret_is_never_a_build_argument(build, host, tmp_path):
     for given in ({"A": secret("B", expose=True)}, {"NPM_TOKEN": "literal"}):
         with pytest.raises(ReevalError, match=r"build_args\.\w+.* is a secret"):
             docker(dockerfile=tmp_path / "app/Dockerfile", build_args=given)
+
+
+@pytest.mark.parametrize("line", ["RUN <<E\nE", "RUN --mount=target=/a ls", "ARG TARGETARCH"])
+def test_buildkits_syntax_is_refused_where_the_api_lacks_it(tmp_path, line):
+    (tmp_path / "Dockerfile").write_text(f"FROM a\n{line}")
+    dockerfile = Dockerfile.read(BuildOptions(tmp_path / "Dockerfile"))
+    Dialect("Docker", "27.5.0", "linux/amd64", True).check(dockerfile, dockerfile.instructions)
+    with pytest.raises(ReevalError, match=r"containerd image store before Docker 27\.5"):
+        Dialect("Docker", "26.1.5", "linux/amd64", True).check(dockerfile, dockerfile.instructions)
 
 
 @pytest.mark.parametrize("option", [{"context": "."}, {"target": "a"}, {"build_args": {"A": 1}}])
