@@ -258,15 +258,11 @@ class Docker(Backend):
 
     async def prepare_service(self, spec: ServiceSpec, host: Host) -> ServiceSpec:
         # This imports the SDK, which a run without Docker should not have to load.
-        from pytest_reeval.sandbox.docker.images.dockerfile import BuildOptions
         from pytest_reeval.sandbox.docker.images.stack import ImageStack
 
         engine = _health(self)
         stack = ImageStack(client := await engine.reach(), self.address or "", host)
-        if spec.build:
-            image = (await engine.call(stack.from_dockerfile, BuildOptions(**vars(spec.build)))).id
-        else:
-            image = (await engine.call(stack._pulled, spec.image)).id
+        image = await engine.unless_lost(stack.prepare_service(spec))
         with failing_as("its image could not be inspected"):
             return with_image_defaults(spec, await engine.call(client.inspect_image, image))
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
@@ -30,7 +31,9 @@ from pytest_reeval.sandbox.docker.images.failures import StepFailed, explain_os_
 from pytest_reeval.sandbox.docker.images.job import CHUNK_BYTES, ImageJob
 from pytest_reeval.sandbox.docker.images.mounts import VolumeMounts
 from pytest_reeval.sandbox.docker.images.probe import passing
-from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer
+from pytest_reeval.spec.backend import ImageLayer, MountedImage, PackageLayer, ServiceSpec
+
+T = TypeVar("T")
 
 CLEANUP_WAIT_SECONDS = 10
 OUR_NODE = "/opt/reeval/node"
@@ -109,9 +112,22 @@ class ImageStack:
                 base = self._on_base(from_ or DEFAULT_BASE)
             return self._with_layers(self._with_install(base, install) if install else base, layers)
 
-        done = asyncio.wrap_future(in_daemon_thread(mount))
+        return str(await self._in_thread(mount))
+
+    async def prepare_service(self, spec: ServiceSpec) -> str:
+        """Return the id of a service's image, which is built or pulled with nothing added."""
+
+        def make() -> ImageInfo:
+            if spec.build:
+                return self.from_dockerfile(BuildOptions(**vars(spec.build)))
+            return self._pulled(spec.image, spec.options.get("platform"))
+
+        return (await self._in_thread(make)).id
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        done = asyncio.wrap_future(in_daemon_thread(work))
         try:
-            return str(await asyncio.shield(done))
+            return await asyncio.shield(done)
         except OSError as error:
             raise explain_os_error(error) from None
         except asyncio.CancelledError:
