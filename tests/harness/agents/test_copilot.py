@@ -77,7 +77,6 @@ async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, re
         copilot, model, "qwen3-coder", plugins=[review_plugin()], skills=[house]
     )
     sandbox = agent.ready.sandbox
-    unpacked = await sandbox.exec("ls ~/.cache/copilot/pkg/*/1.0.102/.extraction-complete")
 
     await agent.send("go")
 
@@ -88,7 +87,8 @@ async def test_every_part_of_a_plugin_and_a_skill_in_the_workspace(start_cli, re
     assert skills_used(agent.transcript.events) == {"lint", "check", "house"}
     assert servers_used(agent.transcript.events) == {"review:docs"}
     assert not [event for event in agent.transcript.events if isinstance(event, Other)]
-    assert unpacked.exit_code == 0
+    # It runs from what was unpacked in its volume, and does not unpack itself again.
+    assert (await sandbox.exec("find ~ -name .extraction-complete")).stdout == b""
 
 
 @pytest.mark.parametrize(
