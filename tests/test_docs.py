@@ -21,6 +21,7 @@ from pytest_reeval.cases.document import Document
 from pytest_reeval.cases.reading import read_cases
 from pytest_reeval.cli.commands import schemas
 from pytest_reeval.plan.project import read_config
+from pytest_reeval.sandbox.docker import volumes
 from pytest_reeval.sandbox.docker.images.build_container import LABEL
 
 ROOT = Path(__file__).parents[1]
@@ -179,7 +180,7 @@ def test_other_commands_name_only_what_exists(pytester, lines):
         for extra in re.findall(r"pytest-reeval\[(\w+)\]", line):
             assert extra in PYPROJECT["project"]["optional-dependencies"]
         for label in re.findall(r"label=(\S+)", line):
-            assert label == LABEL
+            assert label in (LABEL, volumes.LABEL)
         for variable in re.findall(r"\b(REEVAL_\w+)=", line):
             sources = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("pytest_reeval/**/*.py")]
             assert any(variable in path.read_text(encoding="utf-8") for path in sources)
