@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from pytest_reeval.spec import default_models
+from pytest_reeval.common import default_models
 
 ROOT = Path(__file__).parents[1]
 NAME = re.compile(
@@ -109,5 +109,5 @@ def test_messages_and_init_take_their_models_from_one_place():
     special.add("pytest_reeval/models/prices.py")
     # The clouds have irregular ids for a few older models.
     special |= {f"pytest_reeval/models/clouds/{name}.py" for name in ("base", "bedrock")}
-    assert files - special == {"pytest_reeval/spec/default_models.py"}
+    assert files - special == {"pytest_reeval/common/default_models.py"}
     assert names_in("pytest_reeval/cli/starter/*") == {}

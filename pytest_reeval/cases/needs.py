@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pytest_reeval.cases.case import BUILT_IN, Case
 from pytest_reeval.cases.document import FieldPath
 from pytest_reeval.cases.uses import SERVER
+from pytest_reeval.common import default_models
 from pytest_reeval.common.errors import suggest
 from pytest_reeval.harness.activity import CANONICAL_TOOLS, mcp_tool
 from pytest_reeval.harness.cli import CliHarness
@@ -14,7 +15,6 @@ from pytest_reeval.models.prices import has_price, may_be_alias
 from pytest_reeval.plan.cells import CellPlan
 from pytest_reeval.plan.needs import why_not_on_cloud
 from pytest_reeval.plan.project import Project
-from pytest_reeval.spec import default_models
 
 
 def unmet_needs(case: Case, cell: CellPlan, project: Project) -> Iterator[tuple[FieldPath, str]]:

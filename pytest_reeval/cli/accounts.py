@@ -14,11 +14,11 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import yaml
 
+from pytest_reeval.common import default_models
 from pytest_reeval.models.routing import PROVIDERS
 from pytest_reeval.models.subscriptions import SUBSCRIPTIONS
 from pytest_reeval.plan.project import is_on
 from pytest_reeval.results.redaction import Redactor
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Api, Route
 
 AGENTS: Mapping[str, tuple[Api, str]] = {

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Protocol
 
 from pydantic import SerializeAsAny
 
+from pytest_reeval.common import default_models
 from pytest_reeval.common.host import Trace
 from pytest_reeval.common.usage import Usage
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import ImageLayer
 from pytest_reeval.spec.declared import Declared, by_kind
 from pytest_reeval.spec.egress import Egress

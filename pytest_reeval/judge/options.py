@@ -15,9 +15,9 @@ from pydantic import (
     field_serializer,
 )
 
+from pytest_reeval.common import default_models
 from pytest_reeval.harness.base import AnyHarness, Harness
 from pytest_reeval.models.routing import PROVIDERS, route_to
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Cascading, D, Declared, Invalid, must
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.models import Api, ModelAccess, Route

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from pytest_reeval.common import default_models
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.judge.options import (
     STATE_HINTS,
@@ -18,7 +19,6 @@ from pytest_reeval.judge.options import (
     model_or,
     provider_of,
 )
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Declared, Invalid, must
 from pytest_reeval.spec.gateways import CustomHeaders, ModelGateway
 from pytest_reeval.spec.models import Route

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from pytest_reeval.common import default_models
 from pytest_reeval.common.usage import Usage
 from pytest_reeval.models.clouds.routes import adapter_for
 from pytest_reeval.models.routing import LOCAL_SERVERS, PROVIDERS, maker_of
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.models import Price, Route
 
 ALIASES = {

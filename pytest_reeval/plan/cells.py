@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from pytest_reeval.common import default_models
 from pytest_reeval.common.errors import Code, ReevalError, suggest, within
 from pytest_reeval.common.text import repeated
 from pytest_reeval.harness.base import Harness
@@ -17,7 +18,6 @@ from pytest_reeval.plan.options import EvalOptions
 from pytest_reeval.plan.project import Project
 from pytest_reeval.provision.recipe import Recipe
 from pytest_reeval.results.record import PROOFS, Cell, Gate, Proof, Role, Skip
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.backend import Backend
 from pytest_reeval.spec.egress import DENY_ALL, Egress
 from pytest_reeval.spec.environment import Environment

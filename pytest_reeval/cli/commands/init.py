@@ -12,10 +12,10 @@ import click
 
 from pytest_reeval.cli.accounts import ACCOUNT_NAMES, AGENTS, Account, find_accounts
 from pytest_reeval.cli.output import CommandOutput
+from pytest_reeval.common import default_models
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.plan.locate import config_files
 from pytest_reeval.plan.project import read_variables
-from pytest_reeval.spec import default_models
 
 _KEYS = {"claude-code": "ANTHROPIC_API_KEY", "codex": "OPENAI_API_KEY", "gemini": "GEMINI_API_KEY"}
 

@@ -6,8 +6,8 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
+from pytest_reeval.common import default_models
 from pytest_reeval.harness.cli import CliHarness
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid
 from pytest_reeval.spec.models import Api, Route
 

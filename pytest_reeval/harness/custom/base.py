@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from pytest_reeval.common import default_models
 from pytest_reeval.common.errors import Code, ReevalError
 from pytest_reeval.harness.base import Harness
 from pytest_reeval.models.routing import native_api_first, route_to
-from pytest_reeval.spec import default_models
 from pytest_reeval.spec.declared import Invalid, must
 from pytest_reeval.spec.gateways import ModelGateway
 from pytest_reeval.spec.layout import Layout, PluginPart, Transport
