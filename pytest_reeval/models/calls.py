@@ -235,7 +235,7 @@ class CallTracker:
         def on(route: Route) -> float | None:
             usage, model, extras, _ = charge
             tier = self._reply.tier
-            model = self.call.model if model in (None, self._reply.model) else model
+            model = self.call.model if model == self._reply.model else model
             return cost(route, usage, self._prices, served=model, extras=extras, tier=tier)
 
         if charge.is_another_model and charge.model:
