@@ -4,10 +4,13 @@ import pytest
 
 # With no room to grow a file, writes fail as on a full disk, and that needs no mount.
 FILL = """
-import resource
+import atexit, resource
 
 def {hook}():
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+
+# Coverage saves its data at exit.
+atexit.register(resource.setrlimit, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 """
 EVAL = """
 @pytest.mark.reeval(runs=12)
