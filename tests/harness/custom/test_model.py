@@ -126,7 +126,7 @@ def test_reasoning_goes_back_as_it_came_unless_it_led_to_nothing():
 
 def test_a_call_may_come_with_no_arguments():
     message = {"tool_calls": [{"id": "t", "function": {"name": "list"}}]}
-    assert OpenAiChat("m", "", []).hear({"choices": [{"message": message}]})[1] == [
+    assert OpenAiChat("m", "", []).add_reply({"choices": [{"message": message}]})[1] == [
         ("t", "list", {})
     ]
 
