@@ -152,7 +152,7 @@ class _Setup(TypedDict, total=False):
     timeout: float | str | timedelta
     cwd: str
     every_attempt: bool
-    egress: _Egress | None
+    egress: Literal["proxy", "deny-all", "allow-all"] | _Egress | None
     user: str | int | None
 
 class Environment(_EnvironmentModel):
@@ -397,7 +397,7 @@ class Setup(_SetupModel):
         timeout: float | str | timedelta = 300,
         cwd: str = ".",
         every_attempt: bool = False,
-        egress: _Egress | None = None,
+        egress: Literal["proxy", "deny-all", "allow-all"] | _Egress | None = None,
         user: str | int | None = None,
     ) -> None:
         """A shell command that gets the sandbox ready before the agent starts.

@@ -75,6 +75,7 @@ ACCEPTED_TYPES = {
     "Secret.hosts": "str | Sequence[str]",
     "Service.command": "str | Sequence[str] | None",
     "Service.env": "Mapping[str, str | int | Secret | _Data]",
+    "Setup.egress": 'Literal["proxy", "deny-all", "allow-all"] | _Egress | None',
     "Setup.user": "str | int | None",
     "Stdio.env": "Mapping[str, str | int | Secret | _Data]",
     "Step.mcp": "str | _Data | None",

@@ -90,7 +90,9 @@ async def test_gemini_fetches_a_page(start, web, egress):
     assert [call.ok for call in agent.calls("web_fetch")] == [True]
     at_google = any("urlContext" in json.dumps(request.body) for request in model.requests)
     assert (at_google, len(ready.seen)) == ((True, 0) if egress == "proxy" else (False, 1))
-    assert "Output: --no-warningsx\n" in agent.calls("shell")[0].output
+    options = agent.calls("shell")[0].output
+    assert " --no-warningsx\n" in options
+    assert "gemini" not in options
 
 
 async def test_each_of_codexs_searches_and_pages_is_in_the_transcript_and_paid_for(start):

@@ -207,9 +207,10 @@ async def test_a_provider_that_is_not_there(start, monkeypatch):
     assert raised.value.code is Code.PROVIDER_FAILED
 
 
-async def test_an_image_used_as_is_without_the_cli(start):
-    agent = await start(ScriptedModel(), sandbox=docker(image="reeval-test-plain"))
+async def test_an_image_without_the_cli_is_given_it(start):
+    model = ScriptedModel([[{"exec": "echo ready"}]])
+    agent = await start(model, sandbox=docker(image="reeval-test-plain"))
 
-    with pytest.raises(ReevalError, match='needs "claude", which this sandbox lacks') as raised:
-        await agent.send("go")
-    assert raised.value.code is Code.HARNESS_FAILED
+    await agent.send("go")
+
+    assert "ready" in agent.calls("shell")[0].output
