@@ -190,7 +190,9 @@ def test_the_agent_runs_again_only_where_it_must_whatever_the_verdict(project, m
         assert attempt["outcome"] == ("pass" if score else "fail"), attempt["error"]
         assert bool(attempt["workOf"]) == (kind == "graded")
     assert result.outcomes == ({"passed": 11} if score else {"passed": 1, "failed": 10})
-    assert result.record["summary"]["costUsd"] == models.paid
+    # Of two questions at once, one may be cancelled before its refusal, and is then estimated.
+    summary = result.record["summary"]
+    assert summary["costUsd"] - summary["estimateUsd"] == models.paid
     assert result.out.count("Its agent runs again") == 6
 
 
