@@ -19,7 +19,10 @@ from pytest_reeval.plan.locate import config_files
 from pytest_reeval.pytest_plugin import heap, hookspecs, options
 from pytest_reeval.pytest_plugin.collection.python_files import PythonFiles
 from pytest_reeval.pytest_plugin.compat import xdist_nodes
-from pytest_reeval.pytest_plugin.compat.pytest_import_hook import limit_assert_rewriting
+from pytest_reeval.pytest_plugin.compat.pytest_import_hook import (
+    limit_assert_rewriting,
+    refuse_moved_bytecode,
+)
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -42,6 +45,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
     # The `reeval` command imports this package before pytest marks it for rewriting.
     limit_assert_rewriting()
+    refuse_moved_bytecode()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -1,6 +1,10 @@
 """The import hook with which pytest rewrites asserts. Every pytest run loads this module."""
 
+import functools
 import sys
+from pathlib import Path
+from types import CodeType
+from typing import Any
 
 
 def limit_assert_rewriting() -> None:
@@ -15,3 +19,24 @@ def limit_assert_rewriting() -> None:
         if "pytest_reeval" in marked:
             marked.remove("pytest_reeval")
             marked.add("pytest_reeval.testing")
+
+
+def refuse_moved_bytecode() -> None:
+    """Have pytest compile a file again if its cached bytecode was made in another folder.
+
+    Older releases of pytest load it as it is, after a project was moved or copied. Its code then
+    names the old folder, where an eval's relative paths and its fingerprint would be looked up.
+    """
+    # Most `reeval` commands load this module, and have no need of pytest.
+    from _pytest.assertion import rewrite
+
+    read = rewrite._read_pyc
+    if hasattr(rewrite, "_fix_code_filename") or hasattr(read, "__wrapped__"):
+        return
+
+    @functools.wraps(read)
+    def read_unless_moved(source: Path, *args: Any, **kwargs: Any) -> CodeType | None:
+        code = read(source, *args, **kwargs)
+        return code if code and code.co_filename == str(source) else None
+
+    rewrite._read_pyc = read_unless_moved
