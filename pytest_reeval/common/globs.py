@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from pytest_reeval.common.errors import Code, ReevalError
 
@@ -19,3 +19,8 @@ def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
         return PathSpec.from_lines("gitignore", lines).match_file
     except ValueError as error:
         raise ReevalError(Code.MISUSE, f"cannot read a glob: {error}") from None
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Annotated
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.common.globs import matcher
+from pytest_reeval.common.globs import matcher, parents
 from pytest_reeval.common.text import one_line
 from pytest_reeval.provision.content.files import expand, refuse_clashes
 from pytest_reeval.provision.content.packed_files import pack, send_files
-from pytest_reeval.provision.content.tree import Tree, checked_path, link_target, parents
+from pytest_reeval.provision.content.tree import Tree, checked_path, link_target
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.ready_sandbox import ReadySandbox
 from pytest_reeval.sandbox.diff import TOOL_FOLDER, FileChange, Span, combined, is_named

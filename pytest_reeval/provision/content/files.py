@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError
-from pytest_reeval.common.globs import matcher
-from pytest_reeval.provision.content.evals import without_evals
+from pytest_reeval.common.evals import without_evals
+from pytest_reeval.common.globs import matcher, parents
 from pytest_reeval.provision.content.tree import (
     Tree,
     TreeEntry,
-    parents,
     read_folder,
     self_contained,
     under,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.evals import without_evals
 from pytest_reeval.common.text import comma_separated
-from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import refuse_clashes
 from pytest_reeval.provision.content.skills import FRONT_MATTER, named_skills, skill_folders
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, self_contained

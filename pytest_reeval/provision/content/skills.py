@@ -9,9 +9,9 @@ import re
 from pathlib import Path
 
 from pytest_reeval.common.errors import Code, ReevalError, suggest
+from pytest_reeval.common.evals import without_evals
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.text import comma_separated
-from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import expand, read_local
 from pytest_reeval.provision.content.tree import Tree, TreeEntry, inside, self_contained, under
 from pytest_reeval.spec.skills import SKILL_NAME, GitSkill, InlineSkill, LocalSkill, NpmSkill

@@ -7,7 +7,7 @@ import io
 import os
 import posixpath
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -127,11 +127,6 @@ def inside(folder: str, tree: Tree) -> Tree:
     """Return what is in `folder`, as a tree of its own."""
     prefix = "" if folder == "." else f"{folder}/"
     return {path.removeprefix(prefix): i for path, i in tree.items() if path.startswith(prefix)}
-
-
-def parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def link_target(path: str, link: str) -> str | None:

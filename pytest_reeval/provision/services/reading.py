@@ -16,10 +16,10 @@ from pydantic import TypeAdapter
 
 from pytest_reeval.common.datafile import read_text
 from pytest_reeval.common.errors import Code, ReevalError, within
+from pytest_reeval.common.evals import without_evals
 from pytest_reeval.common.globs import matcher
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.cache import cached, digest
-from pytest_reeval.provision.content.evals import without_evals
 from pytest_reeval.provision.content.files import GENERATED, PRIVATE, read_local
 from pytest_reeval.provision.content.recipe import ContentRecipe
 from pytest_reeval.provision.content.secret_files import masked_copies

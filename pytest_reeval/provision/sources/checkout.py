@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_reeval.common.errors import ReevalError
-from pytest_reeval.common.globs import matcher
+from pytest_reeval.common.globs import matcher, parents
 from pytest_reeval.common.host import Host
 from pytest_reeval.common.text import comma_separated, one_line
 from pytest_reeval.provision.content.cache import digest
-from pytest_reeval.provision.content.tree import Tree, TreeEntry, parents
+from pytest_reeval.provision.content.tree import Tree, TreeEntry
 from pytest_reeval.provision.sources.attributes import checked_out
 from pytest_reeval.provision.sources.git import (
     Commit,

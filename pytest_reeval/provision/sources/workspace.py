@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TypedDict
 
 from pytest_reeval.common.errors import Code
+from pytest_reeval.common.evals import about_evals, could_be_eval
 from pytest_reeval.common.host import Host
 from pytest_reeval.provision.content.archives import cached_archives
 from pytest_reeval.provision.content.cache import digest
-from pytest_reeval.provision.content.evals import about_evals, could_be_eval
 from pytest_reeval.provision.content.secret_files import masking
 from pytest_reeval.provision.problems import about
 from pytest_reeval.provision.sources.checkout import Checkout, check_out

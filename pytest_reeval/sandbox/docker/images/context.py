@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import posixpath
 import stat
 import tarfile
 import tempfile
@@ -16,10 +17,19 @@ from typing import IO
 from docker.utils.build import PatternMatcher
 
 from pytest_reeval.common.errors import Code, ReevalError
+from pytest_reeval.common.evals import about_evals, could_be_eval
 from pytest_reeval.sandbox.known_secrets import KnownSecrets
 
 MAX_FILES = 500_000
 MAX_BYTES = 4 * 1024**3
+
+
+@dataclass(frozen=True)
+class _ContextFile:
+    path: Path
+
+    def read(self) -> bytes:
+        return self.path.read_bytes() if self.path.is_file() else b""
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,16 @@ class BuildContext:
                     "Dockerfile list it in .dockerignore.",
                 )
         return cls(folder, sorted(names))
+
+    def without_evals(self, named: Iterable[str]) -> BuildContext:
+        """Leave out evals and their hidden tests, except those that are asked for by name."""
+        files = ((n, _ContextFile(self.folder / n)) for n in self.names if could_be_eval(n))
+        # With a slash, a name also counts if it is a folder of hidden tests.
+        prefixes = {f"{posixpath.normpath(name.lstrip('/'))}/" for name in named}
+        left_out = about_evals([*self.names, *prefixes], files)
+        kept = tuple(each for each in prefixes if {each, each[:-1]} & left_out)
+        names = [n for n in self.names if n not in left_out or f"{n}/".startswith(kept)]
+        return replace(self, names=names)
 
     def without(self, secrets: KnownSecrets) -> BuildContext:
         """Return this context with the secrets in its files masked."""

@@ -55,7 +55,10 @@ class Dockerfile:
             message = f"{path} or its .dockerignore is not UTF-8 text. Save it as UTF-8."
             raise ReevalError(Code.IMAGE_CONFIG, message) from None
         unused = [] if whole_context else _what_is_not_copied(text, folder)
-        return cls(options, text, BuildContext.of(folder, [*unused, *_ALWAYS_IGNORED, *ignored]))
+        context = BuildContext.of(folder, [*unused, *_ALWAYS_IGNORED, *ignored])
+        named = [source for step in syntax.instructions(text) for source in context_paths(step)]
+        named += (pattern[1:] for pattern in ignored if pattern.startswith("!"))
+        return cls(options, text, context.without_evals(named))
 
     @functools.cached_property
     def instructions(self) -> Sequence[Instruction]:

@@ -112,6 +112,30 @@ def test_the_context_is_what_may_be_copied(project, instruction, names):
     assert Dockerfile.read(path).context.names == names.split()
 
 
+@pytest.mark.parametrize(
+    ("more", "ignored", "kept"),
+    [
+        ("", "", []),
+        ("COPY evals /e", "", []),
+        ("COPY ./evals/hidden/ /h", "", ["evals/hidden/test_h.py"]),
+        ("COPY reeval.yaml /", "", ["reeval.yaml"]),
+        ("", "!evals/test_e.py", ["evals/test_e.py"]),
+    ],
+)
+def test_evals_and_hidden_tests_are_in_a_context_only_by_name(project, more, ignored, kept):
+    private = {
+        "evals/hidden/test_h.py": "assert answer == 42",
+        "evals/test_e.py": "import pytest_reeval",
+        "reeval.yaml": "",
+    }
+    files = {**private, "tests/test_app.py": "import app", ".dockerignore": ignored}
+
+    names = Dockerfile.read(project(f"FROM a\nCOPY . /app\n{more}", files)).context.names
+
+    assert "tests/test_app.py" in names
+    assert [name for name in private if name in names] == kept
+
+
 def test_a_dockerfiles_own_ignore_file_wins(project):
     files = {"a": "", "b": "", ".dockerignore": "a", "Dockerfile.dockerignore": "b\nDockerfile*"}
     names = Dockerfile.read(project("FROM x\nCOPY . .", files)).context.names

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Protocol, TypeVar
 
-from pytest_reeval.provision.content.tree import Tree, TreeEntry, parents
+from pytest_reeval.common.globs import parents
 
 _BY_NAME = re.compile(r"reeval\.ya?ml|.+\.eval\.\w+")
 _RUNS = re.compile(r"(^|/)(evals/\.history|\.reeval)/")
@@ -14,6 +15,13 @@ _HIDDEN_TESTS = ("hidden", "hidden_tests", "hidden-tests")
 _USES_THE_PLUGIN = re.compile(rb"\b(from|import) pytest_reeval\b|\bmark\.reeval\b")
 _CALLS_C = re.compile(rb"\bawait c\.(send|judge|seal|has_file)\(")
 _TEST_WITH_C = re.compile(rb"async def test\w*\([^)]{0,500}?\bc\b")
+
+
+class Readable(Protocol):
+    def read(self) -> bytes: ...
+
+
+R = TypeVar("R", bound=Readable)
 
 
 def could_be_eval(path: str) -> bool:
@@ -24,7 +32,7 @@ def could_be_eval(path: str) -> bool:
 
 
 def about_evals(
-    paths: Iterable[str], contents: Iterable[tuple[str, TreeEntry]], known: Iterable[str] = ()
+    paths: Iterable[str], contents: Iterable[tuple[str, Readable]], known: Iterable[str] = ()
 ) -> set[str]:
     """Return the evals among `paths`, the hidden tests beside them, and the records of runs."""
     evals = {*known, *(path for path, item in contents if _is_eval(path, item))}
@@ -36,12 +44,12 @@ def about_evals(
     }
 
 
-def without_evals(tree: Tree, known: Iterable[str] = ()) -> Tree:
+def without_evals(tree: Mapping[str, R], known: Iterable[str] = ()) -> dict[str, R]:
     left_out = about_evals(tree, tree.items(), known)
     return {path: item for path, item in tree.items() if path not in left_out}
 
 
-def _is_eval(path: str, item: TreeEntry) -> bool:
+def _is_eval(path: str, item: Readable) -> bool:
     """Return whether a file is evidently an eval, a module of evals' helpers, or their config."""
     if not could_be_eval(path):
         return False
